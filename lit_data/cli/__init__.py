@@ -1,0 +1,1 @@
+"""The `lit-data` command."""

@@ -1,0 +1,74 @@
+"""The model that `lit-data fit` trains unless it is given another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional
+from torchmetrics import MeanSquaredError
+
+from lit_data.errors import LitDataError
+
+_SIDE = 64
+
+
+class TinyAutoencoder(LightningModule):
+    """Learns to reconstruct any family's `image` at 64 x 64, to try data and settings quickly.
+
+    Args:
+        width: Channels in the hidden layers.
+        learning_rate: Adam's learning rate.
+    """
+
+    def __init__(self, width: int = 16, learning_rate: float = 3e-3) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.learning_rate = learning_rate
+        self.network = nn.Sequential(
+            nn.Conv2d(3, width, 4, stride=2, padding=1),
+            nn.GELU(),
+            nn.Conv2d(width, width, 4, stride=2, padding=1),
+            nn.GELU(),
+            nn.Conv2d(width, 3 * 4 * 4, 1),
+            nn.PixelShuffle(4),
+        )
+        # Unlike a mean of batch means, a metric is exact when ranks get unequal shares.
+        self.evaluation_error = MeanSquaredError()
+
+    def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """Return the reconstructions and their targets, with one row for each frame."""
+        if "image" not in batch:
+            raise LitDataError("The built-in model needs an `image` field. Pass your own --model.")
+        target = functional.adaptive_avg_pool2d(batch["image"].flatten(0, -4), _SIDE).contiguous()
+        return self.network(target), target
+
+    def training_step(self, batch: Mapping[str, Any]) -> Tensor:
+        """Return the reconstruction error."""
+        loss = functional.mse_loss(*self(batch))
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(batch["image"]))
+        return loss
+
+    def validation_step(self, batch: Mapping[str, Any]) -> None:
+        """Add a batch to `val_loss`."""
+        self._score(batch, "val_loss")
+
+    def test_step(self, batch: Mapping[str, Any]) -> None:
+        """Add a batch to `test_loss`."""
+        self._score(batch, "test_loss")
+
+    def predict_step(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return each sample's id and reconstruction error."""
+        output, target = self(batch)
+        errors = (output - target).square()
+        per_sample = errors.reshape(len(batch["image"]), -1).mean(dim=1)
+        return {"sample_id": batch["sample_id"], "error": per_sample}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Return Adam."""
+        return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
+
+    def _score(self, batch: Mapping[str, Any], name: str) -> None:
+        self.evaluation_error.update(*self(batch))
+        self.log(name, self.evaluation_error, prog_bar=True, batch_size=len(batch["image"]))

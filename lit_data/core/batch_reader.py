@@ -1,0 +1,182 @@
+"""What a worker does: it turns a ticket into a batch, and remembers nothing."""
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import cv2
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from lit_data.core.bad_samples import Skip
+from lit_data.core.buffers import BufferPool
+from lit_data.core.dataset import RecordDataset, Sample, Transform
+from lit_data.core.layout import Batch, BatchLayout, PackedBatch, map_fields
+from lit_data.core.options import LoaderOptions
+from lit_data.core.plans.base import Plan, Ticket
+from lit_data.core.seeding import keyed_generator, seeded_global_generators
+from lit_data.errors import BadSampleError, LitDataError
+
+MAX_SUBSTITUTES = 32
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A worker's answer to a ticket.
+
+    Attributes:
+        content: The batch, or None if there is an error or every sample was dropped.
+        skips: The bad samples that were met on the way.
+        error: Travels as a value, so that users see its message and not a worker's traceback.
+    """
+
+    content: PackedBatch | Batch | None
+    skips: list[Skip] = field(default_factory=list)
+    error: LitDataError | None = None
+
+    def batch(self) -> Batch | None:
+        """Return the batch as tensors."""
+        return self.content.unpack() if isinstance(self.content, PackedBatch) else self.content
+
+    def pin_memory(self) -> "Delivery":
+        """Copy the batch to page-locked memory. The DataLoader's pinning thread calls this."""
+        batch = self.batch()
+        return replace(self, content=batch and map_fields(batch, Tensor, Tensor.pin_memory))
+
+
+class BatchReader(Dataset[Delivery], ABC):
+    """The DataLoader's dataset: loads, transforms and collates the samples of one batch."""
+
+    def __init__(
+        self,
+        records: RecordDataset,
+        layout: BatchLayout,
+        transform: Transform | None,
+        options: LoaderOptions,
+    ) -> None:
+        self.records = records
+        self.layout = layout
+        self.transform = transform
+        self.options = options
+        self.renew_pool()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, ticket: Any) -> Delivery:
+        skips: list[Skip] = []
+        in_worker = get_worker_info() is not None
+        allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
+        try:
+            samples = self._samples(ticket, skips)
+            if not samples:
+                return Delivery(None, skips)
+            layout = self.layout.for_fields(samples[0])
+            return Delivery(layout.collate(samples, allocate, self.options.uint8), skips)
+        except LitDataError as error:
+            return Delivery(None, skips, error)
+
+    def renew_pool(self) -> BufferPool:
+        """Start a pool for a new set of workers."""
+        # The batches read ahead, the one in use, and the one before it, which loops still hold.
+        waiting = self.options.prefetch_factor + self.options.background_prefetch
+        self.pool = BufferPool(max_lent=waiting + 2)
+        return self.pool
+
+    @abstractmethod
+    def _samples(self, ticket: Any, skips: list[Skip]) -> list[Sample]:
+        """Return the samples of a batch, adding the bad ones to `skips`."""
+
+    def _try_load(self, record: int, rng: np.random.Generator, skips: list[Skip]) -> Sample | None:
+        sample_id = self.records.sample_id(record)
+        try:
+            loaded = {"sample_id": sample_id} | self.records.load(record, rng)
+            sample = self.layout.for_fields(loaded).as_tensors(loaded)
+            return sample if self.transform is None else _transformed(sample, self.transform, rng)
+        except BadSampleError as error:
+            if self.options.on_error == "raise":
+                raise LitDataError(
+                    f"Bad sample {Skip(sample_id, error)}. "
+                    'Repair or remove it, or set `on_error="skip"`.'
+                ) from error
+            skips.append(Skip(sample_id, error))
+            return None
+
+
+class TrainingReader(BatchReader):
+    """Reads a plan's batches, replacing each bad sample by another from the same lane."""
+
+    def __init__(
+        self,
+        records: RecordDataset,
+        layout: BatchLayout,
+        transform: Transform | None,
+        options: LoaderOptions,
+        plan: Plan,
+    ) -> None:
+        super().__init__(records, layout, transform, options)
+        self.plan = plan
+
+    def _samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
+        chosen = self.plan.records(ticket)
+        bad: set[int] = set()
+        return [self._fill_slot(ticket, slot, chosen, bad, skips) for slot in range(len(chosen))]
+
+    def _fill_slot(
+        self, ticket: Ticket, slot: int, chosen: list[int], bad: set[int], skips: list[Skip]
+    ) -> Sample:
+        def attempt(record: int) -> Sample | None:
+            rng = keyed_generator(self.plan.seed, "sample", *ticket, slot, record)
+            sample = None if record in bad else self._try_load(record, rng, skips)
+            if sample is None:
+                bad.add(record)
+            else:
+                chosen[slot] = record
+            return sample
+
+        if sample := attempt(chosen[slot]):
+            return sample
+        # Records that the batch holds already are the last resort.
+        substitutes = self.plan.substitutes(ticket, slot, MAX_SUBSTITUTES)
+        for record in sorted(substitutes, key=chosen.__contains__):
+            if sample := attempt(record):
+                return sample
+        raise LitDataError(
+            f"Found no replacement for a bad sample: all {len(bad)} records tried are bad, "
+            f"such as {skips[-1]}. Repair or remove them."
+        )
+
+
+class EvaluationReader(BatchReader):
+    """Reads a list of records, dropping the bad ones."""
+
+    def _samples(self, ticket: list[int], skips: list[Skip]) -> list[Sample]:
+        # Keyed by name and without the seed, so that all runs are scored on the same inputs.
+        generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in ticket)
+        pairs = zip(ticket, generators, strict=True)
+        return [sample for record, rng in pairs if (sample := self._try_load(record, rng, skips))]
+
+
+def as_delivered(delivery: Delivery) -> Delivery:
+    """Stand in for the DataLoader's `collate_fn`, as the reader has collated already."""
+    return delivery
+
+
+def start_worker(worker_id: int) -> None:
+    """Prepare a new worker process."""
+    # Workers are the parallelism. Unlike 1, 0 does not wait for threads that a fork left behind.
+    cv2.setNumThreads(0)
+    # Otherwise the collector would write to, and so copy, every page inherited from the parent.
+    gc.freeze()
+
+
+def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:
+    sample_id = sample["sample_id"]
+    with seeded_global_generators(int(rng.integers(2**63))):
+        result = transform(sample, rng)
+    if not isinstance(result, Mapping):
+        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
+    return {"sample_id": sample_id, **result}

@@ -1,0 +1,171 @@
+"""Batch memory that is reused, yet safe to keep.
+
+Most of the cost of a large batch is the page faults of fresh memory. So each worker writes its
+batches into a few segments that the main process maps once. A segment's first byte says that it
+is busy: the worker sets it, and the main process clears it when the last tensor that views the
+segment is gone. Segments have no name in any file system, so a killed run leaves none behind.
+"""
+
+import mmap
+import os
+import tempfile
+import uuid
+import warnings
+import weakref
+from multiprocessing import reduction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataWarning
+
+ALIGNMENT = 64
+_FREE, _BUSY = 0, 1
+
+_pools: "weakref.WeakValueDictionary[str, BufferPool]" = weakref.WeakValueDictionary()
+
+
+class Buffer:
+    """Memory for one batch. Sent to another process, it arrives as the buffer that it is.
+
+    Attributes:
+        memory: The bytes. They may be reused once no view of this array is left.
+    """
+
+    def __init__(self, memory: Array, address: "_Address | None" = None) -> None:
+        self.memory = memory
+        self._address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._address is None:
+            return Buffer, (self.memory,)
+        return _receive, (self._address, len(self.memory))
+
+
+class _Address(NamedTuple):
+    pool: str
+    process: int
+    slot: int
+    descriptor: Any  # Only the first time that a segment is sent.
+
+
+class BufferPool:
+    """The buffers of one set of workers, or of a loader that has none.
+
+    Args:
+        max_lent: How many of one process's segments the consumer may hold. Further batches get
+            memory of their own, so `list(loader)` uses up neither descriptors nor mappings.
+        name: Links a spawned worker's copy of the pool to the original.
+    """
+
+    def __init__(self, max_lent: int, name: str | None = None) -> None:
+        self.max_lent = max_lent
+        self.name = name or uuid.uuid4().hex
+        self._own: list[Any] = []
+        self._mapped: dict[tuple[int, int], mmap.mmap] = {}
+        self._lent: set[tuple[int, int]] = set()
+        _pools.setdefault(self.name, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, (self.max_lent, self.name)
+
+    def allocate_private(self, size: int) -> Buffer:
+        """Return memory for a batch that stays in this process."""
+        slot = self._free_slot()
+        if slot >= self.max_lent:
+            return Buffer(np.empty(size, np.uint8))
+        if not self._fits(slot, size):
+            self._own[slot : slot + 1] = [np.zeros(_capacity(size), np.uint8).data]
+        segment = self._own[slot]
+        segment[0] = _BUSY
+        return Buffer(_lend(segment, size))
+
+    def allocate_shared(self, size: int) -> Buffer:
+        """Return memory for a batch that a worker will send to the main process."""
+        slot, descriptor = self._free_slot(), None
+        if not self._fits(slot, size):
+            try:
+                segment, descriptor = _new_shared_segment(_capacity(size))
+            except OSError as error:
+                warnings.warn(
+                    f"No shared memory for batches ({error.strerror}), so they are copied between "
+                    "processes, which is slow. In Docker, raise --shm-size.",
+                    LitDataWarning,
+                    stacklevel=1,
+                )
+                return Buffer(np.empty(size, np.uint8))
+            self._own[slot : slot + 1] = [segment]
+        segment = self._own[slot]
+        segment[0] = _BUSY
+        return Buffer(_payload(segment, size), _Address(self.name, os.getpid(), slot, descriptor))
+
+    def receive(self, address: _Address, size: int) -> Buffer:
+        """Take over a worker's batch in the main process."""
+        key = (address.process, address.slot)
+        if address.descriptor is not None:
+            with os.fdopen(address.descriptor.detach(), "r+b") as file:
+                self._mapped[key] = mmap.mmap(file.fileno(), 0)
+        memory = _lend(self._mapped[key], size)
+        if sum(process == address.process for process, _ in tuple(self._lent)) >= self.max_lent:
+            return Buffer(memory.copy())
+        self._lent.add(key)
+        weakref.finalize(memory, self._lent.discard, key)
+        return Buffer(memory)
+
+    def close(self) -> None:
+        """Let go of all segments. Those that batches still use live as long as those batches."""
+        self._own.clear()
+        self._mapped.clear()
+
+    def _free_slot(self) -> int:
+        free = (slot for slot, segment in enumerate(self._own) if segment[0] == _FREE)
+        return next(free, len(self._own))
+
+    def _fits(self, slot: int, size: int) -> bool:
+        return slot < len(self._own) and len(self._own[slot]) >= ALIGNMENT + size
+
+
+def _capacity(size: int) -> int:
+    """Leave some room, as the batches of different buckets differ a little in size."""
+    return ALIGNMENT + size + size // 8
+
+
+def _payload(segment: Any, size: int) -> Array:
+    return np.frombuffer(segment, np.uint8, size, ALIGNMENT)
+
+
+def _lend(segment: Any, size: int) -> Array:
+    memory = _payload(segment, size)
+    # Every NumPy view, tensor and autograd graph on this memory keeps this one array alive.
+    weakref.finalize(memory, _release, segment, os.getpid()).atexit = False
+    return memory
+
+
+def _release(segment: Any, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child drops its copy of a batch that the owner still has.
+        segment[0] = _FREE
+
+
+def _receive(address: _Address, size: int) -> Buffer:
+    return _pools[address.pool].receive(address, size)
+
+
+def _new_shared_segment(size: int) -> tuple[mmap.mmap, Any]:
+    """Return a new segment, and a descriptor by which another process can map it."""
+    if not hasattr(reduction, "DupFd"):
+        raise OSError(0, "this platform cannot pass descriptors")
+    if hasattr(os, "memfd_create"):  # Not bound by the size of /dev/shm.
+        descriptor = os.memfd_create("lit_data")
+    else:
+        with tempfile.TemporaryFile(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as file:
+            descriptor = os.dup(file.fileno())
+    try:
+        if hasattr(os, "posix_fallocate"):  # Fail here, not with a bus error on first write.
+            os.posix_fallocate(descriptor, 0, size)
+        else:
+            os.ftruncate(descriptor, size)
+        return mmap.mmap(descriptor, size), reduction.DupFd(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,206 @@
+"""The base of every family's DataModule."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.parsing import collect_init_args
+from torch.utils.data import DataLoader
+
+from lit_data.core.bad_samples import SkipLedger
+from lit_data.core.batch_reader import EvaluationReader, TrainingReader
+from lit_data.core.bookmark import Bookmark
+from lit_data.core.dataset import RecordDataset, Transform
+from lit_data.core.hyperparameters import plain_arguments
+from lit_data.core.layout import BatchLayout
+from lit_data.core.loader import EvaluationLoader, TrainingLoader, torch_arguments, warn_of
+from lit_data.core.options import LoaderOptions, as_options, require_integer, storage_for
+from lit_data.core.progress import Progress
+from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.core.summary import SplitSummary, Summary
+from lit_data.core.trainer_link import TrainerLink
+from lit_data.errors import LitDataError
+
+Split = Literal["train", "val", "test"]
+BatchT = TypeVar("BatchT", bound=Mapping[str, Any])
+
+_SPLITS: tuple[Split, ...] = ("train", "val", "test")
+_SPLIT_OF_STAGE: dict[str, Split] = {
+    "fit": "train",
+    "validate": "val",
+    "test": "test",
+    "predict": "test",
+}
+
+
+class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
+    """Sharding, seeding, resuming and the bad-sample policy, for any `RecordDataset`.
+
+    A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed.
+
+    Args:
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Loading processes for each rank. It never changes the batches.
+        seed: Decides order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    layout: BatchLayout
+
+    def __init__(
+        self,
+        *,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__()
+        # The outermost constructor's arguments are the ones that can build this object again.
+        calls = collect_init_args(cast(Any, inspect.currentframe()), [], classes=(BaseDataModule,))
+        self.hparams.update(plain_arguments(calls[-1]))
+
+        self.batch_size = require_integer("batch_size", batch_size, least=1)
+        self.num_workers = require_integer("num_workers", num_workers, least=0)
+        self.seed = require_integer("seed", seed, least=0)
+        self.transform = transform
+        self.loader = as_options(LoaderOptions, loader)
+        self.storage = storage_for(self.loader)
+        self._link = TrainerLink(self)
+        self._progress = Progress(self._link)
+        self._datasets: dict[Split, RecordDataset | None] = {}
+        self._ledgers = {split: SkipLedger(self.loader.max_bad_fraction) for split in _SPLITS}
+
+    @abstractmethod
+    def build_dataset(self, split: Split) -> RecordDataset | None:
+        """Index and check one split, or return None if it was not configured."""
+
+    def dataset(self, split: Split) -> RecordDataset | None:
+        """Return a split's records, built on first use."""
+        if split not in self._datasets:
+            self._datasets[split] = self.build_dataset(split)
+        return self._datasets[split]
+
+    def setup(self, stage: str | None = None) -> None:
+        """Index and check what a stage needs, so that faults show before it starts."""
+        needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
+        optional = {None: _SPLITS, "fit": ("val",) if self._link.validates else ()}.get(stage, ())
+        for split in needed + [s for s in optional if self.dataset(s) is not None]:
+            warn_of(self._sampler(split).cautions())
+
+    def train_dataloader(self) -> TrainingLoader:
+        """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
+        records, sampler = self._records("train"), self._training_sampler()
+        fingerprint: dict[str, int | str] = {
+            "seed": self.seed,
+            "batch_size": int(self.batch_size),
+            "records": len(records),
+            "data": records.fingerprint(),
+            "plan": sampler.plan.fingerprint(),
+        }
+        return TrainingLoader(
+            TrainingReader(records, self.layout, self.transform, self.loader, sampler.plan),
+            sampler=sampler,
+            ledger=self._ledgers["train"],
+            progress=self._progress,
+            fingerprint=fingerprint,
+            **torch_arguments(self.loader, self.num_workers),
+        )
+
+    def val_dataloader(self) -> DataLoader[BatchT]:
+        """Return a loader of the validation data. Without any, `fit` skips validation."""
+        if self._link.fitting and self.dataset("val") is None:
+            return cast(DataLoader[BatchT], {})  # No loaders. An empty list would draw a warning.
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[BatchT]:
+        """Return a loader of the test data."""
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[BatchT]:
+        """Return a loader of the test data."""
+        return self._evaluation_loader("test")
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """The bad samples that this rank has met so far, by reason, from all its workers."""
+        return sum((ledger.by_reason for ledger in self._ledgers.values()), Counter())
+
+    def summary(self) -> Summary:
+        """Report each split's records, buckets or categories, unused entries and steps."""
+        summary = Summary()
+        for split in _SPLITS:
+            if (records := self.dataset(split)) is not None:
+                summary[split] = SplitSummary(
+                    records=len(records),
+                    groups={name: len(group) for name, group in records.groups().items()},
+                    left_out={reason: n for reason, n in records.left_out.items() if n},
+                    notes=dict(records.notes),
+                    batch_size=self._batch_size_of(split),
+                    steps=len(self._sampler(split)) if len(records) else 0,
+                )
+        return summary
+
+    def to_float(self, batch: BatchT) -> BatchT:
+        """Normalise a `uint8=True` batch on its device. Under a Trainer this is done for you."""
+        return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Normalise uint8 pictures on the device, then call the model's hook of this name."""
+        if self.loader.uint8 and isinstance(batch, Mapping):
+            batch = self.to_float(cast(BatchT, batch))
+            if self.trainer is not None:  # Lightning's own cast has passed the bytes by.
+                batch = self.trainer.precision_plugin.convert_input(batch)
+        if self.trainer is None:
+            return batch
+        # Lightning calls only one of the two hooks, and prefers this one.
+        return self.trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the next training batch, as plain values."""
+        return self._progress.bookmark().to_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved place, with any number of ranks and workers."""
+        self._progress.load(Bookmark.from_state(state_dict))
+
+    def _records(self, split: Split) -> RecordDataset:
+        records, name = self.dataset(split), type(self).__name__
+        if records is None:
+            raise LitDataError(f"This {name} was given no {split} data. See its arguments.")
+        if not len(records):
+            left_out = {reason: count for reason, count in records.left_out.items() if count}
+            cause = f"Left out: {left_out}. " if left_out else ""
+            raise LitDataError(
+                f"The {split} data of this {name} has no records. {cause}"
+                "Check the files and the options that filter them."
+            )
+        return records
+
+    def _batch_size_of(self, split: Split) -> int:
+        # Read each time, because Lightning's batch size finder changes the attribute.
+        return int((split != "train" and self.loader.eval_batch_size) or self.batch_size)
+
+    def _sampler(self, split: Split) -> TicketSampler:
+        if split == "train":
+            return self._training_sampler()
+        groups = self._records(split).groups()
+        return EvaluationSampler(self._link, groups, self._batch_size_of(split))
+
+    def _training_sampler(self) -> TrainingSampler:
+        plan = self._records("train").plan(self._batch_size_of("train"), self.seed)
+        return TrainingSampler(self._link, plan, self.loader.steps_per_epoch)
+
+    def _evaluation_loader(self, split: Split) -> EvaluationLoader:
+        return EvaluationLoader(
+            EvaluationReader(self._records(split), self.layout, self.transform, self.loader),
+            sampler=self._sampler(split),
+            ledger=self._ledgers[split],
+            **torch_arguments(self.loader, self.num_workers),
+        )

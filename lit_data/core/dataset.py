@@ -1,0 +1,85 @@
+"""The base of every family's dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import BucketPlan, Groups
+from lit_data.core.seeding import hash_key
+from lit_data.readers.storage import Storage
+
+Sample = dict[str, Any]
+"""One sample: the fields of a batch, without the batch dimension."""
+
+Transform = Callable[[Sample, np.random.Generator], Sample]
+"""A user's function of a sample and that sample's random generator."""
+
+_FINGERPRINTED_RECORDS = 1000
+
+
+class RecordDataset(ABC):
+    """Numbered records, and a pure function that turns one into a sample.
+
+    It is copied into every worker, so it should hold packed indexes and options, and no open
+    files or long Python lists.
+
+    Args:
+        storage: The DataModule's `storage`.
+
+    Attributes:
+        left_out: How many entries of the files are not used, by reason, for `summary()`.
+        notes: Other facts for `summary()`, such as a folder that was found by searching.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.left_out: dict[str, int] = {}
+        self.notes: dict[str, str] = {}
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Count the records."""
+
+    @abstractmethod
+    def sample_id(self, record: int) -> str:
+        """Name a record for batches and messages, without decoding it."""
+
+    @abstractmethod
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read one record. The result depends on the arguments alone.
+
+        Args:
+            record: The record's number.
+            rng: The only source of randomness. In evaluation it is fixed for each record.
+
+        Returns:
+            Arrays, numbers, texts and dictionaries of those. Pictures are `[..., H, W, C]` uint8;
+            the loader moves their channels first and normalises them.
+
+        Raises:
+            BadSampleError: If the record's files are at fault.
+        """
+
+    def groups(self) -> Groups:
+        """Return the records by bucket or category. A batch never spans two."""
+        return {"all": range(len(self))}
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return the training plan. By default each record comes up once a pass."""
+        return BucketPlan(self.groups(), batch_size, seed)
+
+    def fingerprint(self) -> str:
+        """Return a text that changes with the records, but not when the data is moved.
+
+        Checkpoints store it. By default it covers the ids of a thousand evenly spaced records.
+        """
+        records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
+        return f"{hash_key(*map(self.sample_id, records)):016x}"
+
+
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """Return up to `count` numbers spread over `range(size)`, with the first and the last."""
+    return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []

@@ -1,0 +1,57 @@
+"""Saving a DataModule's arguments so that a checkpoint opens with `weights_only=True`."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lit_data.errors import LitDataError
+
+_NOT_SAVED = "<not saved>"
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn arguments into plain values, leaving a mark for objects and credentials.
+
+    Raises:
+        LitDataError: If an argument holds such a mark, as after `load_from_checkpoint`.
+    """
+    for name, value in arguments.items():
+        if _has_mark(value):
+            raise LitDataError(
+                f"The checkpoint does not hold `{name}`, which had an object or credentials in it. "
+                f"Pass it again: load_from_checkpoint(path, {name}=...)."
+            )
+    return {name: _plain(value) for name, value in arguments.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, enum.Enum):
+        return _plain(value.value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if dataclasses.is_dataclass(value) and not callable(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {
+            _plain(key): _NOT_SAVED if key == "storage_options" and item else _plain(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _NOT_SAVED
+
+
+def _has_mark(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(_has_mark, value))
+    return isinstance(value, str) and value == _NOT_SAVED

@@ -1,0 +1,124 @@
+"""The options that every DataModule's loaders share."""
+
+import dataclasses
+import multiprocessing
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from lit_data.errors import LitDataError
+from lit_data.readers.storage import (
+    DEFAULT_CACHE_SIZE,
+    DEFAULT_MAX_PIXELS,
+    Storage,
+    default_cache_dir,
+    is_remote,
+    resolve,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderOptions:
+    """The rarer options of a DataModule's loaders.
+
+    Attributes:
+        steps_per_epoch: Training steps in a Trainer epoch; by default, one pass through the data.
+            Epochs follow on from each other, whatever their length.
+        eval_batch_size: The batch size for validation, test and prediction; by default
+            `batch_size`.
+        pin_memory: Copy batches to page-locked memory; by default, if CUDA is in use.
+        persistent_workers: Keep workers between epochs, and let them read ahead into the next.
+        prefetch_factor: Batches that each worker prepares ahead.
+        multiprocessing_context: How to start workers; by default, as Python does.
+        background_prefetch: Batches that a thread fetches ahead of the training loop.
+        timeout: Seconds to wait for a worker's batch before failing; 0 waits for ever.
+        uint8: Send pictures as bytes, a quarter of the size, and normalise them on the device.
+        on_error: Whether a bad sample is skipped and counted, or raises.
+        max_bad_fraction: Raise when more than this share of samples is bad, judged once 100 have
+            been read.
+        max_pixels: Larger pictures are bad samples, refused before they are decoded.
+        cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
+            the user's cache folder.
+        cache_size: Bytes of downloaded shards to keep.
+        storage_options: Passed to fsspec for URLs. They are never written to checkpoints.
+    """
+
+    steps_per_epoch: int | None = None
+    eval_batch_size: int | None = None
+    pin_memory: bool | None = None
+    persistent_workers: bool = True
+    prefetch_factor: int = 2
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
+    background_prefetch: int = 0
+    timeout: float = 600.0
+    uint8: bool = False
+    on_error: Literal["skip", "raise"] = "skip"
+    max_bad_fraction: float = 0.1
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    cache_dir: str | Path | None = None
+    cache_size: int = DEFAULT_CACHE_SIZE
+    storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.steps_per_epoch is not None:
+            require_integer("steps_per_epoch", self.steps_per_epoch, least=1)
+        if self.eval_batch_size is not None:
+            require_integer("eval_batch_size", self.eval_batch_size, least=1)
+        require_integer("prefetch_factor", self.prefetch_factor, least=1)
+        require_integer("background_prefetch", self.background_prefetch, least=0)
+        require_integer("max_pixels", self.max_pixels, least=1)
+        require_integer("cache_size", self.cache_size, least=1)
+        require_number("timeout", self.timeout, least=0)
+        require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
+        require_choice("on_error", self.on_error, ("skip", "raise"))
+        start_methods = (None, *multiprocessing.get_all_start_methods())
+        require_choice("multiprocessing_context", self.multiprocessing_context, start_methods)
+        if self.cache_dir is not None and is_remote(resolve(self.cache_dir)):
+            raise LitDataError(f"`cache_dir` must be a local folder; got {self.cache_dir!r}.")
+
+
+def storage_for(options: LoaderOptions) -> Storage:
+    """Return the storage that some loader options describe."""
+    return Storage(
+        options=options.storage_options or {},
+        cache_dir=Path(resolve(options.cache_dir or default_cache_dir())),
+        cache_size=options.cache_size,
+        max_pixels=options.max_pixels,
+    )
+
+
+def as_options(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
+    """Return a group of options, given as such, as None, or as a checkpoint's dictionary."""
+    if value is None or isinstance(value, Mapping):
+        return kind(**(value or {}))
+    if not isinstance(value, kind):
+        raise LitDataError(f"Expected {kind.__name__}(...); got {value!r}.")
+    return value
+
+
+def require_integer(name: str, value: Any, least: int) -> int:
+    """Return an option as a plain integer, or say what is wrong with it."""
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise LitDataError(f"`{name}` must be an integer of at least {least}; got {value!r}.")
+    return int(value)
+
+
+def require_number(name: str, value: Any, least: float, most: float | None = None) -> float:
+    """Return an option as a plain float, or say what is wrong with it."""
+    upper = float("inf") if most is None else most
+    if not isinstance(value, numbers.Real) or not least <= float(value) <= upper:
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise LitDataError(f"`{name}` must be a number {bounds}; got {value!r}.")
+    return float(value)
+
+
+def require_choice(name: str, value: T, choices: Collection[Any]) -> T:
+    """Return an option if it is one of some choices, or list them."""
+    if value not in tuple(choices):
+        listed = ", ".join(map(repr, choices))
+        raise LitDataError(f"`{name}` must be one of {listed}; got {value!r}.")
+    return value

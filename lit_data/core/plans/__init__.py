@@ -1,0 +1,1 @@
+"""Plans say which records make up each batch. They touch no pixels."""

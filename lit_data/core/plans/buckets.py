@@ -1,0 +1,55 @@
+"""The plain plan: every record once a pass, shuffled, in batches that keep to one bucket."""
+
+from collections.abc import Mapping, Sequence
+
+from lit_data.core.plans.base import Plan, Ticket
+from lit_data.core.seeding import Permutation, cycled_shuffle
+
+Groups = Mapping[str, Sequence[int]]
+"""Records by the name of their bucket or category. A `range` costs no memory."""
+
+
+class BucketPlan(Plan):
+    """Shuffles each bucket anew in each pass, so the remainder that fills no batch differs.
+
+    Args:
+        buckets: The records of each bucket. Empty ones are ignored.
+        batch_size: Records in a batch. A smaller bucket is filled by repeating its records.
+        seed: The DataModule's seed.
+        synced: Give all ranks the same bucket at each step.
+    """
+
+    def __init__(self, buckets: Groups, batch_size: int, seed: int, synced: bool = False) -> None:
+        self.names = [name for name, records in buckets.items() if len(records)]
+        self.buckets = [buckets[name] for name in self.names]
+        self.batch_size = batch_size
+        lengths = [max(1, len(bucket) // batch_size) for bucket in self.buckets]
+        super().__init__(lengths, seed, synced)
+
+    def records(self, ticket: Ticket) -> list[int]:
+        """Return the records of a batch."""
+        bucket = self.buckets[ticket.lane]
+        positions = range(ticket.number * self.batch_size, (ticket.number + 1) * self.batch_size)
+        key = (self.seed, "order", ticket.pass_index, ticket.lane)
+        return [int(bucket[i]) for i in cycled_shuffle(len(bucket), positions, *key).tolist()]
+
+    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+        """Return distinct records from anywhere in the bucket."""
+        bucket = self.buckets[ticket.lane]
+        order = Permutation(len(bucket), self.seed, "substitutes", *ticket, slot)
+        return [int(bucket[i]) for i in order.take(range(min(count, len(bucket)))).tolist()]
+
+    def cautions(self, world_size: int) -> list[str]:
+        """Name the buckets whose records are repeated."""
+        needed = self.batch_size * (world_size if self.synced else 1)
+        small = [
+            f"{name} ({len(bucket)})"
+            for name, bucket in zip(self.names, self.buckets, strict=True)
+            if len(bucket) < needed
+        ]
+        if not small:
+            return []
+        return [
+            f"A step needs {needed} records of one kind, and these have fewer, so their records "
+            f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
+        ]

@@ -1,0 +1,117 @@
+"""The samplers that hand tickets to workers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import Groups
+from lit_data.core.plans.evaluation import EvaluationPlan
+from lit_data.core.plans.schedule import Schedule
+from lit_data.core.trainer_link import TrainerLink
+
+
+class TicketSampler(DistributedSampler[Any], SequentialSampler, ABC):
+    """Lightning replaces any sampler but a distributed one, and when overfitting a sequential one.
+
+    Neither base is initialised, because the rank must be looked up as late as possible.
+    """
+
+    def __init__(self, link: TrainerLink) -> None:
+        self.link = link
+        self.requested_epoch: int | None = None
+        self._served: Iterator[Any] | None = None
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        """This process's rank."""
+        return self.link.ranks().rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        """The number of ranks."""
+        return self.link.ranks().world_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Ask for an epoch by number. It is optional, as a loader counts epochs itself."""
+        self.requested_epoch = epoch
+
+    @abstractmethod
+    def tickets(self) -> Iterator[Any]:
+        """Yield this rank's tickets for the first epoch."""
+
+    @abstractmethod
+    def cautions(self) -> list[str]:
+        """Return what users should be warned of."""
+
+    @contextmanager
+    def serving(self, tickets: Iterator[Any]) -> Iterator[None]:
+        """Hand the given tickets to a DataLoader that starts within the block."""
+        self._served = tickets
+        try:
+            yield
+        finally:
+            self._served = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._served or self.tickets()
+
+
+class TrainingSampler(TicketSampler):
+    """Deals a plan's batches out to the ranks."""
+
+    def __init__(self, link: TrainerLink, plan: Plan, steps_per_epoch: int | None) -> None:
+        super().__init__(link)
+        self.plan = plan
+        self.steps_per_epoch = steps_per_epoch
+        self._schedule: Schedule | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        """The plan, dealt out to as many ranks as there are now."""
+        if self._schedule is None or self._schedule.world_size != self.num_replicas:
+            self._schedule = Schedule(self.plan, self.num_replicas)
+        return self._schedule
+
+    def __len__(self) -> int:
+        return int(self.steps_per_epoch or self.schedule.steps_per_pass)
+
+    def tickets(self) -> Iterator[Any]:
+        """Yield this rank's tickets for the first epoch."""
+        return islice(self.schedule.tickets(self.schedule.start(), self.rank), len(self))
+
+    def cautions(self) -> list[str]:
+        """Return what users should be warned of."""
+        return self.plan.cautions(self.schedule.world_size)
+
+
+class EvaluationSampler(TicketSampler):
+    """Deals evaluation batches out to the ranks."""
+
+    def __init__(self, link: TrainerLink, groups: Groups, batch_size: int) -> None:
+        super().__init__(link)
+        self.groups = groups
+        self.batch_size = batch_size
+        self._plan: EvaluationPlan | None = None
+
+    @property
+    def plan(self) -> EvaluationPlan:
+        """The batches, cut for as many ranks as there are now."""
+        if self._plan is None or self._plan.world_size != self.num_replicas:
+            self._plan = EvaluationPlan(self.groups, self.batch_size, self.num_replicas)
+        return self._plan
+
+    def __len__(self) -> int:
+        return self.plan.steps(self.rank)
+
+    def tickets(self) -> Iterator[Any]:
+        """Yield the records of each of this rank's batches."""
+        return self.plan.batches(self.rank)
+
+    def cautions(self) -> list[str]:
+        """Return what users should be warned of."""
+        return self.plan.cautions()

@@ -1,0 +1,108 @@
+"""Randomness as a pure function of a key.
+
+Checkpoints store only a position, so the values here are part of the stored format: a change to
+`hash_key` or `Permutation` changes which batch a checkpoint resumes on.
+"""
+
+import hashlib
+import json
+import math
+import operator
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from lit_data.arrays import Array
+
+KeyPart = int | str
+_ROUNDS = 8
+
+
+def hash_key(*parts: KeyPart) -> int:
+    """Hash a tuple to 64 bits. Unlike a sum, it keeps (0, 1) and (1, 0) apart."""
+    text = json.dumps(parts, default=operator.index)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def keyed_generator(*parts: KeyPart) -> np.random.Generator:
+    """Return the generator that belongs to a key. It serves augmentation, never order."""
+    return np.random.Generator(np.random.PCG64(hash_key(*parts)))
+
+
+def keyed_integers(count: int, *parts: KeyPart) -> Array:
+    """Return `count` evenly spread uint64 values that belong to a key."""
+    return _scramble(np.arange(count, dtype=np.uint64) + np.uint64(hash_key(*parts)))
+
+
+class Permutation:
+    """A keyed shuffle of `range(size)` that is computed on demand and needs no table.
+
+    It is a Feistel network on the smallest square that holds `size`. Values that land outside
+    the range go through it again.
+    """
+
+    def __init__(self, size: int, *key: KeyPart) -> None:
+        self.size = size
+        # On a smaller square the rounds could reach only a few of the possible orders.
+        self._side = np.uint64(max(4, math.isqrt(max(size - 1, 0)) + 1))
+        self._round_keys = keyed_integers(_ROUNDS, "permutation", *key)
+
+    def take(self, positions: Sequence[int] | Array) -> Array:
+        """Return the values at some positions of the shuffled range."""
+        values = np.array(positions, np.uint64)
+        if len(values) and values.max() >= self.size:
+            raise IndexError(f"position {values.max()} in a permutation of {self.size}")
+        pending = np.arange(len(values))
+        while len(pending):  # Ends, as every cycle of the network leads back into the range.
+            values[pending] = self._network(values[pending])
+            pending = pending[values[pending] >= self.size]
+        return values.astype(np.int64)
+
+    def _network(self, values: Array) -> Array:
+        left, right = np.divmod(values, self._side)
+        for round_key in self._round_keys:
+            left, right = right, (left + (_scramble(right ^ round_key) >> 1)) % self._side
+        return np.asarray(left * self._side + right)
+
+
+def cycled_shuffle(size: int, positions: range, *key: KeyPart) -> Array:
+    """Return a stretch of the endless sequence of `range(size)`, reshuffled at each cycle."""
+    cycles, within = np.divmod(np.asarray(positions), size)
+    for cycle in np.unique(cycles):
+        chosen = cycles == cycle
+        within[chosen] = Permutation(size, *key, cycle).take(within[chosen])
+    return np.asarray(within)
+
+
+@contextmanager
+def seeded_global_generators(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for a block, then put them back.
+
+    torchvision's random transforms draw from these. Another thread would share them with the
+    model, so outside the main thread they are left alone.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    torch_state = torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))  # noqa: NPY002
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        torch.set_rng_state(torch_state)
+
+
+def _scramble(values: Array) -> Array:
+    """Mix the bits of uint64 values with SplitMix64's finaliser."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(values ^ (values >> 31))

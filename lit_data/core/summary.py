@@ -1,0 +1,41 @@
+"""What `summary()` returns."""
+
+from dataclasses import dataclass
+
+from lit_data.errors import printable
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    """One split of a DataModule.
+
+    Attributes:
+        records: How many records it has.
+        groups: The records in each bucket or category.
+        left_out: Entries of the files that are not used, by reason.
+        notes: Other facts, such as a folder that was found by searching.
+        batch_size: Samples in a batch, on each rank.
+        steps: Steps in an epoch, on each rank.
+    """
+
+    records: int
+    groups: dict[str, int]
+    left_out: dict[str, int]
+    notes: dict[str, str]
+    batch_size: int
+    steps: int
+
+    def __str__(self) -> str:
+        lines = [f"{self.records:,} records, {self.steps:,} steps at batch size {self.batch_size}"]
+        if list(self.groups) != ["all"]:
+            lines += [f"  {name}: {count:,}" for name, count in self.groups.items()]
+        lines += [f"  left out, {reason}: {count:,}" for reason, count in self.left_out.items()]
+        lines += [f"  {name}: {note}" for name, note in self.notes.items()]
+        return "\n".join(map(printable, lines))
+
+
+class Summary(dict[str, SplitSummary]):
+    """A `SplitSummary` for each split that a DataModule has. It prints as a short report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {split}" for name, split in self.items())

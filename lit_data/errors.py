@@ -1,0 +1,34 @@
+"""The exceptions and the warning that lit_data raises."""
+
+
+class LitDataError(Exception):
+    """A fault in the data or the options. The message names the file, the cause and the remedy."""
+
+
+class BadSampleError(LitDataError):
+    """One sample cannot be read. It is the only error that a loader may skip.
+
+    Args:
+        source: The file at fault, with its line or member if it has one.
+        reason: A few fixed words, under which `data.skipped` counts the sample.
+        detail: What is wrong in this case.
+    """
+
+    def __init__(self, source: str, reason: str, detail: str = "") -> None:
+        super().__init__(source, reason, detail)
+        self.source = source
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        detail = f" ({self.detail})" if self.detail else ""
+        return printable(f"{self.source}: {self.reason}{detail}")
+
+
+class LitDataWarning(UserWarning):
+    """The run goes on, but not quite as it was asked to."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a file name or a caption cannot garble a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

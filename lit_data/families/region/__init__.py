@@ -1,0 +1,1 @@
+"""Region distillation: images with region crops, from COCO, LVIS and LLaVA files."""

@@ -1,0 +1,84 @@
+"""The fields of a region batch, and the original loaders' tuples."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+
+
+class RegionBatch(TypedDict):
+    """B images with N slots for regions each. Fields that are switched off are absent.
+
+    S is `image_size`, c is `crop_size`, T is the teacher's size and m is `S // patch_size`.
+    Used slots come first, and unused ones are 0 in every field.
+
+    Attributes:
+        image: `[B, 3, S, S]`, padded right and bottom. In caption mode `[B, 3, c, c]`, centred.
+        boxes: `[B, N, 4]` xyxy, as fractions of the padded square.
+        box_valid: `[B, N]` bool, true for the used slots.
+        crops: `[B, N, 3, c, c]`, cut from the full-size image and centred.
+        teacher_image: `[B, 3, T, T]`, like `image`, with ImageNet statistics.
+        diffusion_image: `[B, 3, S, S]`, like `image`, in 0..1.
+        neighbor_image: `[B, 3, S, S]`, the `image` of one neighbour.
+        neighbor_teacher_image: `[B, 3, T, T]`, that neighbour's `teacher_image`.
+        attention: `[B, ...]`, the attention cache's arrays in their stored type.
+        labels: `[B, N]` int64 positions in `class_names`.
+        areas: `[B, N]` box areas in source pixels.
+        is_thing: `[B, N]` bool, false for stuff.
+        masks: `[B, N, m, m]` bool.
+        masked_crops: `[B, N, 3, c, c]`, like `crops`, grey outside the segment.
+        caption: B texts.
+        tokens: `[B, 77]` int64, padded with 0.
+        image_id: `[B]` int64, or B texts if the file's ids are not all integers.
+        sample_id: B file names.
+    """
+
+    image: Tensor
+    boxes: NotRequired[Tensor]
+    box_valid: NotRequired[Tensor]
+    crops: NotRequired[Tensor]
+    teacher_image: NotRequired[Tensor]
+    diffusion_image: NotRequired[Tensor]
+    neighbor_image: NotRequired[Tensor]
+    neighbor_teacher_image: NotRequired[Tensor]
+    attention: NotRequired[Tensor]
+    labels: NotRequired[Tensor]
+    areas: NotRequired[Tensor]
+    is_thing: NotRequired[Tensor]
+    masks: NotRequired[Tensor]
+    masked_crops: NotRequired[Tensor]
+    caption: NotRequired[list[str]]
+    tokens: NotRequired[Tensor]
+    image_id: Tensor | list[str]
+    sample_id: list[str]
+
+
+def original_tuple(batch: Mapping[str, Any], with_image_id: bool) -> tuple[Any, ...]:
+    """Arrange a float batch as the original loader of its mode does."""
+    image = batch["image"]
+    ids = [batch["image_id"]] if with_image_id else []
+    if "tokens" in batch:
+        return (image, batch["tokens"], *ids)
+    if "masks" in batch:
+        boxes = _boxes_with(batch, "labels", "box_valid", "areas", "is_thing")
+        views = (batch["crops"], batch["masks"].float(), batch["masked_crops"])
+        return (batch["sample_id"], image, boxes, *views, *ids)
+    if "labels" in batch:
+        return (image, _boxes_with(batch, "labels", "box_valid"), *ids)
+
+    no_teacher = image.new_empty(len(image), 0)
+    items = [image, _boxes_with(batch, "box_valid"), batch["crops"]]
+    items.append(batch.get("teacher_image", no_teacher))
+    if "diffusion_image" in batch:
+        items.append(batch["diffusion_image"])
+    if "neighbor_image" in batch:
+        items += [batch.get("neighbor_teacher_image", no_teacher), batch["neighbor_image"]]
+    if "attention" in batch:
+        items.append(batch["attention"])
+    return (*items, *ids)
+
+
+def _boxes_with(batch: Mapping[str, Any], *columns: str) -> Tensor:
+    extra = torch.stack([batch[name].float() for name in columns], dim=-1)
+    return torch.cat([batch["boxes"].float(), extra], dim=-1)

@@ -1,0 +1,236 @@
+"""The DataModule for region distillation."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from torch import Tensor
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.layout import BatchLayout
+from lit_data.core.options import LoaderOptions, require_choice, require_integer, require_number
+from lit_data.errors import LitDataError
+from lit_data.families.region.batch import RegionBatch, original_tuple
+from lit_data.families.region.dataset import (
+    CaptionDataset,
+    DistillationDataset,
+    GridDataset,
+    ProposalDataset,
+    RegionClipDataset,
+    RegionDataset,
+)
+from lit_data.families.region.panoptic import PanopticDataset, load_class_embeddings
+from lit_data.families.region.records import ImageRecords
+from lit_data.families.region.regions import BoxFilter
+from lit_data.families.region.views import Views
+from lit_data.readers.coco import CocoIndex, open_with_pycocotools
+from lit_data.readers.storage import resolve, resolve_optional
+from lit_data.transforms.pixels import CLIP_MEAN, CLIP_STD, IMAGENET, UNIT, Normalization
+from lit_data.transforms.tokens import load_tokenizer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Mode = Literal["grid", "proposal", "region_clip", "caption"]
+
+
+class RegionDistillDataModule(BaseDataModule[RegionBatch]):
+    """Images with region crops, for distilling CLIP's dense features as DeCLIP and CLIPSelf do.
+
+    Validation, test and prediction all use the panoptic files.
+
+    Args:
+        annotations: A COCO, LVIS, COCO captions or LLaVA JSON file, told apart by its content.
+        image_root: The folder that its file names start from.
+        mode: The regions: cells of a random `grid`, annotated boxes as `proposal`s, labelled boxes
+            without crops for `region_clip`, or the whole image with a `caption`.
+        image_size: The side of the student's view.
+        crop_size: The side of each crop.
+        patch_size: The student's patch. It sets the size of masks and of the teacher's view.
+        teacher: `dino-B-8`, `dino-B-16`, `dinov2-B`, `dinov2-L`, `sam-B`, `sam-L`, `sd_dino`,
+            another teacher's patch size, or None for no teacher's view.
+        max_boxes: Slots for regions in a training sample.
+        max_split: The most rows or columns of a grid.
+        crop_scale: Grows each grid cell's crop about its centre. The box stays.
+        min_box_size: Proposals and segments need at least this side's square as their area.
+        max_box_size: And at most this side's square.
+        train_fraction: Train on one seeded share of the images.
+        neighbors: A JSON object from image id to a list of image ids. Adds one neighbour's views.
+        attention_cache: An HDF5 file with an array for each image's base name. Adds `attention`.
+        tokenizer: For captions: an open_clip or Hugging Face tokenizer, or the latter's name or
+            folder; by default CLIP's.
+        val_annotations: A COCO panoptic JSON file.
+        val_image_root: The folder of its images; by default `image_root`.
+        val_segment_root: The folder of its PNGs; by default the file's path less `.json`.
+        class_embeddings: A `.npy` file with a row for each category, loaded as the attribute of
+            this name.
+        mean: The student's channel means, for `image` and the crops; by default CLIP's.
+        std: Its standard deviations.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Loading processes for each rank. It never changes the batches.
+        seed: Decides order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    def __init__(
+        self,
+        annotations: str | Path,
+        image_root: str | Path,
+        *,
+        mode: Mode = "grid",
+        image_size: int = 560,
+        crop_size: int = 224,
+        patch_size: int = 16,
+        teacher: int | str | None = "dinov2-B",
+        max_boxes: int = 20,
+        max_split: int = 6,
+        crop_scale: float = 1.0,
+        min_box_size: float = 8,
+        max_box_size: float = 1024,
+        train_fraction: float = 1.0,
+        neighbors: str | Path | None = None,
+        attention_cache: str | Path | None = None,
+        tokenizer: Any = None,
+        val_annotations: str | Path | None = None,
+        val_image_root: str | Path | None = None,
+        val_segment_root: str | Path | None = None,
+        class_embeddings: str | Path | None = None,
+        mean: tuple[float, float, float] = CLIP_MEAN,
+        std: tuple[float, float, float] = CLIP_STD,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            seed=seed,
+            transform=transform,
+            loader=loader,
+        )
+        self._annotations = resolve(annotations)
+        self._image_root = resolve(image_root)
+        self._mode = require_choice("mode", mode, get_args(Mode))
+        self._views = Views.of(image_size, crop_size, patch_size, teacher)
+        self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
+        self._max_split = require_integer("max_split", max_split, least=1)
+        self._crop_scale = require_number("crop_scale", crop_scale, least=1)
+        self._box_filter = BoxFilter(
+            require_number("min_box_size", min_box_size, least=0),
+            require_number("max_box_size", max_box_size, least=min_box_size),
+        )
+        self._train_fraction = require_number("train_fraction", train_fraction, least=0, most=1)
+        self._neighbors = resolve_optional(neighbors)
+        self._attention_cache = resolve_optional(attention_cache)
+        self._tokenizer = tokenizer
+        self._val_annotations = resolve_optional(val_annotations)
+        self._val_image_root = resolve(val_image_root or image_root)
+        self._val_segment_root = resolve_optional(val_segment_root)
+        self._class_embeddings = resolve_optional(class_embeddings)
+        self.layout = _layout(Normalization(tuple(mean), tuple(std)))
+
+        if (neighbors or attention_cache) and mode not in ("grid", "proposal"):
+            raise LitDataError(
+                f"`neighbors` and `attention_cache` go with grid and proposal mode, not {mode!r}."
+            )
+        if (val_image_root or val_segment_root) and not val_annotations:
+            raise LitDataError("Validation folders are given, but `val_annotations` is not.")
+
+    def build_dataset(self, split: Split) -> RegionDataset | None:
+        """Index and check one split."""
+        if split == "train":
+            return self._training_dataset()
+        if not self._val_annotations:
+            return None
+        images = ImageRecords(self.storage, self._val_annotations, self._val_image_root)
+        images.check_image_root("val_image_root")
+        segment_root = self._val_segment_root or self._val_annotations.removesuffix(".json")
+        return PanopticDataset(images, self._views, segment_root, self._box_filter)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Index and check what a stage needs, so that faults show before it starts."""
+        super().setup(stage)
+        _ = self.class_embeddings
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the validation labels, or without validation of the training labels."""
+        return self._categories.class_names
+
+    @cached_property
+    def class_embeddings(self) -> Tensor | None:
+        """The content of the `class_embeddings` file: a row for each of `class_names`."""
+        if not self._class_embeddings:
+            return None
+        return load_class_embeddings(self.storage, self._class_embeddings, self._categories)
+
+    @cached_property
+    def coco(self) -> Any:
+        """The training annotations as a `pycocotools.coco.COCO`, loaded on first use."""
+        return open_with_pycocotools(self.storage, self._annotations)
+
+    def as_original(self, batch: RegionBatch, *, with_image_id: bool = False) -> tuple[Any, ...]:
+        """Return a batch as the tuple that the original loader of its mode gives.
+
+        Args:
+            batch: A batch of any split, float or uint8.
+            with_image_id: Add the ids at the end, as the original does to precompute neighbours.
+        """
+        return original_tuple(self.to_float(batch), with_image_id)
+
+    def plot(self, batch: RegionBatch, *, max_samples: int = 4) -> "Figure":
+        """Draw the first samples of a batch with their boxes, crops, masks and captions."""
+        from lit_data.families.region.plot import plot_batch  # Spares training matplotlib.
+
+        labelled = (
+            self._categories if "masks" in batch else CocoIndex(self.storage, self._annotations)
+        )
+        return plot_batch(batch, self.layout, labelled.class_names, max_samples)
+
+    @cached_property
+    def _categories(self) -> CocoIndex:
+        return CocoIndex(self.storage, self._val_annotations or self._annotations)
+
+    def _training_dataset(self) -> RegionDataset:
+        images = ImageRecords(self.storage, self._annotations, self._image_root)
+        images.check_image_root("image_root")
+        dataset = self._dataset_of_mode(images)
+        if isinstance(dataset, DistillationDataset):
+            if self._neighbors:
+                dataset.add_neighbors(self._neighbors)
+            if self._attention_cache:
+                dataset.add_attention(self._attention_cache)
+        images.keep_fraction(self._train_fraction, self.seed)
+        return dataset
+
+    def _dataset_of_mode(self, images: ImageRecords) -> RegionDataset:
+        views, max_boxes = self._views, self._max_boxes
+        match self._mode:
+            case "grid":
+                return GridDataset(images, views, max_boxes, self._max_split, self._crop_scale)
+            case "proposal":
+                return ProposalDataset(images, views, max_boxes, self._box_filter)
+            case "region_clip":
+                return RegionClipDataset(images, views, max_boxes)
+            case "caption":
+                return CaptionDataset(images, views, load_tokenizer(self._tokenizer))
+
+
+def _layout(student: Normalization) -> BatchLayout:
+    return BatchLayout(
+        pixels={
+            "image": student,
+            "crops": student,
+            "masked_crops": student,
+            "neighbor_image": student,
+            "teacher_image": IMAGENET,
+            "neighbor_teacher_image": IMAGENET,
+            "diffusion_image": UNIT,
+        },
+        valid={"crops": "box_valid", "masked_crops": "box_valid"},
+    )

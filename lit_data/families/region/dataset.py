@@ -1,0 +1,176 @@
+"""The training datasets: one for each mode."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins import ImageReaderMixin
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
+from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
+from lit_data.families.region.views import Views, cut_out, in_slots
+from lit_data.transforms.boxes import clip, overlaps_image, to_corners
+from lit_data.transforms.geometry import letterbox
+from lit_data.transforms.tokens import padded_tokens
+
+MIN_IMAGE_SIDE = 10
+
+
+class RegionDataset(ImageReaderMixin, RecordDataset):
+    """What all modes share: a record is one image of an annotation file."""
+
+    def __init__(self, images: ImageRecords, views: Views) -> None:
+        super().__init__(images.storage)
+        self.images = images
+        self.index = images.index
+        self.views = views
+        self.left_out = images.left_out
+
+    def __len__(self) -> int:
+        return len(self.images.rows)
+
+    def sample_id(self, record: int) -> str:
+        """Return the image's file name."""
+        return self.index.file_name(self.images.rows[record])
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Return the mode's fields and the image's id."""
+        row = int(self.images.rows[record])
+        return self.load_row(row, rng) | {"image_id": self.index.image_id(row)}
+
+    @abstractmethod
+    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Return the mode's fields for a row of the index."""
+
+    def read_row(self, row: int, upright: bool = False) -> Array:
+        """Read a row's image, which must have its annotated size and not be tiny."""
+        path = self.images.image_path(row)
+        image = self.read_image(path, size=self.index.size(row), upright=upright)
+        height, width = size_of(image)
+        if min(height, width) < MIN_IMAGE_SIDE:
+            detail = f"{width} x {height}; each side needs {MIN_IMAGE_SIDE} pixels"
+            raise BadSampleError(path, "image too small", detail)
+        return image
+
+
+class DistillationDataset(RegionDataset):
+    """An image in the student's and the teacher's views, with crops of some of its regions."""
+
+    def __init__(self, images: ImageRecords, views: Views, max_boxes: int) -> None:
+        super().__init__(images, views)
+        self.max_boxes = max_boxes
+        self.neighbors: Neighbors | None = None
+        self.attention: AttentionCache | None = None
+
+    def add_neighbors(self, path: str) -> None:
+        """Give each sample the views of a neighbour."""
+        self.neighbors = Neighbors(self.storage, path, self.index)
+        self.images.keep_covered(self.neighbors.covered(), "neighbors", path)
+        self.left_out["neighbors with unknown ids"] = self.neighbors.packed.meta["unknown"]
+
+    def add_attention(self, path: str) -> None:
+        """Give each sample its array from an attention cache."""
+        self.attention = AttentionCache(self.storage, path, self.index)
+        self.images.keep_covered(self.attention.covered(), "attention array", path)
+
+    @abstractmethod
+    def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
+        """Return the regions to choose from."""
+
+    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Shuffle the regions, keep `max_boxes`, and make every view."""
+        image = self.read_row(row)
+        regions = self.candidates(row, size_of(image), rng)
+        regions = regions.take(rng.permutation(len(regions.boxes))[: self.max_boxes])
+
+        sample = self.views.student_and_teacher(image)
+        sample |= self.views.boxes(regions.boxes, image, self.max_boxes)
+        sample["crops"] = self.views.crops(cut_out(image, regions.windows), self.max_boxes)
+        if self.views.diffusion:
+            sample["diffusion_image"] = sample["image"].copy()  # A transform may work in place.
+        if self.neighbors:
+            neighbor = self.read_row(self.neighbors.draw(row, rng))
+            sample |= self.views.student_and_teacher(neighbor, prefix="neighbor_")
+        if self.attention:
+            sample["attention"] = self.attention.read(row)
+        return sample
+
+
+class GridDataset(DistillationDataset):
+    """The regions are the cells of a random grid."""
+
+    def __init__(
+        self, images: ImageRecords, views: Views, max_boxes: int, max_split: int, crop_scale: float
+    ) -> None:
+        super().__init__(images, views, max_boxes)
+        self.shapes = grid_shapes(max_split)
+        self.crop_scale = crop_scale
+
+    def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
+        """Draw a grid and return its cells."""
+        return grid_cells(size, self.shapes[rng.integers(len(self.shapes))], self.crop_scale)
+
+
+class ProposalDataset(DistillationDataset):
+    """The regions are the annotated boxes of a fitting size."""
+
+    def __init__(
+        self, images: ImageRecords, views: Views, max_boxes: int, box_filter: BoxFilter
+    ) -> None:
+        super().__init__(images, views, max_boxes)
+        images.require_boxes("proposal mode", labelled=False)
+        self.box_filter = box_filter
+        accepted = box_filter.accepts(self.index.packed["boxes"])
+        self.left_out["boxes outside the size limits"] = int((~accepted).sum())
+
+    def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
+        """Return the image's boxes."""
+        return proposals(size, self.index.boxes(row), self.box_filter)
+
+
+class RegionClipDataset(RegionDataset):
+    """An annotated image with its first boxes and their labels."""
+
+    def __init__(self, images: ImageRecords, views: Views, max_boxes: int) -> None:
+        super().__init__(images, views)
+        images.require_boxes("region_clip mode", labelled=True)
+        images.keep(images.counts("box_starts") > 0, "images without boxes")
+        self.max_boxes = max_boxes
+
+    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Return the student's view, boxes and labels."""
+        image, xywh = self.read_row(row), self.index.boxes(row)
+        kept = np.flatnonzero(overlaps_image(xywh, size_of(image)))[: self.max_boxes]
+        boxes = clip(to_corners(xywh[kept]), size_of(image))
+        return {
+            "image": self.views.student(image),
+            **self.views.boxes(boxes, image, self.max_boxes),
+            "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.max_boxes),
+        }
+
+
+class CaptionDataset(RegionDataset):
+    """A whole image as one crop, with one of its captions."""
+
+    def __init__(self, images: ImageRecords, views: Views, tokenizer: Any) -> None:
+        super().__init__(images, views)
+        images.keep(images.counts("caption_starts") > 0, "images without captions")
+        if not len(self):
+            raise LitDataError(
+                f"{self.index.path} has no captions, which caption mode needs. Give a file with "
+                "`annotations[].caption` or `images[].captions`."
+            )
+        self.tokenizer = tokenizer
+
+    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Return the upright image, a caption drawn uniformly, and its tokens."""
+        image, captions = self.read_row(row, upright=True), self.index.captions(row)
+        caption = captions[rng.integers(len(captions))]
+        return {
+            "image": letterbox(image, self.views.crop_size, centered=True),
+            "caption": caption,
+            "tokens": padded_tokens(self.tokenizer, caption),
+        }

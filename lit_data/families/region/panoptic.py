@@ -1,0 +1,149 @@
+"""The evaluation dataset: every segment of COCO panoptic images."""
+
+import io
+import logging
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_data.arrays import Array, size_of
+from lit_data.core.dataset import Sample
+from lit_data.errors import LitDataError, printable
+from lit_data.families.region.dataset import RegionDataset
+from lit_data.families.region.records import ImageRecords
+from lit_data.families.region.regions import BoxFilter, Regions, with_context
+from lit_data.families.region.views import Views, cut_out, in_slots
+from lit_data.readers.coco import CocoIndex
+from lit_data.readers.packed import starts_of
+from lit_data.readers.storage import Storage, join
+from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
+from lit_data.transforms.geometry import fitted_size
+from lit_data.transforms.masks import best_covered_cell, extent, fill_outside, shrink_segments
+
+logger = logging.getLogger("lit_data")
+
+MAX_SEGMENTS = 100
+OUTSIDE_LEVEL = 114
+
+
+class _Segments(NamedTuple):
+    ids: Array
+    labels: Array
+    is_thing: Array
+    xywh: Array
+
+
+class PanopticDataset(RegionDataset):
+    """An image with the box, crop, mask and label of each segment. Nothing is random."""
+
+    def __init__(
+        self, images: ImageRecords, views: Views, segment_root: str, box_filter: BoxFilter
+    ) -> None:
+        super().__init__(images, views)
+        self.segment_root = segment_root
+        self.box_filter = box_filter
+        images.keep(images.counts("segment_files.starts") > 0, "images without a panoptic PNG")
+        if not len(self):
+            raise LitDataError(
+                f"{self.index.path} is not a COCO panoptic file: no annotation has `file_name` "
+                "and `segments_info`. Check `val_annotations`."
+            )
+        images.require_boxes("validation", labelled=True)
+        paths = [self._segment_path(row) for row in images.some_rows()]
+        self.storage.require_any(paths, "val_segment_root")
+        self.slots = self._count_slots()
+
+    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Return the student's view and everything about each segment."""
+        image = self.read_row(row)
+        id_map = self.read_panoptic_ids(self._segment_path(row), size_of(image))
+        segments = self._segments(row, id_map)
+        regions = _regions(segments, image)
+
+        cutouts = cut_out(image, regions.windows)
+        parts = zip(cutouts, cut_out(id_map, regions.windows), segments.ids, strict=True)
+        masked = (fill_outside(cutout, ids == own, OUTSIDE_LEVEL) for cutout, ids, own in parts)
+        return {
+            "image": self.views.student(image),
+            **self.views.boxes(regions.boxes, image, self.slots),
+            "crops": self.views.crops(cutouts, self.slots),
+            "masked_crops": self.views.crops(masked, self.slots),
+            "masks": self._masks(id_map, segments.ids),
+            "labels": in_slots(segments.labels.astype(np.int64), self.slots),
+            "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
+            "is_thing": in_slots(segments.is_thing, self.slots),
+        }
+
+    def _segment_path(self, row: int) -> str:
+        return join(self.segment_root, self.index.segment_file(row))
+
+    def _count_slots(self) -> int:
+        """Find the most segments that an image can have. Stuff is measured only when it is read."""
+        packed = self.index.packed
+        is_thing = packed["class_is_thing"][packed["labels"]]
+        possible = ~is_thing | self.box_filter.accepts(packed["boxes"])
+        counts = np.diff(starts_of(possible)[packed["box_starts"]])[self.images.rows]
+        self.left_out["things outside the size limits"] = int((~possible).sum())
+        excess = np.maximum(counts - MAX_SEGMENTS, 0)
+        self.left_out[f"segments past an image's first {MAX_SEGMENTS}"] = int(excess.sum())
+        return int(np.clip(counts.max(), 1, MAX_SEGMENTS))
+
+    def _segments(self, row: int, id_map: Array) -> _Segments:
+        """Return the segments to use, in file order, stuff boxed by its mask's extent."""
+        ids, labels = self.index.segment_ids(row), self.index.labels(row)
+        is_thing = self.index.packed["class_is_thing"][labels]
+        xywh = self.index.boxes(row).copy()
+        present = np.isin(ids, _ids_in(id_map))
+        for missing in ids[~present]:
+            path = printable(self._segment_path(row))
+            logger.warning("Left out segment %d, which has no pixel in %s", missing, path)
+        for number in np.flatnonzero(present & ~is_thing):
+            x0, y0, x1, y1 = extent(id_map == ids[number])
+            xywh[number] = x0, y0, x1 - x0, y1 - y0
+
+        inside = ~is_thing | overlaps_image(xywh, size_of(id_map))
+        kept = np.flatnonzero(present & inside & self.box_filter.accepts(xywh))[: self.slots]
+        return _Segments(ids[kept], labels[kept], is_thing[kept], xywh[kept])
+
+    def _masks(self, id_map: Array, ids: Array) -> Array:
+        """Return a mask for each slot on the student's patches. None in use is empty."""
+        side = self.views.patches
+        height, width = size = fitted_size(id_map.shape, side)
+        masks = np.zeros((self.slots, side, side), bool)
+        masks[: len(ids), :height, :width] = shrink_segments(id_map, ids, size)
+        for mask, segment_id in zip(masks, ids, strict=False):
+            if not mask.any():
+                mask[best_covered_cell(id_map == segment_id, size)] = True
+        return masks
+
+
+def load_class_embeddings(storage: Storage, path: str, categories: CocoIndex) -> Tensor:
+    """Read a `.npy` file with one row for each category of an annotation file."""
+    try:
+        array = np.lib.format.read_array(io.BytesIO(storage.read(path)), allow_pickle=False)
+        embeddings = torch.from_numpy(array)
+    except (ValueError, TypeError) as error:
+        raise LitDataError(f"{path} is not a .npy file of numbers: {error}") from error
+    if embeddings.shape[:1] != (len(categories.class_names),):
+        raise LitDataError(
+            f"{path} has shape {array.shape}, but {categories.path} has "
+            f"{len(categories.class_names)} categories. `class_embeddings` needs a row for each."
+        )
+    return embeddings
+
+
+def _ids_in(id_map: Array) -> Array:
+    """List the ids of a map. Segments are runs, so only the start of each run is looked at."""
+    flat = id_map.ravel()
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
+
+
+def _regions(segments: _Segments, image: Array) -> Regions:
+    """Things are cropped with their surroundings, stuff is not."""
+    things = with_context(size_of(image), segments.xywh)
+    stuff_windows = pixel_windows(to_corners(segments.xywh), size_of(image))
+    return Regions(
+        things.boxes, np.where(segments.is_thing[:, None], things.windows, stuff_windows)
+    )

@@ -1,0 +1,1 @@
+"""Bytes to arrays: storage, images, annotation files and cached indexes."""

@@ -1,0 +1,277 @@
+"""COCO, LVIS, COCO panoptic and LLaVA annotation files, as one packed index."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lit_data.arrays import Array, Size
+from lit_data.errors import LitDataError
+from lit_data.readers.index_cache import cached_index, with_progress
+from lit_data.readers.json_files import decode_json
+from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
+from lit_data.readers.storage import Storage
+
+Id = int | float | str
+_EXPECTED = "a COCO or LVIS file with `images`, or a LLaVA list of objects with `image`"
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id | None = None
+    file_name: str | None = None
+    coco_url: str | None = None
+    height: float | None = None
+    width: float | None = None
+    captions: Sequence[str] | str | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    """A box, a caption, a panoptic image with its segments, or one such segment."""
+
+    id: Id | None = None
+    image_id: Id | None = None
+    category_id: Id | None = None
+    bbox: tuple[float | None, ...] | None = None
+    caption: str | None = None
+    file_name: str | None = None
+    segments_info: "list[_Annotation] | None" = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: Id
+    name: str | int = ""
+    isthing: bool = True
+
+
+class _CocoFile(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation] | None = None
+    categories: list[_Category] | None = None
+
+
+class _LlavaRow(msgspec.Struct, gc=False):
+    id: Id | None = None
+    image: Any = None
+
+
+class CocoIndex:
+    """The images of an annotation file in file order, with their boxes and captions.
+
+    The format is told from the content. Images are addressed by their row; ids are opaque.
+    """
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.path = path
+        self.packed = cached_index(storage, "coco-1", [path], lambda: _build(storage, path))
+
+    def __len__(self) -> int:
+        return len(self.packed["sizes"])
+
+    @property
+    def class_names(self) -> list[str]:
+        """The categories' names, in the order of their sorted ids. A label is a position here."""
+        return list(self.packed.meta["class_names"])
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many entries of the file could not be used, by reason."""
+        return dict(self.packed.meta["left_out"])
+
+    def file_name(self, row: int) -> str:
+        """Return the image's path below the image folder."""
+        return self.packed.text("file_names", row)
+
+    def image_id(self, row: int) -> int | str:
+        """Return the image's id: an integer if all the file's ids are, else text."""
+        text = self.packed.text("ids", row)
+        return int(text) if self.packed.meta["integer_ids"] else text
+
+    def size(self, row: int) -> Size | None:
+        """Return the annotated size, if the file gives one."""
+        height, width = self.packed["sizes"][row].tolist()
+        return (height, width) if height and width else None
+
+    def boxes(self, row: int) -> Array:
+        """Return `[n, 4]` boxes as x, y, width and height in pixels."""
+        return self._per_box("boxes", row)
+
+    def labels(self, row: int) -> Array:
+        """Return each box's label, or -1 where the file does not list its category."""
+        return self._per_box("labels", row)
+
+    def segment_ids(self, row: int) -> Array:
+        """Return each box's id in the panoptic PNG."""
+        return self._per_box("segment_ids", row)
+
+    def segment_file(self, row: int) -> str:
+        """Return the name of the image's panoptic PNG, or nothing if it has none."""
+        return self.packed.text("segment_files", row)
+
+    def captions(self, row: int) -> list[str]:
+        """Return the image's captions in file order."""
+        span = self.packed.span("caption_starts", row)
+        return [self.packed.text("captions", number) for number in range(span.start, span.stop)]
+
+    def _per_box(self, name: str, row: int) -> Array:
+        return self.packed[name][self.packed.span("box_starts", row)]
+
+
+def id_text(value: Id | None) -> str:
+    """Spell an id one way, so that 7, 7.0 and "7" name the same image."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def open_with_pycocotools(storage: Storage, path: str) -> Any:
+    """Load an annotation file as a `pycocotools.coco.COCO`."""
+    from pycocotools.coco import COCO
+
+    coco = COCO()
+    coco.dataset = json.loads(storage.read(path))
+    if not isinstance(coco.dataset, dict):
+        raise LitDataError(f"{path} is a LLaVA list, which pycocotools cannot read.")
+    if not coco.dataset.get("categories"):  # With this key, captions would need a category.
+        coco.dataset.pop("categories", None)
+    coco.createIndex()
+    return coco
+
+
+def _build(storage: Storage, path: str) -> PackedIndex:
+    content = decode_json(storage.read(path), _CocoFile | list[_LlavaRow], path, _EXPECTED)
+    if isinstance(content, list):
+        images = [
+            _Image(number if row.id is None else row.id, _text_or_none(row.image))
+            for number, row in enumerate(content)
+        ]
+        return _Builder(images, [], unique_ids=False).pack()
+
+    annotations = content.annotations or []
+    builder = _Builder(content.images, content.categories or _implied_categories(annotations))
+    for annotation in with_progress(annotations, path, "annotations"):
+        builder.add(annotation)
+    return builder.pack()
+
+
+def _text_or_none(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _implied_categories(annotations: list[_Annotation]) -> list[_Category]:
+    ids = {annotation.category_id for annotation in annotations}
+    return [_Category(value, id_text(value)) for value in ids if value is not None]
+
+
+class _Builder:
+    """Gathers annotations by image, counting what cannot be used."""
+
+    def __init__(
+        self, images: list[_Image], categories: list[_Category], unique_ids: bool = True
+    ) -> None:
+        self.left_out: Counter[str] = Counter()
+        self.categories = sorted(categories, key=_category_order)
+        self.labels = {id_text(kind.id): label for label, kind in enumerate(self.categories)}
+        self.rows: dict[str, int] = {}
+        self.images: list[_Image] = []
+        for number, image in enumerate(images):
+            image.id = number if image.id is None else image.id
+            image.file_name = _file_name(image)
+            if not image.file_name:
+                self.left_out["rows without an image"] += 1
+            elif unique_ids and id_text(image.id) in self.rows:
+                self.left_out["images with a repeated id"] += 1
+            else:
+                self.rows[id_text(image.id)] = len(self.images)
+                self.images.append(image)
+        self.sizes = [(_side(image.height), _side(image.width)) for image in self.images]
+        self.boxes: list[list[_Annotation]] = [[] for _ in self.images]
+        self.captions = [_own_captions(image) for image in self.images]
+        self.segment_files = [""] * len(self.images)
+
+    def add(self, annotation: _Annotation) -> None:
+        row = self.rows.get(id_text(annotation.image_id))
+        if row is None:
+            self.left_out["annotations of unknown images"] += 1
+        elif annotation.segments_info is not None:
+            self.segment_files[row] = (annotation.file_name or "").replace("\\", "/")
+            for segment in annotation.segments_info:
+                self._add_box(row, segment)
+        elif annotation.caption is None:
+            self._add_box(row, annotation)
+        elif annotation.caption.strip():
+            self.captions[row].append(annotation.caption)
+        else:
+            self.left_out["empty captions"] += 1
+
+    def _add_box(self, row: int, annotation: _Annotation) -> None:
+        if fault := _box_fault(annotation.bbox, self.sizes[row]):
+            self.left_out[fault] += 1
+        else:
+            self.boxes[row].append(annotation)
+
+    def pack(self) -> PackedIndex:
+        boxes = [box for of_image in self.boxes for box in of_image]
+        labels = [self.labels.get(id_text(box.category_id), -1) for box in boxes]
+        segment_ids = [_segment_id(box.id) for box in boxes] if any(self.segment_files) else []
+        arrays = {
+            **pack_texts("file_names", (image.file_name or "" for image in self.images)),
+            **pack_texts("ids", (id_text(image.id) for image in self.images)),
+            **pack_texts("segment_files", self.segment_files),
+            **pack_texts("captions", (text for texts in self.captions for text in texts)),
+            "caption_starts": starts_of(map(len, self.captions)),
+            "sizes": np.array(self.sizes, np.int64).reshape(-1, 2),
+            "box_starts": starts_of(map(len, self.boxes)),
+            "boxes": np.array([box.bbox for box in boxes], np.float64).reshape(-1, 4),
+            "labels": np.array(labels, np.int32),
+            "segment_ids": np.array(segment_ids, np.int32),
+            "class_is_thing": np.array([kind.isthing for kind in self.categories], bool),
+        }
+        meta = {
+            "class_names": [str(kind.name) for kind in self.categories],
+            "integer_ids": all(_is_int64(image.id) for image in self.images),
+            "left_out": self.left_out,
+        }
+        return PackedIndex(arrays, meta)
+
+
+def _category_order(category: _Category) -> tuple[float, str]:
+    """Order ids by value, also where numbers are written as text."""
+    text = id_text(category.id)
+    return (int(text), "") if text.removeprefix("-").isdecimal() else (math.inf, text)
+
+
+def _file_name(image: _Image) -> str:
+    name = image.file_name or "/".join((image.coco_url or "").split("/")[-2:])
+    return name.replace("\\", "/")
+
+
+def _own_captions(image: _Image) -> list[str]:
+    captions = [image.captions] if isinstance(image.captions, str) else image.captions or []
+    return [caption for caption in captions if caption.strip()]
+
+
+def _side(length: float | None) -> int:
+    return round(length) if length is not None and 0 < length < 2**31 else 0
+
+
+def _is_int64(value: Id | None) -> bool:
+    return isinstance(value, int | float) and abs(value) < 2**63 and value == int(value)
+
+
+def _segment_id(value: Id | None) -> int:
+    text = id_text(value)
+    return int(text) if text.isdecimal() and int(text) < 2**24 else -1
+
+
+def _box_fault(box: Any, size: Size) -> str | None:
+    if box is None or len(box) != 4 or None in box or not math.isfinite(sum(box)):
+        return "boxes that are not four numbers"
+    x, y, width, height = box
+    if width <= 0 or height <= 0:
+        return "boxes without area"
+    right, bottom = size[1] or math.inf, size[0] or math.inf
+    if x >= right or y >= bottom or x + width <= 0 or y + height <= 0:
+        return "boxes outside their image"
+    return None

@@ -1,0 +1,96 @@
+"""Building an index once, and finding it again."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from lit_data.errors import LitDataWarning, printable
+from lit_data.readers.packed import PackedIndex
+from lit_data.readers.storage import Storage
+
+T = TypeVar("T")
+
+
+def cached_index(
+    storage: Storage,
+    kind: str,
+    sources: Sequence[str],
+    build: Callable[[], PackedIndex],
+    settings: Any = None,
+) -> PackedIndex:
+    """Return the index of some files, built only if no sound, current one is cached.
+
+    Processes that ask at once wait for the first, so a node builds each index once.
+
+    Args:
+        storage: Says where the cache is.
+        kind: A name with a version, such as `coco-1`. Raise it when `build` changes.
+        sources: The files or folders that the index describes. A change to one rebuilds it.
+        build: Makes the index.
+        settings: JSON values that the index depends on.
+    """
+    path = storage.cache_dir / "indexes" / f"{kind}-{_digest([sources, settings])}.index"
+    revision = _digest([storage.revision(source) for source in sources])
+    if index := _open_current(path, revision):
+        return index
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        except OSError as error:
+            _warn_uncached(path, error)
+            return build()
+        if index := _open_current(path, revision):
+            return index
+        index = build()
+        index.meta["revision"] = revision
+        try:
+            _write_atomically(index, path)
+        except OSError as error:
+            _warn_uncached(path, error)
+        return _open_current(path, revision) or index
+
+
+def with_progress(items: Iterable[T], source: str, unit: str) -> Iterable[T]:
+    """Show a progress bar while indexing, unless it is over within a second."""
+    name = printable(source.rpartition("/")[2])
+    bar: Iterable[T] = tqdm(items, f"Indexing {name}", unit=f" {unit}", delay=1, leave=False)
+    return bar
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).hexdigest()
+
+
+def _open_current(path: Path, revision: str) -> PackedIndex | None:
+    index = PackedIndex.open(path)
+    return index if index and index.meta.get("revision") == revision else None
+
+
+def _write_atomically(index: PackedIndex, path: Path) -> None:
+    # Under the lock one name will do, and the next build overwrites what a killed one left.
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            index.write(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _warn_uncached(path: Path, error: OSError) -> None:
+    warnings.warn(
+        f"Cannot write to the cache folder {path.parent}: {error.strerror or error}. The index "
+        "stays in memory and is built again next time. Set `cache_dir` or LIT_DATA_CACHE to a "
+        "writable folder with free space.",
+        LitDataWarning,
+        stacklevel=3,
+    )

@@ -1,0 +1,141 @@
+"""Packed indexes: named arrays in one memory-mapped file, which all of a node's workers share.
+
+A file is `MAGIC`, the header's length (8 bytes), a CRC-32 of all that follows (4 bytes), a JSON
+header, and the arrays at 64-byte boundaries.
+"""
+
+import json
+import math
+import mmap
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataError
+
+MAGIC = b"LITIDX01"
+_PREFIX = struct.Struct("<8sQI")
+_ALIGNMENT = 64
+
+
+class PackedIndex:
+    """Named arrays and a little JSON. Once on disk it pickles as its path, not its content.
+
+    Hold the index and look arrays up as needed: an array kept by itself would be copied into
+    every spawned worker.
+
+    Args:
+        arrays: Plain numeric arrays. `pack_texts` turns strings into such.
+        meta: Small JSON values, such as counts and category names.
+    """
+
+    def __init__(self, arrays: Mapping[str, Array], meta: Mapping[str, Any] | None = None) -> None:
+        self._arrays = dict(arrays)
+        self.meta = dict(meta or {})
+        self._file: tuple[Path, int] | None = None
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._file is None:
+            return PackedIndex, (self._arrays, self.meta)
+        return _reopen, self._file
+
+    def span(self, starts: str, row: int) -> slice:
+        """Return a row's part of a ragged array, given the name of its `starts_of` array."""
+        bounds = self._arrays[starts]
+        return slice(int(bounds[row]), int(bounds[row + 1]))
+
+    def text(self, name: str, row: int) -> str:
+        """Return one string of a column made by `pack_texts`."""
+        encoded = self._arrays[name][self.span(f"{name}.starts", row)]
+        return encoded.tobytes().decode(errors="surrogatepass")
+
+    def texts(self, name: str) -> Iterator[str]:
+        """Yield every string of a column made by `pack_texts`."""
+        return (self.text(name, row) for row in range(len(self._arrays[f"{name}.starts"]) - 1))
+
+    def write(self, file: IO[bytes]) -> None:
+        """Write the index to a new, seekable file."""
+        table, offset = {}, 0
+        for name, array in self._arrays.items():
+            table[name] = (array.dtype.str, array.shape, offset)
+            offset += _aligned(array.nbytes)
+        header = json.dumps({"arrays": table, "meta": self.meta}).encode()
+        header = header.ljust(_aligned(_PREFIX.size + len(header)) - _PREFIX.size)
+
+        file.write(bytes(_PREFIX.size) + header)
+        checksum = zlib.crc32(header)
+        for array in self._arrays.values():
+            content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            for chunk in (content, bytes(_aligned(array.nbytes) - array.nbytes)):
+                file.write(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+        file.seek(0)
+        file.write(_PREFIX.pack(MAGIC, len(header), checksum))
+
+    @classmethod
+    def open(cls, path: Path, known_checksum: int | None = None) -> "PackedIndex | None":
+        """Map an index file, or return None if it is missing or damaged.
+
+        Args:
+            path: The file.
+            known_checksum: Its checksum, if another process has verified the content already.
+        """
+        try:
+            with path.open("rb") as file:
+                magic, header_size, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
+                expected = _checksum_of_rest(file) if known_checksum is None else known_checksum
+                if magic != MAGIC or checksum != expected:
+                    return None
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            start = _PREFIX.size + header_size
+            header = json.loads(memory[_PREFIX.size : start])
+            arrays = {
+                name: np.frombuffer(memory, dtype, math.prod(shape), start + offset).reshape(shape)
+                for name, (dtype, shape, offset) in header["arrays"].items()
+            }
+        except (OSError, ValueError, OverflowError, struct.error):
+            return None
+        index = cls(arrays, header["meta"])
+        index._file = (path, checksum)
+        return index
+
+
+def starts_of(lengths: Iterable[int] | Array) -> Array:
+    """Turn the lengths of a ragged array's rows into their n + 1 bounds."""
+    counts = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def pack_texts(name: str, texts: Iterable[str]) -> dict[str, Array]:
+    """Pack strings into the two arrays that `PackedIndex.text` reads."""
+    encoded = [text.encode(errors="surrogatepass") for text in texts]
+    return {
+        name: np.frombuffer(b"".join(encoded), np.uint8),
+        f"{name}.starts": starts_of(map(len, encoded)),
+    }
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _checksum_of_rest(file: IO[bytes]) -> int:
+    checksum = 0
+    while chunk := file.read(2**20):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _reopen(path: Path, checksum: int) -> PackedIndex:
+    index = PackedIndex.open(path, checksum)
+    if index is None:
+        raise LitDataError(f"The index {path} was removed or rebuilt during this run. Restart it.")
+    return index

@@ -1,0 +1,165 @@
+"""Reading files by path or fsspec URL."""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import fsspec
+import platformdirs
+
+from lit_data.errors import BadSampleError, LitDataError, printable
+
+T = TypeVar("T")
+
+DEFAULT_CACHE_SIZE = 50 * 2**30
+DEFAULT_MAX_PIXELS = 2**27
+RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Each fsspec back end has its own word for "this changes when the content does".
+_REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created")
+
+
+def is_remote(path: str) -> bool:
+    """Tell an fsspec URL from a local path."""
+    return "://" in path
+
+
+def resolve(path: str | Path) -> str:
+    """Return a URL as it is, and a local path in absolute form with `~` expanded."""
+    text = os.fspath(path).removeprefix("file://")
+    return text if is_remote(text) else str(Path(text).expanduser().absolute())
+
+
+def resolve_optional(path: str | Path | None) -> str | None:
+    """Resolve a path that need not be given."""
+    return None if path is None else resolve(path)
+
+
+def join(folder: str, name: str) -> str:
+    """Put a relative name below a folder. Absolute paths and URLs stay as they are."""
+    if is_remote(name) or name.startswith("/"):
+        return name
+    return f"{folder.removesuffix('/')}/{name}"
+
+
+def default_cache_dir() -> Path:
+    """Return `LIT_DATA_CACHE` if it is set, else the user's cache folder."""
+    return Path(os.environ.get("LIT_DATA_CACHE") or platformdirs.user_cache_dir("lit_data"))
+
+
+def with_retries(url: str, request: Callable[[], T]) -> T:
+    """Make a remote request, again after a growing pause if it fails.
+
+    Raises:
+        FileNotFoundError: At once, if the object does not exist.
+        LitDataError: If every attempt failed. An outage is never taken for a bad sample.
+    """
+    delays = iter(RETRY_DELAYS)
+    while True:
+        try:
+            return request()
+        except _ABSENT:
+            raise
+        except Exception as error:  # Back ends share no base class for network faults.
+            delay = next(delays, None)
+            if delay is None or isinstance(error, PermissionError):
+                raise LitDataError(
+                    f"Cannot read {printable(url)}: {error!r}. "
+                    "Check the connection, the credentials and `storage_options`."
+                ) from error
+            time.sleep(delay)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How to reach the user's files, where to keep caches, and how much to accept.
+
+    It holds no open handle, so it is safe to fork and to pickle.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    cache_dir: Path = field(default_factory=default_cache_dir)
+    cache_size: int = DEFAULT_CACHE_SIZE
+    max_pixels: int = DEFAULT_MAX_PIXELS
+
+    def filesystem(self, url: str) -> tuple[Any, str]:
+        """Return the fsspec file system of a URL, and the path within it."""
+        try:
+            filesystem, path = fsspec.core.url_to_fs(url, **self.options)
+        except (ImportError, ValueError) as error:
+            raise LitDataError(f"Cannot open {printable(url)}: {error}") from error
+        return filesystem, path
+
+    def read_sample(self, path: str) -> bytes:
+        """Read a file that belongs to one sample; if it is missing, the sample is bad."""
+        try:
+            if not is_remote(path):
+                return Path(path).read_bytes()
+            filesystem, inner = self.filesystem(path)
+            return with_retries(path, lambda: bytes(filesystem.cat_file(inner)))
+        except _ABSENT as error:
+            raise BadSampleError(path, "missing file") from error
+        except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
+            if getattr(error, "errno", None) in _MACHINE_FAULTS:
+                raise
+            raise BadSampleError(path, "unreadable file", str(error)) from error
+
+    def read(self, path: str) -> bytes:
+        """Read a file that the whole data set depends on."""
+        try:
+            return self.read_sample(path)
+        except BadSampleError as error:
+            raise _cannot_open(path, error.detail or "no such file") from error
+
+    def open(self, path: str) -> IO[bytes]:
+        """Open a file that the whole data set depends on, for reading and seeking."""
+        try:
+            if not is_remote(path):
+                return Path(path).open("rb")
+            filesystem, inner = self.filesystem(path)
+            file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
+        except OSError as error:
+            raise _cannot_open(path, error.strerror or "no such file") from error
+        return file
+
+    def exists(self, path: str) -> bool:
+        """Tell whether there is a file or folder at the path."""
+        if not is_remote(path):
+            return os.access(path, os.F_OK)
+        filesystem, inner = self.filesystem(path)
+        return with_retries(path, lambda: bool(filesystem.exists(inner)))
+
+    def revision(self, path: str) -> str:
+        """Return a text that changes when the file does, without reading the file."""
+        try:
+            if not is_remote(path):
+                status = Path(path).stat()
+                return f"{status.st_size}:{status.st_mtime_ns}"
+            filesystem, inner = self.filesystem(path)
+            info = with_retries(path, lambda: filesystem.info(inner))
+        except OSError as error:
+            raise _cannot_open(path, error.strerror or "no such file") from error
+        return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
+
+    def require_any(self, paths: Sequence[str], option: str) -> None:
+        """Fail if none of some sample files exists, which means that a folder is wrong.
+
+        Args:
+            paths: A few files that the annotations name.
+            option: The argument that the user should correct.
+        """
+        if paths and not any(self.exists(path) for path in paths):
+            raise LitDataError(
+                f"None of the {len(paths)} files tried exists, such as {printable(paths[0])}. "
+                f"Check `{option}`."
+            )
+
+
+def _cannot_open(path: str, cause: str) -> LitDataError:
+    return LitDataError(f"Cannot open {printable(path)}: {cause}. Check the path.")

@@ -1,0 +1,1 @@
+"""Arrays to arrays: pure functions of their arguments."""

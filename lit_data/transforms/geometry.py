@@ -1,0 +1,61 @@
+"""Resizing, padding and mirroring `[H, W, C]` uint8 pictures."""
+
+from typing import Literal
+
+import cv2
+import numpy as np
+import torch
+from torch.nn.functional import interpolate
+
+from lit_data.arrays import Array, Size
+
+Filter = Literal["bilinear", "bicubic"]
+_OPENCV_MAX_CHANNELS = 128
+
+
+def resize(image: Array, size: Size, method: Filter) -> Array:
+    """Resize with antialiasing: Pillow's result to within two levels, several times faster."""
+    height, width = image.shape[:2]
+    if (height, width) == size:
+        return image
+    pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))
+    # Only this channels-last uint8 form reaches torch's vectorised kernel.
+    pixels = pixels[None].permute(0, 3, 1, 2)
+    # The two passes round between them, so their order shows. This is Pillow's rule for it.
+    if height - size[0] > max(0, 2 * (width - size[1])):
+        pixels = interpolate(pixels, (size[0], width), mode=method, antialias=True)
+    resized = interpolate(pixels, size, mode=method, antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+def fitted_size(size: tuple[int, ...], side: int) -> Size:
+    """Scale a height and width so that the longer is `side`, rounding half to even."""
+    scale = side / max(size[:2])
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def letterbox(
+    image: Array, side: int, *, centered: bool = False, out: Array | None = None
+) -> Array:
+    """Fit a picture bicubically into a black square.
+
+    Args:
+        image: The picture.
+        side: The square's side.
+        centered: Pad all round, not only on the right and at the bottom.
+        out: A black square to draw on, in place of a new one.
+    """
+    height, width = fitted_size(image.shape, side)
+    top, left = ((side - height) // 2, (side - width) // 2) if centered else (0, 0)
+    square = np.zeros((side, side, image.shape[2]), np.uint8) if out is None else out
+    square[top : top + height, left : left + width] = resize(image, (height, width), "bicubic")
+    return square
+
+
+def mirror(array: Array) -> Array:
+    """Mirror a `[..., H, W, C]` array of any type left to right."""
+    rows = np.ascontiguousarray(array).reshape(-1, *array.shape[-2:]).view(np.uint8)
+    if not array.size or rows.shape[2] > _OPENCV_MAX_CHANNELS:
+        return np.flip(array, -2).copy()
+    # Moving whole pixels is 40 times as fast as NumPy's strided copy.
+    return cv2.flip(rows, 1).reshape(rows.shape).view(array.dtype).reshape(array.shape)

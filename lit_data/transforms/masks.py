@@ -1,0 +1,58 @@
+"""Masks, and the maps of segment ids that they come from."""
+
+import cv2
+import numpy as np
+
+from lit_data.arrays import Array, Size
+
+_CUBIC_SHARPNESS = np.float32(-0.75)  # torch's, when it does not antialias
+
+
+def extent(mask: Array) -> tuple[int, int, int, int]:
+    """Return the xyxy box that ends on the last pixel of a boolean mask that is not empty."""
+    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+    return x, y, x + width - 1, y + height - 1
+
+
+def fill_outside(image: Array, mask: Array, level: int) -> Array:
+    """Return a copy of a picture with all pixels outside a boolean mask set to one grey level."""
+    return cv2.copyTo(image, mask.view(np.uint8), np.full(image.shape, level, np.uint8))
+
+
+def shrink_segments(ids: Array, wanted: Array, size: Size) -> Array:
+    """Return `[n, h, w]` boolean masks: each segment resized bicubically, then `> 0`.
+
+    Without antialiasing a cell depends on 16 pixels, so only those are looked at.
+
+    Args:
+        ids: `[H, W]` segment ids.
+        wanted: The n ids to make masks of.
+        size: The masks' size.
+    """
+    rows, row_weights = _cubic_taps(ids.shape[0], size[0])
+    columns, column_weights = _cubic_taps(ids.shape[1], size[1])
+    taps = ids[rows.ravel()][:, columns.ravel()].reshape(4, size[0], 4, size[1])
+    inside = (taps == wanted[:, None, None, None, None]).astype(np.float32)
+    along_rows = np.einsum("niyjx,jx->niyx", inside, column_weights)
+    return np.asarray(np.einsum("niyx,iy->nyx", along_rows, row_weights) > 0)
+
+
+def best_covered_cell(mask: Array, size: Size) -> tuple[int, int]:
+    """Return the row and column of a coarse grid that holds most of a mask that is not empty."""
+    rows, columns = np.divmod(np.flatnonzero(mask), mask.shape[1])
+    cell_rows = (2 * rows + 1) * size[0] // (2 * mask.shape[0])
+    cell_columns = (2 * columns + 1) * size[1] // (2 * mask.shape[1])
+    return divmod(int(np.bincount(cell_rows * size[1] + cell_columns).argmax()), size[1])
+
+
+def _cubic_taps(source: int, target: int) -> tuple[Array, Array]:
+    """Return `[4, target]` pixel positions and weights, in float32 as torch computes them."""
+    scale = np.float32(source) / np.float32(target)
+    centers = (np.float64(scale) * (np.arange(target) + 0.5) - 0.5).astype(np.float32)
+    nearest = np.floor(centers)
+    offsets = np.arange(-1, 3, dtype=np.float32)[:, None]
+    distance, a = np.abs(centers - nearest - offsets), _CUBIC_SHARPNESS
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    positions = (nearest + offsets).astype(np.int64).clip(0, source - 1)
+    return positions, np.where(distance <= 1, near, far)

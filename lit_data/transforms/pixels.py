@@ -1,0 +1,83 @@
+"""Turning 0..255 levels into a model's range, and back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataError
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The map `(level / 255 - mean) / std`. The default gives 0..1.
+
+    Attributes:
+        mean: One value for each channel, or one for all.
+        std: Likewise.
+    """
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.std) or not all(value > 0 for value in self.std):
+            raise LitDataError(
+                f"`mean` and `std` need as many values each, and `std` positive ones; "
+                f"got {self.mean} and {self.std}."
+            )
+
+    @cached_property
+    def _scale_and_shift(self) -> tuple[list[float], list[float]]:
+        """Float32 factors for one multiply-add, which OpenCV and torch round alike."""
+        mean, std = np.array(self.mean, np.float64), np.array(self.std, np.float64)
+        scale, shift = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+        # Rounding the scale up would put white just above 1.0 in the range -1..1.
+        white = (255 * scale.astype(np.float64) + shift).astype(np.float32)
+        overshoots = white > ((1 - mean) / std).astype(np.float32)
+        scale = np.where(overshoots, np.nextafter(scale, np.float32(0)), scale)
+        return scale.tolist(), shift.tolist()
+
+    def write(self, levels: Array, out: Array) -> None:
+        """Normalise one `[C, H, W]` uint8 picture straight into contiguous float32 memory."""
+        scale, shift = self._scale_and_shift
+        for channel, plane in enumerate(planes_of(levels)):
+            k = channel % len(scale)
+            # The fastest multiply-add that also converts the type and takes a destination.
+            cv2.addWeighted(plane, scale[k], plane, 0, shift[k], out[channel], cv2.CV_32F)
+
+    def apply(self, levels: Tensor) -> Tensor:
+        """Normalise a `[..., C, H, W]` uint8 tensor on its device, to the values of `write`."""
+        scale, shift = self._factors_on(levels.device)
+        return torch.addcmul(shift, levels, scale)
+
+    def undo(self, values: Tensor) -> Tensor:
+        """Return the uint8 levels of a normalised `[..., C, H, W]` tensor."""
+        scale, shift = self._factors_on(values.device)
+        return ((values.float() - shift) / scale).round().clamp(0, 255).to(torch.uint8)
+
+    def _factors_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        factors = torch.tensor(self._scale_and_shift, dtype=torch.float32)[..., None, None]
+        scale, shift = factors.to(device, non_blocking=True)
+        return scale, shift
+
+
+def planes_of(picture: Array) -> list[Array]:
+    """Return the channels of a `[C, H, W]` picture as contiguous arrays."""
+    interleaved = picture.transpose(1, 2, 0)
+    if len(picture) <= 4 and interleaved.flags.c_contiguous:
+        return list(cv2.split(interleaved))  # Ten times as fast as NumPy's strided copy.
+    return list(np.ascontiguousarray(picture))
+
+
+UNIT = Normalization()
+SYMMETRIC = Normalization((0.5,), (0.5,))
+CLIP = Normalization(CLIP_MEAN, CLIP_STD)
+IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -1,0 +1,37 @@
+import logging
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.contract", "tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    os.environ["LIT_DATA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Real photos and the original loaders' outputs, which their licences keep out of this tree."""
+    default = Path(__file__).parents[2] / "shared"
+    folder = Path(os.environ.get("LIT_DATA_REFERENCE", default)).resolve()
+    if not (folder / "expected").is_dir():
+        pytest.skip("no reference data: set LIT_DATA_REFERENCE to its folder")
+    return folder

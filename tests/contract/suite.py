@@ -1,0 +1,288 @@
+import random
+from collections import Counter
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from lit_data import BadSampleError, LitDataError, LitDataWarning, LoaderOptions
+from tests.contract.ranks import on_ranks
+from tests.contract.training import Probe, SaveEverywhere, check_resumes, fit, scenarios, seen
+from tests.contract.two_ranks import run_on_rank
+from tests.support import digest, digests, quiet_trainer
+
+BATCH_SIZE = 2
+
+
+def loader_contract(write, make, *, each_once=True, thorough=False):
+    """Return a test class that holds a DataModule to every promise.
+
+    Args:
+        write: Writes data into a folder and returns what `make` needs. The data should make 8 to
+            24 batches of two, have no bucket too small for a step, and include validation data.
+        make: A module-level `make(files, **arguments)` that returns the DataModule, passing on
+            `batch_size`, `num_workers`, `seed`, `transform` and `loader`.
+        each_once: Whether a pass holds each record once. Weights and balancing do not.
+        thorough: Under DDP, try each Trainer option by itself and not only all at once.
+    """
+    traits = {
+        "write": staticmethod(write),
+        "make_from": staticmethod(make),
+        "each_once": each_once,
+        "resume_scenarios": list(scenarios(0)) if thorough else ["all"],
+    }
+    return type("LoaderContract", (LoaderContract,), traits)
+
+
+def reject(bad_ids, sample, rng):
+    if sample["sample_id"] in bad_ids:
+        raise BadSampleError(sample["sample_id"], "rejected by the test")
+    return sample
+
+
+def buggy(sample, rng):
+    return sample["no such field"]
+
+
+def ids_in(batches):
+    return [sample_id for batch in batches for sample_id in batch.ids]
+
+
+def interleaved(per_rank):
+    return [batch for step in zip(*per_rank, strict=True) for batch in step]
+
+
+def ids_by_group(data, split):
+    records = data.dataset(split)
+    return [[records.sample_id(int(r)) for r in group] for group in records.groups().values()]
+
+
+def in_one_group(ids, groups):
+    return any(set(ids) <= set(group) for group in groups)
+
+
+def is_synced(data):
+    return data.train_dataloader().sampler.plan.synced
+
+
+class LoaderContract:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def make(cls, tmp_path_factory):
+        files = cls.write(tmp_path_factory.mktemp("data"))
+        return partial(cls.make_from, files, batch_size=BATCH_SIZE)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def epochs(cls, make):
+        """Four epochs of a plain loop without workers: what everything else must match."""
+        loader = make().train_dataloader()
+        assert 8 <= len(loader) <= 24, "give the suite data for 8 to 24 batches"
+        return [[seen(batch) for batch in loader] for _ in range(4)]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, make, tmp_path_factory):
+        """Each rank's report. The run on two that goes on from one stopped after 3 batches."""
+        saver = SaveEverywhere(tmp_path_factory.mktemp("one_rank"))
+        fit(make(), {"max_steps": 3}, callbacks=[saver])
+        folder = tmp_path_factory.mktemp("two_ranks")
+        return on_ranks(run_on_rank, make, folder, saver.stops[2].path, cls.resume_scenarios)
+
+    # Batches
+
+    def test_a_batch_starts_with_image_and_names_its_samples(self, make):
+        batch = next(iter(make().train_dataloader()))
+        assert next(iter(batch)) == "image"
+        assert batch["image"].dtype == torch.float32
+        assert [type(name) for name in batch["sample_id"]] == [str] * len(batch["image"])
+
+    def test_uint8_gives_the_same_values_by_hand_and_under_a_trainer(self, make, epochs):
+        data = make(loader=LoaderOptions(uint8=True))
+        batch = next(iter(data.train_dataloader()))
+        assert batch["image"].dtype == torch.uint8
+        assert seen(data.to_float(batch)) == epochs[0][0]
+        assert fit(data, {"max_steps": 3})[0].trained == epochs[0][:3]
+
+    @pytest.mark.parametrize("num_workers", [0, 2])
+    def test_batches_that_are_kept_stay_correct(self, make, epochs, num_workers):
+        loader = make(num_workers=num_workers).train_dataloader()
+        kept = list(loader)
+        assert [seen(batch) for batch in loader] == epochs[1]
+        assert [seen(batch) for batch in kept] == epochs[0]
+
+    def test_the_arguments_and_the_position_load_from_a_checkpoint(self, make, epochs, tmp_path):
+        data = make(seed=np.int64(0), loader=LoaderOptions(cache_dir=tmp_path))
+        fit(data, {"max_steps": 3})[1].save_checkpoint(tmp_path / "last.ckpt")
+        torch.load(tmp_path / "last.ckpt", weights_only=True)
+        again = type(data).load_from_checkpoint(tmp_path / "last.ckpt")
+        assert [seen(batch) for batch in again.train_dataloader()] == epochs[0][3:]
+
+    # 1. Ranks get disjoint batches and equal steps; a batch keeps to one group.
+
+    def test_ranks_get_disjoint_batches_in_equal_steps(self, make, epochs, ranks):
+        steps = ranks[0]["steps"]
+        assert [len(rank["trained"]) for rank in ranks] == [2 * steps] * 2
+        first_pass = interleaved(rank["trained"][:steps] for rank in ranks)
+        if self.each_once:
+            assert max(Counter(ids_in(first_pass)).values()) == 1
+        if is_synced(make()):
+            groups = ids_by_group(make(), "train")
+            for step in zip(*(rank["trained"] for rank in ranks), strict=True):
+                assert in_one_group(ids_in(step), groups)
+        else:
+            assert steps == len(epochs[0]) // 2
+            assert first_pass == epochs[0][: 2 * steps]
+
+    def test_a_plain_distributed_loop_gets_the_trainers_batches(self, ranks):
+        for rank in ranks:
+            assert rank["plain"] == rank["trained"][: rank["steps"]]
+
+    def test_a_batch_keeps_to_one_group(self, make, epochs):
+        groups = ids_by_group(make(), "train")
+        assert all(in_one_group(batch.ids, groups) for epoch in epochs for batch in epoch)
+
+    # 2. One pass visits each record once.
+
+    def test_a_pass_visits_each_record_once_but_for_the_remainder(self, make, epochs):
+        groups = ids_by_group(make(), "train")
+        assert ids_in(epochs[0]) != ids_in(epochs[1])
+        for visits in (Counter(ids_in(epoch)) for epoch in epochs if self.each_once):
+            assert max(visits.values()) == 1
+            for group in groups:
+                assert len(set(group) - visits.keys()) == len(group) % BATCH_SIZE
+
+    # 3. Batches depend on the seed and the position alone.
+
+    @pytest.mark.parametrize(
+        ("num_workers", "options"),
+        [
+            (1, {"multiprocessing_context": "fork", "persistent_workers": False}),
+            (2, {"multiprocessing_context": "fork", "background_prefetch": 2}),
+            (2, {"multiprocessing_context": "spawn"}),
+        ],
+        ids=["1-fork", "2-fork", "2-spawn"],
+    )
+    def test_workers_do_not_change_the_batches(self, make, epochs, num_workers, options):
+        data = make(num_workers=num_workers, loader=LoaderOptions(**options))
+        model, _ = fit(data, {"max_epochs": 2, "limit_val_batches": 0})
+        assert model.trained == epochs[0] + epochs[1]
+
+    def test_global_generators_are_neither_read_nor_moved(self, make, epochs):
+        def draws_after(work):
+            random.seed(7), np.random.seed(7), torch.manual_seed(7)  # noqa: NPY002
+            return work(), (random.random(), np.random.rand(), torch.rand(1))  # noqa: NPY002
+
+        loader = make().train_dataloader()
+        batches, draws = draws_after(lambda: [seen(batch) for batch in loader])
+        assert batches == epochs[0]
+        assert draws == draws_after(list)[1]
+
+    def test_another_seed_gives_another_order(self, make, epochs):
+        assert ids_in(map(seen, make(seed=1).train_dataloader())) != ids_in(epochs[0])
+
+    # 4. A checkpoint resumes with exactly the next batch.
+
+    @pytest.mark.parametrize("scenario", scenarios(0))
+    def test_a_resumed_run_equals_the_uninterrupted_one(self, make, epochs, scenario, tmp_path):
+        options = {"limit_val_batches": 1} | scenarios(len(epochs[0]))[scenario]
+        trained = check_resumes(make, options, tmp_path)
+        assert trained == [batch for epoch in epochs for batch in epoch][: len(trained)]
+
+    def test_a_resumed_run_equals_the_uninterrupted_one_on_two_ranks(self, ranks):
+        for rank in ranks:  # Each rank has compared its own resumed runs with these.
+            assert list(rank["resumes"]) == self.resume_scenarios
+            for trained in rank["resumes"].values():
+                shared = min(len(trained), len(rank["trained"]))
+                assert trained[:shared] == rank["trained"][:shared]
+
+    def test_resuming_from_two_ranks_on_one(self, make, ranks):
+        stop = next(s for s in ranks[0]["stops"] if (s.kind, s.batches) == ("batch", 2))
+        rest = interleaved(rank["trained"][2 : rank["steps"]] for rank in ranks)
+        model, _ = fit(make(num_workers=1), {"max_epochs": 2}, stop.path)
+        assert model.trained[: len(rest)] == rest
+
+    def test_resuming_from_one_rank_on_two(self, make, epochs, ranks):
+        rest, widened = epochs[0][3:], interleaved(rank["widened"] for rank in ranks)
+        if not is_synced(make()):
+            whole_steps = len(rest) // 2 * 2
+            assert widened[: whole_steps + 2] == rest[:whole_steps] + epochs[1][:2]
+            return
+        # What is left is regrouped. Only a lane's last batch may find no partner.
+        groups = ids_by_group(make(), "train")
+        at_least = len(rest) - len(make().train_dataloader().sampler.plan.lengths)
+        assert at_least >= 2, "give the suite more batches for each bucket"
+        assert Counter(b.digest for b in widened[:at_least]) <= Counter(b.digest for b in rest)
+        for step in zip(*(rank["widened"] for rank in ranks), strict=True):
+            assert in_one_group(ids_in(step), groups)
+
+    def test_a_plain_loop_resumes_with_other_workers(self, make, epochs):
+        data = make(num_workers=2)
+        list(islice(data.train_dataloader(), 3))
+        resumed = make()
+        resumed.load_state_dict(data.state_dict())
+        loader = resumed.train_dataloader()
+        assert [seen(batch) for _ in range(2) for batch in loader] == epochs[0][3:] + epochs[1]
+
+    def test_a_changed_seed_warns_and_starts_the_next_pass(self, make):
+        data, changed = make(), make(seed=1)
+        list(islice(data.train_dataloader(), 3))
+        changed.load_state_dict(data.state_dict())
+        with pytest.warns(LitDataWarning, match="seed was 0 and is now 1"):
+            first = next(iter(changed.train_dataloader()))
+        loader = make(seed=1).train_dataloader()
+        loader.sampler.set_epoch(1)
+        assert digest(first) == digest(next(iter(loader)))
+
+    # 5. Evaluation sees each sample once, unaugmented, in equal steps.
+
+    @pytest.mark.parametrize(
+        ("stage", "split"), [("validate", "val"), ("test", "test"), ("predict", "test")]
+    )
+    def test_evaluation_sees_each_sample_once_across_ranks(self, make, ranks, stage, split):
+        if split == "test" and make().dataset(split) is None:
+            with pytest.raises(LitDataError, match="no test data"):
+                getattr(quiet_trainer(), stage)(Probe(), make())
+            return
+        groups = ids_by_group(make(), split)
+        batches = interleaved(rank[stage] for rank in ranks)  # Fails on unequal steps.
+        assert Counter(ids_in(batches)) == Counter(name for group in groups for name in group)
+        assert all(in_one_group(batch.ids, groups) for batch in batches)
+
+    def test_evaluation_is_the_same_every_time(self, make):
+        loader = make(num_workers=2).val_dataloader()
+        assert digests(loader) == digests(loader) == digests(make().val_dataloader())
+
+    # 6. Bad samples are replaced in training, dropped in evaluation, and always counted.
+
+    def test_a_bad_training_sample_is_replaced_named_and_counted(self, make, epochs, caplog):
+        bad_id = epochs[0][1].ids[0]
+        runs = [make(transform=partial(reject, {bad_id}), num_workers=n) for n in (0, 2)]
+        alone, with_workers = ([seen(b) for b in data.train_dataloader()] for data in runs)
+        assert alone == with_workers
+        assert [len(batch.ids) for batch in alone] == [len(batch.ids) for batch in epochs[0]]
+        assert bad_id not in ids_in(alone)
+        assert in_one_group([bad_id, *alone[1].ids], ids_by_group(runs[0], "train"))
+        assert runs[0].skipped == runs[1].skipped
+        assert runs[0].skipped["rejected by the test"] >= 1
+        assert bad_id in caplog.text
+
+    def test_a_bad_evaluation_sample_is_dropped(self, make):
+        ids = ids_in(map(seen, make().val_dataloader()))
+        data = make(transform=partial(reject, {ids[1]}))
+        assert ids_in(map(seen, data.val_dataloader())) == [ids[0], *ids[2:]]
+        assert data.skipped == {"rejected by the test": 1}
+
+    def test_on_error_raise_names_the_sample(self, make, epochs):
+        bad_id = epochs[0][1].ids[0]
+        options = LoaderOptions(on_error="raise")
+        data = make(transform=partial(reject, {bad_id}), num_workers=1, loader=options)
+        with pytest.raises(LitDataError, match="rejected by the test") as raised:
+            list(data.train_dataloader())
+        assert bad_id in str(raised.value)
+
+    def test_a_bug_in_a_transform_is_not_skipped(self, make):
+        with pytest.raises(KeyError, match="no such field"):
+            next(iter(make(transform=buggy).train_dataloader()))

@@ -1,0 +1,73 @@
+"""Helpers that the tests of every family use."""
+
+import hashlib
+import io
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from PIL import Image
+
+from lit_data.cli.main import main
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def quiet_trainer(**options):
+    """A default Trainer, less its output."""
+    silence = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return Trainer(**silence | options)
+
+
+def run_cli(*arguments):
+    """Run `lit-data` in this process."""
+    with (
+        mock.patch.object(sys, "argv", ["lit-data", *map(str, arguments)]),
+        mock.patch.object(sys, "path", sys.path.copy()),
+    ):
+        main()
+
+
+def digest(value):
+    """A short text that differs whenever any value, shape or type in a batch does."""
+    if isinstance(value, dict):
+        content = repr([(name, digest(item)) for name, item in value.items()]).encode()
+    elif isinstance(value, torch.Tensor):
+        raw = value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        content = repr((value.shape, value.dtype)).encode() + raw
+    else:
+        content = repr(value).encode()
+    return hashlib.sha1(content).hexdigest()[:12]
+
+
+def digests(batches):
+    return [digest(batch) for batch in batches]
+
+
+def assert_same_pixels(ours, theirs, mean=0.1, most=2):
+    """Compare two pictures in 0..255 levels."""
+    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+    assert ours.shape == theirs.shape
+    difference = np.abs(ours - theirs)
+    assert difference.mean() <= mean
+    assert difference.max() <= most + 1e-3
+
+
+def noise(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def encode(picture, kind="PNG", **options):
+    file = io.BytesIO()
+    picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
+    picture.save(file, kind, **options)
+    return file.getvalue()
