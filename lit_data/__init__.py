@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lit_data.core.datamodule import BaseDataModule as BaseDataModule
     from lit_data.core.dataset import RecordDataset as RecordDataset
     from lit_data.core.layout import BatchLayout as BatchLayout
-    from lit_data.core.mixins import ImageReaderMixin as ImageReaderMixin
+    from lit_data.core.mixins.images import ImageReaderMixin as ImageReaderMixin
     from lit_data.core.options import LoaderOptions as LoaderOptions
     from lit_data.errors import BadSampleError as BadSampleError
     from lit_data.errors import LitDataError as LitDataError
@@ -27,7 +27,7 @@ _MODULE_OF = {
     "BadSampleError": "errors",
     "BaseDataModule": "core.datamodule",
     "BatchLayout": "core.layout",
-    "ImageReaderMixin": "core.mixins",
+    "ImageReaderMixin": "core.mixins.images",
     "LitDataError": "errors",
     "LitDataWarning": "errors",
     "LoaderOptions": "core.options",

@@ -116,7 +116,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def val_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the validation data. Without any, `fit` skips validation."""
         if self._link.fitting and self.dataset("val") is None:
-            return cast(DataLoader[BatchT], {})  # No loaders. An empty list would draw a warning.
+            return cast(DataLoader[BatchT], [])  # Lightning then skips validation.
         return self._evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[BatchT]:

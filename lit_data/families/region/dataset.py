@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins import ImageReaderMixin
+from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals

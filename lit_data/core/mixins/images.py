@@ -1,14 +1,8 @@
-"""Abilities that datasets share. Each mixin has no `__init__` and inherits no other."""
-
-from collections.abc import Iterable
-
-import numpy as np
+"""Reading picture files from a dataset."""
 
 from lit_data.arrays import Array, Size
-from lit_data.core.dataset import Sample
 from lit_data.readers.images import decode_image, decode_panoptic_ids, size_mismatch
 from lit_data.readers.storage import Storage
-from lit_data.transforms.geometry import mirror
 
 
 class ImageReaderMixin:
@@ -33,18 +27,3 @@ class ImageReaderMixin:
         if ids.shape != size:
             raise size_mismatch(path, ids.shape, size)
         return ids
-
-
-class PairedTransformMixin:
-    """Flips all the maps of a sample on one coin, so that they stay aligned."""
-
-    flip: bool
-
-    def draw_flip(self, rng: np.random.Generator) -> bool:
-        """Toss the coin. It is tossed even with `flip` off, so later draws stay the same."""
-        return bool(rng.random() < 0.5) and self.flip
-
-    @staticmethod
-    def mirrored(sample: Sample, maps: Iterable[str]) -> Sample:
-        """Return the sample with those of the named `[..., H, W, C]` maps that it has mirrored."""
-        return sample | {name: mirror(sample[name]) for name in maps if name in sample}

@@ -1,0 +1,1 @@
+"""Our loaders beside plain ones. Run `python -m benchmarks --help`."""

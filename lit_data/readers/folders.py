@@ -1,0 +1,73 @@
+"""Listing folders, without the clutter that laptops leave in them."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lit_data.errors import LitDataError, printable
+from lit_data.readers.storage import Storage, is_remote, join, with_retries
+
+_CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
+
+
+class Listing(NamedTuple):
+    """The sorted names in a folder."""
+
+    files: list[str]
+    folders: list[str]
+
+
+def is_clutter(path: str) -> bool:
+    """Tell whether a relative path, in a folder or a tar, is an operating system's own file."""
+    return any(part.startswith("._") or part.lower() in _CLUTTER for part in path.split("/"))
+
+
+def is_folder(storage: Storage, path: str) -> bool:
+    """Tell whether a path or URL is a folder."""
+    if not is_remote(path):
+        return os.path.isdir(path)  # noqa: PTH112 (unlike Path's, it never raises)
+    filesystem, inner = storage.filesystem(path)
+    return with_retries(path, lambda: bool(filesystem.isdir(inner)))
+
+
+def list_folder(storage: Storage, folder: str) -> Listing:
+    """List one folder. Its name is never taken for a pattern."""
+    try:
+        entries = _remote_entries(storage, folder) if is_remote(folder) else _local_entries(folder)
+    except OSError as error:
+        cause = error.strerror or "no such folder"
+        raise LitDataError(f"Cannot list {printable(folder)}: {cause}. Check the path.") from error
+    kept = sorted(entry for entry in entries if not is_clutter(entry[0]))
+    return Listing(
+        files=[name for name, is_dir in kept if not is_dir],
+        folders=[name for name, is_dir in kept if is_dir],
+    )
+
+
+def walk(storage: Storage, root: str) -> Iterator[tuple[str, Listing]]:
+    """Yield a folder and all below it in sorted order. Links are followed, but never in circles."""
+    pending: list[tuple[str, frozenset[str]]] = [(root, frozenset())]
+    while pending:
+        folder, ancestors = pending.pop()
+        identity = folder if is_remote(folder) else os.path.realpath(folder)
+        if identity not in ancestors:
+            listing = list_folder(storage, folder)
+            yield folder, listing
+            below = (join(folder, name) for name in reversed(listing.folders))
+            pending += [(path, ancestors | {identity}) for path in below]
+
+
+def _local_entries(folder: str) -> list[tuple[str, bool]]:
+    with os.scandir(folder) as entries:
+        return [(entry.name, entry.is_dir()) for entry in entries]
+
+
+def _remote_entries(storage: Storage, folder: str) -> list[tuple[str, bool]]:
+    filesystem, inner = storage.filesystem(folder)
+    filesystem.invalidate_cache(inner)
+    listed = with_retries(folder, lambda: filesystem.ls(inner, detail=True))
+    return [
+        (entry["name"].rstrip("/").rpartition("/")[2], entry["type"] == "directory")
+        for entry in listed
+        if entry["name"].rstrip("/") != inner.rstrip("/")  # Object stores list the folder itself.
+    ]
