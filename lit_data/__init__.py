@@ -12,29 +12,69 @@ if TYPE_CHECKING:
     from lit_data.core.datamodule import BaseDataModule as BaseDataModule
     from lit_data.core.dataset import RecordDataset as RecordDataset
     from lit_data.core.layout import BatchLayout as BatchLayout
+    from lit_data.core.mixed import MixedDataModule as MixedDataModule
     from lit_data.core.mixins.images import ImageReaderMixin as ImageReaderMixin
     from lit_data.core.options import LoaderOptions as LoaderOptions
     from lit_data.errors import BadSampleError as BadSampleError
     from lit_data.errors import LitDataError as LitDataError
     from lit_data.errors import LitDataWarning as LitDataWarning
+    from lit_data.families.quadruped.batch import QuadrupedBatch as QuadrupedBatch
+    from lit_data.families.quadruped.datamodule import QuadrupedDataModule as QuadrupedDataModule
     from lit_data.families.region.batch import RegionBatch as RegionBatch
     from lit_data.families.region.datamodule import (
         RegionDistillDataModule as RegionDistillDataModule,
     )
+    from lit_data.families.subject.batch import SubjectBatch as SubjectBatch
+    from lit_data.families.subject.datamodule import (
+        SubjectPromptDataModule as SubjectPromptDataModule,
+    )
+    from lit_data.families.subject.selection import SubjectFilter as SubjectFilter
+    from lit_data.families.super_resolution.batch import (
+        SuperResolutionBatch as SuperResolutionBatch,
+    )
+    from lit_data.families.super_resolution.batch import TextToImageBatch as TextToImageBatch
+    from lit_data.families.super_resolution.datamodule import (
+        SuperResolutionDataModule as SuperResolutionDataModule,
+    )
+    from lit_data.families.super_resolution.datamodule import (
+        TextToImageDataModule as TextToImageDataModule,
+    )
+    from lit_data.families.tar_captions.batch import TarCaptionBatch as TarCaptionBatch
+    from lit_data.families.tar_captions.datamodule import (
+        TarCaptionDataModule as TarCaptionDataModule,
+    )
+    from lit_data.families.tar_captions.synthetic import (
+        SyntheticCaptionDataModule as SyntheticCaptionDataModule,
+    )
+    from lit_data.transforms.degradation import Degradation as Degradation
     from lit_data.transforms.pixels import Normalization as Normalization
 
 _MODULE_OF = {
     "BadSampleError": "errors",
     "BaseDataModule": "core.datamodule",
     "BatchLayout": "core.layout",
+    "Degradation": "transforms.degradation",
     "ImageReaderMixin": "core.mixins.images",
     "LitDataError": "errors",
     "LitDataWarning": "errors",
     "LoaderOptions": "core.options",
+    "MixedDataModule": "core.mixed",
     "Normalization": "transforms.pixels",
+    "QuadrupedBatch": "families.quadruped.batch",
+    "QuadrupedDataModule": "families.quadruped.datamodule",
     "RecordDataset": "core.dataset",
     "RegionBatch": "families.region.batch",
     "RegionDistillDataModule": "families.region.datamodule",
+    "SubjectBatch": "families.subject.batch",
+    "SubjectFilter": "families.subject.selection",
+    "SubjectPromptDataModule": "families.subject.datamodule",
+    "SuperResolutionBatch": "families.super_resolution.batch",
+    "SuperResolutionDataModule": "families.super_resolution.datamodule",
+    "SyntheticCaptionDataModule": "families.tar_captions.synthetic",
+    "TarCaptionBatch": "families.tar_captions.batch",
+    "TarCaptionDataModule": "families.tar_captions.datamodule",
+    "TextToImageBatch": "families.super_resolution.batch",
+    "TextToImageDataModule": "families.super_resolution.datamodule",
     "TinyAutoencoder": "cli.model",
 }
 __all__ = list(_MODULE_OF)
