@@ -99,8 +99,8 @@ def _offset(slack: int, place: float) -> int:
 def _torch_has_lanczos() -> bool:
     probe = torch.zeros(1, 3, 2, 2, dtype=torch.uint8)
     try:
-        interpolate(probe, (1, 1), mode="lanczos", antialias=True)
-    except (NotImplementedError, RuntimeError, ValueError):
+        interpolate(probe, (4, 4), mode="lanczos", antialias=True)
+    except (NotImplementedError, ValueError):
         return False
     return True
 
