@@ -121,6 +121,8 @@ class TrainingReader(BatchReader):
         self.plan = plan
 
     def _samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
+        if shards := self.plan.window(ticket):
+            self.records.fetch_ahead(shards)
         chosen = self.plan.records(ticket)
         bad: set[int] = set()
         return [self._fill_slot(ticket, slot, chosen, bad, skips) for slot in range(len(chosen))]

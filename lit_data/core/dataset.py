@@ -1,7 +1,7 @@
 """The base of every family's dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,9 @@ class RecordDataset(ABC):
     def plan(self, batch_size: int, seed: int) -> Plan:
         """Return the training plan. By default each record comes up once a pass."""
         return BucketPlan(self.groups(), batch_size, seed)
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """Hear which shards the plan is drawing from and will draw from next. It must not block."""
 
     def fingerprint(self) -> str:
         """Return a text that changes with the records, but not when the data is moved.

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from lit_data.errors import LitDataError
+from lit_data.readers.storage import is_pipe
 
 _NOT_SAVED = "<not saved>"
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn arguments into plain values, leaving a mark for objects and credentials.
+    """Turn arguments into plain values, leaving a mark for objects, credentials and commands.
 
     Raises:
         LitDataError: If an argument holds such a mark, as after `load_from_checkpoint`.
@@ -22,8 +23,8 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if _has_mark(value):
             raise LitDataError(
-                f"The checkpoint does not hold `{name}`, which had an object or credentials in it. "
-                f"Pass it again: load_from_checkpoint(path, {name}=...)."
+                f"The checkpoint does not hold `{name}`, which had an object, credentials or a "
+                f"command in it. Pass it again: load_from_checkpoint(path, {name}=...)."
             )
     return {name: _plain(value) for name, value in arguments.items()}
 
@@ -33,6 +34,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, enum.Enum):
         return _plain(value.value)
+    if isinstance(value, str) and any(map(is_pipe, value.split("::"))):
+        return _NOT_SAVED  # Commands hold credentials too.
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from lit_data.errors import LitDataError
 from lit_data.readers.storage import (
     DEFAULT_CACHE_SIZE,
+    DEFAULT_MAX_MEMBER_SIZE,
     DEFAULT_MAX_PIXELS,
     Storage,
     default_cache_dir,
@@ -41,6 +42,7 @@ class LoaderOptions:
         max_bad_fraction: Raise when more than this share of samples is bad, judged once 100 have
             been read.
         max_pixels: Larger pictures are bad samples, refused before they are decoded.
+        max_member_size: Tar members of more bytes are bad samples, refused before they are read.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
         cache_size: Bytes of downloaded shards to keep.
@@ -59,6 +61,7 @@ class LoaderOptions:
     on_error: Literal["skip", "raise"] = "skip"
     max_bad_fraction: float = 0.1
     max_pixels: int = DEFAULT_MAX_PIXELS
+    max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
     cache_dir: str | Path | None = None
     cache_size: int = DEFAULT_CACHE_SIZE
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
@@ -71,6 +74,7 @@ class LoaderOptions:
         require_integer("prefetch_factor", self.prefetch_factor, least=1)
         require_integer("background_prefetch", self.background_prefetch, least=0)
         require_integer("max_pixels", self.max_pixels, least=1)
+        require_integer("max_member_size", self.max_member_size, least=1)
         require_integer("cache_size", self.cache_size, least=1)
         require_number("timeout", self.timeout, least=0)
         require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
@@ -88,6 +92,7 @@ def storage_for(options: LoaderOptions) -> Storage:
         cache_dir=Path(resolve(options.cache_dir or default_cache_dir())),
         cache_size=options.cache_size,
         max_pixels=options.max_pixels,
+        max_member_size=options.max_member_size,
     )
 
 

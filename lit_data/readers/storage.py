@@ -17,17 +17,25 @@ T = TypeVar("T")
 
 DEFAULT_CACHE_SIZE = 50 * 2**30
 DEFAULT_MAX_PIXELS = 2**27
+DEFAULT_MAX_MEMBER_SIZE = 2 * 2**30
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # Each fsspec back end has its own word for "this changes when the content does".
 _REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created")
+_HTTP_ABSENT = (404, 410)
+_HTTP_REFUSED = (401, 403)
 
 
 def is_remote(path: str) -> bool:
     """Tell an fsspec URL from a local path."""
     return "://" in path
+
+
+def is_pipe(path: str) -> bool:
+    """Tell whether a shard is named as WebDataset names a command's output: `pipe:command`."""
+    return path.startswith("pipe:")
 
 
 def resolve(path: str | Path) -> str:
@@ -64,16 +72,26 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
     while True:
         try:
             return request()
-        except _ABSENT:
+        except LitDataError:
             raise
         except Exception as error:  # Back ends share no base class for network faults.
-            delay = next(delays, None)
-            if delay is None or isinstance(error, PermissionError):
+            fault = _real_fault(url, error)
+            if isinstance(fault, _ABSENT):
+                raise
+            status, delay = getattr(fault, "status", None), next(delays, None)
+            if delay is None or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
+                # The repr of an HTTP error would show the request's headers, credentials and all.
+                cause = printable(f"{type(fault).__name__}: {fault}")
                 raise LitDataError(
-                    f"Cannot read {printable(url)}: {error!r}. "
+                    f"Cannot read {printable(url)}: {cause}. "
                     "Check the connection, the credentials and `storage_options`."
                 ) from error
             time.sleep(delay)
+
+
+def revision_of(info: Mapping[str, Any]) -> str:
+    """Return a text that changes when the file that `Storage.info` described does."""
+    return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,7 @@ class Storage:
     cache_dir: Path = field(default_factory=default_cache_dir)
     cache_size: int = DEFAULT_CACHE_SIZE
     max_pixels: int = DEFAULT_MAX_PIXELS
+    max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
@@ -115,7 +134,7 @@ class Storage:
         try:
             return self.read_sample(path)
         except BadSampleError as error:
-            raise _cannot_open(path, error.detail or "no such file") from error
+            raise cannot_open(path, error.detail or "no such file") from error
 
     def open(self, path: str) -> IO[bytes]:
         """Open a file that the whole data set depends on, for reading and seeking."""
@@ -125,7 +144,7 @@ class Storage:
             filesystem, inner = self.filesystem(path)
             file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
         except OSError as error:
-            raise _cannot_open(path, error.strerror or "no such file") from error
+            raise cannot_open(path, error.strerror or "no such file") from error
         return file
 
     def exists(self, path: str) -> bool:
@@ -135,17 +154,22 @@ class Storage:
         filesystem, inner = self.filesystem(path)
         return with_retries(path, lambda: bool(filesystem.exists(inner)))
 
-    def revision(self, path: str) -> str:
-        """Return a text that changes when the file does, without reading the file."""
+    def info(self, path: str) -> Mapping[str, Any]:
+        """Describe a file without reading it. Its `size` is None if only reading can tell."""
+        if is_pipe(path):
+            return {"size": None}
         try:
             if not is_remote(path):
                 status = Path(path).stat()
-                return f"{status.st_size}:{status.st_mtime_ns}"
+                return {"size": status.st_size, "mtime": status.st_mtime_ns}
             filesystem, inner = self.filesystem(path)
-            info = with_retries(path, lambda: filesystem.info(inner))
+            return dict(with_retries(path, lambda: filesystem.info(inner)))
         except OSError as error:
-            raise _cannot_open(path, error.strerror or "no such file") from error
-        return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
+            raise cannot_open(path, error.strerror or "no such file") from error
+
+    def revision(self, path: str) -> str:
+        """Return a text that changes when the file does, without reading the file."""
+        return revision_of(self.info(path))
 
     def require_any(self, paths: Sequence[str], option: str) -> None:
         """Fail if none of some sample files exists, which means that a folder is wrong.
@@ -161,5 +185,15 @@ class Storage:
             )
 
 
-def _cannot_open(path: str, cause: str) -> LitDataError:
+def cannot_open(path: str, cause: str) -> LitDataError:
+    """Return the error for a file that the whole data set depends on."""
     return LitDataError(f"Cannot open {printable(path)}: {cause}. Check the path.")
+
+
+def _real_fault(url: str, error: Exception) -> BaseException:
+    """See through fsspec's HTTP back end, which reports any failed look-up as a missing file."""
+    cause = error.__cause__
+    disguised = url.startswith("http") and isinstance(error, FileNotFoundError)
+    if disguised and cause and getattr(cause, "status", None) not in _HTTP_ABSENT:
+        return cause
+    return error

@@ -35,7 +35,13 @@ class Plan(ABC):
         lengths: How many batches each lane has in a pass. It is the same for every pass.
         seed: The DataModule's seed.
         synced: Whether all ranks must take from the same lane at each step.
+
+    Attributes:
+        steps_wait: Whether a synced step comes up in the stage of its last batch, not its first.
+            It then never needs a shard that the window has yet to reach.
     """
+
+    steps_wait = False
 
     def __init__(self, lengths: Sequence[int] | Array, seed: int, synced: bool = False) -> None:
         self.lengths = np.array(lengths, np.int64)
@@ -53,6 +59,13 @@ class Plan(ABC):
     @abstractmethod
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return up to `count` records of the same lane, to try in turn for a bad sample."""
+
+    def window(self, ticket: Ticket) -> Sequence[int]:
+        """Return the shards in use when a batch comes up, and then those to fetch ahead.
+
+        It is a hint for `RecordDataset.fetch_ahead`, and empty if there is nothing to tell.
+        """
+        return ()
 
     def fingerprint(self) -> str:
         """Return a text that changes when a position in this plan would mean another batch."""

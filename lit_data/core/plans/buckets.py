@@ -41,15 +41,16 @@ class BucketPlan(Plan):
 
     def cautions(self, world_size: int) -> list[str]:
         """Name the buckets whose records are repeated."""
-        needed = self.batch_size * (world_size if self.synced else 1)
-        small = [
-            f"{name} ({len(bucket)})"
-            for name, bucket in zip(self.names, self.buckets, strict=True)
-            if len(bucket) < needed
-        ]
-        if not small:
-            return []
-        return [
-            f"A step needs {needed} records of one kind, and these have fewer, so their records "
-            f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
-        ]
+        sizes = dict(zip(self.names, map(len, self.buckets), strict=True))
+        return repeat_cautions(sizes, self.batch_size * (world_size if self.synced else 1))
+
+
+def repeat_cautions(sizes: Mapping[str, int], needed: int) -> list[str]:
+    """Name the buckets that have fewer records in a pass than one step needs."""
+    small = [f"{name} ({size})" for name, size in sizes.items() if size < needed]
+    if not small:
+        return []
+    return [
+        f"A step needs {needed} records of one kind, and these have fewer, so their records "
+        f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
+    ]

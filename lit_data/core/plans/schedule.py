@@ -99,6 +99,10 @@ class Schedule:
             yield self.ticket(position, rank)
             position = self.advance(position, 1)
 
+    def taken_before(self, position: Position) -> Array:
+        """Count each lane's batches that a pass holds before a position."""
+        return self._order_at(position).taken_before(position.offset)
+
     def _steps_left(self, position: Position) -> int:
         return max(0, self._order_at(position).length - position.offset) // self.world_size
 
@@ -165,6 +169,9 @@ class _PassOrder:
         return stage
 
     def _groups_before(self, stage: int) -> Array:
-        """Count each lane's groups in earlier stages. A group goes with its first batch."""
-        due = self.plan.batches_before(self.pass_index, stage) - self.taken
-        return np.asarray(np.clip(-(-due // self.size), 0, self.groups))
+        """Count each lane's groups in earlier stages. Each goes with its first or last batch."""
+        before = self.plan.batches_before(self.pass_index, stage)
+        due = before - self.taken
+        begun = -(-due // self.size)
+        waiting = self.plan.steps_wait & (before < self.plan.lengths)
+        return np.asarray(np.clip(np.where(waiting, due // self.size, begun), 0, self.groups))

@@ -1,0 +1,140 @@
+"""A folder of downloads that all of a node's processes share, and that never outgrows its limit.
+
+`KEY.tar` is complete. `KEY.BYTES.partial` is being written by whoever holds the lock of `KEY`, and
+counts as at least `BYTES`. It takes its final name only once it is whole. The system frees the lock
+of a killed process, which is how the others know that its partial files are litter.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from lit_data.errors import LitDataError
+
+
+class CacheFullError(LitDataError):
+    """There is no room, even with every complete file removed.
+
+    Attributes:
+        rival: The key of a download that is in the way, or None if the cache is simply too small.
+    """
+
+    def __init__(self, rival: str | None) -> None:
+        super().__init__(rival)
+        self.rival = rival
+
+
+class _Entry(NamedTuple):
+    last_used: int
+    key: str
+    path: Path
+    size: int
+
+
+class CacheFolder:
+    """Makes room for new files by removing those that were used longest ago."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self.path = path
+        self.limit = limit
+
+    def open(self, key: str, *, refresh: bool = True) -> IO[bytes] | None:
+        """Open a complete file, if there is one, and by default put off its removal."""
+        path = self.path / f"{key}.tar"
+        try:
+            file = path.open("rb")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if refresh:
+            with suppress(OSError):  # It may be another user's, or just have been removed.
+                os.utime(path)
+        return file
+
+    def lock(self, key: str) -> FileLock:
+        """Return the lock that gives the right to write a key's files."""
+        locks = self.path / "locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        return FileLock(locks / key)
+
+    def wait_for(self, key: str) -> None:
+        """Return once nobody is writing a key's files."""
+        with self.lock(key):
+            pass
+
+    @contextmanager
+    def attempt(self, key: str) -> Iterator[None]:
+        """Remove a key's partial files before and after a block. The caller holds its lock."""
+        self._discard(key)
+        try:
+            yield
+        finally:
+            self._discard(key)
+
+    def reserve(self, key: str, size: int) -> Path:
+        """Return a new partial file that may grow to a size."""
+        partial = self.path / f"{key}.{size}.partial"
+        with self._room_for(key, size):
+            partial.touch()
+        return partial
+
+    def spool(self, key: str, chunks: Iterable[bytes], tag: str) -> Path:
+        """Write a partial file of unknown size, making room as it grows."""
+        partial = self.path / f"{key}.0.{tag}.partial"
+        with partial.open("wb") as file:
+            for chunk in chunks:
+                with self._room_for(key, len(chunk)):
+                    file.write(chunk)
+                    file.flush()
+        return partial
+
+    def publish(self, key: str, partial: Path) -> IO[bytes]:
+        """Declare a partial file complete, and return it open, which no removal can undo."""
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())  # Else a power cut could leave the name without the data.
+        file = partial.open("rb")
+        with self.lock("folder"):  # A file renamed during a count could be missed by it.
+            os.utime(partial)
+            partial.replace(self.path / f"{key}.tar")
+        return file
+
+    @contextmanager
+    def _room_for(self, key: str, size: int) -> Iterator[None]:
+        with self.lock("folder"):
+            partials = [e for e in self._entries("partial") if e.key == key or self._is_live(e)]
+            if size + sum(entry.size for entry in partials if entry.key == key) > self.limit:
+                raise CacheFullError(None)
+            room = self.limit - size - sum(entry.size for entry in partials)
+            if room < 0:
+                # Given up under the lock, so that two downloads never wait for each other.
+                self._discard(key)
+                raise CacheFullError(next(e.key for e in partials if e.key != key))
+            for entry in sorted(self._entries("tar"), reverse=True):
+                room -= entry.size
+                if room < 0:
+                    entry.path.unlink(missing_ok=True)
+            yield
+
+    def _entries(self, kind: str) -> Iterator[_Entry]:
+        for path in self.path.glob(f"*.{kind}"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                key, claim, *_ = path.name.split(".")
+                size = max(status.st_size, int(claim) if claim.isdecimal() else 0)
+                yield _Entry(status.st_mtime_ns, key, path, size)
+
+    def _is_live(self, partial: _Entry) -> bool:
+        """Tell whether a partial file is still being written, and remove it if not."""
+        try:
+            with self.lock(partial.key).acquire(blocking=False):
+                partial.path.unlink(missing_ok=True)
+        except Timeout:
+            return True
+        return False
+
+    def _discard(self, key: str) -> None:
+        for path in self.path.glob(f"{key}.*.partial"):
+            path.unlink(missing_ok=True)

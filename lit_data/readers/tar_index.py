@@ -1,0 +1,179 @@
+"""Finding where a tar's members lie. Nothing is ever extracted, and no link is followed."""
+
+import os
+import tarfile
+import unicodedata
+from collections.abc import Iterator
+from typing import IO, NamedTuple, cast
+
+import numpy as np
+
+from lit_data.errors import LitDataError, printable
+from lit_data.readers.folders import is_clutter
+from lit_data.readers.packed import PackedIndex, pack_texts
+
+_MAX_HEADER_SIZE = 2**20
+
+
+class Member(NamedTuple):
+    """A file in a tar. `offset` is that of its data, in the uncompressed tar."""
+
+    name: str
+    offset: int
+    size: int
+
+
+class TarSample(NamedTuple):
+    """The members whose names agree up to the last dot, by lower-case extension."""
+
+    key: str
+    members: dict[str, Member]
+
+
+class TarIndex:
+    """A tar's whole, regular files, less clutter. Of two with one name the later counts.
+
+    Attributes:
+        cut: Where the tar is cut or damaged, if it is.
+    """
+
+    def __init__(self, packed: PackedIndex) -> None:
+        self._packed = packed
+        self.cut: str | None = packed.meta["cut"]
+        names = packed.text("names", 0).split("\0")[:-1]
+        self._row_of = {name: row for row, name in enumerate(names)}
+
+    def __len__(self) -> int:
+        return len(self._row_of)
+
+    def members(self) -> Iterator[Member]:
+        """Yield the members in the tar's order."""
+        return map(Member, self._row_of, *self._packed["extents"].T.tolist())
+
+    def find(self, name: str) -> Member | None:
+        """Return the member of a name, with or without `./` before it."""
+        name = plain_name(name)
+        row = self._row_of.get(name)
+        return None if row is None else Member(name, *self._packed["extents"][row].tolist())
+
+    def samples(self) -> list[TarSample]:
+        """Group the members as WebDataset samples, wherever in the tar they lie.
+
+        A sample is left out if the tar ends inside one of its members.
+        """
+        grouped: dict[str, dict[str, Member]] = {}
+        for member in self.members():
+            key, extension = _split_name(member.name)
+            grouped.setdefault(key, {})[extension] = member
+        if cut_member := self._packed.meta["cut_member"]:
+            grouped.pop(_split_name(cut_member)[0], None)
+        return [TarSample(key, members) for key, members in grouped.items()]
+
+
+def plain_name(name: str) -> str:
+    """Drop `./` and doubled slashes, and compose accents, which macOS stores apart."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    return unicodedata.normalize("NFC", "/".join(parts))
+
+
+def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
+    """Read a tar's headers, and return what a `TarIndex` is made from.
+
+    Raises:
+        LitDataError: If the file is not a tar.
+    """
+    extents: dict[str, tuple[int, int]] = {}
+    cut, cut_member = None, None
+    try:
+        for header in _headers(file):
+            name = plain_name(header.name)
+            if header.isreg() and not header.issparse() and _is_data(name):
+                extents[name] = (header.offset_data, header.size)
+    except _CutError as error:
+        if error.foreign:
+            raise LitDataError(
+                f"{printable(source)} is not a tar or a .tar.gz. Check the path, or download it "
+                "again."
+            ) from None
+        cut, cut_member = printable(str(error)), error.member
+    arrays = {"extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)}
+    arrays |= pack_texts("names", ["".join(f"{name}\0" for name in extents)])
+    return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member})
+
+
+class _CutError(Exception):
+    """The tar cannot be read to its end. `foreign` says that it never was a tar."""
+
+    def __init__(self, where: str, member: str | None = None, foreign: bool = False) -> None:
+        super().__init__(where)
+        self.member = member
+        self.foreign = foreign
+
+
+class _HeaderFile:
+    """Keeps `tarfile` from reading a long name of whatever size a damaged header claims."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_SIZE:
+            raise tarfile.ReadError(f"a header of {size} bytes")
+        return self._file.read(size)
+
+
+def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Yield each whole member's header. Unlike `tarfile`, never take a cut for the end."""
+    size, offset = file.seek(0, os.SEEK_END), 0
+    while True:  # One round for each of the tars that `cat` may have joined.
+        for header, end in _headers_from(file, offset):
+            if header.isreg() and not header.issparse() and header.offset_data + header.size > size:
+                raise _CutError(f"it ends inside {header.name}", plain_name(header.name))
+            offset = end
+            yield header
+        if offset >= size:
+            raise _CutError(f"it ends at byte {size:,} with no end mark")
+        following = _skip_zeros(file, offset)
+        if following is None:
+            return
+        if following == offset:
+            foreign = offset == 0 and not _has_tar_magic(file)
+            raise _CutError(f"the header at byte {offset:,} is cut or damaged", foreign=foreign)
+        offset = following
+
+
+def _headers_from(file: IO[bytes], start: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
+    """Yield headers, each with the offset of the next, for as long as they can be read."""
+    file.seek(start)
+    try:
+        archive = tarfile.TarFile(fileobj=cast(IO[bytes], _HeaderFile(file)), encoding="utf-8")
+        for header in archive:
+            if header.size < 0 or "\0" in header.name:
+                return
+            yield header, archive.offset
+    except (tarfile.TarError, ValueError, RecursionError):
+        return
+
+
+def _skip_zeros(file: IO[bytes], offset: int) -> int | None:
+    """Return the offset of the first block that is not all zeros, if there is one."""
+    file.seek(offset)
+    while chunk := file.read(_MAX_HEADER_SIZE):
+        if rest := chunk.lstrip(b"\0"):
+            return (file.tell() - len(rest)) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
+    return None
+
+
+def _has_tar_magic(file: IO[bytes]) -> bool:
+    file.seek(257)
+    return file.read(5) == b"ustar"
+
+
+def _is_data(name: str) -> bool:
+    return bool(name) and ".." not in name.split("/") and not is_clutter(name)
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    key, dot, extension = name.rpartition(".")
+    return (key, extension.lower()) if dot and "/" not in extension else (name, "")

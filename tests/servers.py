@@ -1,0 +1,170 @@
+"""A real HTTP server and a real S3 server on loopback, which count requests and fail on demand."""
+
+import threading
+import uuid
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+from werkzeug.exceptions import NotFound
+from werkzeug.serving import WSGIRequestHandler, make_server
+from werkzeug.utils import send_from_directory
+from werkzeug.wrappers import Request, Response
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log(self, *_):
+        pass
+
+
+class Server:
+    """Stands between the socket and a WSGI application.
+
+    Attributes:
+        downloads: GETs of whole objects, by file name.
+        ranges: GETs of byte ranges.
+        look_ups: HEADs.
+        stalled: Set once a download that `stall` named has stopped half way.
+    """
+
+    def __init__(self, application):
+        self._application = application
+        self._socket = make_server("127.0.0.1", 0, self, True, request_handler=_QuietHandler)
+        self.address = f"http://127.0.0.1:{self._socket.server_port}"
+        self._counting = threading.Lock()
+        self.reset()
+        threading.Thread(target=self._socket.serve_forever, daemon=True).start()
+
+    def reset(self):
+        self.downloads, self.ranges, self.look_ups = Counter(), Counter(), Counter()
+        self.stalled, self._released = threading.Event(), threading.Event()
+        self._faults = defaultdict(list)
+
+    def drop(self, name, times=1):
+        """Close the connection half way through the next downloads of a file."""
+        self._faults[name, "GET"] += ["drop"] * times
+
+    def stall(self, name):
+        """Stop half way through the next download of a file, until the test ends."""
+        self._faults[name, "GET"].append("stall")
+
+    def refuse(self, name, status, times=1):
+        """Answer the next requests for a file with an error."""
+        for method in ("HEAD", "GET"):
+            self._faults[name, method] += [status] * times
+
+    @contextmanager
+    def for_one_test(self):
+        self.reset()
+        yield self
+        self._released.set()
+
+    def __call__(self, environment, start_response):
+        request = Request(environment)
+        name = request.path.rpartition("/")[2]
+        with self._counting:
+            if request.method == "HEAD":
+                self.look_ups[name] += 1
+            elif request.method == "GET" and "list-type" not in request.args:
+                (self.ranges if request.range else self.downloads)[name] += 1
+            faults = self._faults[name, request.method]
+            fault = faults.pop(0) if faults else None
+        if isinstance(fault, int):
+            return Response(status=fault)(environment, start_response)
+        body = self._application(environment, start_response)
+        return self._first_half(b"".join(body), fault == "stall") if fault else body
+
+    def _first_half(self, content, stall):
+        released = self._released
+        yield content[: len(content) // 2]
+        if stall:
+            self.stalled.set()
+            released.wait()
+        raise ConnectionError
+
+
+class HttpServer(Server):
+    """Serves folders. With `seekable` off it sends neither lengths nor ranges."""
+
+    storage_options: ClassVar[dict] = {}
+
+    def __init__(self):
+        self._folders = {}
+        super().__init__(self._send_file)
+
+    def reset(self):
+        super().reset()
+        self.seekable = True
+
+    def serve(self, folder):
+        """Return the URL of a folder."""
+        name = uuid.uuid4().hex
+        self._folders[name] = Path(folder)
+        return f"{self.address}/{name}"
+
+    def _send_file(self, environment, start_response):
+        name, _, path = Request(environment).path[1:].partition("/")
+        try:
+            folder = self._folders[name]
+            response = send_from_directory(folder, path, environment, conditional=self.seekable)
+            if not self.seekable:
+                del response.headers["Content-Length"]
+        except (KeyError, NotFound):
+            response = NotFound()
+        return response(environment, start_response)
+
+
+class S3Server(Server):
+    """moto's S3."""
+
+    def __init__(self):
+        import boto3
+        from moto.server import create_backend_app
+
+        super().__init__(create_backend_app("s3"))
+        self.storage_options = {
+            "key": "testing",
+            "secret": "testing",
+            "endpoint_url": self.address,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=self.address,
+            region_name="us-east-1",
+            aws_access_key_id="testing",
+            aws_secret_access_key="testing",
+        )
+
+    def serve(self, folder, bucket=None):
+        """Upload a folder to a bucket, and return the bucket's URL."""
+        bucket = bucket or uuid.uuid4().hex
+        self.client.create_bucket(Bucket=bucket)
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                key = path.relative_to(folder).as_posix()
+                self.client.put_object(Bucket=bucket, Key=key, Body=path.read_bytes())
+        return f"s3://{bucket}"
+
+
+_running = {}
+
+
+def _for_one_test(kind):
+    if kind not in _running:
+        _running[kind] = kind()
+    return _running[kind].for_one_test()
+
+
+@pytest.fixture
+def http_server():
+    with _for_one_test(HttpServer) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_server():
+    with _for_one_test(S3Server) as server:
+        yield server
