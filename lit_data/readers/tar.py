@@ -49,10 +49,10 @@ class TarReader:
         """Return a text that changes when the tar does."""
         return self._cache.origin(tar).revision
 
-    def index(self, tar: str) -> TarIndex:
-        """Return a tar's members, which a node lists once. Warn if the tar is cut."""
+    def index(self, tar: str, *, warn: bool = True) -> TarIndex:
+        """Return a tar's members, which a node lists once, and by default warn of a cut."""
         index = self._index_of(tar)
-        if index.cut:
+        if index.cut and warn:
             self._warn_once(
                 f"{printable(tar)} is incomplete: {index.cut}. The {len(index):,} files before "
                 "that are used. Copy or download it again."
