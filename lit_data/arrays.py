@@ -1,7 +1,8 @@
-"""Names for the array types that pass between layers."""
+"""The array types that pass between layers, and what all layers do with them."""
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -14,3 +15,10 @@ Size = tuple[int, int]
 def size_of(picture: Array) -> Size:
     """Return the height and width of an `[H, W, ...]` array."""
     return picture.shape[0], picture.shape[1]
+
+
+def in_slots(values: Array, slots: int) -> Array:
+    """Pad an array with zeros to a number of rows."""
+    padded = np.zeros((slots, *values.shape[1:]), values.dtype)
+    padded[: len(values)] = values
+    return padded

@@ -41,6 +41,8 @@ def digest(value):
     """A short text that differs whenever any value, shape or type in a batch does."""
     if isinstance(value, dict):
         content = repr([(name, digest(item)) for name, item in value.items()]).encode()
+    elif isinstance(value, list):
+        content = repr([digest(item) for item in value]).encode()
     elif isinstance(value, torch.Tensor):
         raw = value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
         content = repr((value.shape, value.dtype)).encode() + raw

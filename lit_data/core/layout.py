@@ -22,8 +22,9 @@ Batch = dict[str, Any]
 class BatchLayout:
     """Says which fields are pictures, and which belong to the batch as a whole.
 
-    Other arrays and numbers are stacked into tensors, dictionaries are collated key by key, and
-    anything else becomes a list. A layout may name fields that samples do not have.
+    Other arrays and numbers are stacked into tensors, dictionaries and tuples of arrays are
+    collated item by item, and anything else becomes a list. A layout may name fields that samples
+    do not have.
 
     Attributes:
         pixels: Each picture field's normalisation.
@@ -115,11 +116,13 @@ class PackedBatch:
 
 
 def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:
-    """Apply a function to the values of one type in a batch and in its inner dictionaries."""
+    """Apply a function to the values of one type in a batch and in its dictionaries and lists."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, dict):
             return map_fields(value, kind, function)
+        if isinstance(value, list):
+            return [visit(item) for item in value]
         return function(value) if isinstance(value, kind) else value
 
     return {name: visit(value) for name, value in batch.items()}
@@ -142,6 +145,12 @@ class _Packer:
         if isinstance(values[0], Mapping):
             keys = self.common_keys(f"`{name}`", values)
             return {key: self.add(f"{name}.{key}", [v[key] for v in values]) for key in keys}
+        if isinstance(values[0], tuple) and any(
+            isinstance(v, np.ndarray | Tensor) for v in values[0]
+        ):
+            self._require_equal(f"The length of `{name}`", [len(value) for value in values])
+            columns = enumerate(zip(*values, strict=True))
+            return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
         if all(isinstance(value, int | float | np.number | np.bool) for value in values):
             as_arrays = isinstance(values[0], np.generic)
             values = list(torch.tensor(np.array(values) if as_arrays else values))

@@ -24,6 +24,7 @@ from lit_data.core.plans.schedule import Position
 from lit_data.core.progress import Epoch, Progress
 from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.trainer_link import StepCounter
+from lit_data.core.workers import Workers
 from lit_data.errors import LitDataError, LitDataWarning
 
 _Deliveries = Generator[Delivery, None, None]
@@ -116,6 +117,9 @@ class _Loader(DataLoader[Any]):
                     self._iterator = None  # The workers may be dead or out of step.
                     raise
             yield delivery
+
+    def _get_iterator(self) -> Any:
+        return Workers(self) if self.num_workers else super()._get_iterator()
 
     @cached_property
     def _workers_lock(self) -> threading.Lock:

@@ -5,8 +5,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from lit_data.arrays import Array
 from lit_data.errors import printable
@@ -38,3 +40,23 @@ def show(panel: Axes, picture: Array, title: str) -> None:
     panel.imshow(picture, interpolation="antialiased")
     lines = textwrap.wrap(printable(title), width=44, max_lines=4, placeholder=" ...")
     panel.set_title("\n".join(lines), fontsize=9, parse_math=False)
+
+
+def slot_color(slot: int) -> tuple[float, float, float]:
+    """Return the colour that marks a numbered box or mask."""
+    red, green, blue, _ = colormaps["tab10"](slot % 10)
+    return red, green, blue
+
+
+def tag(panel: Axes, x: float, y: float, text: str, slot: int) -> None:
+    """Write a small label in a slot's colour, with its top left corner at a pixel."""
+    background = {"facecolor": slot_color(slot), "edgecolor": "none", "pad": 1, "alpha": 0.85}
+    style: dict[str, Any] = {"color": "white", "fontsize": 6, "va": "top", "clip_on": True}
+    panel.text(x, y, printable(text), bbox=background, parse_math=False, **style)
+
+
+def draw_box(panel: Axes, box: Array, text: str, slot: int) -> None:
+    """Outline and label an xyxy box, given in pixels."""
+    x0, y0, x1, y1 = box - 0.5  # matplotlib puts pixel centres on whole numbers.
+    panel.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=slot_color(slot)))
+    tag(panel, x0, y0, text, slot)

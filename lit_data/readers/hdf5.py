@@ -1,6 +1,7 @@
 """Reading named arrays from an HDF5 file."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ class Hdf5Arrays:
         try:
             if is_remote(self.path):
                 return h5py.File(self.storage.open(self.path), "r")
-            # Locking fails on read-only and network file systems, and a reader needs none.
+            with suppress(OSError):
+                return h5py.File(self.path, "r")
+            # Some network file systems cannot lock.
             return h5py.File(self.path, "r", locking=False)
         except OSError as error:
             raise LitDataError(f"Cannot open {self.path} as HDF5: {error}") from error

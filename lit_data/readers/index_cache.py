@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,9 +14,11 @@ from tqdm import tqdm
 
 from lit_data.errors import LitDataWarning, printable
 from lit_data.readers.packed import PackedIndex
-from lit_data.readers.storage import Storage
+from lit_data.readers.storage import Storage, is_remote
 
 T = TypeVar("T")
+
+_PARALLEL_REQUESTS = 32
 
 
 def cached_index(
@@ -24,6 +27,7 @@ def cached_index(
     sources: Sequence[str],
     build: Callable[[], PackedIndex],
     settings: Any = None,
+    is_current: Callable[[PackedIndex], bool] = lambda index: True,
 ) -> PackedIndex:
     """Return the index of some files, built only if no sound, current one is cached.
 
@@ -35,10 +39,11 @@ def cached_index(
         sources: The files or folders that the index describes. A change to one rebuilds it.
         build: Makes the index.
         settings: JSON values that the index depends on.
+        is_current: A further test of a cached index, for sources that only the index knows.
     """
-    path = storage.cache_dir / "indexes" / f"{kind}-{_digest([sources, settings])}.index"
-    revision = _digest([storage.revision(source) for source in sources])
-    if index := _open_current(path, revision):
+    path = _path(storage, kind, sources, settings)
+    revision = _digest(_revisions(storage, sources))
+    if (index := _open_current(path, revision)) and is_current(index):
         return index
 
     with ExitStack() as stack:
@@ -48,7 +53,7 @@ def cached_index(
         except OSError as error:
             _warn_uncached(path, error)
             return build()
-        if index := _open_current(path, revision):
+        if (index := _open_current(path, revision)) and is_current(index):
             return index
         index = build()
         index.meta["revision"] = revision
@@ -59,11 +64,27 @@ def cached_index(
         return _open_current(path, revision) or index
 
 
+def has_index(storage: Storage, kind: str, sources: Sequence[str], settings: Any = None) -> bool:
+    """Tell whether `cached_index` has stored such an index, without touching its sources."""
+    return storage.exists(str(_path(storage, kind, sources, settings)))
+
+
 def with_progress(items: Iterable[T], source: str, unit: str) -> Iterable[T]:
     """Show a progress bar while indexing, unless it is over within a second."""
     name = printable(source.rpartition("/")[2])
     bar: Iterable[T] = tqdm(items, f"Indexing {name}", unit=f" {unit}", delay=1, leave=False)
     return bar
+
+
+def _path(storage: Storage, kind: str, sources: Sequence[str], settings: Any) -> Path:
+    return storage.cache_dir / "indexes" / f"{kind}-{_digest([sources, settings])}.index"
+
+
+def _revisions(storage: Storage, sources: Sequence[str]) -> list[str]:
+    if sum(map(is_remote, sources)) < 2:
+        return [storage.revision(source) for source in sources]
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(storage.revision, sources))
 
 
 def _digest(value: Any) -> str:

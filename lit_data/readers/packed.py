@@ -21,6 +21,7 @@ from lit_data.errors import LitDataError
 MAGIC = b"LITIDX01"
 _PREFIX = struct.Struct("<8sQI")
 _ALIGNMENT = 64
+_CHUNK = 2**22
 
 
 class PackedIndex:
@@ -73,8 +74,7 @@ class PackedIndex:
         file.write(bytes(_PREFIX.size) + header)
         checksum = zlib.crc32(header)
         for array in self._arrays.values():
-            content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            for chunk in (content, bytes(_aligned(array.nbytes) - array.nbytes)):
+            for chunk in _padded_chunks(array):
                 file.write(chunk)
                 checksum = zlib.crc32(chunk, checksum)
         file.seek(0)
@@ -127,9 +127,18 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
+def _padded_chunks(array: Array) -> Iterator[memoryview | bytes]:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    for start in range(0, len(content), _CHUNK):
+        yield content[start : start + _CHUNK]
+        if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            array.base.madvise(mmap.MADV_DONTNEED)  # A spooled array may be larger than memory.
+    yield bytes(_aligned(array.nbytes) - array.nbytes)
+
+
 def _checksum_of_rest(file: IO[bytes]) -> int:
     checksum = 0
-    while chunk := file.read(2**20):
+    while chunk := file.read(_CHUNK):
         checksum = zlib.crc32(chunk, checksum)
     return checksum
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, Size, in_slots, size_of
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
-from lit_data.families.region.views import Views, cut_out, in_slots
+from lit_data.families.region.views import Views, cut_out
 from lit_data.transforms.boxes import clip, overlaps_image, to_corners
 from lit_data.transforms.geometry import letterbox
 from lit_data.transforms.tokens import padded_tokens

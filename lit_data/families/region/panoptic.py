@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_data.arrays import Array, size_of
+from lit_data.arrays import Array, in_slots, size_of
 from lit_data.core.dataset import Sample
 from lit_data.errors import LitDataError, printable
 from lit_data.families.region.dataset import RegionDataset
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter, Regions, with_context
-from lit_data.families.region.views import Views, cut_out, in_slots
+from lit_data.families.region.views import Views, cut_out
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.packed import starts_of
 from lit_data.readers.storage import Storage, join

@@ -4,15 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
 from lit_data.arrays import Array
 from lit_data.core.layout import BatchLayout
-from lit_data.core.plotting import panel_grid, show
-from lit_data.errors import printable
+from lit_data.core.plotting import draw_box, panel_grid, show, slot_color, tag
 
 _PICTURES = ("image", "crops", "masked_crops", "teacher_image", "neighbor_image")
 
@@ -38,7 +35,7 @@ def plot_batch(
             labels = batch["labels"][sample].tolist() if "labels" in batch else None
             for slot, box in enumerate(boxes):
                 name = f" {class_names[labels[slot]]}" if labels else ""
-                _draw_box(row[0], box, f"{slot}{name}", slot)
+                draw_box(row[0], box, f"{slot}{name}", slot)
         if "masks" in batch:
             show(row[-1], _paint_masks(batch["masks"][sample].cpu().numpy()[valid]), "masks")
     return figure
@@ -49,23 +46,6 @@ def _title(batch: Mapping[str, Any], sample: int) -> str:
     return f"{batch['sample_id'][sample]}{caption}"
 
 
-def _color(slot: int) -> tuple[float, float, float]:
-    red, green, blue, _ = colormaps["tab10"](slot % 10)
-    return red, green, blue
-
-
-def _tag(panel: Axes, x: float, y: float, text: str, slot: int) -> None:
-    background = {"facecolor": _color(slot), "edgecolor": "none", "pad": 1, "alpha": 0.85}
-    style: dict[str, Any] = {"color": "white", "fontsize": 6, "va": "top", "clip_on": True}
-    panel.text(x, y, printable(text), bbox=background, parse_math=False, **style)
-
-
-def _draw_box(panel: Axes, box: Array, text: str, slot: int) -> None:
-    x0, y0, x1, y1 = box - 0.5  # matplotlib puts pixel centres on whole numbers.
-    panel.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=_color(slot)))
-    _tag(panel, x0, y0, text, slot)
-
-
 def _show_crops(panel: Axes, crops: Array, title: str) -> None:
     columns = max(1, int(np.ceil(np.sqrt(len(crops)))))
     side = crops.shape[1]
@@ -74,12 +54,12 @@ def _show_crops(panel: Axes, crops: Array, title: str) -> None:
     for slot, crop in enumerate(crops):
         y, x = (pitch * place for place in divmod(slot, columns))
         sheet[y : y + side, x : x + side] = crop
-        _tag(panel, x, y, str(slot), slot)
+        tag(panel, x, y, str(slot), slot)
     show(panel, sheet, title)
 
 
 def _paint_masks(masks: Array) -> Array:
     canvas = np.zeros((*masks.shape[1:], 3))
     for slot in np.argsort(-masks.sum(axis=(1, 2))):  # Small ones last, so that they show.
-        canvas[masks[slot]] = _color(slot)
+        canvas[masks[slot]] = slot_color(slot)
     return canvas

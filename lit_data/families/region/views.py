@@ -90,10 +90,3 @@ class Views:
 def cut_out(array: Array, windows: Array) -> list[Array]:
     """Return views of a picture or a map through integer xyxy windows."""
     return [array[y0:y1, x0:x1] for x0, y0, x1, y1 in windows.tolist()]
-
-
-def in_slots(values: Array, slots: int) -> Array:
-    """Pad an array with zeros to a number of rows."""
-    padded = np.zeros((slots, *values.shape[1:]), values.dtype)
-    padded[: len(values)] = values
-    return padded

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+import torch
+from torchvision.transforms.functional import normalize
+
+from lit_data import LitDataError, Normalization
+from lit_data.transforms.pixels import CLIP, IMAGENET, SYMMETRIC, UNIT
+
+EVERY_LEVEL = torch.arange(256, dtype=torch.uint8).repeat(3, 3, 2)[..., :499].contiguous()
+
+
+@pytest.mark.parametrize("normalization", [CLIP, IMAGENET, SYMMETRIC, UNIT])
+def test_both_ways_agree_exactly_and_are_torchvisions(normalization):
+    written = np.empty(EVERY_LEVEL.shape, np.float32)
+    normalization.write(EVERY_LEVEL.numpy(), written)
+    applied = normalization.apply(EVERY_LEVEL)
+    assert np.array_equal(written, applied.numpy())
+    expected = normalize(EVERY_LEVEL / 255, normalization.mean, normalization.std)
+    torch.testing.assert_close(applied, expected, atol=1e-6, rtol=0)
+    assert torch.equal(normalization.undo(applied), EVERY_LEVEL)
+
+
+@pytest.mark.parametrize(("normalization", "black"), [(UNIT, 0), (SYMMETRIC, -1)])
+def test_values_keep_to_their_range(normalization, black):
+    values = normalization.apply(EVERY_LEVEL)
+    assert values.min() == black
+    assert values.max() <= 1
+
+
+def test_a_zero_deviation_is_refused():
+    with pytest.raises(LitDataError, match="`std`"):
+        Normalization((0.5,), (0,))
