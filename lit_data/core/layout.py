@@ -117,15 +117,15 @@ class PackedBatch:
 
 def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:
     """Apply a function to the values of one type in a batch and in its dictionaries and lists."""
+    return {name: _map_value(value, kind, function) for name, value in batch.items()}
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, dict):
-            return map_fields(value, kind, function)
-        if isinstance(value, list):
-            return [visit(item) for item in value]
-        return function(value) if isinstance(value, kind) else value
 
-    return {name: visit(value) for name, value in batch.items()}
+def _map_value(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return map_fields(value, kind, function)
+    if isinstance(value, list):
+        return [_map_value(item, kind, function) for item in value]
+    return function(value) if isinstance(value, kind) else value
 
 
 class _Packer:
@@ -145,9 +145,7 @@ class _Packer:
         if isinstance(values[0], Mapping):
             keys = self.common_keys(f"`{name}`", values)
             return {key: self.add(f"{name}.{key}", [v[key] for v in values]) for key in keys}
-        if isinstance(values[0], tuple) and any(
-            isinstance(v, np.ndarray | Tensor) for v in values[0]
-        ):
+        if _is_tuple_of_arrays(values[0]):
             self._require_equal(f"The length of `{name}`", [len(value) for value in values])
             columns = enumerate(zip(*values, strict=True))
             return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
@@ -207,6 +205,10 @@ class _Packer:
 def _field_order(name: str) -> int:
     """Put `image` first, as Lightning takes the batch size from the first tensor."""
     return {"image": 0, "sample_id": 2}.get(name, 1)
+
+
+def _is_tuple_of_arrays(value: Any) -> bool:
+    return isinstance(value, tuple) and any(isinstance(v, np.ndarray | Tensor) for v in value)
 
 
 def _as_tensor(value: Any) -> Any:
