@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import LightningDataModule
 
 from lit_data.errors import LitDataError
 from lit_data.readers.storage import is_pipe
@@ -40,6 +41,9 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, LightningDataModule):
+        kind = type(value)
+        return {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": {**value.hparams}}
     if dataclasses.is_dataclass(value) and not callable(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

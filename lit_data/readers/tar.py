@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import IO, Any
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
@@ -135,7 +135,9 @@ class TarReader:
             return None
         filesystem, inner = self.storage.filesystem(tar)
         try:
-            data = with_retries(tar, lambda: bytes(filesystem.cat_file(inner, start, end)))
+            data: bytes = with_retries(
+                tar, partial(filesystem.cat_file, inner, start=start, end=end)
+            )
         except FileNotFoundError as error:
             raise cannot_open(tar, "no such file") from error
         # The header tells whether the server ignored the range, or holds a compressed tar.

@@ -1,0 +1,160 @@
+"""Several DataModules in one plan."""
+
+import dataclasses
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, cast
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.layout import Batch
+from lit_data.core.loader import warn_of
+from lit_data.core.mixed_dataset import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
+from lit_data.core.options import LoaderOptions, storage_for
+from lit_data.core.samplers import EvaluationSampler, TicketSampler
+from lit_data.errors import LitDataError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class MixedDataModule(BaseDataModule[Batch]):
+    """Interleaves DataModules, such as video with images at another batch size.
+
+    A batch comes from one source, has that source's fields, and names it in `source`. All ranks
+    take the same source at a step. Evaluation goes through each source that has the split.
+
+    Args:
+        sources: The DataModules, by name or in a list; `sources[batch["source"]]` made the batch.
+            Each keeps its `batch_size`, `transform` and `sync_buckets`.
+        weights: Each source's share of the steps, by name or in order. By default the shares are
+            such that an epoch is one pass through every source.
+        num_workers: Loading processes for each rank, which serve all sources.
+        seed: Decides order and augmentation, together with each source's own.
+        transform: A function of a sample and its random generator, run after the source's own.
+        loader: The rarer options. Of a source's own only `eval_batch_size` and those about files
+            and caches count, and only where they are set.
+    """
+
+    def __init__(
+        self,
+        sources: dict[str, BaseDataModule] | list[BaseDataModule],  # type: ignore[type-arg]
+        weights: dict[str, float] | list[float] | None = None,
+        *,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(num_workers=num_workers, seed=seed, transform=transform, loader=loader)
+        given = _by_key("sources", sources)
+        self._sources = {key: _as_source(key, value) for key, value in given.items()}
+        if not self._sources:
+            raise LitDataError("`sources` is empty. Give at least one DataModule.")
+        self._weights = _checked_weights(weights, list(self._sources))
+        self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
+        transforms = {
+            key: [step for step in (source.transform, transform) if step is not None]
+            for key, source in self._sources.items()
+        }
+        self.transform = MixedTransform(transforms) if any(transforms.values()) else None
+        for source in self._sources.values():
+            source.storage = storage_for(_laid_over(source.loader, self.loader))
+        if not self.num_workers and any(source.num_workers for source in self._sources.values()):
+            warn_of(["A source's `num_workers` has no effect. Set it on the MixedDataModule."])
+
+    def build_dataset(self, split: Split) -> MixedDataset | None:
+        """Join the sources' records. Every source trains; any of them may evaluate."""
+        parts = []
+        for key, source in self._sources.items():
+            if split == "train" or source.dataset(split) is not None:
+                size = (split != "train" and self.loader.eval_batch_size) or 0
+                size = size or source._batch_size_of(split)
+                weight = self._weights.get(key)
+                parts.append(Part(key, source._records(split), size, source.seed, weight))
+        return MixedDataset(self.storage, parts) if parts else None
+
+    def to_float(self, batch: Batch) -> Batch:
+        """Normalise a `uint8=True` batch as its source does. A Trainer does this for you."""
+        return cast(Batch, self._sources[batch["source"]].to_float(batch))
+
+    def as_original(self, batch: Batch, **options: Any) -> Any:
+        """Return what `as_original` of the batch's source returns, with that method's options."""
+        source, fields = self._split(batch)
+        return source.as_original(fields, **options)
+
+    def plot(self, batch: Batch, **options: Any) -> "Figure":
+        """Draw a batch as its source does, with the options of that source's `plot`."""
+        source, fields = self._split(batch)
+        return cast("Figure", source.plot(fields, **options))
+
+    def _split(self, batch: Batch) -> tuple[Any, Batch]:
+        fields = dict(batch)
+        return self._sources[fields.pop("source")], fields
+
+    def _batch_size_of(self, split: Split) -> int:
+        return max(part.batch_size for part in cast(MixedDataset, self._records(split)).parts)
+
+    def _sampler(self, split: Split) -> TicketSampler:
+        if split == "train":
+            return super()._sampler(split)
+        batches = cast(MixedDataset, self._records(split)).evaluation_batches()
+        return EvaluationSampler(self._link, batches, self._batch_size_of(split))
+
+
+def _by_key(name: str, values: Mapping[str, Any] | Iterable[Any]) -> dict[SourceKey, Any]:
+    if not isinstance(values, Iterable):
+        raise LitDataError(f"`{name}` must be a dictionary or a list; got {type(values).__name__}.")
+    return dict(values.items() if isinstance(values, Mapping) else enumerate(values))
+
+
+def _as_source(key: SourceKey, value: Any) -> BaseDataModule[Any]:
+    if isinstance(value, Mapping) and "class_path" in value:  # As a checkpoint stores it.
+        value = _datamodule_class(value["class_path"])(**value.get("init_args", {}))
+    if isinstance(value, MixedDataModule):
+        raise LitDataError(f"Source {key!r} is itself a mixture. List its sources in its place.")
+    if not isinstance(value, BaseDataModule):
+        raise LitDataError(
+            f"Source {key!r} must be a lit_data DataModule; got {type(value).__name__}."
+        )
+    return value
+
+
+def _datamodule_class(path: str) -> type[BaseDataModule[Any]]:
+    """Find a class by name. A checkpoint may not make us import or call anything else."""
+    module, _, name = path.rpartition(".")
+    is_ours = module == "lit_data" or module.startswith("lit_data.families.")
+    kind = getattr(import_module(module) if is_ours else sys.modules.get(module), name, None)
+    if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
+        raise LitDataError(
+            f"Found no lit_data DataModule {path!r}. Import it first, or pass `sources` again."
+        )
+    return kind
+
+
+def _checked_weights(
+    weights: Mapping[str, float] | Sequence[float] | None, keys: list[SourceKey]
+) -> dict[SourceKey, float]:
+    if weights is None:
+        return {}
+    given = _by_key("weights", weights)
+    if not isinstance(weights, Mapping) and len(given) == len(keys):
+        given = dict(zip(keys, given.values(), strict=True))
+    if given.keys() != set(keys):
+        raise LitDataError(f"`weights` needs one number for each of {keys}; got {weights!r}.")
+    for key, weight in given.items():
+        if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
+            raise LitDataError(
+                f"The weight of source {key!r} must be a positive number; got {weight!r}."
+            )
+    return {key: float(weight) for key, weight in given.items()}
+
+
+def _laid_over(own: LoaderOptions, common: LoaderOptions) -> LoaderOptions:
+    """Return the common options, but for those that a source has set itself."""
+    names = (field.name for field in dataclasses.fields(own))
+    changed = [name for name in names if getattr(own, name) != getattr(LoaderOptions(), name)]
+    return dataclasses.replace(common, **{name: getattr(own, name) for name in changed})

@@ -1,0 +1,145 @@
+"""What a mixture's workers hold: its sources' records, layouts and transforms, as one of each."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from lit_data.core.dataset import RecordDataset, Sample, Transform
+from lit_data.core.layout import BatchLayout
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import Groups
+from lit_data.core.plans.mixture import Ingredient, MixturePlan
+from lit_data.core.seeding import hash_key
+from lit_data.readers.storage import Storage
+
+SourceKey = str | int
+"""A source's key in a dictionary of sources, or its place in a list."""
+
+
+class Part(NamedTuple):
+    """One source's records in one split, and how they are batched."""
+
+    key: SourceKey
+    records: RecordDataset
+    batch_size: int
+    seed: int
+    weight: float | None
+
+
+class MixedDataset(RecordDataset):
+    """The records of several datasets, numbered one after the other."""
+
+    def __init__(self, storage: Storage, parts: Sequence[Part]) -> None:
+        super().__init__(storage)
+        self.parts = list(parts)
+        self.starts = [0, *accumulate(len(part.records) for part in parts)]
+        for key, records, batch_size, _, _ in parts:
+            self.left_out |= {f"{key}: {reason}": n for reason, n in records.left_out.items()}
+            self.notes[f"{key}: batch size"] = str(batch_size)
+            self.notes |= {f"{key}: {name}": note for name, note in records.notes.items()}
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def sample_id(self, record: int) -> str:
+        """Name a record as its source does."""
+        part, own = self._locate(record)
+        return part.records.sample_id(own)
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read a record through its source, and say which that is."""
+        part, own = self._locate(record)
+        return part.records.load(own, rng) | {"source": part.key}
+
+    def groups(self) -> Groups:
+        """Return each source's groups."""
+        return {name: group for _, name, group in self._groups()}
+
+    def evaluation_batches(self) -> Groups:
+        """Return the groups, cut into batches of their source's size."""
+        return {
+            f"{name} from {start}": group[start : start + part.batch_size]
+            for part, name, group in self._groups()
+            for start in range(0, len(group), part.batch_size)
+        }
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return the sources' plans in turns. Each has its own batch size, so none is needed."""
+        ingredients = []
+        for part, start in zip(self.parts, self.starts, strict=False):
+            own = part.records.plan(part.batch_size, hash_key(seed, part.key, part.seed))
+            ingredients.append(Ingredient(repr(part.key), own, start, part.weight))
+        return MixturePlan(ingredients, seed)
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
+        """Pass a window on to the source that it belongs to."""
+        count = len(self.parts)
+        self.parts[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
+
+    def fingerprint(self) -> str:
+        """Return a text that changes with any source's records or batch size."""
+        texts = [f"{part.batch_size}:{part.records.fingerprint()}" for part in self.parts]
+        return f"{hash_key(*texts):016x}"
+
+    def _locate(self, record: int) -> tuple[Part, int]:
+        number = bisect_right(self.starts, record) - 1
+        return self.parts[number], record - self.starts[number]
+
+    def _groups(self) -> list[tuple[Part, str, Sequence[int]]]:
+        return [
+            (part, str(part.key) if name == "all" else f"{part.key}: {name}", _Shifted(own, start))
+            for part, start in zip(self.parts, self.starts, strict=False)
+            for name, own in part.records.groups().items()
+        ]
+
+
+@dataclass(frozen=True)
+class MixedLayout(BatchLayout):
+    """Stands for the layout of whichever source a sample or batch names."""
+
+    layouts: Mapping[SourceKey, BatchLayout] = field(default_factory=dict)
+
+    def for_fields(self, fields: Mapping[str, Any]) -> BatchLayout:
+        """Return the source's layout, with `source` as a field of the whole batch."""
+        layout = self.layouts[fields["source"]].for_fields(fields)
+        return replace(layout, shared=(*layout.shared, "source"))
+
+
+@dataclass(frozen=True)
+class MixedTransform:
+    """Applies the transforms of a sample's source in turn."""
+
+    transforms: Mapping[SourceKey, Sequence[Transform]]
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Transform a sample, which keeps its name and source whatever the transforms return."""
+        identity = {"sample_id": sample["sample_id"], "source": sample["source"]}
+        for transform in self.transforms[sample["source"]]:
+            result = transform(sample, rng)
+            if not isinstance(result, Mapping):
+                raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
+            sample = {**identity, **result}
+        return sample
+
+
+class _Shifted(Sequence[int]):
+    """A source's records under the mixture's numbers, without a copy."""
+
+    def __init__(self, records: Sequence[int], shift: int) -> None:
+        self.records, self.shift = records, shift
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @overload
+    def __getitem__(self, place: int) -> int: ...
+    @overload
+    def __getitem__(self, place: slice) -> Sequence[int]: ...
+    def __getitem__(self, place: int | slice) -> int | Sequence[int]:
+        if isinstance(place, slice):
+            return _Shifted(self.records[place], self.shift)
+        return int(self.records[place]) + self.shift

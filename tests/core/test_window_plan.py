@@ -1,0 +1,210 @@
+import math
+import pickle
+from collections import Counter
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lit_data.core.plans.base import Ticket
+from lit_data.core.plans.runs import ShardRuns, pack_runs
+from lit_data.core.plans.schedule import Position, Schedule
+from lit_data.core.plans.windows import WindowPlan
+from lit_data.readers.packed import PackedIndex
+
+
+class Rows(NamedTuple):
+    lane: np.ndarray
+    shard: np.ndarray
+    weight: np.ndarray
+
+    def plan(self, batch_size, seed=0, **options):
+        runs = ShardRuns(PackedIndex(pack_runs(*self)), list("abcd"))
+        return WindowPlan(runs, batch_size, seed, **options)
+
+
+def rows(count, shards, lanes=(1.0,), weights=(1.0,), seed=0):
+    rng = np.random.default_rng(seed)
+    shard = rng.integers(shards, size=count)
+    return Rows(rng.choice(len(lanes), count, p=lanes), shard, rng.choice(weights, count))
+
+
+def any_rows(weights=(1.0,)):
+    lanes = st.sampled_from([(1.0,), (0.5, 0.5), (0.8, 0.0, 0.17, 0.03)])
+    sizes = st.integers(20, 150), st.integers(1, 60)
+    return st.builds(rows, *sizes, lanes, st.just(weights), st.integers(0, 99))
+
+
+windows = st.sampled_from([None, 1, 3, 20, 1000])
+
+
+def steps_of(plan, pass_index=0, world_size=1):
+    schedule = Schedule(plan, world_size)
+    start = schedule.adopt(Position(pass_index))
+    ranks = [schedule.tickets(start, rank) for rank in range(world_size)]
+    return list(islice(zip(*ranks, strict=True), schedule.steps_per_pass))
+
+
+def tickets_of(plan, pass_index=0):
+    return [ticket for (ticket,) in steps_of(plan, pass_index)]
+
+
+def visits(plan, pass_index=0):
+    return Counter(r for ticket in tickets_of(plan, pass_index) for r in plan.records(ticket))
+
+
+@settings(max_examples=40)
+@given(any_rows(), st.integers(1, 6), windows, st.integers(0, 5))
+def test_a_pass_holds_each_record_once_in_batches_of_one_lane(data, size, window, pass_index):
+    plan = data.plan(size, window=window)
+    counts = visits(plan, pass_index)
+    for ticket in tickets_of(plan, pass_index):
+        assert data.lane[plan.records(ticket)].tolist() == [ticket.lane] * size
+    for group in plan.runs.groups().values():
+        seen = [counts[record] for record in group.tolist()]
+        if len(group) < size:
+            assert min(seen) >= 1
+        else:
+            assert (max(seen), seen.count(0)) == (1, len(group) % size)
+
+
+@settings(max_examples=25)
+@given(any_rows((0.0, 0.3, 0.5, 1.0, 1.5, 2.0)), windows, st.integers(0, 99))
+def test_a_record_comes_up_as_often_as_its_weight_says(data, window, pass_index):
+    plan = data.plan(1, window=window)
+    counts = visits(plan, pass_index)
+    for lane in np.flatnonzero(plan.draw_counts):
+        records = np.flatnonzero(data.lane == lane).tolist()
+        assert all(counts[r] <= math.ceil(data.weight[r]) for r in records)
+        # Each of the three fractional weights may round its total down.
+        assert sum(max(0, math.floor(data.weight[r]) - counts[r]) for r in records) <= 3
+        assert 0 <= data.weight[records].sum() - sum(counts[r] for r in records) + 1e-9 < 3
+
+
+def test_half_a_weight_gives_a_different_half_each_pass():
+    plan = rows(200, 10, weights=(0.5,)).plan(4)
+    halves = [frozenset(visits(plan, pass_index)) for pass_index in range(4)]
+    assert [len(half) for half in halves] == [100] * 4
+    assert len(set(halves)) == 4
+    assert halves[0] | halves[1] == halves[2] | halves[3] == set(range(200))
+
+
+def test_weights_hold_exactly_over_a_few_passes():
+    weight = np.repeat([0.25, 1.5, 2.0, 0.0], 20)
+    plan = rows(80, 9)._replace(weight=weight).plan(1)
+    total = sum((visits(plan, pass_index) for pass_index in range(4)), Counter())
+    assert [total[record] for record in range(80)] == (4 * weight).tolist()
+
+
+def test_the_remainder_and_the_order_change_with_the_pass_and_the_seed():
+    data = rows(103, 20)
+    left_out = {frozenset(range(103) - visits(data.plan(10), p).keys()) for p in range(4)}
+    assert len(left_out) == 4
+    assert list(visits(data.plan(10))) != list(visits(data.plan(10, seed=1)))
+
+
+@settings(max_examples=25)
+@given(any_rows((0.5, 1.0, 2.0)), st.integers(1, 4), windows)
+def test_the_window_never_returns_to_a_shard_and_no_batch_reaches_ahead_of_it(data, size, window):
+    plan, met, behind = data.plan(size, window=window), set(), set()
+    for ticket in tickets_of(plan):
+        shards = set(plan.window(ticket))
+        assert not shards & behind
+        met.update(shards, data.shard[plan.records(ticket)])
+        behind = met - shards
+
+
+def test_a_shard_is_announced_before_it_is_needed_and_batches_mix_shards():
+    data = rows(4000, 40)
+    plan = data.plan(8)
+    tickets = tickets_of(plan)
+    assert max(len(plan.window(ticket)) for ticket in tickets) == 40 // 8 + 1
+    for before, ticket in pairwise(tickets):
+        assert set(data.shard[plan.records(ticket)]) <= {*plan.window(before)}
+    assert np.mean([len(set(data.shard[plan.records(t)])) for t in tickets]) > 3.5
+
+
+def test_rows_that_lie_side_by_side_are_spread_over_their_shards_stay():
+    plan = WindowPlan(ShardRuns.of_counts([200] * 20), 10, 0, window=10)
+    step_of = {r: step for step, t in enumerate(tickets_of(plan)) for r in plan.records(t)}
+    steps = np.array([step_of[record] for record in range(4000)]).reshape(20, 200)
+    assert np.median([abs(np.corrcoef(range(200), shard)[0, 1]) for shard in steps]) < 0.15
+
+
+@pytest.mark.parametrize("world_size", [2, 5])
+def test_synced_ranks_share_a_lane_and_stay_behind_the_window(world_size):
+    data = rows(3000, 40, lanes=(0.8, 0.17, 0.03))
+    plan, entered, counts = data.plan(4, synced=True), set(), Counter()
+    for step in steps_of(plan, world_size=world_size):
+        assert len({ticket.lane for ticket in step}) == 1
+        entered.update(*map(plan.window, step))
+        records = [record for ticket in step for record in plan.records(ticket)]
+        assert len(set(data.shard[records]) - entered) <= 1  # The next may not be announced yet.
+        counts.update(records)
+    assert max(counts.values()) == 1
+    assert len(counts) > 3000 - 3 * 4 * world_size
+
+
+def test_a_lane_too_small_for_a_step_is_repeated_with_a_caution():
+    data = rows(60, 4)._replace(lane=np.repeat([0, 1, 2], [52, 5, 3]))
+    plan = data.plan(4, synced=True)
+    assert "repeated: c (3)." in plan.cautions(1)[0]
+    assert "repeated: b (5), c (3)." in plan.cautions(2)[0]
+    tickets = [ticket for step in steps_of(plan, world_size=2) for ticket in step]
+    assert {r for t in tickets if t.lane for r in plan.records(t)} == set(range(52, 60))
+
+
+@settings(max_examples=15)
+@given(any_rows((0.0, 1.0, 2.0)), windows)
+def test_substitutes_are_distinct_records_of_the_lane_and_the_window_comes_first(data, window):
+    plan = data.plan(2, window=window)
+    for ticket in tickets_of(plan)[::7]:
+        usable = np.flatnonzero((data.lane == ticket.lane) & (data.weight > 0))
+        found = plan.substitutes(ticket, 1, 8)
+        assert len(set(found)) == len(found) == min(8, len(usable))
+        assert set(found) <= set(usable)
+        in_use = plan.window(ticket)[: plan.window_blocks * plan.block_size]
+        if len(plan.window(ticket)) > len(in_use):
+            near = min(8, np.isin(data.shard[usable], in_use).sum())
+            assert set(data.shard[found[:near]]) <= set(in_use)
+
+
+def test_a_batch_depends_on_its_ticket_alone():
+    plan = rows(300, 30, (0.5, 0.5), (0.5, 2.0)).plan(3)
+    tickets = [ticket for pass_index in range(5) for ticket in tickets_of(plan, pass_index)[::9]]
+    batches = [plan.records(ticket) for ticket in tickets]
+    copy = pickle.loads(pickle.dumps(plan))
+    assert [copy.records(ticket) for ticket in reversed(tickets)] == batches[::-1]
+
+
+def test_the_order_that_checkpoints_rely_on_is_fixed():
+    plan = WindowPlan(ShardRuns.of_counts([10] * 30), 4, 0)
+    assert [plan.records(Ticket(1, 0, number)) for number in (0, 40)] == [
+        [148, 38, 95, 144],
+        [199, 19, 169, 16],
+    ]
+
+
+def test_the_fingerprint_follows_the_window_the_shards_and_the_weights():
+    data = rows(100, 20)
+    plans = [
+        data.plan(4),
+        data.plan(4, window=5),
+        data.plan(4, synced=True),
+        data._replace(shard=np.arange(100) % 20).plan(4),
+        data._replace(weight=np.full(100, 1.01)).plan(4),
+    ]
+    assert len({plan.fingerprint() for plan in plans}) == len(plans)
+    assert data.plan(4).fingerprint() == plans[0].fingerprint()
+
+
+def test_counts_need_no_array_the_size_of_the_data():
+    runs = ShardRuns.of_counts([10**6, 0] * 500)
+    plan = WindowPlan(runs, 4, 0)
+    assert runs.groups() == {"all": range(500 * 10**6)}
+    assert len(set(plan.records(Ticket(3, 0, 10**8)))) == 4
+    assert all(shard % 2 == 0 for shard in plan.window(Ticket(3, 0, 10**8)))
+    assert len(pickle.dumps(plan)) < 50_000
