@@ -90,10 +90,12 @@ class BatchReader(Dataset[Delivery], ABC):
     def _samples(self, ticket: Any, skips: list[Skip]) -> list[Sample]:
         """Return the samples of a batch, adding the bad ones to `skips`."""
 
-    def _try_load(self, record: int, rng: np.random.Generator, skips: list[Skip]) -> Sample | None:
+    def _try_load(
+        self, record: int, rng: np.random.Generator, skips: list[Skip], /, **fields: Any
+    ) -> Sample | None:
         sample_id = self.records.sample_id(record)
         try:
-            loaded = {"sample_id": sample_id} | self.records.load(record, rng)
+            loaded = {"sample_id": sample_id} | self.records.load(record, rng) | fields
             sample = self.layout.for_fields(loaded).as_tensors(loaded)
             return sample if self.transform is None else _transformed(sample, self.transform, rng)
         except BadSampleError as error:
@@ -130,9 +132,11 @@ class TrainingReader(BatchReader):
     def _fill_slot(
         self, ticket: Ticket, slot: int, chosen: list[int], bad: set[int], skips: list[Skip]
     ) -> Sample:
+        fields = self.plan.fields(ticket)
+
         def attempt(record: int) -> Sample | None:
             rng = keyed_generator(self.plan.seed, "sample", *ticket, slot, record)
-            sample = None if record in bad else self._try_load(record, rng, skips)
+            sample = None if record in bad else self._try_load(record, rng, skips, **fields)
             if sample is None:
                 bad.add(record)
             else:

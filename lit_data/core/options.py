@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from lit_data.errors import LitDataError
 from lit_data.readers.storage import (
     DEFAULT_CACHE_SIZE,
+    DEFAULT_MAX_LINE_LENGTH,
     DEFAULT_MAX_MEMBER_SIZE,
     DEFAULT_MAX_PIXELS,
     Storage,
@@ -43,6 +44,7 @@ class LoaderOptions:
             been read.
         max_pixels: Larger pictures are bad samples, refused before they are decoded.
         max_member_size: Tar members of more bytes are bad samples, refused before they are read.
+        max_line_length: Longer lines of a JSONL or TSV file are refused before they are read.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
         cache_size: Bytes of downloaded shards to keep.
@@ -62,6 +64,7 @@ class LoaderOptions:
     max_bad_fraction: float = 0.1
     max_pixels: int = DEFAULT_MAX_PIXELS
     max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
+    max_line_length: int = DEFAULT_MAX_LINE_LENGTH
     cache_dir: str | Path | None = None
     cache_size: int = DEFAULT_CACHE_SIZE
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
@@ -75,6 +78,7 @@ class LoaderOptions:
         require_integer("background_prefetch", self.background_prefetch, least=0)
         require_integer("max_pixels", self.max_pixels, least=1)
         require_integer("max_member_size", self.max_member_size, least=1)
+        require_integer("max_line_length", self.max_line_length, least=1)
         require_integer("cache_size", self.cache_size, least=1)
         require_number("timeout", self.timeout, least=0)
         require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
@@ -93,6 +97,7 @@ def storage_for(options: LoaderOptions) -> Storage:
         cache_size=options.cache_size,
         max_pixels=options.max_pixels,
         max_member_size=options.max_member_size,
+        max_line_length=options.max_line_length,
     )
 
 

@@ -18,6 +18,7 @@ T = TypeVar("T")
 DEFAULT_CACHE_SIZE = 50 * 2**30
 DEFAULT_MAX_PIXELS = 2**27
 DEFAULT_MAX_MEMBER_SIZE = 2 * 2**30
+DEFAULT_MAX_LINE_LENGTH = 2**24
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -106,6 +107,7 @@ class Storage:
     cache_size: int = DEFAULT_CACHE_SIZE
     max_pixels: int = DEFAULT_MAX_PIXELS
     max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
+    max_line_length: int = DEFAULT_MAX_LINE_LENGTH
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
@@ -152,7 +154,12 @@ class Storage:
         if not is_remote(path):
             return os.access(path, os.F_OK)
         filesystem, inner = self.filesystem(path)
-        return with_retries(path, lambda: bool(filesystem.exists(inner)))
+        # Over HTTP, fsspec's `exists` starts a download, and answers no during an outage.
+        look_up = filesystem.info if _is_http(path) else filesystem.exists
+        try:
+            return bool(with_retries(path, lambda: look_up(inner)))
+        except _ABSENT:
+            return False
 
     def info(self, path: str) -> Mapping[str, Any]:
         """Describe a file without reading it. Its `size` is None if only reading can tell."""
@@ -190,10 +197,14 @@ def cannot_open(path: str, cause: str) -> LitDataError:
     return LitDataError(f"Cannot open {printable(path)}: {cause}. Check the path.")
 
 
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 def _real_fault(url: str, error: Exception) -> BaseException:
     """See through fsspec's HTTP back end, which reports any failed look-up as a missing file."""
     cause = error.__cause__
-    disguised = url.startswith("http") and isinstance(error, FileNotFoundError)
+    disguised = _is_http(url) and isinstance(error, FileNotFoundError)
     if disguised and cause and getattr(cause, "status", None) not in _HTTP_ABSENT:
         return cause
     return error

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +59,10 @@ class Plan(ABC):
     @abstractmethod
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return up to `count` records of the same lane, to try in turn for a bad sample."""
+
+    def fields(self, ticket: Ticket) -> dict[str, Any]:
+        """Return sample fields that only the plan knows, such as the name of a chunk."""
+        return {}
 
     def window(self, ticket: Ticket) -> Sequence[int]:
         """Return the shards in use when a batch comes up, and then those to fetch ahead.

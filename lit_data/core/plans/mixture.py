@@ -1,7 +1,7 @@
 """The plan of a mixture: several plans take turns, each going through its own passes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,11 @@ class MixturePlan(Plan):
         source, own = self._source_ticket(ticket)
         _, plan, first_record, _ = self.streams[source].ingredient
         return [first_record + record for record in plan.substitutes(own, slot, count)]
+
+    def fields(self, ticket: Ticket) -> dict[str, Any]:
+        """Return the fields that the source's plan gives the batch."""
+        source, own = self._source_ticket(ticket)
+        return self.streams[source].ingredient.plan.fields(own)
 
     def window(self, ticket: Ticket) -> Sequence[int]:
         """Return the source's window, each shard numbered `shard * sources + source`."""
