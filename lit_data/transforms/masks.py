@@ -2,6 +2,7 @@
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lit_data.arrays import Array, Size
 
@@ -17,6 +18,23 @@ def extent(mask: Array) -> tuple[int, int, int, int]:
 def fill_outside(image: Array, mask: Array, level: int) -> Array:
     """Return a copy of a picture with all pixels outside a boolean mask set to one grey level."""
     return cv2.copyTo(image, mask.view(np.uint8), np.full(image.shape, level, np.uint8))
+
+
+def fill_holes(mask: Array, out: Array) -> None:
+    """Mark the pixels that a boolean mask encloses along both their row and their column.
+
+    Enclosed means that the mask has a pixel at or before it and another after it, so each line
+    loses its last pixel.
+
+    Args:
+        mask: `[H, W]` bool.
+        out: `[H, W]` bool, all false, to write to.
+    """
+    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+    if width:
+        inside = mask[y : y + height, x : x + width].view(np.uint8)
+        along_columns = cv2.transpose(_enclosed_along_rows(cv2.transpose(inside)))
+        out[y : y + height, x : x + width] = _enclosed_along_rows(inside) & along_columns
 
 
 def shrink_segments(ids: Array, wanted: Array, size: Size) -> Array:
@@ -43,6 +61,16 @@ def best_covered_cell(mask: Array, size: Size) -> tuple[int, int]:
     cell_rows = (2 * rows + 1) * size[0] // (2 * mask.shape[0])
     cell_columns = (2 * columns + 1) * size[1] // (2 * mask.shape[1])
     return divmod(int(np.bincount(cell_rows * size[1] + cell_columns).argmax()), size[1])
+
+
+def _enclosed_along_rows(mask: Array) -> Array:
+    """Return uint8 flags from each row's first pixel up to, but without, its last."""
+    width = mask.shape[1]
+    first = mask.view(bool).argmax(axis=1)
+    last = (width - 1 - cv2.flip(mask, 1).view(bool).argmax(axis=1)) * mask.any(axis=1)
+    # Row n of this view starts with n zeros. Copying rows is far faster than comparing positions.
+    steps = sliding_window_view(np.repeat(np.array([0, 1], np.uint8), width), width)[::-1]
+    return np.asarray(steps[first] ^ steps[last])
 
 
 def _cubic_taps(source: int, target: int) -> tuple[Array, Array]:

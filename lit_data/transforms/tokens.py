@@ -43,6 +43,20 @@ def padded_tokens(tokenizer: Any, text: str) -> Array:
     return np.pad(np.array(ids, np.int64), (0, CONTEXT_LENGTH - len(ids)))
 
 
+def plain_tokens(tokenizer: Any, text: str) -> list[int]:
+    """Return the ids of a text of any length, without start and end tokens."""
+    if is_hugging_face(tokenizer):
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    return list(tokenizer.encode(text))
+
+
+def start_and_end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
+    """Return the ids that open and close a text, or None for one that the tokenizer lacks."""
+    if is_hugging_face(tokenizer):
+        return tokenizer.bos_token_id, tokenizer.eos_token_id
+    return getattr(tokenizer, "sot_token_id", None), getattr(tokenizer, "eot_token_id", None)
+
+
 @cache
 def _clip_tokenizer() -> Any:
     from open_clip.tokenizer import SimpleTokenizer  # Takes seconds, so only when needed.

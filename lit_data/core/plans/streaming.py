@@ -1,0 +1,102 @@
+"""A plan for shards whose sample counts are not known before they are opened."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lit_data.core.plans.base import Plan, Ticket
+from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key
+
+DEFAULT_WINDOW = 16
+_SHARDS_TRIED = 16
+
+OpenFirst = Callable[[Sequence[int]], tuple[int, int]]
+"""Given shards in order of preference, returns the first that has samples, and how many."""
+
+
+class _Turn(NamedTuple):
+    visit: int  # The place in the pass's order of shards.
+    batch: int  # The batch's number within that visit.
+
+
+def shards_to_try(shard_count: int, seed: int, pass_index: int = 0, visit: int = 0) -> list[int]:
+    """Return the shard of a visit, then those that stand in for it if it has no samples."""
+    places = [(visit + step) % shard_count for step in range(min(_SHARDS_TRIED, shard_count))]
+    return list(Permutation(shard_count, seed, "visits", pass_index).take(places).tolist())
+
+
+class StreamingPlan(Plan):
+    """Visits each shard once a pass and takes the same number of batches from it.
+
+    So a position names its shard without any other being opened. A shard with more samples drops
+    some, others in each pass, and one with fewer repeats some. Sample `row` of a shard is record
+    `row * shard_count + shard`.
+
+    Args:
+        shard_count: How many shards there are.
+        samples_per_visit: What a shard is expected to hold.
+        open_first: Counts a shard's samples. It is called in the worker that reads them.
+        batch_size: Records in a batch, all of one shard.
+        seed: The DataModule's seed.
+        window: How many shards take turns, batch by batch. If it is a multiple of the number of
+            workers on all ranks, then each shard is opened by one worker only.
+    """
+
+    def __init__(
+        self,
+        shard_count: int,
+        samples_per_visit: int,
+        open_first: OpenFirst,
+        batch_size: int,
+        seed: int,
+        window: int | None = None,
+    ) -> None:
+        self.shard_count = shard_count
+        self.open_first = open_first
+        self.batch_size = batch_size
+        self.batches_per_visit = max(1, samples_per_visit // batch_size)
+        self.window_size = min(window or DEFAULT_WINDOW, shard_count)
+        super().__init__([shard_count * self.batches_per_visit], seed)
+
+    def records(self, ticket: Ticket) -> list[int]:
+        """Return the records of a batch."""
+        visit, batch = self._turn(ticket)
+        shard, count = self.open_first(self._shards(ticket, visit))
+        positions = range(batch * self.batch_size, (batch + 1) * self.batch_size)
+        rows = cycled_shuffle(count, positions, self.seed, "order", ticket.pass_index, visit)
+        return list((rows * self.shard_count + shard).tolist())
+
+    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+        """Return distinct records of the batch's own shard."""
+        shard, size = self.open_first(self._shards(ticket, self._turn(ticket).visit))
+        order = Permutation(size, self.seed, "substitutes", *ticket, slot)
+        return list((order.take(range(min(count, size))) * self.shard_count + shard).tolist())
+
+    def window(self, ticket: Ticket) -> Sequence[int]:
+        """Return the batch's shard and, late in its visit, the one that takes over its turns."""
+        visit, batch = self._turn(ticket)
+        visits = [visit]
+        if 2 * batch >= self.batches_per_visit and visit + self.window_size < self.shard_count:
+            visits.append(visit + self.window_size)
+        return [self._shards(ticket, number)[0] for number in visits]
+
+    def fingerprint(self) -> str:
+        """Return a text that changes when a position in this plan would mean another batch."""
+        shape = self.shard_count, self.batches_per_visit, self.window_size
+        return f"{hash_key('streaming', *shape):016x}"
+
+    def cautions(self, world_size: int) -> list[str]:
+        """Say that a pass is not exact."""
+        return [
+            f"Streaming takes {self.batches_per_visit * self.batch_size} samples from each shard "
+            "in a pass, so shards with more drop some and shards with fewer repeat some. Index "
+            "the shards once with `streaming=False` to get each sample exactly once."
+        ]
+
+    def _turn(self, ticket: Ticket) -> _Turn:
+        window, within = divmod(ticket.number, self.window_size * self.batches_per_visit)
+        first = window * self.window_size
+        batch, column = divmod(within, min(self.window_size, self.shard_count - first))
+        return _Turn(first + column, batch)
+
+    def _shards(self, ticket: Ticket, visit: int) -> list[int]:
+        return shards_to_try(self.shard_count, self.seed, ticket.pass_index, visit)

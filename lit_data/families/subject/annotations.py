@@ -1,0 +1,121 @@
+"""A sample's JSON and text, in detector style or COCO style."""
+
+import io
+import math
+from typing import NamedTuple
+
+import msgspec
+
+from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.readers.json_files import decode_json
+from lit_data.readers.lines import text_lines
+
+FORMAT_VERSION = 1
+"""What the shards that we write store as `lit_data_format`. Others' shards have no such key."""
+
+Corners = tuple[float, float, float, float]
+_EXPECTED = "an object with `caption` and `mask`, or with `bboxes` and `cat_names`"
+
+
+class Candidate(NamedTuple):
+    """An annotated box in xyxy pixels. Only a detector's has a logit."""
+
+    box: Corners
+    label: str
+    logit: float | None = None
+
+
+class Annotation(NamedTuple):
+    """A stripped caption, and the boxes in file order, without the background's entry."""
+
+    caption: str
+    candidates: list[Candidate]
+
+
+class _Version(msgspec.Struct):
+    lit_data_format: int = FORMAT_VERSION
+
+
+class _Detection(msgspec.Struct):
+    value: int | None = None
+    label: str | None = None
+    logit: float | None = None
+    box: Corners | None = None
+
+
+class _Content(msgspec.Struct):
+    caption: str | None = None
+    mask: list[_Detection] | None = None
+    bboxes: list[Corners] | None = None
+    cat_names: list[str | None] | None = None
+
+
+def parse_annotation(json_data: bytes, text_data: bytes | None, source: str) -> Annotation:
+    """Read a sample's `json` member, and its `txt` member if the caption comes from there.
+
+    Raises:
+        BadSampleError: If they are malformed.
+        LitDataError: If a later release wrote them.
+    """
+    content = _decode(json_data, source)
+    if content.mask is not None:
+        candidates, prefers_text = _detections(content.mask, source), content.caption is None
+    else:
+        candidates, prefers_text = _instances(content, source), True
+    if not all(math.isfinite(sum(candidate.box)) for candidate in candidates):
+        raise BadSampleError(source, "bad annotation", "a box is not four finite numbers")
+
+    text = _decode_text(text_data, source) if prefers_text and text_data is not None else None
+    caption = text if content.caption is None else text or content.caption
+    if caption is None:
+        raise BadSampleError(source, "no caption", "add a txt member, or `caption` to the JSON")
+    return Annotation(_cleaned(caption), candidates)
+
+
+def _decode(data: bytes, source: str) -> _Content:
+    try:
+        version = decode_json(data, _Version, "the json member", _EXPECTED).lit_data_format
+        if version <= FORMAT_VERSION:
+            content: _Content = decode_json(data, _Content, "the json member", _EXPECTED)
+            return content
+    except LitDataError as error:
+        raise BadSampleError(source, "bad annotation", str(error)) from error
+    raise LitDataError(
+        f"{printable(source)} has format {version}, and this release reads up to format "
+        f"{FORMAT_VERSION}. Upgrade lit_data."
+    )
+
+
+def _detections(entries: list[_Detection], source: str) -> list[Candidate]:
+    if entries and (entries[0].box is None or entries[0].label == "background"):
+        entries = entries[1:]
+    candidates = []
+    for entry in entries:
+        if entry.box is None or entry.logit is None:
+            detail = "each entry of `mask` after the background needs `box` and `logit`"
+            raise BadSampleError(source, "bad annotation", detail)
+        candidates.append(Candidate(entry.box, _cleaned(entry.label), entry.logit))
+    return candidates
+
+
+def _instances(content: _Content, source: str) -> list[Candidate]:
+    boxes, names = content.bboxes, content.cat_names
+    if boxes is None or names is None:
+        raise BadSampleError(source, "bad annotation", f"the json member should be {_EXPECTED}")
+    if len(boxes) != len(names):
+        detail = f"it has {len(boxes)} `bboxes`, but {len(names)} `cat_names`"
+        raise BadSampleError(source, "bad annotation", detail)
+    return [Candidate(box, _cleaned(name)) for box, name in zip(boxes, names, strict=True)]
+
+
+def _decode_text(data: bytes, source: str) -> str:
+    try:
+        lines = text_lines(io.BytesIO(data), "the txt member", max_length=len(data))
+        return "\n".join(line for _, line in lines).strip()
+    except LitDataError as error:
+        raise BadSampleError(source, "bad caption", str(error)) from error
+
+
+def _cleaned(text: str | None) -> str:
+    """Strip a text. Half an emoji, as scraped captions have it, would crash some tokenizers."""
+    return (text or "").encode(errors="replace").decode().strip()

@@ -1,0 +1,197 @@
+"""The DataModule for subject prompts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.layout import BatchLayout
+from lit_data.core.options import LoaderOptions, as_options, require_integer
+from lit_data.errors import LitDataError
+from lit_data.families.subject.backgrounds import Backgrounds
+from lit_data.families.subject.batch import SubjectBatch, original_dictionary
+from lit_data.families.subject.dataset import Recipe, SubjectDataset
+from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.prompts import PromptWriter
+from lit_data.families.subject.records import IndexedRecords, Records, Source, StreamedRecords
+from lit_data.families.subject.scan import Scanner
+from lit_data.families.subject.selection import SubjectFilter
+from lit_data.families.subject.shards import as_patterns, checked_splits, divide, find_shards
+from lit_data.readers.storage import resolve_optional
+from lit_data.transforms.pixels import CLIP, UNIT
+from lit_data.transforms.tokens import load_tokenizer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
+    """Images with cut-out subjects and a placeholder token for each, as Subject-Diffusion uses.
+
+    Args:
+        shards: WebDataset tars: a path, folder, glob, URL or `pipe:` command, or a list of them,
+            with brace ranges and `::` as in WebDataset.
+        image_size: The side of the square image.
+        subject_size: The side of each subject image.
+        max_subjects: Slots for subjects in a sample.
+        backgrounds: A folder of pictures to put the subjects on; by default they are on white.
+        augment: Flip, rotate and tilt the subject images in training.
+        center_crop: Always take the central square, not a random one that keeps the boxes whole.
+        tokenizer: A Hugging Face tokenizer, or its name or folder; by default CLIP's.
+        placeholder: The word that stands for a subject in the prompt. It must be one token.
+        filter: The thresholds that choose samples and subjects.
+        splits: The shares of the shards for training, validation and test, dealt out by `seed`.
+        streaming: Scan each training shard when it is reached, not all of them first. A pass then
+            drops or repeats some samples. It needs `loader.steps_per_epoch`.
+        samples_per_shard: What streaming takes from each shard in a pass; by default as many as
+            the first shard that it reads accepts.
+        shard_window: How many shards training reads at a time; by default up to 16.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Processes for each rank that load, and that scan. It never changes the batches.
+        seed: Decides splits, order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    layout = BatchLayout(
+        pixels={"image": UNIT, "subject_images": CLIP}, valid={"subject_images": "subject_valid"}
+    )
+
+    def __init__(
+        self,
+        shards: str | Path | Sequence[str | Path],
+        *,
+        image_size: int = 512,
+        subject_size: int = 224,
+        max_subjects: int = 2,
+        backgrounds: str | Path | None = None,
+        augment: bool = True,
+        center_crop: bool = False,
+        tokenizer: Any = None,
+        placeholder: str = "sks",
+        filter: SubjectFilter = SubjectFilter(),
+        splits: tuple[float, float, float] = (1.0, 0.0, 0.0),
+        streaming: bool = False,
+        samples_per_shard: int | None = None,
+        shard_window: int | None = None,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            seed=seed,
+            transform=transform,
+            loader=loader,
+        )
+        self._patterns = as_patterns(shards)
+        self._framing = Framing(
+            require_integer("image_size", image_size, least=1),
+            bool(center_crop),
+            as_options(SubjectFilter, filter),
+        )
+        self._subject_size = require_integer("subject_size", subject_size, least=1)
+        self._max_subjects = require_integer("max_subjects", max_subjects, least=1)
+        self._backgrounds = resolve_optional(backgrounds)
+        self._augment = augment
+        self._tokenizer = tokenizer
+        self._placeholder = placeholder
+        self._shares = checked_splits(splits)
+        self._streaming = streaming
+        self._samples_per_shard = _optional_count("samples_per_shard", samples_per_shard)
+        self._shard_window = _optional_count("shard_window", shard_window)
+        # Whether training uses the whole index. Streaming decides once, and keeps to it.
+        self._true_counts: bool | None = None if streaming else True
+
+        if streaming and self.loader.steps_per_epoch is None:
+            raise LitDataError(
+                "Streaming cannot know how long a pass is. Set the length of an epoch with "
+                "`loader=LoaderOptions(steps_per_epoch=...)`."
+            )
+        if samples_per_shard and not streaming:
+            raise LitDataError("`samples_per_shard` goes with `streaming=True`.")
+
+    def build_dataset(self, split: Split) -> SubjectDataset | None:
+        """Find a split's shards and, unless they are streamed, scan them."""
+        source = self._sources[split]
+        if not len(source.shards):
+            return None
+        recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
+        records: Records
+        if training and not self._uses_true_counts():
+            records = StreamedRecords(source, self._samples_per_shard, self.seed)
+        else:
+            records = IndexedRecords(source, self.num_workers, self.loader)
+        return SubjectDataset(records, recipe, training=training, shard_window=self._shard_window)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Index and check what a stage needs, so that faults show before it starts."""
+        if self._streaming and self._link.fitting and self.trainer is not None:
+            # Nodes have caches of their own, and all must follow one plan.
+            indexed_here = self._uses_true_counts()
+            self._use_true_counts(self.trainer.strategy.reduce_boolean_decision(indexed_here))
+        super().setup(stage)
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """The bad samples that scans left out and that this rank has met since, by reason."""
+        built = (each for each in self._datasets.values() if isinstance(each, SubjectDataset))
+        return sum((Counter(dataset.records.bad) for dataset in built), super().skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the next training batch, as plain values."""
+        plan = {"true_counts": self._true_counts} if self._streaming else {}
+        return super().state_dict() | plan
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved place, with any number of ranks and workers, and any cache."""
+        super().load_state_dict(state_dict)
+        if self._streaming and state_dict.get("true_counts") is not None:
+            self._use_true_counts(state_dict["true_counts"])
+
+    def as_original(self, batch: SubjectBatch) -> dict[str, Any]:
+        """Return a batch, float or uint8, as the dictionary that the original loader gives."""
+        return original_dictionary(self.to_float(batch))
+
+    def plot(self, batch: SubjectBatch, *, max_samples: int = 4) -> "Figure":
+        """Draw the first samples of a batch with their prompts, boxes, masks and subjects."""
+        from lit_data.families.subject.plot import plot_batch  # Spares training matplotlib.
+
+        return plot_batch(batch, self.layout, max_samples)
+
+    @cached_property
+    def _sources(self) -> dict[Split, Source]:
+        scanner = Scanner(self.storage, self._framing.limits)
+        splits = divide(find_shards(self.storage, self._patterns), self._shares, self.seed)
+        sources = (Source(shards, scanner, self._framing) for shards in splits)
+        return dict(zip(get_args(Split), sources, strict=True))
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        side, backgrounds = self._subject_size, None
+        if self._backgrounds:
+            strict = self.loader.on_error == "raise"
+            backgrounds = Backgrounds(self.storage, self._backgrounds, side, strict)
+        prompts = PromptWriter(load_tokenizer(self._tokenizer), self._placeholder)
+        return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
+
+    def _uses_true_counts(self) -> bool:
+        if self._true_counts is None:
+            self._true_counts = self._sources["train"].is_indexed()
+        return self._true_counts
+
+    def _use_true_counts(self, wanted: bool) -> None:
+        if wanted != self._true_counts:
+            self._true_counts = wanted
+            self._datasets.pop("train", None)
+
+
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else require_integer(name, value, least=1)

@@ -1,0 +1,149 @@
+"""From a record to an image, its subjects and its prompt."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array, in_slots
+from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins.tar import TarReaderMixin
+from lit_data.core.plans.base import Plan
+from lit_data.core.seeding import hash_key
+from lit_data.families.subject.backgrounds import Backgrounds
+from lit_data.families.subject.cutouts import Staging, augmented, on_background, on_white
+from lit_data.families.subject.framing import MIDDLE, Frame, Place
+from lit_data.families.subject.prompts import PromptWriter
+from lit_data.families.subject.records import Records
+from lit_data.families.subject.scan import Fault, Selected
+from lit_data.families.subject.selection import Box, Subject
+from lit_data.readers.id_maps import decode_id_map
+from lit_data.readers.images import decode_image
+from lit_data.transforms.masks import fill_holes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is made of each record. The attributes are the DataModule's arguments."""
+
+    subject_size: int
+    max_subjects: int
+    backgrounds: Backgrounds | None
+    prompts: PromptWriter
+    augment: bool
+
+
+class Choices(NamedTuple):
+    """All that is random about a sample: where its square lies, and each slot's staging."""
+
+    place: Place
+    stagings: list[Staging]
+
+
+class SubjectDataset(TarReaderMixin, RecordDataset):
+    """A record is a sample that the filter accepts."""
+
+    allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
+
+    def __init__(
+        self, records: Records, recipe: Recipe, *, training: bool, shard_window: int | None
+    ) -> None:
+        super().__init__(records.source.scanner.storage)
+        self.records = records
+        self.shards = records.source.shards
+        self.framing = records.source.framing
+        self.recipe = recipe
+        self.training = training
+        self.shard_window = shard_window
+        self.left_out, self.notes = records.left_out, records.notes
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def shard_path(self, shard: int) -> str:
+        """Return a shard's path, URL or command."""
+        return self.shards.path(shard)
+
+    def sample_id(self, record: int) -> str:
+        """Return the shard's name and the sample's key."""
+        shard, found = self.records.locate(record)
+        return f"{self.shards.name(shard)}/{found.key}"
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return a plan that moves through the shards a few at a time."""
+        return self.records.plan(batch_size, seed, self.shard_window)
+
+    def fingerprint(self) -> str:
+        """Cover the shards' names and the filter. Unlike the default, it opens no shard."""
+        settings = map(str, self.records.source.scanner.settings)
+        return f"{hash_key(*self.shards.names(), *settings):016x}"
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Draw the choices, and make the sample."""
+        place: Place = (rng.random(), rng.random()) if self.training else MIDDLE
+        augment = self.training and self.recipe.augment
+        stagings = [Staging.draw(rng, augment) for _ in range(self.recipe.max_subjects)]
+        return self.make(record, Choices(place, stagings))
+
+    def make(self, record: int, choices: Choices) -> Sample:
+        """Crop the square, write the prompt, then mask and cut out each subject."""
+        shard, found = self.records.locate(record)
+        if isinstance(found, Fault):
+            raise found.error()
+        frame, subjects = self._frame(found, choices.place)
+        image, ids = self._read(shard, found)
+        image, ids = frame.image(image), frame.ids(ids)
+
+        slots, side = self.recipe.max_subjects, self.recipe.subject_size
+        labels = [subject.label for subject in subjects[:slots]]
+        prompt = self.recipe.prompts.write(found.caption, labels, found.key)
+        subjects = subjects[: len(prompt.positions)]
+
+        masks = np.zeros((slots, *ids.shape), bool)
+        pictures = np.zeros((slots, side, side, 3), np.uint8)
+        for slot, subject in enumerate(subjects):
+            fill_holes(ids == subject.id, out=masks[slot])
+            pictures[slot] = self._cut_out(image, masks[slot], subject.box, choices.stagings[slot])
+
+        boxes = np.array([subject.box for subject in subjects], np.float32) / len(image)
+        token_mask = np.zeros(len(prompt.tokens), bool)
+        token_mask[prompt.positions] = True
+        return {
+            "image": image,
+            "prompt": prompt.text,
+            "tokens": prompt.tokens,
+            "segmentation": ids[None].astype(np.int32),
+            "subject_images": pictures,
+            "subject_masks": masks,
+            "subject_boxes": in_slots(boxes, slots),
+            "subject_valid": np.arange(slots) < len(subjects),
+            "subject_labels": labels[: len(subjects)],
+            "subject_token_index": in_slots(np.array(prompt.positions, np.int64), slots),
+            "subject_token_mask": token_mask,
+        }
+
+    def _frame(self, found: Selected, place: Place) -> tuple[Frame, list[Subject]]:
+        frame = self.framing.frame(found.size, found.bounds, place)
+        if subjects := self.framing.survivors(frame, found.subjects):
+            return frame, subjects
+        # A box on a limit can round the other way here. The middle is what the scan accepted.
+        frame = self.framing.frame(found.size, found.bounds, MIDDLE)
+        return frame, self.framing.survivors(frame, found.subjects)
+
+    def _read(self, shard: int, found: Selected) -> tuple[Array, Array]:
+        tar, limit = self.shard_path(shard), self.storage.max_pixels
+        image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
+        return (
+            decode_image(image, f"{tar}:{found.image.name}", size=found.size, max_pixels=limit),
+            decode_id_map(ids, f"{tar}:{found.ids.name}", limit),
+        )
+
+    def _cut_out(self, image: Array, mask: Array, box: Box, staging: Staging) -> Array:
+        x0, y0, x1, y1 = box
+        pixels, mask = image[y0:y1, x0:x1], mask[y0:y1, x0:x1]
+        if backgrounds := self.recipe.backgrounds:
+            background = backgrounds.square(staging.background, staging.background_crop)
+            picture = on_background(pixels, mask, background, staging.position)
+        else:
+            picture = on_white(pixels, mask)
+        return augmented(picture, staging, self.recipe.subject_size)

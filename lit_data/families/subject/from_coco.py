@@ -1,0 +1,208 @@
+"""Making subject shards from COCO instances and captions."""
+
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_mask
+from tqdm import tqdm
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.core.bad_samples import logger
+from lit_data.core.dataset import evenly_spaced
+from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.families.subject.writing import Members, annotation_members, write_shards
+from lit_data.readers.coco import CocoIndex, Id, id_text
+from lit_data.readers.images import decode_image
+from lit_data.readers.json_files import decode_json
+from lit_data.readers.storage import Storage, join
+
+_FILES_TRIED = 32
+_MAX_OBJECTS = 2**16 - 1
+_NAME = "coco"
+_PREDICTOR = {317: 2}  # TIFF stores differences of neighbours, which compress as well as a PNG.
+
+
+class _Instance(msgspec.Struct, gc=False):
+    image_id: Id | None = None
+    category_id: Id | None = None
+    iscrowd: bool | None = False
+    bbox: list[float | None] | None = None
+    segmentation: Any = None
+
+
+class _Category(msgspec.Struct):
+    id: Id
+    name: str | int
+
+
+class _InstancesFile(msgspec.Struct):
+    annotations: list[_Instance]
+    categories: list[_Category]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The shards that were written, how many samples they hold, and what was left out."""
+
+    shards: list[Path]
+    samples: int
+    left_out: dict[str, int]
+
+
+def convert_coco(
+    storage: Storage, instances: str, captions: str, images: str, output: Path, shard_size: int
+) -> Conversion:
+    """Write a COCO-style sample for each image that has a caption and an object with a mask."""
+    if existing := next(output.glob(f"{_NAME}-*.tar"), None):
+        raise LitDataError(
+            f"{printable(str(existing))} exists already. Remove the old shards, or choose "
+            "another output folder."
+        )
+    reader = _CocoSamples(storage, instances, captions, images)
+    try:
+        shards = write_shards(reader, output, _NAME, shard_size)
+    except OSError as error:
+        cause = error.strerror or error
+        raise LitDataError(f"Cannot write to {printable(str(output))}: {cause}.") from error
+    left_out = dict(reader.left_out.most_common())
+    if not shards:
+        raise LitDataError(
+            f"No image has both a caption and an object with a mask. Left out: {left_out}. Check "
+            "that the instances and the captions are of the same images."
+        )
+    return Conversion(shards, reader.count, left_out)
+
+
+class _CocoSamples:
+    """Yields keyed samples, and counts what it cannot use."""
+
+    def __init__(self, storage: Storage, instances: str, captions: str, images: str) -> None:
+        self.storage, self.images = storage, images
+        self.index = CocoIndex(storage, instances)
+        rows = evenly_spaced(len(self.index), _FILES_TRIED)
+        storage.require_any([join(images, self.index.file_name(row)) for row in rows], "images")
+        self.captions = _first_captions(CocoIndex(storage, captions))
+
+        expected = "a COCO instances file with `annotations` and `categories`"
+        content = decode_json(storage.read(instances), _InstancesFile, instances, expected)
+        self.names = {id_text(kind.id): str(kind.name) for kind in content.categories}
+        self.instances = defaultdict(list)
+        for instance in content.annotations:
+            self.instances[id_text(instance.image_id)].append(instance)
+        # Faults of boxes are counted below, where a mask can make up for them.
+        known = {why: n for why, n in self.index.left_out.items() if not why.startswith("boxes")}
+        self.left_out = Counter(known)
+        self.count = 0
+
+    def __iter__(self) -> Iterator[tuple[str, Members]]:
+        for row in tqdm(range(len(self.index)), "Converting", unit=" images", delay=1, leave=False):
+            image_id = str(self.index.image_id(row))
+            if image_id not in self.captions:
+                self.left_out["images without a caption"] += 1
+                continue
+            try:
+                members = self._sample(row, image_id)
+            except BadSampleError as error:
+                logger.warning("Skipped bad sample %s", error)
+                self.left_out[f"bad images ({error.reason})"] += 1
+                continue
+            if members is None:
+                self.left_out["images without objects"] += 1
+                continue
+            self.count += 1
+            yield _key_of(self.index.image_id(row)), members
+
+    def _sample(self, row: int, image_id: str) -> Members | None:
+        path = join(self.images, self.index.file_name(row))
+        data, limit = self.storage.read_sample(path), self.storage.max_pixels
+        pixels = decode_image(data, path, size=self.index.size(row), max_pixels=limit)
+        objects = sorted(
+            self._objects(image_id, size_of(pixels)), key=lambda each: -int(coco_mask.area(each[0]))
+        )
+        if not objects:
+            return None
+        if len(objects) > _MAX_OBJECTS:
+            raise BadSampleError(path, "too many objects", f"a PNG has {_MAX_OBJECTS} ids")
+        ids = np.zeros(size_of(pixels), np.uint16)
+        for number, (runs, _, _) in enumerate(objects, start=1):  # Small ones end up on top.
+            ids[coco_mask.decode(runs).astype(bool)] = number
+        _, boxes, names = zip(*objects, strict=True)
+        content = {"bboxes": boxes, "cat_names": names}
+        return _image_member(data, pixels) | annotation_members(
+            ids, content, self.captions[image_id]
+        )
+
+    def _objects(self, image_id: str, size: Size) -> Iterator[tuple[Any, list[float], str]]:
+        """Yield the run-length mask, xyxy box and name of each single object."""
+        for instance in self.instances[image_id]:
+            name = self.names.get(id_text(instance.category_id))
+            if instance.iscrowd:
+                self.left_out["crowd annotations"] += 1
+            elif name is None:
+                self.left_out["annotations of unknown categories"] += 1
+            elif (runs := _runs_of(instance.segmentation, size)) is None:
+                self.left_out["annotations without a usable mask"] += 1
+            else:
+                yield runs, _corners(instance.bbox, runs), name
+
+
+def _first_captions(index: CocoIndex) -> dict[str, str]:
+    texts = ((str(index.image_id(row)), index.captions(row)) for row in range(len(index)))
+    if first := {image_id: captions[0].strip() for image_id, captions in texts if captions}:
+        return first
+    raise LitDataError(f"{printable(index.path)} has no captions. Give a COCO captions file.")
+
+
+def _runs_of(segmentation: Any, size: Size) -> Any:
+    """Turn polygons or either kind of RLE into pycocotools' RLE, or None if it is unusable."""
+    try:
+        if isinstance(segmentation, dict):
+            if tuple(segmentation["size"]) != size:
+                return None
+            runs = segmentation
+            if isinstance(runs["counts"], list):
+                if min(runs["counts"]) < 0 or sum(runs["counts"]) != size[0] * size[1]:
+                    return None
+                runs = coco_mask.frPyObjects(runs, *size)
+            return runs if coco_mask.decode(runs).any() else None
+        # pycocotools would take four numbers for a box, and trace a far corner for ever.
+        polygons = [np.array(points, np.float64) for points in segmentation]
+        sound = [p.tolist() for p in polygons if len(p) >= 6 and (abs(p) < 4 * max(size)).all()]
+        runs = coco_mask.merge(coco_mask.frPyObjects(sound, *size)) if sound else None
+        return runs if runs and coco_mask.area(runs) else None
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _corners(bbox: list[float | None] | None, runs: Any) -> list[float]:
+    """Return the annotated box as xyxy or, if it is unusable, the mask's."""
+    xywh = np.array(bbox or [], np.float64)
+    if len(xywh) != 4 or not np.isfinite(xywh).all() or xywh[2:].min() <= 0:
+        xywh = coco_mask.toBbox(runs)
+    return list(np.concatenate([xywh[:2], xywh[:2] + xywh[2:]]).round(2).tolist())
+
+
+def _image_member(data: bytes, pixels: Array) -> Members:
+    """Keep a JPEG as it is. `png` is the id map's name, so others become lossless TIFF."""
+    if data.startswith(b"\xff\xd8"):
+        return {"jpg": data}
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(
+        file, "TIFF", compression="tiff_adobe_deflate", tiffinfo=_PREDICTOR
+    )
+    return {"tiff": file.getvalue()}
+
+
+def _key_of(image_id: int | str) -> str:
+    """Spell an id without dots and slashes, which tar readers take for extensions and folders."""
+    if isinstance(image_id, int):
+        return f"{image_id:012}"
+    return quote(image_id, safe="", errors="surrogatepass").replace(".", "%2E") or "%"

@@ -1,0 +1,244 @@
+"""Which samples a split has: all of them from one scan, or shard by shard as they are reached."""
+
+import multiprocessing
+import warnings
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from lit_data.core.bad_samples import logger
+from lit_data.core.batch_reader import start_worker
+from lit_data.core.options import LoaderOptions
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.runs import ShardRuns
+from lit_data.core.plans.streaming import StreamingPlan, shards_to_try
+from lit_data.core.plans.windows import WindowPlan
+from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
+from lit_data.families.subject.shards import Shards
+from lit_data.readers.index_cache import cached_index, has_index
+from lit_data.readers.packed import PackedIndex, starts_of
+
+_KIND = "subject-rows"
+_FAULTS_NAMED = 20
+_JUDGED_AFTER = 100
+_REMEMBERED_VERDICTS = 1024
+
+
+@dataclass(frozen=True)
+class Source:
+    """A split's shards, and what decides which of their samples are accepted."""
+
+    shards: Shards
+    scanner: Scanner
+    framing: Framing
+
+    def is_indexed(self) -> bool:
+        """Tell, without touching a shard, whether a scan of them all was once finished."""
+        return has_index(self.scanner.storage, _KIND, self.shards.paths(), self.cache_key())
+
+    def cache_key(self) -> list[float]:
+        """Return all that the accepted samples depend on but the shards."""
+        return [*self.scanner.cache_key, self.framing.side, self.framing.center_crop]
+
+    def describe_cut(self, shard: int, cut: str) -> str:
+        """Name a shard that is cut, and say where."""
+        return f"{printable(self.shards.name(shard))} is incomplete: {cut}"
+
+
+class Records(ABC):
+    """Numbers a split's samples.
+
+    Attributes:
+        left_out: The samples that are not used, by reason.
+        bad: Those of them that are bad, not rejected, by reason.
+        notes: Other facts for the summary.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.left_out: dict[str, int] = {}
+        self.bad: dict[str, int] = {}
+        self.notes = {"shards": f"{len(source.shards):,}"}
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Count the records."""
+
+    @abstractmethod
+    def locate(self, record: int) -> tuple[int, Selected | Fault]:
+        """Return a record's shard, and what the scan found."""
+
+    @abstractmethod
+    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+        """Return the training plan."""
+
+
+class IndexedRecords(Records):
+    """Exactly the accepted samples. Bad ones are named, counted and left out from the start."""
+
+    def __init__(self, source: Source, workers: int, options: LoaderOptions) -> None:
+        super().__init__(source)
+        build = partial(_index_all, source, workers, options.multiprocessing_context)
+        storage, paths = source.scanner.storage, source.shards.paths()
+        self.index = cached_index(storage, _KIND, paths, build, source.cache_key())
+        self.bad = self.index.meta["bad"]
+        self.left_out = _left_out(self.index.meta["rejected"], self.bad)
+        if cuts := self.index.meta["cuts"]:
+            more = f", and {len(cuts) - 1} more shards are" if len(cuts) > 1 else ""
+            self.notes["cut"] = f"{cuts[0]}{more}"
+            _warn_of_cut(self.notes["cut"])
+        self._report_faults(options)
+
+    def __len__(self) -> int:
+        return len(self.index["rows"])
+
+    def locate(self, record: int) -> tuple[int, Selected]:
+        """Return a record's shard, and what the scan found."""
+        shard = int(self.index["starts"].searchsorted(record, side="right")) - 1
+        path, row = self.source.shards.path(shard), int(self.index["rows"][record])
+        return shard, self.source.scanner.selected(path, row)
+
+    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+        """Return a plan that gives each record once a pass, mixing a window of shards."""
+        runs = ShardRuns.of_counts(np.diff(self.index["starts"]))
+        return WindowPlan(runs, batch_size, seed, window=window)
+
+    def _report_faults(self, options: LoaderOptions) -> None:
+        errors = [Fault(*fault).error() for fault in self.index.meta["faults"]]
+        bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
+        if errors and options.on_error == "raise":
+            remedy = 'Repair or remove it, or set `on_error="skip"`.'
+            raise LitDataError(f"Bad sample {errors[0]}. {remedy}") from errors[0]
+        if total >= _JUDGED_AFTER and bad > options.max_bad_fraction * total:
+            raise LitDataError(
+                f"{bad} of the {total} samples scanned are bad, more than `max_bad_fraction` "
+                f"({options.max_bad_fraction}): {self.bad}. One is {errors[0]}. Repair the data "
+                "or raise the limit."
+            )
+        for error in errors:
+            logger.warning("Skipped bad sample %s", error)
+        if bad > len(errors):
+            logger.warning("Skipped %d more bad samples. See `summary()`.", bad - len(errors))
+
+
+class StreamedRecords(Records):
+    """Scans a shard when it is first read. Its bad samples stay records, for the loader to count.
+
+    Args:
+        source: The shards.
+        samples_per_shard: What a visit takes; by default as many as the first shard accepts.
+        seed: The DataModule's seed, which says what shard is first.
+    """
+
+    def __init__(self, source: Source, samples_per_shard: int | None, seed: int) -> None:
+        super().__init__(source)
+        self._verdicts: dict[int, Verdict] = {}
+        self.notes["streaming"] = "the records are an estimate, and a pass drops or repeats some"
+        if samples_per_shard is None:
+            shard, _ = self.open_first(shards_to_try(len(source.shards), seed))
+            verdict = self._verdict(shard)
+            samples_per_shard = len(verdict.rows)
+            self.left_out = _left_out(verdict.rejected, _by_reason(verdict.faults))
+            self.notes["left out"] = f"counted in {source.shards.name(shard)} alone"
+        self.samples_per_shard = samples_per_shard
+
+    def __len__(self) -> int:
+        return len(self.source.shards) * self.samples_per_shard
+
+    def locate(self, record: int) -> tuple[int, Selected | Fault]:
+        """Return a record's shard, and what the scan found. Rows past its last start over."""
+        row, shard = divmod(record, len(self.source.shards))
+        shard, count = self.open_first([shard])
+        rows, _, faults, _ = self._verdict(shard)
+        if (row := row % count) >= len(rows):
+            return shard, faults[row - len(rows)]
+        return shard, self.source.scanner.selected(self.source.shards.path(shard), rows[row])
+
+    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+        """Return a plan that takes the same number of batches from each shard."""
+        shards, per_visit = len(self.source.shards), self.samples_per_shard
+        return StreamingPlan(shards, per_visit, self.open_first, batch_size, seed, window)
+
+    def open_first(self, shards: Sequence[int]) -> tuple[int, int]:
+        """Return the first of some shards that accepts a sample, and how many records it has."""
+        left_out: Counter[str] = Counter()
+        for shard in shards:
+            rows, rejected, faults, _ = self._verdict(shard)
+            if rows:
+                return shard, len(rows) + len(faults)
+            left_out.update(_left_out(rejected, _by_reason(faults)))
+        raise LitDataError(
+            f"No sample is accepted in {len(shards)} shards in a row, such as "
+            f"{printable(self.source.shards.name(shards[0]))}. Left out: {dict(left_out)}. "
+            "Check the files and `filter`."
+        )
+
+    def _verdict(self, shard: int) -> Verdict:
+        if (verdict := self._verdicts.get(shard)) is None:
+            source = self.source
+            verdict = source.scanner.verdict(source.shards.path(shard), source.framing)
+            if len(self._verdicts) >= _REMEMBERED_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[shard] = verdict
+            if verdict.cut:
+                _warn_of_cut(source.describe_cut(shard, verdict.cut))
+            if not verdict.rows:
+                left_out = _left_out(verdict.rejected, _by_reason(verdict.faults))
+                name = printable(source.shards.name(shard))
+                logger.warning("Skipped shard %s, which accepts nothing: %s", name, left_out)
+        return verdict
+
+
+def _index_all(source: Source, workers: int, start_method: str | None) -> PackedIndex:
+    rows, rejected, bad = [], Counter[str](), Counter[str]()
+    faults: list[Fault] = []
+    cuts = []
+    verdicts = _verdicts(source, workers, start_method)
+    bar = tqdm(verdicts, "Scanning", len(source.shards), unit=" shards", delay=1, leave=False)
+    for shard, verdict in enumerate(bar):
+        rows.append(np.array(verdict.rows, np.int32))
+        rejected += verdict.rejected
+        bad += _by_reason(verdict.faults)
+        faults += verdict.faults[: _FAULTS_NAMED - len(faults)]
+        if verdict.cut:
+            cuts.append(source.describe_cut(shard, verdict.cut))
+    arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+    return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "faults": faults, "cuts": cuts})
+
+
+def _verdicts(source: Source, workers: int, start_method: str | None) -> Iterator[Verdict]:
+    """Yield each shard's verdict. Each scan is cached when it ends, so an interruption keeps it."""
+    judge, paths = partial(source.scanner.verdict, framing=source.framing), source.shards.paths()
+    workers = min(workers, len(paths))
+    if workers < 2:
+        yield from map(judge, paths)
+        return
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context(start_method), start_worker, (0,)
+    )
+    try:
+        yield from pool.map(judge, paths)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _by_reason(faults: Sequence[Fault]) -> Counter[str]:
+    return Counter(fault.reason for fault in faults)
+
+
+def _left_out(rejected: dict[str, int], bad: dict[str, int]) -> dict[str, int]:
+    counts = Counter(rejected) + Counter({f"bad sample ({why})": n for why, n in bad.items()})
+    return dict(counts.most_common())
+
+
+def _warn_of_cut(description: str) -> None:
+    message = f"{description}. The whole samples before that are used. Copy or download it again."
+    warnings.warn(message, LitDataWarning, stacklevel=3)

@@ -1,0 +1,174 @@
+"""Judging every sample of one shard, once, so that rejected ones are never read again."""
+
+import dataclasses
+import json
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+from lit_data.arrays import Size
+from lit_data.errors import BadSampleError
+from lit_data.families.subject.annotations import parse_annotation
+from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.selection import (
+    Box,
+    RejectedError,
+    Subject,
+    SubjectFilter,
+    bounds_of,
+    is_too_white,
+    select,
+    shortlist,
+)
+from lit_data.readers.id_maps import decode_id_map
+from lit_data.readers.images import decode_image, open_image, size_mismatch
+from lit_data.readers.index_cache import cached_index
+from lit_data.readers.packed import PackedIndex, pack_texts
+from lit_data.readers.storage import Storage
+from lit_data.readers.tar import Member, TarReader, TarSample
+
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
+SCAN_VERSION = 1
+_OPEN_SCANS = 128
+
+
+class Selected(NamedTuple):
+    """All that loading needs to know of a sample that passed selection."""
+
+    key: str
+    image: Member
+    ids: Member
+    size: Size
+    bounds: Box
+    caption: str
+    subjects: list[Subject]
+
+
+class Fault(NamedTuple):
+    """A bad sample's key, and the arguments of its `BadSampleError`."""
+
+    key: str
+    source: str
+    reason: str
+    detail: str
+
+    def error(self) -> BadSampleError:
+        """Return the error that the scan met."""
+        return BadSampleError(self.source, self.reason, self.detail)
+
+
+class Verdict(NamedTuple):
+    """What becomes of a shard's samples under some framing.
+
+    Attributes:
+        rows: The accepted samples, as rows of the shard's scan.
+        rejected: How many others the filter rejects, by reason.
+        faults: The bad ones.
+        cut: Where the tar is cut, if it is.
+    """
+
+    rows: list[int]
+    rejected: Counter[str]
+    faults: list[Fault]
+    cut: str | None
+
+
+class Scanner:
+    """Scans shards, and keeps each result in the cache.
+
+    A scan depends on the filter but not on the framing, so another `image_size` reads no shard.
+    """
+
+    def __init__(self, storage: Storage, limits: SubjectFilter) -> None:
+        self.storage = storage
+        self.limits = limits
+        self.tars = TarReader(storage, allow_pipes=True)
+        # As floats, so that 3 and 3.0 are one filter.
+        self.settings = [SCAN_VERSION, *map(float, dataclasses.astuple(limits))]
+
+    def selected(self, tar: str, row: int) -> Selected:
+        """Return one of a shard's samples that passed selection."""
+        return _unpack(_open_scan(self, tar).text("selected", row))
+
+    def verdict(self, tar: str, framing: Framing) -> Verdict:
+        """Scan a shard if need be, and reject what the crop leaves without a subject."""
+        scan = _open_scan(self, tar)
+        rows, rejected = [], Counter[str](scan.meta["rejected"])
+        for row, sample in enumerate(map(_unpack, scan.texts("selected"))):
+            if framing.survivors(framing.frame(sample.size, sample.bounds), sample.subjects):
+                rows.append(row)
+            else:
+                rejected["no subject after the crop"] += 1
+        faults = [Fault(*fault) for fault in scan.meta["faults"]]
+        return Verdict(rows, rejected, faults, scan.meta["cut"])
+
+    def scan(self, tar: str) -> PackedIndex:
+        """Judge every sample of a shard, whatever the cache holds."""
+        index = self.tars.index(tar, warn=False)  # The cut is reported in every run, not only now.
+        selected, rejected, faults = [], Counter[str](), []
+        for sample in index.samples():
+            try:
+                if _is_sample(sample):
+                    selected.append(json.dumps(self._judge(tar, sample)))
+            except RejectedError as rejection:
+                rejected[str(rejection)] += 1
+            except BadSampleError as error:
+                faults.append(Fault(sample.key, error.source, error.reason, error.detail))
+        meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
+        return PackedIndex(pack_texts("selected", selected), meta)
+
+    def _judge(self, tar: str, sample: TarSample) -> Selected:
+        """Apply the tests from the cheapest to the dearest."""
+        image, ids = _member(tar, sample, *IMAGE_EXTENSIONS), _member(tar, sample, "png")
+        image_source, ids_source = f"{tar}:{image.name}", f"{tar}:{ids.name}"
+        text = self.tars.read(tar, sample.members["txt"]) if "txt" in sample.members else None
+        content = self.tars.read(tar, _member(tar, sample, "json"))
+        annotation = parse_annotation(content, text, f"{tar}:{sample.key}")
+
+        image_data, ids_data = self.tars.read(tar, image), self.tars.read(tar, ids)
+        size, stored = self._size_of(ids_data, ids_source), self._size_of(image_data, image_source)
+        if size not in (stored, stored[::-1]):  # Whether EXIF turns it shows when it is decoded.
+            raise size_mismatch(ids_source, size, stored)
+        candidates = shortlist(annotation, size, self.limits)
+
+        limit = self.storage.max_pixels
+        subjects = select(candidates, decode_id_map(ids_data, ids_source, limit), self.limits)
+        pixels = decode_image(image_data, image_source, size=size, max_pixels=limit)
+        if is_too_white(pixels, self.limits):
+            raise RejectedError("too white")
+        bounds = bounds_of(annotation, size)
+        return Selected(sample.key, image, ids, size, bounds, annotation.caption, subjects)
+
+    def _size_of(self, data: bytes, source: str) -> Size:
+        with open_image(data, source, self.storage.max_pixels) as picture:
+            return picture.height, picture.width
+
+    @property
+    def cache_key(self) -> list[float]:
+        """All that a scan depends on but the shard."""
+        return [*self.settings, self.storage.max_pixels, self.storage.max_member_size]
+
+
+@lru_cache(_OPEN_SCANS)  # Out here, as a scanner must pickle without it.
+def _open_scan(scanner: Scanner, tar: str) -> PackedIndex:
+    storage, key = scanner.storage, scanner.cache_key
+    return cached_index(storage, "subject-scan", [tar], lambda: scanner.scan(tar), key)
+
+
+def _unpack(text: str) -> Selected:
+    return msgspec.convert(json.loads(text), Selected)
+
+
+def _is_sample(sample: TarSample) -> bool:
+    """Tell a sample from a stray file, such as a README or a pickle."""
+    return any(extension in sample.members for extension in ("json", "png", *IMAGE_EXTENSIONS))
+
+
+def _member(tar: str, sample: TarSample, *extensions: str) -> Member:
+    for extension in extensions:
+        if extension in sample.members:
+            return sample.members[extension]
+    detail = f"it has only {', '.join(sample.members)}"
+    raise BadSampleError(f"{tar}:{sample.key}.{extensions[0]}", "missing member", detail)

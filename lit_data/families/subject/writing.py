@@ -1,0 +1,60 @@
+"""Writing shards in the format that this family reads."""
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lit_data.arrays import Array
+from lit_data.families.subject.annotations import FORMAT_VERSION
+
+Members = dict[str, bytes]
+"""A sample's files by extension."""
+
+# Only for people who look at the file: black, then colours that differ from their neighbours'.
+_PALETTE = bytes(number * step % 256 for number in range(256) for step in (167, 89, 53))
+
+
+def annotation_members(ids: Array, content: Mapping[str, Any], caption: str) -> Members:
+    """Return a sample's `png`, `json` and `txt`. Ids above 255 make the PNG 16-bit grey."""
+    picture = Image.fromarray(ids.astype(np.uint8 if ids.max() <= 255 else np.uint16))
+    if picture.mode == "L":
+        picture.putpalette(_PALETTE)
+    png = io.BytesIO()
+    picture.save(png, "PNG")
+    versioned = json.dumps({"lit_data_format": FORMAT_VERSION, **content})
+    return {
+        "png": png.getvalue(),
+        "json": versioned.encode(),
+        "txt": caption.encode(errors="replace"),
+    }
+
+
+def write_shards(
+    samples: Iterable[tuple[str, Members]], folder: Path, name: str, shard_size: int
+) -> list[Path]:
+    """Write keyed samples to `{name}-00000.tar` and so on. The same samples give the same bytes.
+
+    The shards get their names only once all are whole, so a failure leaves no half a data set.
+    """
+    from webdataset import TarWriter
+
+    folder.mkdir(parents=True, exist_ok=True)
+    remaining, numbers = iter(samples), count()
+    partial: list[Path] = []
+    try:
+        for first in remaining:
+            partial.append(folder / f"{name}-{next(numbers):05}.tar.partial")
+            options = {"encoder": False, "mtime": 0, "format": "PAX_FORMAT"}
+            with partial[-1].open("wb") as file, TarWriter(file, **options) as writer:
+                for key, members in chain([first], islice(remaining, shard_size - 1)):
+                    writer.write({"__key__": key, **members})
+        return [path.replace(path.with_suffix("")) for path in partial]
+    finally:
+        for path in partial:
+            path.unlink(missing_ok=True)

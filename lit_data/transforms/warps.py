@@ -1,0 +1,56 @@
+"""A random flip, rotation and perspective, done as one warp."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from lit_data.arrays import Array, Size, size_of
+
+_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+
+
+@dataclass(frozen=True)
+class Warp:
+    """Three steps in this order. The default does nothing.
+
+    Attributes:
+        flip: Whether to mirror left to right.
+        degrees: The anticlockwise rotation about the centre.
+        insets: For the perspective, how far each corner moves inwards: x and y as shares of the
+            sides, clockwise from the top left.
+    """
+
+    flip: bool = False
+    degrees: float = 0.0
+    insets: tuple[float, ...] | None = None
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, max_degrees: float, distortion: float) -> "Warp":
+        """Draw as torchvision's random transforms do, with flip and perspective half the time."""
+        flip, tilt = (rng.random(2) < 0.5).tolist()
+        insets = tuple(rng.uniform(0, distortion / 2, 8).tolist())
+        return cls(flip, rng.uniform(-max_degrees, max_degrees), insets if tilt else None)
+
+    def apply(self, image: Array) -> Array:
+        """Warp a picture within its own size. What comes into view is black."""
+        if self == Warp():
+            return image
+        size = size_of(image)
+        matrix = self._rotation(size) @ self._mirroring(size)
+        # torchvision's filters: nearest for a rotation, bilinear for a perspective.
+        if self.insets is None:
+            return cv2.warpAffine(image, matrix[:2], size[::-1], flags=cv2.INTER_NEAREST)
+        return cv2.warpPerspective(image, self._perspective(size) @ matrix, size[::-1])
+
+    def _mirroring(self, size: Size) -> Array:
+        return np.array([[-1.0, 0, size[1] - 1], [0, 1, 0], [0, 0, 1]]) if self.flip else np.eye(3)
+
+    def _rotation(self, size: Size) -> Array:
+        center = (size[1] - 1) / 2, (size[0] - 1) / 2
+        return np.vstack([cv2.getRotationMatrix2D(center, self.degrees, 1), [0, 0, 1]])
+
+    def _perspective(self, size: Size) -> Array:
+        moved = np.abs(_CORNERS - np.array(self.insets).reshape(4, 2))
+        before, after = (np.array(c * size[::-1] - 0.5, np.float32) for c in (_CORNERS, moved))
+        return cv2.getPerspectiveTransform(before, after)

@@ -1,0 +1,18 @@
+import pytest
+
+from lit_data.testing.subject import write_subject_data
+from tests.servers import http_server, s3_server
+
+__all__ = ["http_server", "s3_server"]
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """Drawn data that no test changes: four shards that accept six samples of eight."""
+    return write_subject_data(tmp_path_factory.mktemp("subject"))
+
+
+@pytest.fixture
+def own_files(tmp_path):
+    """The same, to spoil or to scan for the first time."""
+    return write_subject_data(tmp_path / "data")
