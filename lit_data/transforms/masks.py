@@ -2,10 +2,10 @@
 
 import cv2
 import numpy as np
+import torch
+from torch.nn.functional import interpolate
 
 from lit_data.arrays import Array, Size
-
-_CUBIC_SHARPNESS = np.float32(-0.75)  # torch's, when it does not antialias
 
 
 def extent(mask: Array) -> tuple[int, int, int, int]:
@@ -46,13 +46,12 @@ def best_covered_cell(mask: Array, size: Size) -> tuple[int, int]:
 
 
 def _cubic_taps(source: int, target: int) -> tuple[Array, Array]:
-    """Return `[4, target]` pixel positions and weights, in float32 as torch computes them."""
-    scale = np.float32(source) / np.float32(target)
-    centers = (np.float64(scale) * (np.arange(target) + 0.5) - 0.5).astype(np.float32)
-    nearest = np.floor(centers)
-    offsets = np.arange(-1, 3, dtype=np.float32)[:, None]
-    distance, a = np.abs(centers - nearest - offsets), _CUBIC_SHARPNESS
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    positions = (nearest + offsets).astype(np.int64).clip(0, source - 1)
-    return positions, np.where(distance <= 1, near, far)
+    """Return the `[4, target]` pixels that each cell depends on, and their weights."""
+    # A cell's four pixels differ modulo 4, so resizing four combs gives torch's very weights.
+    phases = np.arange(4)[:, None]
+    combs = torch.from_numpy(np.arange(source) % 4 == phases).float()
+    weights = interpolate(combs[None, :, None], (1, target), mode="bicubic")[0, :, 0].numpy()
+    scale = float(np.float32(source) / np.float32(target))
+    centers = (scale * (np.arange(target) + 0.5) - 0.5).astype(np.float32)
+    first = (np.floor(centers).astype(np.int64) - 1).clip(0, max(0, source - 4))
+    return np.minimum(first + (phases - first) % 4, source - 1), weights
