@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
-from torchvision.transforms.functional import normalize, to_tensor
+from torchvision.transforms.functional import normalize, pil_to_tensor
 
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -25,7 +25,8 @@ def view(image: Image.Image, side: int, statistics: Any = CLIP, centered: bool =
     square = Image.new("RGB", (side, side))
     corner = ((side - width) // 2, (side - height) // 2) if centered else (0, 0)
     square.paste(image.resize((width, height), Image.BICUBIC), corner)
-    return normalize(to_tensor(square), *statistics, inplace=True)
+    pixels = pil_to_tensor(square).contiguous().float().div_(255)
+    return normalize(pixels, *statistics, inplace=True)
 
 
 class PlainGrid(Dataset):
