@@ -1,0 +1,128 @@
+"""A plan in which small categories count as much as large ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.core.plans.base import Plan, Ticket
+from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The records of one category.
+
+    Attributes:
+        name: The category.
+        records: Its records, each of which is one entry of a cycle.
+        extras: Further records, which fill `extra_entries` more entries between them.
+        extra_entries: How many entries that is. It may be more or fewer than there are extras.
+        chunked: Whether the category takes as many turns as it needs to show every entry.
+    """
+
+    name: str
+    records: Sequence[int]
+    extras: Sequence[int] = ()
+    extra_entries: int = 0
+    chunked: bool = False
+
+    def __len__(self) -> int:
+        return self.extra_entries + len(self.records)
+
+    def lane_names(self, lane_size: int) -> list[str]:
+        """Name the lanes that this category makes if each holds so many entries."""
+        if not self.chunked:
+            return [self.name]
+        return [f"{self.name}_{chunk:03}" for chunk in range(max(1, -(-len(self) // lane_size)))]
+
+
+def in_whole_batches(size: int, batch_size: int) -> int:
+    """Round a number of entries down to whole batches, but to no less than one."""
+    return max(1, size // batch_size) * batch_size
+
+
+class BalancedPlan(Plan):
+    """Gives categories equal numbers of batches, in strict turns.
+
+    Each category is cycled and reshuffled at each cycle. Chunks are consecutive stretches of that
+    sequence, so they are redrawn in each pass. All ranks take their turn in the same category,
+    which keeps the counts equal on any number of them.
+
+    Args:
+        pools: The categories, in the order of their turns. Empty ones are ignored.
+        batch_size: Records in a batch.
+        seed: The DataModule's seed.
+        size: The entries that a category or chunk has in a pass; by default as many as the
+            longest category has. It is rounded down to whole batches.
+    """
+
+    def __init__(
+        self, pools: Sequence[Pool], batch_size: int, seed: int, size: int | None = None
+    ) -> None:
+        self.pools = [pool for pool in pools if len(pool)]
+        self.batch_size = batch_size
+        self.lane_size = in_whole_batches(size or max(map(len, self.pools)), batch_size)
+        self.lanes = [
+            (number, chunk, name)
+            for number, pool in enumerate(self.pools)
+            for chunk, name in enumerate(pool.lane_names(self.lane_size))
+        ]
+        super().__init__([self.lane_size // batch_size] * len(self.lanes), seed, synced=True)
+
+    def records(self, ticket: Ticket) -> list[int]:
+        """Return the records of a batch."""
+        number, chunk, _ = self.lanes[ticket.lane]
+        pool, key = self.pools[number], (self.seed, ticket.pass_index, number)
+        start = chunk * self.lane_size + ticket.number * self.batch_size
+        entries = cycled_shuffle(len(pool), range(start, start + self.batch_size), "order", *key)
+
+        def record_at(entry: int) -> int:
+            if entry >= pool.extra_entries:
+                return int(pool.records[entry - pool.extra_entries])
+            (extra,) = cycled_shuffle(len(pool.extras), range(entry, entry + 1), "extras", *key)
+            return int(pool.extras[extra])
+
+        return [record_at(entry) for entry in entries.tolist()]
+
+    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+        """Return distinct records from anywhere in the category."""
+        records = self.pools[self.lanes[ticket.lane][0]].records
+        order = Permutation(len(records), self.seed, "substitutes", *ticket, slot)
+        return [int(records[i]) for i in order.take(range(min(count, len(records)))).tolist()]
+
+    def fields(self, ticket: Ticket) -> dict[str, Any]:
+        """Name the batch's chunk as its `category`."""
+        number, _, name = self.lanes[ticket.lane]
+        return {"category": name} if self.pools[number].chunked else {}
+
+    def fingerprint(self) -> str:
+        """Return a text that changes when a position in this plan would mean another batch."""
+        sizes = [size for pool in self.pools for size in (len(pool.records), pool.extra_entries)]
+        return f"{hash_key(super().fingerprint(), *sizes):016x}"
+
+    def cautions(self, world_size: int) -> list[str]:
+        """Name the categories that cannot fill one batch without repeating records."""
+        small = [f"{pool.name} ({len(pool)})" for pool in self.pools if len(pool) < self.batch_size]
+        if not small:
+            return []
+        return [
+            f"A batch needs {self.batch_size} records of one category, and these have fewer, so "
+            f"their records are repeated: {', '.join(small)}. Lower `batch_size` or add data to "
+            "avoid that."
+        ]
+
+    @property
+    def stage_count(self) -> int:
+        """A stage is one round of turns."""
+        return self.lane_size // self.batch_size
+
+    def batches_before(self, pass_index: int, stage: int) -> Array:
+        """Count each lane's batches in earlier rounds."""
+        return np.full_like(self.lengths, stage)
+
+    def interleave(self, pass_index: int, stage: int, counts: Array) -> Array:
+        """Keep the lanes in their order."""
+        return np.repeat(np.arange(len(counts)), counts)

@@ -1,0 +1,1 @@
+"""Crops of animals from videos and photos, for learning their 3D shape."""

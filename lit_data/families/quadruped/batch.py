@@ -1,0 +1,64 @@
+"""The fields of a quadruped batch, and the original loaders' tuples."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+
+
+class QuadrupedBatch(TypedDict):
+    """B windows of F frames, all of one category. Fields that are switched off are absent.
+
+    S is `image_size` and M is `mask_size`. Pictures and masks are in 0..1.
+
+    Attributes:
+        image: `[B, F, 3, S, S]`.
+        mask: `[B, F, 1, M, M]`, with its grey edges.
+        mask_distance: `[B, F, 2, M, M]`, in pixels: to the nearest with `mask < 1`, and to the
+            nearest with `mask > 0`.
+        mask_valid: `[B, F, M, M]` bool: where the crop lies inside its frame, less a margin.
+        boxes: `[B, F, 9]`: frame id, x0, y0, the crop's width and height, the frame's width and
+            height, sharpness and label.
+        flow: `[B, F - 1, 2, M, M]`, x and y motion to the next frame, where 2 is the crop's side.
+        background: `[B, F, 3, S, S]`, each box's part of the frame without the animal. In image
+            mode it is the whole frame at its stored size, or `image` if there is none.
+        features: `[B, F, C, h, w]`, at their stored size.
+        clusters: `[B, F, 3, h, w]`, at their stored size.
+        sequence_index: `[B]` int64, the folder's position in its split. In image mode, the crop's.
+        frame_index: `[B, F]` int64, positions in the folder after `skip_start`. In image mode, 0.
+        category: B names.
+        sample_id: B paths of first frames, below the root and less their suffix.
+    """
+
+    image: Tensor
+    mask: Tensor
+    mask_distance: Tensor
+    mask_valid: Tensor
+    boxes: Tensor
+    flow: NotRequired[Tensor]
+    background: NotRequired[Tensor]
+    features: NotRequired[Tensor]
+    clusters: NotRequired[Tensor]
+    sequence_index: Tensor
+    frame_index: Tensor
+    category: list[str]
+    sample_id: list[str]
+
+
+def original_tuple(batch: Mapping[str, Any], mode: str) -> tuple[Any, ...]:
+    """Arrange a float batch as the original loader of its mode does."""
+    image, boxes = batch["image"], batch["boxes"]
+    placeholder = image.new_zeros(len(image), 1)
+    first = (image, batch["mask"].repeat(1, 1, 3, 1, 1), batch["mask_distance"])
+    flow = batch["flow"] if "flow" in batch and batch["flow"].numel() else placeholder
+    background = batch["background"] if "background" in batch else torch.zeros_like(image)
+    indices = (batch["sequence_index"][:, None], batch["frame_index"])
+    if mode == "image":
+        boxes = torch.cat([torch.zeros_like(boxes[..., :1]), boxes[..., 1:]], dim=-1)  # No ids.
+        return (*first, flow, boxes, background[:, 0], *indices)
+    if mode != "sequence":  # The original does not say where a single image came from.
+        indices = (torch.zeros_like(indices[0]), torch.zeros_like(indices[1]))
+    features, clusters = batch.get("features", placeholder), batch.get("clusters", placeholder)
+    valid = batch["mask_valid"].to(image.dtype)
+    return (*first, valid, flow, boxes, background, features, clusters, *indices, batch["category"])

@@ -1,0 +1,189 @@
+"""The DataModule for crops of animals."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.layout import BatchLayout
+from lit_data.core.options import LoaderOptions, require_choice, require_integer, require_number
+from lit_data.errors import LitDataError
+from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
+from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
+from lit_data.families.quadruped.dataset import PICTURES, Augmentation, Contents, QuadrupedDataset
+from lit_data.families.quadruped.selection import Mode, Selection, Windows
+from lit_data.families.quadruped.splits import SplitOptions, Splits
+from lit_data.readers.storage import resolve_optional
+from lit_data.transforms.pixels import UNIT
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
+    """Crops of animals with their masks, for learning 3D shape as 3D-Fauna, MagicPony and DOVE do.
+
+    Every batch holds one category. Validation and test see each image once.
+
+    Args:
+        root: The published tree, one category's folder, or one or more folders for each category
+            name.
+        mode: Single frames of all categories in `balanced` turns, windows of each `sequence`, the
+            flat `few_shot` folders' images, or every crop as an `image`.
+        categories: The categories to keep. A name without its set keeps those of all sets.
+        image_size: The side of `image` and `background`.
+        mask_size: The side of the mask, its distances, its valid region and the flow.
+        num_frames: Frames in a window. A short window repeats its first frame at the front.
+        flip: Mirror half of the training samples.
+        color_jitter: A probability, a range of brightness about 1 and a range of hue about 0. The
+            foreground and the background each get one draw for the whole window.
+        flow: Add the motion between a window's frames.
+        background: Add the frame without the animal, cut at each box; in image mode, uncut.
+        feature_channels: Add features with so many channels, from `*feat{C}.png`.
+        feature_root: A tree parallel to `root` that has the feature files.
+        clusters: Add the cluster pictures.
+        windows: In sequence mode, train on `dense` windows from every start, `strided` ones from
+            every `num_frames`-th, or one `random` window of each sequence in each pass.
+        skip_start: In sequence mode, frames to drop from the start of each sequence.
+        skip_end: And from its end.
+        min_sequence_length: In sequence mode, drop sequences that have fewer frames left.
+        sequence: In sequence mode, train on only the one whose path ends so, for debugging.
+        few_shot: Use the flat folders of single images.
+        back_views: Add the images of `<set>_back` to the training data of `<set>`'s categories.
+        val_images: How many of a few-shot category's last images are for validation.
+        category_size: In balanced mode, each category's samples in a pass, in place of the longest
+            one's. A sequence category becomes as many chunks of this size as it needs.
+        test_root: More test data: a folder with a flat folder for each category, or one or more
+            folders for each category name.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Loading processes for each rank. It never changes the batches.
+        seed: Decides order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    layout = BatchLayout(pixels=dict.fromkeys(PICTURES, UNIT))
+
+    def __init__(
+        self,
+        root: Roots,
+        *,
+        mode: Mode = "balanced",
+        categories: Sequence[str] | None = None,
+        image_size: int = 256,
+        mask_size: int = 256,
+        num_frames: int = 1,
+        flip: bool = False,
+        color_jitter: tuple[float, float, float] | None = None,
+        flow: bool = False,
+        background: bool = False,
+        feature_channels: int | None = None,
+        feature_root: str | Path | None = None,
+        clusters: bool = False,
+        windows: Windows = "dense",
+        skip_start: int = 4,
+        skip_end: int = 4,
+        min_sequence_length: int = 10,
+        sequence: str | None = None,
+        few_shot: bool = True,
+        back_views: bool = True,
+        val_images: int = 5,
+        category_size: int | None = None,
+        test_root: Roots | None = None,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            seed=seed,
+            transform=transform,
+            loader=loader,
+        )
+        self._roots = resolve_roots(root, "root") + resolve_roots(test_root, "test_root")
+        self._mode = require_choice("mode", mode, get_args(Mode))
+        names = [categories] if isinstance(categories, str) else categories
+        self._options = SplitOptions(
+            selection=Selection(
+                mode=mode,
+                categories=None if names is None else tuple(names),
+                sequence=sequence,
+                skip_start=require_integer("skip_start", skip_start, least=0),
+                skip_end=require_integer("skip_end", skip_end, least=0),
+                min_sequence_length=require_integer(
+                    "min_sequence_length", min_sequence_length, least=1
+                ),
+                few_shot=few_shot,
+                back_views=back_views,
+                val_images=require_integer("val_images", val_images, least=0),
+            ),
+            contents=Contents(
+                image_size=require_integer("image_size", image_size, least=1),
+                mask_size=require_integer("mask_size", mask_size, least=1),
+                num_frames=require_integer("num_frames", num_frames, least=1),
+                flow=flow,
+                background=background,
+                feature_channels=_optional_count("feature_channels", feature_channels),
+                clusters=clusters,
+                image_mode=mode == "image",
+            ),
+            windows=require_choice("windows", windows, get_args(Windows)),
+            category_size=_optional_count("category_size", category_size),
+            feature_root=resolve_optional(feature_root),
+            augmentation=Augmentation(flip, _checked_jitter(color_jitter)),
+        )
+
+        if mode != "sequence" and (sequence is not None or windows != "dense"):
+            raise LitDataError(f"`sequence` and `windows` go with sequence mode, not {mode!r}.")
+        if mode != "balanced" and category_size is not None:
+            raise LitDataError(f"`category_size` goes with balanced mode, not {mode!r}.")
+        if mode == "few_shot" and not few_shot:
+            raise LitDataError("`few_shot=False` leaves nothing for few_shot mode to load.")
+        if feature_root is not None and feature_channels is None:
+            raise LitDataError("`feature_root` is given, but `feature_channels` is not.")
+
+    def build_dataset(self, split: Split) -> QuadrupedDataset | None:
+        """Index and check one split."""
+        return self._splits.training() if split == "train" else self._splits.evaluation(split)
+
+    @property
+    def category_names(self) -> list[str]:
+        """The categories in use, or their chunks. A box without a label gets its position here."""
+        return list(self._splits.names)
+
+    def as_original(self, batch: QuadrupedBatch) -> tuple[Any, ...]:
+        """Return a float or uint8 batch as the tuple that the original loader of its mode gives."""
+        return original_tuple(self.to_float(batch), self._mode)
+
+    def plot(self, batch: QuadrupedBatch, *, max_samples: int = 4, max_frames: int = 2) -> "Figure":
+        """Draw the first frames of a batch's first samples, with flow and features as pictures."""
+        from lit_data.families.quadruped.plot import plot_batch  # Spares training matplotlib.
+
+        return plot_batch(batch, self.layout, max_samples, max_frames)
+
+    @cached_property
+    def _splits(self) -> Splits:
+        catalog = Catalog(self.storage, self._roots, lone_sequence=self._mode == "sequence")
+        return Splits(self.storage, catalog, self._options, int(self.batch_size))
+
+
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else require_integer(name, value, least=1)
+
+
+def _checked_jitter(jitter: Sequence[float] | None) -> tuple[float, float, float] | None:
+    if jitter is None:
+        return None
+    if not isinstance(jitter, Sequence) or len(jitter) != 3:
+        raise LitDataError(f"`color_jitter` must be (probability, brightness, hue); got {jitter}.")
+    return (
+        require_number("color_jitter[0]", jitter[0], least=0, most=1),
+        require_number("color_jitter[1]", jitter[1], least=0, most=1),
+        require_number("color_jitter[2]", jitter[2], least=0, most=0.5),
+    )

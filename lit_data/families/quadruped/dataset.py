@@ -1,0 +1,240 @@
+"""Loading a window of frames. All modes load alike, and differ only in records and plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array, size_of
+from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins.images import ImageReaderMixin
+from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import Groups
+from lit_data.errors import BadSampleError
+from lit_data.families.quadruped.files import FrameFiles
+from lit_data.families.quadruped.maps import (
+    cut_box,
+    frame_size,
+    resize_flow,
+    resize_mask,
+    untile,
+    valid_region,
+)
+from lit_data.families.quadruped.records import WindowRecords
+from lit_data.readers.box_files import CropBox, parse_box
+from lit_data.readers.flow import decode_flow
+from lit_data.readers.foreground import decode_foreground
+from lit_data.readers.images import size_mismatch
+from lit_data.readers.storage import Storage
+from lit_data.transforms.color import ColorShift, shift_by_mask
+from lit_data.transforms.distances import mask_distances
+from lit_data.transforms.geometry import mirror, resize
+
+PICTURES = ("image", "mask", "background", "features", "clusters")
+
+Planner = Callable[[int, int], Plan]
+"""Makes a training plan from a batch size and a seed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a sample holds: the DataModule's arguments of the same names.
+
+    In `image_mode` the background is the whole frame, and each crop is a sequence of its own.
+    """
+
+    image_size: int
+    mask_size: int
+    num_frames: int
+    flow: bool
+    background: bool
+    feature_channels: int | None
+    clusters: bool
+    image_mode: bool
+
+
+class Augmentation(NamedTuple):
+    """The DataModule's arguments of the same names. Evaluation has none."""
+
+    flip: bool = False
+    color_jitter: tuple[float, float, float] | None = None
+
+
+class Jitter(NamedTuple):
+    """The colour shifts of a window."""
+
+    foreground: ColorShift
+    background: ColorShift
+
+
+@dataclass(frozen=True)
+class Draws:
+    """All that is random in a sample."""
+
+    flip: bool = False
+    jitter: Jitter | None = None
+
+
+class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
+    """A record is a window of consecutive frames, or a single image.
+
+    Args:
+        storage: The DataModule's `storage`.
+        windows: The records.
+        contents: What to load.
+        augmentation: What to draw.
+        labels: The label of each category, for box files without one.
+        planner: Makes the mode's training plan.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        windows: WindowRecords,
+        contents: Contents,
+        augmentation: Augmentation,
+        labels: Mapping[str, int],
+        planner: Planner,
+    ) -> None:
+        super().__init__(storage)
+        self.windows = windows
+        self.contents = contents
+        self.labels = labels
+        self.planner = planner
+        self.flip, self.color_jitter = augmentation
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def sample_id(self, record: int) -> str:
+        """Return the first frame's path below the root, less its suffix."""
+        return self.windows.window(record).frames[0].sample_id
+
+    def groups(self) -> Groups:
+        """Return the records by category."""
+        return self.windows.groups
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return the mode's training plan."""
+        return self.planner(batch_size, seed)
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Draw the augmentation, and load a window with it."""
+        return self.load_window(record, self.draw(rng))
+
+    def draw(self, rng: np.random.Generator) -> Draws:
+        """Draw one flip and one pair of colour shifts for a whole window."""
+        flip = self.draw_flip(rng)
+        probability, brightness, hue = self.color_jitter or (0, 0, 0)
+        if rng.random() >= probability:
+            return Draws(flip)
+        return Draws(flip, Jitter(*(ColorShift.draw(rng, brightness, hue) for _ in range(2))))
+
+    def load_window(self, record: int, draws: Draws) -> Sample:
+        """Read each frame's maps, pad a short window at the front, and flip."""
+        window, contents = self.windows.window(record), self.contents
+        boxes = [self._read_box(files, self.labels[window.category]) for files in window.frames]
+        pairs = zip(window.frames, boxes, strict=True)
+        frames = [self._frame(files, box, draws.jitter) for files, box in pairs]
+        if contents.background:
+            self._add_backgrounds(frames, window.frames[0], boxes, draws.jitter)
+        if draws.flip:
+            boxes = [box.mirrored() for box in boxes]
+            frames = [self.mirrored(frame, (*PICTURES, "mask_valid")) for frame in frames]
+
+        padding = contents.num_frames - len(frames)
+        order = [0] * padding + list(range(len(frames)))
+        sample = {name: _stacked(frames, name, order, window.frames) for name in frames[0]}
+        sample["mask_valid"] = sample["mask_valid"][..., 0]
+        sample["mask_distance"] = mask_distances(sample["mask"][..., 0])
+        sample["boxes"] = np.array(boxes, np.float32)[order]
+        if contents.flow:
+            sample["flow"] = self._flow(window.frames, padding, draws.flip)
+
+        first_index = 0 if contents.image_mode else window.first_index
+        return sample | {
+            "sequence_index": record if contents.image_mode else window.sequence_index,
+            "frame_index": first_index + np.array(order, np.int64),
+            "category": window.category,
+        }
+
+    def _frame(self, files: FrameFiles, box: CropBox, jitter: Jitter | None) -> Sample:
+        """Return one frame's maps, each as `[H, W, C]`."""
+        contents = self.contents
+        crop = self.read_image(files.crop)
+        mask = self._read_mask(files.beside("mask.png"), crop)
+        image = resize(crop, (contents.image_size, contents.image_size), "bilinear")
+        if jitter:
+            image = shift_by_mask(image, resize_mask(mask, contents.image_size), *jitter)
+        frame = {
+            "image": image,
+            "mask": resize_mask(mask, contents.mask_size)[..., None],
+            "mask_valid": valid_region(box, contents.mask_size)[..., None],
+        }
+        if channels := contents.feature_channels:
+            path = files.features(channels)
+            frame["features"] = untile(self.read_image(path), channels, path)
+        if contents.clusters:
+            frame["clusters"] = self.read_image(files.beside("clusters.png"))
+        return frame
+
+    def _add_backgrounds(
+        self, frames: list[Sample], files: FrameFiles, boxes: list[CropBox], jitter: Jitter | None
+    ) -> None:
+        def shifted(picture: Array) -> Array:
+            return jitter.background.apply(picture) if jitter else picture
+
+        if self.contents.image_mode:
+            (frame,) = frames
+            if self.storage.exists(files.background):
+                frame["background"] = shifted(self.read_image(files.background))
+            else:
+                frame["background"] = frame["image"].copy()  # A transform may work in place.
+            return
+        whole = self.read_image(files.background, size=frame_size(boxes[0]))
+        size = (self.contents.image_size, self.contents.image_size)
+        for frame, box in zip(frames, boxes, strict=True):
+            frame["background"] = resize(shifted(cut_box(whole, box)), size, "bilinear")
+
+    def _flow(self, frames: list[FrameFiles], padding: int, flip: bool) -> Array:
+        """Return `[F - 1, 2, H, W]` motion. A repeated frame has none."""
+        side = self.contents.mask_size
+        flow = np.zeros((self.contents.num_frames - 1, 2, side, side), np.float32)
+        for slot, files in enumerate(frames[:-1], padding):
+            path = files.beside("flow.png")
+            stored = decode_flow(self.storage.read_sample(path), path, self.storage.max_pixels)
+            flow[slot] = resize_flow(stored, side)
+        if flip:
+            flow = mirror(flow[..., None])[..., 0]
+            flow[padding:, 0] *= -1
+        return flow
+
+    def _read_box(self, files: FrameFiles, label: int) -> CropBox:
+        path = files.beside("box.txt")
+        box = parse_box(self.storage.read_sample(path), path, label)
+        if box.crop_width * box.crop_height > self.storage.max_pixels:
+            detail = f"a crop of {box.crop_width:g} x {box.crop_height:g} is over `max_pixels`"
+            raise BadSampleError(path, "bad box file", detail)
+        return box
+
+    def _read_mask(self, path: str, crop: Array) -> Array:
+        """Read a mask, which may have another scale than its crop, but not another shape."""
+        mask = decode_foreground(self.storage.read_sample(path), path, self.storage.max_pixels)
+        (height, width), (crop_height, crop_width) = size_of(mask), size_of(crop)
+        rounding = max(height, width, crop_height, crop_width)
+        if abs(height * crop_width - width * crop_height) >= rounding:
+            raise size_mismatch(path, mask.shape, crop.shape)
+        return mask
+
+
+def _stacked(
+    frames: list[Sample], name: str, order: list[int], files: Sequence[FrameFiles]
+) -> Array:
+    """Stack one map of a window's frames in a given order."""
+    first: Array = frames[0][name]
+    for frame, source in zip(frames, files, strict=True):
+        if frame[name].shape != first.shape:
+            raise size_mismatch(f"`{name}` of {source.crop}", frame[name].shape, first.shape)
+    return first[None] if len(order) == 1 else np.stack([frames[n][name] for n in order])

@@ -1,0 +1,70 @@
+"""The names of a frame's files."""
+
+import re
+from typing import NamedTuple
+
+from lit_data.readers.folder_index import FolderIndex
+from lit_data.readers.storage import Storage, join
+
+BACKGROUND = "background_frame.jpg"
+
+# If a frame has crops of two types, the earlier one is used.
+_CROP_TYPES = ("png", "jpg", "jpeg", "webp", "bmp", "tif", "tiff", "avif")
+_CROP = re.compile(rf"(.*)rgb\.({'|'.join(_CROP_TYPES)})", re.IGNORECASE | re.DOTALL | re.ASCII)
+
+
+class FrameFiles(NamedTuple):
+    """Where one frame's files are.
+
+    Attributes:
+        crop: The crop's path, such as `/data/horse/train/a/007_rgb.png`.
+        name: What all its files start with, from the root on: `horse/train/a/007_`.
+        feature_root: The root of the parallel tree that has its features, if one has.
+    """
+
+    crop: str
+    name: str
+    feature_root: str | None
+
+    @property
+    def sample_id(self) -> str:
+        """The path below the root, less its suffix."""
+        return self.name.rstrip("_/") or self.crop.rpartition("/")[2]
+
+    @property
+    def background(self) -> str:
+        """The path of the folder's whole frame."""
+        return join(self.crop.rpartition("/")[0], BACKGROUND)
+
+    def beside(self, suffix: str) -> str:
+        """Return the path of the file with another suffix, such as `mask.png`."""
+        return stem_of(self.crop) + suffix
+
+    def features(self, channels: int) -> str:
+        """Return the path of the feature file."""
+        suffix = f"feat{channels}.png"
+        if self.feature_root is None:
+            return self.beside(suffix)
+        return join(self.feature_root, self.name + suffix)
+
+
+def stem_of(crop: str) -> str:
+    """Return a crop's name or path without `rgb` and the file type."""
+    return crop[: crop.rindex(".") - len("rgb")]
+
+
+def index_crops(storage: Storage, roots: list[str]) -> FolderIndex:
+    """List the crops below some folders, or open the cached listing."""
+    return FolderIndex(storage, roots, "crops-1", crops_in_order)
+
+
+def crops_in_order(names: list[str]) -> list[str]:
+    """Pick one crop for each frame from sorted names. Frames that are numbers go by value."""
+    crops: dict[str, tuple[int, str]] = {}
+    for match in filter(None, map(_CROP.fullmatch, names)):
+        candidate = (_CROP_TYPES.index(match[2].lower()), match[0])
+        crops[match[1]] = min(candidate, crops.get(match[1], candidate))
+    stems = list(crops)
+    if all(stem.rstrip("_").isdecimal() for stem in stems):
+        stems.sort(key=lambda stem: int(stem.rstrip("_")))
+    return [crops[stem][1] for stem in stems]

@@ -1,0 +1,64 @@
+"""Making a frame's maps from its decoded files."""
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from lit_data.arrays import Array, Size
+from lit_data.errors import BadSampleError
+from lit_data.readers.box_files import CropBox
+
+MARGIN_PERCENT = 2
+
+
+def resize_mask(mask: Array, side: int) -> Array:
+    """Resize an `[H, W]` mask to a square, taking the nearest pixels as Pillow does."""
+    if mask.shape == (side, side):
+        return mask
+    return np.array(Image.fromarray(mask).resize((side, side), Image.Resampling.NEAREST))
+
+
+def resize_flow(flow: Array, side: int) -> Array:
+    """Resize `[2, H, W]` flow bilinearly. Its unit is the crop's side, so the values stay."""
+    return np.stack([cv2.resize(plane, (side, side)) for plane in flow])
+
+
+def valid_region(box: CropBox, side: int) -> Array:
+    """Return the `[side, side]` pixels of a crop that lie in its frame, less a margin."""
+    rows = _inside(int(box.y0), int(box.crop_height), int(box.frame_height), side)
+    columns = _inside(int(box.x0), int(box.crop_width), int(box.frame_width), side)
+    region = np.zeros((side, side), bool)
+    region[rows, columns] = True
+    return region
+
+
+def frame_size(box: CropBox) -> Size:
+    """Return the height and width of a box's whole frame."""
+    return int(box.frame_height), int(box.frame_width)
+
+
+def cut_box(frame: Array, box: CropBox) -> Array:
+    """Cut a box from its whole frame. What lies outside the frame is black."""
+    x, y = int(box.x0), int(box.y0)
+    crop = np.zeros((int(box.crop_height), int(box.crop_width), 3), np.uint8)
+    inside = frame[max(y, 0) : max(y + crop.shape[0], 0), max(x, 0) : max(x + crop.shape[1], 0)]
+    top, left = max(-y, 0), max(-x, 0)
+    crop[top : top + inside.shape[0], left : left + inside.shape[1]] = inside
+    return crop
+
+
+def untile(sheet: Array, channels: int, source: str) -> Array:
+    """Turn RGB tiles that lie side by side into one `[h, w, channels]` map."""
+    tiles, width = -(-channels // 3), sheet.shape[1]
+    if width % tiles:
+        detail = f"its width, {width}, is not that of {tiles} tiles; check `feature_channels`"
+        raise BadSampleError(source, "wrong image size", detail)
+    return np.concatenate(np.split(sheet, tiles, axis=1), axis=2)[..., :channels]
+
+
+def _inside(start: int, length: int, frame_length: int, side: int) -> slice:
+    """Return the samples along one axis that are valid, placed as torch's `nearest` places them."""
+    step = np.float32(length) / np.float32(side)
+    offsets = (np.arange(side, dtype=np.float32) * step).astype(np.int64)
+    positions, margin = start + np.minimum(offsets, length - 1), length * MARGIN_PERCENT // 100
+    return slice(*positions.searchsorted([margin, frame_length - margin]))

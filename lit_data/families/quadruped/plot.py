@@ -1,0 +1,82 @@
+"""Drawing a quadruped batch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import hsv_to_rgb
+from matplotlib.figure import Figure
+
+from lit_data.arrays import Array
+from lit_data.core.layout import BatchLayout
+from lit_data.core.plotting import panel_grid, show
+from lit_data.families.quadruped.dataset import PICTURES
+
+_INVALID_COLOR = (220, 50, 47)
+
+
+def plot_batch(
+    batch: Mapping[str, Any], layout: BatchLayout, max_samples: int, max_frames: int
+) -> Figure:
+    """Draw a row for each frame of the first samples, with a panel for each of its maps."""
+    levels = {name: layout.to_levels(batch, name) for name in PICTURES if name in batch}
+    rows = [
+        list(_panels(batch, levels, sample, frame))
+        for sample in range(min(max_samples, len(batch["image"])))
+        for frame in range(min(max_frames, batch["image"].shape[1]))
+    ]
+    figure, grid = panel_grid(len(rows), max(map(len, rows), default=1))
+    for row, panels in zip(rows, grid, strict=True):
+        for (title, picture), panel in zip(row, panels, strict=False):
+            show(panel, picture, title)
+    return figure
+
+
+def flow_picture(flow: Array) -> Array:
+    """Show `[2, H, W]` motion: hue is its direction, and saturation its share of the fastest."""
+    speed = np.hypot(flow[0], flow[1])
+    hue = np.arctan2(flow[1], flow[0]) / (2 * np.pi) % 1
+    return hsv_to_rgb(np.dstack([hue, speed / (speed.max() or 1), np.ones_like(hue)]))
+
+
+def feature_picture(features: Array) -> Array:
+    """Show the first three principal components of `[h, w, C]` features as red, green and blue."""
+    vectors = features.reshape(-1, features.shape[-1]).astype(np.float64)
+    vectors -= vectors.mean(axis=0)
+    components = vectors @ np.linalg.svd(vectors, full_matrices=False).Vh[:3].T
+    colors = np.zeros((len(vectors), 3))
+    spread = np.maximum(np.ptp(components, axis=0), 1)  # Less than a level is only rounding.
+    colors[:, : components.shape[1]] = (components - components.min(axis=0)) / spread
+    return colors.reshape(*features.shape[:2], 3)
+
+
+def _panels(
+    batch: Mapping[str, Any], levels: Mapping[str, Array], sample: int, frame: int
+) -> Iterator[tuple[str, Array]]:
+    def values(name: str) -> Array:
+        return np.asarray(batch[name][sample, frame].detach().float().cpu().numpy())
+
+    pictures = {name: field[sample, frame] for name, field in levels.items()}
+    title = f"{batch['category'][sample]}: {batch['sample_id'][sample]}"
+    yield title if frame == 0 else f"frame {frame + 1} of the window", pictures["image"]
+    yield "mask, red where not valid", _mask_picture(pictures["mask"], values("mask_valid"))
+    yield "distances: red inside, blue outside", _distance_picture(values("mask_distance"))
+    if "background" in pictures:
+        yield "background", pictures["background"]
+    if "features" in pictures:
+        yield "features, first principal components", feature_picture(pictures["features"])
+    if "clusters" in pictures:
+        yield "clusters", pictures["clusters"]
+    if "flow" in batch and frame < batch["flow"].shape[1]:
+        yield "flow to the next frame", flow_picture(values("flow"))
+
+
+def _mask_picture(mask: Array, valid: Array) -> Array:
+    tinted = (mask + np.array(_INVALID_COLOR)) // 2
+    return np.where(valid[..., None] > 0, mask, tinted).astype(np.uint8)
+
+
+def _distance_picture(distances: Array) -> Array:
+    inside, outside = distances / np.maximum(distances.max(axis=(1, 2), keepdims=True), 1)
+    return np.asarray(colormaps["RdBu"]((1 + np.sqrt(outside) - np.sqrt(inside)) / 2))

@@ -1,0 +1,167 @@
+"""Which frames each mode and split uses."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lit_data.errors import LitDataError, printable
+from lit_data.families.quadruped.catalog import Catalog, Category, Folder
+
+Mode = Literal["balanced", "sequence", "few_shot", "image"]
+Windows = Literal["dense", "strided", "random"]
+
+STRAY_CATEGORY = "other"
+
+
+class Run(NamedTuple):
+    """Consecutive frames of one folder.
+
+    Attributes:
+        category: The category's name.
+        folder: The folder.
+        frames: The frames' rows in the index.
+        first_index: The `frame_index` of the first.
+    """
+
+    category: str
+    folder: Folder
+    frames: range
+    first_index: int = 0
+
+
+@dataclass
+class Chosen:
+    """The frames of one split, category by category.
+
+    Attributes:
+        runs: The frames. A category's back views come after its other frames.
+        left_out: Frames that are not used, by reason.
+        back_entries: How many entries of a balanced cycle each category's back views fill.
+        unvalidated: The few-shot categories that are too small to spare validation images.
+    """
+
+    runs: list[Run] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    back_entries: dict[str, int] = field(default_factory=dict)
+    unvalidated: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The DataModule's arguments of the same names that choose frames."""
+
+    mode: Mode
+    categories: tuple[str, ...] | None
+    sequence: str | None
+    skip_start: int
+    skip_end: int
+    min_sequence_length: int
+    few_shot: bool
+    back_views: bool
+    val_images: int
+
+    def categories_in(self, catalog: Catalog) -> list[Category]:
+        """Return the categories that have a folder in use, in the order of their labels."""
+        return [
+            category
+            for category in self._candidates(catalog)
+            if not all(self._objection(catalog, folder) for folder in category.folders)
+        ]
+
+    def choose(self, catalog: Catalog, split: str) -> Chosen:
+        """Return the frames of a split."""
+        chosen = Chosen()
+        for category in self._candidates(catalog):
+            self._add_category(chosen, catalog, category, split)
+        if split == "train" and self.mode != "image":
+            strays = sum(len(folder.frames) for folder in catalog.strays)
+            chosen.left_out["crops outside the train, val and test folders"] = strays
+        if split == "train" and self.sequence is not None:
+            chosen.runs = [_named_sequence(chosen.runs, self.sequence)]
+        return chosen
+
+    def _candidates(self, catalog: Catalog) -> list[Category]:
+        categories = catalog.select(self.categories)
+        if self.mode == "image" and self.categories is None and catalog.strays:
+            return [*categories, Category(STRAY_CATEGORY, catalog.strays)]
+        return categories
+
+    def _objection(self, catalog: Catalog, folder: Folder) -> str | None:
+        """Say why a folder is not used, if it is not."""
+        if catalog.roots[folder.root].is_test_root:
+            return None
+        if folder.is_back:
+            used = self.back_views and self.few_shot and self.mode in ("balanced", "image")
+            return None if used and folder.split == "train" else "back views"
+        if folder.is_sequence:
+            return "frames of sequences" if self.mode == "few_shot" else None
+        return None if self.few_shot and self.mode != "sequence" else "few-shot images"
+
+    def _add_category(
+        self, chosen: Chosen, catalog: Catalog, category: Category, split: str
+    ) -> None:
+        used = []
+        for folder in category.folders:
+            if not (objection := self._objection(catalog, folder)):
+                used.append(Run(category.name, folder, folder.frames))
+            elif folder.split == split == "train":
+                chosen.left_out[objection] += len(folder.frames)
+
+        training = [run for run in used if run.folder.split == "train"]
+        sequences = [run for run in training if run.folder.is_sequence and not run.folder.is_back]
+        singles = [run for run in training if not (run.folder.is_sequence or run.folder.is_back)]
+        backs = [run for run in training if run.folder.is_back]
+        count = sum(len(run.frames) for run in singles)
+
+        has_val_folder = any(run.folder.split == "val" for run in used)
+        held_out = 0 if has_val_folder or self.mode == "image" else self.val_images
+        if count <= held_out:
+            chosen.unvalidated += [f"{category.name} ({count})"] if count else []
+            held_out = 0
+
+        if split == "train":
+            runs = [*sequences, *_stretch(singles, 0, count - held_out)]
+            entries = sum(len(run.frames) for run in (*sequences, *singles)) // 5 * 4
+            if backs and self.mode == "balanced" and not entries:
+                too_few = "back views of categories under 5 images"
+                chosen.left_out[too_few] += sum(len(run.frames) for run in backs)
+            elif backs:
+                chosen.back_entries[category.name] = entries
+                runs += backs
+        else:
+            runs = [run for run in used if run.folder.split == split]
+            runs += _stretch(singles, count - held_out, count) if split == "val" else []
+        chosen.runs += self._trimmed(runs, chosen.left_out) if self.mode == "sequence" else runs
+
+    def _trimmed(self, runs: list[Run], left_out: Counter[str]) -> Iterator[Run]:
+        """Drop the ends of sequences, then the short sequences."""
+        for run in runs:
+            if not run.folder.is_sequence:
+                yield run
+                continue
+            kept = run.frames[self.skip_start : max(0, len(run.frames) - self.skip_end)]
+            if len(kept) < self.min_sequence_length:
+                left_out["frames of sequences under `min_sequence_length`"] += len(run.frames)
+            else:
+                left_out["frames at the ends of sequences"] += len(run.frames) - len(kept)
+                yield run._replace(frames=kept)
+
+
+def _stretch(runs: list[Run], start: int, stop: int) -> Iterator[Run]:
+    """Yield the frames from `start` to `stop` of some runs that are laid end to end."""
+    for run in runs:
+        if frames := run.frames[max(start, 0) : max(stop, 0)]:
+            yield run._replace(frames=frames, first_index=max(start, 0))
+        start, stop = start - len(run.frames), stop - len(run.frames)
+
+
+def _named_sequence(runs: list[Run], name: str) -> Run:
+    found = [run for run in runs if run.folder.path.endswith(f"/{name.strip('/')}")]
+    if len(found) != 1:
+        examples = ", ".join(run.folder.path for run in (found or runs)[:3]) or "none"
+        raise LitDataError(
+            f"`sequence` must be the end of one training sequence's path, but {name!r} matches "
+            f"{len(found)}. Sequences that are long enough: {printable(examples)}."
+        )
+    return found[0]

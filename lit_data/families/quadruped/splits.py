@@ -1,0 +1,169 @@
+"""Putting a split's dataset together, and checking that it has the files it needs."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from lit_data.core.dataset import evenly_spaced
+from lit_data.core.plans.balanced import BalancedPlan, Pool, in_whole_batches
+from lit_data.core.plans.buckets import BucketPlan
+from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
+from lit_data.families.quadruped.catalog import Catalog
+from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
+from lit_data.families.quadruped.files import BACKGROUND
+from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
+from lit_data.families.quadruped.selection import Chosen, Run, Selection, Windows
+from lit_data.readers.images import open_image
+from lit_data.readers.storage import Storage, join
+
+_PROBED_WINDOWS = 8
+_HEADER_BYTES = 2**17
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions:
+    """The DataModule's arguments, grouped."""
+
+    selection: Selection
+    contents: Contents
+    augmentation: Augmentation
+    windows: Windows
+    category_size: int | None
+    feature_root: str | None
+
+
+class Splits:
+    """Builds the datasets of one catalog, which share their labels.
+
+    Attributes:
+        names: The category or chunk at each position.
+    """
+
+    def __init__(
+        self, storage: Storage, catalog: Catalog, options: SplitOptions, batch_size: int
+    ) -> None:
+        self._storage, self._catalog, self._options = storage, catalog, options
+        self._training = options.selection.choose(catalog, "train")
+        self._training_windows = self._windows(self._training, self._cut(training=True))
+        self._pools = {pool.name: pool for pool in self._balanced_pools()}
+
+        self.names: list[str] = []
+        self._labels = {}
+        lane_size = in_whole_batches(options.category_size or 1, batch_size)
+        for category in options.selection.categories_in(catalog):
+            self._labels[category.name] = len(self.names)
+            pool = self._pools.get(category.name)
+            self.names += pool.lane_names(lane_size) if pool else [category.name]
+
+    def training(self) -> QuadrupedDataset | None:
+        """Return the training data, or None if the folders are all for evaluation."""
+        options, chosen, windows = self._options, self._training, self._training_windows
+        if not chosen.runs and not chosen.left_out.total():
+            return None
+        for name, records in windows.groups.items():
+            self._require_files(windows, records, f"The category {printable(name)}")
+        if chosen.unvalidated:
+            warnings.warn(
+                f"These categories have no more than `val_images` ({options.selection.val_images}) "
+                "images, so all are used for training and none for validation: "
+                f"{printable(', '.join(chosen.unvalidated))}.",
+                LitDataWarning,
+                stacklevel=2,
+            )
+        planner: Planner = partial(BucketPlan, windows.groups)
+        if options.selection.mode == "balanced":
+            planner = partial(BalancedPlan, list(self._pools.values()), size=options.category_size)
+        elif options.windows == "random":
+            planner = partial(OneWindowPlan, windows)
+        return self._dataset(chosen, windows, planner, options.augmentation)
+
+    def evaluation(self, split: str) -> QuadrupedDataset | None:
+        """Return the validation or test data, or None if there is none."""
+        chosen = self._options.selection.choose(self._catalog, split)
+        if not chosen.runs and not chosen.left_out.total():
+            return None
+        windows = self._windows(chosen, self._cut(training=False))
+        self._require_files(windows, range(len(windows)), f"The {split} data")
+        return self._dataset(chosen, windows, partial(BucketPlan, windows.groups), Augmentation())
+
+    def _dataset(
+        self, chosen: Chosen, windows: WindowRecords, planner: Planner, augmentation: Augmentation
+    ) -> QuadrupedDataset:
+        dataset = QuadrupedDataset(
+            self._storage, windows, self._options.contents, augmentation, self._labels, planner
+        )
+        dataset.left_out = dict(chosen.left_out)
+        return dataset
+
+    def _cut(self, training: bool) -> Cut:
+        if self._options.selection.mode != "sequence":
+            return "single"
+        if not training:
+            return "disjoint"
+        return "strided" if self._options.windows == "strided" else "dense"
+
+    def _windows(self, chosen: Chosen, cut: Cut) -> WindowRecords:
+        contents, feature_root = self._options.contents, self._options.feature_root
+        records = partial(
+            WindowRecords, self._catalog, chosen.runs, cut, contents.num_frames, feature_root
+        )
+        whole_frames = contents.background and contents.image_mode
+        return records(self._group_by_frame_size) if whole_frames else records()
+
+    def _group_by_frame_size(self, run: Run) -> str:
+        """Keep whole frames of different sizes apart, as they could not be stacked."""
+        path = join(run.folder.path, BACKGROUND)
+        if not self._storage.exists(path):
+            return run.category
+        with self._storage.open(path) as file:
+            header = file.read(_HEADER_BYTES)
+        try:
+            with open_image(header, path, self._storage.max_pixels) as picture:
+                return f"{run.category} ({picture.width} x {picture.height})"
+        except BadSampleError:  # It is named and counted when it is loaded.
+            return run.category
+
+    def _balanced_pools(self) -> Iterator[Pool]:
+        if self._options.selection.mode != "balanced":
+            return
+        windows, chosen = self._training_windows, self._training
+        for name, records in windows.groups.items():
+            members = windows.runs_of[name]
+            runs = chosen.runs[members.start : members.stop]
+            fronts = sum(len(run.frames) for run in runs if not run.folder.is_back)
+            has_sequences = any(run.folder.is_sequence for run in runs)
+            yield Pool(
+                name,
+                records[:fronts],
+                extras=records[fronts:],
+                extra_entries=chosen.back_entries.get(name, 0),
+                chunked=has_sequences and self._options.category_size is not None,
+            )
+
+    def _require_files(self, windows: WindowRecords, records: range, owner: str) -> None:
+        """Fail if a kind of file is missing all over, which means that an option is wrong."""
+        probed: dict[str, list[str]] = {}
+        for position in evenly_spaced(len(records), _PROBED_WINDOWS):
+            for remedy, path in self._needed_files(windows.window(records[position])):
+                probed.setdefault(remedy, []).append(path)
+        for remedy, paths in probed.items():
+            if not any(map(self._storage.exists, paths)):
+                raise LitDataError(
+                    f"{owner} has none of the {len(paths)} files tried, such as "
+                    f"{printable(paths[0])}. {remedy}, or narrow `categories`."
+                )
+
+    def _needed_files(self, window: Window) -> Iterator[tuple[str, str]]:
+        """Yield what to do if a kind of file is missing, and the window's first such file."""
+        contents, files = self._options.contents, window.frames[0]
+        yield "Add the masks", files.beside("mask.png")
+        yield "Add the boxes", files.beside("box.txt")
+        if channels := contents.feature_channels:
+            yield "Check `feature_channels` and `feature_root`", files.features(channels)
+        if contents.clusters:
+            yield "Switch `clusters` off", files.beside("clusters.png")
+        if contents.flow and len(window.frames) > 1:
+            yield "Switch `flow` off", files.beside("flow.png")
+        if contents.background and not contents.image_mode:
+            yield "Switch `background` off", files.background

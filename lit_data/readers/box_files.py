@@ -1,0 +1,71 @@
+"""Reading the text files that say where a crop lies in its video frame."""
+
+import codecs
+import re
+from typing import NamedTuple
+
+from lit_data.errors import BadSampleError
+
+MAX_BYTES = 2**12
+MAX_MAGNITUDE = 2**24  # Up to here float32 holds every whole number.
+
+_FLOAT32_MAX = 3.4e38
+_COLUMNS = "frame_id x0 y0 crop_w crop_h frame_w frame_h sharpness [label]"
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_COMMENT = re.compile(r"#.*")
+_GAP = re.compile(r"\s*;\s*|\s*,\s+|\s+,?")
+
+
+class CropBox(NamedTuple):
+    """A crop's place, in pixels of its frame. It may reach outside the frame."""
+
+    frame_id: float
+    x0: float
+    y0: float
+    crop_width: float
+    crop_height: float
+    frame_width: float
+    frame_height: float
+    sharpness: float
+    label: float
+
+    def mirrored(self) -> "CropBox":
+        """Return the same crop's box in the mirrored frame."""
+        return self._replace(x0=self.frame_width - self.x0 - self.crop_width)
+
+
+def parse_box(data: bytes, source: str, default_label: int) -> CropBox:
+    """Parse 8 or 9 numbers set apart by spaces, tabs, commas, semicolons or line breaks.
+
+    The frame id ends at its first `_`. A file without a label gets `default_label`.
+    """
+    fields = _fields(data, source)
+    if len(fields) not in (8, 9):
+        raise _bad_box(source, f"it has {len(fields)} values, but should have `{_COLUMNS}`")
+    fields[0] = fields[0].partition("_")[0]
+    for field in fields:
+        if not _NUMBER.fullmatch(field):
+            raise _bad_box(source, f"{field[:40]!r} is not a number such as 12 or 3.5")
+    box = CropBox(*[*map(float, fields), default_label][:9])
+    sides = (box.crop_width, box.crop_height, box.frame_width, box.frame_height)
+    if min(sides) < 1 or max(*sides, abs(box.x0), abs(box.y0)) > MAX_MAGNITUDE:
+        found = "a crop of {:g} x {:g} in a frame of {:g} x {:g}".format(*sides)
+        raise _bad_box(source, f"{found} at {box.x0:g}, {box.y0:g} is out of range")
+    if max(map(abs, box)) > _FLOAT32_MAX:
+        raise _bad_box(source, f"{max(map(abs, box)):g} is out of range")
+    return box
+
+
+def _fields(data: bytes, source: str) -> list[str]:
+    if len(data) > MAX_BYTES:
+        raise _bad_box(source, f"it has {len(data)} bytes, but should be one line")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _COMMENT.sub("", data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
+    values = text.replace('"', "").strip(" \t\r\n,;")
+    # Where something else parts the values, a comma inside one must not make two of it.
+    spaced = _GAP.split(values) if values else []
+    return spaced if len(spaced) >= 8 else [part for value in spaced for part in value.split(",")]
+
+
+def _bad_box(source: str, detail: str) -> BadSampleError:
+    return BadSampleError(source, "bad box file", detail)

@@ -1,0 +1,129 @@
+"""A cached listing of folder trees, which notices added, removed and renamed files."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.readers.folders import Listing, walk
+from lit_data.readers.index_cache import cached_index, with_progress
+from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
+from lit_data.readers.storage import Storage, is_remote, join
+
+Selection = Callable[[list[str]], list[str]]
+"""Takes the sorted file names of a folder, and returns those to index, in the order wanted."""
+
+_SECOND = 10**9
+# How long a file system may go on giving one time stamp, if it counts fractions and if not.
+_FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
+_NO_STAMP = -1
+
+
+class IndexedFolder(NamedTuple):
+    """A folder that has selected files.
+
+    Attributes:
+        root: The position of its root.
+        path: Its whole path.
+        files: The rows of its files.
+    """
+
+    root: int
+    path: str
+    files: range
+
+
+class FolderIndex:
+    """Chosen files below some roots, numbered folder by folder.
+
+    A folder's modification time changes with its entries, so checking the cached index takes one
+    `stat` a folder, however many files there are. Object stores keep no such time, and are listed
+    anew each time.
+
+    Args:
+        storage: Says how to reach the roots and where the cache is.
+        roots: Local folders or URLs.
+        kind: Names `select`, with a version to raise when it changes.
+        select: Chooses and orders a folder's files.
+    """
+
+    def __init__(
+        self, storage: Storage, roots: Sequence[str], kind: str, select: Selection
+    ) -> None:
+        @cache
+        def build() -> PackedIndex:
+            return _list_trees(storage, roots, select)
+
+        def is_current(index: PackedIndex) -> bool:
+            if any(map(is_remote, roots)):
+                return _same_listing(index, build())
+            stamps = [_stamp(folder) for folder in index.texts("folders")]
+            return np.array_equal(stamps, index["stamps"])
+
+        self._packed = cached_index(storage, kind, [], build, list(roots), is_current)
+
+    def folders(self) -> Iterator[IndexedFolder]:
+        """Yield the folders that have selected files, root by root in sorted order."""
+        starts, roots = self._packed["file_starts"], self._packed["roots"]
+        for number in np.flatnonzero(np.diff(starts)).tolist():
+            files = range(starts[number], starts[number + 1])
+            yield IndexedFolder(int(roots[number]), self._packed.text("folders", number), files)
+
+    def path(self, file: int) -> str:
+        """Return a file's path."""
+        folder = int(self._packed["file_starts"].searchsorted(file, "right")) - 1
+        return join(self._packed.text("folders", folder), self._packed.text("files", file))
+
+
+def _list_trees(storage: Storage, roots: Sequence[str], select: Selection) -> PackedIndex:
+    root_numbers, folders, stamps, files = [], [], [], []
+    for number, root in enumerate(roots):
+        for folder, stamp, listing in with_progress(_stamped_walk(storage, root), root, "folders"):
+            root_numbers.append(number)
+            folders.append(folder)
+            stamps.append(stamp)
+            files.append(select(listing.files))
+    return PackedIndex(
+        {
+            "roots": np.array(root_numbers, np.int32),
+            "stamps": np.array(stamps, np.int64),
+            "file_starts": starts_of(map(len, files)),
+            **pack_texts("folders", folders),
+            **pack_texts("files", (name for names in files for name in names)),
+        }
+    )
+
+
+def _stamped_walk(storage: Storage, root: str) -> Iterator[tuple[str, int, Listing]]:
+    """Walk a tree, stamping each folder before it is listed, so that no later change is missed."""
+    stamps = {root: _settled_stamp(root)}
+    for folder, listing in walk(storage, root):
+        yield folder, stamps.pop(folder), listing
+        below = (join(folder, name) for name in listing.folders)
+        stamps |= {path: _settled_stamp(path) for path in below}
+
+
+def _settled_stamp(folder: str) -> int:
+    """Return a folder's stamp, once so much time has passed that a change would get a new one."""
+    stamp = _stamp(folder)
+    tick = _FINE_TICK if stamp % _SECOND else _COARSE_TICK
+    if 0 <= (age := time.time_ns() - stamp) < tick:
+        time.sleep((tick - age) / _SECOND)
+    return stamp
+
+
+def _stamp(folder: str) -> int:
+    """Return when a folder last changed. Unlike its modification time, tar cannot set this back."""
+    try:
+        status = os.stat(folder)  # noqa: PTH116 (making a Path would take longer than the call)
+    except (OSError, ValueError):  # A URL, or a folder that is gone.
+        return _NO_STAMP
+    return max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _same_listing(first: PackedIndex, second: PackedIndex) -> bool:
+    names = ("folders", "folders.starts", "files", "files.starts", "file_starts")
+    return all(np.array_equal(first[name], second[name]) for name in names)

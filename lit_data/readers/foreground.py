@@ -1,0 +1,40 @@
+"""Decoding foreground masks, however they were saved."""
+
+import numpy as np
+from PIL import Image
+
+from lit_data.arrays import Array
+from lit_data.readers.images import open_image
+from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+
+_HALF_OF_16_BITS = 2**15
+
+
+def decode_foreground(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+    """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
+
+    In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
+    label but 0 is foreground.
+    """
+    with open_image(data, source, max_pixels) as picture:
+        levels = _levels(picture)
+    return _as_labels(levels) if levels.max() == 1 else levels
+
+
+def _levels(picture: Image.Image) -> Array:
+    if picture.mode == "L":
+        return np.array(picture)
+    if picture.mode.startswith("I"):
+        values = np.asarray(picture).clip(0, 65535)
+        is_grey = values.max() >= _HALF_OF_16_BITS
+        return (values >> 8).astype(np.uint8) if is_grey else _as_labels(values)
+    colors = np.asarray(picture.convert("RGBA"))
+    red, green, blue = colors[..., 0], colors[..., 1], colors[..., 2]
+    is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
+    if picture.mode == "P" and not (is_grey and red.any()):
+        return _as_labels(np.asarray(picture))
+    return red.copy() if is_grey else _as_labels(red | green | blue)
+
+
+def _as_labels(values: Array) -> Array:
+    return np.asarray((values != 0) * np.uint8(255))

@@ -1,0 +1,17 @@
+import shutil
+
+import pytest
+
+from tests.quadruped.support import write_small
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    """Drawn data that no test changes."""
+    return write_small(tmp_path_factory.mktemp("quadruped"))
+
+
+@pytest.fixture
+def own_tree(tree, tmp_path):
+    """Drawn data to spoil."""
+    return shutil.copytree(tree, tmp_path / "data")

@@ -1,0 +1,48 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lit_data.readers.png import decode_plain_png
+from tests.support import encode, noise
+
+LIMIT = 10**6
+
+
+@pytest.mark.parametrize("size", [(1, 1), (50, 37), (64, 64)])
+@pytest.mark.parametrize("black_rows", [0, 5])
+def test_the_pixels_are_the_files(size, black_rows):
+    picture = np.cumsum(noise(*size) // 64, axis=1, dtype=np.uint8)
+    picture[max(0, size[0] - black_rows) :] = 0
+    decoded = decode_plain_png(encode(picture), LIMIT)
+    np.testing.assert_array_equal(decoded, picture)
+    assert decoded.flags.writeable
+    assert decoded.flags.c_contiguous
+
+
+def test_other_files_are_left_to_pillow():
+    picture = Image.fromarray(noise(8, 8))
+    others = [encode(picture.convert(mode)) for mode in ("L", "P", "RGBA")]
+    others += [encode(picture, transparency=(0, 0, 0)), encode(picture, "JPEG"), b""]
+    assert [decode_plain_png(data, LIMIT) for data in others] == [None] * 6
+    assert decode_plain_png(encode(picture), max_pixels=63) is None
+
+
+def test_a_changed_or_cut_file_is_never_decoded():
+    data = encode(noise(12, 9))
+    for at in range(len(data) - 12):
+        changed = data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]
+        for spoilt in (changed, data[:at], data[:at] + data[-12:]):
+            assert decode_plain_png(spoilt, LIMIT) is None
+
+
+def test_missing_rows_in_sound_chunks_are_not_filled_in():
+    picture = noise(12, 9)
+    data, rows = encode(picture), b"".join(b"\0" + row.tobytes() for row in picture)
+    for stream in (zlib.compress(rows[:140]), zlib.compress(rows)[:200]):
+        body = b"IDAT" + stream
+        chunk = struct.pack(">I", len(stream)) + body + struct.pack(">I", zlib.crc32(body))
+        assert decode_plain_png(data, LIMIT) is not None  # Its rows must not show in the next.
+        assert decode_plain_png(data[:33] + chunk + data[-12:], LIMIT) is None
