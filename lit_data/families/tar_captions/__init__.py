@@ -1,0 +1,1 @@
+"""Bucketed tar captions: images, video clips and edit pairs in tars, described by TSVs."""

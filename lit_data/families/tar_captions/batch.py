@@ -1,0 +1,53 @@
+"""The fields of a tar caption batch, and the original loader's tuple."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+
+from lit_data.core.layout import BatchLayout
+from lit_data.transforms.pixels import SYMMETRIC
+
+LAYOUT = BatchLayout(pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC}, shared=("bucket",))
+
+OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
+
+
+class TarCaptionBatch(TypedDict):
+    """B images, or clips of T frames, from one bucket. Fields that do not apply are absent.
+
+    Attributes:
+        image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1.
+        caption: B texts.
+        bucket: The batch's aspect as `width:height`.
+        fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
+        frame_index: `[B, T]` int64, each frame's number in its video.
+        edited_image: Like `image`, after the edit.
+        edit_instruction: B texts.
+        condition: Float32 with its channels last. A camera gives
+            `[B, T, H / multiple, W / multiple, 6]`, and a force `[B, T, H, W, 3]`.
+        force_caption: B texts.
+        sample_id: B texts, `<tar as written>:<member>`.
+    """
+
+    image: Tensor
+    caption: list[str]
+    bucket: str
+    fps: NotRequired[Tensor]
+    frame_index: NotRequired[Tensor]
+    edited_image: NotRequired[Tensor]
+    edit_instruction: NotRequired[list[str]]
+    condition: NotRequired[Tensor]
+    force_caption: NotRequired[list[str]]
+    sample_id: list[str]
+
+
+def original_tuple(batch: Mapping[str, Any]) -> OriginalBatch:
+    """Arrange a float batch as images, captions and a dictionary of the other fields."""
+    meta = dict(batch)
+    images, captions = meta.pop("image"), list(meta.pop("caption"))
+    if "edited_image" in meta:
+        images = torch.cat([images, meta.pop("edited_image")])
+        captions += meta.pop("edit_instruction")
+    return images, captions, meta

@@ -1,0 +1,88 @@
+"""Aspect buckets: their names, their sizes, and how a picture is fitted to one."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.core.options import require_integer
+from lit_data.transforms.geometry import resize
+
+# Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.
+_RATIO = re.compile(r"(\d+(?:\.\d+)?) *[:x/] *(\d+(?:\.\d+)?)(?::00)?")
+
+
+class Aspect(NamedTuple):
+    """A bucket's ratio of width to height."""
+
+    width: float
+    height: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Aspect":
+        """Read `width:height`, or raise `ValueError`."""
+        sides = (
+            [float(side) for side in match.groups()] if (match := _RATIO.fullmatch(text)) else []
+        )
+        if not (sides and all(sides)):
+            raise ValueError(f"{text!r} is not width:height, such as 16:9")
+        return cls(*sides)
+
+    @property
+    def name(self) -> str:
+        """The ratio as `width:height`."""
+        return f"{self.width:g}:{self.height:g}"
+
+    def window(self, size: Size) -> Size:
+        """Return the height and width of the largest window of this aspect in a picture."""
+        height, width = size
+        if width * self.height > height * self.width:
+            return height, max(1, round(height * self.width / self.height))
+        return max(1, round(width * self.height / self.width)), width
+
+
+STANDARD_ASPECTS = tuple(
+    map(Aspect.parse, ("1:1", "2:3", "3:2", "16:9", "9:16", "4:5", "5:4", "21:9", "9:21"))
+)
+"""The buckets of rows that name none. The square comes first."""
+
+
+def nearest_aspects(widths: Array, heights: Array) -> Array:
+    """Return each size's place in `STANDARD_ASPECTS`. An unknown size, NaN, gets the square."""
+    standard = np.log([aspect.width / aspect.height for aspect in STANDARD_ASPECTS])
+    ratios = np.nan_to_num(np.log(widths / heights))
+    return np.asarray(np.abs(ratios[:, None] - standard).argmin(axis=1))
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The options that decide a sample's height and width."""
+
+    image_size: int
+    multiple: int
+    buckets: bool
+
+    @classmethod
+    def of(cls, image_size: int, multiple: int, buckets: bool) -> "Framing":
+        """Check a DataModule's arguments."""
+        multiple = require_integer("multiple", multiple, least=1)
+        return cls(require_integer("image_size", image_size, least=multiple), multiple, buckets)
+
+    def size(self, aspect: Aspect) -> Size:
+        """Return a bucket's height and width, which give about `image_size` squared pixels."""
+        area, ratio = self.image_size**2, aspect.width / aspect.height
+        return self._rounded(math.sqrt(area / ratio)), self._rounded(math.sqrt(area * ratio))
+
+    def fit(self, picture: Array, aspect: Aspect) -> Array:
+        """Cut the largest centred window of an aspect, and resize it to that bucket's size."""
+        height, width = size_of(picture)
+        rows, columns = aspect.window((height, width))
+        top, left = round((height - rows) / 2), round((width - columns) / 2)
+        window = picture[top : top + rows, left : left + columns]
+        return resize(window, self.size(aspect), "bilinear")
+
+    def _rounded(self, length: float) -> int:
+        return max(1, round(length / self.multiple)) * self.multiple

@@ -1,0 +1,165 @@
+"""The DataModule for bucketed tar captions."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.options import LoaderOptions, require_choice, require_integer
+from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.families.tar_captions.batch import (
+    LAYOUT,
+    OriginalBatch,
+    TarCaptionBatch,
+    original_tuple,
+)
+from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.clips import ClipOptions
+from lit_data.families.tar_captions.dataset import TarCaptionDataset
+from lit_data.families.tar_captions.indexing import RowOptions
+from lit_data.families.tar_captions.records import CaptionRecords
+from lit_data.readers.storage import resolve, resolve_optional
+from lit_data.readers.video.clips import VideoBackend, installed_backend
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
+    """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
+
+    Args:
+        manifest: A TSV that lists shard TSVs, each with a storage bucket, a caption rule and a
+            weight; or one shard TSV.
+        val_manifest: The same for validation, test and prediction, which see each row once.
+        image_size: Every bucket has about this many pixels, squared. Rows whose `width` and
+            `height` make under half of that are left out.
+        buckets: Keep aspect ratios. Otherwise every sample is square.
+        multiple: Heights and widths are multiples of this. It is also a camera ray's cell.
+        flip: Mirror half of the training samples, with their edits and conditions.
+        clip: Read videos. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
+        video_backend: The library that decodes; `auto` takes the faster one that is installed.
+            A decode may last half of the loader's `timeout`.
+        edit: Also read each row's `edited_file` and `edit_instruction`.
+        storage: An fsspec protocol such as `s3`, which makes a tar `<storage>://<bucket>/<tar>`.
+        sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
+        shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
+            16. For remote tars, `cache_size` should hold a few more than that.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Loading processes for each rank. It never changes the batches.
+        seed: Decides order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    layout = LAYOUT
+
+    def __init__(
+        self,
+        manifest: str | Path,
+        *,
+        val_manifest: str | Path | None = None,
+        image_size: int = 256,
+        buckets: bool = True,
+        multiple: int = 8,
+        flip: bool = True,
+        clip: str | None = None,
+        video_backend: VideoBackend = "auto",
+        edit: bool = False,
+        storage: str | None = None,
+        sync_buckets: bool = False,
+        shard_window: int | None = None,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            seed=seed,
+            transform=transform,
+            loader=loader,
+        )
+        self._manifest = resolve(manifest)
+        self._val_manifest = resolve_optional(val_manifest)
+        self._framing = Framing.of(image_size, multiple, buckets)
+        self._flip = flip
+        self._clip = None if clip is None else ClipOptions.parse(clip)
+        self._video_backend = require_choice("video_backend", video_backend, get_args(VideoBackend))
+        self._edit = edit
+        self._protocol = storage.removesuffix("://") if storage else None
+        self._sync_buckets = sync_buckets
+        self._shard_window = (
+            None if shard_window is None else require_integer("shard_window", shard_window, least=1)
+        )
+
+    def build_dataset(self, split: Split) -> TarCaptionDataset | None:
+        """Index and check one split. It looks for a few tars, and opens none."""
+        manifest = self._manifest if split == "train" else self._val_manifest
+        if manifest is None:
+            return None
+        records = self._rows_of(manifest)
+        self._report(records.faults())
+        records.check_tars()
+        if split != "train" and records.force_ranges:  # A force must mean what it did in training.
+            records.force_ranges |= self._rows_of(self._manifest).force_ranges
+        dataset = TarCaptionDataset(
+            records,
+            self._framing,
+            self._clip,
+            augment=split == "train",
+            flip=self._flip,
+            sync_buckets=self._sync_buckets,
+            shard_window=self._shard_window,
+        )
+        dataset.video_backend = self._video_backend
+        # Sooner than the loader's own time-out, which cannot tell what a worker is stuck on.
+        dataset.video_timeout = self.loader.timeout / 2
+        dataset.notes = self._notes_on(records)
+        return dataset
+
+    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
+        """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
+
+        Edit pairs make 2B rows: sources then edits, and captions then instructions.
+        """
+        return original_tuple(self.to_float(batch))
+
+    def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
+        """Draw the first samples of a batch with their captions, edits and conditions."""
+        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
+
+        return plot_batch(batch, max_samples)
+
+    def _rows_of(self, manifest: str) -> CaptionRecords:
+        framing = self._framing
+        options = RowOptions(
+            framing.image_size, bool(framing.buckets), bool(self._edit), bool(self._clip)
+        )
+        records = CaptionRecords(self.storage, manifest, self._protocol, options)
+        if self._edit and len(records) and not records.has_edits():
+            raise LitDataError(
+                f"`edit` is set, but no row of {printable(manifest)} has an `edited_file`. Add "
+                "that column and `edit_instruction`, or leave `edit` off."
+            )
+        return records
+
+    def _report(self, faults: list[str]) -> None:
+        if faults and self.loader.on_error == "raise":
+            raise LitDataError(f'{" ".join(faults)} Repair them, or set `on_error="skip"`.')
+        if faults:
+            warnings.warn(f"{' '.join(faults)} Repair them.", LitDataWarning, stacklevel=2)
+
+    def _notes_on(self, records: CaptionRecords) -> dict[str, str]:
+        notes = {"tars": str(records.tar_count)}
+        if self._clip:
+            notes["video backend"] = installed_backend(self._video_backend)
+        for kind, (least, greatest) in records.force_ranges.items():
+            notes[f"{kind} range"] = f"{least:g} to {greatest:g}"
+        if records.packed.meta["unused_conditions"]:
+            notes["conditions"] = "not used, as they need `clip`"
+        return notes

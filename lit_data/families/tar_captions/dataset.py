@@ -1,0 +1,185 @@
+"""The dataset: a row of a shard TSV becomes an image or a clip, with what goes with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lit_data.arrays import Array, Size
+from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.core.mixins.tar import TarReaderMixin
+from lit_data.core.mixins.video import VideoReaderMixin
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import Groups
+from lit_data.core.plans.windows import WindowPlan
+from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.clips import ClipDraw, ClipOptions
+from lit_data.families.tar_captions.conditions import (
+    CameraPath,
+    mirror_condition,
+    point_map,
+    share_of_range,
+    wind_map,
+)
+from lit_data.families.tar_captions.indexing import FORCE_COLUMNS
+from lit_data.families.tar_captions.records import CaptionRecords, Row
+from lit_data.readers.images import decode_image, size_mismatch
+from lit_data.readers.tables import parse_number
+from lit_data.readers.video.clips import Clip, Timeline
+
+PICTURES = ("image", "edited_image")
+
+
+@dataclass(frozen=True)
+class Draws:
+    """All that is random about a sample.
+
+    Attributes:
+        flip: Whether all its pictures and its condition are mirrored.
+        caption: A uniform draw for the caption rule, or None for the likeliest caption.
+        clip: Its clip, or None for an image.
+    """
+
+    flip: bool = False
+    caption: float | None = None
+    clip: ClipDraw | None = None
+
+
+class TarCaptionDataset(TarReaderMixin, VideoReaderMixin, PairedTransformMixin, RecordDataset):
+    """Reads each row's members from its tar.
+
+    Args:
+        records: The rows.
+        framing: Decides the size of the pictures.
+        clip: The clips to take, or None if the members are images.
+        augment: Draw at random. Otherwise take the likeliest caption and the middle clip at the
+            first rate, unflipped.
+        flip: Whether to mirror half of the augmented samples.
+        sync_buckets: Give all ranks the same lane at each step.
+        shard_window: How many tars to mix at a time.
+    """
+
+    def __init__(
+        self,
+        records: CaptionRecords,
+        framing: Framing,
+        clip: ClipOptions | None,
+        *,
+        augment: bool,
+        flip: bool,
+        sync_buckets: bool,
+        shard_window: int | None,
+    ) -> None:
+        super().__init__(records.storage)
+        self.records = records
+        self.framing = framing
+        self.clip = clip
+        self.augment = augment
+        self.flip = flip
+        self.sync_buckets = sync_buckets
+        self.shard_window = shard_window
+        self.left_out = records.left_out
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def sample_id(self, record: int) -> str:
+        """Return `<tar as written>:<member>`."""
+        row = self.records.row(record)
+        return f"{self.records.tar_name(row.shard)}:{row.cells['file']}"
+
+    def shard_path(self, shard: int) -> str:
+        """Return a tar's path or URL."""
+        return self.records.tar_path(shard)
+
+    def groups(self) -> Groups:
+        """Return the records by bucket and kind of fields."""
+        return self.records.runs.groups()
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return a plan that follows the weights and moves through a window of tars."""
+        return WindowPlan(
+            self.records.runs, batch_size, seed, synced=self.sync_buckets, window=self.shard_window
+        )
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Draw, then read."""
+        return self.load_drawn(record, self.draw(rng))
+
+    def draw(self, rng: np.random.Generator) -> Draws:
+        """Draw all that is random about a sample."""
+        if not self.augment:
+            return Draws(clip=self.clip and self.clip.middle())
+        return Draws(self.draw_flip(rng), rng.random(), self.clip and self.clip.draw(rng))
+
+    def load_drawn(self, record: int, draws: Draws) -> Sample:
+        """Read a row's pictures and condition, choose its caption, and mirror it if so drawn."""
+        row = self.records.row(record)
+        sample = self._clip_fields(row, draws.clip) if draws.clip else self._image_fields(row)
+        sample["caption"] = row.rule.caption(row.cells, draws.caption)
+        sample["bucket"] = row.lane.aspect.name
+        if row.lane.is_edit:
+            sample["edit_instruction"] = row.cells["edit_instruction"]
+        if row.lane.condition in FORCE_COLUMNS:
+            sample["force_caption"] = row.cells["force_caption"]
+        if draws.flip:
+            sample = self.mirrored(sample, PICTURES)
+            if row.lane.condition:
+                sample["condition"] = mirror_condition(sample["condition"], row.lane.condition)
+        return sample
+
+    def _image_fields(self, row: Row) -> Sample:
+        sample = {"image": self._image(row, "file", row.size)}
+        if row.lane.is_edit:
+            sample["edited_image"] = self._image(row, "edited_file", None)
+        return sample
+
+    def _clip_fields(self, row: Row, draw: ClipDraw) -> Sample:
+        clip = self._clip(row, "file", draw.frame_numbers)
+        if (size := row.size) and size not in (clip.source_size, clip.source_size[::-1]):
+            raise size_mismatch(self._source(row, "file"), clip.source_size, size)
+        sample = {
+            "image": clip.frames,
+            "fps": np.float32(draw.delivered_rate(clip.timeline)),
+            "frame_index": clip.numbers,
+        }
+        if row.lane.is_edit:
+            sample["edited_image"] = self._clip(row, "edited_file", lambda _: clip.numbers).frames
+        if row.lane.condition == "camera":
+            sample["condition"] = self._camera_rays(row, clip)
+        elif row.lane.condition:
+            sample["condition"] = self._force_map(row, row.lane.condition, draw.length)
+        return sample
+
+    def _image(self, row: Row, column: str, size: Size | None) -> Array:
+        data, source = self._member(row, column)
+        limit = self.storage.max_pixels
+        picture = decode_image(data, source, size=size, upright=True, max_pixels=limit)
+        return self.framing.fit(picture, row.lane.aspect)
+
+    def _clip(self, row: Row, column: str, choose: Callable[[Timeline], Array]) -> Clip:
+        fit = partial(self.framing.fit, aspect=row.lane.aspect)
+        return self.decode_clip(*self._member(row, column), choose, fit)
+
+    def _camera_rays(self, row: Row, clip: Clip) -> Array:
+        camera = CameraPath.decode(*self._member(row, "camera_file"), clip.numbers)
+        (height, width), cell = self.framing.size(row.lane.aspect), self.framing.multiple
+        rows, columns = row.lane.aspect.window(clip.source_size)
+        shown = rows / clip.source_size[0], columns / clip.source_size[1]
+        return camera.rays((height // cell, width // cell), shown)
+
+    def _force_map(self, row: Row, kind: str, length: int) -> Array:
+        force, degrees, *start = (parse_number(row.cells[c]) or 0.0 for c in FORCE_COLUMNS[kind])
+        strength = share_of_range(force, *self.records.force_ranges[kind])
+        size = self.framing.size(row.lane.aspect)
+        if kind == "wind":
+            return wind_map(length, size, strength, degrees)
+        return point_map(length, size, strength, degrees, (start[0], start[1]))
+
+    def _member(self, row: Row, column: str) -> tuple[bytes, str]:
+        return self.read_member(row.shard, row.cells[column]), self._source(row, column)
+
+    def _source(self, row: Row, column: str) -> str:
+        return f"{self.shard_path(row.shard)}:{row.cells[column]}"

@@ -1,0 +1,146 @@
+"""The manifest: which shard TSVs there are, where their tars lie, and how they are used."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+
+import numpy as np
+
+from lit_data.errors import LitDataError, printable
+from lit_data.readers.storage import Storage, join
+from lit_data.readers.tables import column_name, open_table, parse_number
+
+KEY_COLUMNS = ("tar", "file")
+FOLDER_RULE = "folder"
+
+_TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
+
+
+@dataclass(frozen=True)
+class CaptionRule:
+    """Where a row's caption comes from: some columns or `folder`, each with a weight."""
+
+    sources: Sequence[str] = ("caption",)
+    weights: Sequence[float] = (1.0,)
+
+    @classmethod
+    def parse(cls, text: str) -> "CaptionRule":
+        """Read `a`, `a:b` (the first) or `a:b|0.25:0.75`, or raise `ValueError`."""
+        names, is_drawn, listed = (text or "caption").partition("|")
+        sources = [column_name(name) for name in names.split(":")]
+        if not is_drawn:
+            return cls(sources[:1], [1.0])
+        weights = [parse_number(weight.strip()) or 0.0 for weight in listed.split(":")]
+        if len(weights) != len(sources) or min(weights) < 0 or not sum(weights):
+            raise ValueError(
+                f"the caption rule {text!r} needs a weight for each column, such as a:b|0.25:0.75"
+            )
+        return cls(sources, weights)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the rule reads."""
+        return [source for source in self.sources if source != FOLDER_RULE]
+
+    def caption(self, cells: Mapping[str, str], draw: float | None) -> str:
+        """Return the caption for a uniform draw in 0..1, or without a draw the likeliest one."""
+        if draw is None:
+            source = self.sources[np.argmax(self.weights)]
+        else:
+            bounds = np.cumsum(self.weights)
+            source = self.sources[np.searchsorted(bounds / bounds[-1], draw, side="right")]
+        return Path(cells["file"]).parent.name if source == FOLDER_RULE else cells[source]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One shard TSV.
+
+    Attributes:
+        table: Its path.
+        homes: The folders or URLs in which its tars are looked for, in order.
+        rule: Its caption rule.
+        weight: How often each of its rows comes up in a pass.
+    """
+
+    table: str
+    homes: tuple[str, ...]
+    rule: CaptionRule = CaptionRule()
+    weight: float = 1.0
+
+
+def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Entry]:
+    """Return a manifest's entries. A shard TSV counts as a manifest that lists only itself."""
+    with open_table(storage, path, KEY_COLUMNS) as table:
+        if table.names:
+            return [Entry(path, _homes(path, path, protocol, ""))]
+        entries = [
+            _entry(storage, path, line, cells, protocol)
+            for line, cells in _below_header(path, table.rows())
+        ]
+    if not entries:
+        raise LitDataError(f"{printable(path)} lists no shard TSVs. Add a row below its header.")
+    return entries
+
+
+def places_for(name: str, homes: Sequence[str]) -> list[str]:
+    """Return the distinct paths that a name may stand for, in order."""
+    name = str(Path(name).expanduser()) if name.startswith("~/") else name.replace("\\", "/")
+    return list(dict.fromkeys(join(home, name.removeprefix("./")) for home in homes))
+
+
+def _below_header(
+    path: str, rows: Iterable[tuple[int, list[str]]]
+) -> Iterable[tuple[int, list[str]]]:
+    """Pass over titles and the header, whose names are free. Without a header, lose no row."""
+    stripped = ((line, [cell.strip() for cell in cells]) for line, cells in rows)
+    remaining = dropwhile(lambda row: not (any(row[1][1:]) or _names_a_table(row[1])), stripped)
+    header: list[str] = []
+    for place, (line, cells) in enumerate(remaining):
+        if place == 0 and not _names_a_table(cells):
+            header = cells
+        elif any(".tar" in Path(cell).suffixes[-2:] for cell in cells) and not _names_a_table(
+            cells
+        ):
+            raise LitDataError(
+                f"{printable(path)} looks like a shard TSV, which needs the columns {KEY_COLUMNS}. "
+                f"Its columns are {header or 'not named'}. Correct its header."
+            )
+        elif cells != header:
+            yield line, cells
+
+
+def _names_a_table(cells: list[str]) -> bool:
+    return cells[0].lower().endswith(_TABLE_SUFFIXES)
+
+
+def _entry(storage: Storage, path: str, line: int, cells: list[str], protocol: str | None) -> Entry:
+    name, bucket, rule, weight_text = (*cells, "", "", "")[:4]
+    where = f"{printable(path)}, line {line}"
+    try:
+        caption_rule, weight = CaptionRule.parse(rule), parse_number(weight_text)
+        if weight is not None and weight < 0:
+            raise ValueError(f"the weight {weight_text} is negative")
+    except ValueError as error:
+        raise LitDataError(
+            f"{where}: {error}. The columns are shard TSV, bucket, caption rule and weight."
+        ) from error
+    tried = places_for(name, [_folder_of(path), str(Path.cwd())]) if name else []
+    table = next(filter(storage.exists, tried), None)
+    if table is None:
+        raise LitDataError(
+            f"{where}: found no shard TSV {name!r}. Tried {tried}. Correct the path."
+        )
+    homes = _homes(path, table, protocol, bucket)
+    return Entry(table, homes, caption_rule, 1.0 if weight is None else weight)
+
+
+def _homes(manifest: str, table: str, protocol: str | None, bucket: str) -> tuple[str, ...]:
+    if protocol is None:
+        return _folder_of(manifest), _folder_of(table)
+    return (f"{protocol}://{bucket.removeprefix(f'{protocol}://')}",)
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]

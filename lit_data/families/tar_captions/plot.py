@@ -1,0 +1,59 @@
+"""Drawing a tar caption batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lit_data.arrays import Array
+from lit_data.core.dataset import evenly_spaced
+from lit_data.core.plotting import panel_grid, show
+from lit_data.families.tar_captions.batch import LAYOUT
+
+_FRAMES_SHOWN = 4
+
+_Panel = tuple[Array, str]
+
+
+def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
+    """Draw images side by side, and clips as strips of frames above their edits and conditions."""
+    count = min(max_samples, len(batch["sample_id"]))
+    views = [("image", "caption"), ("edited_image", "edit_instruction")]
+    shown = [(LAYOUT.to_levels(batch, name), batch[text]) for name, text in views if name in batch]
+    if "condition" in batch:
+        titles = batch.get("force_caption", ["camera rays, by direction"] * count)
+        shown.append((_condition_colors(batch["condition"][:count].float().cpu().numpy()), titles))
+
+    if "frame_index" in batch:
+        rows = [
+            _strip(batch, sample, clips[sample], titles[sample])
+            for sample in range(count)
+            for clips, titles in shown
+        ]
+    else:
+        rows = [[(images[n], titles[n]) for n in range(count)] for images, titles in shown]
+    figure, panels = panel_grid(len(rows), len(rows[0]))
+    height, width = rows[0][0][0].shape[:2]
+    figure.set_figheight(figure.get_figheight() * min(1, height / width + 0.15))
+    for row, row_panels in zip(rows, panels, strict=True):
+        for (picture, title), panel in zip(row, row_panels, strict=True):
+            show(panel, picture, title)
+    figure.suptitle(f"bucket {batch['bucket']}, {width} x {height}", fontsize=10)
+    return figure
+
+
+def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> list[_Panel]:
+    numbers, rate = batch["frame_index"][sample].tolist(), float(batch["fps"][sample])
+    first = f"{title} (frame {numbers[0]}, {rate:.3g} a second)"
+    return [
+        (frames[place], f"frame {numbers[place]}" if place else first)
+        for place in evenly_spaced(len(frames), _FRAMES_SHOWN)
+    ]
+
+
+def _condition_colors(condition: Array) -> Array:
+    """Show the last three channels as RGB: a ray's direction, a wind, or a point in grey."""
+    channels = condition[..., -3:]
+    is_point = (channels == channels[..., :1]).all()
+    return np.asarray((channels if is_point else (channels + 1) / 2).clip(0, 1))

@@ -1,0 +1,128 @@
+"""The rows of a manifest's shard TSVs, and where their tars are."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from lit_data.arrays import Size
+from lit_data.core.dataset import evenly_spaced
+from lit_data.core.plans.runs import ShardRuns
+from lit_data.errors import LitDataError, printable
+from lit_data.families.tar_captions.buckets import Aspect
+from lit_data.families.tar_captions.indexing import RowOptions, index_tables, parse_side
+from lit_data.families.tar_captions.lanes import Lane, all_lanes
+from lit_data.families.tar_captions.manifest import CaptionRule, places_for, read_manifest
+from lit_data.readers.index_cache import cached_index
+from lit_data.readers.storage import Storage, resolve
+
+_TARS_TRIED = 4
+
+
+class Row(NamedTuple):
+    """One row of a shard TSV: its tar's number, its lane, its caption rule and its cells."""
+
+    shard: int
+    lane: Lane
+    rule: CaptionRule
+    cells: dict[str, str]
+
+    @property
+    def size(self) -> Size | None:
+        """The height and width, if the row gives both."""
+        height, width = (parse_side(self.cells.get(side, "")) for side in ("height", "width"))
+        return (height, width) if height and width else None
+
+
+class CaptionRecords:
+    """The usable rows of a manifest, in the order of its files.
+
+    Args:
+        storage: The DataModule's `storage`.
+        manifest: A manifest or a shard TSV.
+        protocol: The fsspec protocol of the tars, if the manifest's buckets are to be used.
+        options: Decide which rows and columns are used.
+
+    Attributes:
+        left_out: Counts of the other rows, by reason.
+        force_ranges: The least and the greatest strength of each kind of force.
+    """
+
+    def __init__(
+        self, storage: Storage, manifest: str, protocol: str | None, options: RowOptions
+    ) -> None:
+        entries = read_manifest(storage, manifest, protocol)
+        self.storage = storage
+        self.packed = cached_index(
+            storage,
+            "tar-captions-1",
+            [entry.table for entry in entries],
+            lambda: index_tables(storage, manifest, entries, options),
+            settings=[asdict(options), *map(asdict, entries)],
+        )
+        meta = self.packed.meta
+        self.lanes = all_lanes([Aspect(*sides) for sides in meta["aspects"]])
+        self.runs = ShardRuns(self.packed, [lane.name for lane in self.lanes])
+        self.left_out: dict[str, int] = dict(meta["left_out"])
+        self.force_ranges: dict[str, tuple[float, float]] = dict(meta["force_ranges"])
+        self._last_homes = [] if protocol else [str(Path.cwd())]
+        self._found: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self.packed["shards"])
+
+    @property
+    def tar_count(self) -> int:
+        """How many tars the rows name."""
+        return len(self.packed["tar_homes"])
+
+    def row(self, record: int) -> Row:
+        """Return one row."""
+        packed = self.packed
+        columns, *rule = packed.meta["forms"][packed["forms"][record]]
+        cells = msgspec.msgpack.decode(packed["cells"][packed.span("cells.starts", record)].data)
+        return Row(
+            int(packed["shards"][record]),
+            self.lanes[packed["lanes"][record]],
+            CaptionRule(*rule),
+            dict(zip(columns, cells, strict=True)),
+        )
+
+    def has_edits(self) -> bool:
+        """Tell whether any row is an edit pair."""
+        return any(self.lanes[lane].is_edit for lane in np.unique(self.packed["lanes"]))
+
+    def tar_name(self, shard: int) -> str:
+        """Return a tar's name as it is written."""
+        return self.packed.text("tars", shard)
+
+    def tar_path(self, shard: int) -> str:
+        """Return the first place that has a tar, or else the first that should."""
+        if shard not in self._found:
+            places = self._places_of(shard)
+            existing = filter(self.storage.exists, places if len(places) > 1 else ())
+            self._found[shard] = next(existing, places[0])
+        return self._found[shard]
+
+    def check_tars(self) -> None:
+        """Fail if none of a few tars from all over the manifest exists."""
+        shards = evenly_spaced(self.tar_count, _TARS_TRIED)
+        if shards and not any(self.storage.exists(self.tar_path(shard)) for shard in shards):
+            raise LitDataError(
+                f"Found none of the {len(shards)} tars tried, such as {self.tar_name(0)!r} at "
+                f"{printable(' or '.join(self._places_of(0)))}. Check the `tar` column, and for "
+                "object storage `storage` and the manifest's bucket column."
+            )
+
+    def faults(self) -> list[str]:
+        """Describe the rows that were left out because the files are at fault."""
+        return [
+            f"Left out {self.left_out[reason]} {reason}. The first is {example}."
+            for reason, example in self.packed.meta["faults"].items()
+        ]
+
+    def _places_of(self, shard: int) -> list[str]:
+        homes = self.packed.meta["homes"][self.packed["tar_homes"][shard]]
+        return list(map(resolve, places_for(self.tar_name(shard), [*homes, *self._last_homes])))

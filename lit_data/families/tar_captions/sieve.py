@@ -1,0 +1,75 @@
+"""Sorting out the rows of shard TSVs that cannot be used, a block at a time."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.errors import printable
+from lit_data.readers.tables import Block, has_value
+
+
+@dataclass
+class Rejects:
+    """The rows that were left out.
+
+    Attributes:
+        counts: How many, by reason.
+        faults: The first example of each reason that is a fault in the files.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    faults: dict[str, str] = field(default_factory=dict)
+
+    def add_fault(self, reason: str, path: str, line: int, detail: str) -> None:
+        """Keep an example of a fault, unless there is one already."""
+        self.faults.setdefault(reason, printable(f"{path}, line {line}: {detail}"))
+
+
+class Sieve:
+    """Reads a block's columns as arrays, and tracks which rows are still in use.
+
+    A column that the table lacks reads as one without values.
+    """
+
+    def __init__(self, path: str, block: Block, rejects: Rejects) -> None:
+        self.path = path
+        self.block = block
+        self.rejects = rejects
+        self.kept = np.ones(len(block.lines), bool)
+
+    def drop(self, rows: Array, reason: str, fault: str | None = None) -> None:
+        """Leave out the rows of a mask. With `fault`, which says what is wrong, users are told."""
+        dropped = np.flatnonzero(rows & self.kept)
+        if len(dropped):
+            self.kept[dropped] = False
+            self.rejects.counts[reason] += len(dropped)
+            if fault:
+                self.rejects.add_fault(reason, self.path, self.block.lines[dropped[0]], fault)
+
+    def filled(self, column: str) -> Array:
+        """Tell which rows have a value in a column."""
+        cells = self.block.columns.get(column)
+        if cells is None:
+            return np.zeros_like(self.kept)
+        return np.fromiter(map(has_value, cells), bool, len(cells))
+
+    def parsed(self, column: str, parse: Callable[[str], float | None]) -> Array:
+        """Return a column as numbers, NaN for None. Rows that raise `ValueError` are dropped."""
+        cells = self.block.columns.get(column)
+        if cells is None:
+            return np.full(len(self.kept), np.nan)
+        numbers, errors = dict.fromkeys(cells, np.nan), {}
+        for cell in numbers:  # Most cells repeat, so each is parsed once.
+            try:
+                number = parse(cell)
+                numbers[cell] = np.nan if number is None else number
+            except ValueError as error:
+                errors[cell] = str(error)
+        if errors:
+            bad = np.array([cell in errors for cell in cells])
+            first = cells[np.argmax(bad & self.kept)]
+            self.drop(bad, f"rows with a bad {column}", f"{column} {errors.get(first)}")
+        return np.fromiter(map(numbers.__getitem__, cells), np.float64, len(cells))

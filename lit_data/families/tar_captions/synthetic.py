@@ -1,0 +1,103 @@
+"""The DataModule that gives tar caption batches without any files."""
+
+from typing import TYPE_CHECKING
+
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.dataset import Transform
+from lit_data.core.options import LoaderOptions, require_integer
+from lit_data.families.tar_captions.batch import (
+    LAYOUT,
+    OriginalBatch,
+    TarCaptionBatch,
+    original_tuple,
+)
+from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.clips import ClipOptions
+from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class SyntheticCaptionDataModule(BaseDataModule[TarCaptionBatch]):
+    """Drawn batches with `TarCaptionDataModule`'s fields and sizes, to try or to time a model.
+
+    Args:
+        num_samples: How many training samples there are. They take the buckets in turn.
+        num_val_samples: How many there are for validation, test and prediction.
+        image_size: Every bucket has about this many pixels, squared.
+        buckets: Use the nine standard aspect ratios. Otherwise every sample is square.
+        multiple: Heights and widths are multiples of this.
+        flip: Mirror half of the training samples.
+        clip: Give clips. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
+        edit: Give edit pairs.
+        sync_buckets: Give all ranks the same bucket at each step.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Loading processes for each rank. It never changes the batches.
+        seed: Decides order and augmentation. Give all ranks the same.
+        transform: A function of a sample and its random generator that returns the sample. It
+            runs in every split, on uint8 pictures, before they are normalised.
+        loader: The rarer options.
+    """
+
+    layout = LAYOUT
+
+    def __init__(
+        self,
+        num_samples: int,
+        *,
+        num_val_samples: int = 0,
+        image_size: int = 256,
+        buckets: bool = True,
+        multiple: int = 8,
+        flip: bool = True,
+        clip: str | None = None,
+        edit: bool = False,
+        sync_buckets: bool = False,
+        batch_size: int = 4,
+        num_workers: int = 0,
+        seed: int = 0,
+        transform: Transform | None = None,
+        loader: LoaderOptions = LoaderOptions(),
+    ) -> None:
+        super().__init__(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            seed=seed,
+            transform=transform,
+            loader=loader,
+        )
+        self._num_samples = require_integer("num_samples", num_samples, least=1)
+        self._num_val_samples = require_integer("num_val_samples", num_val_samples, least=0)
+        self._framing = Framing.of(image_size, multiple, buckets)
+        self._flip = flip
+        self._clip = None if clip is None else ClipOptions.parse(clip)
+        self._edit = edit
+        self._sync_buckets = sync_buckets
+
+    def build_dataset(self, split: Split) -> SyntheticCaptionDataset | None:
+        """Return one split."""
+        training = split == "train"
+        if not (training or self._num_val_samples):
+            return None
+        return SyntheticCaptionDataset(
+            self.storage,
+            "synthetic" if training else "synthetic-val",
+            self._num_samples if training else self._num_val_samples,
+            self._framing,
+            self._clip,
+            edit=self._edit,
+            augment=training,
+            flip=self._flip,
+            sync_buckets=self._sync_buckets,
+        )
+
+    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
+        """Return `(images, captions, meta)`, as `TarCaptionDataModule.as_original` does."""
+        return original_tuple(self.to_float(batch))
+
+    def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
+        """Draw the first samples of a batch with their captions and edits."""
+        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
+
+        return plot_batch(batch, max_samples)

@@ -1,0 +1,113 @@
+"""Samples that are drawn on the spot, cheaply enough to time a model with."""
+
+import cv2
+import numpy as np
+
+from lit_data.arrays import Array, Size
+from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.core.plans.base import Plan
+from lit_data.core.plans.buckets import BucketPlan, Groups
+from lit_data.core.seeding import keyed_integers
+from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Framing
+from lit_data.families.tar_captions.clips import ClipOptions
+from lit_data.families.tar_captions.dataset import PICTURES
+from lit_data.readers.storage import Storage
+
+_Color = tuple[int, int, int]
+
+_DISCS = {"red": (220, 50, 47), "yellow": (245, 200, 30), "purple": (130, 70, 190)}
+_GROUNDS = {"blue": (140, 190, 235), "green": (70, 150, 80), "grey": (120, 120, 120)}
+
+
+class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
+    """A coloured disc on a plain ground. In a clip it moves, and an edit recolours it.
+
+    Args:
+        storage: The DataModule's `storage`.
+        name: Starts each `sample_id`, and keeps the splits' pictures apart.
+        count: How many records there are. They take the buckets in turn.
+        framing: Decides the size of the pictures.
+        clip: The clips to draw, or None for images.
+        edit: Whether each sample is an edit pair.
+        augment: Draw the flip and the rate at random.
+        flip: Whether to mirror half of the augmented samples.
+        sync_buckets: Give all ranks the same bucket at each step.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        name: str,
+        count: int,
+        framing: Framing,
+        clip: ClipOptions | None,
+        *,
+        edit: bool,
+        augment: bool,
+        flip: bool,
+        sync_buckets: bool,
+    ) -> None:
+        super().__init__(storage)
+        self.name = name
+        self.count = count
+        self.framing = framing
+        self.clip = clip
+        self.edit = edit
+        self.augment = augment
+        self.flip = flip and augment
+        self.sync_buckets = sync_buckets
+        self.aspects = STANDARD_ASPECTS if framing.buckets else STANDARD_ASPECTS[:1]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def sample_id(self, record: int) -> str:
+        """Return the split's name and the record's number."""
+        return f"{self.name}:{record}"
+
+    def groups(self) -> Groups:
+        """Return the records by bucket."""
+        numbered = enumerate(self.aspects[: self.count])
+        return {aspect.name: range(n, self.count, len(self.aspects)) for n, aspect in numbered}
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return a plan that takes each record once a pass."""
+        return BucketPlan(self.groups(), batch_size, seed, self.sync_buckets)
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Paint a record's picture, which is the same in every pass but for the flip."""
+        flip = self.draw_flip(rng)
+        aspect = self.aspects[record % len(self.aspects)]
+        size = self.framing.size(aspect)
+        color, ground, *ends = keyed_integers(6, self.name, record).tolist()
+        disc, new_disc = (list(_DISCS)[(color + n) % len(_DISCS)] for n in range(2))
+        ground_name = list(_GROUNDS)[ground % len(_GROUNDS)]
+        start, stop = 0.2 + 0.6 * np.reshape(ends, (2, 2)) / 2.0**64
+        path = np.linspace(start, stop, self.clip.length if self.clip else 1)
+
+        def painted(disc_name: str) -> Array:
+            frames = _paint(size, path, _DISCS[disc_name], _GROUNDS[ground_name])
+            return frames if self.clip else frames[0]
+
+        sample: Sample = {
+            "image": painted(disc),
+            "caption": f"A {disc} disc on {ground_name}.",
+            "bucket": aspect.name,
+        }
+        if self.clip:
+            clip = self.clip.draw(rng) if self.augment else self.clip.middle()
+            sample |= {"fps": np.float32(clip.rate), "frame_index": np.arange(clip.length)}
+        if self.edit:
+            sample["edited_image"] = painted(new_disc)
+            sample["edit_instruction"] = f"Make the disc {new_disc}."
+        return self.mirrored(sample, PICTURES) if flip else sample
+
+
+def _paint(size: Size, path: Array, disc: _Color, ground: _Color) -> Array:
+    """Paint a frame for each centre of a path, given as shares of the width and the height."""
+    height, width = size
+    frames = np.tile(np.full((width, 3), ground, np.uint8), (len(path), height, 1, 1))
+    for frame, (x, y) in zip(frames, path, strict=True):
+        cv2.circle(frame, (int(x * width), int(y * height)), min(size) // 5, disc, cv2.FILLED)
+    return frames

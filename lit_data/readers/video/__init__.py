@@ -1,0 +1,1 @@
+"""Decoding chosen frames of a video that is in memory, with PyAV or decord."""

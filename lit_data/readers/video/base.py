@@ -1,0 +1,55 @@
+"""What the two video back ends have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from lit_data.arrays import Array
+from lit_data.errors import BadSampleError
+
+
+class Video(ABC):
+    """An open video. Close it before the process forks, or the child may hang on its threads.
+
+    Args:
+        data: The file's content.
+        source: The file's name, for messages.
+        max_pixels: Videos with larger frames are refused.
+
+    Attributes:
+        frame_count: How many frames it has.
+        rate: Its average number of frames a second.
+    """
+
+    frame_count: int
+    rate: float
+
+    def __init__(self, data: bytes, source: str, max_pixels: int) -> None:
+        self.data = data
+        self.source = source
+        self.max_pixels = max_pixels
+
+    @abstractmethod
+    def open(self) -> None:
+        """Read the header, and set `frame_count` and `rate`."""
+
+    @abstractmethod
+    def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
+        """Yield upright `[H, W, 3]` uint8 RGB frames, given their distinct, rising numbers."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the decoder, even if `open` failed."""
+
+    def damaged(self, detail: str) -> BadSampleError:
+        """Make the error for a file that cannot be decoded."""
+        return BadSampleError(self.source, "damaged video", detail)
+
+    def without_pictures(self) -> BadSampleError:
+        """Make the error for a file that holds only sound."""
+        return BadSampleError(self.source, "no video stream")
+
+    def check_size(self, height: int, width: int) -> None:
+        """Refuse frames that are over the pixel limit."""
+        if height * width > self.max_pixels:
+            detail = f"{width} x {height} is over `max_pixels`, {self.max_pixels}"
+            raise BadSampleError(self.source, "video too large", detail)

@@ -1,0 +1,137 @@
+"""Reading a clip: some frames of one video, in bounded time."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.readers.deadline import DeadlineError, call_within
+from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+from lit_data.readers.video.base import Video
+
+VideoBackend = Literal["auto", "pyav", "decord"]
+
+_PACKAGE_OF = {"pyav": "av", "decord": "decord"}  # The faster one first.
+
+
+class Timeline(NamedTuple):
+    """How many frames a video has, and how many of them a second."""
+
+    frame_count: int
+    rate: float
+
+
+class Clip(NamedTuple):
+    """Frames of one video.
+
+    Attributes:
+        frames: `[T, H, W, 3]` uint8 RGB.
+        numbers: `[T]` int64, each frame's place in the video.
+        timeline: The whole video's length and rate.
+        source_size: The height and width of its frames, once upright.
+    """
+
+    frames: Array
+    numbers: Array
+    timeline: Timeline
+    source_size: Size
+
+
+@dataclass(frozen=True)
+class ClipReader:
+    """Decodes clips. It keeps nothing open between calls, so the process may fork afterwards.
+
+    Attributes:
+        backend: The library that decodes.
+        timeout: Seconds that one clip may take; 0 waits for ever.
+        max_pixels: Videos with larger frames are bad samples.
+    """
+
+    backend: VideoBackend = "auto"
+    timeout: float = 0
+    max_pixels: int = DEFAULT_MAX_PIXELS
+
+    def read(
+        self,
+        data: bytes,
+        source: str,
+        choose: Callable[[Timeline], Array],
+        fit: Callable[[Array], Array] = np.asarray,
+    ) -> Clip:
+        """Decode some frames of a video.
+
+        Args:
+            data: The file's content.
+            source: The file's name, for messages.
+            choose: Returns the numbers of the frames to read. They may repeat.
+            fit: Makes each frame its final size, so that full-size frames never pile up.
+
+        Raises:
+            BadSampleError: If the file is damaged, or is no video.
+            LitDataError: If decoding outlasts `timeout`. That is never skipped, as it depends on
+                the machine and not only on the file.
+        """
+        _refuse_text(data, source)
+        video = _video_class(installed_backend(self.backend))(data, source, self.max_pixels)
+        try:
+            return call_within(self.timeout, lambda: _read_clip(video, choose, fit))
+        except DeadlineError:
+            raise LitDataError(
+                f"Decoding {printable(source)} did not finish in {self.timeout:g} seconds. Remove "
+                "or re-encode it, try the other `video_backend`, or raise the loader's `timeout`."
+            ) from None
+
+
+def installed_backend(backend: VideoBackend) -> str:
+    """Return a back end's name once it is known to be installed, without importing it."""
+    names = list(_PACKAGE_OF) if backend == "auto" else [backend]
+    for name in names:
+        if find_spec(_PACKAGE_OF[name]):
+            return name
+    raise LitDataError(
+        f"`video_backend={backend!r}` needs a package that is not installed. "
+        f"Run `pip install {_PACKAGE_OF[names[0]]}`."
+    )
+
+
+def _video_class(backend: str) -> type[Video]:
+    # Imported late: each library loads an FFmpeg of its own, and decord may be absent.
+    if backend == "decord":
+        from lit_data.readers.video.with_decord import DecordVideo
+
+        return DecordVideo
+    from lit_data.readers.video.with_pyav import PyAvVideo
+
+    return PyAvVideo
+
+
+def _refuse_text(data: bytes, source: str) -> None:
+    """Keep error pages from the decoders, and playlists, which name other files."""
+    head = data[:256].removeprefix(b"\xef\xbb\xbf")
+    if head.isascii() and "".join(head.decode().split()).isprintable():
+        detail = f"it starts with {data[:16]!r}" if data else "the file is empty"
+        raise BadSampleError(source, "not a video", detail)
+
+
+def _read_clip(
+    video: Video, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
+) -> Clip:
+    with closing(video):
+        video.open()
+        timeline = Timeline(video.frame_count, video.rate)
+        if not (timeline.frame_count and 0 < timeline.rate < np.inf):
+            raise video.damaged(f"it has {timeline.frame_count} frames at {timeline.rate} a second")
+        numbers = np.asarray(choose(timeline), np.int64)
+        if numbers.max() >= timeline.frame_count:
+            detail = f"it has {timeline.frame_count} frames, but frame {numbers.max()} is needed"
+            raise BadSampleError(video.source, "video too short", detail)
+        distinct, slots = np.unique(numbers, return_inverse=True)
+        fitted = [(fit(frame), size_of(frame)) for frame in video.frames(distinct.tolist())]
+    if len(fitted) != len(distinct):
+        raise video.damaged(f"only {len(fitted)} of {len(distinct)} frames could be decoded")
+    return Clip(np.stack([fitted[slot][0] for slot in slots]), numbers, timeline, fitted[0][1])

@@ -1,0 +1,123 @@
+"""The PyAV back end. It decodes only the packets that the wanted frames depend on."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import av
+import numpy as np
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+
+from lit_data.arrays import Array
+from lit_data.readers.video.base import Video
+
+# Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
+# These store the order of decoding but not of display, so their frames have to be counted off.
+_UNTIMED_FORMATS = ("avi", "asf", "h264", "hevc", "mpeg")
+
+
+class PyAvVideo(Video):
+    """A video that PyAV decodes, on the calling thread alone."""
+
+    def __init__(self, data: bytes, source: str, max_pixels: int) -> None:
+        super().__init__(data, source, max_pixels)
+        self._cleanup = ExitStack()
+
+    def open(self) -> None:
+        """List the packets, which tells each frame's number without decoding it."""
+        with self._blaming_the_file():
+            container = self._cleanup.enter_context(self._open_container())
+            stream = self._picture_stream(container)
+            self.check_size(stream.codec_context.height, stream.codec_context.width)
+            self._packets = [packet for packet in container.demux(stream) if packet.size]
+        if len(self._packets) < len(stream.index_entries):
+            raise self.damaged("the file is truncated")
+
+        self._decoder = stream.codec_context
+        self._decoder.thread_count = 1
+        # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
+        # told, takes a sound seek into an open group of pictures for damage.
+        self._decoder.options = {} if self._decoder.name == "h264" else {"err_detect": "explode"}
+        # A video that was cut without re-encoding starts with packets that are never shown.
+        shown = [place for place, packet in enumerate(self._packets) if not packet.is_discard]
+        times = {self._packets[place].pts for place in shown} - {None}
+        self._is_timed = len(times) == len(shown) and container.format.name not in _UNTIMED_FORMATS
+        self._places = sorted(shown, key=lambda p: self._packets[p].pts) if self._is_timed else []
+        self.frame_count = len(shown)
+        self.rate = float(stream.average_rate or stream.guessed_rate or 0)
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
+        """Yield upright RGB frames, given their distinct, rising numbers."""
+        # A frame's own `to_ndarray(format=...)` starts threads, on which forked workers hang.
+        reformatter = VideoReformatter()
+        with self._blaming_the_file():
+            for frame in self._seek_out(numbers) if self._is_timed else self._count_off(numbers):
+                pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                yield np.rot90(pixels, round(frame.rotation / 90))
+
+    def close(self) -> None:
+        """Close the container."""
+        self._cleanup.close()
+
+    def _open_container(self) -> Any:
+        # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
+        options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
+        return av.open(io.BytesIO(self.data), "r", options=options, metadata_errors="ignore")
+
+    def _picture_stream(self, container: Any) -> Any:
+        for stream in container.streams.video:
+            if stream.codec_context is None:
+                raise self.damaged("PyAV has no decoder for it")
+            if not stream.disposition & Disposition.attached_pic:  # Not an album's cover.
+                return stream
+        raise self.without_pictures()
+
+    def _seek_out(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
+        places = [self._places[number] for number in numbers]
+        wanted = {self._packets[place].pts for place in places}
+        for stretch in self._stretches(places):
+            for packet in (*self._packets[stretch], None):
+                # The decoder drops an unwanted frame unless another one is predicted from it.
+                is_wanted = packet is None or packet.pts in wanted
+                self._decoder.skip_frame = "DEFAULT" if is_wanted else "NONREF"
+                yield from (frame for frame in self._decode(packet) if frame.pts in wanted)
+            self._decoder.flush_buffers()
+
+    def _count_off(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
+        self._decoder.skip_frame = "DEFAULT"
+        frames = (frame for packet in (*self._packets, None) for frame in self._decode(packet))
+        wanted = set(numbers)
+        counted = zip(range(numbers[-1] + 1), frames, strict=False)
+        return (frame for number, frame in counted if number in wanted)
+
+    def _stretches(self, places: list[int]) -> list[slice]:
+        """Return the runs of packets that lead from a key frame up to some packets."""
+        stretches: list[slice] = []
+        for place in sorted(places):
+            start = self._key_frame_for(place)
+            while stretches and start <= stretches[-1].stop:
+                start = min(start, stretches.pop().start)
+            stretches.append(slice(start, place + 1))
+        return stretches
+
+    def _key_frame_for(self, place: int) -> int:
+        # A frame that is shown before the key frame that it follows also needs the one before.
+        time = self._packets[place].pts
+        earlier = ((p, self._packets[p]) for p in range(place, 0, -1))
+        return next((p for p, packet in earlier if packet.is_keyframe and packet.pts <= time), 0)
+
+    def _decode(self, packet: Any) -> list[av.VideoFrame]:
+        frames: list[av.VideoFrame] = self._decoder.decode(packet)
+        if any(frame.is_corrupt for frame in frames):
+            raise self.damaged("a frame is corrupt")
+        return frames
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (av.FFmpegError, ValueError) as error:  # ValueError: a seek to before the start.
+            raise self.damaged(getattr(error, "strerror", None) or str(error)) from None
