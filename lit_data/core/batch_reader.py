@@ -171,6 +171,9 @@ def start_worker(worker_id: int) -> None:
     cv2.setNumThreads(0)
     # Otherwise the collector would write to, and so copy, every page inherited from the parent.
     gc.freeze()
+    # Once it has freed a block this large, glibc keeps smaller ones for reuse instead of
+    # returning them to the kernel, which spares each sample's temporaries their page faults.
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:
