@@ -1,0 +1,1 @@
+"""Aspect-bucketed images with captions, and the same with a degraded copy."""

@@ -1,0 +1,47 @@
+"""The fields of the two batches."""
+
+from typing import NotRequired, TypedDict
+
+from torch import Tensor
+
+
+class _Captioned(TypedDict):
+    caption: list[str]
+    text_features: NotRequired[Tensor]
+    text_mask: NotRequired[Tensor]
+    bucket: float
+    scale_schedule: NotRequired[list[tuple[int, int, int]]]
+    sample_id: list[str]
+
+
+class TextToImageBatch(_Captioned):
+    """B captioned images of one bucket, of size H x W. Fields that are switched off are absent.
+
+    Attributes:
+        image: `[B, 3, H, W]` RGB in -1..1.
+        latents: In place of `image`: a `[B, h, w, ...]` tensor for each scale, as stored.
+        caption: B texts.
+        text_features: `[B, max_text_length, D]` in their stored type, padded with 0.
+        text_mask: `[B, max_text_length]` bool, false for the padding.
+        bucket: The bucket's height / width.
+        scale_schedule: Its `(t, h, w)` scales in tokens, coarse to fine.
+        sample_id: B texts, `<JSONL file name>:<line number from 1>`.
+    """
+
+    image: NotRequired[Tensor]
+    latents: NotRequired[list[Tensor]]
+
+
+class SuperResolutionBatch(_Captioned):
+    """The fields of a `TextToImageBatch` but `latents`, and a degraded copy of each image.
+
+    Attributes:
+        image: `[B, 3, H, W]` RGB in -1..1.
+        low_quality: Likewise.
+        degradation: A `[B]` tensor for each value drawn: `sigma_x`, `sigma_y`, `angle`, `scale`,
+            `noise_sigma` and `jpeg_quality`, less those of stages that are off.
+    """
+
+    image: Tensor
+    low_quality: Tensor
+    degradation: dict[str, Tensor]

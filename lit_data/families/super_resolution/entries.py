@@ -1,0 +1,104 @@
+"""One line of the metadata, and the captions that can be drawn from it."""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+
+from lit_data.errors import BadSampleError
+from lit_data.readers.jsonl import decode_line
+
+_USER_PROMPT = "user_prompt"
+_WORDS_OF_A_LONG_SENTENCE = 15
+_SHOWN_KEYS = 20
+
+
+class Entry(NamedTuple):
+    """A checked line. It has at least one of the two captions.
+
+    Attributes:
+        image_path: As written, with forward slashes.
+        ratio: Height / width, or NaN if the line does not say.
+        long: The long caption, or an empty text.
+        short: The short one, likewise.
+        is_prompt: Whether a person wrote the long caption, so that it is never shortened.
+    """
+
+    image_path: str
+    ratio: float
+    long: str
+    short: str
+    is_prompt: bool
+
+
+class _Line(msgspec.Struct, gc=False):
+    """Captions may be numbers, because pandas writes NaN for a missing text."""
+
+    image_path: str | None = None
+    h_div_w: float | None = None
+    long_caption: str | int | float | None = None
+    text: str | int | float | None = None
+    long_caption_type: str | float | None = None
+
+
+def parse_entry(line: bytes, source: str) -> Entry:
+    """Check a line, or raise a `BadSampleError` that says what it lacks."""
+    fields = decode_line(line, _Line, source)
+    long, short = _as_text(fields.long_caption), _as_text(fields.text)
+    ratio = math.nan if fields.h_div_w is None else fields.h_div_w
+    if not fields.image_path:
+        raise _lacking(line, source, "no image path", "`image_path`")
+    if not long and not short:
+        raise _lacking(line, source, "no caption", "`long_caption` or `text`")
+    if ratio <= 0 or ratio == math.inf:
+        raise BadSampleError(source, "bad aspect ratio", f"`h_div_w` is {ratio}")
+    is_prompt = _as_text(fields.long_caption_type) in ("", _USER_PROMPT)
+    path = fields.image_path.replace("\\", "/").removeprefix("./")
+    return Entry(path, ratio, long, short, is_prompt)
+
+
+def takes_short(entry: Entry, short: bool) -> bool:
+    """Tell whether the short caption is used whole: if it is wanted and there, or the only one."""
+    return bool(entry.short) and (short or not entry.long)
+
+
+def choose_caption(entry: Entry, short: bool, length: float | None) -> str:
+    """Return an entry's caption for given draws.
+
+    Args:
+        entry: The line.
+        short: Whether the short caption is wanted.
+        length: At least 0 and under 1: picks how many sentences of the long caption are kept.
+            None keeps it whole.
+    """
+    if takes_short(entry, short):
+        caption = entry.short
+    elif length is None or entry.is_prompt:
+        caption = entry.long
+    else:
+        caption = _first_sentences(entry.long, short, length)
+    before_flags = caption.partition("--")[0]  # Prompts end in flags such as `--ar 2:3`.
+    return before_flags if before_flags.strip() else caption
+
+
+def _first_sentences(caption: str, short: bool, length: float) -> str:
+    parts = [part for part in caption.split(".") if part]
+    if not parts:
+        return caption
+    in_short = 1 if len(parts[0].split()) >= _WORDS_OF_A_LONG_SENTENCE else 2
+    if short:
+        return ".".join(parts[:in_short])
+    if len(parts) <= in_short:
+        return caption
+    return ".".join(parts[: in_short + 1 + int(length * (len(parts) - in_short))])
+
+
+def _as_text(value: str | float | None) -> str:
+    if isinstance(value, str):
+        return "" if value.isspace() else value
+    return "" if value is None or value != value else str(value)
+
+
+def _lacking(line: bytes, source: str, reason: str, wanted: str) -> BadSampleError:
+    keys = list(decode_line(line, dict, source))[:_SHOWN_KEYS]
+    return BadSampleError(source, reason, f"it needs a text as {wanted}; its keys are {keys}")

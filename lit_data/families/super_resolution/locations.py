@@ -1,0 +1,67 @@
+"""Finding the folder that the metadata's paths start from."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from lit_data.errors import LitDataError, printable
+from lit_data.readers.storage import Storage, is_remote, join
+
+
+class Location(NamedTuple):
+    """A folder that relative paths start from, once some leading folders are dropped."""
+
+    folder: str
+    dropped: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.folder}, with {self.dropped} dropped" if self.dropped else self.folder
+
+    def of(self, path: str) -> str:
+        """Return where a path of the metadata leads."""
+        return join(self.folder, path.removeprefix(self.dropped))
+
+
+def find_location(
+    storage: Storage, folders: Sequence[str], paths: Sequence[str], remedy: str
+) -> Location:
+    """Return the first place that holds most of some files, or failing that the most of them.
+
+    Args:
+        storage: How to reach files.
+        folders: Where to look, in order. Leading folders are dropped only if all of these fail.
+        paths: A few paths from all over the metadata.
+        remedy: What to tell the user if none of them is found.
+    """
+    relative = [path for path in paths if _is_relative(path)]
+    best, most_found = Location(folders[0]), 0
+    for dropped in _leading_folders(relative):
+        for location in (Location(folder, dropped) for folder in folders):
+            found = sum(storage.exists(location.of(path)) for path in relative)
+            if 2 * found > len(relative):
+                return location
+            if found > most_found:
+                best, most_found = location, found
+    if not most_found and not any(storage.exists(best.of(path)) for path in paths):
+        example = best.of((relative or paths)[0])
+        message = f"None of the {len(paths)} files tried exists, such as {example}. {remedy}"
+        raise LitDataError(printable(message))
+    return best
+
+
+def folder_and_parents(file: str) -> Iterator[str]:
+    """Yield the folders that hold a file, up to the root of its disk, bucket or host."""
+    scheme, separator, path = file.rpartition("://")
+    while "/" in path:
+        path = path.rpartition("/")[0]
+        yield f"{scheme}{separator}{path or '/'}"
+
+
+def _is_relative(path: str) -> bool:
+    return not is_remote(path) and not path.startswith("/")
+
+
+def _leading_folders(paths: Sequence[str]) -> Iterable[str]:
+    """Return the beginnings that most of the paths share, from the empty one to the longest."""
+    counts = Counter(path[: i + 1] for path in paths for i, c in enumerate(path) if c == "/")
+    return ["", *sorted((start for start, n in counts.items() if 2 * n > len(paths)), key=len)]

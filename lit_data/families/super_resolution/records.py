@@ -1,0 +1,139 @@
+"""The lines of a metadata folder as numbered records, bucket by bucket."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import pairwise
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.core.seeding import hash_key
+from lit_data.errors import LitDataError, printable
+from lit_data.families.super_resolution.buckets import Bucket, nearest
+from lit_data.families.super_resolution.entries import Entry, parse_entry
+from lit_data.families.super_resolution.locations import Location, find_location, folder_and_parents
+from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
+from lit_data.families.super_resolution.settings import Settings
+from lit_data.readers.image_headers import upright_sizes
+from lit_data.readers.index_cache import cached_index, with_progress
+from lit_data.readers.jsonl import LineIndex, jsonl_files
+from lit_data.readers.packed import PackedIndex, starts_of
+from lit_data.readers.storage import Storage, join
+
+_HEADER_THREADS = 16
+_HEADERS_AT_A_TIME = 256
+
+
+class Records:
+    """Every line that is not blank. A bad one is kept, to be met and counted as a bad sample."""
+
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        self.storage = storage
+        self.settings = settings
+        self.buckets = settings.buckets
+        paths = jsonl_files(storage, settings.meta_folder)
+
+        key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
+        scan = partial(scan_metadata, storage, paths, self.buckets)
+        scanned = cached_index(storage, "aspect-lines-1", paths, scan, key)
+        self.lines = LineIndex(storage, paths, scanned)
+        if not scanned.meta["examples"]:
+            raise LitDataError(f"{printable(settings.meta_folder)} has no lines. Check the path.")
+        # A second index, so that another `image_root` never means a second pass through the text.
+        if scanned.meta["unmeasured"]:
+            key += [self.images, storage.max_pixels]
+        self._sorted = cached_index(storage, "aspect-buckets-1", paths, self._sort, key, self._fits)
+
+    def __len__(self) -> int:
+        return len(self._sorted["rows"])
+
+    @cached_property
+    def images(self) -> Location:
+        """Where the images lie. It is found on first use, as a run on latents may have none."""
+        paths = [entry.image_path for entry in self.examples()]
+        if root := self.settings.image_root:
+            self.storage.require_any([join(root, path) for path in paths], "image_root")
+            return Location(root)
+        folders = [self.settings.working_directory, *folder_and_parents(self.lines.paths[0])]
+        remedy = (
+            f"Relative paths were also tried in {folders[1]} and its parents. "
+            "Set `image_root` to the folder that `image_path` starts from."
+        )
+        return find_location(self.storage, list(dict.fromkeys(folders)), paths, remedy)
+
+    @property
+    def first_fault(self) -> str | None:
+        """What is wrong with the first bad line, if there is one."""
+        fault: str | None = self.lines.packed.meta["first_fault"]
+        return fault
+
+    def examples(self) -> list[Entry]:
+        """Return a few good entries from all over the files, enough to tell a wrong folder."""
+        return [self._entry_at(row) for row in self.lines.packed.meta["examples"]]
+
+    def by_bucket(self) -> dict[Bucket, range]:
+        """Return the records of each bucket that has any."""
+        spans = pairwise(self._sorted["bucket_starts"].tolist())
+        return {
+            b: range(*span)
+            for b, span in zip(self.buckets, spans, strict=True)
+            if span[0] < span[1]
+        }
+
+    def bucket(self, record: int) -> Bucket:
+        """Return a record's bucket."""
+        return self.buckets[int(self._sorted["bucket_starts"].searchsorted(record, "right")) - 1]
+
+    def name(self, record: int) -> str:
+        """Return `<file name>:<line number from 1>`."""
+        return self.lines.source(int(self._sorted["rows"][record])).rpartition("/")[2]
+
+    def entry(self, record: int) -> Entry:
+        """Read a record's line."""
+        return self._entry_at(int(self._sorted["rows"][record]))
+
+    def checksum(self) -> int:
+        """Return a number that changes with the images' names, but not with their folders."""
+        return hash_key(self.lines.packed.meta["checksum"], *self._sorted["bucket_starts"].tolist())
+
+    def notes(self) -> dict[str, str]:
+        """Report the faults that indexing found."""
+        meta, notes = self.lines.packed.meta, {}
+        if faults := meta["faults"]:
+            counts = ", ".join(f"{reason}: {count:,}" for reason, count in faults.items())
+            notes["bad lines"] = f"{counts}; the first is {self.first_fault}"
+        if unmeasured := meta["unmeasured"]:
+            notes["lines without h_div_w"] = f"{unmeasured:,}, bucketed by their images' headers"
+        if wrong := meta["miscounted"]:
+            notes["file names with a wrong count"] = f"{len(wrong):,}; {wrong[0]} lines"
+        return notes
+
+    def _entry_at(self, row: int) -> Entry:
+        return parse_entry(self.lines.read(row), self.lines.source(row))
+
+    def _fits(self, index: PackedIndex) -> bool:
+        """Tell whether an order is of this very scan. A file may change while it is scanned."""
+        return bool(index.meta["scan"] == self.lines.packed.meta.get("revision"))
+
+    def _sort(self) -> PackedIndex:
+        labels = self.lines.packed["labels"].copy()
+        self._measure(labels)
+        # A bad line has no bucket of its own. The largest has the most replacements to offer.
+        labels[labels == BAD] = np.bincount(labels[labels >= 0], minlength=1).argmax()
+        kind = np.min_scalar_type(len(labels))
+        rows = [np.flatnonzero(labels == n).astype(kind) for n in range(len(self.buckets))]
+        arrays = {"rows": np.concatenate(rows), "bucket_starts": starts_of(map(len, rows))}
+        return PackedIndex(arrays, {"scan": self.lines.packed.meta.get("revision")})
+
+    def _measure(self, labels: Array) -> None:
+        """Label the lines that have no `h_div_w` by their images' headers."""
+        rows = np.flatnonzero(labels == UNMEASURED)
+        starts = range(0, len(rows), _HEADERS_AT_A_TIME)
+        with ThreadPoolExecutor(_HEADER_THREADS) as pool:  # On a network the wait dominates.
+            for start in with_progress(starts, "image headers", f"x {_HEADERS_AT_A_TIME}"):
+                some = rows[start : start + _HEADERS_AT_A_TIME]
+                paths = [self.images.of(e.image_path) for e in pool.map(self._entry_at, some)]
+                sizes = upright_sizes(self.storage, paths, pool)
+                # Loading meets a bad image again, and names and counts it.
+                ratios = np.array([size[0] / size[1] if size else BAD for size in sizes])
+                labels[some] = np.where(ratios > 0, nearest(self.buckets, ratios), BAD)

@@ -1,0 +1,90 @@
+"""The one pass through the metadata that finds each line's place and bucket."""
+
+import math
+import re
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.core.dataset import evenly_spaced
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.super_resolution.buckets import Bucket, nearest
+from lit_data.families.super_resolution.entries import parse_entry
+from lit_data.readers.index_cache import with_progress
+from lit_data.readers.jsonl import LineScanner, is_blank, line_too_long
+from lit_data.readers.packed import PackedIndex
+from lit_data.readers.storage import Storage
+
+# What a line has in place of a bucket's number.
+UNMEASURED, BAD, BLANK = -1, -2, -3
+
+_EXAMPLES = 16
+_COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
+
+
+def scan_metadata(storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket]) -> PackedIndex:
+    """Return the arrays of a `LineIndex`, and each line's bucket as `labels`.
+
+    Raises:
+        LitDataError: If a file has lines, but none that can be used.
+    """
+    scan = _Scan(storage, buckets)
+    labels = np.concatenate([scan.label_lines(path) for path in paths])
+    usable = np.flatnonzero(labels >= UNMEASURED)
+    meta = {
+        "examples": usable[evenly_spaced(len(usable), _EXAMPLES)].tolist(),
+        "unmeasured": int((labels == UNMEASURED).sum()),
+        "checksum": scan.checksum,
+        "faults": dict(scan.faults),
+        "first_fault": scan.first_fault,
+        "miscounted": scan.miscounted,
+    }
+    return scan.scanner.packed({"labels": labels}, meta)
+
+
+class _Scan:
+    def __init__(self, storage: Storage, buckets: Sequence[Bucket]) -> None:
+        self.scanner = LineScanner(storage)
+        self.limit = storage.max_line_length
+        self.buckets = buckets
+        self.checksum = 0  # Of the images' names without their folders, which moving changes.
+        self.faults: Counter[str] = Counter()
+        self.first_fault: str | None = None
+        self.miscounted: list[str] = []
+
+    def label_lines(self, path: str) -> Array:
+        ratios, first_fault = array("d"), None
+        for number, line in enumerate(with_progress(self.scanner.scan(path), path, "lines"), 1):
+            try:
+                ratios.append(self._ratio_or_label(line, f"{path}:{number}"))
+            except BadSampleError as error:
+                ratios.append(BAD)
+                self.faults[error.reason] += 1
+                first_fault = first_fault or str(error)
+        values = np.asarray(ratios)
+        if first_fault and values.max() < UNMEASURED:
+            raise LitDataError(
+                f"No line of a file can be used. The first is {first_fault}. Each line should be "
+                "a JSON object with `image_path`, `h_div_w`, and `long_caption` or `text`."
+            )
+        self.first_fault = self.first_fault or first_fault
+        self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
+        return np.where(values > 0, nearest(self.buckets, values), values).astype(np.int16)
+
+    def _ratio_or_label(self, line: bytes | None, source: str) -> float:
+        if line is None:
+            raise line_too_long(source, self.limit)
+        if is_blank(line):
+            return BLANK
+        entry = parse_entry(line, source)
+        name = entry.image_path.rpartition("/")[2]
+        self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
+        return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
+
+    def _check_count(self, name: str, lines: int) -> None:
+        if (named := _COUNT_IN_NAME.fullmatch(name)) and int(named[1]) != lines:
+            self.miscounted.append(f"{name} has {lines:,}")

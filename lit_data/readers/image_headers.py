@@ -1,0 +1,50 @@
+"""Measuring a picture without decoding it."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import partial
+
+from PIL import ExifTags
+
+from lit_data.arrays import Size
+from lit_data.errors import BadSampleError
+from lit_data.readers.images import open_image
+from lit_data.readers.ranges import read_range
+from lit_data.readers.storage import Storage
+
+_HEAD_BYTES = 2**16
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def upright_sizes(storage: Storage, paths: Sequence[str], pool: Executor) -> Iterator[Size | None]:
+    """Yield each picture's height and width with its EXIF orientation applied, or None if bad.
+
+    The pool only fetches, because `open_image` changes a setting of Pillow's that threads share.
+    """
+    for path, head in zip(paths, pool.map(partial(_head_of, storage), paths), strict=True):
+        size = None
+        with suppress(BadSampleError):
+            size = _measure(head, path, storage.max_pixels)
+        if size is None and len(head) == _HEAD_BYTES:  # Metadata or the format may need more.
+            with suppress(BadSampleError):
+                size = _measure(storage.read_sample(path), path, storage.max_pixels)
+        yield size
+
+
+def _head_of(storage: Storage, path: str) -> bytes:
+    try:
+        return read_range(storage, path, 0, _HEAD_BYTES)
+    except (OSError, ValueError):  # ValueError: a NUL in the name.
+        return b""
+
+
+def _measure(data: bytes, path: str, max_pixels: int) -> Size:
+    with open_image(data, path, max_pixels) as picture:
+        height, width = picture.height, picture.width
+        # Without this test Pillow would decode a whole PNG to look for the tags.
+        if "exif" in picture.info:
+            with suppress(Exception):  # As in decoding, damaged metadata is ignored.
+                if picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+                    return width, height
+        return height, width
