@@ -14,8 +14,14 @@ from filelock import Timeout
 
 from lit_data.errors import LitDataError, printable
 from lit_data.readers.cache_folder import CacheFolder, CacheFullError
-from lit_data.readers.storage import Storage, cannot_open, is_remote, revision_of, with_retries
-from lit_data.readers.storage import is_pipe as is_pipe
+from lit_data.readers.storage import (
+    Storage,
+    cannot_open,
+    is_pipe,
+    is_remote,
+    revision_of,
+    with_retries,
+)
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _CHUNK_SIZE = 4 * 2**20

@@ -20,6 +20,7 @@ DEFAULT_MAX_PIXELS = 2**27
 DEFAULT_MAX_MEMBER_SIZE = 2 * 2**30
 DEFAULT_MAX_LINE_LENGTH = 2**24
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
+HTTP_PATIENCE = 60.0
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -112,7 +113,8 @@ class Storage:
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
         try:
-            filesystem, path = fsspec.core.url_to_fs(url, **self.options)
+            options = _with_http_timeouts(self.options) if _is_http(url) else self.options
+            filesystem, path = fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise LitDataError(f"Cannot open {printable(url)}: {error}") from error
         return filesystem, path
@@ -199,6 +201,14 @@ def cannot_open(path: str, cause: str) -> LitDataError:
 
 def _is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
+
+
+def _with_http_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Limit a server's silence. aiohttp limits the whole request, which fails large downloads."""
+    from aiohttp import ClientTimeout  # Slow to import, and local data never needs it.
+
+    timeout = ClientTimeout(total=None, sock_connect=HTTP_PATIENCE, sock_read=HTTP_PATIENCE)
+    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
 
 
 def _real_fault(url: str, error: Exception) -> BaseException:

@@ -212,7 +212,7 @@ class LoaderContract:
             return
         # What is left is regrouped. Only a lane's last batch may find no partner.
         groups = ids_by_group(make(), "train")
-        at_least = len(rest) - len(make().train_dataloader().sampler.plan.lengths)
+        at_least = len(rest) - np.count_nonzero(make().train_dataloader().sampler.plan.lengths)
         assert at_least >= 2, "give the suite more batches for each bucket"
         assert Counter(b.digest for b in widened[:at_least]) <= Counter(b.digest for b in rest)
         for step in zip(*(rank["widened"] for rank in ranks), strict=True):

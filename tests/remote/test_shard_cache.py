@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lit_data.core.hyperparameters import plain_arguments
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
@@ -128,6 +129,21 @@ def test_dropped_connections_are_retried_a_bounded_number_of_times(
     assert [path.stat().st_size for path in cached_files(cache)] == [SHARD_SIZE]
 
 
+def test_a_download_that_falls_silent_is_retried(http_server, serve, monkeypatch):
+    monkeypatch.setattr("lit_data.readers.storage.HTTP_PATIENCE", 0.5)
+    tars, reader = serve(http_server)
+    http_server.stall("0.tar")
+    read_all(reader(), tars)
+    assert http_server.stalled.is_set()
+
+
+def test_asking_whether_a_file_exists_downloads_nothing(server, serve):
+    (tar,), reader = serve(server)
+    assert reader().storage.exists(tar)
+    assert not reader().storage.exists(tar.replace("0.tar", "absent.tar"))
+    assert not server.downloads["0.tar"]
+
+
 def test_a_busy_server_is_not_taken_for_a_missing_file(http_server, serve):
     tars, reader = serve(http_server, count=2)
     http_server.refuse("0.tar", 503, times=2)
@@ -217,6 +233,13 @@ def test_a_cache_smaller_than_the_window_warns_and_does_not_thrash(http_server, 
 
 
 # Commands
+
+
+def test_a_command_is_kept_out_of_checkpoints():
+    saved = plain_arguments({"one": "pipe:curl -u me:hush", "two": ["a.tar::pipe:cat hush"]})
+    assert "hush" not in repr(saved)
+    with pytest.raises(LitDataError, match="Pass it again"):
+        plain_arguments(saved)
 
 
 def test_a_command_runs_once_and_only_where_allowed(tmp_path, cache):
