@@ -12,7 +12,7 @@ import torch.distributed
 
 # Ranks fork from a server that has imported the slow packages once, and has no threads.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["tests.support", "torch._dynamo", "open_clip.tokenizer"])
 _PATIENCE = 240
 
 
