@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
+from lit_data.readers.png import decode_plain_png
 from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
@@ -47,6 +48,8 @@ def decode_image(
         max_pixels: Larger pictures are refused from their header.
     """
     image = _decode_plain_jpeg(data, source, max_pixels)
+    if image is None:
+        image = decode_plain_png(data, max_pixels)
     if image is None:
         with open_image(data, source, max_pixels) as picture:
             image = _to_rgb(picture)
