@@ -9,10 +9,11 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 
 def fit(image: Image.Image, height: int, width: int) -> Image.Image:
@@ -96,11 +97,11 @@ class PlainSuperResolution(PlainTextToImage):
         pixels = np.asarray(image, np.float32) / 255
         return {
             "image": symmetric(image),
-            "low_quality": symmetric(degrade(pixels, kernel, *draws)),
+            "low_quality": torch.from_numpy(degrade(pixels, kernel, *draws) * 2 - 1).movedim(2, 0),
             "caption": self.caption(index),
         }
 
 
-def symmetric(image: Image.Image | np.ndarray) -> Tensor:
+def symmetric(image: Image.Image) -> Tensor:
     """Return `[3, H, W]` in -1..1."""
-    return to_tensor(image).mul_(2).sub_(1)
+    return pil_to_tensor(image).float().div_(127.5).sub_(1)

@@ -15,7 +15,7 @@ from lit_data.readers.folders import is_folder, list_folder
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.packed import PackedIndex
 from lit_data.readers.ranges import read_range
-from lit_data.readers.storage import Storage, join
+from lit_data.readers.storage import Storage, is_remote, join, with_retries
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class LineScanner:
     def scan(self, path: str) -> Iterator[bytes | None]:
         """Yield each line of a file in UTF-8, or None for one over the limit, which is not held."""
         limit, starts = self.storage.max_line_length, self._starts
-        with io.BufferedReader(cast(Any, self.storage.open(path)), _BUFFER_BYTES) as file:
+        with self.storage.open(path) as source, _buffered(source, path) as file:
             encoding = _UTF16_OF_MARK.get(file.peek(2)[:2])
             self._encodings.append(encoding)
             newline, position = "\n".encode(encoding or "utf-8"), starts[-1]
@@ -130,6 +130,25 @@ class LineIndex:
         first_rows = self.packed["first_rows"]
         file = int(first_rows.searchsorted(row, side="right")) - 1
         return file, int(first_rows[file])
+
+
+class _RetriedReads(io.RawIOBase):
+    """A remote file. A scan may take hours, and should not end at the first dropped connection."""
+
+    def __init__(self, file: Any, url: str) -> None:
+        self.file = file
+        self.url = url
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return int(with_retries(self.url, lambda: self.file.readinto(buffer)))
+
+
+def _buffered(file: Any, path: str) -> io.BufferedReader:
+    """Give any file the standard library's `readline`, which is fast and takes a limit."""
+    return io.BufferedReader(_RetriedReads(file, path) if is_remote(path) else file, _BUFFER_BYTES)
 
 
 def _pieces_of_lines(file: IO[bytes], encoding: str | None, most: int) -> Iterator[bytes]:

@@ -85,17 +85,30 @@ def _with_fft(image: Array, kernel: Array, size: Size) -> Array:
     borders = radius, rows - height - radius, radius, columns - width - radius
     padded = cv2.copyMakeBorder(image, *borders, cv2.BORDER_REFLECT_101)
 
-    response = np.zeros((rows, columns), np.float32)
-    response[:side, :side] = kernel / response.size  # The inverse transform does not scale.
-    cv2.dft(response, response)
-    channels, plane = [], np.empty_like(response)
+    gains = _gains(kernel, (rows, columns))
+    channels, plane = [], np.empty_like(gains)
     for channel in cv2.split(padded):
         plane[:] = channel
         cv2.dft(plane, plane)
-        cv2.mulSpectrums(plane, response, 0, plane, conjB=True)
+        plane *= gains
         cv2.idft(plane, plane, cv2.DFT_REAL_OUTPUT)
-        channels.append(_shrink(plane[:height, :width], size))
+        channels.append(_shrink(plane[radius : radius + height, radius : radius + width], size))
     return cv2.merge(channels)
+
+
+def _gains(kernel: Array, size: Size) -> Array:
+    """Return the factors by which a Gaussian scales a spectrum of even size, as OpenCV packs it.
+
+    Centred on the origin, a Gaussian has a real spectrum. Copying each real part over its
+    imaginary part turns the complex product into a plain one, which is six times as fast.
+    """
+    offsets = np.arange(len(kernel)) - len(kernel) // 2
+    gains = np.zeros(size, np.float32)
+    gains[np.ix_(offsets, offsets)] = kernel / gains.size  # The inverse transform does not scale.
+    cv2.dft(gains, gains)
+    gains[:, 2:-1:2] = gains[:, 1:-1:2]
+    gains[2:-1:2, [0, -1]] = gains[1:-1:2, [0, -1]]  # These two columns are packed downwards.
+    return gains
 
 
 def _fft_length(least: int) -> int:

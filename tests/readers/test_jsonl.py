@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from lit_data import BadSampleError, LitDataError
 from lit_data.readers.jsonl import LineIndex, LineScanner, decode_line
 from lit_data.readers.storage import Storage
+from tests.servers import http_server  # noqa: F401
 
 # Other line breaks, and characters with a byte in UTF-16 that looks like one.
 texts = st.text("a \r\n\x0b\u2028\u010a\u0a00é😀", max_size=30)
@@ -50,6 +51,16 @@ def test_an_overlong_line_is_never_held(tmp_path):
     tracemalloc.stop()
     assert lines == [None, b"{}"]
     assert peak < 4_000_000
+
+
+def test_a_remote_scan_outlasts_a_dropped_connection(tmp_path, http_server):  # noqa: F811
+    expected = [b'{"line": %d}\n' % number for number in range(1000)]
+    (tmp_path / "a.jsonl").write_bytes(b"".join(expected))
+    url = http_server.serve(tmp_path)
+    http_server.drop("a.jsonl")
+    lines, index = scanned([f"{url}/a.jsonl"])
+    assert lines == expected
+    assert index.read(777) == expected[777]
 
 
 def test_a_file_that_vanishes_is_an_error_and_no_bad_sample(tmp_path):

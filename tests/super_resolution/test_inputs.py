@@ -118,7 +118,7 @@ def test_an_image_that_could_not_be_measured_never_lands_in_a_wrong_bucket(tmp_p
 def test_a_sliver_is_refused_before_it_is_enlarged(tmp_path):
     data = from_lines(tmp_path, [line()], noise(1, 5000), resolution="1M")
     assert list(data.val_dataloader()) == []
-    assert data.skipped == {"image too narrow": 1}
+    assert data.skipped == {"image too large for its bucket": 1}
 
 
 def test_images_are_found_from_anywhere_with_leading_folders_dropped(
@@ -170,6 +170,19 @@ def test_the_text_is_scanned_once_and_nothing_is_written_beside_it(own_files, mo
     again = make_super_resolution(own_files, image_root=own_files.image_root)
     assert digests(again.train_dataloader()) == clean
     assert snapshot(own_files.image_root) == before
+
+
+def test_lines_that_are_added_during_a_scan_are_there_next_time(tmp_path, monkeypatch):
+    def scan_and_append(*arguments, scan=records.scan_metadata):
+        scanned = scan(*arguments)
+        with (tmp_path / "meta.jsonl").open("a") as file:
+            file.write(line())
+        return scanned
+
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "scan_metadata", scan_and_append)
+        assert len(from_lines(tmp_path, [line()]).dataset("train")) == 1
+    assert len(TextToImageDataModule(tmp_path, resolution=SMALL).dataset("train")) == 2
 
 
 def test_a_dataset_pickles_as_small_with_many_lines_as_with_few(tmp_path):

@@ -120,17 +120,14 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     def _fitted_image(self, entry: Entry, bucket: Bucket, place: tuple[float, float]) -> Array:
         path = self.records.images.of(entry.image_path)
         image = self.read_image(path, upright=True)
-        self._check_shape(image, path, entry, bucket)
-        if self.settings.crop == "none":
-            return resize(image, bucket.size, "lanczos")
-        return cover_and_crop(image, bucket.size, "lanczos", place)
-
-    def _check_shape(self, image: Array, path: str, entry: Entry, bucket: Bucket) -> None:
         (height, width), table = size_of(image), self.records.buckets
         if math.isnan(entry.ratio) and table[nearest(table, [height / width])[0]] != bucket:
             remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
             raise BadSampleError(path, "image changed since indexing", remedy)
+        if self.settings.crop == "none":
+            return resize(image, bucket.size, "lanczos")
         # Enlarging a sliver until it covers the bucket could take all the memory there is.
         if math.prod(covering_size((height, width), bucket.size)) > self.storage.max_pixels:
             detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"
-            raise BadSampleError(path, "image too narrow", detail)
+            raise BadSampleError(path, "image too large for its bucket", detail)
+        return cover_and_crop(image, bucket.size, "lanczos", place)
