@@ -53,6 +53,8 @@ def parse_box(data: bytes, source: str, default_label: int) -> CropBox:
         raise _bad_box(source, f"{found} at {box.x0:g}, {box.y0:g} is out of range")
     if max(map(abs, box)) > _FLOAT32_MAX:
         raise _bad_box(source, f"{max(map(abs, box)):g} is out of range")
+    if box.label % 1:
+        raise _bad_box(source, f"its label, {box.label:g}, is not a whole number")
     return box
 
 
@@ -61,10 +63,11 @@ def _fields(data: bytes, source: str) -> list[str]:
         raise _bad_box(source, f"it has {len(data)} bytes, but should be one line")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = _COMMENT.sub("", data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
-    values = text.replace('"', "").strip(" \t\r\n,;")
+    values = text.strip(" \t\r\n,;")
     # Where something else parts the values, a comma inside one must not make two of it.
     spaced = _GAP.split(values) if values else []
-    return spaced if len(spaced) >= 8 else [part for value in spaced for part in value.split(",")]
+    fields = spaced if len(spaced) >= 8 else [part for word in spaced for part in word.split(",")]
+    return [field[1:-1] if field[:1] == field[-1:] == '"' else field for field in fields]
 
 
 def _bad_box(source: str, detail: str) -> BadSampleError:

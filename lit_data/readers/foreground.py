@@ -5,6 +5,7 @@ from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.readers.images import open_image
+from lit_data.readers.png import decode_grey_png
 from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
 _HALF_OF_16_BITS = 2**15
@@ -16,8 +17,10 @@ def decode_foreground(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PI
     In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
     label but 0 is foreground.
     """
-    with open_image(data, source, max_pixels) as picture:
-        levels = _levels(picture)
+    levels = decode_grey_png(data, max_pixels)
+    if levels is None:
+        with open_image(data, source, max_pixels) as picture:
+            levels = _levels(picture)
     return _as_labels(levels) if levels.max() == 1 else levels
 
 

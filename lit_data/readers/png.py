@@ -1,32 +1,31 @@
-"""A fast path for the commonest PNGs."""
+"""Fast paths for the commonest PNGs.
+
+Each gives Pillow's pixels, or None for a file that Pillow must read or find the fault in.
+"""
 
 import struct
 import zlib
 
+import cv2
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, Size
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _START = _SIGNATURE + b"\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">II5s")
-_PLAIN_RGB = bytes([8, 2, 0, 0, 0])  # 8 bits, RGB, the usual methods, not interlaced.
+# 8 bits, the colour type, the usual methods, and no interlacing.
+_PLAIN_GREY, _PLAIN_RGB = bytes([8, 0, 0, 0, 0]), bytes([8, 2, 0, 0, 0])
 _CHUNK = struct.Struct(">I4s")
 _CHECKSUM_SIZE = 4
 
 
 def decode_plain_png(data: bytes, max_pixels: int) -> Array | None:
-    """Decode a sound 8-bit RGB PNG to Pillow's pixels, a third faster.
-
-    Returns:
-        None for any other file, which leaves it to Pillow to read it or to name the fault.
-    """
-    if not (data.startswith(_START) and data.endswith(_END, len(_START) + _HEADER.size)):
+    """Decode a sound 8-bit RGB PNG into `[H, W, 3]`."""
+    if not (size := _size_if_plain(data, _PLAIN_RGB, max_pixels)):
         return None
-    width, height, form = _HEADER.unpack_from(data, len(_START))
-    if form != _PLAIN_RGB or width * height > max_pixels:
-        return None
+    height, width = size
 
     import av  # FFmpeg undoes the row filters with SIMD. Loading it waits until it is needed.
 
@@ -45,6 +44,22 @@ def decode_plain_png(data: bytes, max_pixels: int) -> Array | None:
     if not rows[-1].any() and not _inflates_to(data, height * (1 + 3 * width)):
         return None
     return rows.reshape(height, width, 3).copy()
+
+
+def decode_grey_png(data: bytes, max_pixels: int) -> Array | None:
+    """Decode a sound 8-bit grey PNG into `[H, W]`."""
+    if not (size := _size_if_plain(data, _PLAIN_GREY, max_pixels)):
+        return None
+    # A mask is so quick to decode that opening it with Pillow would take as long again.
+    levels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    return levels if levels is not None and levels.shape == size else None
+
+
+def _size_if_plain(data: bytes, form: bytes, max_pixels: int) -> Size | None:
+    if not (data.startswith(_START) and data.endswith(_END, len(_START) + _HEADER.size)):
+        return None
+    width, height, found = _HEADER.unpack_from(data, len(_START))
+    return (height, width) if found == form and 0 < width * height <= max_pixels else None
 
 
 def _inflates_to(data: bytes, size: int) -> bool:

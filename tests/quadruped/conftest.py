@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.quadruped.support import write_small
+from tests.servers import s3_server  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -3,14 +3,23 @@
 import pickle
 import shutil
 
-import fsspec
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from lit_data import LitDataError, LoaderOptions
-from tests.quadruped.support import CAT, EVERY_MAP, HORSE, copy_frame, ids, load, make, served
+from tests.quadruped.support import (
+    CAT,
+    EVERY_MAP,
+    HORSE,
+    copy_frame,
+    ids,
+    load,
+    make,
+    served,
+    write_small,
+)
 from tests.support import digests, encode, noise
 
 
@@ -106,15 +115,13 @@ def test_features_come_from_a_parallel_tree(tree, own_tree, tmp_path):
     )
 
 
-def test_a_url_gives_the_same_batches(tree):
-    memory = fsspec.filesystem("memory")
-    memory.put(str(tree / "large_scale"), "/quadruped", recursive=True)
+def test_a_bucket_gives_the_same_batches(tmp_path, s3_server):
+    root = write_small(tmp_path, sequences=1, frames=2, few_shot_images=0) / "large_scale/horse"
+    url = s3_server.serve(shutil.copytree(root, tmp_path / "bucket/horse").parent)
     arguments = {"mode": "sequence", "num_frames": 2, **EVERY_MAP}
-    try:
-        remote = digests(make("memory://quadruped/", **arguments).train_dataloader())
-    finally:
-        memory.rm("/quadruped", recursive=True)
-    assert remote == digests(make(tree / "large_scale", **arguments).train_dataloader())
+    options = LoaderOptions(storage_options=s3_server.storage_options)
+    remote = make(f"{url}/horse/", loader=options, **arguments)
+    assert digests(remote.val_dataloader()) == digests(make(root, **arguments).val_dataloader())
 
 
 @pytest.mark.parametrize("suffix", ["mask.png", "box.txt", "feat4.png", "clusters.png"])

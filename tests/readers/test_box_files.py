@@ -40,9 +40,11 @@ def test_the_files_label_wins():
         (CLEAN.replace("-28", "1e30"), "out of range"),
         (CLEAN.replace("5033.5", "1e39"), "out of range"),
         (",".join([*VALUES[:3], "", *VALUES[4:], "1"]), "'' is not a number"),
+        (",".join(VALUES).replace("5033.5", '"5,033"'), "is not a number"),
+        (",".join(VALUES).replace("5033", "5,033"), "its label, 33.5, is not a whole number"),
         ("0 " * 40_000, "80000 bytes"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_is_named_with_its_fault(text, message):
     with pytest.raises(BadSampleError, match=rf"box\.txt: bad box file.*{message}"):

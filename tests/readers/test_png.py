@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lit_data.readers.png import decode_plain_png
+from lit_data.readers.png import decode_grey_png, decode_plain_png
 from tests.support import encode, noise
 
 LIMIT = 10**6
@@ -18,6 +18,7 @@ def test_the_pixels_are_the_files(size, black_rows):
     picture[max(0, size[0] - black_rows) :] = 0
     decoded = decode_plain_png(encode(picture), LIMIT)
     np.testing.assert_array_equal(decoded, picture)
+    np.testing.assert_array_equal(decode_grey_png(encode(picture[..., 0]), LIMIT), picture[..., 0])
     assert decoded.flags.writeable
     assert decoded.flags.c_contiguous
 
@@ -30,19 +31,27 @@ def test_other_files_are_left_to_pillow():
     assert decode_plain_png(encode(picture), max_pixels=63) is None
 
 
-def test_a_changed_or_cut_file_is_never_decoded():
-    data = encode(noise(12, 9))
+DECODERS = pytest.mark.parametrize(
+    ("decode", "picture"),
+    [(decode_plain_png, noise(12, 9)), (decode_grey_png, noise(12, 27)[..., 0])],
+    ids=["rgb", "grey"],
+)
+
+
+@DECODERS
+def test_a_changed_or_cut_file_is_never_decoded(decode, picture):
+    data = encode(picture)
     for at in range(len(data) - 12):
         changed = data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]
         for spoilt in (changed, data[:at], data[:at] + data[-12:]):
-            assert decode_plain_png(spoilt, LIMIT) is None
+            assert decode(spoilt, LIMIT) is None
 
 
-def test_missing_rows_in_sound_chunks_are_not_filled_in():
-    picture = noise(12, 9)
+@DECODERS
+def test_missing_rows_in_sound_chunks_are_not_filled_in(decode, picture):
     data, rows = encode(picture), b"".join(b"\0" + row.tobytes() for row in picture)
     for stream in (zlib.compress(rows[:140]), zlib.compress(rows)[:200]):
         body = b"IDAT" + stream
         chunk = struct.pack(">I", len(stream)) + body + struct.pack(">I", zlib.crc32(body))
-        assert decode_plain_png(data, LIMIT) is not None  # Its rows must not show in the next.
-        assert decode_plain_png(data[:33] + chunk + data[-12:], LIMIT) is None
+        assert decode(data, LIMIT) is not None  # Its rows must not show in the next.
+        assert decode(data[:33] + chunk + data[-12:], LIMIT) is None

@@ -41,14 +41,14 @@ def flow_picture(flow: Array) -> Array:
 
 
 def feature_picture(features: Array) -> Array:
-    """Show the first three principal components of `[h, w, C]` features as red, green and blue."""
+    """Show the first three principal components of `[..., C]` features as red, green and blue."""
     vectors = features.reshape(-1, features.shape[-1]).astype(np.float64)
     vectors -= vectors.mean(axis=0)
     components = vectors @ np.linalg.svd(vectors, full_matrices=False).Vh[:3].T
     colors = np.zeros((len(vectors), 3))
     spread = np.maximum(np.ptp(components, axis=0), 1)  # Less than a level is only rounding.
     colors[:, : components.shape[1]] = (components - components.min(axis=0)) / spread
-    return colors.reshape(*features.shape[:2], 3)
+    return colors.reshape(*features.shape[:-1], 3)
 
 
 def _panels(
@@ -65,7 +65,8 @@ def _panels(
     if "background" in pictures:
         yield "background", pictures["background"]
     if "features" in pictures:
-        yield "features, first principal components", feature_picture(pictures["features"])
+        window = feature_picture(levels["features"][sample])  # So that its frames share colours.
+        yield "features, first principal components", window[frame]
     if "clusters" in pictures:
         yield "clusters", pictures["clusters"]
     if "flow" in batch and frame < batch["flow"].shape[1]:
