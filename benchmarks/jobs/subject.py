@@ -1,8 +1,10 @@
 """Subject prompts at 512 with backgrounds, on photos with drawn masks of one subject or two."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,45 +12,47 @@ from PIL import Image
 
 from benchmarks.baselines.subject import PlainSubjects
 from benchmarks.job import Job, decode_jpeg, repeated
-from lit_data import SubjectPromptDataModule
+from lit_data import LoaderOptions, SubjectPromptDataModule
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 
 CAPTION = "two dogs are looking up while they stand near the toilet in the bathroom"
+REJECTED_PER_ACCEPTED = 4  # As in the published data.
 # Boxes as shares of the sides. A pair fits a square of a 4:3 photo, whichever way up.
 ONE = [(0.25, 0.2, 0.7, 0.8)]
 TWO = [(0.15, 0.15, 0.5, 0.6), (0.5, 0.35, 0.85, 0.85)]
 SMALL = [(0.1, 0.1, 0.3, 0.3), (0.5, 0.5, 0.7, 0.7)]
 
 
-def subjects(photos: list[Path], folder: Path, rejected_per_accepted: int) -> Job:
-    """Rejected samples fail on their JSON, which is what costs the baseline least."""
+def subjects(photos: list[Path], folder: Path, cached_backgrounds: bool) -> Job:
+    """Rejected samples fail on their JSON, which is what costs the baseline least.
+
+    Without `cached_backgrounds` each is decoded anew, as on its first use.
+    """
     shards, backgrounds = folder / "shards", folder / "backgrounds"
     backgrounds.mkdir()
     for number, photo in enumerate(photos):
         (backgrounds / f"{number}.jpg").symlink_to(photo)
     photos = repeated(photos[:200], 200)
-    write_shards(_samples(photos, rejected_per_accepted), shards, "photos", shard_size=100)
+    write_shards(_samples(photos), shards, "photos", shard_size=100)
+
+    def ours(loader: LoaderOptions, **common: Any) -> Iterable[Any]:
+        options = loader if cached_backgrounds else replace(loader, cache_size=1)
+        data = SubjectPromptDataModule(shards, backgrounds=backgrounds, loader=options, **common)
+        return data.train_dataloader()
 
     def decode(number: int) -> None:
-        """The image, and a background for each subject."""
-        for step in range(2 + number % 2):
+        """The image, and any background that is not cached."""
+        for step in range(1 if cached_backgrounds else 2 + number % 2):
             decode_jpeg(photos[(number + step) % len(photos)])
 
-    return Job(
-        ours=lambda **common: SubjectPromptDataModule(
-            shards, backgrounds=backgrounds, **common
-        ).train_dataloader(),
-        baseline=PlainSubjects(shards, backgrounds),
-        decode=decode,
-        target=4,
-    )
+    return Job(ours, PlainSubjects(shards, backgrounds), decode, target=4)
 
 
-def _samples(photos: list[Path], rejected_per_accepted: int) -> Iterator[tuple[str, Members]]:
+def _samples(photos: list[Path]) -> Iterator[tuple[str, Members]]:
     for number, photo in enumerate(photos):
         yield f"{number}", _members(photo, TWO if number % 2 else ONE)
         rejected = _members(photo, SMALL)
-        yield from ((f"{number}_{copy}", rejected) for copy in range(rejected_per_accepted))
+        yield from ((f"{number}_{copy}", rejected) for copy in range(REJECTED_PER_ACCEPTED))
 
 
 def _members(photo: Path, shares: list[tuple[float, ...]]) -> Members:
@@ -63,4 +67,7 @@ def _members(photo: Path, shares: list[tuple[float, ...]]) -> Members:
     return {"jpg": photo.read_bytes(), **annotation_members(ids, content, CAPTION)}
 
 
-JOBS = {"subject": partial(subjects, rejected_per_accepted=4)}
+JOBS = {
+    "subject": partial(subjects, cached_backgrounds=True),
+    "subject-uncached": partial(subjects, cached_backgrounds=False),
+}

@@ -40,5 +40,5 @@ _CONVERTERS = {"coco-to-subject": coco_to_subject}
 
 def convert(args: list[str]) -> None:
     """Make a data family's files from another format."""
-    options = {"prog": "lit-data convert", "description": convert.__doc__}
-    auto_cli(dict(_CONVERTERS), args=args, as_positional=False, **options)
+    name, description = "lit-data convert", convert.__doc__
+    auto_cli(dict(_CONVERTERS), args, as_positional=False, prog=name, description=description)

@@ -1,4 +1,4 @@
-import os
+import multiprocessing
 from dataclasses import replace
 
 import pytest
@@ -27,7 +27,7 @@ def make_indexed(files, **arguments):
 
 def make_streaming(files, loader=None, **arguments):
     # The suite takes an epoch for a pass, which is nine batches shared by the ranks.
-    steps = 4 if "LOCAL_RANK" in os.environ else 9
+    steps = 4 if multiprocessing.parent_process() else 9
     options = {
         "streaming": True,
         "shard_window": 2,

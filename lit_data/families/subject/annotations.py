@@ -1,6 +1,6 @@
 """A sample's JSON and text, in detector style or COCO style."""
 
-import io
+import json
 import math
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ import msgspec
 
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.json_files import decode_json
-from lit_data.readers.lines import text_lines
 
 FORMAT_VERSION = 1
 """What the shards that we write store as `lit_data_format`. Others' shards have no such key."""
@@ -110,10 +109,10 @@ def _instances(content: _Content, source: str) -> list[Candidate]:
 
 def _decode_text(data: bytes, source: str) -> str:
     try:
-        lines = text_lines(io.BytesIO(data), "the txt member", max_length=len(data))
-        return "\n".join(line for _, line in lines).strip()
-    except LitDataError as error:
-        raise BadSampleError(source, "bad caption", str(error)) from error
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").strip()
+    except UnicodeDecodeError as error:
+        detail = f"the txt member is not {error.encoding.upper()}; save it as UTF-8"
+        raise BadSampleError(source, "bad caption", detail) from error
 
 
 def _cleaned(text: str | None) -> str:

@@ -1,22 +1,27 @@
 """A folder of pictures to put subjects on."""
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, size_of
 from lit_data.core.bad_samples import logger
 from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.framing import Place
 from lit_data.families.subject.scan import IMAGE_EXTENSIONS
 from lit_data.readers.folders import walk
+from lit_data.readers.index_cache import cached_index
 from lit_data.readers.packed import PackedIndex, pack_texts
 from lit_data.readers.storage import Storage, join
-from lit_data.transforms.geometry import cover_and_crop
+from lit_data.transforms.geometry import cover_and_crop, covering_size, resize
 
 _FILES_TRIED = 16
 _MAX_ASPECT = 32
+_SHARE_OF_CACHE = 0.1
+_BYTES_PER_SQUARE_PIXEL = 4.5  # RGB at an aspect of 3:2.
 
 
 class Backgrounds(ImageReaderMixin):
     """The pictures in a folder and below it, in the order of their names. Other files are ignored.
+
+    As many as fit in a tenth of `cache_size` are kept in the cache at their small size, once used.
 
     Args:
         storage: The DataModule's storage.
@@ -39,6 +44,8 @@ class Backgrounds(ImageReaderMixin):
         if not names:
             raise LitDataError(f"{printable(folder)} holds no pictures. Check `backgrounds`.")
         self.count = len(names)
+        room = storage.cache_size * _SHARE_OF_CACHE
+        self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))
         self.names = PackedIndex(pack_texts("names", names))
         self._damaged: dict[int, BadSampleError] = {}
 
@@ -47,24 +54,40 @@ class Backgrounds(ImageReaderMixin):
         first = int(choice * self.count)
         for step in range(min(_FILES_TRIED, self.count)):
             number = (first + step) % self.count
-            if (picture := self._read(number)) is not None:
+            if (picture := self._usable(number)) is not None:
                 return cover_and_crop(picture, (self.side, self.side), "bilinear", place)
         raise LitDataError(
             f"None of the {step + 1} backgrounds tried can be read, such as "
             f"{self._damaged[first]}. Repair or remove them."
         )
 
-    def _read(self, number: int) -> Array | None:
+    def _usable(self, number: int) -> Array | None:
         if number in self._damaged:
             return None
         try:
-            path = join(self.folder, self.names.text("names", number))
-            picture = self.read_image(path, upright=True)
+            return self._shrunk(number)
         except BadSampleError as error:
             if self.strict:
                 raise
             logger.warning("Skipped bad background %s", error)
             self._damaged[number] = BadSampleError(*error.args)  # Without the frames' pixels.
             return None
-        longest = _MAX_ASPECT * min(picture.shape[:2])  # A thin strip would be enlarged to GBs.
-        return picture[:longest, :longest]
+
+    def _shrunk(self, number: int) -> Array:
+        path = join(self.folder, self.names.text("names", number))
+        if number >= self.cached_count or not self.storage.exists(path):
+            return self._shrink(path)
+        # Each comes up many times, and decoding it is a third of a sample's cost.
+        return cached_index(
+            self.storage,
+            "background-1",
+            [path],
+            lambda: PackedIndex({"pixels": self._shrink(path)}),
+            [self.side, self.storage.max_pixels],
+        )["pixels"]
+
+    def _shrink(self, path: str) -> Array:
+        picture = self.read_image(path, upright=True)
+        longest = _MAX_ASPECT * min(size_of(picture))  # A thin strip would be enlarged to GBs.
+        picture = picture[:longest, :longest]
+        return resize(picture, covering_size(size_of(picture), (self.side,) * 2), "bilinear")

@@ -16,10 +16,11 @@ from lit_data.families.subject.batch import SubjectBatch, original_dictionary
 from lit_data.families.subject.dataset import Recipe, SubjectDataset
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import IndexedRecords, Records, Source, StreamedRecords
+from lit_data.families.subject.records import IndexedRecords, Records, StreamedRecords
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.shards import as_patterns, checked_splits, divide, find_shards
+from lit_data.families.subject.source import Source
 from lit_data.readers.storage import resolve_optional
 from lit_data.transforms.pixels import CLIP, UNIT
 from lit_data.transforms.tokens import load_tokenizer

@@ -75,8 +75,8 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def fingerprint(self) -> str:
         """Cover the shards' names and the filter. Unlike the default, it opens no shard."""
-        settings = map(str, self.records.source.scanner.settings)
-        return f"{hash_key(*self.shards.names(), *settings):016x}"
+        thresholds = map(str, self.records.source.scanner.thresholds)
+        return f"{hash_key(*self.shards.names(), *thresholds):016x}"
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw the choices, and make the sample."""

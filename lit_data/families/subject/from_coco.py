@@ -163,23 +163,32 @@ def _first_captions(index: CocoIndex) -> dict[str, str]:
 
 def _runs_of(segmentation: Any, size: Size) -> Any:
     """Turn polygons or either kind of RLE into pycocotools' RLE, or None if it is unusable."""
+    convert = _checked_runs if isinstance(segmentation, dict) else _traced_polygons
     try:
-        if isinstance(segmentation, dict):
-            if tuple(segmentation["size"]) != size:
-                return None
-            runs = segmentation
-            if isinstance(runs["counts"], list):
-                if min(runs["counts"]) < 0 or sum(runs["counts"]) != size[0] * size[1]:
-                    return None
-                runs = coco_mask.frPyObjects(runs, *size)
-            return runs if coco_mask.decode(runs).any() else None
-        # pycocotools would take four numbers for a box, and trace a far corner for ever.
-        polygons = [np.array(points, np.float64) for points in segmentation]
-        sound = [p.tolist() for p in polygons if len(p) >= 6 and (abs(p) < 4 * max(size)).all()]
-        runs = coco_mask.merge(coco_mask.frPyObjects(sound, *size)) if sound else None
-        return runs if runs and coco_mask.area(runs) else None
+        runs = convert(segmentation, size)
     except (KeyError, TypeError, ValueError):
         return None
+    return runs if runs and coco_mask.area(runs) else None
+
+
+def _checked_runs(rle: Any, size: Size) -> Any:
+    """Runs must fill the image exactly, or pycocotools leaves pixels unset."""
+    counts = rle["counts"]
+    if tuple(rle["size"]) != size:
+        return None
+    if isinstance(counts, list):
+        fills = min(counts) >= 0 and sum(counts) == size[0] * size[1]
+        return coco_mask.frPyObjects(rle, *size) if fills else None
+    return rle if coco_mask.encode(coco_mask.decode(rle))["counts"].decode() == counts else None
+
+
+def _traced_polygons(polygons: Any, size: Size) -> Any:
+    """Leave out what pycocotools would take for a box, and corners that it would trace for ever."""
+    arrays = (np.array(points, np.float64) for points in polygons)
+    sound = [
+        p.tolist() for p in arrays if p.ndim == 1 and len(p) >= 6 and abs(p).max() < 4 * max(size)
+    ]
+    return coco_mask.merge(coco_mask.frPyObjects(sound, *size)) if sound else None
 
 
 def _corners(bbox: list[float | None] | None, runs: Any) -> list[float]:

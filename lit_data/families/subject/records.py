@@ -1,56 +1,24 @@
 """Which samples a split has: all of them from one scan, or shard by shard as they are reached."""
 
-import multiprocessing
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from lit_data.core.bad_samples import logger
-from lit_data.core.batch_reader import start_worker
 from lit_data.core.options import LoaderOptions
 from lit_data.core.plans.base import Plan
 from lit_data.core.plans.runs import ShardRuns
 from lit_data.core.plans.streaming import StreamingPlan, shards_to_try
 from lit_data.core.plans.windows import WindowPlan
 from lit_data.errors import LitDataError, LitDataWarning, printable
-from lit_data.families.subject.framing import Framing
-from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
-from lit_data.families.subject.shards import Shards
-from lit_data.readers.index_cache import cached_index, has_index
-from lit_data.readers.packed import PackedIndex, starts_of
+from lit_data.families.subject.scan import Fault, Selected, Verdict
+from lit_data.families.subject.source import Source
 
-_KIND = "subject-rows"
-_FAULTS_NAMED = 20
 _JUDGED_AFTER = 100
 _REMEMBERED_VERDICTS = 1024
-
-
-@dataclass(frozen=True)
-class Source:
-    """A split's shards, and what decides which of their samples are accepted."""
-
-    shards: Shards
-    scanner: Scanner
-    framing: Framing
-
-    def is_indexed(self) -> bool:
-        """Tell, without touching a shard, whether a scan of them all was once finished."""
-        return has_index(self.scanner.storage, _KIND, self.shards.paths(), self.cache_key())
-
-    def cache_key(self) -> list[float]:
-        """Return all that the accepted samples depend on but the shards."""
-        return [*self.scanner.cache_key, self.framing.side, self.framing.center_crop]
-
-    def describe_cut(self, shard: int, cut: str) -> str:
-        """Name a shard that is cut, and say where."""
-        return f"{printable(self.shards.name(shard))} is incomplete: {cut}"
 
 
 class Records(ABC):
@@ -86,9 +54,7 @@ class IndexedRecords(Records):
 
     def __init__(self, source: Source, workers: int, options: LoaderOptions) -> None:
         super().__init__(source)
-        build = partial(_index_all, source, workers, options.multiprocessing_context)
-        storage, paths = source.scanner.storage, source.shards.paths()
-        self.index = cached_index(storage, _KIND, paths, build, source.cache_key())
+        self.index = source.index(workers, options.multiprocessing_context)
         self.bad = self.index.meta["bad"]
         self.left_out = _left_out(self.index.meta["rejected"], self.bad)
         if cuts := self.index.meta["cuts"]:
@@ -146,7 +112,7 @@ class StreamedRecords(Records):
             shard, _ = self.open_first(shards_to_try(len(source.shards), seed))
             verdict = self._verdict(shard)
             samples_per_shard = len(verdict.rows)
-            self.left_out = _left_out(verdict.rejected, _by_reason(verdict.faults))
+            self.left_out = _left_out(verdict.rejected, verdict.bad)
             self.notes["left out"] = f"counted in {source.shards.name(shard)} alone"
         self.samples_per_shard = samples_per_shard
 
@@ -171,10 +137,10 @@ class StreamedRecords(Records):
         """Return the first of some shards that accepts a sample, and how many records it has."""
         left_out: Counter[str] = Counter()
         for shard in shards:
-            rows, rejected, faults, _ = self._verdict(shard)
-            if rows:
-                return shard, len(rows) + len(faults)
-            left_out.update(_left_out(rejected, _by_reason(faults)))
+            verdict = self._verdict(shard)
+            if verdict.rows:
+                return shard, len(verdict.rows) + len(verdict.faults)
+            left_out.update(_left_out(verdict.rejected, verdict.bad))
         raise LitDataError(
             f"No sample is accepted in {len(shards)} shards in a row, such as "
             f"{printable(self.source.shards.name(shards[0]))}. Left out: {dict(left_out)}. "
@@ -191,47 +157,10 @@ class StreamedRecords(Records):
             if verdict.cut:
                 _warn_of_cut(source.describe_cut(shard, verdict.cut))
             if not verdict.rows:
-                left_out = _left_out(verdict.rejected, _by_reason(verdict.faults))
+                left_out = _left_out(verdict.rejected, verdict.bad)
                 name = printable(source.shards.name(shard))
                 logger.warning("Skipped shard %s, which accepts nothing: %s", name, left_out)
         return verdict
-
-
-def _index_all(source: Source, workers: int, start_method: str | None) -> PackedIndex:
-    rows, rejected, bad = [], Counter[str](), Counter[str]()
-    faults: list[Fault] = []
-    cuts = []
-    verdicts = _verdicts(source, workers, start_method)
-    bar = tqdm(verdicts, "Scanning", len(source.shards), unit=" shards", delay=1, leave=False)
-    for shard, verdict in enumerate(bar):
-        rows.append(np.array(verdict.rows, np.int32))
-        rejected += verdict.rejected
-        bad += _by_reason(verdict.faults)
-        faults += verdict.faults[: _FAULTS_NAMED - len(faults)]
-        if verdict.cut:
-            cuts.append(source.describe_cut(shard, verdict.cut))
-    arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
-    return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "faults": faults, "cuts": cuts})
-
-
-def _verdicts(source: Source, workers: int, start_method: str | None) -> Iterator[Verdict]:
-    """Yield each shard's verdict. Each scan is cached when it ends, so an interruption keeps it."""
-    judge, paths = partial(source.scanner.verdict, framing=source.framing), source.shards.paths()
-    workers = min(workers, len(paths))
-    if workers < 2:
-        yield from map(judge, paths)
-        return
-    pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context(start_method), start_worker, (0,)
-    )
-    try:
-        yield from pool.map(judge, paths)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _by_reason(faults: Sequence[Fault]) -> Counter[str]:
-    return Counter(fault.reason for fault in faults)
 
 
 def _left_out(rejected: dict[str, int], bad: dict[str, int]) -> dict[str, int]:

@@ -30,7 +30,7 @@ from lit_data.readers.storage import Storage
 from lit_data.readers.tar import Member, TarReader, TarSample
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
-SCAN_VERSION = 1
+_VERSION = 1  # Of the scans and of the index that is made from them.
 _OPEN_SCANS = 128
 
 
@@ -74,6 +74,11 @@ class Verdict(NamedTuple):
     faults: list[Fault]
     cut: str | None
 
+    @property
+    def bad(self) -> Counter[str]:
+        """How many samples are bad, by reason."""
+        return Counter(fault.reason for fault in self.faults)
+
 
 class Scanner:
     """Scans shards, and keeps each result in the cache.
@@ -86,7 +91,8 @@ class Scanner:
         self.limits = limits
         self.tars = TarReader(storage, allow_pipes=True)
         # As floats, so that 3 and 3.0 are one filter.
-        self.settings = [SCAN_VERSION, *map(float, dataclasses.astuple(limits))]
+        self.thresholds = [float(value) for value in dataclasses.astuple(limits)]
+        self.cache_key = [_VERSION, *self.thresholds, storage.max_pixels, storage.max_member_size]
 
     def selected(self, tar: str, row: int) -> Selected:
         """Return one of a shard's samples that passed selection."""
@@ -144,11 +150,6 @@ class Scanner:
     def _size_of(self, data: bytes, source: str) -> Size:
         with open_image(data, source, self.storage.max_pixels) as picture:
             return picture.height, picture.width
-
-    @property
-    def cache_key(self) -> list[float]:
-        """All that a scan depends on but the shard."""
-        return [*self.settings, self.storage.max_pixels, self.storage.max_member_size]
 
 
 @lru_cache(_OPEN_SCANS)  # Out here, as a scanner must pickle without it.

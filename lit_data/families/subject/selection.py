@@ -75,6 +75,7 @@ class SubjectFilter:
         values = dataclasses.asdict(self)
         for name, value in values.items():
             require_number(name, value, least=-math.inf if name == "min_logit" else 0)
+        for name, value in values.items():
             upper = name.replace("min_", "max_")
             if value > values.get(upper, value):
                 raise LitDataError(f"`{name}`, {value}, is above `{upper}`, {values[upper]}.")

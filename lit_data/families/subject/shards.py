@@ -69,9 +69,9 @@ def checked_splits(splits: Sequence[float]) -> list[float]:
 def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
     """Expand braces, globs and folders. A name that ends like a tar is not looked up."""
     found = Counter(path for pattern in patterns for path in _expand(storage, pattern))
-    if repeated := [
-        name for path, name in zip(found, _names([*found]), strict=True) if found[path] > 1
-    ]:
+    if found.total() > len(found):
+        named = zip(_names(list(found)), found.values(), strict=True)
+        repeated = [name for name, count in named if count > 1]
         message = f"{len(repeated)} shards are listed twice, such as {printable(repeated[0])}."
         warnings.warn(f"{message} Each is used once.", LitDataWarning, stacklevel=2)
     return list(found)
@@ -155,12 +155,10 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
     if is_remote(literal):
         filesystem, inner = storage.filesystem(literal + name)
         filesystem.invalidate_cache()
-        found = map(
-            filesystem.unstrip_protocol, with_retries(inner, lambda: filesystem.glob(inner))
-        )
-        matches = sorted(path for path in found if not is_clutter(path))
+        found = with_retries(inner, lambda: filesystem.glob(inner))
+        matches = sorted(filesystem.unstrip_protocol(p) for p in found if not is_clutter(p))
     else:
-        found = iter(glob.glob(name, root_dir=literal, recursive=True))  # noqa: PTH207
+        found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207
         matches = sorted(literal + path for path in found if not is_clutter(path))
     if not matches:
         raise LitDataError(f"Nothing matches {printable(literal + name)}. Check `shards`.")

@@ -1,0 +1,94 @@
+"""A split's shards, and the index of all their accepted samples."""
+
+import multiprocessing
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from lit_data.core.batch_reader import start_worker
+from lit_data.errors import printable
+from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.scan import Fault, Scanner, Verdict
+from lit_data.families.subject.shards import Shards
+from lit_data.readers.index_cache import cached_index, has_index
+from lit_data.readers.packed import PackedIndex, starts_of
+
+_KIND = "subject-rows"
+_FAULTS_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A split's shards, and what decides which of their samples are accepted."""
+
+    shards: Shards
+    scanner: Scanner
+    framing: Framing
+
+    def is_indexed(self) -> bool:
+        """Tell, without touching a shard, whether a scan of them all was once finished."""
+        return has_index(self.scanner.storage, _KIND, self.shards.paths(), self._cache_key())
+
+    def index(self, workers: int, start_method: str | None) -> PackedIndex:
+        """Return the accepted `rows` of all scans, each shard's `starts`, and what was left out."""
+        build = partial(_index_all, self, workers, start_method)
+        return cached_index(
+            self.scanner.storage, _KIND, self.shards.paths(), build, self._cache_key()
+        )
+
+    def describe_cut(self, shard: int, cut: str) -> str:
+        """Name a shard that is cut, and say where."""
+        return f"{printable(self.shards.name(shard))} is incomplete: {cut}"
+
+    def _cache_key(self) -> list[float]:
+        return [*self.scanner.cache_key, self.framing.side, self.framing.center_crop]
+
+
+def _index_all(source: Source, workers: int, start_method: str | None) -> PackedIndex:
+    rows, rejected, bad = [], Counter[str](), Counter[str]()
+    faults: list[Fault] = []
+    cuts = []
+    verdicts = _verdicts(source, workers, start_method)
+    bar = tqdm(verdicts, "Scanning", len(source.shards), unit=" shards", delay=1, leave=False)
+    for shard, verdict in enumerate(bar):
+        rows.append(np.array(verdict.rows, np.int32))
+        rejected += verdict.rejected
+        bad += verdict.bad
+        faults += verdict.faults[: _FAULTS_NAMED - len(faults)]
+        if verdict.cut:
+            cuts.append(source.describe_cut(shard, verdict.cut))
+    arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+    return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "faults": faults, "cuts": cuts})
+
+
+def _verdicts(source: Source, workers: int, start_method: str | None) -> Iterator[Verdict]:
+    """Yield each shard's verdict. Each scan is cached when it ends, so an interruption keeps it."""
+    judge, paths = partial(source.scanner.verdict, framing=source.framing), source.shards.paths()
+    workers = min(workers, len(paths))
+    if workers < 2:
+        yield from map(judge, paths)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(start_method), _start_scanning)
+    try:
+        yield from pool.map(judge, paths)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_scanning() -> None:
+    """Prepare a worker. It must end with its parent, as a forked one holds the index's lock."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    start_worker(0)
+    threading.Thread(target=end_with_parent, daemon=True).start()
