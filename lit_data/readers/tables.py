@@ -1,28 +1,19 @@
-"""Reading TSV and CSV files as people have them, without ever losing a row to a quote.
-
-A field counts as quoted only if it is quoted properly, as pandas and Excel do it. Any other quote
-is text. The `csv` module cannot do that: with quoting on, `"big dog` swallows the rows below.
-"""
+"""Reading TSV and CSV files as people have them."""
 
 import math
 import re
-import warnings
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError, LitDataWarning, printable
-from lit_data.readers.lines import Line, text_lines
+from lit_data.errors import LitDataError, printable
+from lit_data.readers.lines import LineQueue
+from lit_data.readers.quoting import RowSplitter
 from lit_data.readers.shard_cache import ShardCache
 from lit_data.readers.storage import Storage
 
 _DELIMITERS = ("\t", ";", ",")
 _HEAD_LINES = 32
-_MAX_LINES_IN_FIELD = 1000
-_ROWS_IN_BLOCK = 2048
-_INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 _NO_VALUE = frozenset({"", "none", "null", "nan", "na", "n/a", "#n/a"})
 # With exactly three digits after it, a comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)")
@@ -49,27 +40,21 @@ class Table:
         misfits: The lines that `blocks` has passed over for having too many or too few cells.
     """
 
-    def __init__(self, path: str, lines: Iterator[Line], header_has: Collection[str]) -> None:
+    def __init__(self, path: str, lines: LineQueue, header_has: Collection[str]) -> None:
         self.path = path
         self.names: list[str] = []
         self.misfits: list[int] = []
         self._lines = lines
-        self._ahead = deque(islice(lines, _HEAD_LINES))
-        self._delimiter, self._width = self._find_header(set(header_has)) or self._guess_format()
-        self._quoted = re.compile(rf'"({_INSIDE_QUOTES})(?:(") *(?={self._delimiter}|\Z)|\Z)')
+        head = [text for place in range(_HEAD_LINES) if (text := lines.peek(place)) is not None]
+        self._delimiter, self._width = self._find_header(head, header_has) or _guess_format(head)
+        self._splitter = RowSplitter(path, self._delimiter, self._width)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the line number and cells of each row below the header that is not blank."""
-        delimiter, ahead, lines = self._delimiter, self._ahead, self._lines
-        blank, opening = f"{delimiter} ", f'{delimiter}"'
-        while line := (ahead.popleft() if ahead else next(lines, None)):
-            number, text = line
-            if '"' in text and (text[0] == '"' or opening in text):
-                cells = self._split_with_quotes(number, text)
-                if any(cells):
-                    yield number, cells
-            elif text.lstrip(blank):
-                yield number, text.split(delimiter)
+        while self._lines.peek() is not None:
+            number, cells = self._lines.number, self._splitter.take_row(self._lines)
+            if not _is_blank(cells):
+                yield number, cells
 
     def blocks(self, required: Collection[str], optional: Collection[str] = ()) -> Iterator[Block]:
         """Yield the named columns a block at a time. Optional ones that are absent are left out.
@@ -79,11 +64,12 @@ class Table:
         """
         self.require(required)
         places = {name: self._place(name) for name in (*required, *optional) if name in self.names}
-        rows = self._fitting_rows(least=1 + max(places[name] for name in required))
-        while block := list(islice(rows, _ROWS_IN_BLOCK)):
-            lines, cells = zip(*block, strict=True)
-            columns = {name: [row[i].strip() for row in cells] for name, i in places.items()}
-            yield Block(lines, columns)
+        least = 1 + max(places[name] for name in required)
+        while self._lines.peek() is not None:
+            numbers, cells = self._take_chunk(least)
+            if numbers:
+                columns = {name: cells[place :: self._width] for name, place in places.items()}
+                yield Block(numbers, {n: list(map(str.strip, c)) for n, c in columns.items()})
 
     def require(self, names: Collection[str]) -> None:
         """Fail, listing what the file has, unless it has all these columns."""
@@ -98,93 +84,55 @@ class Table:
             raise LitDataError(f"{printable(self.path)} has two columns {name!r}. Rename one.")
         return self.names.index(name)
 
-    def _fitting_rows(self, least: int) -> Iterator[tuple[int, list[str]]]:
-        width, first_name = self._width, self._header[0]
-        for row in self.rows():
-            number, cells = row
-            if len(cells) != width:
-                if len(cells) < least or "".join(cells[width:]).strip():
-                    self.misfits.append(number)
-                    continue
-                cells += [""] * (width - len(cells))  # Editors trim the last, empty cells.
-            if cells[0].lstrip("\ufeff") != first_name or cells[1:width] != self._header[1:]:
-                yield row  # Files that were joined repeat the header.
+    def _take_chunk(self, least: int) -> tuple[list[int], list[str]]:
+        """Return the line numbers of the next rows, and all their cells in one list."""
+        lines, delimiter = self._lines, self._delimiter
+        first, texts = lines.number, lines.peek_chunk()
+        end = first + len(texts)
+        numbers: list[int] = []
+        cells: list[str] = []
+        for odd in (*self._odd_lines(texts, first), end):
+            if odd > lines.number:  # One split for all the plain lines up to the odd one.
+                numbers += range(lines.number, odd)
+                cells += delimiter.join(lines.take(odd - lines.number)).split(delimiter)
+            if lines.number == odd < end and (row := self._take_odd_row(least)):
+                numbers.append(odd)
+                cells += row
+        return numbers, cells
 
-    def _find_header(self, wanted: set[str]) -> tuple[str, int] | None:
-        for place, (_, text) in enumerate(self._ahead):
+    def _odd_lines(self, texts: list[str], first: int) -> list[int]:
+        """Number the lines that may be more than a row of unquoted cells."""
+        delimiter, gaps, header = self._delimiter, self._width - 1, self._header_line
+        odd_starts = ("", " ", delimiter, "\ufeff")
+        return [
+            number
+            for number, text in enumerate(texts, first)
+            if text.count(delimiter) != gaps
+            or '"' in text
+            or text[:1] in odd_starts
+            or text == header
+        ]
+
+    def _take_odd_row(self, least: int) -> list[str] | None:
+        number, width = self._lines.number, self._width
+        is_header = (self._lines.peek() or "").lstrip("\ufeff") == self._header_line
+        cells = self._splitter.take_row(self._lines)
+        if is_header or _is_blank(cells):  # Files that were joined repeat the header.
+            return None
+        if len(cells) < least or not _is_blank(cells[width:]):
+            self.misfits.append(number)
+            return None
+        return cells[:width] + [""] * (width - len(cells))  # Editors trim the last, empty cells.
+
+    def _find_header(self, head: list[str], wanted: Collection[str]) -> tuple[str, int] | None:
+        for place, text in enumerate(head):
             for delimiter in _DELIMITERS:
-                cells = [cell.strip('"') for cell in text.rstrip(delimiter).split(delimiter)]
-                names = [column_name(cell) for cell in cells]
-                if wanted <= set(names):
-                    self.names, self._header = names, cells
-                    self._ahead = deque(islice(self._ahead, place + 1, None))
+                cells = text.rstrip(delimiter).split(delimiter)
+                names = [column_name(cell.strip(' "')) for cell in cells]
+                if set(wanted) <= set(names):
+                    self.names, self._header_line = names, self._lines.take(place + 1)[-1]
                     return delimiter, len(names)
         return None
-
-    def _guess_format(self) -> tuple[str, int]:
-        texts = [text for _, text in self._ahead]
-        delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in text for text in texts))
-        return delimiter, 1 + max((text.count(delimiter) for text in texts), default=0)
-
-    def _split_with_quotes(self, number: int, text: str) -> list[str]:
-        literal = text.split(self._delimiter)
-        cells, is_open = self._parse(text)
-        if is_open and (joined := self._join_following(number, text)):
-            return joined
-        return literal if len(cells) != self._width == len(literal) else cells
-
-    def _parse(self, text: str) -> tuple[list[str], bool]:
-        """Split a row, and tell whether a quote in it could still be closed on a later line."""
-        cells, start, is_open = [], 0, False
-        while start <= len(text):
-            quoted = self._quoted.match(text, start)
-            if quoted and quoted[2]:
-                cell, stop = quoted[1].replace('""', '"'), quoted.end()
-            else:
-                is_open |= bool(quoted)
-                stop = text.find(self._delimiter, start)
-                stop = len(text) if stop < 0 else stop
-                cell = text[start:stop]
-            cells.append(cell)
-            start = stop + 1
-        return cells, is_open
-
-    def _join_following(self, number: int, text: str) -> list[str] | None:
-        """Read a row with line breaks in quoted fields, or return None if it is no such row."""
-        texts = [text]
-        is_whole = self._is_whole_row(text)
-        for following in self._peek(_MAX_LINES_IN_FIELD):
-            if is_whole and self._delimiter == "\t" and self._is_whole_row(following):
-                return None  # Captions hold no tabs, so these are two rows and a stray quote.
-            texts.append(following)
-            if '"' in following:
-                cells, is_open = self._parse("\n".join(texts))
-                if not is_open:
-                    break
-        else:
-            return None
-        if len(cells) > self._width or not any("\n" in cell for cell in cells):
-            return None
-        if is_whole and all(map(self._is_whole_row, texts[1:])):
-            warnings.warn(
-                f"{printable(self.path)}, lines {number} to {number + len(texts) - 1}: read as one "
-                "row with a quoted line break. If they are separate rows, remove the stray quotes.",
-                LitDataWarning,
-                stacklevel=2,
-            )
-        for _ in texts[1:]:
-            self._ahead.popleft()
-        return cells
-
-    def _is_whole_row(self, text: str) -> bool:
-        return text.count(self._delimiter) + 1 >= self._width
-
-    def _peek(self, count: int) -> Iterator[str]:
-        for place in range(count):
-            if place == len(self._ahead):
-                self._ahead.extend(islice(self._lines, 1))
-            if place < len(self._ahead):
-                yield self._ahead[place][1]
 
 
 @contextmanager
@@ -195,7 +143,7 @@ def open_table(storage: Storage, path: str, header_has: Collection[str]) -> Iter
     and `Table.rows` starts at the top.
     """
     with ShardCache(storage).open(path) as file:  # A remote or gzipped one is fetched whole.
-        yield Table(path, text_lines(file, path, storage.max_line_length), header_has)
+        yield Table(path, LineQueue(file, path, storage.max_line_length), header_has)
 
 
 def column_name(text: str) -> str:
@@ -224,3 +172,13 @@ def parse_number(cell: str) -> float | None:
     if not math.isfinite(number):
         raise ValueError(f"{cell!r} is not a plain number, such as 1024 or 0.5")
     return number
+
+
+def _guess_format(head: list[str]) -> tuple[str, int]:
+    """Return the delimiter and the width of a table that has no known header."""
+    delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in text for text in head))
+    return delimiter, 1 + max((text.count(delimiter) for text in head), default=0)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))

@@ -144,7 +144,8 @@ class _Writer:
         scenes_of: str | None = None,
     ) -> list[_Row]:
         """Write one tar, and return its rows."""
-        tar, table, members = f"shards/{name}_{number:03}.tar", [], {}
+        tar, table = f"shards/{name}_{number:03}.tar", []
+        members: _Members = {}
         for row in rows:
             bucket = self.aspects[row % len(self.aspects)]
             height, width = self.framing.size(Aspect.parse(bucket))

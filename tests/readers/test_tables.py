@@ -1,13 +1,15 @@
 import csv
 import gzip
 import io
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data.errors import LitDataError, LitDataWarning
-from lit_data.readers.lines import text_lines
+from lit_data.readers import lines
+from lit_data.readers.lines import LineQueue
 from lit_data.readers.storage import Storage
 from lit_data.readers.tables import Table, open_table, parse_number
 
@@ -18,7 +20,7 @@ ROWS = [("a.jpg", "A café", "512"), ("b.jpg", "Two dogs", "64")]
 
 def table_of(content, names=NAMES, limit=2**20):
     content = content.encode() if isinstance(content, str) else content
-    return Table("t.tsv", text_lines(io.BytesIO(content), "t.tsv", limit), names[:1])
+    return Table("t.tsv", LineQueue(io.BytesIO(content), "t.tsv", limit), names[:1])
 
 
 def rows_in(table, names=NAMES):
@@ -57,7 +59,9 @@ SAME_AS_CLEAN = {
 
 
 @pytest.mark.parametrize("form", SAME_AS_CLEAN)
-def test_files_as_people_have_them(form):
+@pytest.mark.parametrize("chunk", [2**18, 57, 58, 59])
+def test_files_as_people_have_them(form, chunk, monkeypatch):
+    monkeypatch.setattr(lines, "_CHUNK_BYTES", chunk)
     assert read(SAME_AS_CLEAN[form]) == ROWS
 
 
@@ -97,13 +101,15 @@ def test_stray_and_proper_quotes_in_one_file():
     st.lists(st.tuples(*[st.text('ab" \n,;', max_size=6).map(str.strip)] * 2), max_size=6),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from("\t,;"),
+    st.integers(32, 200),
 )
 @pytest.mark.filterwarnings("ignore:.*quoted line break")
-def test_whatever_a_csv_writer_writes_is_read_back(texts, quoting, delimiter):
+def test_whatever_a_csv_writer_writes_is_read_back(texts, quoting, delimiter, chunk):
     rows = [(f"{number}.jpg", *cells) for number, cells in enumerate(texts)]
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([NAMES, *rows])
-    assert read(file.getvalue()) == rows
+    with mock.patch.object(lines, "_CHUNK_BYTES", chunk):
+        assert read(file.getvalue()) == rows
 
 
 def test_a_line_break_that_could_be_two_rows_of_a_csv_gets_a_warning():
@@ -112,10 +118,10 @@ def test_a_line_break_that_could_be_two_rows_of_a_csv_gets_a_warning():
 
 
 def test_rows_keep_their_line_numbers_across_blocks():
-    table = table_of('a\tb\n0\t"x\ny"\n\n' + "".join(f"{n}\tz\n" for n in range(5, 5000)), ("a",))
+    table = table_of('a\tb\n0\t"x\ny"\n\n' + "".join(f"{n}\tz\n" for n in range(5, 50_000)), ("a",))
     blocks = list(table.blocks(["a"]))
     assert len(blocks) > 1
-    assert [line for block in blocks for line in block.lines] == [2, *range(5, 5000)]
+    assert [line for block in blocks for line in block.lines] == [2, *range(5, 50_000)]
 
 
 def test_rows_that_do_not_fit_are_listed():
@@ -129,7 +135,7 @@ def test_rows_that_do_not_fit_are_listed():
         (CLEAN.replace("long_", "lnog_"), r"no column 'long_caption'.*\['file', 'lnog_caption'"),
         (CLEAN.replace("width", "width\tWidth"), "two columns 'width'"),
         (CLEAN.encode("cp1252"), r"t\.tsv, line 2: b'\\xe9' is not UTF-8"),
-        (CLEAN.encode() + b"a\tb\tc\n" * 9000 + b"\xff", "line 9004: "),
+        (CLEAN.encode() + b"a\tb\tc\n" * 90_000 + b"\xff", "line 90004: "),
         (CLEAN + "x" * 2**21, "line 4: longer than `max_line_length`"),
     ],
     ids=["misspelt", "twice", "code page", "late bad byte", "long line"],

@@ -106,6 +106,11 @@ def test_the_frames_asked_for_are_delivered(backend, encoding):
         assert clip.source_size == (64, 96)
 
 
+def test_pyav_reads_av1():
+    data = encode_video(numbered(), codec="libsvtav1", options={"preset": "12"})
+    assert numbers_in(read(data, "pyav", range(1, FRAMES, 3)).frames) == list(range(1, FRAMES, 3))
+
+
 def test_frames_that_a_cut_hides_are_not_counted(video):
     clip = read(remuxed(video, first_shown=5), "pyav", [0, 1, 34])
     assert (clip.timeline.frame_count, numbers_in(clip.frames)) == (35, [5, 6, 39])

@@ -111,8 +111,8 @@ class TarCaptionDataset(TarReaderMixin, VideoReaderMixin, PairedTransformMixin, 
     def draw(self, rng: np.random.Generator) -> Draws:
         """Draw all that is random about a sample."""
         if not self.augment:
-            return Draws(clip=self.clip and self.clip.middle())
-        return Draws(self.draw_flip(rng), rng.random(), self.clip and self.clip.draw(rng))
+            return Draws(clip=self.clip.middle() if self.clip else None)
+        return Draws(self.draw_flip(rng), rng.random(), self.clip.draw(rng) if self.clip else None)
 
     def load_drawn(self, record: int, draws: Draws) -> Sample:
         """Read a row's pictures and condition, choose its caption, and mirror it if so drawn."""

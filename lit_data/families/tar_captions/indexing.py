@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import compress
 from typing import Any
 
@@ -149,7 +150,7 @@ class _Indexer:
     def _aspects(self, sieve: Sieve) -> Array:
         """Return each row's number in `self.aspects`, and drop the small ones."""
         widths, heights = sieve.parsed("width", parse_side), sieve.parsed("height", parse_side)
-        named = sieve.parsed("image_bucket", self._aspect_number)
+        named = sieve.parsed("image_bucket", cache(self._aspect_number))
         small = widths * heights < self.options.image_size**2 / 2
         sieve.drop(small, "rows under half of image_size squared")
         if not self.options.buckets:
@@ -175,6 +176,7 @@ class _Indexer:
         self.parts["weights"].append(np.broadcast_to(entry.weight, count))
 
 
+@lru_cache(2**14)  # A million rows hold only a few thousand sizes.
 def parse_side(cell: str) -> int | None:
     """Read a width or a height, or raise `ValueError`. Tools write 0 or -1 for an unknown one."""
     side = parse_number(cell)

@@ -22,7 +22,8 @@ class Lane(NamedTuple):
     @property
     def name(self) -> str:
         """The name in `summary()`, such as `16:9` or `16:9 camera`."""
-        return " ".join(filter(None, (self.aspect.name, self.condition, self.is_edit and "edit")))
+        words = self.aspect.name, self.condition, "edit" if self.is_edit else None
+        return " ".join(filter(None, words))
 
 
 def all_lanes(aspects: list[Aspect]) -> list[Lane]:

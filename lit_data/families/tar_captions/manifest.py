@@ -1,11 +1,10 @@
 """The manifest: which shard TSVs there are, where their tars lie, and how they are used."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
-from pathlib import Path
-
-import numpy as np
+from itertools import accumulate, dropwhile
+from pathlib import Path, PurePosixPath
 
 from lit_data.errors import LitDataError, printable
 from lit_data.readers.storage import Storage, join
@@ -46,11 +45,11 @@ class CaptionRule:
     def caption(self, cells: Mapping[str, str], draw: float | None) -> str:
         """Return the caption for a uniform draw in 0..1, or without a draw the likeliest one."""
         if draw is None:
-            source = self.sources[np.argmax(self.weights)]
+            source = self.sources[self.weights.index(max(self.weights))]
         else:
-            bounds = np.cumsum(self.weights)
-            source = self.sources[np.searchsorted(bounds / bounds[-1], draw, side="right")]
-        return Path(cells["file"]).parent.name if source == FOLDER_RULE else cells[source]
+            bounds = list(accumulate(self.weights))
+            source = self.sources[bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)]
+        return PurePosixPath(cells["file"]).parent.name if source == FOLDER_RULE else cells[source]
 
 
 @dataclass(frozen=True)

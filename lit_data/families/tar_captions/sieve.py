@@ -61,15 +61,17 @@ class Sieve:
         cells = self.block.columns.get(column)
         if cells is None:
             return np.full(len(self.kept), np.nan)
-        numbers, errors = dict.fromkeys(cells, np.nan), {}
-        for cell in numbers:  # Most cells repeat, so each is parsed once.
-            try:
-                number = parse(cell)
-                numbers[cell] = np.nan if number is None else number
-            except ValueError as error:
-                errors[cell] = str(error)
-        if errors:
-            bad = np.array([cell in errors for cell in cells])
-            first = cells[np.argmax(bad & self.kept)]
-            self.drop(bad, f"rows with a bad {column}", f"{column} {errors.get(first)}")
-        return np.fromiter(map(numbers.__getitem__, cells), np.float64, len(cells))
+        try:
+            return np.array(list(map(parse, cells)), np.float64)
+        except ValueError:
+            return np.array([self._parsed_cell(column, n, parse) for n in range(len(cells))], float)
+
+    def _parsed_cell(
+        self, column: str, row: int, parse: Callable[[str], float | None]
+    ) -> float | None:
+        try:
+            return parse(self.block.columns[column][row])
+        except ValueError as error:
+            rows = np.arange(len(self.kept)) == row
+            self.drop(rows, f"rows with a bad {column}", f"{column} {error}")
+            return None

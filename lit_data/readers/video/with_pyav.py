@@ -33,14 +33,10 @@ class PyAvVideo(Video):
             stream = self._picture_stream(container)
             self.check_size(stream.codec_context.height, stream.codec_context.width)
             self._packets = [packet for packet in container.demux(stream) if packet.size]
+            self._decoder = _opened(stream.codec_context)
         if len(self._packets) < len(stream.index_entries):
             raise self.damaged("the file is truncated")
 
-        self._decoder = stream.codec_context
-        self._decoder.thread_count = 1
-        # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
-        # told, takes a sound seek into an open group of pictures for damage.
-        self._decoder.options = {} if self._decoder.name == "h264" else {"err_detect": "explode"}
         # A video that was cut without re-encoding starts with packets that are never shown.
         shown = [place for place, packet in enumerate(self._packets) if not packet.is_discard]
         times = {self._packets[place].pts for place in shown} - {None}
@@ -87,7 +83,6 @@ class PyAvVideo(Video):
             self._decoder.flush_buffers()
 
     def _count_off(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
-        self._decoder.skip_frame = "DEFAULT"
         frames = (frame for packet in (*self._packets, None) for frame in self._decode(packet))
         wanted = set(numbers)
         counted = zip(range(numbers[-1] + 1), frames, strict=False)
@@ -121,3 +116,13 @@ class PyAvVideo(Video):
             yield
         except (av.FFmpegError, ValueError) as error:  # ValueError: a seek to before the start.
             raise self.damaged(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _opened(decoder: Any) -> Any:
+    decoder.thread_count = 1
+    # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
+    # told, takes a sound seek into an open group of pictures for damage.
+    decoder.options = {} if decoder.name == "h264" else {"err_detect": "explode"}
+    decoder.skip_frame = "DEFAULT"  # AV1's decoder keeps the setting that it is opened with.
+    decoder.open()
+    return decoder
