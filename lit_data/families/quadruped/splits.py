@@ -2,23 +2,23 @@
 
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from lit_data.core.dataset import evenly_spaced
 from lit_data.core.plans.balanced import BalancedPlan, Pool, in_whole_batches
 from lit_data.core.plans.buckets import BucketPlan
-from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
-from lit_data.families.quadruped.selection import Chosen, Run, Selection, Windows
-from lit_data.readers.images import open_image
+from lit_data.families.quadruped.selection import Chosen, Selection, Windows
+from lit_data.readers.image_headers import upright_sizes
 from lit_data.readers.storage import Storage, join
 
 _PROBED_WINDOWS = 8
-_HEADER_BYTES = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,21 +108,14 @@ class Splits:
         records = partial(
             WindowRecords, self._catalog, chosen.runs, cut, contents.num_frames, feature_root
         )
-        whole_frames = contents.background and contents.image_mode
-        return records(self._group_by_frame_size) if whole_frames else records()
-
-    def _group_by_frame_size(self, run: Run) -> str:
-        """Keep whole frames of different sizes apart, as they could not be stacked."""
-        path = join(run.folder.path, BACKGROUND)
-        if not self._storage.exists(path):
-            return run.category
-        with self._storage.open(path) as file:
-            header = file.read(_HEADER_BYTES)
-        try:
-            with open_image(header, path, self._storage.max_pixels) as picture:
-                return f"{run.category} ({picture.width} x {picture.height})"
-        except BadSampleError:  # It is named and counted when it is loaded.
-            return run.category
+        if not (contents.background and contents.image_mode):
+            return records()
+        # Whole frames of different sizes could not be stacked, so they make groups of their own.
+        paths = [join(run.folder.path, BACKGROUND) for run in chosen.runs]
+        with ThreadPoolExecutor() as pool:
+            sizes = zip(chosen.runs, upright_sizes(self._storage, paths, pool), strict=True)
+            names = {run: f"{run.category} ({size[1]} x {size[0]})" for run, size in sizes if size}
+        return records(lambda run: names.get(run, run.category))
 
     def _balanced_pools(self) -> Iterator[Pool]:
         if self._options.selection.mode != "balanced":
