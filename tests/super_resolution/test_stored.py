@@ -1,6 +1,7 @@
 """Text features and latents that were computed beforehand."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,3 +114,12 @@ def test_a_wrong_folder_fails_at_setup_with_the_path_tried(files, option, tmp_pa
         LitDataError, match=rf"{tmp_path}/images/train/\d+\..*npz. Check `{option}`"
     ):
         first_batch(make_text_to_image(files, **{option: tmp_path}))
+
+
+@pytest.mark.parametrize(("kind", "probability"), [("long", 0), ("short", 1)])
+def test_setup_asks_for_the_features_that_can_be_drawn_and_no_others(tmp_path, kind, probability):
+    save(tmp_path / f"text/a.{kind}.npz", t5_feat=np.ones((3, 2)))
+    make = partial(from_lines, tmp_path, [line(text="short")], text_features=tmp_path / "text")
+    assert first_batch(make(short_caption_probability=probability))["caption"] == [kind]
+    with pytest.raises(LitDataError, match=r"None of the 1 files .*/text/a\.\w+\.npz"):
+        first_batch(make())

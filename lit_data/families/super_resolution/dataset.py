@@ -55,8 +55,10 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         else:
             self.notes["images"] = str(records.images)
         if folder := settings.text_features:
-            length = settings.max_text_length
-            self.text_features = TextFeatures(self.storage, folder, records.examples(), length)
+            length, odds = settings.max_text_length, settings.short_caption_probability
+            self.text_features = TextFeatures(
+                self.storage, folder, records.examples(), length, odds
+            )
             self.notes["text features"] = str(self.text_features.location)
         self.notes |= records.notes()
 

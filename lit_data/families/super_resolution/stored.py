@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import BadSampleError
+from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.super_resolution.buckets import Scale
 from lit_data.families.super_resolution.entries import Entry, takes_short
 from lit_data.families.super_resolution.locations import find_location
@@ -26,15 +26,27 @@ class TextFeatures:
         folder: It mirrors the images' subfolders.
         examples: A few entries, to check the folder with.
         max_length: What every sample's features are cut or padded to.
+        short_probability: How often the short caption is wanted, which says what files are needed.
     """
 
     def __init__(
-        self, storage: Storage, folder: str, examples: Sequence[Entry], max_length: int
+        self,
+        storage: Storage,
+        folder: str,
+        examples: Sequence[Entry],
+        max_length: int,
+        short_probability: float,
     ) -> None:
         self.storage = storage
         self.max_length = max_length
-        names = [self._name(entry, short=False) for entry in examples]
+        names = [self._name(entry, short=short_probability == 1) for entry in examples]
         self.location = find_location(storage, [folder], names, "Check `text_features`.")
+        shorts = [self.location.of(self._name(e, short=True)) for e in examples if e.short]
+        if short_probability and shorts and not any(map(storage.exists, shorts)):
+            raise LitDataError(
+                f"None of the {len(shorts)} files tried exists, such as {printable(shorts[0])}. "
+                "Store the short captions' features too, or set `short_caption_probability=0`."
+            )
 
     def read(self, entry: Entry, short: bool) -> dict[str, Array]:
         """Return the padded features of one of an entry's captions, and their mask."""
