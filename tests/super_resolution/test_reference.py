@@ -36,7 +36,7 @@ def arrays_of(reference, case):
 
 def as_levels(stored):
     picture = stored.transpose(1, 2, 0)
-    return picture if picture.dtype == np.uint8 else ((picture.astype(float) + 1) * 127.5).round()
+    return picture if picture.dtype == np.uint8 else ((picture.astype(float) + 1) * 127.5)
 
 
 def module_for(reference, case, folder, **arguments):
@@ -89,7 +89,7 @@ def test_each_stage_of_the_degradation(reference, cases):
             compressed = through_jpeg(np.uint8(small.round()), quality)
             assert_same_pixels(compressed, expected["small_after_jpeg"])
         drawn = DrawnDegradation(blur, pinned["scale"], None, quality)
-        assert_same_pixels(degrade(image, drawn, None), as_levels(expected["lq"]))
+        assert_same_pixels(degrade(image, drawn, None), as_levels(expected["lq"]).round())
 
 
 def test_super_resolution_pairs_from_file_to_batch(reference, cases, tmp_path, monkeypatch):
@@ -102,10 +102,12 @@ def test_super_resolution_pairs_from_file_to_batch(reference, cases, tmp_path, m
         data.dataset("train").draw_flip = lambda rng, flip=pinned["flip"]: flip
         batch = first_batch(data)
         assert_same_pixels(levels(data, batch)[0], as_levels(expected["hq"]))
-        # One level more in a few pixels can tip a JPEG coefficient, so only the mean is bounded.
-        mean, most = (0.5, 255) if pinned["jpeg_quality"] else (0.1, 2)
-        low_quality = levels(data, batch, "low_quality")[0]
-        assert_same_pixels(low_quality, as_levels(expected["lq"]), mean, most)
+        ours, theirs = levels(data, batch, "low_quality")[0], as_levels(expected["lq"])
+        # One level more in a few pixels can tip a JPEG coefficient, and so move its whole block.
+        most = 12 if pinned["jpeg_quality"] else 2
+        assert_same_pixels(ours, theirs.round(), most=most)
+        # The original does not round, which by itself makes a quarter of a level on average.
+        assert_same_pixels(ours, theirs, 0.5 if pinned["jpeg_quality"] else 0.26, most)
 
 
 def test_caption_distributions(reference, cases):

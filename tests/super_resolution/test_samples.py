@@ -64,9 +64,9 @@ def test_pairs_equal_the_plain_way_with_the_reported_degradation(files):
             low = plain.degrade(
                 np.float32(image) / 255, plain.gaussian(41, *blur), scale, 0, quality
             )
-            errors.append(
-                np.abs(levels(data, batch, "low_quality")[i] - (low * 255).round()).mean()
-            )
+            ours = levels(data, batch, "low_quality")[i]
+            assert np.abs(ours - low * 255).mean() <= 0.5
+            errors.append(np.abs(ours - (low * 255).round()).mean())
     assert np.mean(errors) < 0.1
 
 
@@ -173,14 +173,12 @@ def test_a_pass_covers_every_record_and_keeps_a_small_bucket(tmp_path):
         data.setup("fit")
 
 
-@pytest.mark.parametrize("make", [make_text_to_image, make_super_resolution])
-@pytest.mark.parametrize("synced", [False, True])
-def test_only_sync_buckets_keeps_the_ranks_on_one_bucket(files, make, synced):
-    schedule = Schedule(make(files, sync_buckets=synced).train_dataloader().sampler.plan, 2)
-    positions = [schedule.advance(schedule.start(), step) for step in range(30)]
-    assert synced == all(
-        schedule.ticket(p, 0).lane == schedule.ticket(p, 1).lane for p in positions
-    )
+def test_a_position_survives_another_resolution(files):
+    small, larger = (make_text_to_image(files, resolution=name) for name in ("0.06M", "0.25M"))
+    batches = iter(small.train_dataloader())
+    next(batches)
+    larger.load_state_dict(small.state_dict())
+    assert column(larger.train_dataloader(), "sample_id") == column(batches, "sample_id")
 
 
 def test_a_users_table_may_give_sizes_alone(tmp_path):
