@@ -103,12 +103,12 @@ class Table:
     def _odd_lines(self, texts: list[str], first: int) -> list[int]:
         """Number the lines that may be more than a row of unquoted cells."""
         delimiter, gaps, header = self._delimiter, self._width - 1, self._header_line
-        odd_starts = ("", " ", delimiter, "\ufeff")
+        odd_starts, opening = {"", " ", '"', delimiter, "\ufeff"}, f'{delimiter}"'
         return [
             number
             for number, text in enumerate(texts, first)
             if text.count(delimiter) != gaps
-            or '"' in text
+            or ('"' in text and opening in text)
             or text[:1] in odd_starts
             or text == header
         ]

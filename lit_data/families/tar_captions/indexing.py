@@ -132,6 +132,8 @@ class _Indexer:
 
     def _conditions(self, sieve: Sieve) -> Array:
         """Return each row's place in `CONDITIONS`, and widen the ranges of the forces."""
+        if sieve.block.columns.keys().isdisjoint(("camera_file", "force_caption")):
+            return np.zeros(len(sieve.kept), int)
         present, strengths = {"camera": sieve.filled("camera_file")}, {}
         for kind, columns in FORCE_COLUMNS.items():
             numbers = np.stack([sieve.parsed(column, parse_number) for column in columns])
