@@ -29,25 +29,29 @@ class SkipLedger:
     def __init__(self, max_bad_fraction: float) -> None:
         self.max_bad_fraction = max_bad_fraction
         self.by_reason: Counter[str] = Counter()
-        self._read = 0
         self._named: set[str] = set()
-        self._latest: Skip | None = None
+        self.latest: Skip | None = None
+        self.judge_afresh()
+
+    def judge_afresh(self) -> None:
+        """Start the share of bad samples from zero, as each round of evaluation does."""
+        self._read = self._bad = 0
 
     def record(self, good: int, skips: Sequence[Skip]) -> None:
         """Add a batch: log each bad sample once, and fail if there have been too many."""
         self._read += good + len(skips)
+        self._bad += len(skips)
         for skip in skips:
             self.by_reason[skip.error.reason] += 1
             if skip.sample_id not in self._named:
                 logger.warning("Skipped bad sample %s", skip)
                 if len(self._named) < _REMEMBERED_NAMES:
                     self._named.add(skip.sample_id)
-            self._latest = skip
+            self.latest = skip
 
-        bad = self.by_reason.total()
-        if self._read >= _JUDGED_AFTER and bad > self.max_bad_fraction * self._read:
+        if self._read >= _JUDGED_AFTER and self._bad > self.max_bad_fraction * self._read:
             raise LitDataError(
-                f"{bad} of the {self._read} samples read were bad, more than `max_bad_fraction` "
+                f"{self._bad} of {self._read} samples read were bad, more than `max_bad_fraction` "
                 f"({self.max_bad_fraction}): {dict(self.by_reason)}. The latest was "
-                f"{self._latest}. Repair the data or raise the limit."
+                f"{self.latest}. Repair the data or raise the limit."
             )

@@ -168,7 +168,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved place, with any number of ranks and workers."""
-        self._progress.load(Bookmark.from_state(state_dict))
+        # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
+        if self._link.running is None or self._link.fitting:
+            self._progress.load(Bookmark.from_state(state_dict))
 
     def _records(self, split: Split) -> RecordDataset:
         records, name = self.dataset(split), type(self).__name__

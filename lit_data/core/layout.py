@@ -58,7 +58,12 @@ class BatchLayout:
             values = [sample[name] for sample in samples]
             if name in self.shared:
                 fields[name] = values[0]
-            elif name in self.pixels and getattr(values[0], "dtype", None) == torch.uint8:
+            elif name in self.pixels and getattr(values[0], "dtype", None) in (
+                torch.uint8,
+                np.uint8,
+            ):
+                values = [_as_tensor(value) for value in values]  # A transform may return arrays.
+                _require_channels(name, values[0], self.pixels[name])
                 valid = [sample.get(self.valid.get(name, "")) for sample in samples]
                 normalization = None if uint8 else self.pixels[name]
                 fields[name] = packer.add_pictures(name, values, valid, normalization)
@@ -79,8 +84,9 @@ class BatchLayout:
     def to_levels(self, batch: Mapping[str, Any], name: str) -> Array:
         """Return a picture field as `[..., H, W, C]` uint8, ready to be shown."""
         pixels = batch[name].detach().cpu()
-        levels = pixels if pixels.dtype == torch.uint8 else self.pixels[name].undo(pixels)
-        return np.asarray(levels.movedim(-3, -1).numpy())
+        as_bytes = pixels.dtype == torch.uint8
+        levels = pixels.numpy() if as_bytes else self.pixels[name].undo(pixels.float().numpy())
+        return np.asarray(np.moveaxis(levels, -3, -1))
 
 
 @dataclass(frozen=True)
@@ -205,6 +211,14 @@ class _Packer:
 def _field_order(name: str) -> int:
     """Put `image` first, as Lightning takes the batch size from the first tensor."""
     return {"image": 0, "sample_id": 2}.get(name, 1)
+
+
+def _require_channels(name: str, pictures: Tensor, normalization: Normalization) -> None:
+    if pictures.ndim < 3 or len(normalization.mean) not in (1, pictures.shape[-3]):
+        raise LitDataError(
+            f"`{name}` has shape {tuple(pictures.shape)} and {len(normalization.mean)} means. "
+            "Give one mean for each channel, and let `transform` return `[..., C, H, W]`."
+        )
 
 
 def _is_tuple_of_arrays(value: Any) -> bool:

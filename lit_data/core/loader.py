@@ -3,8 +3,8 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, tee
@@ -28,6 +28,11 @@ from lit_data.core.workers import Workers
 from lit_data.errors import LitDataError, LitDataWarning
 
 _Deliveries = Generator[Delivery, None, None]
+_NO_STATE = (
+    "The Trainer has trained before, but no position in this data was loaded, so the data starts "
+    "from its beginning. Lightning finds the position in a checkpoint by the DataModule's class "
+    "name; after a renaming, call `data.load_state_dict(checkpoint[old_name])` before `fit`."
+)
 
 
 def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
@@ -55,6 +60,17 @@ def warn_of(cautions: list[str]) -> None:
     """Issue a sampler's cautions as warnings."""
     for caution in cautions:
         warnings.warn(caution, LitDataWarning, stacklevel=3)
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Load as a worker would. Ranks that are forked after torch has started its threads hang."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Loader(DataLoader[Any]):
@@ -94,8 +110,11 @@ class _Loader(DataLoader[Any]):
         return batch
 
     def _read_once(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
-        if steps:
-            yield from self._start_reading(islice(tickets, steps))
+        deliveries = self._start_reading(islice(tickets, steps)) if steps else iter(())
+        for _ in range(steps):
+            with nullcontext() if self.num_workers else _one_torch_thread():
+                delivery = next(deliveries)
+            yield delivery
 
     def _read_with_persistent_workers(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
         """Take what the workers have read ahead if it is the wanted batch; else redirect them.
@@ -143,9 +162,17 @@ class EvaluationLoader(_Loader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         warn_of(self.sampler.cautions())
+        self.ledger.judge_afresh()
+        empty = 0
         for batch in self._batches(self.sampler.tickets(), len(self)):
+            empty += batch is None
             if batch is not None:
                 yield batch
+            elif empty == len(self):
+                raise LitDataError(
+                    f"Every evaluation sample of rank {self.sampler.rank} is bad, such as "
+                    f"{self.ledger.latest}. Repair or remove them."
+                )
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
                 warn_of([f"{message} {UNEVEN_STEPS_RISK}"])
@@ -183,24 +210,30 @@ class TrainingLoader(_Loader):
         self.progress.load(Bookmark.from_state(state_dict))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A generator: Lightning calls `iter` before it has restored its own counters.
+        batches = self._run_epoch(lambda: self.progress.link.drives(itself()))
+        itself: weakref.ref[Any] = weakref.ref(batches)
+        return batches
+
+    def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Batch | None]:
+        # A generator, because Lightning calls `iter` before it has restored its own counters.
         warn_of(self.sampler.cautions())
-        driven = self.progress.link.drives(self)
+        driven = is_driven()
         epoch = self._begin_trainer_epoch() if driven else self._begin_own_epoch()
         tickets = epoch.schedule.tickets(epoch.start.position, self.sampler.rank)
         for batch in self._batches(tickets, epoch.steps):
             epoch.handed_out += 1
             if not driven and self._loaded is self.progress.loaded:
-                self.progress.plain_epoch = epoch
-                if epoch.handed_out == epoch.steps:
-                    self.progress.settled = epoch.bookmark()
+                self.progress.follow(self, epoch)
             yield batch
 
     def _begin_trainer_epoch(self) -> Epoch:
         trainer = self.progress.link.trainer
         assert trainer is not None
         counter, schedule = StepCounter(trainer), self.sampler.schedule
-        start = self._adopted(self.progress.trainer_bookmark(trainer))
+        reached = self.progress.trainer_bookmark(trainer)
+        if counter.steps_before and not reached.fingerprint:
+            warn_of([_NO_STATE])
+        start = self._adopted(reached)
         position = start.position
         if counter.overfitting:  # Every epoch shows the first batches.
             position = schedule.advance(schedule.start(), counter.step_in_epoch)
@@ -238,7 +271,7 @@ class TrainingLoader(_Loader):
             return start
         if self._epoch_shift is None:
             # Fabric counts from 0 for each new loader, even after a resume.
-            under_way = self.progress.settled.position != Position()
+            under_way = self._epoch is None and self.progress.settled.position != Position()
             self._epoch_shift = start.epoch - requested if under_way else 0
         epoch, schedule = max(0, requested + self._epoch_shift), self.sampler.schedule
         if epoch == start.epoch:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from lit_data.arrays import Array
-from lit_data.errors import printable
+from lit_data.errors import LitDataError, printable
 
 _PANEL_INCHES = 3.2
 
@@ -27,6 +27,8 @@ class _NotebookFigure(Figure):
 
 def panel_grid(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
     """Return a figure and its rows of blank panels. It needs no display and no closing."""
+    if rows < 1:
+        raise LitDataError("There is nothing to plot: `max_samples` must be at least 1.")
     size = (columns * _PANEL_INCHES, rows * (_PANEL_INCHES + 0.3))
     figure = _NotebookFigure(figsize=size, layout="constrained")
     panels: Any = figure.subplots(rows, columns, squeeze=False)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, cast
 
 import torch.distributed
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 
 
 class Ranks(NamedTuple):
@@ -42,9 +43,11 @@ class TrainerLink:
 
     def ranks(self) -> Ranks:
         """Return the rank as it is now. A loader may be built before the processes are launched."""
-        # The strategy knows best: under model parallelism, several processes share one rank.
-        if self.running is not None and (kwargs := self.running.distributed_sampler_kwargs):
-            return Ranks(kwargs["rank"], kwargs["num_replicas"])
+        # The strategy knows best: under model parallelism several processes share one rank, and a
+        # single device works alone even if an earlier run has left its process group behind.
+        if self.running is not None:
+            kwargs = self.running.distributed_sampler_kwargs
+            return Ranks(kwargs["rank"], kwargs["num_replicas"]) if kwargs else Ranks(0, 1)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return Ranks(0, 1)
@@ -58,9 +61,11 @@ class TrainerLink:
         """Tell whether this very loader is the Trainer's, even if it has finished or crashed."""
         return any(loader is other for other in self.train_loaders())
 
-    def drives(self, loader: object) -> bool:
-        """Tell whether a running Trainer takes its training batches from this very loader."""
-        return self.fitting and self.trains_on(loader)
+    def drives(self, iterator: object) -> bool:
+        """Tell whether a running Trainer takes its training batches from this very iterator."""
+        combined = None if self.running is None else self.running.fit_loop._combined_loader
+        mode = None if combined is None else combined._iterator
+        return mode is not None and any(iterator is other for other in mode.iterators)
 
 
 class StepCounter:
@@ -71,7 +76,9 @@ class StepCounter:
 
     def __init__(self, trainer: Trainer) -> None:
         self._progress = _batch_progress(trainer)
-        self._processed_before: int = self._progress.total.processed
+        self.steps_before: int = self._progress.total.processed
+        # `training_step(dataloader_iter)` takes any number of batches in a step.
+        self._model_fetches = isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
         self.overfitting = bool(cast(Any, trainer).overfit_batches)
         self.step_in_epoch: int = self._progress.current.processed
         self.steps_left = max(0, trainer.num_training_batches - self.step_in_epoch)
@@ -80,10 +87,12 @@ class StepCounter:
         """Tell whether it is this Trainer that is being counted."""
         return self._progress is _batch_progress(trainer)
 
-    def __call__(self) -> int:
-        """Return the count."""
+    def count(self, handed_out: int) -> int:
+        """Return the count, given how many batches the loader has handed out."""
+        if self._model_fetches:
+            return handed_out
         processed: int = self._progress.total.processed
-        return processed - self._processed_before
+        return processed - self.steps_before
 
 
 def _batch_progress(trainer: Trainer) -> Any:

@@ -55,18 +55,14 @@ class Normalization:
 
     def apply(self, levels: Tensor) -> Tensor:
         """Normalise a `[..., C, H, W]` uint8 tensor on its device, to the values of `write`."""
-        scale, shift = self._factors_on(levels.device)
+        factors = torch.tensor(self._scale_and_shift, dtype=torch.float32)[..., None, None]
+        scale, shift = factors.to(levels.device, non_blocking=True)
         return torch.addcmul(shift, levels, scale)
 
-    def undo(self, values: Tensor) -> Tensor:
-        """Return the uint8 levels of a normalised `[..., C, H, W]` tensor."""
-        scale, shift = self._factors_on(values.device)
-        return ((values.float() - shift) / scale).round().clamp(0, 255).to(torch.uint8)
-
-    def _factors_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        factors = torch.tensor(self._scale_and_shift, dtype=torch.float32)[..., None, None]
-        scale, shift = factors.to(device, non_blocking=True)
-        return scale, shift
+    def undo(self, values: Array) -> Array:
+        """Return the uint8 levels of a normalised `[..., C, H, W]` array."""
+        scale, shift = np.array(self._scale_and_shift, np.float32)[..., None, None]
+        return np.asarray(np.rint((values - shift) / scale).clip(0, 255), np.uint8)
 
 
 def planes_of(picture: Array) -> list[Array]:

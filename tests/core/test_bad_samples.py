@@ -42,9 +42,9 @@ def test_too_many_bad_samples_raise_but_only_after_a_hundred():
 
 def test_a_sample_is_named_once_and_counted_each_time(caplog):
     data = ToyData(bad={1})
-    for _ in range(3):
+    for _ in range(20):  # One in nine, but never a hundred samples in one round.
         list(data.val_dataloader())
-    assert data.skipped == {"spoilt": 3}
+    assert data.skipped == {"spoilt": 20}
     assert caplog.text.count("toy-1.png: spoilt") == 1
 
 
@@ -52,6 +52,11 @@ def test_a_wholly_bad_evaluation_batch_is_left_out():
     model = Probe()
     quiet_trainer().validate(model, ToyData(val_sizes=(6,), bad={2, 3}))
     assert [batch.ids for batch in model.evaluated] == [["toy-0", "toy-1"], ["toy-4", "toy-5"]]
+
+
+def test_an_evaluation_without_a_good_sample_is_an_error():
+    with pytest.raises(LitDataError, match=r"Every evaluation sample.*toy-8\.png"):
+        list(ToyData(bad=range(9)).val_dataloader())
 
 
 def uneven_validations():

@@ -67,6 +67,12 @@ def test_a_tuple_of_arrays_becomes_a_list_of_tensors():
     assert [scale.shape for scale in collate(sample, sample)["scales"]] == [(2, 1, 1), (2, 2, 2)]
 
 
+def test_a_mean_for_each_channel_is_required():
+    layout = BatchLayout({"image": Normalization((0, 0), (1, 1))})
+    with pytest.raises(LitDataError, match=r"shape \(3, 4, 4\) and 2 means"):
+        layout.collate([layout.as_tensors({"sample_id": "a", "image": noise(4, 4)})], None, False)
+
+
 def test_pictures_that_are_float_already_pass_unchanged():
     assert collate({"image": np.full((2, 2, 3), 9, np.float32)})["image"].unique().tolist() == [9]
 

@@ -76,6 +76,26 @@ def test_a_look_through_another_loader_moves_nothing(sequence):
     assert digests(data.train_dataloader()) == sequence[:STEPS]
 
 
+def test_a_look_does_not_move_a_loops_checkpoint():
+    data = ToyData()
+    loader = data.train_dataloader()
+    first(loader, 4)
+    first(data.train_dataloader(), 1)
+    assert data.state_dict() == loader.state_dict()
+
+
+def test_loading_in_this_process_starts_no_threads_that_a_fork_would_miss():
+    def note_threads(sample, rng):
+        return sample | {"threads": torch.get_num_threads()}
+
+    torch.set_num_threads(2)
+    try:
+        batch = next(iter(ToyData(transform=note_threads).train_dataloader()))
+        assert (batch["threads"].tolist(), torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_a_new_loader_for_each_epoch_goes_on(sequence):
     data = ToyData()
     assert [name for _ in range(3) for name in digests(data.train_dataloader())] == sequence[:30]
@@ -83,6 +103,7 @@ def test_a_new_loader_for_each_epoch_goes_on(sequence):
 
 def test_set_epoch_picks_an_epoch(sequence):
     loader = ToyData(num_workers=1).train_dataloader()
+    list(loader)
     for epoch in (3, 3, 0, 1, 4):
         loader.sampler.set_epoch(epoch)
         assert digests(loader) == sequence[epoch * STEPS : (epoch + 1) * STEPS]
@@ -194,7 +215,7 @@ def test_a_transform_that_uses_global_generators_is_reproducible_too():
 def test_a_transform_sees_uint8_tensors_and_its_result_is_normalised():
     def invert(sample, rng):
         assert (sample["image"].dtype, sample["image"].shape) == (torch.uint8, (3, 4, 4))
-        return {"image": 255 - sample["image"].contiguous()}
+        return {"image": 255 - sample["image"].contiguous().numpy()}
 
     plain, inverted = (next(iter(ToyData(transform=t).train_dataloader())) for t in (None, invert))
     torch.testing.assert_close(inverted["image"], 1 - plain["image"])

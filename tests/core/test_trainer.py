@@ -8,7 +8,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
 
-from lit_data import LitDataError, LoaderOptions
+from lit_data import LitDataError, LitDataWarning, LoaderOptions
+from tests.contract.ranks import on_ranks
 from tests.contract.training import CrashError, Probe, SaveEverywhere, fit, seen
 from tests.core.toy import ToyData
 from tests.support import quiet_trainer
@@ -46,7 +47,9 @@ def test_looking_at_batches_does_not_move_the_run(sequence, tmp_path):
     class Look(Callback):
         def on_train_batch_start(self, trainer, *_):
             next(iter(trainer.datamodule.train_dataloader()))
-            next(iter(trainer.train_dataloader), None)
+            next(iter(trainer.train_dataloader))
+
+        on_train_epoch_start = on_train_epoch_end = on_train_batch_start
 
     data = ToyData(num_workers=1)
     list(data.train_dataloader())
@@ -64,6 +67,47 @@ def test_the_same_trainer_goes_on_and_a_new_one_starts_over(sequence):
     trainer.fit(model, data)
     assert model.trained == sequence[:20]
     assert fit(data, {"max_epochs": 1})[0].trained == sequence[:10]
+
+
+def test_evaluating_a_checkpoint_does_not_move_a_later_fit(sequence, tmp_path):
+    fit(ToyData(), {"max_steps": 3})[1].save_checkpoint(tmp_path / "last.ckpt")
+    data = ToyData()
+    quiet_trainer().validate(Probe(), data, ckpt_path=tmp_path / "last.ckpt")
+    assert fit(data, {"max_steps": 2})[0].trained == sequence[:2]
+
+
+def test_a_checkpoint_of_another_class_warns_and_the_remedy_works(sequence, tmp_path):
+    class Renamed(ToyData):
+        pass
+
+    saver = SaveEverywhere(tmp_path)
+    fit(ToyData(), {"max_epochs": 1}, callbacks=[saver])
+    path, data = saver.stops[-1].path, Renamed()
+    with pytest.warns(LitDataWarning, match="starts from its beginning"):
+        fit(Renamed(), {"max_epochs": 2}, path)
+    data.load_state_dict(torch.load(path)["ToyData"])
+    assert fit(data, {"max_epochs": 2}, path)[0].trained == sequence[10:20]
+
+
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+def test_a_model_that_fetches_for_itself_repeats_nothing(sequence):
+    class Fetching(Probe):
+        def training_step(self, dataloader_iter):
+            return sum(Probe.training_step(self, next(dataloader_iter)[0]) for _ in range(2))
+
+    options = {"max_epochs": 2, "limit_val_batches": 0}
+    assert fit(ToyData(), options, model=Fetching())[0].trained == sequence[:20]
+
+
+def evaluate_alone_after_ddp():
+    data, model = ToyData(), Probe()
+    fit(data, {"max_steps": 1, "devices": 2, "strategy": "ddp"})
+    quiet_trainer(devices=1).test(model, data)
+    return sum(len(batch.ids) for batch in model.evaluated)
+
+
+def test_a_single_device_evaluates_everything_after_a_distributed_fit():
+    assert on_ranks(evaluate_alone_after_ddp) == [9, 9]
 
 
 def test_reloaded_loaders_go_on(sequence):

@@ -17,7 +17,7 @@ def test_both_ways_agree_exactly_and_are_torchvisions(normalization):
     assert np.array_equal(written, applied.numpy())
     expected = normalize(EVERY_LEVEL / 255, normalization.mean, normalization.std)
     torch.testing.assert_close(applied, expected, atol=1e-6, rtol=0)
-    assert torch.equal(normalization.undo(applied), EVERY_LEVEL)
+    assert np.array_equal(normalization.undo(written), EVERY_LEVEL.numpy())
 
 
 @pytest.mark.parametrize(("normalization", "black"), [(UNIT, 0), (SYMMETRIC, -1)])

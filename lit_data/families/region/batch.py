@@ -23,7 +23,7 @@ class RegionBatch(TypedDict):
         neighbor_image: `[B, 3, S, S]`, the `image` of one neighbour.
         neighbor_teacher_image: `[B, 3, T, T]`, that neighbour's `teacher_image`.
         attention: `[B, ...]`, the attention cache's arrays in their stored type.
-        labels: `[B, N]` int64 positions in `class_names`.
+        labels: `[B, N]` int64 positions in `class_names`; in training, `train_class_names`.
         areas: `[B, N]` box areas in source pixels.
         is_thing: `[B, N]` bool, false for stuff.
         masks: `[B, N, m, m]` bool.

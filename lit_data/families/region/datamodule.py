@@ -163,6 +163,11 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         return self._categories.class_names
 
     @cached_property
+    def train_class_names(self) -> list[str]:
+        """The names of the training labels, which `region_clip` mode has."""
+        return CocoIndex(self.storage, self._annotations).class_names
+
+    @cached_property
     def class_embeddings(self) -> Tensor | None:
         """The content of the `class_embeddings` file: a row for each of `class_names`."""
         if not self._class_embeddings:
@@ -187,10 +192,8 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         """Draw the first samples of a batch with their boxes, crops, masks and captions."""
         from lit_data.families.region.plot import plot_batch  # Spares training matplotlib.
 
-        labelled = (
-            self._categories if "masks" in batch else CocoIndex(self.storage, self._annotations)
-        )
-        return plot_batch(batch, self.layout, labelled.class_names, max_samples)
+        names = self.class_names if "masks" in batch else self.train_class_names
+        return plot_batch(batch, self.layout, names, max_samples)
 
     @cached_property
     def _categories(self) -> CocoIndex:
