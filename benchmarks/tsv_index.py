@@ -20,7 +20,7 @@ WORDS = ("a", "the", "of", "with", "two", "small", "dog", "street", "kitchen", "
 
 
 def write_tables(folder: Path, rows: int, tables: int) -> Path:
-    """Write rows with a short and a long caption, one in seventeen with quotes, and their manifest."""
+    """Write rows with a short and a long caption, 6% of them with quotes, and their manifest."""
     rng = random.Random(0)
     texts = [" ".join(rng.choices(WORDS, k=11)) for _ in range(980)]
     texts += ['"big dog', '"a ""quoted"" word"'] * 10
