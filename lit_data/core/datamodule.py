@@ -89,6 +89,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
+        self._agree_across_ranks()
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
         optional = {None: _SPLITS, "fit": ("val",) if self._link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
@@ -171,6 +172,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
         if self._link.running is None or self._link.fitting:
             self._progress.load(Bookmark.from_state(state_dict))
+
+    def _agree_across_ranks(self) -> None:
+        """Settle what ranks could see differently, such as their caches, before a plan is made."""
 
     def _records(self, split: Split) -> RecordDataset:
         records, name = self.dataset(split), type(self).__name__
