@@ -16,7 +16,7 @@ from lit_data.readers.id_maps import decode_id_map
 from lit_data.transforms.masks import fill_holes
 from lit_data.transforms.nearest import pillow_taps, torch_taps
 from lit_data.transforms.warps import Warp
-from tests.support import encode, noise
+from tests.support import assert_same_pixels, encode, noise
 
 LENGTHS = st.integers(1, 1500)
 IDS = np.array([[0, 1, 2], [200, 1, 0]], np.uint8)
@@ -58,6 +58,7 @@ def test_the_square_keeps_all_boxes_whole_or_is_central(bounds, center_crop, win
 def test_flip_and_rotation_are_torchvisions():
     image = noise(41, 40)
     theirs = tf.rotate(tf.hflip(torch.from_numpy(image).permute(2, 0, 1)), 7).permute(1, 2, 0)
+    # OpenCV 4.10 keeps positions to 1/1024 of a pixel, so it can round a near tie the other way.
     assert (Warp(True, 7).apply(image) == theirs.numpy()).mean() > 0.995
 
 
@@ -66,8 +67,7 @@ def test_perspective_is_torchvisions():
     corners = [[0, 0], [40, 0], [40, 40], [0, 40]]
     insets = tuple((np.abs(np.subtract(moved, corners)) / 40).ravel())
     theirs = tf.perspective(torch.from_numpy(image).permute(2, 0, 1), corners, moved, fill=None)
-    difference = Warp(insets=insets).apply(image).astype(int) - theirs.permute(1, 2, 0).numpy()
-    assert np.abs(difference).mean() < 1
+    assert_same_pixels(Warp(insets=insets).apply(image), theirs.permute(1, 2, 0))
 
 
 def test_the_draws_follow_the_recipe():

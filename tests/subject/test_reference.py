@@ -64,11 +64,7 @@ def compare(data, batch, case, theirs):
         if not used:
             assert not ours["entity_images"][slot].any()
             continue
-        # A rotation's nearest pixel is decided by rounding where two are equally near.
-        picture, wanted = levels[slot].transpose(2, 0, 1), theirs["entity_images"][slot]
-        ties = (np.abs(picture.astype(int) - wanted) > 2).any(axis=0)
-        assert ties.mean() <= (0.002 if case["pinned"]["degrees_anticlockwise_after_flip"] else 0)
-        assert_same_pixels(picture[:, ~ties], wanted[:, ~ties])
+        assert_same_pixels(levels[slot].transpose(2, 0, 1), theirs["entity_images"][slot])
 
 
 def test_all_58_samples_agree_but_for_the_corrections(reference, expected):

@@ -46,7 +46,7 @@ def test_samples_are_the_plain_ways(files, place, pick, with_backgrounds):
         assert torch.equal(ours["subject_token_mask"][0], theirs["subject_token_mask"])
         assert_same_pixels(ours["image"][0] * 255, theirs["image"] * 255)
         levels = [data.layout.to_levels(each, "subject_images") for each in (ours, theirs)]
-        assert_same_pixels(levels[0][0], levels[1], mean=0.15)
+        assert_same_pixels(levels[0][0], levels[1])
 
 
 def test_the_fields_of_a_batch(files):
