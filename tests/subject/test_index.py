@@ -180,6 +180,18 @@ def test_bad_samples_are_left_out_named_and_counted_in_every_run(tmp_path, caplo
         make_subject(shard, loader=LoaderOptions(on_error="raise")).setup("fit")
 
 
+def test_every_bad_sample_and_cut_shard_is_named_however_many(tmp_path, caplog):
+    for name in "ab":
+        samples = {f"{n:02}": BAD["no caption"] for n in range(15)}
+        shard = write_tar(tmp_path / f"{name}.tar", samples | {"last": members()})
+        shard.write_bytes(shard.read_bytes().partition(b"last.jpg")[0])
+    with pytest.warns(LitDataWarning, match="is incomplete") as cuts:
+        notes = make_subject(tmp_path).summary()["train"].notes
+    assert [str(cut.message)[:5] for cut in cuts] == ["a.tar", "b.tar"]
+    assert all(f"{name}.tar:{n:02}: no caption" in caplog.text for name in "ab" for n in range(15))
+    assert "a.tar:00: no caption" in notes["first bad sample"]
+
+
 def test_too_many_bad_samples_are_an_error(tmp_path):
     good, bad = members(), BAD["no caption"]
     shard = write_tar(tmp_path / "a.tar", {n: good if n % 8 else bad for n in range(100)})

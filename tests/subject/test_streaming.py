@@ -122,6 +122,14 @@ def test_bad_samples_are_replaced_and_counted_from_workers(tmp_path, caplog):
     assert "a.tar/d" in caplog.text
 
 
+def test_the_bad_samples_of_a_shard_that_accepts_nothing_are_named_or_raise(tmp_path, caplog):
+    write_tar(uneven(tmp_path, (4,)) / "1.tar", {key: members(json=b"{") for key in "ab"})
+    list(streamed(tmp_path, 4).train_dataloader())
+    assert [caplog.text.count(f"1.tar:{key}") for key in "ab"] == [1, 1]
+    with pytest.raises(LitDataError, match=r"Bad sample .*1\.tar:a"):
+        list(streamed(tmp_path, 4, {"on_error": "raise"}).train_dataloader())
+
+
 def test_a_missing_shard_is_an_error_when_it_is_reached(tmp_path):
     data = streamed(uneven(tmp_path, (4, 4)) / "{0..2}.tar", 6, samples_per_shard=4, num_workers=1)
     with pytest.raises(LitDataError, match=r"/2\.tar"):

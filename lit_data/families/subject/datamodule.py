@@ -127,7 +127,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
         records: Records
         if training and not self._uses_true_counts():
-            records = StreamedRecords(source, self._samples_per_shard, self.seed)
+            records = StreamedRecords(source, self._samples_per_shard, self.seed, self.loader)
         else:
             records = IndexedRecords(source, self.num_workers, self.loader)
         return SubjectDataset(records, recipe, training=training, shard_window=self._shard_window)

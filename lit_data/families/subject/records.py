@@ -1,9 +1,10 @@
 """Which samples a split has: all of them from one scan, or shard by shard as they are reached."""
 
+import json
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -60,7 +61,8 @@ class IndexedRecords(Records):
         if cuts := self.index.meta["cuts"]:
             more = f", and {len(cuts) - 1} more shards are" if len(cuts) > 1 else ""
             self.notes["cut"] = f"{cuts[0]}{more}"
-            _warn_of_cut(self.notes["cut"])
+            for cut in cuts:
+                _warn_of_cut(cut)
         self._report_faults(options)
 
     def __len__(self) -> int:
@@ -78,21 +80,18 @@ class IndexedRecords(Records):
         return WindowPlan(runs, batch_size, seed, window=window)
 
     def _report_faults(self, options: LoaderOptions) -> None:
-        errors = [Fault(*fault).error() for fault in self.index.meta["faults"]]
+        if not self.bad:
+            return
+        _name_faults(map(_unpack_fault, self.index.texts("faults")), options)
+        first = _unpack_fault(self.index.text("faults", 0)).error()
+        self.notes["first bad sample"] = f"{first}. The log names them all"
         bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
-        if errors and options.on_error == "raise":
-            remedy = 'Repair or remove it, or set `on_error="skip"`.'
-            raise LitDataError(f"Bad sample {errors[0]}. {remedy}") from errors[0]
         if total >= _JUDGED_AFTER and bad > options.max_bad_fraction * total:
             raise LitDataError(
                 f"{bad} of the {total} samples scanned are bad, more than `max_bad_fraction` "
-                f"({options.max_bad_fraction}): {self.bad}. One is {errors[0]}. Repair the data "
+                f"({options.max_bad_fraction}): {self.bad}. One is {first}. Repair the data "
                 "or raise the limit."
             )
-        for error in errors:
-            logger.warning("Skipped bad sample %s", error)
-        if bad > len(errors):
-            logger.warning("Skipped %d more bad samples. See `summary()`.", bad - len(errors))
 
 
 class StreamedRecords(Records):
@@ -102,10 +101,14 @@ class StreamedRecords(Records):
         source: The shards.
         samples_per_shard: What a visit takes; by default as many as the first shard accepts.
         seed: The DataModule's seed, which says what shard is first.
+        options: Say whether a bad sample raises.
     """
 
-    def __init__(self, source: Source, samples_per_shard: int | None, seed: int) -> None:
+    def __init__(
+        self, source: Source, samples_per_shard: int | None, seed: int, options: LoaderOptions
+    ) -> None:
         super().__init__(source)
+        self.options = options
         self._verdicts: dict[int, Verdict] = {}
         self.notes["streaming"] = "the records are an estimate, and a pass drops or repeats some"
         if samples_per_shard is None:
@@ -151,21 +154,34 @@ class StreamedRecords(Records):
         if (verdict := self._verdicts.get(shard)) is None:
             source = self.source
             verdict = source.scanner.verdict(source.shards.path(shard), source.framing)
-            if len(self._verdicts) >= _REMEMBERED_VERDICTS:
-                self._verdicts.clear()
-            self._verdicts[shard] = verdict
             if verdict.cut:
                 _warn_of_cut(source.describe_cut(shard, verdict.cut))
-            if not verdict.rows:
+            if not verdict.rows:  # It has no records, so the loader never meets its bad samples.
+                _name_faults(verdict.faults, self.options)
                 left_out = _left_out(verdict.rejected, verdict.bad)
                 name = printable(source.shards.name(shard))
                 logger.warning("Skipped shard %s, which accepts nothing: %s", name, left_out)
+            if len(self._verdicts) >= _REMEMBERED_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[shard] = verdict
         return verdict
 
 
 def _left_out(rejected: dict[str, int], bad: dict[str, int]) -> dict[str, int]:
     counts = Counter(rejected) + Counter({f"bad sample ({why})": n for why, n in bad.items()})
     return dict(counts.most_common())
+
+
+def _unpack_fault(text: str) -> Fault:
+    return Fault(*json.loads(text))
+
+
+def _name_faults(faults: Iterable[Fault], options: LoaderOptions) -> None:
+    for error in (fault.error() for fault in faults):
+        if options.on_error == "raise":
+            remedy = 'Repair or remove it, or set `on_error="skip"`.'
+            raise LitDataError(f"Bad sample {error}. {remedy}") from error
+        logger.warning("Skipped bad sample %s", error)
 
 
 def _warn_of_cut(description: str) -> None:

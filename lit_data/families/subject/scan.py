@@ -30,7 +30,7 @@ from lit_data.readers.storage import Storage
 from lit_data.readers.tar import Member, TarReader, TarSample
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
-_VERSION = 1  # Of the scans and of the index that is made from them.
+_VERSION = 2  # Of the scans and of the index that is made from them.
 _OPEN_SCANS = 128
 
 

@@ -1,5 +1,6 @@
 """A split's shards, and the index of all their accepted samples."""
 
+import json
 import multiprocessing
 import os
 import threading
@@ -15,13 +16,12 @@ from tqdm import tqdm
 from lit_data.core.batch_reader import start_worker
 from lit_data.errors import printable
 from lit_data.families.subject.framing import Framing
-from lit_data.families.subject.scan import Fault, Scanner, Verdict
+from lit_data.families.subject.scan import Scanner, Verdict
 from lit_data.families.subject.shards import Shards
 from lit_data.readers.index_cache import cached_index, has_index
-from lit_data.readers.packed import PackedIndex, starts_of
+from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
 
 _KIND = "subject-rows"
-_FAULTS_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Source:
 
 def _index_all(source: Source, workers: int, start_method: str | None) -> PackedIndex:
     rows, rejected, bad = [], Counter[str](), Counter[str]()
-    faults: list[Fault] = []
+    faults: list[str] = []
     cuts = []
     verdicts = _verdicts(source, workers, start_method)
     bar = tqdm(verdicts, "Scanning", len(source.shards), unit=" shards", delay=1, leave=False)
@@ -61,11 +61,12 @@ def _index_all(source: Source, workers: int, start_method: str | None) -> Packed
         rows.append(np.array(verdict.rows, np.int32))
         rejected += verdict.rejected
         bad += verdict.bad
-        faults += verdict.faults[: _FAULTS_NAMED - len(faults)]
+        faults += map(json.dumps, verdict.faults)
         if verdict.cut:
             cuts.append(source.describe_cut(shard, verdict.cut))
     arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
-    return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "faults": faults, "cuts": cuts})
+    meta = {"rejected": rejected, "bad": bad, "cuts": cuts}
+    return PackedIndex(arrays | pack_texts("faults", faults), meta)
 
 
 def _verdicts(source: Source, workers: int, start_method: str | None) -> Iterator[Verdict]:
