@@ -92,7 +92,7 @@ def test_splits_follow_the_seed_and_not_the_datas_place(files, tmp_path):
     assert ids(shutil.copytree(files.shards, tmp_path / "moved"), 0) == here != ids(files.shards, 1)
 
 
-@pytest.mark.parametrize("splits", [(0.7, 0.1, 0.1), (0.5, 0.5), (1.5, -0.5, 0)])
+@pytest.mark.parametrize("splits", [(0.7, 0.1, 0.1), (0.5, 0.5), (1.5, -0.5, 0), 0.9])
 def test_senseless_splits(files, splits):
     with pytest.raises(LitDataError, match="`splits` must"):
         make_subject(files.shards, splits=splits)

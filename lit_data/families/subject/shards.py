@@ -57,7 +57,8 @@ def as_patterns(shards: str | Path | Sequence[str | Path]) -> list[str]:
 
 def checked_splits(splits: Sequence[float]) -> list[float]:
     """Return the three shares, or say what is wrong with them."""
-    shares = [require_number("splits", share, least=0, most=1) for share in splits]
+    given = [splits] if isinstance(splits, int | float) else splits
+    shares = [require_number("splits", share, least=0, most=1) for share in given]
     if len(shares) != 3 or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise LitDataError(
             "`splits` must be the shares of training, validation and test, which add up to 1; "
