@@ -132,14 +132,6 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             records = IndexedRecords(source, self.num_workers, self.loader)
         return SubjectDataset(records, recipe, training=training, shard_window=self._shard_window)
 
-    def setup(self, stage: str | None = None) -> None:
-        """Index and check what a stage needs, so that faults show before it starts."""
-        if self._streaming and self._link.fitting and self.trainer is not None:
-            # Nodes have caches of their own, and all must follow one plan.
-            indexed_here = self._uses_true_counts()
-            self._use_true_counts(self.trainer.strategy.reduce_boolean_decision(indexed_here))
-        super().setup(stage)
-
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that scans left out and that this rank has met since, by reason."""
@@ -182,6 +174,12 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             backgrounds = Backgrounds(self.storage, self._backgrounds, side, strict)
         prompts = PromptWriter(load_tokenizer(self._tokenizer), self._placeholder)
         return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
+
+    def _agree_across_ranks(self) -> None:
+        if self._streaming and self._link.fitting and self.trainer is not None:
+            # Nodes have caches of their own, and all must follow one plan.
+            indexed_here = self._uses_true_counts()
+            self._use_true_counts(self.trainer.strategy.reduce_boolean_decision(indexed_here))
 
     def _uses_true_counts(self) -> bool:
         if self._true_counts is None:
