@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
@@ -35,8 +36,8 @@ class MixedDataModule(BaseDataModule[Batch]):
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
         transform: A function of a sample and its random generator, run after the source's own.
-        loader: The rarer options. Of a source's own only `eval_batch_size` and those about files
-            and caches count, and only where they are set.
+        loader: The rarer options. A source's own decide how it reaches and indexes its files, and
+            its `eval_batch_size`. It is given these in place of those that it left unset.
     """
 
     def __init__(
@@ -61,21 +62,49 @@ class MixedDataModule(BaseDataModule[Batch]):
             for key, source in self._sources.items()
         }
         self.transform = MixedTransform(transforms) if any(transforms.values()) else None
-        for source in self._sources.values():
-            source.storage = storage_for(_laid_over(source.loader, self.loader))
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
-            warn_of(["A source's `num_workers` has no effect. Set it on the MixedDataModule."])
+            warn_of(["A source's `num_workers` load no batches. Set it on the MixedDataModule."])
+        for source in self._sources.values():  # Each finds, checks and indexes its own files.
+            source.loader = _laid_over(source.loader, self.loader)
+            source.storage = storage_for(source.loader)
+            source.num_workers = source.num_workers or self.num_workers
 
     def build_dataset(self, split: Split) -> MixedDataset | None:
         """Join the sources' records. Every source trains; any of them may evaluate."""
         parts = []
         for key, source in self._sources.items():
             if split == "train" or source.dataset(split) is not None:
-                size = (split != "train" and self.loader.eval_batch_size) or 0
-                size = size or source._batch_size_of(split)
-                weight = self._weights.get(key)
+                size, weight = source._batch_size_of(split), self._weights.get(key)
                 parts.append(Part(key, source._records(split), size, source.seed, weight))
         return MixedDataset(self.storage, parts) if parts else None
+
+    def setup(self, stage: str | None = None) -> None:
+        """Index and check what a stage needs. For training, run the sources' own `setup` first."""
+        for source in self._sources.values():
+            source.trainer = self.trainer
+            # The inherited one would only judge the source's batch counts as if it ran alone.
+            if stage in (None, "fit") and type(source).setup is not BaseDataModule.setup:
+                source.setup(stage)
+        self._datasets.clear()  # A source may have other records now.
+        super().setup(stage)
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """The bad samples that this rank has met so far, or that a source's scan left out."""
+        return sum((source.skipped for source in self._sources.values()), super().skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the next training batch, and what each source's plan rests on."""
+        sources = {key: source.state_dict() for key, source in self._sources.items()}
+        return super().state_dict() | {"sources": sources}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved place, with any number of ranks and workers."""
+        super().load_state_dict(state_dict)
+        for key, state in state_dict.get("sources", {}).items():
+            if key in self._sources:
+                self._sources[key].load_state_dict(state)
+        self._datasets.clear()  # A source may have other records now.
 
     def to_float(self, batch: Batch) -> Batch:
         """Normalise a `uint8=True` batch as its source does. A Trainer does this for you."""
