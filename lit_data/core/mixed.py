@@ -78,16 +78,6 @@ class MixedDataModule(BaseDataModule[Batch]):
                 parts.append(Part(key, source._records(split), size, source.seed, weight))
         return MixedDataset(self.storage, parts) if parts else None
 
-    def setup(self, stage: str | None = None) -> None:
-        """Index and check what a stage needs. For training, run the sources' own `setup` first."""
-        for source in self._sources.values():
-            source.trainer = self.trainer
-            # The inherited one would only judge the source's batch counts as if it ran alone.
-            if stage in (None, "fit") and type(source).setup is not BaseDataModule.setup:
-                source.setup(stage)
-        self._datasets.clear()  # A source may have other records now.
-        super().setup(stage)
-
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that this rank has met so far, or that a source's scan left out."""
@@ -119,6 +109,12 @@ class MixedDataModule(BaseDataModule[Batch]):
         """Draw a batch as its source does, with the options of that source's `plot`."""
         source, fields = self._split(batch)
         return cast("Figure", source.plot(fields, **options))
+
+    def _agree_across_ranks(self) -> None:
+        for source in self._sources.values():
+            source.trainer = self.trainer
+            source._agree_across_ranks()
+        self._datasets.clear()  # A source may have other records now.
 
     def _split(self, batch: Batch) -> tuple[Any, Batch]:
         fields = dict(batch)
