@@ -67,6 +67,8 @@ class BatchReader(Dataset[Delivery], ABC):
         return len(self.records)
 
     def __getitem__(self, ticket: Any) -> Delivery:
+        if not isinstance(ticket, tuple | list):
+            raise TypeError("This dataset reads whole batches. Iterate over its loader instead.")
         skips: list[Skip] = []
         in_worker = get_worker_info() is not None
         allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private

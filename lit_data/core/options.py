@@ -1,6 +1,7 @@
 """The options that every DataModule's loaders share."""
 
 import dataclasses
+import inspect
 import multiprocessing
 import numbers
 from collections.abc import Collection, Mapping
@@ -104,6 +105,10 @@ def storage_for(options: LoaderOptions) -> Storage:
 def as_options(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
     """Return a group of options, given as such, as None, or as a checkpoint's dictionary."""
     if value is None or isinstance(value, Mapping):
+        known = inspect.signature(kind).parameters
+        for name in value or {}:
+            if name not in known:
+                raise LitDataError(f"{kind.__name__} has no {name!r}. It has: {', '.join(known)}.")
         return kind(**(value or {}))
     if not isinstance(value, kind):
         raise LitDataError(f"Expected {kind.__name__}(...); got {value!r}.")

@@ -154,7 +154,7 @@ class Storage:
     def exists(self, path: str) -> bool:
         """Tell whether there is a file or folder at the path."""
         if not is_remote(path):
-            return os.access(path, os.F_OK)
+            return os.path.exists(path)  # noqa: PTH110 (unlike Path's, it never raises)
         filesystem, inner = self.filesystem(path)
         # Over HTTP, fsspec's `exists` starts a download, and answers no during an outage.
         look_up = filesystem.info if _is_http(path) else filesystem.exists

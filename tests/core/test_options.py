@@ -23,6 +23,11 @@ def test_a_wrong_option_is_named(option):
         LoaderOptions(**option)
 
 
+def test_a_misspelt_option_in_a_dictionary_is_named():
+    with pytest.raises(LitDataError, match=r"LoaderOptions has no 'unit8'.* uint8"):
+        ToyData(loader={"unit8": True})
+
+
 def test_the_cache_folder_is_the_options_then_the_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_DATA_CACHE", str(tmp_path / "variable"))
     assert ToyData().storage.cache_dir == tmp_path / "variable"
