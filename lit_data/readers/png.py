@@ -1,77 +1,110 @@
 """Fast paths for the commonest PNGs.
 
 Each gives Pillow's pixels, or None for a file that Pillow must read or find the fault in.
+
+FFmpeg undoes the row filters with SIMD, but it inflates slowly, row by row, and passes over rows
+that are missing or malformed. So it gets the rows inflated and checked.
 """
 
 import struct
 import zlib
+from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array
+
+if TYPE_CHECKING:
+    from av import VideoCodecContext
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _START = _SIGNATURE + b"\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">II5s")
-# 8 bits, the colour type, the usual methods, and no interlacing.
-_PLAIN_GREY, _PLAIN_RGB = bytes([8, 0, 0, 0, 0]), bytes([8, 2, 0, 0, 0])
+# By channels: 8 bits, the colour type, the usual methods, and no interlacing.
+_PLAIN_FORMS = {1: bytes([8, 0, 0, 0, 0]), 3: bytes([8, 2, 0, 0, 0])}
 _CHUNK = struct.Struct(">I4s")
 _CHECKSUM_SIZE = 4
+_HEAD_SIZE = len(_START) + _HEADER.size + _CHECKSUM_SIZE
+_LAST_FILTER = 4
+_BLOCK, _BLOCK_SIZE = struct.Struct("<?HH"), 0xFFFF  # Uncompressed blocks of a zlib stream.
+
+# By channels. A decoder is taken out while in use, so threads and forks never share a busy one.
+_idle_decoders: dict[int, "VideoCodecContext"] = {}
 
 
 def decode_plain_png(data: bytes, max_pixels: int) -> Array | None:
     """Decode a sound 8-bit RGB PNG into `[H, W, 3]`."""
-    if not (size := _size_if_plain(data, _PLAIN_RGB, max_pixels)):
-        return None
-    height, width = size
-
-    import av  # FFmpeg undoes the row filters with SIMD. Loading it waits until it is needed.
-
-    decoder = av.CodecContext.create("png", "r")
-    decoder.thread_count = 1
-    decoder.options = {"err_detect": "crccheck+explode"}
-    try:
-        frames = decoder.decode(av.Packet(data))
-    except av.FFmpegError:
-        return None
-    if len(frames) != 1 or frames[0].format.name != "rgb24":
-        return None
-    plane = frames[0].planes[0]
-    rows = np.frombuffer(memoryview(plane), np.uint8).reshape(height, -1)[:, : 3 * width]
-    # FFmpeg leaves the rows black that a file lacks.
-    if not rows[-1].any() and not _inflates_to(data, height * (1 + 3 * width)):
-        return None
-    return rows.reshape(height, width, 3).copy()
+    return _decode(data, 3, max_pixels)
 
 
 def decode_grey_png(data: bytes, max_pixels: int) -> Array | None:
     """Decode a sound 8-bit grey PNG into `[H, W]`."""
-    if not (size := _size_if_plain(data, _PLAIN_GREY, max_pixels)):
+    levels = _decode(data, 1, max_pixels)
+    return None if levels is None else levels[..., 0]
+
+
+def _decode(data: bytes, channels: int, max_pixels: int) -> Array | None:
+    if not (data.startswith(_START) and data.endswith(_END, _HEAD_SIZE)):
         return None
-    # A mask is so quick to decode that opening it with Pillow would take as long again.
-    levels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    return levels if levels is not None and levels.shape == size else None
-
-
-def _size_if_plain(data: bytes, form: bytes, max_pixels: int) -> Size | None:
-    if not (data.startswith(_START) and data.endswith(_END, len(_START) + _HEADER.size)):
+    width, height, form = _HEADER.unpack_from(data, len(_START))
+    if form != _PLAIN_FORMS[channels] or not 0 < width * height <= max_pixels:
         return None
-    width, height, found = _HEADER.unpack_from(data, len(_START))
-    return (height, width) if found == form and 0 < width * height <= max_pixels else None
+    stream, stride = _pixel_stream(data), 1 + channels * width
+    # Without zlib's header and checksum, which FFmpeg checks.
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        rows = inflater.decompress(memoryview(stream)[2:], height * stride + 1)
+    except zlib.error:
+        return None
+    is_whole = len(rows) == height * stride and len(inflater.unused_data) == _CHECKSUM_SIZE
+    if not is_whole or max(rows[::stride]) > _LAST_FILTER:
+        return None
+    return _unfiltered(_uncompressed_png(data, stream, rows), (height, width, channels))
 
 
-def _inflates_to(data: bytes, size: int) -> bool:
-    """Tell whether a PNG's pixel chunks hold so many bytes."""
-    parts, offset = [], len(_SIGNATURE)
+def _pixel_stream(data: bytes) -> bytes:
+    """Join a PNG's pixel chunks, or return nothing if any chunk is damaged."""
+    view, parts, offset = memoryview(data), [], len(_SIGNATURE)
     while offset + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, offset)
-        offset += _CHUNK.size
+        start = offset + _CHUNK.size
+        stop = start + length
+        offset = stop + _CHECKSUM_SIZE
+        if zlib.crc32(view[start - len(kind) : stop]).to_bytes(_CHECKSUM_SIZE) != data[stop:offset]:
+            return b""
         if kind == b"IDAT":
-            parts.append(data[offset : offset + length])
-        offset += length + _CHECKSUM_SIZE
+            parts.append(view[start:stop])
+    return b"".join(parts)
+
+
+def _uncompressed_png(data: bytes, stream: bytes, rows: bytes) -> bytes:
+    """Write a PNG again with its inflated rows, and with no checksum for their chunk."""
+    parts: list[bytes | memoryview] = [stream[:2]]
+    for start in range(0, len(rows), _BLOCK_SIZE):
+        block, is_last = memoryview(rows)[start:][:_BLOCK_SIZE], start + _BLOCK_SIZE >= len(rows)
+        parts += [_BLOCK.pack(is_last, len(block), _BLOCK_SIZE - len(block)), block]
+    parts.append(stream[-_CHECKSUM_SIZE:])
+    chunk = _CHUNK.pack(sum(map(len, parts)), b"IDAT")
+    return b"".join([data[:_HEAD_SIZE], chunk, *parts, bytes(_CHECKSUM_SIZE), _END])
+
+
+def _unfiltered(png: bytes, shape: tuple[int, int, int]) -> Array | None:
+    import av  # Loading FFmpeg waits until it is needed.
+
+    height, width, channels = shape
+    if (decoder := _idle_decoders.pop(channels, None)) is None:
+        decoder = av.CodecContext.create("png", "r")
+        decoder.thread_count = 1
+        decoder.options = {"err_detect": "explode"}
+    packet = av.Packet(png)
+    packet.is_keyframe = True  # Otherwise FFmpeg would add the last picture to this one.
     try:
-        return len(zlib.decompressobj().decompress(b"".join(parts), size)) == size
-    except zlib.error:
-        return False
+        (frame,) = decoder.decode(packet)
+    except (av.FFmpegError, ValueError):  # ValueError: no frame.
+        return None
+    padded = np.frombuffer(memoryview(frame.planes[0]), np.uint8).reshape(height, -1)
+    pixels = padded[:, : width * channels].reshape(shape).copy()
+    del padded, frame  # Its memory goes back to the decoder.
+    _idle_decoders[channels] = decoder
+    return pixels
