@@ -15,7 +15,7 @@ def decode_foreground(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PI
     """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
 
     In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
-    label but 0 is foreground.
+    label but 0 is foreground. In a picture of one colour, the shape is in the alpha channel.
     """
     levels = decode_grey_png(data, max_pixels)
     if levels is None:
@@ -32,7 +32,9 @@ def _levels(picture: Image.Image) -> Array:
         is_grey = values.max() >= _HALF_OF_16_BITS
         return (values >> 8).astype(np.uint8) if is_grey else _as_labels(values)
     colors = np.asarray(picture.convert("RGBA"))
-    red, green, blue = colors[..., 0], colors[..., 1], colors[..., 2]
+    red, green, blue, alpha = np.moveaxis(colors, 2, 0)
+    if np.ptp(alpha) and not any(map(np.ptp, (red, green, blue))) and picture.mode != "P":
+        return np.array(alpha)
     is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
     if picture.mode == "P" and not (is_grey and red.any()):
         return _as_labels(np.asarray(picture))

@@ -40,6 +40,12 @@ def test_grey_edges_are_kept():
         np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
 
 
+@pytest.mark.parametrize("color", [[0], [255], [0, 0, 0], [255, 0, 0]])
+def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
+    picture = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
+    np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
+
+
 def test_a_damaged_or_huge_mask_is_a_bad_sample():
     with pytest.raises(BadSampleError, match=r"a\.png: damaged image"):
         decode_foreground(encode(SOFT)[:45], "a.png")
