@@ -186,3 +186,12 @@ def test_a_dataset_pickles_without_its_file_names(tree):
     pickled = pickle.dumps(make(tree).dataset("train"))
     assert b"rgb.png" not in pickled
     assert pickle.loads(pickled).sample_id(10) == f"{HORSE}/0000000"
+
+
+def test_an_empty_choice_of_folders_or_categories_is_an_error(tree):
+    with pytest.raises(LitDataError, match="no folder for the category 'cat'"):
+        make({"cat": [], "horse": tree / HORSE})
+    with pytest.raises(LitDataError, match="`root` names no folder"):
+        make(None)
+    with pytest.raises(LitDataError, match="`categories` is empty"):
+        make(tree, categories=[])

@@ -78,19 +78,19 @@ class _Place(NamedTuple):
     is_sequence: bool
 
 
-def resolve_roots(roots: Roots | None, option: str) -> list[Root]:
+def resolve_roots(roots: Roots, option: str) -> list[Root]:
     """Turn the value of `root` or `test_root` into a list of folders."""
-    if roots is None:
-        return []
     named: Mapping[str | None, str | Path | Sequence[str | Path]]
     named = {str(k): v for k, v in roots.items()} if isinstance(roots, Mapping) else {None: roots}
     pairs = [
         (_normalized(path), name)
         for name, paths in named.items()
-        for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+        for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())
     ]
     if not pairs:
         raise LitDataError(f"`{option}` names no folder.")
+    if empty := set(named).difference(name for _, name in pairs):
+        raise LitDataError(f"`{option}` names no folder for the category {empty.pop()!r}.")
     levels = zip(*(path.split("/") for path, _ in pairs), strict=False)
     base = "".join(f"{parts[0]}/" for parts in takewhile(lambda p: len(set(p)) == 1, levels))
     return [Root(path, name, base, option == "test_root") for path, name in pairs]

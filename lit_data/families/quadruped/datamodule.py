@@ -106,7 +106,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             transform=transform,
             loader=loader,
         )
-        self._roots = resolve_roots(root, "root") + resolve_roots(test_root, "test_root")
+        self._roots = resolve_roots(root, "root")
+        self._roots += [] if test_root is None else resolve_roots(test_root, "test_root")
         self._mode = require_choice("mode", mode, get_args(Mode))
         names = [categories] if isinstance(categories, str) else categories
         self._options = SplitOptions(
@@ -139,6 +140,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             augmentation=Augmentation(flip, _checked_jitter(color_jitter)),
         )
 
+        if names is not None and not len(names):
+            raise LitDataError("`categories` is empty. Leave it out to keep all of them.")
         if mode != "sequence" and (sequence is not None or windows != "dense"):
             raise LitDataError(f"`sequence` and `windows` go with sequence mode, not {mode!r}.")
         if mode != "balanced" and category_size is not None:
