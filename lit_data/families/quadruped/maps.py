@@ -7,6 +7,7 @@ from PIL import Image
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
 from lit_data.readers.box_files import CropBox
+from lit_data.transforms.nearest import torch_taps
 
 MARGIN_PERCENT = 2
 
@@ -58,7 +59,8 @@ def untile(sheet: Array, channels: int, source: str) -> Array:
 
 def _inside(start: int, length: int, frame_length: int, side: int) -> slice:
     """Return the samples along one axis that are valid, placed as torch's `nearest` places them."""
-    step = np.float32(length) / np.float32(side)
-    offsets = (np.arange(side, dtype=np.float32) * step).astype(np.int64)
-    positions, margin = start + np.minimum(offsets, length - 1), length * MARGIN_PERCENT // 100
-    return slice(*positions.searchsorted([margin, frame_length - margin]))
+    margin = length * MARGIN_PERCENT // 100
+    first, stop = margin - start, frame_length - margin - start
+    if first <= 0 and stop >= length:
+        return slice(None)
+    return slice(*torch_taps(length, side).searchsorted([first, stop]))
