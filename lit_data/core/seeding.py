@@ -20,11 +20,12 @@ from lit_data.arrays import Array
 
 KeyPart = int | str
 _ROUNDS = 8
+_KEY_ENCODER = json.JSONEncoder(default=operator.index)
 
 
 def hash_key(*parts: KeyPart) -> int:
     """Hash a tuple to 64 bits. Unlike a sum, it keeps (0, 1) and (1, 0) apart."""
-    text = json.dumps(parts, default=operator.index)
+    text = _KEY_ENCODER.encode(parts)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

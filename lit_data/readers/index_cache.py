@@ -58,10 +58,10 @@ def cached_index(
         index = build()
         index.meta["revision"] = revision
         try:
-            _write_atomically(index, path)
+            return PackedIndex.open(path, _write_atomically(index, path)) or index
         except OSError as error:
             _warn_uncached(path, error)
-        return _open_current(path, revision) or index
+            return index
 
 
 def has_index(storage: Storage, kind: str, sources: Sequence[str], settings: Any = None) -> bool:
@@ -96,13 +96,14 @@ def _open_current(path: Path, revision: str) -> PackedIndex | None:
     return index if index and index.meta.get("revision") == revision else None
 
 
-def _write_atomically(index: PackedIndex, path: Path) -> None:
+def _write_atomically(index: PackedIndex, path: Path) -> int:
     # Under the lock one name will do, and the next build overwrites what a killed one left.
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            index.write(file)
+            checksum = index.write(file)
         partial.replace(path)
+        return checksum
     finally:
         partial.unlink(missing_ok=True)
 

@@ -62,8 +62,8 @@ class PackedIndex:
         """Yield every string of a column made by `pack_texts`."""
         return (self.text(name, row) for row in range(len(self._arrays[f"{name}.starts"]) - 1))
 
-    def write(self, file: IO[bytes]) -> None:
-        """Write the index to a new, seekable file."""
+    def write(self, file: IO[bytes]) -> int:
+        """Write the index to a new, seekable file, and return its checksum."""
         table, offset = {}, 0
         for name, array in self._arrays.items():
             table[name] = (array.dtype.str, array.shape, offset)
@@ -79,6 +79,7 @@ class PackedIndex:
                 checksum = zlib.crc32(chunk, checksum)
         file.seek(0)
         file.write(_PREFIX.pack(MAGIC, len(header), checksum))
+        return checksum
 
     @classmethod
     def open(cls, path: Path, known_checksum: int | None = None) -> "PackedIndex | None":
@@ -86,7 +87,7 @@ class PackedIndex:
 
         Args:
             path: The file.
-            known_checksum: Its checksum, if another process has verified the content already.
+            known_checksum: Its checksum, if the content has just been written or verified.
         """
         try:
             with path.open("rb") as file:

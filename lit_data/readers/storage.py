@@ -1,6 +1,7 @@
 """Reading files by path or fsspec URL."""
 
 import errno
+import io
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -123,7 +124,9 @@ class Storage:
         """Read a file that belongs to one sample; if it is missing, the sample is bad."""
         try:
             if not is_remote(path):
-                return Path(path).read_bytes()
+                # A Path and a buffer would cost more than reading a small file does.
+                with io.FileIO(path) as file:
+                    return file.readall()
             filesystem, inner = self.filesystem(path)
             return with_retries(path, lambda: bytes(filesystem.cat_file(inner)))
         except _ABSENT as error:
@@ -144,7 +147,7 @@ class Storage:
         """Open a file that the whole data set depends on, for reading and seeking."""
         try:
             if not is_remote(path):
-                return Path(path).open("rb")
+                return io.BufferedReader(io.FileIO(path))
             filesystem, inner = self.filesystem(path)
             file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
         except OSError as error:

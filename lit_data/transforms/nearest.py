@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import cv2
 import numpy as np
 
 from lit_data.arrays import Array
@@ -25,5 +26,6 @@ def torch_taps(source: int, target: int) -> Array:
 
 
 def pick(array: Array, rows: Array, columns: Array) -> Array:
-    """Return the pixels of an `[H, W, ...]` array where some rows and columns cross."""
-    return np.asarray(array.take(rows, axis=0).take(columns, axis=1))
+    """Return the pixels of an `[H, W]` or `[H, W, 3]` array where some rows and columns cross."""
+    # Copying whole rows, twice, is several times as fast as picking columns.
+    return cv2.transpose(cv2.transpose(array.take(rows, axis=0)).take(columns, axis=0))
