@@ -16,7 +16,8 @@ from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
-_JPEG_START = b"\xff\xd8"
+_JPEG_START, _JPEG_PIXELS = b"\xff\xd8", b"\xff\xda"
+_JPEG_SEGMENTS = {bytes([0xFF, kind]) for kind in (*range(0xC0, 0xD0), *range(0xDB, 0xFF))}
 # EXIF orientation: whether to transpose, then the steps through rows and columns.
 _UPRIGHT = {
     2: (False, 1, -1),
@@ -132,7 +133,7 @@ def _to_rgb(picture: Image.Image) -> Array:
 
 
 def _orientation(data: bytes, source: str, max_pixels: int) -> int:
-    if data.startswith(_JPEG_START) and data.find(b"Exif\0", 0, 2**17) < 0:
+    if data.startswith(_JPEG_START) and _jpeg_lacks_exif(data):
         return 1
     try:
         with open_image(data, source, max_pixels) as picture:
@@ -141,6 +142,16 @@ def _orientation(data: bytes, source: str, max_pixels: int) -> int:
             return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
+
+
+def _jpeg_lacks_exif(data: bytes) -> bool:
+    """Step through the segments before the pixels. Any doubt is left to Pillow."""
+    start = len(_JPEG_START)
+    while (marker := data[start : start + 2]) in _JPEG_SEGMENTS:
+        if data.startswith(b"Exif\0", start + 4):
+            return False
+        start += len(marker) + int.from_bytes(data[start + 2 : start + 4], "big")
+    return marker == _JPEG_PIXELS
 
 
 def _turn_upright(image: Array, orientation: int) -> Array:

@@ -78,6 +78,16 @@ def test_upright_applies_the_orientation(orientation, kind):
     assert np.array_equal(decode_image(data, "a", upright=True), expected)
 
 
+@pytest.mark.parametrize(
+    "before",
+    [(b"\xff\xe2\xea\x62" + b"\xff\xda" * 30_000) * 3, b"\xff\xff"],
+    ids=["long segments", "padding"],
+)
+def test_the_orientation_is_found_wherever_it_is_in_the_header(before):
+    data = with_orientation(6)
+    assert decode_image(data[:2] + before + data[2:], "a", upright=True).shape == (100, 40, 3)
+
+
 def test_annotated_pictures_stay_as_stored_unless_their_size_says_otherwise():
     data = with_orientation(6)
     assert (
