@@ -27,13 +27,14 @@ class RowSplitter:
         self.path = path
         self.delimiter = delimiter
         self.width = width
+        self._opening = f'{delimiter}"'
         self._quoted = re.compile(rf'"({_INSIDE_QUOTES})(?:(") *(?={delimiter}|\Z)|\Z)')
 
     def take_row(self, lines: LineQueue) -> list[str]:
         """Take the next line, and those that continue it, and return their cells."""
         (text,) = lines.take(1)
         literal = text.split(self.delimiter)
-        if not (text.startswith('"') or f'{self.delimiter}"' in text):
+        if not (text.startswith('"') or self._opening in text):
             return literal
         cells, is_open = self._parse(text)
         if is_open and (joined := self._take_continued(text, lines)):
@@ -46,13 +47,13 @@ class RowSplitter:
         while start <= len(text):
             quoted = self._quoted.match(text, start)
             if quoted and quoted[2]:
-                cell, stop = quoted[1].replace('""', '"'), quoted.end()
-            else:
+                stop = quoted.end()
+                cells.append(quoted[1].replace('""', '"'))
+            else:  # All is plain up to the next cell that starts with a quote.
                 is_open |= bool(quoted)
-                stop = text.find(self.delimiter, start)
+                stop = text.find(self._opening, start)
                 stop = len(text) if stop < 0 else stop
-                cell = text[start:stop]
-            cells.append(cell)
+                cells += text[start:stop].split(self.delimiter)
             start = stop + 1
         return cells, is_open
 
