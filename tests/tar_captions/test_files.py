@@ -1,5 +1,6 @@
 """Manifests and shard TSVs: what is read, what is left out, and what is reported."""
 
+import gzip
 import pickle
 import shutil
 from collections import Counter
@@ -69,6 +70,34 @@ def test_faults_show_at_setup(tmp_path, text, message):
     shard_of(tmp_path, 2)
     with pytest.raises(LitDataError, match=message):
         make(manifest_of(tmp_path, text)).setup("fit")
+
+
+@pytest.mark.parametrize("header", ["", "tsv\n"])
+def test_a_gzipped_shard_tsv_is_not_taken_for_a_title(tmp_path, header):
+    (tmp_path / "a.tsv.gz").write_bytes(gzip.compress(shard_of(tmp_path, 1, "a").read_bytes()))
+    shard_of(tmp_path, 1, "b")
+    dataset = make(manifest_of(tmp_path, f"{header}a.tsv.gz\nb.tsv\n")).dataset("train")
+    assert members_of(dataset) == ["a0.png", "b0.png"]
+
+
+def test_a_tar_in_place_of_the_manifest_is_named_as_such(tmp_path):
+    with pytest.raises(LitDataError, match=r"a\.tar is a tar, not a manifest"):
+        make(shard_of(tmp_path, 1).with_suffix(".tar")).setup("fit")
+
+
+def test_a_forgotten_or_needless_clip_is_pointed_out_at_setup(files):
+    with pytest.warns(LitDataWarning, match="seems to be a video, but `clip` is not set"):
+        make(files.videos).setup("fit")
+    with pytest.warns(LitDataWarning, match="seems to be an image, but `clip` is set"):
+        make(files.manifest, clip="4:8").setup("fit")
+
+
+@pytest.mark.parametrize("unknown", ["0", "-1", ""])
+def test_a_size_that_a_tool_did_not_know_drops_no_row(tmp_path, unknown):
+    sizes = [(unknown, unknown), ("090", "60"), ("8", "8")]
+    rows = [{"file": "a.png", "width": width, "height": height} for width, height in sizes]
+    data = make(write_shard(tmp_path, rows, {"a.png": PICTURE}), batch_size=1)
+    assert group_sizes(data) == {"1:1": 1, "3:2": 1}
 
 
 def test_paths_start_at_the_manifest_then_the_tsv_then_the_working_directory(tmp_path, monkeypatch):

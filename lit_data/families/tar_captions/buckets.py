@@ -53,8 +53,10 @@ STANDARD_ASPECTS = tuple(
 def nearest_aspects(widths: Array, heights: Array) -> Array:
     """Return each size's place in `STANDARD_ASPECTS`. An unknown size, NaN, gets the square."""
     standard = np.log([aspect.width / aspect.height for aspect in STANDARD_ASPECTS])
-    ratios = np.nan_to_num(np.log(widths / heights))
-    return np.asarray(np.abs(ratios[:, None] - standard).argmin(axis=1))
+    order = standard.argsort()
+    borders = (standard[order[:-1]] + standard[order[1:]]) / 2
+    ratios = np.log(widths / heights)
+    return np.where(np.isnan(ratios), 0, order[borders.searchsorted(ratios)])
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ from lit_data.readers.video.clips import VideoBackend, installed_backend
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+
 
 class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
@@ -105,6 +108,7 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         records = self._rows_of(manifest)
         self._report(records.faults())
         records.check_tars()
+        self._check_media(records)
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
         dataset = TarCaptionDataset(
@@ -153,6 +157,21 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
             raise LitDataError(f'{" ".join(faults)} Repair them, or set `on_error="skip"`.')
         if faults:
             warnings.warn(f"{' '.join(faults)} Repair them.", LitDataWarning, stacklevel=2)
+
+    def _check_media(self, records: CaptionRecords) -> None:
+        """Only warn, as a file's content decides what it is, and not its name."""
+        if name := records.file_like(_IMAGE_SUFFIXES if self._clip else _VIDEO_SUFFIXES):
+            cause = (
+                "an image, but `clip` is set. Leave it off"
+                if self._clip
+                else 'a video, but `clip` is not set. Set it, such as to "16:8"'
+            )
+            warnings.warn(
+                f"{printable(name)} seems to be {cause}, or such rows will be bad samples. "
+                "`MixedDataModule` trains on both kinds.",
+                LitDataWarning,
+                stacklevel=2,
+            )
 
     def _notes_on(self, records: CaptionRecords) -> dict[str, str]:
         notes = {"tars": str(records.tar_count)}

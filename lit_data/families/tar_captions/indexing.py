@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -88,7 +88,7 @@ class _Indexer:
     def add(self, entry: Entry, block: Block) -> None:
         sieve = Sieve(entry.table, block, self.rejects)
         for column in KEY_COLUMNS:
-            if "" in (cells := block.columns[column]):
+            if not all(cells := block.columns[column]):
                 empty = np.array([not cell for cell in cells])
                 sieve.drop(empty, f"rows without a {column}", f"{column} is empty")
         sieve.drop(np.asarray(entry.weight == 0), "rows of weight 0")
@@ -151,7 +151,7 @@ class _Indexer:
 
     def _aspects(self, sieve: Sieve) -> Array:
         """Return each row's number in `self.aspects`, and drop the small ones."""
-        widths, heights = sieve.parsed("width", parse_side), sieve.parsed("height", parse_side)
+        widths, heights = sieve.sides("width"), sieve.sides("height")
         named = sieve.parsed("image_bucket", cache(self._aspect_number))
         small = widths * heights < self.options.image_size**2 / 2
         sieve.drop(small, "rows under half of image_size squared")
@@ -176,12 +176,3 @@ class _Indexer:
         self.parts["lanes"].append(lanes[kept])
         self.parts["forms"].append(np.full(count, form, np.int32))
         self.parts["weights"].append(np.broadcast_to(entry.weight, count))
-
-
-@lru_cache(2**14)  # A million rows hold only a few thousand sizes.
-def parse_side(cell: str) -> int | None:
-    """Read a width or a height, or raise `ValueError`. Tools write 0 or -1 for an unknown one."""
-    side = parse_number(cell)
-    if side is not None and not side.is_integer():
-        raise ValueError(f"{cell!r} is not a whole number of pixels")
-    return int(side) if side is not None and side > 0 else None

@@ -71,6 +71,11 @@ class Entry:
 
 def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Entry]:
     """Return a manifest's entries. A shard TSV counts as a manifest that lists only itself."""
+    if path.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        raise LitDataError(
+            f"{printable(path)} is a tar, not a manifest. Give a TSV that describes its members, "
+            "with the columns tar, file and caption."
+        )
     with open_table(storage, path, KEY_COLUMNS) as table:
         if table.names:
             return [Entry(path, _homes(path, path, protocol, ""))]
@@ -79,7 +84,10 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Ent
             for line, cells in _below_header(path, table.rows())
         ]
     if not entries:
-        raise LitDataError(f"{printable(path)} lists no shard TSVs. Add a row below its header.")
+        raise LitDataError(
+            f"{printable(path)} lists no shard TSVs. Add a row below its header. If it has only "
+            f"one column, the names must end in one of {_TABLE_SUFFIXES}."
+        )
     return entries
 
 
@@ -111,7 +119,7 @@ def _below_header(
 
 
 def _names_a_table(cells: list[str]) -> bool:
-    return cells[0].lower().endswith(_TABLE_SUFFIXES)
+    return cells[0].lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
 
 
 def _entry(storage: Storage, path: str, line: int, cells: list[str], protocol: str | None) -> Entry:

@@ -12,13 +12,15 @@ from lit_data.core.dataset import evenly_spaced
 from lit_data.core.plans.runs import ShardRuns
 from lit_data.errors import LitDataError, printable
 from lit_data.families.tar_captions.buckets import Aspect
-from lit_data.families.tar_captions.indexing import RowOptions, index_tables, parse_side
+from lit_data.families.tar_captions.indexing import RowOptions, index_tables
 from lit_data.families.tar_captions.lanes import Lane, all_lanes
 from lit_data.families.tar_captions.manifest import CaptionRule, places_for, read_manifest
+from lit_data.families.tar_captions.sieve import parse_side
 from lit_data.readers.index_cache import cached_index
 from lit_data.readers.storage import Storage, resolve
 
 _TARS_TRIED = 4
+_ROWS_TRIED = 64
 
 
 class Row(NamedTuple):
@@ -115,6 +117,11 @@ class CaptionRecords:
                 f"{printable(' or '.join(self._places_of(0)))}. Check the `tar` column, and for "
                 "object storage `storage` and the manifest's bucket column."
             )
+
+    def file_like(self, suffixes: tuple[str, ...]) -> str | None:
+        """Return a member's name that has one of some suffixes, from a few rows all over."""
+        names = (self.row(record).cells["file"] for record in evenly_spaced(len(self), _ROWS_TRIED))
+        return next((name for name in names if name.lower().endswith(suffixes)), None)
 
     def faults(self) -> list[str]:
         """Describe the rows that were left out because the files are at fault."""

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import printable
-from lit_data.readers.tables import Block, has_value
+from lit_data.readers.tables import Block, has_value, parse_number
 
 
 @dataclass
@@ -66,6 +67,15 @@ class Sieve:
         except ValueError:
             return np.array([self._parsed_cell(column, n, parse) for n in range(len(cells))], float)
 
+    def sides(self, column: str) -> Array:
+        """Return a column of widths or heights, as `parse_side` reads them."""
+        cells = self.block.columns.get(column, [""])
+        digits = "".join(cells)
+        if not (all(cells) and digits.isascii() and digits.encode().isdigit()):
+            return self.parsed(column, parse_side)
+        sides = np.fromstring(" ".join(cells), np.int64, sep=" ")  # Three times as fast.
+        return np.where(sides > 0, sides, np.nan)
+
     def _parsed_cell(
         self, column: str, row: int, parse: Callable[[str], float | None]
     ) -> float | None:
@@ -75,3 +85,12 @@ class Sieve:
             rows = np.arange(len(self.kept)) == row
             self.drop(rows, f"rows with a bad {column}", f"{column} {error}")
             return None
+
+
+@lru_cache(2**14)  # A million rows hold only a few thousand sizes.
+def parse_side(cell: str) -> int | None:
+    """Read a width or a height, or raise `ValueError`. Tools write 0 or -1 for an unknown one."""
+    side = parse_number(cell)
+    if side is not None and not side.is_integer():
+        raise ValueError(f"{cell!r} is not a whole number of pixels")
+    return int(side) if side is not None and side > 0 else None
