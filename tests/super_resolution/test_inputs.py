@@ -117,7 +117,8 @@ def test_an_image_that_could_not_be_measured_never_lands_in_a_wrong_bucket(tmp_p
 
 def test_a_sliver_is_refused_before_it_is_enlarged(tmp_path):
     data = from_lines(tmp_path, [line()], noise(1, 5000), resolution="1M")
-    assert list(data.val_dataloader()) == []
+    with pytest.raises(LitDataError, match="Every evaluation sample"):
+        list(data.val_dataloader())
     assert data.skipped == {"image too large for its bucket": 1}
 
 
