@@ -47,8 +47,12 @@ class Server:
         self._faults[name, "GET"] += ["drop"] * times
 
     def stall(self, name):
-        """Stop half way through the next download of a file, until the test ends."""
+        """Stop half way through the next download of a file, until `release`."""
         self._faults[name, "GET"].append("stall")
+
+    def release(self):
+        """Drop the stalled downloads, as the end of a test does."""
+        self._released.set()
 
     def refuse(self, name, status, times=1):
         """Answer the next requests for a file with an error."""
@@ -59,7 +63,7 @@ class Server:
     def for_one_test(self):
         self.reset()
         yield self
-        self._released.set()
+        self.release()
 
     def __call__(self, environment, start_response):
         request = Request(environment)

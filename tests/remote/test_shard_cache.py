@@ -260,3 +260,28 @@ def test_the_output_of_a_failing_command_is_not_kept(tmp_path, cache):
     with pytest.raises(LitDataError, match="ended with status 3"):
         TarReader(Storage(cache_dir=cache), allow_pipes=True).read(pipe, "0.bin")
     assert not cached_files(cache)
+
+
+# Forking
+
+
+def test_workers_forked_during_a_prefetch_neither_hang_nor_keep_its_lock(server, serve):
+    tars, make_reader = serve(server, count=2)
+    reader = make_reader()
+    server.stall("0.tar")
+    reader.fetch_ahead(tars[:1])
+    assert server.stalled.wait(60)
+
+    def work():
+        reader.fetch_ahead(tars)
+        assert reader.read(tars[1], "0.bin") == content_of(1, 0)
+        read_all(reader, tars)
+
+    workers = [FORK.Process(target=work, daemon=True) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    wait_until(lambda: server.downloads["1.tar"])
+    server.release()
+    wait_until(lambda: not any(worker.is_alive() for worker in workers))
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert server.downloads["1.tar"] == 1
