@@ -2,12 +2,14 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
@@ -70,16 +72,17 @@ class BatchReader(Dataset[Delivery], ABC):
         if not isinstance(ticket, tuple | list):
             raise TypeError("This dataset reads whole batches. Iterate over its loader instead.")
         skips: list[Skip] = []
-        in_worker = get_worker_info() is not None
-        allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
         try:
-            samples = self._samples(ticket, skips)
-            if not samples:
-                return Delivery(None, skips)
-            layout = self.layout.for_fields(samples[0])
-            return Delivery(layout.collate(samples, allocate, self.options.uint8), skips)
+            samples = self.samples(ticket, skips)
+            return Delivery(self.collate(samples, self.options.uint8) if samples else None, skips)
         except LitDataError as error:
             return Delivery(None, skips, error)
+
+    def collate(self, samples: list[Sample], uint8: bool) -> PackedBatch:
+        """Write samples into one buffer, which a worker shares with the main process."""
+        in_worker = get_worker_info() is not None
+        allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
+        return self.layout.for_fields(samples[0]).collate(samples, allocate, uint8)
 
     def renew_pool(self) -> BufferPool:
         """Start a pool for a new set of workers."""
@@ -89,7 +92,7 @@ class BatchReader(Dataset[Delivery], ABC):
         return self.pool
 
     @abstractmethod
-    def _samples(self, ticket: Any, skips: list[Skip]) -> list[Sample]:
+    def samples(self, ticket: Any, skips: list[Skip]) -> list[Sample]:
         """Return the samples of a batch, adding the bad ones to `skips`."""
 
     def _try_load(
@@ -113,6 +116,8 @@ class BatchReader(Dataset[Delivery], ABC):
 class TrainingReader(BatchReader):
     """Reads a plan's batches, replacing each bad sample by another from the same lane."""
 
+    fetches_ahead = True  # Off where no later batch will be read.
+
     def __init__(
         self,
         records: RecordDataset,
@@ -124,8 +129,9 @@ class TrainingReader(BatchReader):
         super().__init__(records, layout, transform, options)
         self.plan = plan
 
-    def _samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
-        if shards := self.plan.window(ticket):
+    def samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
+        """Return a sample for each slot of a ticket's batch."""
+        if self.fetches_ahead and (shards := self.plan.window(ticket)):
             self.records.fetch_ahead(shards)
         chosen = self.plan.records(ticket)
         bad: set[int] = set()
@@ -161,7 +167,8 @@ class TrainingReader(BatchReader):
 class EvaluationReader(BatchReader):
     """Reads a list of records, dropping the bad ones."""
 
-    def _samples(self, ticket: list[int], skips: list[Skip]) -> list[Sample]:
+    def samples(self, ticket: list[int], skips: list[Skip]) -> list[Sample]:
+        """Return the good samples among some records."""
         # Keyed by name and without the seed, so that all runs are scored on the same inputs.
         generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in ticket)
         pairs = zip(ticket, generators, strict=True)
@@ -182,6 +189,17 @@ def start_worker(worker_id: int) -> None:
     # Once it has freed a block this large, glibc keeps smaller ones for reuse instead of
     # returning them to the kernel, which spares each sample's temporaries their page faults.
     np.empty(31 * 2**20, np.uint8)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Load as a worker would. Ranks that are forked after torch has started its threads hang."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

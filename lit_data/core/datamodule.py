@@ -1,10 +1,11 @@
 """The base of every family's DataModule."""
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.parsing import collect_init_args
@@ -13,16 +14,27 @@ from torch.utils.data import DataLoader
 from lit_data.core.bad_samples import SkipLedger
 from lit_data.core.batch_reader import EvaluationReader, TrainingReader
 from lit_data.core.bookmark import Bookmark
+from lit_data.core.checkpoints import Checkpoint, read_run
 from lit_data.core.dataset import RecordDataset, Transform
 from lit_data.core.hyperparameters import plain_arguments
 from lit_data.core.layout import BatchLayout
 from lit_data.core.loader import EvaluationLoader, TrainingLoader, torch_arguments, warn_of
-from lit_data.core.options import LoaderOptions, as_options, require_integer, storage_for
+from lit_data.core.options import (
+    LoaderOptions,
+    as_options,
+    require_choice,
+    require_integer,
+    storage_for,
+)
 from lit_data.core.progress import Progress
+from lit_data.core.replay import FixedRanks, describe_place, evaluation_batch, training_batch
 from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.summary import SplitSummary, Summary
-from lit_data.core.trainer_link import TrainerLink
+from lit_data.core.trainer_link import Ranks, TrainerLink
 from lit_data.errors import LitDataError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Split = Literal["train", "val", "test"]
 BatchT = TypeVar("BatchT", bound=Mapping[str, Any])
@@ -72,10 +84,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.transform = transform
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
-        self._link = TrainerLink(self)
-        self._progress = Progress(self._link)
         self._datasets: dict[Split, RecordDataset | None] = {}
-        self._ledgers = {split: SkipLedger(self.loader.max_bad_fraction) for split in _SPLITS}
+        self._begin_run(TrainerLink(self))
 
     @abstractmethod
     def build_dataset(self, split: Split) -> RecordDataset | None:
@@ -97,22 +107,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
-        records, sampler = self._records("train"), self._training_sampler()
-        fingerprint: dict[str, int | str] = {
-            "seed": self.seed,
-            "batch_size": int(self.batch_size),
-            "records": len(records),
-            "data": records.fingerprint(),
-            "plan": sampler.plan.fingerprint(),
-        }
-        return TrainingLoader(
-            TrainingReader(records, self.layout, self.transform, self.loader, sampler.plan),
-            sampler=sampler,
-            ledger=self._ledgers["train"],
-            progress=self._progress,
-            fingerprint=fingerprint,
-            **torch_arguments(self.loader, self.num_workers),
-        )
+        return self._training_loader()
 
     def val_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the validation data. Without any, `fit` skips validation."""
@@ -148,6 +143,66 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
                 )
         return summary
 
+    def batch_at(
+        self,
+        step: int | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        checkpoint: Checkpoint | None = None,
+        split: Split = "train",
+    ) -> BatchT:
+        """Return the very batch that a run takes at a step. It reads no other, and moves no run.
+
+        Args:
+            step: How many batches the rank has taken before, over all epochs; in evaluation, the
+                `batch_idx`. That is a logger's step unless gradients are accumulated. By default
+                the first step, or the first after `checkpoint`.
+            rank: The global rank that takes the batch.
+            world_size: How many ranks the run has.
+            checkpoint: Its path, URL or content, or what `state_dict` returned. Together with
+                `step` it is needed if the world size or the data changed when a run was resumed.
+            split: Where the batch is from.
+        """
+        step = None if step is None else require_integer("step", step, least=0)
+        if require_integer("rank", rank, 0) >= require_integer("world_size", world_size, 1):
+            raise LitDataError(f"`rank` must be less than `world_size`, {world_size}; got {rank}.")
+        if require_choice("split", split, _SPLITS) != "train" and checkpoint is not None:
+            raise LitDataError("`checkpoint` goes with the train split. Evaluation never changes.")
+        saved = None if checkpoint is None else read_run(checkpoint, self.storage)
+        self._records(split)  # Built here, so that it outlives the copy.
+        data = self._copy_for(Ranks(int(rank), int(world_size)))
+        if split != "train":
+            return cast(BatchT, evaluation_batch(data._evaluation_loader(split), step or 0))
+        if saved:
+            data.load_state_dict(saved.state)
+        return cast(BatchT, training_batch(data._training_loader(), step, saved))
+
+    def preview(
+        self,
+        step: int | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        checkpoint: Checkpoint | None = None,
+        split: Split = "train",
+        **options: Any,
+    ) -> "Figure":
+        """Draw the batch that `batch_at` returns above its sample ids, with `plot`'s options."""
+        from lit_data.core.default_plot import add_caption  # Spares training matplotlib.
+
+        batch = self.batch_at(
+            step, rank=rank, world_size=world_size, checkpoint=checkpoint, split=split
+        )
+        place = describe_place(step if checkpoint else step or 0, rank, world_size, split)
+        return add_caption(self.plot(batch, **options), place, batch["sample_id"])
+
+    def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
+        """Draw the pictures of a batch's first samples, beside their other fields."""
+        from lit_data.core.default_plot import plot_fields  # Spares training matplotlib.
+
+        return plot_fields(batch, self.layout.for_fields(batch), max_samples)
+
     def to_float(self, batch: BatchT) -> BatchT:
         """Normalise a `uint8=True` batch on its device. Under a Trainer this is done for you."""
         return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
@@ -173,13 +228,37 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         if self._link.running is None or self._link.fitting:
             self._progress.load(Bookmark.from_state(state_dict))
 
+    def _begin_run(self, link: TrainerLink) -> None:
+        self._link = link
+        self._progress = Progress(link)
+        self._ledgers = {split: SkipLedger(self.loader.max_bad_fraction) for split in _SPLITS}
+
+    def _copy_for(self, ranks: Ranks) -> Self:
+        """Return a copy that shares the indexes, but plays a given rank in a run of its own."""
+        data = copy.copy(self)
+        data.trainer, data._datasets = None, dict(self._datasets)
+        data._begin_run(FixedRanks(data, ranks))
+        return data
+
+    def _file_owners(self) -> "list[BaseDataModule[Any]]":
+        """Return the DataModules that find and index files: this one, or a mixture's sources."""
+        return [self]
+
+    def _stop_streaming(self) -> None:
+        """Index all of the data, if it would be indexed piece by piece as training reaches it."""
+
+    def _advice_without(self, split: Split) -> str:
+        """Say what to do about a split that is needed but absent."""
+        return "See its arguments."
+
     def _agree_across_ranks(self) -> None:
         """Settle what ranks could see differently, such as their caches, before a plan is made."""
 
     def _records(self, split: Split) -> RecordDataset:
         records, name = self.dataset(split), type(self).__name__
         if records is None:
-            raise LitDataError(f"This {name} was given no {split} data. See its arguments.")
+            advice = self._advice_without(split)
+            raise LitDataError(f"This {name} was given no {split} data. {advice}")
         if not len(records):
             left_out = {reason: count for reason, count in records.left_out.items() if count}
             cause = f"Left out: {left_out}. " if left_out else ""
@@ -202,6 +281,24 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def _training_sampler(self) -> TrainingSampler:
         plan = self._records("train").plan(self._batch_size_of("train"), self.seed)
         return TrainingSampler(self._link, plan, self.loader.steps_per_epoch)
+
+    def _training_loader(self) -> TrainingLoader:
+        records, sampler = self._records("train"), self._training_sampler()
+        fingerprint: dict[str, int | str] = {
+            "seed": self.seed,
+            "batch_size": int(self.batch_size),
+            "records": len(records),
+            "data": records.fingerprint(),
+            "plan": sampler.plan.fingerprint(),
+        }
+        return TrainingLoader(
+            TrainingReader(records, self.layout, self.transform, self.loader, sampler.plan),
+            sampler=sampler,
+            ledger=self._ledgers["train"],
+            progress=self._progress,
+            fingerprint=fingerprint,
+            **torch_arguments(self.loader, self.num_workers),
+        )
 
     def _evaluation_loader(self, split: Split) -> EvaluationLoader:
         return EvaluationLoader(

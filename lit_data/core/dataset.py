@@ -1,7 +1,7 @@
 """The base of every family's dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,18 @@ class RecordDataset(ABC):
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:  # noqa: B027 (optional)
         """Hear which shards the plan is drawing from and will draw from next. It must not block."""
+
+    def faults(self) -> Iterable[tuple[str, str]]:
+        """Name what indexing left out because the files are at fault, for `lit-data check`.
+
+        Each item is a reason and one case of it, with its file and line. Where the reason is a key
+        of `left_out`, that says how many cases there are.
+        """
+        return ()
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return calls that fill the caches which `load` would fill, for `lit-data index`."""
+        return ()
 
     def fingerprint(self) -> str:
         """Return a text that changes with the records, but not when the data is moved.

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
@@ -16,6 +16,7 @@ from lit_data.core.loader import warn_of
 from lit_data.core.mixed_dataset import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
 from lit_data.core.options import LoaderOptions, storage_for
 from lit_data.core.samplers import EvaluationSampler, TicketSampler
+from lit_data.core.trainer_link import Ranks
 from lit_data.errors import LitDataError
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(num_workers=num_workers, seed=seed, transform=transform, loader=loader)
+        self._unused_batch_size = self.batch_size
         given = _by_key("sources", sources)
         self._sources = {key: _as_source(key, value) for key, value in given.items()}
         if not self._sources:
@@ -68,6 +70,16 @@ class MixedDataModule(BaseDataModule[Batch]):
             source.loader = _laid_over(source.loader, self.loader)
             source.storage = storage_for(source.loader)
             source.num_workers = source.num_workers or self.num_workers
+
+    def prepare_data(self) -> None:
+        """Call each source's hook of this name."""
+        for source in self._sources.values():
+            source.prepare_data()
+
+    def teardown(self, stage: str) -> None:
+        """Call each source's hook of this name."""
+        for source in self._sources.values():
+            source.teardown(stage)
 
     def build_dataset(self, split: Split) -> MixedDataset | None:
         """Join the sources' records. Every source trains; any of them may evaluate."""
@@ -110,6 +122,14 @@ class MixedDataModule(BaseDataModule[Batch]):
         source, fields = self._split(batch)
         return cast("Figure", source.plot(fields, **options))
 
+    def _copy_for(self, ranks: Ranks) -> Self:
+        data = super()._copy_for(ranks)
+        data._sources = {key: source._copy_for(ranks) for key, source in self._sources.items()}
+        return data
+
+    def _file_owners(self) -> list[BaseDataModule[Any]]:
+        return list(self._sources.values())
+
     def _agree_across_ranks(self) -> None:
         for source in self._sources.values():
             source.trainer = self.trainer
@@ -121,6 +141,8 @@ class MixedDataModule(BaseDataModule[Batch]):
         return self._sources[fields.pop("source")], fields
 
     def _batch_size_of(self, split: Split) -> int:
+        if self.batch_size != self._unused_batch_size:  # As `Tuner.scale_batch_size` would set it.
+            raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(part.batch_size for part in cast(MixedDataset, self._records(split)).parts)
 
     def _sampler(self, split: Split) -> TicketSampler:

@@ -1,7 +1,7 @@
 """What a mixture's workers hold: its sources' records, layouts and transforms, as one of each."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, overload
@@ -79,6 +79,19 @@ class MixedDataset(RecordDataset):
         """Pass a window on to the source that it belongs to."""
         count = len(self.parts)
         self.parts[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """Name each source's faults, under the reasons of `left_out`."""
+        for part in self.parts:
+            yield from ((f"{part.key}: {reason}", case) for reason, case in part.records.faults())
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return every source's jobs."""
+        return [job for part in self.parts for job in part.records.indexing_jobs()]
+
+    def batch_size_of(self, record: int) -> int:
+        """Return the batch size of a record's source."""
+        return self._locate(record)[0].batch_size
 
     def fingerprint(self) -> str:
         """Return a text that changes with any source's records or batch size."""

@@ -1,0 +1,87 @@
+"""Making any one batch of a run again, away from the run."""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from lit_data.core.batch_reader import one_torch_thread
+from lit_data.core.bookmark import Bookmark
+from lit_data.core.checkpoints import SavedRun
+from lit_data.core.layout import Batch
+from lit_data.core.loader import EvaluationLoader, TrainingLoader
+from lit_data.core.plans.schedule import Position
+from lit_data.core.trainer_link import Ranks, TrainerLink
+from lit_data.errors import LitDataError
+
+
+class FixedRanks(TrainerLink):
+    """Plays one rank of a run that is not there."""
+
+    def __init__(self, datamodule: LightningDataModule, ranks: Ranks) -> None:
+        super().__init__(datamodule)
+        self._fixed = ranks
+
+    def ranks(self) -> Ranks:
+        """Return the rank that is played."""
+        return self._fixed
+
+
+def describe_place(step: int | None, rank: int, world_size: int, split: str) -> str:
+    """Say where a batch lies in a run. Without a step, it is the next after a checkpoint."""
+    when = "next after the checkpoint" if step is None else f"step {step}"
+    return f"{split}, {when}, rank {rank} of {world_size}"
+
+
+def training_batch(loader: TrainingLoader, step: int | None, saved: SavedRun | None) -> Batch:
+    """Return the batch of a step, or by default the one that comes first or after a checkpoint."""
+    schedule = loader.sampler.schedule
+    if saved is None:
+        position = schedule.advance(schedule.start(), step or 0)
+    else:
+        position = _position_by(saved, loader, step)
+    loader.dataset.fetches_ahead = False
+    return _read(loader, schedule.ticket(position, loader.sampler.rank))
+
+
+def evaluation_batch(loader: EvaluationLoader, step: int) -> Batch:
+    """Return the batch of a step in a round of evaluation."""
+    if step >= len(loader):
+        raise LitDataError(f"This rank evaluates in steps 0 to {len(loader) - 1}; got {step}.")
+    return _read(loader, next(islice(loader.sampler.tickets(), step, None)))
+
+
+def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> Position:
+    schedule = loader.sampler.schedule
+    reached = Bookmark.from_state(saved.state).carried_over_to(loader.fingerprint).position
+    if step is None:
+        return schedule.adopt(reached)
+    if saved.steps is None:
+        raise LitDataError(
+            "Only a Trainer's checkpoint says how many steps came before it. "
+            "Give `step` or this checkpoint, not both."
+        )
+    if step >= saved.steps:
+        return schedule.advance(schedule.adopt(reached), step - saved.steps)
+    # The way back is known only if the run came straight from the start.
+    straight = schedule.advance(schedule.start(), saved.steps)
+    if replace(reached, groupings=straight.groupings) != straight:
+        raise LitDataError(
+            f"Step {step} comes before the checkpoint, which its {saved.steps} steps did not reach "
+            f"with these options on {schedule.world_size} ranks. Give the run's own world size "
+            "and options or, if they changed on the way, a checkpoint from before that step."
+        )
+    return schedule.advance(schedule.start(), step)
+
+
+def _read(loader: TrainingLoader | EvaluationLoader, ticket: Any) -> Batch:
+    with one_torch_thread():
+        delivery = loader.dataset[ticket]
+    if delivery.error:
+        raise delivery.error
+    batch = delivery.batch()
+    loader.ledger.record(len(batch["sample_id"]) if batch else 0, delivery.skips)
+    if batch is None:
+        raise LitDataError(f"Every sample of this batch is bad, such as {delivery.skips[-1]}.")
+    return batch
