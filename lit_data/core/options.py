@@ -40,11 +40,14 @@ class LoaderOptions:
         background_prefetch: Batches that a thread fetches ahead of the training loop.
         timeout: Seconds to wait for a worker's batch before failing; 0 waits for ever.
         uint8: Send pictures as bytes, a quarter of the size, and normalise them on the device.
+        reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
+            would only be shrunk. It is faster, and changes pixels slightly.
         on_error: Whether a bad sample is skipped and counted, or raises.
         max_bad_fraction: Raise when more than this share of samples is bad, judged once 100 have
             been read.
         max_pixels: Larger pictures are bad samples, refused before they are decoded.
-        max_member_size: Tar members of more bytes are bad samples, refused before they are read.
+        max_member_size: Tar members, HDF5 arrays and unpacked npz files of more bytes are bad
+            samples, refused before they are read.
         max_line_length: Longer lines of a JSONL or TSV file are refused before they are read.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
@@ -61,6 +64,7 @@ class LoaderOptions:
     background_prefetch: int = 0
     timeout: float = 600.0
     uint8: bool = False
+    reduced_jpeg: bool = False
     on_error: Literal["skip", "raise"] = "skip"
     max_bad_fraction: float = 0.1
     max_pixels: int = DEFAULT_MAX_PIXELS
@@ -99,6 +103,7 @@ def storage_for(options: LoaderOptions) -> Storage:
         max_pixels=options.max_pixels,
         max_member_size=options.max_member_size,
         max_line_length=options.max_line_length,
+        reduced_jpeg=options.reduced_jpeg,
     )
 
 

@@ -18,6 +18,7 @@ from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _JPEG_START, _JPEG_PIXELS = b"\xff\xd8", b"\xff\xda"
 _JPEG_SEGMENTS = {bytes([0xFF, kind]) for kind in (*range(0xC0, 0xD0), *range(0xDB, 0xFF))}
+_REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
 # EXIF orientation: whether to transpose, then the steps through rows and columns.
 _UPRIGHT = {
     2: (False, 1, -1),
@@ -48,8 +49,9 @@ def decode_image(
             because boxes and masks usually refer to the stored pixels.
         max_pixels: Larger pictures are refused from their header.
     """
-    image = _decode_plain_jpeg(data, source, max_pixels)
-    if image is None:
+    if jpeg_size := _plain_jpeg_size(data, source, max_pixels):
+        image = _decode_jpeg(data, source, jpeg_size)
+    else:
         image = decode_plain_png(data, max_pixels)
     if image is None:
         with open_image(data, source, max_pixels) as picture:
@@ -61,6 +63,36 @@ def decode_image(
     if size is not None and size not in (stored, image.shape[:2]):
         raise size_mismatch(source, stored, size)
     return image
+
+
+def decode_reduced(
+    data: bytes,
+    source: str,
+    at_least: Size,
+    *,
+    size: Size | None = None,
+    max_pixels: int = DEFAULT_MAX_PIXELS,
+) -> Array:
+    """Decode a picture upright; a large JPEG at a fraction of its size, with sides rounded up.
+
+    Args:
+        data: The file's content.
+        source: The file's name, for messages.
+        at_least: The height and width that must be left.
+        size: The annotated size, as for `decode_image`.
+        max_pixels: Larger pictures are refused from their header.
+    """
+    if stored := _plain_jpeg_size(data, source, max_pixels):
+        orientation = _orientation(data, source, max_pixels)
+        transposed = orientation in _UPRIGHT and _UPRIGHT[orientation][0]
+        upright = stored[::-1] if transposed else stored
+        spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
+        reduction = next((factor for factor in _REDUCTIONS if factor <= spare), 1)
+        if size in (None, stored, upright):
+            image = _decode_jpeg(data, source, stored, reduction)
+            if image is not None:
+                return _turn_upright(image, orientation)
+    return decode_image(data, source, size=size, upright=True, max_pixels=max_pixels)
 
 
 def decode_panoptic_ids(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
@@ -100,17 +132,24 @@ def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Imag
         ImageFile.LOAD_TRUNCATED_IMAGES = tolerant
 
 
-def _decode_plain_jpeg(data: bytes, source: str, max_pixels: int) -> Array | None:
-    """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
+def _plain_jpeg_size(data: bytes, source: str, max_pixels: int) -> Size | None:
+    """Measure a JPEG that simplejpeg can decode, or return None."""
     if not data.startswith(_JPEG_START):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-        _check_pixel_count(height, width, source, max_pixels)
-        if colorspace in ("CMYK", "YCCK"):
-            return None
-        image: Array = simplejpeg.decode_jpeg(data)
-    except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for.
+    except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
+        return None
+    _check_pixel_count(height, width, source, max_pixels)
+    return None if colorspace in ("CMYK", "YCCK") else (height, width)
+
+
+def _decode_jpeg(data: bytes, source: str, size: Size, reduction: int = 1) -> Array | None:
+    """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
+    height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
+    try:
+        image: Array = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+    except ValueError as error:
         if "premature end" in str(error).lower():
             raise BadSampleError(source, "damaged image", "the JPEG is truncated") from error
         return None

@@ -25,6 +25,7 @@ HTTP_PATIENCE = 60.0
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 # Each fsspec back end has its own word for "this changes when the content does".
 _REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created")
 _HTTP_ABSENT = (404, 410)
@@ -44,7 +45,8 @@ def is_pipe(path: str) -> bool:
 def resolve(path: str | Path) -> str:
     """Return a URL as it is, and a local path in absolute form with `~` expanded."""
     text = os.fspath(path).removeprefix("file://")
-    return text if is_remote(text) else str(Path(text).expanduser().absolute())
+    # Path's own `expanduser` fails on a name such as `~backup`, which is no user's home.
+    return text if is_remote(text) else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
 
 
 def resolve_optional(path: str | Path | None) -> str | None:
@@ -69,6 +71,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
 
     Raises:
         FileNotFoundError: At once, if the object does not exist.
+        OSError: At once, if the local disk cannot take a download.
         LitDataError: If every attempt failed. An outage is never taken for a bad sample.
     """
     delays = iter(RETRY_DELAYS)
@@ -79,7 +82,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
             raise
         except Exception as error:  # Back ends share no base class for network faults.
             fault = _real_fault(url, error)
-            if isinstance(fault, _ABSENT):
+            if isinstance(fault, _ABSENT) or getattr(fault, "errno", None) in _FULL_DISK:
                 raise
             status, delay = getattr(fault, "status", None), next(delays, None)
             if delay is None or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
@@ -97,6 +100,11 @@ def revision_of(info: Mapping[str, Any]) -> str:
     return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
 
 
+def local_info(status: os.stat_result) -> Mapping[str, Any]:
+    """Describe a local file as `Storage.info` does."""
+    return {"size": status.st_size, "mtime": status.st_mtime_ns}
+
+
 @dataclass(frozen=True)
 class Storage:
     """How to reach the user's files, where to keep caches, and how much to accept.
@@ -110,6 +118,7 @@ class Storage:
     max_pixels: int = DEFAULT_MAX_PIXELS
     max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
     max_line_length: int = DEFAULT_MAX_LINE_LENGTH
+    reduced_jpeg: bool = False
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
@@ -150,8 +159,8 @@ class Storage:
                 return io.BufferedReader(io.FileIO(path))
             filesystem, inner = self.filesystem(path)
             file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
-        except OSError as error:
-            raise cannot_open(path, error.strerror or "no such file") from error
+        except (OSError, ValueError) as error:
+            raise cannot_open(path, _cause_of(error)) from error
         return file
 
     def exists(self, path: str) -> bool:
@@ -172,12 +181,12 @@ class Storage:
             return {"size": None}
         try:
             if not is_remote(path):
-                status = Path(path).stat()
-                return {"size": status.st_size, "mtime": status.st_mtime_ns}
+                return local_info(Path(path).stat())
             filesystem, inner = self.filesystem(path)
+            filesystem.invalidate_cache(inner)  # Else s3fs answers from any earlier listing.
             return dict(with_retries(path, lambda: filesystem.info(inner)))
-        except OSError as error:
-            raise cannot_open(path, error.strerror or "no such file") from error
+        except (OSError, ValueError) as error:
+            raise cannot_open(path, _cause_of(error)) from error
 
     def revision(self, path: str) -> str:
         """Return a text that changes when the file does, without reading the file."""
@@ -200,6 +209,20 @@ class Storage:
 def cannot_open(path: str, cause: str) -> LitDataError:
     """Return the error for a file that the whole data set depends on."""
     return LitDataError(f"Cannot open {printable(path)}: {cause}. Check the path.")
+
+
+def changed_during_run(path: str) -> LitDataError:
+    """Return the error for a file that is no longer the one that was indexed."""
+    return LitDataError(
+        f"{printable(path)} has changed since this run indexed it. Start the run again, from its "
+        "last checkpoint if it has one, and leave files as they are while they are in use."
+    )
+
+
+def _cause_of(error: OSError | ValueError) -> str:
+    if isinstance(error, OSError):
+        return error.strerror or "no such file"
+    return str(error)  # A NUL in the name.
 
 
 def _is_http(url: str) -> bool:

@@ -1,7 +1,12 @@
 """Reading picture files from a dataset."""
 
 from lit_data.arrays import Array, Size
-from lit_data.readers.images import decode_image, decode_panoptic_ids, size_mismatch
+from lit_data.readers.images import (
+    decode_image,
+    decode_panoptic_ids,
+    decode_reduced,
+    size_mismatch,
+)
 from lit_data.readers.storage import Storage
 
 
@@ -21,7 +26,23 @@ class ImageReaderMixin:
         data, limit = self.storage.read_sample(path), self.storage.max_pixels
         return decode_image(data, path, size=size, upright=upright, max_pixels=limit)
 
-    def read_panoptic_ids(self, path: str, size: tuple[int, ...]) -> Array:
+    def read_image_for(self, path: str, target: Size, *, size: Size | None = None) -> Array:
+        """Return an upright picture that is to be resized. With `reduced_jpeg` it may come smaller.
+
+        Args:
+            path: A local path or an fsspec URL.
+            target: The height and width that it is needed at.
+            size: The annotated height and width, which the file must have.
+        """
+        return self._decode_image_for(self.storage.read_sample(path), path, target, size)
+
+    def _decode_image_for(self, data: bytes, source: str, target: Size, size: Size | None) -> Array:
+        limit = self.storage.max_pixels
+        if self.storage.reduced_jpeg:
+            return decode_reduced(data, source, target, size=size, max_pixels=limit)
+        return decode_image(data, source, size=size, upright=True, max_pixels=limit)
+
+    def _read_panoptic_ids(self, path: str, size: tuple[int, ...]) -> Array:
         """Return the `[H, W]` segment ids of a COCO panoptic PNG, which must have a given size."""
         ids = decode_panoptic_ids(self.storage.read_sample(path), path, self.storage.max_pixels)
         if ids.shape != size:

@@ -45,10 +45,16 @@ class RegionDataset(ImageReaderMixin, RecordDataset):
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the mode's fields for a row of the index."""
 
-    def read_row(self, row: int, upright: bool = False) -> Array:
-        """Read a row's image, which must have its annotated size and not be tiny."""
-        path = self.images.image_path(row)
-        image = self.read_image(path, size=self.index.size(row), upright=upright)
+    def read_row(self, row: int, only_at: int | None = None) -> Array:
+        """Read a row's image, which must have its annotated size and not be tiny.
+
+        One that is needed whole and `only_at` one size has no boxes to match, so it comes upright.
+        """
+        path, size = self.images.image_path(row), self.index.size(row)
+        if only_at is None:
+            image = self.read_image(path, size=size)
+        else:
+            image = self.read_image_for(path, (max(only_at, MIN_IMAGE_SIDE),) * 2, size=size)
         height, width = size_of(image)
         if min(height, width) < MIN_IMAGE_SIDE:
             detail = f"{width} x {height}; each side needs {MIN_IMAGE_SIDE} pixels"
@@ -167,7 +173,7 @@ class CaptionDataset(RegionDataset):
 
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the upright image, a caption drawn uniformly, and its tokens."""
-        image, captions = self.read_row(row, upright=True), self.index.captions(row)
+        image, captions = self.read_row(row, self.views.crop_size), self.index.captions(row)
         caption = captions[rng.integers(len(captions))]
         return {
             "image": letterbox(image, self.views.crop_size, centered=True),

@@ -58,7 +58,7 @@ class PanopticDataset(RegionDataset):
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the student's view and everything about each segment."""
         image = self.read_row(row)
-        id_map = self.read_panoptic_ids(self._segment_path(row), size_of(image))
+        id_map = self._read_panoptic_ids(self._segment_path(row), size_of(image))
         segments = self._segments(row, id_map)
         regions = _regions(segments, image)
 

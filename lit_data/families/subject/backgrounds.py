@@ -83,11 +83,11 @@ class Backgrounds(ImageReaderMixin):
             "background-1",
             [path],
             lambda: PackedIndex({"pixels": self._shrink(path)}),
-            [self.side, self.storage.max_pixels],
+            [self.side, self.storage.max_pixels, self.storage.reduced_jpeg],
         )["pixels"]
 
     def _shrink(self, path: str) -> Array:
-        picture = self.read_image(path, upright=True)
+        picture = self.read_image_for(path, (self.side, self.side))
         longest = _MAX_ASPECT * min(size_of(picture))  # A thin strip would be enlarged to GBs.
         picture = picture[:longest, :longest]
         return resize(picture, covering_size(size_of(picture), (self.side,) * 2), "bilinear")

@@ -121,9 +121,12 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
 
     def _fitted_image(self, entry: Entry, bucket: Bucket, place: tuple[float, float]) -> Array:
         path = self.records.images.of(entry.image_path)
-        image = self.read_image(path, upright=True)
+        image = self.read_image_for(path, bucket.size)
         (height, width), table = size_of(image), self.records.buckets
-        if math.isnan(entry.ratio) and table[nearest(table, [height / width])[0]] != bucket:
+        ratios = [height / width]
+        if self.storage.reduced_jpeg:  # It rounds each side up.
+            ratios += [(height - 1) / width, height / max(width - 1, 1)]
+        if math.isnan(entry.ratio) and bucket not in [table[n] for n in nearest(table, ratios)]:
             remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
             raise BadSampleError(path, "image changed since indexing", remedy)
         if self.settings.crop == "none":

@@ -8,6 +8,7 @@ import numpy as np
 
 from lit_data.arrays import Array, Size
 from lit_data.core.dataset import RecordDataset, Sample
+from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.core.mixins.paired import PairedTransformMixin
 from lit_data.core.mixins.tar import TarReaderMixin
 from lit_data.core.mixins.video import VideoReaderMixin
@@ -25,7 +26,7 @@ from lit_data.families.tar_captions.conditions import (
 )
 from lit_data.families.tar_captions.indexing import FORCE_COLUMNS
 from lit_data.families.tar_captions.records import CaptionRecords, Row
-from lit_data.readers.images import decode_image, size_mismatch
+from lit_data.readers.images import size_mismatch
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip, Timeline
 
@@ -47,7 +48,9 @@ class Draws:
     clip: ClipDraw | None = None
 
 
-class TarCaptionDataset(TarReaderMixin, VideoReaderMixin, PairedTransformMixin, RecordDataset):
+class TarCaptionDataset(
+    TarReaderMixin, ImageReaderMixin, VideoReaderMixin, PairedTransformMixin, RecordDataset
+):
     """Reads each row's members from its tar.
 
     Args:
@@ -154,9 +157,8 @@ class TarCaptionDataset(TarReaderMixin, VideoReaderMixin, PairedTransformMixin, 
         return sample
 
     def _image(self, row: Row, column: str, size: Size | None) -> Array:
-        data, source = self._member(row, column)
-        limit = self.storage.max_pixels
-        picture = decode_image(data, source, size=size, upright=True, max_pixels=limit)
+        target = self.framing.size(row.lane.aspect)
+        picture = self._decode_image_for(*self._member(row, column), target, size)
         return self.framing.fit(picture, row.lane.aspect)
 
     def _clip(self, row: Row, column: str, choose: Callable[[Timeline], Array]) -> Clip:
