@@ -12,6 +12,7 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,10 @@ import torch
 from lit_data.arrays import Array
 
 KeyPart = int | str
+_Values = TypeVar("_Values", int, Array)
 _ROUNDS = 8
+_FEW = 16
+_64_BITS = 2**64 - 1
 _KEY_ENCODER = json.JSONEncoder(default=operator.index)
 
 
@@ -49,25 +53,33 @@ class Permutation:
     def __init__(self, size: int, *key: KeyPart) -> None:
         self.size = size
         # On a smaller square the rounds could reach only a few of the possible orders.
-        self._side = np.uint64(max(4, math.isqrt(max(size - 1, 0)) + 1))
-        self._round_keys = keyed_integers(_ROUNDS, "permutation", *key)
+        self._side = max(4, math.isqrt(max(size - 1, 0)) + 1)
+        self._round_keys = keyed_integers(_ROUNDS, "permutation", *key).tolist()
 
     def take(self, positions: Sequence[int] | Array) -> Array:
         """Return the values at some positions of the shuffled range."""
         values = np.array(positions, np.uint64)
         if len(values) and values.max() >= self.size:
             raise IndexError(f"position {values.max()} in a permutation of {self.size}")
+        if len(values) <= _FEW:  # A batch's worth is faster without NumPy's cost for each call.
+            return np.array([self._take_one(value) for value in values.tolist()], np.int64)
         pending = np.arange(len(values))
         while len(pending):  # Ends, as every cycle of the network leads back into the range.
             values[pending] = self._network(values[pending])
             pending = pending[values[pending] >= self.size]
         return values.astype(np.int64)
 
-    def _network(self, values: Array) -> Array:
-        left, right = np.divmod(values, self._side)
+    def _take_one(self, position: int) -> int:
+        value = self._network(position)
+        while value >= self.size:
+            value = self._network(value)
+        return value
+
+    def _network(self, values: _Values) -> _Values:
+        left, right = divmod(values, self._side)
         for round_key in self._round_keys:
             left, right = right, (left + (_scramble(right ^ round_key) >> 1)) % self._side
-        return np.asarray(left * self._side + right)
+        return left * self._side + right
 
 
 def cycled_shuffle(size: int, positions: range, *key: KeyPart) -> Array:
@@ -102,8 +114,8 @@ def seeded_global_generators(seed: int) -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
-def _scramble(values: Array) -> Array:
-    """Mix the bits of uint64 values with SplitMix64's finaliser."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(values ^ (values >> 31))
+def _scramble(values: _Values) -> _Values:
+    """Mix the bits of 64-bit values with SplitMix64's finaliser."""
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9 & _64_BITS
+    values = (values ^ (values >> 27)) * 0x94D049BB133111EB & _64_BITS
+    return values ^ (values >> 31)

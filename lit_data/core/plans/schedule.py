@@ -136,8 +136,11 @@ class _PassOrder:
             self.groups = np.maximum(plan.lengths - self.taken, 0) // self.size
         self.length = self.start + int(self.groups.sum()) * self.size
         self._stage = _Stage(0, self.taken, np.empty(0, np.int64))
+        self._counted: dict[int, Array] = {}
 
     def ticket(self, offset: int) -> Ticket:
+        if len(self.groups) == 1:  # One lane has no turns to work out.
+            return Ticket(self.pass_index, 0, int(self.taken[0]) + offset - self.start)
         lane, taken = self._locate(offset)
         return Ticket(self.pass_index, lane, int(taken[lane]))
 
@@ -160,10 +163,19 @@ class _PassOrder:
     def _stage_of(self, group: int) -> _Stage:
         stage = self._stage
         if not 0 <= group - stage.first_group < len(stage.lanes):
+            # With many ranks every step is in a new stage, but its search mostly repeats the last.
+            known, counted = self._counted, {}
+
+            def groups_before(n: int) -> Array:
+                if n not in counted:
+                    counted[n] = known[n] if n in known else self._groups_before(n)
+                return counted[n]
+
             numbers = range(self.plan.stage_count)
-            number = bisect_right(numbers, group, key=lambda n: self._groups_before(n).sum()) - 1
-            before = self._groups_before(number)
-            counts = self._groups_before(number + 1) - before
+            number = bisect_right(numbers, group, key=lambda n: groups_before(n).sum()) - 1
+            before = groups_before(number)
+            counts = groups_before(number + 1) - before
+            self._counted = counted
             lanes = self.plan.interleave(self.pass_index, number, counts)
             stage = self._stage = _Stage(int(before.sum()), before, lanes)
         return stage
@@ -174,4 +186,5 @@ class _PassOrder:
         due = before - self.taken
         begun = -(-due // self.size)
         waiting = self.plan.steps_wait & (before < self.plan.lengths)
-        return np.asarray(np.clip(np.where(waiting, due // self.size, begun), 0, self.groups))
+        groups = np.where(waiting, due // self.size, begun)
+        return np.asarray(np.minimum(np.maximum(groups, 0), self.groups))
