@@ -1,96 +1,99 @@
-"""Runs jobs our way and the plain way in turn, and prints the median ratios."""
+"""Runs jobs our way and the plain way in turn, and prints a Markdown table.
 
-import argparse
-import gc
+Ratio:          samples a second over the plain loader's: the rounds' median, least and greatest.
+CPU ms:         of the workers and the consumer together, for each sample.
+Floor ms:       the same for reading and decoding a sample's files, and nothing else.
+Pillow decodes: CPU ms, in decodes of one of the photos with Pillow. It depends less on the machine.
+Worker MB:      a worker's private memory, and the shared memory that it holds for batches.
+Start s:        to the first batch, after imports. Ours opens its index, which the first turn
+                builds; the plain dataset is built beforehand.
+"""
+
 import pkgutil
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from statistics import median
 
 import torch
+from PIL import Image
 
 import benchmarks.jobs
 from benchmarks.job import Job
-from benchmarks.measure import Measurement, floor_ms, measure, plain_loader
+from benchmarks.measure import cpu_ms_of, medians, speed_ratio, take_turns
+from benchmarks.options import add_photos, add_turn_options, describe, parser_for
+from benchmarks.processes import in_fork
+from benchmarks.report import Table, print_heading
 from lit_data import LoaderOptions
 
-COLUMNS = (
-    "job",
-    "loader",
-    "samples/s",
-    "ratio",
-    "target",
+Prepare = Callable[[list[Path], Path], Job]
+FIGURES = (
+    "Samples/s",
+    "Ratio to the plain",
+    "Target",
     "CPU ms",
-    "floor ms",
-    "worker MB",
-    "start s",
+    "Floor ms",
+    "Pillow decodes",
+    "Worker MB",
+    "Start s",
 )
 
 
-def all_jobs() -> dict[str, Callable[[list[Path], Path], Job]]:
+def all_jobs() -> dict[str, Prepare]:
     """Collect every family's jobs."""
     modules = pkgutil.iter_modules(benchmarks.jobs.__path__, "benchmarks.jobs.")
     return {name: job for found in modules for name, job in import_module(found.name).JOBS.items()}
 
 
-def compare(name: str, job: Job, cache: Path, options: argparse.Namespace) -> None:
-    """Measure one job and print its rows."""
+def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[str, ...]]:
+    """Measure one job, and return a row for each loader."""
+    job, photos, cache = prepare(options.photos, folder), options.photos, folder / "cache"
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
     loaders = {
-        "plain": partial(plain_loader, job, **common),
+        "plain": partial(job.plain, **common),
         "float32": partial(job.ours, **common, loader=LoaderOptions(cache_dir=cache)),
         "uint8": partial(job.ours, **common, loader=LoaderOptions(cache_dir=cache, uint8=True)),
     }
-    runs: dict[str, list[Measurement]] = {kind: [] for kind in loaders}
-    for _ in range(options.rounds):
-        for kind, build in loaders.items():
-            runs[kind].append(measure(build, options.seconds))
-            gc.collect()  # Ends the workers before the next loader starts.
+    turns = take_turns(loaders, options)
+    floor_ms = cpu_ms_of(job.decode, options)
+    pillow_ms = cpu_ms_of(lambda n: Image.open(photos[n % len(photos)]).convert("RGB"), options)
 
-    floor = floor_ms(job, min(options.seconds, 1))
-    for kind, results in runs.items():
-        ratio = median(a.rate / b.rate for a, b in zip(results, runs["plain"], strict=True))
-        _print_row(
-            name,
+    def row(kind: str) -> tuple[str, ...]:
+        typical = medians(turns[kind])
+        return (
             kind,
-            f"{median(result.rate for result in results):.1f}",
-            f"{ratio:.2f}",
+            f"{typical.rate:.1f}",
+            speed_ratio(turns[kind], turns["plain"]) if kind != "plain" else "",
             f"{job.target:g}" if kind == "float32" else "",
-            f"{median(result.cpu_ms for result in results):.1f}",
-            f"{floor:.1f}",
-            f"{median(result.worker_mb for result in results):.0f}",
-            f"{median(result.start_s for result in results):.2f}",
+            f"{typical.cpu_ms:.1f}",
+            f"{floor_ms:.1f}",
+            f"{typical.cpu_ms / pillow_ms:.1f}",
+            f"{typical.worker_mb:.0f}",
+            f"{typical.start_s:.2f}",
         )
+
+    return [row(kind) for kind in loaders]
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command."""
     jobs = all_jobs()
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of real JPEG photos")
+    parser = parser_for("benchmarks", __doc__)
+    add_photos(parser)
+    add_turn_options(parser)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each loader takes")
-    parser.add_argument("--seconds", type=float, default=4, help="the length of a turn")
     options = parser.parse_args(arguments)
-    found = options.photos.absolute().rglob("[!.]*")
-    photos = sorted(path for path in found if path.suffix.lower() in (".jpg", ".jpeg"))[:2000]
-    if not photos:
-        parser.error(f"{options.photos} holds no JPEG files")
 
     torch.set_num_threads(1)
-    _print_row(*COLUMNS)
+    print_heading("opencv-python-headless", "av")
+    print(describe(options))
+    table = Table({"Job": max(map(len, options.jobs)), "Loader": 7}, FIGURES)
     for name in options.jobs:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, jobs[name](photos, Path(folder)), Path(folder) / "cache", options)
-
-
-def _print_row(job: str, loader: str, *figures: str) -> None:
-    print(f"{job:<18}{loader:<8}" + "".join(f"{figure:>11}" for figure in figures), flush=True)
+            for row in in_fork(partial(compare, jobs[name], Path(folder), options)):
+                table.add(name, *row)
 
 
 if __name__ == "__main__":

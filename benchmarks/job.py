@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, repeat, takewhile
 from pathlib import Path
 from typing import Any
 
 import simplejpeg
-from torch.utils.data import Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,19 @@ class Job:
     target: float
     collate: Callable[[list[Any]], Any] | None = None
     batches: Callable[[int], list[list[int]]] | None = None
+
+    def plain(self, batch_size: int, num_workers: int) -> DataLoader:
+        """Put the baseline in a DataLoader whose epoch never ends, so that it never stalls."""
+        if self.batches:
+            epochs = map(self.batches, repeat(batch_size))
+        else:
+            epochs = repeat(BatchSampler(RandomSampler(self.baseline), batch_size, drop_last=True))
+        return DataLoader(
+            self.baseline,
+            batch_sampler=chain.from_iterable(takewhile(len, epochs)),
+            collate_fn=self.collate,
+            num_workers=num_workers,
+        )
 
 
 def repeated(photos: list[Path], count: int = 400) -> list[Path]:

@@ -1,28 +1,32 @@
-"""Timing a loader in its steady state."""
+"""Timing loaders in their steady state."""
 
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain, repeat
+from dataclasses import astuple, dataclass
+from functools import partial
+from itertools import islice
+from statistics import mean, median
 from typing import Any
 
-import psutil
 import torch
-from torch.utils.data import DataLoader
 
-from benchmarks.job import Job
+from benchmarks.processes import cpu_seconds, in_fork, in_forks, worker_mb
 
-WARM_UP_BATCHES = 12
+Batch = Mapping[str, Any]
+Build = Callable[[], Iterable[Batch]]
+_WARM_UP_BATCHES = 4  # For each worker. By then a pool of batch buffers has stopped growing.
+_MEMORY_READINGS = 3
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One timed stretch.
+    """One turn of a loader.
 
     Attributes:
         rate: Samples a second.
         cpu_ms: CPU time a sample, of the workers and the consumer together.
-        worker_mb: A worker's private memory, which leaves out what it shares.
+        worker_mb: The largest worker's memory, with the shared memory of its batches.
         start_s: Seconds from building the loader to its first batch.
     """
 
@@ -32,53 +36,83 @@ class Measurement:
     start_s: float
 
 
-def plain_loader(job: Job, batch_size: int, num_workers: int) -> DataLoader:
-    """Put the baseline in a DataLoader, with persistent workers as ours has."""
-    batching = {"batch_size": batch_size, "shuffle": True, "drop_last": True}
-    return DataLoader(
-        job.baseline,
-        **({"batch_sampler": job.batches(batch_size)} if job.batches else batching),
-        collate_fn=job.collate,
-        num_workers=num_workers,
-        persistent_workers=num_workers > 0,
-    )
+def take_turns(loaders: Mapping[str, Build], options: Namespace) -> dict[str, list[Measurement]]:
+    """Measure loaders in turn, each time in a fresh fork. Each round begins with another."""
+    turns: dict[str, list[Measurement]] = {name: [] for name in loaders}
+    names = list(loaders)
+    for number in range(options.rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            turn = partial(measure, loaders[name], options.workers, options.seconds)
+            turns[name].append(in_fork(turn))
+    return turns
 
 
-def measure(build: Callable[[], Iterable[Any]], seconds: float) -> Measurement:
+def medians(turns: list[Measurement]) -> Measurement:
+    """Return the median of each figure."""
+    return Measurement(*map(median, zip(*map(astuple, turns), strict=True)))
+
+
+def speed_ratio(turns: list[Measurement], others: list[Measurement]) -> str:
+    """Compare rates round by round, and return the median ratio with the least and greatest."""
+    ratios = [turn.rate / other.rate for turn, other in zip(turns, others, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+
+
+def measure(build: Build, workers: int, seconds: float) -> Measurement:
     """Start a loader, warm it up, and consume it for a while, epoch after epoch."""
     started = time.perf_counter()
-    batches = chain.from_iterable(repeat(build()))
-    _consume(next(batches))
+    batches = endless(build())
+    consume(batches, 1)
     start_s = time.perf_counter() - started
-    for _ in range(WARM_UP_BATCHES):
-        _consume(next(batches))
+    consume(batches, _WARM_UP_BATCHES * workers - 1)
 
-    workers = psutil.Process().children()
-    samples, cpu_before, started = 0, _cpu_seconds(workers), time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < seconds:
-        samples += _consume(next(batches))
-    return Measurement(
-        rate=samples / elapsed,
-        cpu_ms=1000 * (_cpu_seconds(workers) - cpu_before) / samples,
-        worker_mb=max((worker.memory_full_info().uss for worker in workers), default=0) / 1e6,
-        start_s=start_s,
-    )
+    samples, cpu_before, started = 0, cpu_seconds(), time.perf_counter()
+    while not samples or time.perf_counter() - started < seconds:
+        # Workers tend to deliver together, so only whole rounds of them give a true rate.
+        samples += consume(batches, workers)
+    elapsed, cpu = time.perf_counter() - started, cpu_seconds() - cpu_before
 
-
-def floor_ms(job: Job, seconds: float) -> float:
-    """Return the CPU time that decoding alone takes for a sample."""
-    samples, started = 0, time.process_time()
-    while (elapsed := time.process_time() - started) < seconds:
-        job.decode(samples)
-        samples += 1
-    return 1000 * elapsed / samples
+    memory = 0.0
+    for _ in range(_MEMORY_READINGS):
+        consume(batches, 1)
+        memory = max(memory, worker_mb())
+    return Measurement(samples / elapsed, 1000 * cpu / samples, memory, start_s)
 
 
-def _consume(batch: Mapping[str, Any]) -> int:
-    """Read every tensor, as a copy to a device would, and count the samples."""
-    for tensor in _tensors(batch):
-        tensor.flatten().view(torch.uint8).numpy().max(initial=0)
-    return len(batch["image"])
+def cpu_ms_of(work: Callable[[int], Any], options: Namespace) -> float:
+    """Return the CPU time of some work on a numbered sample, with as many busy cores as workers.
+
+    Cores share caches and may be threads of one core, so work is cheaper on an idle machine.
+    """
+
+    def cpu_ms() -> float:
+        work(0)
+        samples, started = 0, time.process_time()
+        while not samples or time.process_time() - started < options.seconds / 4:
+            work(samples)
+            samples += 1
+        return 1000 * (time.process_time() - started) / samples
+
+    return median(mean(in_forks([cpu_ms] * options.workers)) for _ in range(options.rounds))
+
+
+def endless(loader: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield a loader's batches, epoch after epoch."""
+    while True:
+        batches = iter(loader)
+        yield next(batches)  # An empty epoch raises here, and does not loop for ever.
+        yield from batches
+
+
+def consume(batches: Iterator[Batch], count: int) -> int:
+    """Take some batches, read every tensor as a copy to a device would, and count the samples."""
+    samples = 0
+    for batch in islice(batches, count):
+        for tensor in _tensors(batch):
+            tensor.flatten().view(torch.uint8).numpy().max(initial=0)
+        samples += len(batch["image"])
+    return samples
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -87,7 +121,3 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, Mapping):
         for item in value.values():
             yield from _tensors(item)
-
-
-def _cpu_seconds(workers: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in [psutil.Process(), *workers])
