@@ -4,6 +4,9 @@
 class LitDataError(Exception):
     """A fault in the data or the options. The message names the file, the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return _printable_lines(super().__str__())
+
 
 class BadSampleError(LitDataError):
     """One sample cannot be read. It is the only error that a loader may skip.
@@ -28,7 +31,14 @@ class BadSampleError(LitDataError):
 class LitDataWarning(UserWarning):
     """The run goes on, but not quite as it was asked to."""
 
+    def __str__(self) -> str:
+        return _printable_lines(super().__str__())
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that a file name or a caption cannot garble a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))

@@ -1,9 +1,9 @@
 """COCO, LVIS, COCO panoptic and LLaVA annotation files, as one packed index."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,12 +12,13 @@ import numpy as np
 from lit_data.arrays import Array, Size
 from lit_data.errors import LitDataError
 from lit_data.readers.index_cache import cached_index, with_progress
-from lit_data.readers.json_files import decode_json
+from lit_data.readers.json_files import decode_json, keys_in, whole_characters
 from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
 from lit_data.readers.storage import Storage
 
 Id = int | float | str
 _EXPECTED = "a COCO or LVIS file with `images`, or a LLaVA list of objects with `image`"
+_MAX_DIGITS = 640  # Python may refuse to read more.
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -35,7 +36,7 @@ class _Annotation(msgspec.Struct, gc=False):
     id: Id | None = None
     image_id: Id | None = None
     category_id: Id | None = None
-    bbox: tuple[float | None, ...] | None = None
+    bbox: tuple[float | list[Any] | None, ...] | str | None = None  # Bad boxes are counted later.
     caption: str | None = None
     file_name: str | None = None
     segments_info: "list[_Annotation] | None" = None
@@ -43,8 +44,8 @@ class _Annotation(msgspec.Struct, gc=False):
 
 class _Category(msgspec.Struct, gc=False):
     id: Id
-    name: str | int = ""
-    isthing: bool = True
+    name: str | int | None = None
+    isthing: bool | float = True
 
 
 class _CocoFile(msgspec.Struct):
@@ -65,8 +66,9 @@ class CocoIndex:
     """
 
     def __init__(self, storage: Storage, path: str) -> None:
+        self.storage = storage
         self.path = path
-        self.packed = cached_index(storage, "coco-1", [path], lambda: _build(storage, path))
+        self.packed = cached_index(storage, "coco-2", [path], lambda: _build(storage, path))
 
     def __len__(self) -> int:
         return len(self.packed["sizes"])
@@ -80,6 +82,10 @@ class CocoIndex:
     def left_out(self) -> dict[str, int]:
         """How many entries of the file could not be used, by reason."""
         return dict(self.packed.meta["left_out"])
+
+    def list_keys(self) -> list[str]:
+        """Read the file again to list its keys, for a message that says what it lacks."""
+        return keys_in(self.storage.read(self.path))
 
     def file_name(self, row: int) -> str:
         """Return the image's path below the image folder."""
@@ -130,29 +136,46 @@ def open_with_pycocotools(storage: Storage, path: str) -> Any:
     from pycocotools.coco import COCO
 
     coco = COCO()
-    coco.dataset = json.loads(storage.read(path))
+    coco.dataset = decode_json(storage.read(path), Any, path, _EXPECTED)
     if not isinstance(coco.dataset, dict):
         raise LitDataError(f"{path} is a LLaVA list, which pycocotools cannot read.")
     if not coco.dataset.get("categories"):  # With this key, captions would need a category.
         coco.dataset.pop("categories", None)
-    coco.createIndex()
+    coco.dataset.setdefault("info", {})  # Some releases need it in `loadRes`.
+    try:
+        coco.createIndex()
+    except (KeyError, TypeError) as error:
+        raise LitDataError(
+            f"pycocotools cannot index {path}: {error!r}. It needs `id` in every image and "
+            "annotation, and `image_id` and `category_id` in the latter."
+        ) from error
     return coco
 
 
 def _build(storage: Storage, path: str) -> PackedIndex:
+    builder = _gather(storage, path)
+    if builder.left_out and not builder.images:
+        raise LitDataError(
+            f"{path} names no image file. Its keys are {keys_in(storage.read(path))}. Each image "
+            "needs `file_name` or `coco_url`, and each row of a LLaVA list `image`."
+        )
+    return builder.pack()
+
+
+def _gather(storage: Storage, path: str) -> "_Builder":
     content = decode_json(storage.read(path), _CocoFile | list[_LlavaRow], path, _EXPECTED)
     if isinstance(content, list):
         images = [
             _Image(number if row.id is None else row.id, _text_or_none(row.image))
             for number, row in enumerate(content)
         ]
-        return _Builder(images, [], unique_ids=False).pack()
+        return _Builder(images, [], unique_ids=False)
 
     annotations = content.annotations or []
     builder = _Builder(content.images, content.categories or _implied_categories(annotations))
     for annotation in with_progress(annotations, path, "annotations"):
         builder.add(annotation)
-    return builder.pack()
+    return builder
 
 
 def _text_or_none(value: Any) -> str | None:
@@ -161,7 +184,7 @@ def _text_or_none(value: Any) -> str | None:
 
 def _implied_categories(annotations: list[_Annotation]) -> list[_Category]:
     ids = {annotation.category_id for annotation in annotations}
-    return [_Category(value, id_text(value)) for value in ids if value is not None]
+    return [_Category(value) for value in ids if value is not None]
 
 
 class _Builder:
@@ -219,7 +242,7 @@ class _Builder:
             **pack_texts("file_names", (image.file_name or "" for image in self.images)),
             **pack_texts("ids", (id_text(image.id) for image in self.images)),
             **pack_texts("segment_files", self.segment_files),
-            **pack_texts("captions", (text for texts in self.captions for text in texts)),
+            **pack_texts("captions", map(whole_characters, chain.from_iterable(self.captions))),
             "caption_starts": starts_of(map(len, self.captions)),
             "sizes": np.array(self.sizes, np.int64).reshape(-1, 2),
             "box_starts": starts_of(map(len, self.boxes)),
@@ -229,7 +252,7 @@ class _Builder:
             "class_is_thing": np.array([kind.isthing for kind in self.categories], bool),
         }
         meta = {
-            "class_names": [str(kind.name) for kind in self.categories],
+            "class_names": [id_text(k.id if k.name is None else k.name) for k in self.categories],
             "integer_ids": all(_is_int64(image.id) for image in self.images),
             "left_out": self.left_out,
         }
@@ -239,7 +262,7 @@ class _Builder:
 def _category_order(category: _Category) -> tuple[float, str]:
     """Order ids by value, also where numbers are written as text."""
     text = id_text(category.id)
-    return (int(text), "") if text.removeprefix("-").isdecimal() else (math.inf, text)
+    return (int(text), "") if _is_integer(text.removeprefix("-")) else (math.inf, text)
 
 
 def _file_name(image: _Image) -> str:
@@ -262,11 +285,19 @@ def _is_int64(value: Id | None) -> bool:
 
 def _segment_id(value: Id | None) -> int:
     text = id_text(value)
-    return int(text) if text.isdecimal() and int(text) < 2**24 else -1
+    return int(text) if _is_integer(text) and int(text) < 2**24 else -1
+
+
+def _is_integer(text: str) -> bool:
+    return text.isdecimal() and len(text) <= _MAX_DIGITS
 
 
 def _box_fault(box: Any, size: Size) -> str | None:
-    if box is None or len(box) != 4 or None in box or not math.isfinite(sum(box)):
+    try:
+        is_numbers = len(box) == 4 and math.isfinite(sum(box))
+    except TypeError:
+        is_numbers = False
+    if not is_numbers:
         return "boxes that are not four numbers"
     x, y, width, height = box
     if width <= 0 or height <= 0:

@@ -8,7 +8,12 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
+from lit_data.readers.limits import check_member_size
+from lit_data.readers.ranges import RetriedReads
 from lit_data.readers.storage import Storage, is_remote
+
+# h5py maps HDF5's errors onto these, and RuntimeError is its default.
+_H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 
 
 class Hdf5Arrays:
@@ -25,7 +30,10 @@ class Hdf5Arrays:
     def names(self) -> set[str]:
         """List the arrays, leaving no handle open for a forked worker to inherit."""
         with self._open() as file:
-            return set(file)
+            try:
+                return set(file)
+            except _H5PY_ERRORS as error:
+                raise self._unreadable(error) from error
 
     def read(self, name: str) -> Array:
         """Read one array whole, in its stored type."""
@@ -33,11 +41,13 @@ class Hdf5Arrays:
             self._files[os.getpid()] = self._open()
         source = f"{self.path}:{name}"
         try:
-            array = np.asarray(self._files[os.getpid()][name][()])
-        except (KeyError, OSError, TypeError) as error:
+            entry = self._files[os.getpid()][name]
+            if fault := _fault_of(entry):
+                raise BadSampleError(source, "unreadable HDF5 entry", fault)
+            check_member_size(entry.nbytes, source, self.storage.max_member_size)
+            array = np.asarray(entry[()])
+        except _H5PY_ERRORS as error:
             raise BadSampleError(source, "unreadable HDF5 entry", str(error)) from error
-        if array.dtype.kind not in "biuf":
-            raise BadSampleError(source, "unreadable HDF5 entry", f"it holds {array.dtype}")
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def _open(self) -> Any:
@@ -45,10 +55,27 @@ class Hdf5Arrays:
 
         try:
             if is_remote(self.path):
-                return h5py.File(self.storage.open(self.path), "r")
+                return h5py.File(RetriedReads(self.storage.open(self.path), self.path), "r")
             with suppress(OSError):
                 return h5py.File(self.path, "r")
             # Some network file systems cannot lock.
             return h5py.File(self.path, "r", locking=False)
-        except OSError as error:
-            raise LitDataError(f"Cannot open {self.path} as HDF5: {error}") from error
+        except _H5PY_ERRORS as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> LitDataError:
+        return LitDataError(
+            f"Cannot open {self.path} as HDF5: {error}. Check the path, and that the program that "
+            "wrote it has closed it."
+        )
+
+
+def _fault_of(entry: Any) -> str | None:
+    if getattr(entry, "shape", None) is None:  # A group, a named type or `h5py.Empty`.
+        return "it is not an array"
+    if entry.dtype.kind not in "biuf":
+        return f"it holds {entry.dtype}"
+    # HDF5 would give the fill value, as after a writer that was stopped.
+    if entry.size and not entry.is_virtual and not entry.id.get_storage_size():
+        return "it was created but never written"
+    return None

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
+from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.png import decode_plain_png
 from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
@@ -113,11 +114,9 @@ def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Imag
     """Open a picture with Pillow. Whatever fails inside the block makes the sample bad."""
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    # Other libraries switch this on for the whole process, and Pillow then invents pixels.
-    tolerant, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
-        with Image.open(io.BytesIO(data), formats=formats) as picture:
-            _check_pixel_count(picture.height, picture.width, source, max_pixels)
+        with _our_settings(max_pixels), Image.open(io.BytesIO(data), formats=formats) as picture:
+            check_pixel_count(picture.height, picture.width, source, max_pixels)
             yield picture
     except (BadSampleError, MemoryError):
         raise
@@ -125,11 +124,23 @@ def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Imag
         detail = f"it starts with {data[:16]!r}" if data else "the file is empty"
         raise BadSampleError(source, "not an image", detail) from error
     except Image.DecompressionBombError as error:
-        raise BadSampleError(source, "image too large", str(error)) from error
+        detail = f"it is far over `max_pixels`, {max_pixels}"
+        raise BadSampleError(source, "image too large", detail) from error
     except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
         raise BadSampleError(source, "damaged image", str(error)) from error
+
+
+@contextmanager
+def _our_settings(max_pixels: int) -> Iterator[None]:
+    """Override two settings that Pillow keeps for the whole process."""
+    before = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # Other libraries set it, and Pillow invents pixels.
+    # Pillow's own limit stays as a backstop, for formats that take memory while they are opened.
+    Image.MAX_IMAGE_PIXELS = max(max_pixels, DEFAULT_MAX_PIXELS)
+    try:
+        yield
     finally:
-        ImageFile.LOAD_TRUNCATED_IMAGES = tolerant
+        ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = before
 
 
 def _plain_jpeg_size(data: bytes, source: str, max_pixels: int) -> Size | None:
@@ -140,26 +151,25 @@ def _plain_jpeg_size(data: bytes, source: str, max_pixels: int) -> Size | None:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
         return None
-    _check_pixel_count(height, width, source, max_pixels)
-    return None if colorspace in ("CMYK", "YCCK") else (height, width)
+    check_pixel_count(height, width, source, max_pixels)
+    if colorspace in ("CMYK", "YCCK"):  # Pillow knows their inks, but fills in what is missing.
+        _decode_jpeg(data, source, (height, width), max(_REDUCTIONS), "CMYK")
+        return None
+    return height, width
 
 
-def _decode_jpeg(data: bytes, source: str, size: Size, reduction: int = 1) -> Array | None:
+def _decode_jpeg(
+    data: bytes, source: str, size: Size, reduction: int = 1, colors: str = "RGB"
+) -> Array | None:
     """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
     height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     try:
-        image: Array = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+        image: Array = simplejpeg.decode_jpeg(data, colors, min_height=height, min_width=width)
     except ValueError as error:
         if "premature end" in str(error).lower():
             raise BadSampleError(source, "damaged image", "the JPEG is truncated") from error
         return None
     return image
-
-
-def _check_pixel_count(height: int, width: int, source: str, max_pixels: int) -> None:
-    if height * width > max_pixels:
-        detail = f"{width} x {height} is over `max_pixels`, {max_pixels}"
-        raise BadSampleError(source, "image too large", detail)
 
 
 def _to_rgb(picture: Image.Image) -> Array:

@@ -1,11 +1,14 @@
 """Decoding JSON as people have it: with a byte-order mark, in UTF-16, or with NaN."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from lit_data.errors import LitDataError, printable
+
+_SHOWN_KEYS = 30
 
 
 def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
@@ -26,8 +29,27 @@ def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
             # The standard library is slower, but knows the encodings and NaN, and names the line.
             return msgspec.convert(json.loads(data), type=schema, strict=False)
     except msgspec.ValidationError as error:
-        raise LitDataError(f"{printable(source)} is not {expected}: {error}.") from error
-    except (ValueError, RecursionError) as error:
+        found = f" Its keys are {keys_in(data)}." if "missing required" in str(error) else ""
+        raise LitDataError(f"{printable(source)} is not {expected}: {error}.{found}") from error
+    except RecursionError as error:
+        raise LitDataError(
+            f"{printable(source)} is nested deeper than Python's recursion limit. It should be "
+            f"{expected}."
+        ) from error
+    except ValueError as error:
         raise LitDataError(
             f"{printable(source)} is not valid JSON: {error}. It should be {expected}, in UTF-8."
         ) from error
+
+
+def keys_in(data: bytes) -> list[str]:
+    """List the first distinct keys at any depth, for a message. Objects are dropped as they end."""
+    keys: dict[str, None] = {}
+    with suppress(ValueError, RecursionError):
+        json.loads(data, object_hook=lambda found: keys.update(dict.fromkeys(found)))
+    return list(keys)[:_SHOWN_KEYS]
+
+
+def whole_characters(text: str) -> str:
+    """Put `?` for half an emoji. JSON can spell one, and it would crash some tokenizers."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,8 +15,8 @@ from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.folders import is_folder, list_folder
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.packed import PackedIndex
-from lit_data.readers.ranges import read_range
-from lit_data.readers.storage import Storage, is_remote, join, with_retries
+from lit_data.readers.ranges import RetriedReads, read_range
+from lit_data.readers.storage import Storage, changed_during_run, is_remote, join
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ def decode_line(line: bytes, schema: type[T], source: str) -> T:
     except LitDataError as error:
         cause = error.__cause__
         detail = getattr(cause, "msg", None) or str(cause)
+        if isinstance(cause, RecursionError):
+            detail = "it is nested deeper than Python's recursion limit"
         raise BadSampleError(source, "broken line", detail) from cause
 
 
@@ -66,6 +69,7 @@ class LineScanner:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._starts = array("q", [0])  # As if the files were joined end to end.
+        self._checksums = array("I")
         self._first_rows = [0]
         self._encodings: list[str | None] = []
 
@@ -82,12 +86,15 @@ class LineScanner:
                 while piece and not piece.endswith(newline):
                     size += len(piece := next(pieces, b""))
                 starts.append(position := position + size)
-                yield _as_utf8(line, encoding) if size <= limit else None
+                text = _as_utf8(line, encoding) if size <= limit else None
+                self._checksums.append(zlib.crc32(text or b""))
+                yield text
         self._first_rows.append(len(starts) - 1)
 
     def packed(self, arrays: dict[str, Array], meta: dict[str, Any]) -> PackedIndex:
         """Return the index of what was scanned, along with the caller's own values."""
         offsets = {"starts": np.asarray(self._starts), "first_rows": np.array(self._first_rows)}
+        arrays = arrays | {"checksums": np.asarray(self._checksums)}
         return PackedIndex(offsets | arrays, {"encodings": self._encodings} | meta)
 
 
@@ -124,7 +131,10 @@ class LineIndex:
                 f"Cannot read {printable(path)} any more: {error.strerror or 'no such file'}. "
                 "Leave the files in place while they are in use."
             ) from error
-        return _as_utf8(line, self.packed.meta["encodings"][file])
+        line = _as_utf8(line, self.packed.meta["encodings"][file])
+        if zlib.crc32(line) != self.packed["checksums"][row]:
+            raise changed_during_run(path)
+        return line
 
     def _file_of(self, row: int) -> tuple[int, int]:
         first_rows = self.packed["first_rows"]
@@ -132,23 +142,9 @@ class LineIndex:
         return file, int(first_rows[file])
 
 
-class _RetriedReads(io.RawIOBase):
-    """A remote file. A scan may take hours, and should not end at the first dropped connection."""
-
-    def __init__(self, file: Any, url: str) -> None:
-        self.file = file
-        self.url = url
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return int(with_retries(self.url, lambda: self.file.readinto(buffer)))
-
-
 def _buffered(file: Any, path: str) -> io.BufferedReader:
     """Give any file the standard library's `readline`, which is fast and takes a limit."""
-    return io.BufferedReader(_RetriedReads(file, path) if is_remote(path) else file, _BUFFER_BYTES)
+    return io.BufferedReader(RetriedReads(file, path) if is_remote(path) else file, _BUFFER_BYTES)
 
 
 def _pieces_of_lines(file: IO[bytes], encoding: str | None, most: int) -> Iterator[bytes]:

@@ -23,10 +23,12 @@ class LineQueue:
 
     Attributes:
         number: The next line's number, counted from 1.
+        max_length: The most characters in a line.
     """
 
     def __init__(self, file: IO[bytes], path: str, max_length: int) -> None:
         self.number = 1
+        self.max_length = max_length
         self._chunks = _chunks_of_lines(file, path, max_length)
         self._lines: list[str] = []
         self._start = 0
@@ -59,7 +61,9 @@ def _chunks_of_lines(file: IO[bytes], path: str, max_length: int) -> Iterator[li
     line_end = "\r" if b"\r" in data and b"\n" not in data else "\n"
     number, unfinished = 1, ""
     while data:
-        following = file.read(_CHUNK_BYTES)
+        following = file.read(
+            max(_CHUNK_BYTES, len(unfinished) // 2)
+        )  # Few rounds for a long line.
         try:
             text = unfinished + decoder.decode(data, final=not following)
         except UnicodeDecodeError as error:

@@ -1,22 +1,31 @@
 """Decoding NumPy's `.npz` archives. Nothing is ever unpickled."""
 
 import io
+import zipfile
 from collections.abc import Sequence
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
+from lit_data.readers.limits import check_member_size
+
+_NUMPYS_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
-def decode_npz(data: bytes, source: str, names: Sequence[str] | None = None) -> dict[str, Array]:
+def decode_npz(
+    data: bytes, source: str, max_size: int, names: Sequence[str] | None = None
+) -> dict[str, Array]:
     """Return the named numeric arrays of an archive, or all of them, in their stored types."""
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
+            _check_entries(archive.zip, source, max_size)
             present = archive.files
             arrays = {
                 name: np.asarray(archive[name]) for name in names or present if name in present
             }
+    except BadSampleError:
+        raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own.
         raise BadSampleError(source, "damaged npz file", str(error)) from error
     for name in names or present:
@@ -25,3 +34,11 @@ def decode_npz(data: bytes, source: str, names: Sequence[str] | None = None) -> 
         if arrays[name].dtype.kind not in "biuf":
             raise BadSampleError(source, "damaged npz file", f"`{name}` is {arrays[name].dtype}")
     return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
+
+
+def _check_entries(archive: zipfile.ZipFile | None, source: str, max_size: int) -> None:
+    entries = archive.infolist() if archive else []
+    check_member_size(sum(entry.file_size for entry in entries), source, max_size)
+    # With the other methods `zipfile` does not stop at the declared size.
+    if any(entry.compress_type not in _NUMPYS_METHODS for entry in entries):
+        raise BadSampleError(source, "damaged npz file", "NumPy did not compress it; save it again")

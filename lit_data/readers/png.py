@@ -61,8 +61,9 @@ def _decode(data: bytes, channels: int, max_pixels: int) -> Array | None:
 
 
 def _pixel_stream(data: bytes) -> bytes:
-    """Join a PNG's pixel chunks, or return nothing if any chunk is damaged."""
+    """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or out of place."""
     view, parts, offset = memoryview(data), [], len(_SIGNATURE)
+    is_over = False
     while offset + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, offset)
         start = offset + _CHUNK.size
@@ -70,7 +71,11 @@ def _pixel_stream(data: bytes) -> bytes:
         offset = stop + _CHECKSUM_SIZE
         if deflate.crc32(view[start - len(kind) : stop]) != int.from_bytes(data[stop:offset]):
             return b""
-        if kind == b"IDAT":
+        if kind != b"IDAT":
+            is_over |= bool(parts) or kind == b"IEND"
+        elif is_over:
+            return b""
+        else:
             parts.append(view[start:stop])
     return b"".join(parts)
 

@@ -60,15 +60,19 @@ class RowSplitter:
     def _take_continued(self, text: str, lines: LineQueue) -> list[str] | None:
         """Read a row with line breaks in quoted cells, or return None if it is no such row."""
         texts, is_whole, is_open = [text], self._is_whole_row(text), True
+        room = lines.max_length - len(text)
         while is_open:
             following = lines.peek(len(texts) - 1)
             if following is None or len(texts) == _MAX_LINES_IN_ROW:
+                return None
+            if (room := room - len(following)) < 0:
                 return None
             if is_whole and self.delimiter == "\t" and self._is_whole_row(following):
                 return None  # Captions hold no tabs, so these are two rows and a stray quote.
             texts.append(following)
             if '"' in following:
-                cells, is_open = self._parse("\n".join(texts))
+                _, is_open = self._parse(f'"{following}')  # It goes on inside the quotes.
+        cells, _ = self._parse("\n".join(texts))
         if len(cells) > self.width or not any("\n" in cell for cell in cells):
             return None
         if all(map(self._is_whole_row, texts)):

@@ -1,10 +1,12 @@
 """Reading TSV and CSV files as people have them."""
 
+import gzip
 import math
 import re
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 from lit_data.errors import LitDataError, printable
 from lit_data.readers.lines import LineQueue
@@ -14,6 +16,7 @@ from lit_data.readers.storage import Storage
 
 _DELIMITERS = ("\t", ";", ",")
 _HEAD_LINES = 32
+_GZIP_MAGIC = b"\x1f\x8b"
 _NO_VALUE = frozenset({"", "none", "null", "nan", "na", "n/a", "#n/a"})
 # With exactly three digits after it, a comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)")
@@ -142,8 +145,15 @@ def open_table(storage: Storage, path: str, header_has: Collection[str]) -> Iter
     Title rows above the header are passed over. If there is no such line, `Table.names` is empty
     and `Table.rows` starts at the top.
     """
-    with ShardCache(storage).open(path) as file:  # A remote or gzipped one is fetched whole.
-        yield Table(path, LineQueue(file, path, storage.max_line_length), header_has)
+    with ShardCache(storage, inflate=False).open(path) as file:  # A remote one is fetched whole.
+        try:
+            yield Table(
+                path, LineQueue(_inflating(file), path, storage.max_line_length), header_has
+            )
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise LitDataError(
+                f"Cannot decompress {printable(path)}: {error}. Copy or download it again."
+            ) from error
 
 
 def column_name(text: str) -> str:
@@ -172,6 +182,13 @@ def parse_number(cell: str) -> float | None:
     if not math.isfinite(number):
         raise ValueError(f"{cell!r} is not a plain number, such as 1024 or 0.5")
     return number
+
+
+def _inflating(file: IO[bytes]) -> IO[bytes]:
+    """Decompress while reading, so that an overlong line is refused before the rest is unpacked."""
+    is_gzip = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    file.seek(0)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 def _guess_format(head: list[str]) -> tuple[str, int]:

@@ -11,10 +11,11 @@ from typing import IO, Any
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
 from lit_data.readers.index_cache import cached_index
+from lit_data.readers.limits import check_member_size
 from lit_data.readers.packed import PackedIndex
 from lit_data.readers.shard_cache import ShardCache
 from lit_data.readers.storage import Storage, cannot_open, is_pipe, is_remote, with_retries
-from lit_data.readers.tar_index import Member, TarIndex, TarSample, scan_tar
+from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
 
 __all__ = ["Member", "TarIndex", "TarReader", "TarSample"]
 
@@ -68,10 +69,8 @@ class TarReader:
         """
         if isinstance(member, str):
             member = self._find(tar, member)
-        source, limit = f"{tar}:{member.name}", self.storage.max_member_size
-        if member.size > limit:
-            detail = f"{member.size:,} bytes, and `max_member_size` is {limit:,}"
-            raise BadSampleError(source, "member too large", detail)
+        source = f"{tar}:{member.name}"
+        check_member_size(member.size, source, self.storage.max_member_size)
         data = self._content(tar, member)
         if len(data) < member.size:
             raise BadSampleError(source, "truncated tar", "it ends inside this member")
@@ -105,7 +104,7 @@ class TarReader:
                 return scan_tar(file, tar)
 
         # The revision goes in as a setting, which spares a second look-up on the server.
-        return TarIndex(cached_index(self.storage, "tar-1", [], scan, [tar, self.revision(tar)]))
+        return TarIndex(cached_index(self.storage, "tar-2", [], scan, [tar, self.revision(tar)]))
 
     def _find(self, tar: str, name: str) -> Member:
         index = self.index(tar)
@@ -171,4 +170,6 @@ def _starts_with_header_of(data: bytes, member: Member) -> bool:
         header = tarfile.TarInfo.frombuf(data[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
     except tarfile.HeaderError:
         return False
-    return header.size == member.size
+    # A long or non-ASCII name is in an earlier header, and this one has only a stand-in.
+    is_named = header.name.isascii() and member.name.isascii() and len(header.name) < 100
+    return header.size == member.size and (not is_named or plain_name(header.name) == member.name)

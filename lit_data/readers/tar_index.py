@@ -43,6 +43,10 @@ class TarIndex:
         names = packed.text("names", 0).split("\0")[:-1]
         self._row_of = {name: row for row, name in enumerate(names)}
 
+    def count_replaced_samples(self) -> int:
+        """Count the samples of which some member is hidden by a later one of the same name."""
+        return len({_split_name(name)[0] for name in self._packed.meta["replaced"]})
+
     def __len__(self) -> int:
         return len(self._row_of)
 
@@ -71,8 +75,8 @@ class TarIndex:
 
 
 def plain_name(name: str) -> str:
-    """Drop `./` and doubled slashes, and compose accents, which macOS stores apart."""
-    parts = [part for part in name.split("/") if part not in ("", ".")]
+    """Drop `./` and doubled slashes, turn backslashes, and compose the accents that macOS parts."""
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
     return unicodedata.normalize("NFC", "/".join(parts))
 
 
@@ -83,11 +87,13 @@ def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
         LitDataError: If the file is not a tar.
     """
     extents: dict[str, tuple[int, int]] = {}
-    cut, cut_member = None, None
+    cut, cut_member, replaced = None, None, set()
     try:
         for header in _headers(file):
             name = plain_name(header.name)
             if header.isreg() and not header.issparse() and _is_data(name):
+                if name in extents:
+                    replaced.add(name)
                 extents[name] = (header.offset_data, header.size)
     except _CutError as error:
         if error.foreign:
@@ -98,7 +104,7 @@ def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
         cut, cut_member = printable(str(error)), error.member
     arrays = {"extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)}
     arrays |= pack_texts("names", ["".join(f"{name}\0" for name in extents)])
-    return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member})
+    return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
 
 
 class _CutError(Exception):

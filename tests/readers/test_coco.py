@@ -84,7 +84,7 @@ def test_a_llava_list_counts_rows_without_an_image(read):
         ('{"images": [\n{"id": 1},', "is not valid JSON.*line 2"),
         ('{"photos": []}', "is not a COCO.*`images`"),
         ('{"images": [{"id": 1, "height": "tall"}]}', r"is not a COCO.*images\[0\].height"),
-        ('{"images": [], "info": ' + "[" * 100_000, "is not valid JSON"),
+        ('{"images": [], "info": ' + "[" * 100_000, "is nested deeper"),
     ],
     ids=["empty", "cut", "other keys", "wrong type", "deep"],
 )

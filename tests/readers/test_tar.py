@@ -190,7 +190,7 @@ def test_a_tar_that_shrinks_under_its_index_gives_no_short_member(reader, write)
     tar = write(TWO_SAMPLES)
     reader.index(tar)
     write(tar_bytes(TWO_SAMPLES)[:3100])
-    with pytest.raises(BadSampleError, match="truncated tar"):
+    with pytest.raises(LitDataError, match="has changed since"):
         reader.read(tar, "b.jpg")
 
 

@@ -1,5 +1,6 @@
 import gc
 import io
+import struct
 import time
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ from lit_data.readers.video import clips
 from lit_data.readers.video.clips import ClipReader, installed_backend
 from lit_data.testing.videos import encode_video
 from tests.support import noise
+from tests.videos import sound_only
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
 backends = pytest.mark.parametrize("backend", ["pyav", pytest.param("decord", marks=NEEDS_DECORD)])
@@ -74,16 +76,6 @@ def with_a_hole():
     return data[:middle] + bytes(9000) + data[middle + 9000 :]
 
 
-def sound_only():
-    file = io.BytesIO()
-    with av.open(file, "w", format="mp4") as output:
-        stream = output.add_stream("aac", rate=8000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(np.zeros((1, 1024), np.float32), "fltp", "mono")
-        frame.sample_rate = 8000
-        output.mux([*stream.encode(frame), *stream.encode()])
-    return file.getvalue()
-
-
 @pytest.fixture(scope="module")
 def video():
     return encode_video(numbered(), **ENCODINGS["closed groups"])
@@ -93,10 +85,6 @@ def video():
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_the_frames_asked_for_are_delivered(backend, encoding):
     data, rng = encode_video(numbered(), **ENCODINGS[encoding]), np.random.default_rng(0)
-    if (backend, encoding) == ("decord", "transport stream"):  # It would start on frame 10.
-        with pytest.raises(BadSampleError, match='try video_backend="pyav"'):
-            read(data, backend)
-        return
     choices = [range(FRAMES), [39], [0, 0, 39], [9, 10], [8, 19, 28], [5, 3]]
     choices += [np.sort(rng.integers(0, FRAMES, 5)) for _ in range(6)]
     for numbers in choices:
@@ -111,8 +99,9 @@ def test_pyav_reads_av1():
     assert numbers_in(read(data, "pyav", range(1, FRAMES, 3)).frames) == list(range(1, FRAMES, 3))
 
 
-def test_frames_that_a_cut_hides_are_not_counted(video):
-    clip = read(remuxed(video, first_shown=5), "pyav", [0, 1, 34])
+@backends
+def test_frames_that_a_cut_hides_are_not_counted(video, backend):
+    clip = read(remuxed(video, first_shown=5), backend, [0, 1, 34])
     assert (clip.timeline.frame_count, numbers_in(clip.frames)) == (35, [5, 6, 39])
 
 
@@ -123,6 +112,20 @@ def test_rotation_metadata_is_applied(backend, rotation):
     picture[:16, :16] = 255
     (frame,) = read(encode_video([picture] * 2, rotation=rotation), backend).frames
     assert np.array_equal(frame > 127, np.rot90(picture, rotation // 90) > 127)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [((-1, 0, 0, 0, 1), np.fliplr), ((0, 1, 0, 1, 0), np.transpose), ((0,) * 5, np.asarray)],
+    ids=["mirrored", "turned and mirrored", "zeros"],
+)
+def test_pyav_applies_the_whole_display_matrix(matrix, shown):
+    picture = np.zeros((32, 64, 3), np.uint8)
+    picture[:16, :16] = 255
+    data = bytearray(encode_video([picture]))
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *(value << 16 for value in matrix))
+    (frame,) = read(bytes(data), "pyav").frames
+    assert np.array_equal(frame[..., 0] > 127, shown(picture[..., 0]) > 127)
 
 
 @backends

@@ -182,7 +182,7 @@ def test_bad_samples_are_left_out_named_and_counted_in_every_run(tmp_path, caplo
 
 def test_every_bad_sample_and_cut_shard_is_named_however_many(tmp_path, caplog):
     for name in "ab":
-        samples = {f"{n:02}": BAD["no caption"] for n in range(15)}
+        samples = {f"{n:02}": BAD["no caption"] for n in range(15)} | {"good": members()}
         shard = write_tar(tmp_path / f"{name}.tar", samples | {"last": members()})
         shard.write_bytes(shard.read_bytes().partition(b"last.jpg")[0])
     with pytest.warns(LitDataWarning, match="is incomplete") as cuts:

@@ -84,12 +84,23 @@ class ImageRecords:
         if not len(labels):
             raise LitDataError(
                 f"{self.index.path} has no usable boxes, which {purpose} needs. "
-                f"Left out: {self.index.left_out or 'nothing'}. Give a file with `bbox` entries."
+                f"Left out: {self.index.left_out or 'nothing'}. Its keys are "
+                f"{self.index.list_keys()}. Give a file with `bbox` entries."
             )
         if labelled and (unknown := int((labels < 0).sum())):
             raise LitDataError(
                 f"{unknown} boxes in {self.index.path} have no `category_id` that `categories` "
                 f"lists, and {purpose} needs their labels. Add the missing categories."
+            )
+
+    def keep_captioned(self) -> None:
+        """Keep the images that have a caption, and fail if none has."""
+        self.keep(self.counts("caption_starts") > 0, "images without captions")
+        if not len(self.rows):
+            raise LitDataError(
+                f"{self.index.path} has no captions, which caption mode needs. Its keys are "
+                f"{self.index.list_keys()}. Give a file with `annotations[].caption` or "
+                "`images[].captions`."
             )
 
 

@@ -1,5 +1,6 @@
 """A sample's JSON and text, in detector style or COCO style."""
 
+import io
 import json
 import math
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.json_files import decode_json
+from lit_data.readers.json_files import decode_json, keys_in, whole_characters
 
 FORMAT_VERSION = 1
 """What the shards that we write store as `lit_data_format`. Others' shards have no such key."""
@@ -59,8 +60,11 @@ def parse_annotation(json_data: bytes, text_data: bytes | None, source: str) -> 
     content = _decode(json_data, source)
     if content.mask is not None:
         candidates, prefers_text = _detections(content.mask, source), content.caption is None
+    elif content.bboxes is not None and content.cat_names is not None:
+        candidates, prefers_text = _instances(content.bboxes, content.cat_names, source), True
     else:
-        candidates, prefers_text = _instances(content, source), True
+        detail = f"the json member should be {_EXPECTED}; its keys are {keys_in(json_data)}"
+        raise BadSampleError(source, "bad annotation", detail)
     if not all(math.isfinite(sum(candidate.box)) for candidate in candidates):
         raise BadSampleError(source, "bad annotation", "a box is not four finite numbers")
 
@@ -97,10 +101,7 @@ def _detections(entries: list[_Detection], source: str) -> list[Candidate]:
     return candidates
 
 
-def _instances(content: _Content, source: str) -> list[Candidate]:
-    boxes, names = content.bboxes, content.cat_names
-    if boxes is None or names is None:
-        raise BadSampleError(source, "bad annotation", f"the json member should be {_EXPECTED}")
+def _instances(boxes: list[Corners], names: list[str | None], source: str) -> list[Candidate]:
     if len(boxes) != len(names):
         detail = f"it has {len(boxes)} `bboxes`, but {len(names)} `cat_names`"
         raise BadSampleError(source, "bad annotation", detail)
@@ -109,12 +110,11 @@ def _instances(content: _Content, source: str) -> list[Candidate]:
 
 def _decode_text(data: bytes, source: str) -> str:
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").strip()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
     except UnicodeDecodeError as error:
         detail = f"the txt member is not {error.encoding.upper()}; save it as UTF-8"
         raise BadSampleError(source, "bad caption", detail) from error
 
 
 def _cleaned(text: str | None) -> str:
-    """Strip a text. Half an emoji, as scraped captions have it, would crash some tokenizers."""
-    return (text or "").encode(errors="replace").decode().strip()
+    return whole_characters(text or "").strip()

@@ -4,7 +4,7 @@ import json
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from lit_data.core.plans.windows import WindowPlan
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.subject.scan import Fault, Selected, Verdict
 from lit_data.families.subject.source import Source
+from lit_data.readers.storage import changed_during_run
 
 _JUDGED_AFTER = 100
 _REMEMBERED_VERDICTS = 1024
@@ -49,6 +50,10 @@ class Records(ABC):
     def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
         """Return the training plan."""
 
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """Yield a reason and a description for each fault that is known before reading."""
+        return iter(())
+
 
 class IndexedRecords(Records):
     """Exactly the accepted samples. Bad ones are named, counted and left out from the start."""
@@ -72,12 +77,21 @@ class IndexedRecords(Records):
         """Return a record's shard, and what the scan found."""
         shard = int(self.index["starts"].searchsorted(record, side="right")) - 1
         path, row = self.source.shards.path(shard), int(self.index["rows"][record])
+        if self.source.scanner.tars.revision(path) != self.index.text("revisions", shard):
+            raise changed_during_run(path)
         return shard, self.source.scanner.selected(path, row)
 
     def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
         """Return a plan that gives each record once a pass, mixing a window of shards."""
         runs = ShardRuns.of_counts(np.diff(self.index["starts"]))
         return WindowPlan(runs, batch_size, seed, window=window)
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """Yield a reason and a description for each bad sample and each cut shard."""
+        for fault in map(_unpack_fault, self.index.texts("faults")):
+            yield f"bad sample ({fault.reason})", str(fault.error())  # The key in `left_out`.
+        for cut in self.index.meta["cuts"]:
+            yield "cut shards", cut
 
     def _report_faults(self, options: LoaderOptions) -> None:
         if not self.bad:
@@ -86,6 +100,8 @@ class IndexedRecords(Records):
         first = _unpack_fault(self.index.text("faults", 0)).error()
         self.notes["first bad sample"] = f"{first}. The log names them all"
         bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
+        if bad == total:
+            raise LitDataError(f"All {total} samples are bad: {self.bad}. One is {first}.")
         if total >= _JUDGED_AFTER and bad > options.max_bad_fraction * total:
             raise LitDataError(
                 f"{bad} of the {total} samples scanned are bad, more than `max_bad_fraction` "

@@ -30,7 +30,7 @@ from lit_data.readers.storage import Storage
 from lit_data.readers.tar import Member, TarReader, TarSample
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
-_VERSION = 2  # Of the scans and of the index that is made from them.
+_VERSION = 3  # Of the scans and of the index that is made from them.
 _OPEN_SCANS = 128
 
 
@@ -122,6 +122,8 @@ class Scanner:
                 rejected[str(rejection)] += 1
             except BadSampleError as error:
                 faults.append(Fault(sample.key, error.source, error.reason, error.detail))
+        if replaced := index.count_replaced_samples():
+            rejected["replaced by a later namesake"] = replaced
         meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
         return PackedIndex(pack_texts("selected", selected), meta)
 
@@ -154,8 +156,8 @@ class Scanner:
 
 @lru_cache(_OPEN_SCANS)  # Out here, as a scanner must pickle without it.
 def _open_scan(scanner: Scanner, tar: str) -> PackedIndex:
-    storage, key = scanner.storage, scanner.cache_key
-    return cached_index(storage, "subject-scan", [tar], lambda: scanner.scan(tar), key)
+    key = [*scanner.cache_key, tar, scanner.tars.revision(tar)]  # The revision that is read.
+    return cached_index(scanner.storage, "subject-scan", [], lambda: scanner.scan(tar), key)
 
 
 def _unpack(text: str) -> Selected:

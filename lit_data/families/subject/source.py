@@ -2,8 +2,6 @@
 
 import json
 import multiprocessing
-import os
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +11,7 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from lit_data.core.batch_reader import start_worker
+from lit_data.core.workers import start_loading
 from lit_data.errors import printable
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.scan import Scanner, Verdict
@@ -55,6 +53,7 @@ def _index_all(source: Source, workers: int, start_method: str | None) -> Packed
     rows, rejected, bad = [], Counter[str](), Counter[str]()
     faults: list[str] = []
     cuts = []
+    revisions = list(map(source.scanner.tars.revision, source.shards.paths()))
     verdicts = _verdicts(source, workers, start_method)
     bar = tqdm(verdicts, "Scanning", len(source.shards), unit=" shards", delay=1, leave=False)
     for shard, verdict in enumerate(bar):
@@ -65,6 +64,7 @@ def _index_all(source: Source, workers: int, start_method: str | None) -> Packed
         if verdict.cut:
             cuts.append(source.describe_cut(shard, verdict.cut))
     arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+    arrays |= pack_texts("revisions", revisions)
     meta = {"rejected": rejected, "bad": bad, "cuts": cuts}
     return PackedIndex(arrays | pack_texts("faults", faults), meta)
 
@@ -76,20 +76,11 @@ def _verdicts(source: Source, workers: int, start_method: str | None) -> Iterato
     if workers < 2:
         yield from map(judge, paths)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(start_method), _start_scanning)
+    # A worker must end with its parent, as a forked one holds the index's lock.
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context(start_method), start_loading, (0,)
+    )
     try:
         yield from pool.map(judge, paths)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _start_scanning() -> None:
-    """Prepare a worker. It must end with its parent, as a forked one holds the index's lock."""
-
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    start_worker(0)
-    threading.Thread(target=end_with_parent, daemon=True).start()

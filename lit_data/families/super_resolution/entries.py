@@ -6,11 +6,11 @@ from typing import NamedTuple
 import msgspec
 
 from lit_data.errors import BadSampleError
+from lit_data.readers.json_files import keys_in, whole_characters
 from lit_data.readers.jsonl import decode_line
 
 _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
-_SHOWN_KEYS = 20
 
 
 class Entry(NamedTuple):
@@ -95,10 +95,10 @@ def _first_sentences(caption: str, short: bool, length: float) -> str:
 
 def _as_text(value: str | float | None) -> str:
     if isinstance(value, str):
-        return "" if value.isspace() else value
+        return "" if value.isspace() else whole_characters(value)
     return "" if value is None or value != value else str(value)
 
 
 def _lacking(line: bytes, source: str, reason: str, wanted: str) -> BadSampleError:
-    keys = list(decode_line(line, dict, source))[:_SHOWN_KEYS]
-    return BadSampleError(source, reason, f"it needs a text as {wanted}; its keys are {keys}")
+    detail = f"it needs a text as {wanted}; its keys are {keys_in(line)}"
+    return BadSampleError(source, reason, detail)

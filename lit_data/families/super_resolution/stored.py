@@ -51,7 +51,7 @@ class TextFeatures:
     def read(self, entry: Entry, short: bool) -> dict[str, Array]:
         """Return the padded features of one of an entry's captions, and their mask."""
         path = self.location.of(self._name(entry, short))
-        stored = decode_npz(self.storage.read_sample(path), path, [_FEATURES])[_FEATURES]
+        stored = _read_arrays(self.storage, path, [_FEATURES])[_FEATURES]
         if stored.ndim == 3 and len(stored) == 1:  # Saved as the encoder returned it.
             stored = stored[0]
         if stored.ndim != 2 or not stored.size:
@@ -83,7 +83,7 @@ class Latents:
     def read(self, entry: Entry, scales: Sequence[Scale]) -> tuple[Array, ...]:
         """Return an entry's tokens, coarse to fine. They must fit the scales, if any are given."""
         path = self.location.of(f"{_stem(entry)}.npz")
-        stored = decode_npz(self.storage.read_sample(path), path)
+        stored = _read_arrays(self.storage, path)
         prefix = "arr_" if "arr_0" in stored else "scale_"  # NumPy's name for unnamed arrays.
         count = sum(name.startswith(prefix) for name in stored)
         names = [f"{prefix}{number}" for number in range(len(scales) or count or 1)]
@@ -97,6 +97,10 @@ class Latents:
                 detail = f"`{name}` is {list(shape)}, but should be {wanted}"
                 raise BadSampleError(path, "wrong scales", detail)
         return tuple(stored[name] for name in names)
+
+
+def _read_arrays(storage: Storage, path: str, names: list[str] | None = None) -> dict[str, Array]:
+    return decode_npz(storage.read_sample(path), path, storage.max_member_size, names)
 
 
 def _stem(entry: Entry) -> str:

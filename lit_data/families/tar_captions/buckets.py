@@ -9,10 +9,11 @@ import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.core.options import require_integer
-from lit_data.transforms.geometry import resize
+from lit_data.transforms.resizing import resize
 
 # Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.
 _RATIO = re.compile(r"(\d+(?:\.\d+)?) *[:x/] *(\d+(?:\.\d+)?)(?::00)?")
+_MAX_RATIO = 100
 
 
 class Aspect(NamedTuple):
@@ -29,6 +30,10 @@ class Aspect(NamedTuple):
         )
         if not (sides and all(sides)):
             raise ValueError(f"{text!r} is not width:height, such as 16:9")
+        if not 1 / _MAX_RATIO <= sides[0] / sides[1] <= _MAX_RATIO:
+            raise ValueError(
+                f"{text!r} is narrower than 1:{_MAX_RATIO} or wider than {_MAX_RATIO}:1"
+            )
         return cls(*sides)
 
     @property
@@ -84,7 +89,7 @@ class Framing:
         rows, columns = aspect.window((height, width))
         top, left = round((height - rows) / 2), round((width - columns) / 2)
         window = picture[top : top + rows, left : left + columns]
-        return resize(window, self.size(aspect), "bilinear")
+        return resize(window, self.size(aspect), "bilinear", planar=True)
 
     def _rounded(self, length: float) -> int:
         return max(1, round(length / self.multiple)) * self.multiple

@@ -1,6 +1,7 @@
 """Maps that condition a clip on the camera's path or on a force. All are `[T, H, W, C]` float32."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -19,7 +20,7 @@ POINT_SIGMA = 20
 # In a mirrored world a vector's x changes sign, and so do the y and z of a cross product.
 _SIGNS_WHEN_MIRRORED = {"camera": (1, -1, -1, -1, 1, 1), "wind": (1, -1, 1), "point": (1, 1, 1)}
 
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _MatrixRow = tuple[float, float, float, float]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
+from lit_data.readers.limits import check_pixel_count
 
 
 class Video(ABC):
@@ -50,6 +51,4 @@ class Video(ABC):
 
     def check_size(self, height: int, width: int) -> None:
         """Refuse frames that are over the pixel limit."""
-        if height * width > self.max_pixels:
-            detail = f"{width} x {height} is over `max_pixels`, {self.max_pixels}"
-            raise BadSampleError(self.source, "video too large", detail)
+        check_pixel_count(height, width, self.source, self.max_pixels, "video")

@@ -47,7 +47,7 @@ class ClipReader:
     """Decodes clips. It keeps nothing open between calls, so the process may fork afterwards.
 
     Attributes:
-        backend: The library that decodes.
+        backend: The library that decodes. PyAV takes the formats that decord gets wrong.
         timeout: Seconds that one clip may take; 0 waits for ever.
         max_pixels: Videos with larger frames are bad samples.
     """
@@ -77,7 +77,7 @@ class ClipReader:
                 the machine and not only on the file.
         """
         _refuse_text(data, source)
-        video = _video_class(installed_backend(self.backend))(data, source, self.max_pixels)
+        video = _video_class(installed_backend(self.backend), data)(data, source, self.max_pixels)
         try:
             return call_within(self.timeout, lambda: _read_clip(video, choose, fit))
         except DeadlineError:
@@ -99,12 +99,13 @@ def installed_backend(backend: VideoBackend) -> str:
     )
 
 
-def _video_class(backend: str) -> type[Video]:
+def _video_class(backend: str, data: bytes) -> type[Video]:
     # Imported late: each library loads an FFmpeg of its own, and decord may be absent.
     if backend == "decord":
         from lit_data.readers.video.with_decord import DecordVideo
 
-        return DecordVideo
+        if DecordVideo.can_read(data):
+            return DecordVideo
     from lit_data.readers.video.with_pyav import PyAvVideo
 
     return PyAvVideo

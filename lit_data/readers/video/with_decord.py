@@ -1,35 +1,49 @@
 """The decord back end.
 
-It never seeks. In HEVC, AVI and open groups of pictures decord's seek lands some frames off and
+It never seeks. In HEVC and open groups of pictures decord's seek lands some frames off and
 says nothing, and decord offers no way to tell such files from others.
+
+PyAV checks the container first: decord cannot measure a frame without decoding it, and it takes
+a cut file for a shorter one.
 """
 
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
+import av  # noqa: F401 (first, or it binds to the older codecs that decord loads for the process)
 import decord
 
 from lit_data.arrays import Array
 from lit_data.readers.video.base import Video
+from lit_data.readers.video.lengths import MATROSKA
+from lit_data.readers.video.with_pyav import PyAvVideo
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
-_MATROSKA_AND_AVI = (b"\x1a\x45\xdf\xa3", b"RIFF")
 
 
 class DecordVideo(Video):
     """A video that decord decodes. Its reader owns a thread, so nothing else may refer to it."""
 
+    @staticmethod
+    def can_read(data: bytes) -> bool:
+        """Accept MP4, MOV, Matroska and WebM.
+
+        In transport streams even decord's first frame is the wrong one, and a damaged AVI file
+        crashes the process.
+        """
+        return data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
+
     def open(self) -> None:
         """Let decord index the frames."""
-        # In other formats, such as transport streams, even its first frame is the wrong one.
-        if self.data[4:8] not in _MP4_BOXES and self.data[:4] not in _MATROSKA_AND_AVI:
-            raise self.damaged('not MP4, MOV, Matroska, WebM or AVI; try video_backend="pyav"')
+        with closing(PyAvVideo(self.data, self.source, self.max_pixels)) as checked:
+            checked.open()
         # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
         self._reader = self._attempt(
             lambda: decord.VideoReader(io.BytesIO(self.data), num_threads=1, fault_tol=1e-9)
         )
-        self.frame_count = len(self._reader)
+        self.frame_count = checked.frame_count  # decord also counts the frames that a cut hides.
         self.rate = float(self._reader.get_avg_fps())
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
@@ -54,6 +68,4 @@ class DecordVideo(Video):
         except Exception as error:  # decord raises its own types, and assertions too.
             cause = str(error).strip().partition("\n")[0]
         # Raised only here, as the traceback of decord's error would keep the reader alive.
-        if "cannot find video stream" in cause:
-            raise self.without_pictures()
         raise self.damaged(cause[:200] or "it ends early")

@@ -7,16 +7,19 @@ from typing import Any
 
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array
 from lit_data.readers.video.base import Video
+from lit_data.readers.video.lengths import declared_length
 
 # Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
 # These store the order of decoding but not of display, so their frames have to be counted off.
 _UNTIMED_FORMATS = ("avi", "asf", "h264", "hevc", "mpeg")
+_PADDING_PIXELS = 2**20
 
 
 class PyAvVideo(Video):
@@ -33,8 +36,12 @@ class PyAvVideo(Video):
             stream = self._picture_stream(container)
             self.check_size(stream.codec_context.height, stream.codec_context.width)
             self._packets = [packet for packet in container.demux(stream) if packet.size]
-            self._decoder = _opened(stream.codec_context)
-        if len(self._packets) < len(stream.index_entries):
+            self._decoder = _opened(stream.codec_context, self.max_pixels)
+        if (
+            len(self._packets) < len(stream.index_entries)
+            or len(self.data) < declared_length(self.data)
+            or any(packet.is_corrupt for packet in self._packets[-1:])
+        ):
             raise self.damaged("the file is truncated")
 
         # A video that was cut without re-encoding starts with packets that are never shown.
@@ -51,8 +58,9 @@ class PyAvVideo(Video):
         reformatter = VideoReformatter()
         with self._blaming_the_file():
             for frame in self._seek_out(numbers) if self._is_timed else self._count_off(numbers):
+                self.check_size(frame.height, frame.width)  # It may change along the way.
                 pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                yield np.rot90(pixels, round(frame.rotation / 90))
+                yield _upright(pixels, frame) if frame.rotation else pixels
 
     def close(self) -> None:
         """Close the container."""
@@ -118,11 +126,26 @@ class PyAvVideo(Video):
             raise self.damaged(getattr(error, "strerror", None) or str(error)) from None
 
 
-def _opened(decoder: Any) -> Any:
+def _upright(pixels: Array, frame: av.VideoFrame) -> Array:
+    """Apply the display matrix. Its angle alone would turn a mirrored video upside down."""
+    matrix: Any = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` makes a cycle.
+    (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _opened(decoder: Any, max_pixels: int) -> Any:
     decoder.thread_count = 1
     # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
     # told, takes a sound seek into an open group of pictures for damage.
-    decoder.options = {} if decoder.name == "h264" else {"err_detect": "explode"}
+    strictness = {} if decoder.name == "h264" else {"err_detect": "explode"}
+    decoder.options = strictness | _pixel_limit(max_pixels)
     decoder.skip_frame = "DEFAULT"  # AV1's decoder keeps the setting that it is opened with.
     decoder.open()
     return decoder
+
+
+def _pixel_limit(max_pixels: int) -> dict[str, str]:
+    """Stop FFmpeg at frames far larger than the header said. It counts its padding too."""
+    return {"max_pixels": str(min(2 * max_pixels + _PADDING_PIXELS, 2**31 - 1))}
