@@ -1,0 +1,295 @@
+"""Whatever a parser of ours is given, it returns a sound value or raises a `LitDataError`.
+
+`LIT_DATA_FUZZ=100` runs a hundred times as many examples.
+"""
+
+import io
+import json
+import math
+import os
+import tarfile
+import zlib
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.subject.annotations import parse_annotation
+from lit_data.families.super_resolution.buckets import buckets_of
+from lit_data.families.super_resolution.entries import choose_caption, parse_entry
+from lit_data.families.super_resolution.scan import UNMEASURED, scan_metadata
+from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.indexing import RowOptions
+from lit_data.families.tar_captions.manifest import CaptionRule
+from lit_data.families.tar_captions.records import CaptionRecords
+from lit_data.readers.box_files import parse_box
+from lit_data.readers.coco import CocoIndex
+from lit_data.readers.images import decode_image
+from lit_data.readers.jsonl import LineIndex
+from lit_data.readers.png import decode_grey_png, decode_plain_png
+from lit_data.readers.storage import Storage
+from lit_data.readers.tar_index import TarIndex, scan_tar
+from tests.inputs.families import png_chunk
+from tests.support import encode, noise
+from tests.tars import tar_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+fuzz = settings(max_examples=100 * int(os.environ.get("LIT_DATA_FUZZ", 1)))
+
+NUMBERS = ["", "0", "-1", "64", "1,5", "1e308", "1e-320", "nan", "inf", "9" * 30, "9" * 5000, "²"]
+MARKS = [*'\t\n\r,;:|"\\#_ {}[]\0\ufeff', '""', '\t"', '"\n', "\\ud83d", "null"]
+PIECES = st.sampled_from([word.encode() for word in NUMBERS + MARKS]) | st.binary(max_size=4)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(NUMBERS + MARKS),
+    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.just("id"), inner),
+    max_leaves=6,
+)
+
+
+@st.composite
+def damaged(draw, *sound, in_place=False):
+    """A sound file after a few edits, which reach deeper than random bytes do."""
+    data = bytearray(draw(st.sampled_from(sound)))
+    for piece in draw(st.lists(PIECES, max_size=4)):
+        start = draw(st.integers(0, len(data)))
+        data[start : start + (len(piece) if in_place else draw(st.integers(0, 8)))] = piece
+    return bytes(data[: draw(st.integers(0, len(data)))] if draw(st.integers(0, 7)) == 7 else data)
+
+
+@st.composite
+def edited(draw, sound):
+    """Valid JSON in which a few values, at any depth, are something else."""
+    content = json.loads(json.dumps(sound))
+    for value in draw(st.lists(VALUES, max_size=3)):
+        parent, key = None, None
+        node = content
+        while isinstance(node, dict | list) and node and (not parent or draw(st.integers(0, 5))):
+            keys = list(node) if isinstance(node, dict) else range(len(node))
+            parent, key = node, draw(st.sampled_from(keys))
+            node = node[key]
+        parent[key] = value
+    return json.dumps(content).encode()
+
+
+def json_like(sound):
+    text = json.dumps(sound)
+    return edited(sound) | damaged(text.encode(), text.encode("utf-16"))
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Write some files to a new folder, and return a storage and the first one's path."""
+
+    def write(**files):
+        folder = tmp_path_factory.mktemp("fuzz", numbered=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return Storage(cache_dir=folder), str(folder / next(iter(files)))
+
+    return write
+
+
+TABLE = (
+    "tar\tfile\tcaption\twidth\theight\timage_bucket\tforce_caption\twind_speed\twind_angle\n"
+    'a.tar\ta.mp4\t"a ""big""\ndog"\t64\t48\t4:3\twind\t1.5\t90\n'
+    'a.tar\tb.mp4\t"big dog\t512.0\t512\t\t\t\t\n'
+)
+MANIFEST = b"tsv\tbucket\trule\tweight\nrows\tb\tcaption:folder|0.25:0.75\t2\n"
+
+
+@fuzz
+@given(
+    st.tuples(damaged(MANIFEST), st.just(TABLE.encode()))
+    | st.tuples(st.just(MANIFEST), damaged(TABLE.encode(), TABLE.replace("\t", ",").encode()))
+    | st.tuples(damaged(TABLE.encode("utf-16")), st.just(b""))
+)
+def test_manifests_and_tables(stored, files):
+    storage, path = stored(manifest=files[0], rows=files[1])
+    with suppress(LitDataError):
+        records = CaptionRecords(storage, path, None, RowOptions(8, True, False, True))
+        for row in map(records.row, range(len(records))):
+            assert row.cells["file"]
+            assert isinstance(row.rule.caption(row.cells, 0.5), str)
+            assert row.size is None or min(row.size) > 0
+            assert max(Framing(64, 8, True).size(row.lane.aspect)) <= 640
+        records.check_tars()
+
+
+@fuzz
+@given(damaged(b"a", b"a:b", b"a:folder|0.25:0.75"), st.floats(0, 1, exclude_max=True))
+def test_caption_rules(text, draw):
+    try:
+        rule = CaptionRule.parse(text.decode(errors="replace"))
+    except ValueError:  # The manifest's reader adds the file and the line.
+        return
+    chosen = rule.caption({name: name for name in rule.sources} | {"file": "folder/file"}, draw)
+    assert any(w > 0 for name, w in zip(rule.sources, rule.weights, strict=True) if name == chosen)
+
+
+LINE = {"image_path": "a.jpg", "h_div_w": 1.5, "text": "é", "long_caption": "A. B. C --ar 2:3"}
+
+
+@fuzz
+@given(st.lists(json_like(LINE), max_size=3))
+def test_json_lines(stored, lines):
+    storage, path = stored(lines=b"\n".join(lines))
+    try:
+        packed = scan_metadata(storage, [path], buckets_of("0.06M"))
+    except LitDataError:
+        return
+    for row in np.flatnonzero(packed["labels"] >= UNMEASURED):
+        entry = parse_entry(LineIndex(storage, [path], packed).read(row), path)
+        assert entry.image_path
+        assert choose_caption(entry, short=False, length=0.5).encode()
+
+
+COCO = {
+    "images": [{"id": 1, "file_name": "a.jpg", "width": 64, "height": 48}],
+    "annotations": [
+        {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 2, 30, 40]},
+        {"image_id": 1, "caption": "a dog"},
+        {"image_id": 1, "file_name": "a.png", "segments_info": [{"id": 7, "bbox": [1, 2, 3, 4]}]},
+    ],
+    "categories": [{"id": 1, "name": "dog", "isthing": 1}],
+}
+
+
+@fuzz
+@given(json_like(COCO))
+def test_coco_files(stored, data):
+    with suppress(LitDataError):
+        index = CocoIndex(*stored(coco=data))
+        for row in range(len(index)):
+            assert index.file_name(row)
+            assert isinstance(index.image_id(row), int | str)
+            assert np.isfinite(index.boxes(row)).all()
+            assert (index.boxes(row)[:, 2:] > 0).all()
+            assert all(caption.encode() for caption in index.captions(row))
+
+
+@fuzz
+@given(
+    json_like({"caption": "a", "mask": [{"value": 0}, {"logit": 1, "box": [1, 2, 3, 4]}]})
+    | json_like({"bboxes": [[1, 2, 3, 4]], "cat_names": ["dog"]}),
+    st.none() | damaged(b"a dog", "a dog".encode("utf-16")),
+)
+def test_subject_annotations(data, text):
+    with suppress(LitDataError):
+        caption, candidates = parse_annotation(data, text, "a")
+        assert caption.encode().decode() == caption
+        assert all(math.isfinite(value) for each in candidates for value in each.box)
+
+
+BOX = "7_a 10 -20 100 40 512 512 5e-1 3\n"
+
+
+@fuzz
+@given(damaged(BOX.encode(), BOX.replace(" ", ",").encode(), BOX.encode("utf-16")))
+def test_box_files(data):
+    with suppress(BadSampleError):
+        box = parse_box(data, "box.txt", 0)
+        assert np.isfinite(np.array(box, np.float32)).all()
+        assert min(box.crop_width, box.crop_height, box.frame_width, box.frame_height) >= 1
+
+
+MEMBERS = {"a.jpg": b"A" * 9, "é" * 60 + ".jpg": b"B", "c.jpg": b""}
+TARS = [tar_bytes(MEMBERS, format=form)[:5120] for form in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)]
+# A header's size, type and the fields of old sparse files, by offset.
+HEADER_EDITS = (
+    st.tuples(st.just(156), st.sampled_from([bytes([kind]) for kind in b"\x0001257gxLKSZ"]))
+    | st.tuples(
+        st.sampled_from([124, 386, 398, 483]),
+        st.sampled_from([-1024, -512, -1, 0, 1, 512, 2**40, 2**63, 2**80]).map(
+            lambda size: tarfile.itn(size, 12, tarfile.GNU_FORMAT)
+        ),
+    )
+    | st.tuples(st.sampled_from([0, 345, 482]), st.binary(min_size=1, max_size=4))
+)
+PAX_RECORDS = st.dictionaries(
+    st.sampled_from(
+        ["size", "path", "hdrcharset"]
+        + [f"GNU.sparse.{key}" for key in ("size", "realsize", "map", "major", "minor", "name")]
+    ),
+    st.sampled_from([*NUMBERS, "1", "-512", "-1536", "BINARY", "\0"]),
+    max_size=3,
+)
+
+
+@st.composite
+def odd_tars(draw):
+    """Tars with odd headers whose checksums are right, as `tarfile` stops at any other."""
+    first = tarfile.TarInfo("first.jpg")
+    first.pax_headers = draw(PAX_RECORDS)
+    data = bytearray(first.tobuf(tarfile.PAX_FORMAT) + draw(st.sampled_from(TARS)))
+    starts = [start for start in range(0, len(data), 512) if data.startswith(b"ustar", start + 257)]
+    for start, (place, value) in draw(st.lists(st.tuples(st.sampled_from(starts), HEADER_EDITS))):
+        data[start + place : start + place + len(value)] = value
+        checksum = tarfile.calc_chksums(data[start : start + 512])[0]
+        data[start + 148 : start + 156] = b"%06o\0 " % checksum
+    return bytes(data[: draw(st.sampled_from([*starts, len(data) - 512])) + 512])
+
+
+@fuzz
+@given(odd_tars() | damaged(*TARS, in_place=True))
+def test_tars(stored, data):
+    _, path = stored(tar=data)
+    with suppress(LitDataError), Storage().open(path) as file:
+        index = TarIndex(scan_tar(file, path))
+        for sample in index.samples():
+            for member in sample.members.values():
+                assert 0 < member.offset <= member.offset + member.size <= len(data)
+                assert index.find(member.name) == member
+
+
+@st.composite
+def odd_pngs(draw):
+    """PNGs with odd headers, rows or chunks, whose checksums are right."""
+    channels, colour = draw(st.sampled_from([(1, 0), (3, 2)]))
+    header = (4).to_bytes(4) + (5).to_bytes(4) + bytes([8, colour, 0, 0, 0])
+    rows = b"".join(bytes([n]) + noise(4, 1, n).tobytes()[: 4 * channels] for n in range(5))
+    stream = zlib.compress(draw(st.just(rows) | damaged(rows, in_place=True)))
+    stream, cut = draw(st.just(stream) | damaged(stream)), draw(st.integers(0, len(stream)))
+    between = draw(st.sampled_from([b"", png_chunk(b"tEXt", b"a\0b"), png_chunk(b"IEND", b"")]))
+    return b"".join(
+        [
+            b"\x89PNG\r\n\x1a\n",
+            png_chunk(b"IHDR", draw(st.just(header) | damaged(header, in_place=True))),
+            png_chunk(b"IDAT", stream[:cut]) + between + png_chunk(b"IDAT", stream[cut:]),
+            png_chunk(b"IEND", b""),
+        ]
+    )
+
+
+@fuzz
+@given(odd_pngs() | damaged(encode(noise(5, 4))))
+def test_the_fast_png_paths_give_pillows_pixels_or_nothing(data):
+    for pixels in (decode_plain_png(data, 10**6), decode_grey_png(data, 10**6)):
+        assert pixels is None or np.array_equal(pixels, Image.open(io.BytesIO(data)))
+    with suppress(BadSampleError):
+        assert decode_image(data, "a.png", upright=True, max_pixels=10**6).shape[2] == 3
+
+
+def jpeg(**options):
+    return encode(noise(8, 16), "JPEG", optimize=True, **options)
+
+
+TURNED = Image.Exif()
+TURNED[0x112] = 6
+
+
+@fuzz
+@given(damaged(jpeg(), jpeg(exif=TURNED), jpeg(exif=TURNED, comment="Exif", progressive=True)))
+def test_a_jpeg_is_turned_as_pillow_turns_it(data):
+    try:
+        ours = decode_image(data, "a.jpg", upright=True, max_pixels=10**6)
+    except BadSampleError:
+        return
+    try:
+        theirs = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    except Exception:  # Damaged metadata, which we pass over.
+        return
+    assert ours.shape == (theirs.height, theirs.width, 3)

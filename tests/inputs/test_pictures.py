@@ -1,0 +1,188 @@
+"""Pictures, masks and videos as people have them, in every family that reads them."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from lit_data import LitDataError
+from lit_data.testing.videos import encode_video
+from tests.inputs.families import (
+    FAMILIES,
+    PIXELS,
+    QUADRUPED,
+    REGION,
+    REGION_CAPTIONS,
+    SIZE,
+    SUBJECT,
+    TAR_CAPTIONS,
+    VIDEO_BACKENDS,
+    WITH_CAPTIONS_ONLY,
+    WITH_SHAPES,
+    Item,
+    batches,
+    contents,
+    ids_in,
+)
+from tests.support import encode, noise
+from tests.videos import sound_only
+
+every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
+every_backend = pytest.mark.parametrize("family", VIDEO_BACKENDS, ids=repr)
+
+PICTURE, JPEG = Image.fromarray(PIXELS), encode(PIXELS, "JPEG")
+TRANSLUCENT = Image.fromarray(np.dstack([PIXELS, noise(*SIZE, seed=1)[..., 0]]))
+SCAN = JPEG.index(b"\xff\xda")
+READABLE = {
+    "grey": Item(encode(PICTURE.convert("L"), "JPEG")),
+    "CMYK": Item(encode(PICTURE.convert("CMYK"), "JPEG")),
+    "palette": Item(encode(PICTURE.quantize(50))),
+    "RGBA": Item(encode(TRANSLUCENT)),
+    "LA": Item(encode(TRANSLUCENT.convert("LA"))),
+    **{
+        kind: Item(encode(PICTURE, kind), suffix=kind.lower())
+        for kind in ("WEBP", "BMP", "TIFF", "AVIF")
+    },
+    "upper-case suffix": Item(JPEG, suffix="JPG"),
+    "stray bytes in the header": Item(JPEG[:SCAN] + b"stray" + JPEG[SCAN:]),
+    "stray bytes before the end": Item(JPEG[:-2] + b"stray" * 9 + JPEG[-2:]),
+    "stray bytes after the end": Item(JPEG + b"stray"),
+}
+
+
+def halved(data):
+    return data[: len(data) // 2]
+
+
+STRAY, CMYK = READABLE["stray bytes in the header"].image, READABLE["CMYK"].image
+UNREADABLE = {
+    "half a JPEG": (halved(JPEG), "damaged image"),
+    "half a JPEG, closed": (halved(JPEG) + JPEG[-2:], "damaged image"),
+    "half a JPEG, then zeros": (halved(JPEG).ljust(len(JPEG), b"\0"), "damaged image"),
+    "half a JPEG with stray bytes": (halved(STRAY), "damaged image"),
+    "half a CMYK JPEG, closed": (halved(CMYK) + JPEG[-2:], "damaged image"),
+    "half a PNG": (halved(encode(PIXELS)), "damaged image"),
+    "half a WebP": (halved(READABLE["WEBP"].image), "damaged image"),
+    "empty": (b"", "not an image"),
+    "an error page": (b"<!DOCTYPE html>\n<title>404 Not Found</title>", "not an image"),
+}
+
+
+def by_pillow(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def assert_bad(family, folder, item, good, reason, detail=""):
+    """The item is counted and never given, and the message names it."""
+    data = family.write(folder, [good, item])
+    assert len({batch["sample_id"][0] for batch in batches(data)}) == 1
+    assert data.skipped == {reason: 1}
+    with pytest.raises(LitDataError, match=rf"odd.*: {reason}.*{detail}"):
+        batches(family.open(folder, on_error="raise"))
+
+
+@every_family
+def test_every_mode_and_format_gives_pillows_rgb(family, fresh):
+    for name, item in READABLE.items():
+        clean = Item(encode(by_pillow(item.image)))  # Which is a PNG named .jpg.
+        found, expected = (contents(family.write(fresh(), [each])) for each in (item, clean))
+        assert found == expected, name
+
+
+@every_family
+def test_half_of_sixteen_bits_is_128(family, tmp_path):
+    (batch,) = batches(family.write(tmp_path, [Item(encode(np.full(SIZE, 32768, np.uint16)))]))
+    assert batch["image"][..., 24, 32].flatten().tolist() == [128] * 3
+
+
+@every_family
+@pytest.mark.parametrize("fault", UNREADABLE)
+def test_a_damaged_picture_is_a_bad_sample(family, fault, tmp_path):
+    data, reason = UNREADABLE[fault]
+    assert_bad(family, tmp_path, Item(data), Item(stem="good"), reason)
+
+
+@pytest.mark.parametrize(
+    ("family", "annotated", "turns"),
+    [
+        *((family, SIZE, 0) for family in WITH_SHAPES),
+        *((family, SIZE[::-1], -1) for family in FAMILIES),
+        *((family, SIZE, -1) for family in WITH_CAPTIONS_ONLY),
+    ],
+    ids=repr,
+)
+def test_exif_orientation(family, annotated, turns, fresh):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    expected = np.rot90(by_pillow(JPEG), turns)
+    tagged = Item(encode(PIXELS, "JPEG", exif=exif), size=annotated)
+    clean = Item(encode(expected), size=expected.shape[:2])
+    assert contents(family.write(fresh(), [tagged])) == contents(family.write(fresh(), [clean]))
+
+
+@pytest.mark.parametrize(
+    "family", [REGION, REGION_CAPTIONS, SUBJECT, QUADRUPED, TAR_CAPTIONS], ids=repr
+)
+def test_another_size_than_the_annotated_one_is_a_bad_sample(family, tmp_path):
+    both = "(?=.*100 x 40)(?=.*70 x 60)"
+    assert_bad(family, tmp_path, Item(size=(60, 70)), Item(stem="good"), "wrong image size", both)
+
+
+def with_palette(ids):
+    picture = Image.fromarray(ids)
+    picture.putpalette([0, 0, 0, 128, 0, 0])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("mask", "value"),
+    [
+        (with_palette(ids_in(SIZE)), 1),
+        (ids_in(SIZE, 300, np.uint16), 300),
+        (ids_in(SIZE), 1),
+        (ids_in(SIZE, dtype=bool), 1),
+    ],
+    ids=["palette", "16 bits", "0 and 1", "1 bit"],
+)
+def test_masks_keep_their_ids_or_are_foreground(mask, value, fresh):
+    item = Item(mask=encode(mask))
+    (batch,) = batches(SUBJECT.write(fresh(), [item]))
+    assert batch["segmentation"].unique().tolist() == [0, value]
+    clean = Item(mask=encode(ids_in(SIZE, 255)))
+    assert contents(QUADRUPED.write(fresh(), [item])) == contents(QUADRUPED.write(fresh(), [clean]))
+
+
+def video(frames=6, **options):
+    return encode_video((noise(*SIZE, seed) for seed in range(frames)), **options)
+
+
+@every_backend
+def test_a_damaged_or_pictureless_video_is_a_bad_sample(family, fresh):
+    good = Item(video(), "good", "mp4")
+    for data, reason in [
+        (halved(video()), "damaged video"),
+        (halved(video(12, container="matroska")), "damaged video"),
+        (halved(video(12, container="webm", codec="libvpx")), "damaged video"),
+        (halved(video(24, container="avi")), "damaged video"),
+        (sound_only(), "no video stream"),
+    ]:
+        assert_bad(family, fresh(), Item(data, suffix="mp4"), good, reason)
+
+
+@every_backend
+def test_a_video_of_one_frame_repeats_it(family, tmp_path):
+    still = encode_video([np.full((*SIZE, 3), 128, np.uint8)])
+    (batch,) = batches(family.write(tmp_path, [Item(still, suffix="mp4")]))
+    assert batch["frame_index"].tolist() == [[0, 0, 0]]
+    assert batch["image"].numpy() == pytest.approx(np.full((1, 3, 3, 64, 64), 128), abs=2)
+
+
+@every_backend
+def test_a_rotated_video_is_upright(family, tmp_path):
+    white_above = np.zeros((*SIZE, 3), np.uint8)
+    white_above[:20] = 255
+    turned = encode_video([white_above] * 3, rotation=-90)
+    (batch,) = batches(family.write(tmp_path, [Item(turned, suffix="mp4")]))
+    assert batch["image"][..., :28].max() < 10
+    assert batch["image"][..., 36:].min() > 245
