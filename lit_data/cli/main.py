@@ -1,48 +1,69 @@
-"""The entry point: LightningCLI with every DataModule of this library."""
+"""The entry point. It imports only the command that is run, as Lightning takes seconds."""
 
 import sys
-from pathlib import Path
+from difflib import get_close_matches
+from importlib import import_module
 
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-
-import lit_data
-from lit_data.cli.convert import convert
 from lit_data.errors import LitDataError
 
-_DESCRIPTION = "Train or evaluate a model on a lit_data DataModule."
-# Commands that need no Trainer. Each takes the arguments after its name.
-_TOOLS = {"convert": convert}
+# Each is the function `NAME(args)` of `lit_data.cli.NAME`, given the arguments after its name.
+_TOOLS = {
+    "demo": "Train on drawn data of every family, resume a run and save previews.",
+    "convert": "Make a family's files from another format.",
+    "check": "Read every record, and report faults, buckets and steps.",
+    "preview": "Save a picture of any batch of a run, and print its sample ids.",
+    "index": "Build the indexes ahead of a job.",
+    "cache": "Show or clear the cached indexes and shards.",
+    "bench": "Measure samples a second by worker count, and where the time goes.",
+}
+_TRAINER_COMMANDS = {
+    "fit": "Train a model; without --model, a small built-in one.",
+    "validate": "Evaluate a model on the validation data.",
+    "test": "Evaluate a model on the test data.",
+    "predict": "Run a model on the test data.",
+}
+_HELP = """\
+usage: lit-data COMMAND [OPTIONS]
 
+Lightning DataModules for vision training data.
 
-class _Cli(LightningCLI):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults({"model": {"class_path": "lit_data.TinyAutoencoder"}})
+{}
+
+{}
+
+Most commands take one configuration: --config FILE.yaml, and flags such as
+--data.batch_size 8. `lit-data COMMAND --help` lists a command's options."""
 
 
 def main(args: list[str] | None = None) -> None:
     """Run `lit-data`, by default with the command line's arguments."""
-    words = sys.argv[1:] if args is None else args
+    command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
     try:
-        if words and words[0] in _TOOLS:
-            _TOOLS[words[0]](words[1:])
+        if command in ("-h", "--help"):
+            print(_HELP.format(_listed(_TOOLS), _listed(_TRAINER_COMMANDS)))
+        elif command in _TOOLS:
+            _run_tool(command, rest)
+        elif _TRAINER_COMMANDS.keys() & {command, *(rest if command.startswith("-") else ())}:
+            from lit_data.cli.trainer import run_trainer
+
+            run_trainer(args)
         else:
-            _run_trainer(args)
+            close = get_close_matches(command, _TOOLS | _TRAINER_COMMANDS, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See `lit-data --help`."
+            raise LitDataError(f"{command!r} is not a command. {hint}")
     except LitDataError as error:
         sys.exit(f"lit-data: {error}")
 
 
-def _run_trainer(args: list[str] | None) -> None:
-    """Run `fit`, `validate`, `test` or `predict`."""
-    for name in lit_data.__all__:  # Only a class that is imported can be given by its short name.
-        getattr(lit_data, name)
-    sys.path.append(str(Path.cwd()))  # For class paths to the user's own files.
-    tools = " ".join(f"`lit-data {name}`: {tool.__doc__}" for name, tool in _TOOLS.items())
-    _Cli(
-        LightningModule,
-        LightningDataModule,
-        subclass_mode_model=True,
-        subclass_mode_data=True,
-        parser_kwargs={"prog": "lit-data", "description": _DESCRIPTION, "epilog": tools},
-        args=args,
-    )
+def _run_tool(name: str, args: list[str]) -> None:
+    from lit_data.cli.output import plain_warnings
+
+    try:
+        with plain_warnings():
+            getattr(import_module(f"lit_data.cli.{name}"), name)(args)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _listed(commands: dict[str, str]) -> str:
+    return "\n".join(f"  {name:10}{summary}" for name, summary in commands.items())

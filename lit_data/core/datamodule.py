@@ -244,6 +244,10 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """Return the DataModules that find and index files: this one, or a mixture's sources."""
         return [self]
 
+    def _source_of(self, batch: BatchT) -> "BaseDataModule[Any]":
+        """Return the DataModule that made a batch: this one, or one of a mixture's sources."""
+        return self
+
     def _stop_streaming(self) -> None:
         """Index all of the data, if it would be indexed piece by piece as training reaches it."""
 

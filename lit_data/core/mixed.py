@@ -110,7 +110,7 @@ class MixedDataModule(BaseDataModule[Batch]):
 
     def to_float(self, batch: Batch) -> Batch:
         """Normalise a `uint8=True` batch as its source does. A Trainer does this for you."""
-        return cast(Batch, self._sources[batch["source"]].to_float(batch))
+        return cast(Batch, self._source_of(batch).to_float(batch))
 
     def as_original(self, batch: Batch, **options: Any) -> Any:
         """Return what `as_original` of the batch's source returns, with that method's options."""
@@ -129,6 +129,9 @@ class MixedDataModule(BaseDataModule[Batch]):
 
     def _file_owners(self) -> list[BaseDataModule[Any]]:
         return list(self._sources.values())
+
+    def _source_of(self, batch: Batch) -> BaseDataModule[Any]:
+        return self._sources[batch["source"]]
 
     def _agree_across_ranks(self) -> None:
         for source in self._sources.values():

@@ -1,5 +1,6 @@
 """From a record to an image, its subjects and its prompt."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,6 +78,10 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
         """Cover the shards' names and the filter. Unlike the default, it opens no shard."""
         thresholds = map(str, self.records.source.scanner.thresholds)
         return f"{hash_key(*self.shards.names(), *thresholds):016x}"
+
+    def faults(self) -> Iterable[tuple[str, str]]:
+        """Name the bad samples and the cut shards that the scan found."""
+        return self.records.faults()
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw the choices, and make the sample."""

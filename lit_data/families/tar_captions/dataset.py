@@ -1,6 +1,6 @@
 """The dataset: a row of a shard TSV becomes an image or a clip, with what goes with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -107,6 +107,14 @@ class TarCaptionDataset(
             self.records.runs, batch_size, seed, synced=self.sync_buckets, window=self.shard_window
         )
 
+    def faults(self) -> Iterable[tuple[str, str]]:
+        """Name the first row of each kind that is at fault."""
+        return list(self.records.packed.meta["faults"].items())
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return a call for each tar, which lists its members."""
+        return [partial(self._index_tar, shard) for shard in range(self.records.tar_count)]
+
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw, then read."""
         return self.load_drawn(record, self.draw(rng))
@@ -132,6 +140,9 @@ class TarCaptionDataset(
             if row.lane.condition:
                 sample["condition"] = mirror_condition(sample["condition"], row.lane.condition)
         return sample
+
+    def _index_tar(self, shard: int) -> None:
+        self.tars.index(self.shard_path(shard))
 
     def _image_fields(self, row: Row) -> Sample:
         sample = {"image": self._image(row, "file", row.size)}

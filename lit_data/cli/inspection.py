@@ -1,0 +1,97 @@
+"""What a worker of `lit-data check` does: it reads records as a loader would, and keeps none."""
+
+import heapq
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lit_data.cli.output import collected_warnings
+from lit_data.core.bad_samples import Skip
+from lit_data.core.batch_reader import EvaluationReader
+from lit_data.core.dataset import Sample
+from lit_data.core.plans.buckets import Groups
+from lit_data.errors import LitDataError
+
+_RECORDS_PER_TASK = 32
+_SECONDS_LOST_TO_AN_OUTAGE = 20
+
+
+class Task(NamedTuple):
+    """Some records of one bucket or category.
+
+    Attributes:
+        records: The records to judge.
+        alike: Whether they must fit into one batch. In batches of one, samples may differ.
+        previous: The record before them, if they must fit with that too.
+    """
+
+    records: list[int]
+    alike: bool
+    previous: list[int]
+
+
+@dataclass
+class Findings:
+    """What a task found.
+
+    Attributes:
+        read: How many records it tried.
+        skips: The bad samples.
+        errors: The sample's id and the message of each error that would stop a run.
+        warnings: What else the library had to say.
+    """
+
+    read: int
+    skips: list[Skip] = field(default_factory=list)
+    errors: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def tasks_for(groups: Groups, batch_size_of: Callable[[int], int]) -> Iterator[Task]:
+    """Go through all groups side by side, so that a remote shard is needed for one stretch."""
+    return heapq.merge(*(_tasks_of(group, batch_size_of) for group in groups.values()))
+
+
+def _tasks_of(group: Sequence[int], batch_size_of: Callable[[int], int]) -> Iterator[Task]:
+    for start in range(0, len(group), _RECORDS_PER_TASK):
+        records = [int(record) for record in group[start : start + _RECORDS_PER_TASK]]
+        alike = batch_size_of(records[0]) > 1
+        yield Task(records, alike, [int(group[start - 1])] if start and alike else [])
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """Loads, transforms and collates records, through a reader that replaces none."""
+
+    reader: EvaluationReader
+
+    def __call__(self, task: Task) -> Findings:
+        """Judge a task's records."""
+        findings, lost = Findings(len(task.records)), 0.0
+        with collected_warnings() as findings.warnings:
+            companion = self._companion(task.previous)
+            for record in task.records:
+                started = time.monotonic()
+                try:
+                    samples = self.reader.samples([record], findings.skips)
+                    if samples:
+                        self.reader.collate(companion + samples, uint8=True)
+                    if task.alike and not companion:
+                        companion = samples
+                except LitDataError as error:
+                    # A missing tar fails at once, but a dead server only after many retries.
+                    lost += time.monotonic() - started
+                    if lost > _SECONDS_LOST_TO_AN_OUTAGE:
+                        raise
+                    findings.errors.append((self.reader.records.sample_id(record), str(error)))
+                except Exception as error:
+                    error.add_note(f"The sample is {self.reader.records.sample_id(record)!r}.")
+                    raise
+        return findings
+
+    def _companion(self, previous: list[int]) -> list[Sample]:
+        try:
+            return self.reader.samples(previous, [])
+        except LitDataError:  # Its own task reports that.
+            return []

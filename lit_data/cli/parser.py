@@ -1,0 +1,62 @@
+"""jsonargparse's parser, with errors of one line and with `null` for nested options."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentParser, Namespace
+
+from lit_data.errors import LitDataError
+
+# What jsonargparse says of each alternative that it tried, around the one line that matters.
+_NOISE = re.compile(
+    r"Does not validate against any|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
+    r"|Expected a path but"
+)
+_REWORDINGS = {
+    r'Parser key "(.*)":': r"\1:",
+    r"Problem with given class_path '(.*)':": r"\1:",
+    r"(a )?<class '(.*?)'>": r"\2",
+    r"Expected a dot import path string: (.*)": r"\1 is neither a known class nor an import path",
+    r'in "<unicode string>", ': "at ",
+    r"the following arguments are required: data$": "Give --config FILE.yaml, or --data CLASS.",
+}
+
+
+class Parser(ArgumentParser):
+    """jsonargparse makes the parsers of subcommands and of nested classes of this kind too."""
+
+    def parse_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, *arguments: Any, **options: Any
+    ) -> Namespace:
+        """Parse flags. A `null` is handed down to a nested parser as `None`, so turn it back."""
+        if args is not None and not self.exit_on_error:
+            args = [re.sub(r"^(--[^=]+)=None$", r"\1=null", arg) for arg in args]
+        return super().parse_args(args, *arguments, **options)
+
+    def instantiate(self, *arguments: Any, **options: Any) -> Namespace:
+        """Build the classes. An error of ours is taken out of those that jsonargparse adds."""
+        try:
+            return super().instantiate(*arguments, **options)
+        except ValueError as error:
+            cause = error.__cause__
+            while cause and not isinstance(cause, LitDataError):
+                cause = cause.__cause__
+            if cause:
+                raise cause from None
+            raise
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """End with status 2 and the cause, but without the usage, which runs to a page."""
+        if not self.exit_on_error:
+            super().error(message, ex)
+        name = self.prog.replace(" [options]", "")
+        self.exit(2, f"{name}: {_in_one_line(message)}\n")
+
+
+def _in_one_line(message: str) -> str:
+    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+    lines = [line for line in lines if line and not _NOISE.match(line)]
+    for pattern, replacement in _REWORDINGS.items():
+        lines = [re.sub(pattern, replacement, line) for line in lines]
+    return " ".join(lines)

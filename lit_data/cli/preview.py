@@ -1,0 +1,163 @@
+"""`lit-data preview`: the picture and the sample ids of any batch of a run."""
+
+import inspect
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from jsonargparse import Namespace
+
+from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_of
+from lit_data.cli.output import show, writing
+from lit_data.cli.parser import Parser
+from lit_data.cli.steps import Stepping
+from lit_data.core.checkpoints import read_run
+from lit_data.core.datamodule import BaseDataModule, Split
+from lit_data.core.default_plot import add_caption
+from lit_data.core.loader import warn_of
+from lit_data.core.options import require_integer
+from lit_data.core.replay import describe_place
+from lit_data.core.trainer_link import Ranks
+from lit_data.errors import LitDataError
+
+_DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
+step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
+config.yaml and the logger's step as --optimizer_step."""
+_MAX_SAMPLES = 16
+
+
+def preview(args: list[str]) -> None:
+    """Run `lit-data preview`."""
+    options, data = parse(_parser(), args)
+    data.prepare_data()
+    _warn_of_guesses(options, data)
+    if options.world_size is None:
+        options.world_size = world_size_of(options.trainer)
+    require_integer("world_size", options.world_size, least=1)
+    if options.split == "train":  # The config.yaml of a resumed run names its checkpoint.
+        options.checkpoint = options.checkpoint or options.ckpt_path
+    ranks = range(options.world_size) if options.rank == "all" else [options.rank]
+    places = [(step, rank) for step in _steps(options, data) for rank in ranks]
+
+    for step, rank in places:
+        path = Path(options.out)
+        if len(places) > 1:
+            path = path.with_stem(f"{path.stem}-step{'-next' if step is None else step}-rank{rank}")
+        _preview(options, data, step, rank, path)
+
+
+def _parser() -> Parser:
+    parser = tool_parser("preview", _DESCRIPTION)
+    step = parser.add_mutually_exclusive_group()
+    step.add_argument(
+        "--step",
+        type=int,
+        help="How many batches the rank has taken before, over all epochs. In evaluation, the "
+        "batch_idx.",
+    )
+    step.add_argument(
+        "--optimizer_step",
+        type=int,
+        help="The step that loggers show, from 0. Under trainer.accumulate_grad_batches it has "
+        "several batches, and each is saved.",
+    )
+    parser.add_argument(
+        "--checkpoint",
+        type=str,
+        help="By itself, take the batch that follows it. With a step, that of a run resumed from "
+        "it. By default the configuration's ckpt_path.",
+    )
+    parser.add_argument(
+        "--rank", type=int | Literal["all"], default=0, help="The global rank, or all of them."
+    )
+    parser.add_argument(
+        "--world_size",
+        type=int,
+        help="The run's number of GPUs; by default trainer.devices x trainer.num_nodes.",
+    )
+    parser.add_argument("--split", choices=get_args(Split), default="train", help="The split.")
+    parser.add_argument("--max_samples", type=int, default=_MAX_SAMPLES, help="Samples to draw.")
+    parser.add_argument(
+        "--out",
+        type=str,
+        default="preview.png",
+        help="The picture's file. Several pictures get the step and the rank in their names.",
+    )
+    return parser
+
+
+def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
+    """Name what decided a run's batches, but cannot be read from its configuration."""
+    if options.split != "train" or not (options.step or options.optimizer_step):
+        return
+    cautions = []
+    if options.world_size is None and takes_all_gpus(options.trainer):
+        cautions.append(
+            f"`trainer.devices` is left to the machine, so this is for a world size of "
+            f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
+        )
+    data.dataset("train")
+    indexed = any(owner.state_dict().get("true_counts") for owner in data._file_owners())
+    if indexed and not (options.checkpoint or options.ckpt_path):
+        cautions.append(
+            "The streamed shards are indexed by now, which changes their order. For a run that "
+            "began before that, give any of its checkpoints as --checkpoint."
+        )
+    warn_of(cautions)
+
+
+def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
+    """Return the steps to show. None is the one after the checkpoint."""
+    if options.split != "train":
+        if options.optimizer_step is not None:
+            raise LitDataError("--optimizer_step goes with the train split. Give --step.")
+        return [options.step or 0]
+    if options.step is None and options.optimizer_step is None:
+        return [None if options.checkpoint else 0]
+
+    saved = read_run(options.checkpoint, data.storage) if options.checkpoint else None
+    data._records("train")  # Built here, so that it outlives the copy.
+    run = data._copy_for(Ranks(0, options.world_size))
+    stepping = Stepping.of(options.trainer, len(run._sampler("train")))
+    if options.step is not None:
+        steps = [require_integer("step", options.step, least=0)]
+        if stepping.accumulation > 1:
+            show(
+                "--step counts batches. This Trainer accumulates, so for a logger's step give "
+                "--optimizer_step."
+            )
+    else:
+        _require_steady_accumulation(options.trainer)
+        number = require_integer("optimizer_step", options.optimizer_step, least=0)
+        steps = list(stepping.steps_of(number, saved))
+        if stepping.accumulation > 1:
+            show(f"Optimizer step {number} took the batches of steps {steps[0]} to {steps[-1]}.")
+    if stepping.overfits:
+        options.checkpoint = None  # Such a run never moves on.
+    return [stepping.data_step(step) for step in steps]
+
+
+def _require_steady_accumulation(trainer: Namespace) -> None:
+    if "GradientAccumulationScheduler" in str(trainer.callbacks):
+        raise LitDataError(
+            "A GradientAccumulationScheduler changes the size of an optimizer step. Give --step, "
+            "which is the epoch times its batches, plus the batch_idx."
+        )
+
+
+def _preview(
+    options: Namespace, data: BaseDataModule[Any], step: int | None, rank: int, path: Path
+) -> None:
+    where = {"rank": rank, "world_size": options.world_size, "split": options.split}
+    batch = data.batch_at(step, checkpoint=options.checkpoint, **where)
+    place = describe_place(step, **where)
+    show(f"{place}:", *(f"  {sample_id}" for sample_id in batch["sample_id"]))
+
+    plot = data._source_of(batch).plot  # A user's own may have no options.
+    limited = "max_samples" in inspect.signature(plot).parameters
+    limit = {"max_samples": options.max_samples} if limited else {}
+    figure = add_caption(data.plot(batch, **limit), place, batch["sample_id"])
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise LitDataError(f"--out must end in .png, .jpg, .pdf or .svg; got {path}.")
+    with writing(path, "wb") as file:
+        figure.savefig(file, format=path.suffix[1:])
+    show(f"Saved {path}")

@@ -1,0 +1,77 @@
+"""What `lit-data check` reports. Its JSON is these classes' fields."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lit_data.cli.output import counted
+
+
+@dataclass
+class Cases:
+    """How often a fault occurs, and where it does first."""
+
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+
+@dataclass
+class SplitReport:
+    """One split.
+
+    Attributes:
+        records: How many there are, bad ones included. Each is read.
+        batch_size: Samples in a batch, on each rank.
+        steps: Steps in an epoch, by the number of ranks. None if that many cannot run.
+        groups: The records in each bucket or category.
+        left_out: Entries of the files that options or rules filter out, by reason.
+        faults: Bad samples and faulty entries, by reason. A run skips them.
+        errors: What would stop a run, and for how many records.
+        warnings: What a run would warn of.
+        notes: Other facts, such as a folder that was found by searching.
+    """
+
+    records: int
+    batch_size: int
+    steps: dict[int, int | None] = field(default_factory=dict)
+    groups: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    faults: dict[str, Cases] = field(default_factory=dict)
+    errors: Cases = field(default_factory=Cases)
+    warnings: Cases = field(default_factory=Cases)
+    notes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def fault_count(self) -> int:
+        """How many bad samples and faulty entries there are."""
+        return sum(cases.count for cases in self.faults.values())
+
+    def lines(self, split: str) -> list[str]:
+        """Return the report for people to read."""
+        title = f"{split}: {counted(self.records, 'record')}, batch size {self.batch_size}"
+        return [title, *(f"  {line}" for line in self._details())]
+
+    def _details(self) -> Iterator[str]:
+        for ranks, steps in self.steps.items():
+            shown = "none" if steps is None else f"{steps:,}"
+            yield f"steps in an epoch on {counted(ranks, 'GPU')}: {shown}"
+        yield from (f"{name}: {note}" for name, note in self.notes.items())
+        if list(self.groups) != ["all"]:
+            yield from _counts("buckets or categories", self.groups)
+        yield from _counts("left out", self.left_out)
+        yield from _cases("warnings", self.warnings)
+        for reason, cases in self.faults.items():
+            yield from _cases(f"FAULT, {reason}", cases)
+        yield from _cases("ERRORS that would stop a run", self.errors)
+
+
+def _counts(title: str, counts: dict[str, int]) -> Iterator[str]:
+    if counts:
+        yield f"{title}:"
+        width = len(f"{max(counts.values()):,}")
+        yield from (f"  {count:{width},}  {name}" for name, count in counts.items())
+
+
+def _cases(title: str, cases: Cases) -> Iterator[str]:
+    if cases.count:
+        yield f"{title}: {cases.count:,}"
+        yield from (f"  {example}" for example in cases.examples)

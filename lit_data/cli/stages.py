@@ -1,0 +1,122 @@
+"""Finding out where loading spends its time, by looking at the stack again and again."""
+
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import NamedTuple
+
+_INTERVAL = 0.001
+_DECODING_THREAD = "lit_data-decode"
+_READER = "lit_data.core.batch_reader"
+_ITEMISED = ("decoding", "resizing and augmenting")
+_READING = tuple(
+    f"lit_data.readers.{name}"
+    for name in (
+        *("storage", "tar", "shard_cache", "cache_folder", "index_cache", "packed"),
+        *("jsonl", "lines", "hdf5", "coco", "folder"),
+    )
+)
+
+ADVICE = {
+    "reading": "Copy the data to a local disk, pack small files into shards, or add workers: "
+    "more than there are cores help while they wait for a network.",
+    "decoding": "Store pictures and videos no larger than you train on, try `loader.reduced_jpeg`, "
+    "or add workers.",
+    "resizing and augmenting": "Lower the sizes, switch off fields that the model does not use, "
+    "or add workers.",
+    "your transform": "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
+    "normalising and collating": "Set `loader.uint8`, which leaves normalising to the device.",
+    "planning and handing over": "Raise `batch_size`; the samples themselves cost little.",
+}
+"""What a user can do about each stage."""
+
+
+class Place(NamedTuple):
+    """A stage of loading, and the function that is at work in it."""
+
+    stage: str
+    function: str
+
+
+class _Call(NamedTuple):
+    module: str
+    function: str
+
+
+@contextmanager
+def time_by_place() -> Iterator[dict[Place, float]]:
+    """Count the seconds that this thread spends in each place during a block.
+
+    Timers would have to be threaded through every family, and would miss a user's own.
+    """
+    seconds: dict[Place, float] = defaultdict(float)
+    watched, done = threading.get_ident(), threading.Event()
+
+    def watch() -> None:
+        last = time.perf_counter()
+        while not done.wait(_INTERVAL):
+            calls, now = _stack(watched), time.perf_counter()
+            seconds[_place_of(calls)] += now - last  # Native code may have held up this look.
+            last = now
+
+    watcher, usual = threading.Thread(target=watch, daemon=True), sys.getswitchinterval()
+    # Else Python code would keep the watcher waiting until the next native call, and blame that.
+    sys.setswitchinterval(_INTERVAL / 20)
+    watcher.start()
+    try:
+        yield seconds
+    finally:
+        done.set()
+        watcher.join()
+        sys.setswitchinterval(usual)
+
+
+def _stack(thread: int) -> list[_Call]:
+    """Return a thread's calls from the outermost, going on into a decoder that it waits for."""
+    frames = sys._current_frames()
+    decoders = [each.ident for each in threading.enumerate() if each.name == _DECODING_THREAD]
+    return [call for each in (thread, *decoders) if each in frames for call in _calls(frames[each])]
+
+
+def _calls(innermost: FrameType) -> list[_Call]:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    return [_Call(f.f_globals.get("__name__", ""), f.f_code.co_name) for f in reversed(frames)]
+
+
+def _place_of(calls: list[_Call]) -> Place:
+    """Name the innermost stage that the calls have entered, and the call that entered it."""
+    place = Place("planning and handing over", "")
+    for call in calls:
+        stage = _stage_of(call, place.stage)
+        if stage != place.stage or not place.function:
+            place = Place(stage, _name_of(call) if stage in _ITEMISED else "")
+    return place
+
+
+def _name_of(call: _Call) -> str:
+    """Name a call if that tells users something: a public decoder or transform."""
+    if call.module.startswith("lit_data.readers.video"):
+        return "video"
+    is_ours = call.module.startswith(("lit_data.transforms", "lit_data.readers"))
+    return call.function if is_ours and call.function[0].isalpha() else ""
+
+
+def _stage_of(call: _Call, outer: str) -> str:
+    if outer in ("your transform", "normalising and collating"):
+        return outer
+    if call == (_READER, "_transformed"):
+        return "your transform"
+    if call == (_READER, "collate"):
+        return "normalising and collating"
+    if call.module.startswith(_READING):
+        return "reading"
+    if call.module.startswith("lit_data.readers") or call.module == "PIL.ImageFile":
+        return "decoding" if outer != "reading" else outer
+    if call.module.startswith("lit_data.transforms") or call == (_READER, "_try_load"):
+        return "resizing and augmenting"
+    return outer
