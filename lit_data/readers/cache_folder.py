@@ -3,17 +3,19 @@
 `KEY.tar` is complete. `KEY.BYTES.partial` is being written by whoever holds the lock of `KEY`, and
 counts as at least `BYTES`. It takes its final name only once it is whole. The system frees the lock
 of a killed process, which is how the others know that its partial files are litter.
+`sums/KEY` holds the checksums of `KEY.tar`, a 4,000th of its size, which the limit leaves out.
 """
 
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from lit_data.errors import LitDataError
+from lit_data.readers.checked_file import CheckedCopy, write_sums
 
 
 class CacheFullError(LitDataError):
@@ -42,12 +44,12 @@ class CacheFolder:
         self.path = path
         self.limit = limit
 
-    def open(self, key: str, *, refresh: bool = True) -> IO[bytes] | None:
+    def open(self, key: str, *, refresh: bool = True) -> CheckedCopy | None:
         """Open a complete file, if there is one, and by default put off its removal."""
         path = self.path / f"{key}.tar"
         try:
-            file = path.open("rb")
-        except (FileNotFoundError, NotADirectoryError):
+            file = CheckedCopy(path, self._sums(key))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         if refresh:
             with suppress(OSError):  # It may be another user's, or just have been removed.
@@ -67,7 +69,9 @@ class CacheFolder:
 
     @contextmanager
     def attempt(self, key: str) -> Iterator[None]:
-        """Remove a key's partial files before and after a block. The caller holds its lock."""
+        """Remove a key's files, and after a block its partial ones. The caller holds its lock."""
+        with self.lock("folder"):
+            self._remove(key)
         self._discard(key)
         try:
             yield
@@ -91,15 +95,21 @@ class CacheFolder:
                     file.flush()
         return partial
 
-    def publish(self, key: str, partial: Path) -> IO[bytes]:
+    def publish(self, key: str, partial: Path) -> CheckedCopy:
         """Declare a partial file complete, and return it open, which no removal can undo."""
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())  # Else a power cut could leave the name without the data.
-        file = partial.open("rb")
+        sums = self._sums(key)
+        sums.parent.mkdir(exist_ok=True)
+        write_sums(partial, sums)  # They also show what a power cut has lost, so nothing is synced.
         with self.lock("folder"):  # A file renamed during a count could be missed by it.
             os.utime(partial)
-            partial.replace(self.path / f"{key}.tar")
-        return file
+            return CheckedCopy(partial.replace(self.path / f"{key}.tar"), sums)
+
+    def _sums(self, key: str) -> Path:
+        return self.path / "sums" / key
+
+    def _remove(self, key: str) -> None:
+        (self.path / f"{key}.tar").unlink(missing_ok=True)
+        self._sums(key).unlink(missing_ok=True)
 
     @contextmanager
     def _room_for(self, key: str, size: int) -> Iterator[None]:
@@ -115,7 +125,7 @@ class CacheFolder:
             for entry in sorted(self._entries("tar"), reverse=True):
                 room -= entry.size
                 if room < 0:
-                    entry.path.unlink(missing_ok=True)
+                    self._remove(entry.key)
             yield
 
     def _entries(self, kind: str) -> Iterator[_Entry]:

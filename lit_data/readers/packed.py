@@ -1,7 +1,7 @@
 """Packed indexes: named arrays in one memory-mapped file, which all of a node's workers share.
 
-A file is `MAGIC`, the header's length (8 bytes), a CRC-32 of all that follows (4 bytes), a JSON
-header, and the arrays at 64-byte boundaries.
+A file is `MAGIC`, the header's length (8 bytes), a CRC-32 (4 bytes), a JSON header, and the arrays
+at 64-byte boundaries. The CRC covers all that follows it, and starts from the header's length.
 """
 
 import json
@@ -17,6 +17,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
+from lit_data.readers.in_use import hold
 
 MAGIC = b"LITIDX01"
 _PREFIX = struct.Struct("<8sQI")
@@ -72,7 +73,7 @@ class PackedIndex:
         header = header.ljust(_aligned(_PREFIX.size + len(header)) - _PREFIX.size)
 
         file.write(bytes(_PREFIX.size) + header)
-        checksum = zlib.crc32(header)
+        checksum = zlib.crc32(header, len(header))
         for array in self._arrays.values():
             for chunk in _padded_chunks(array):
                 file.write(chunk)
@@ -91,8 +92,12 @@ class PackedIndex:
         """
         try:
             with path.open("rb") as file:
+                if not hold(file):
+                    return None
                 magic, header_size, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
-                expected = _checksum_of_rest(file) if known_checksum is None else known_checksum
+                expected = known_checksum
+                if expected is None:
+                    expected = _checksum_of_rest(file, header_size)
                 if magic != MAGIC or checksum != expected:
                     return None
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -137,8 +142,7 @@ def _padded_chunks(array: Array) -> Iterator[memoryview | bytes]:
     yield bytes(_aligned(array.nbytes) - array.nbytes)
 
 
-def _checksum_of_rest(file: IO[bytes]) -> int:
-    checksum = 0
+def _checksum_of_rest(file: IO[bytes], checksum: int) -> int:
     while chunk := file.read(_CHUNK):
         checksum = zlib.crc32(chunk, checksum)
     return checksum

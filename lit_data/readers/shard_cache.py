@@ -2,23 +2,28 @@
 
 import gzip
 import hashlib
+import os
 import subprocess
+import warnings
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from filelock import Timeout
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.readers.cache_folder import CacheFolder, CacheFullError
+from lit_data.readers.checked_file import CheckedCopy, CheckedFile
 from lit_data.readers.storage import (
     Storage,
     cannot_open,
+    changed_during_run,
     is_pipe,
     is_remote,
+    local_info,
     revision_of,
     with_retries,
 )
@@ -44,16 +49,21 @@ class Origin(NamedTuple):
 class ShardCache:
     """Opens shards. Processes that want the same one at once share one download.
 
-    A shard is looked up once, so one that changes during a run is noticed by the next run.
+    Every file opened holds the revision that was looked up first, on which offsets rest. If that
+    is no longer to be had, opening raises `LitDataError`.
 
     Args:
         storage: Says where the cache is, how large it may grow and how to reach URLs.
         allow_pipes: Run `pipe:` shards as shell commands. Only for names that the user typed.
+        inflate: Decompress gzipped files, as opposed to giving them as they are.
     """
 
-    def __init__(self, storage: Storage, *, allow_pipes: bool = False) -> None:
+    def __init__(
+        self, storage: Storage, *, allow_pipes: bool = False, inflate: bool = True
+    ) -> None:
         self.storage = storage
         self.allow_pipes = allow_pipes
+        self.inflate = inflate
         self.folder = CacheFolder(storage.cache_dir / "shards", storage.cache_size)
         self._origins: dict[str, Origin] = {}
 
@@ -66,11 +76,14 @@ class ShardCache:
     def open_if_present(self, shard: str, *, refresh: bool = True) -> IO[bytes] | None:
         """Open a shard if that takes no download. `refresh` keeps its copy for longer."""
         key = self.origin(shard).key
-        return self.storage.open(shard) if key is None else self.folder.open(key, refresh=refresh)
+        if key is None:
+            return self._open_in_place(shard)
+        copy = self.folder.open(key, refresh=refresh)
+        return copy and self._as_file(shard, copy)
 
     def open(self, shard: str) -> IO[bytes]:
         """Open a shard's uncompressed content, fetching it first if need be."""
-        return self.open_if_present(shard) or self._fetch(shard, wait=True)
+        return self.open_if_present(shard) or self._as_file(shard, self._fetch(shard))
 
     def prefetch(self, shard: str) -> None:
         """Fetch a shard, unless it is present or somebody else is fetching it."""
@@ -87,17 +100,40 @@ class ShardCache:
         revision = revision_of(info)
         if not (is_pipe(shard) or is_remote(shard)):
             with self.storage.open(shard) as file:
-                if not _is_compressed(file):
+                if not self._needs_inflating(file):
                     return Origin(revision, info["size"], None)
-        key = hashlib.blake2b(ascii((shard, revision)).encode(), digest_size=16).hexdigest()
-        return Origin(revision, info["size"], key)
+        identity = ascii((shard, revision, self.inflate)).encode()
+        return Origin(revision, info["size"], hashlib.blake2b(identity, digest_size=16).hexdigest())
 
-    def _fetch(self, shard: str, wait: bool) -> IO[bytes]:
+    def _needs_inflating(self, file: IO[bytes]) -> bool:
+        return self.inflate and _is_compressed(file)
+
+    def _open_in_place(self, shard: str) -> IO[bytes]:
+        file = self.storage.open(shard)
+        if revision_of(local_info(os.fstat(file.fileno()))) != self.origin(shard).revision:
+            file.close()
+            raise changed_during_run(shard)
+        return file
+
+    def _require_unchanged(self, shard: str) -> None:
+        if self.storage.revision(shard) != self.origin(shard).revision:
+            raise changed_during_run(shard)
+
+    def _as_file(self, shard: str, copy: CheckedCopy) -> IO[bytes]:
+        return cast(IO[bytes], CheckedFile(copy, partial(self._fetch, shard, suspect=True)))
+
+    def _fetch(self, shard: str, *, wait: bool = True, suspect: bool = False) -> CheckedCopy:
+        """Return a copy, fetched now unless another process has just done so."""
         key = self.origin(shard).key
         assert key is not None
         try:
             with self.folder.lock(key).acquire(blocking=wait):
-                return self.folder.open(key) or self._store_when_there_is_room(shard, key)
+                if copy := self.folder.open(key):
+                    if not suspect or copy.is_sound():
+                        return copy
+                    copy.close()
+                    _warn_of_damage(shard, self.folder.path)
+                return self._store_when_there_is_room(shard, key)
         except Timeout:
             raise
         except OSError as error:
@@ -106,11 +142,13 @@ class ShardCache:
                 "Set `cache_dir` or LIT_DATA_CACHE to a writable folder with `cache_size` free."
             ) from error
 
-    def _store_when_there_is_room(self, shard: str, key: str) -> IO[bytes]:
+    def _store_when_there_is_room(self, shard: str, key: str) -> CheckedCopy:
         while True:  # Ends, as each round waits for another download to finish.
             try:
                 with self.folder.attempt(key):
-                    return self.folder.publish(key, self._uncompressed_copy(shard, key))
+                    copy = self._uncompressed_copy(shard, key)
+                    self._require_unchanged(shard)
+                    return self.folder.publish(key, copy)
             except CacheFullError as full:
                 if full.rival is None:
                     raise LitDataError(
@@ -122,7 +160,7 @@ class ShardCache:
     def _uncompressed_copy(self, shard: str, key: str) -> Path:
         original = self._download(shard, key) if is_pipe(shard) or is_remote(shard) else Path(shard)
         with original.open("rb") as file:
-            if original != Path(shard) and not _is_compressed(file):
+            if original != Path(shard) and not self._needs_inflating(file):
                 return original
             return self.folder.spool(key, _inflated(file, shard), "inflated")
 
@@ -141,6 +179,7 @@ class ShardCache:
         filesystem, inner = self.storage.filesystem(url)
         filesystem.get_file(inner, str(target))
         if (received := target.stat().st_size) != size:
+            self._require_unchanged(url)
             raise ConnectionError(f"received {received:,} of {size:,} bytes")
         return target
 
@@ -152,6 +191,15 @@ class ShardCache:
         filesystem, inner = self.storage.filesystem(url)
         with filesystem.open(inner, "rb") as file:
             yield from _regrouped(iter(partial(file.read, _CHUNK_SIZE), b""))
+
+
+def _warn_of_damage(shard: str, folder: Path) -> None:
+    warnings.warn(
+        f"The copy of {printable(shard)} in {folder} was damaged, and is fetched again. If this "
+        "recurs, check the disk.",
+        LitDataWarning,
+        stacklevel=2,
+    )
 
 
 def _is_compressed(file: IO[bytes]) -> bool:

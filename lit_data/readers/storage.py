@@ -1,11 +1,13 @@
 """Reading files by path or fsspec URL."""
 
 import errno
+import inspect
 import io
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -137,7 +139,8 @@ class Storage:
                 with io.FileIO(path) as file:
                     return file.readall()
             filesystem, inner = self.filesystem(path)
-            return with_retries(path, lambda: bytes(filesystem.cat_file(inner)))
+            options = _in_one_request(type(filesystem))
+            return with_retries(path, lambda: bytes(filesystem.cat_file(inner, **options)))
         except _ABSENT as error:
             raise BadSampleError(path, "missing file") from error
         except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
@@ -168,6 +171,7 @@ class Storage:
         if not is_remote(path):
             return os.path.exists(path)  # noqa: PTH110 (unlike Path's, it never raises)
         filesystem, inner = self.filesystem(path)
+        filesystem.invalidate_cache(inner)
         # Over HTTP, fsspec's `exists` starts a download, and answers no during an outage.
         look_up = filesystem.info if _is_http(path) else filesystem.exists
         try:
@@ -223,6 +227,14 @@ def _cause_of(error: OSError | ValueError) -> str:
     if isinstance(error, OSError):
         return error.strerror or "no such file"
     return str(error)  # A NUL in the name.
+
+
+@cache
+def _in_one_request(filesystem: type) -> Mapping[str, int]:
+    """Keep s3fs from asking for each file's size first, to see whether to fetch it in parts."""
+    read = getattr(filesystem, "_cat_file", None)
+    splits = read and "max_concurrency" in inspect.signature(read).parameters
+    return {"max_concurrency": 1} if splits else {}
 
 
 def _is_http(url: str) -> bool:

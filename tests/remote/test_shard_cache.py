@@ -41,7 +41,7 @@ def read_all(reader, tars):
             assert reader.read(tar, f"{member}.bin") == content_of(shard, member)
 
 
-def test_processes_share_one_download_and_one_look_up_each(server, serve):
+def test_processes_share_one_download_and_one_look_up_each_and_one_to_confirm_it(server, serve):
     tars, reader = serve(server, count=3)
     processes = [FORK.Process(target=read_all, args=(reader(), tars)) for _ in range(3)]
     for process in processes:
@@ -50,7 +50,7 @@ def test_processes_share_one_download_and_one_look_up_each(server, serve):
         process.join()
     assert [process.exitcode for process in processes] == [0, 0, 0]
     assert server.downloads == {"0.tar": 1, "1.tar": 1, "2.tar": 1}
-    assert server.look_ups == {"0.tar": 3, "1.tar": 3, "2.tar": 3}
+    assert server.look_ups == {"0.tar": 4, "1.tar": 4, "2.tar": 4}
     assert not server.ranges
 
 
@@ -240,6 +240,14 @@ def test_a_command_is_kept_out_of_checkpoints():
     assert "hush" not in repr(saved)
     with pytest.raises(LitDataError, match="Pass it again"):
         plain_arguments(saved)
+
+
+@pytest.mark.parametrize(
+    "url", ["https://me:hush@host/a.tar", "https://host/a.tar?part=1&X-Amz-Signature=hush"]
+)
+def test_a_url_with_credentials_is_kept_out_of_checkpoints(url):
+    plain = "https://host:8080/me@home/a.tar?part=1"
+    assert plain_arguments({"shards": [url, plain]}) == {"shards": ["<not saved>", plain]}
 
 
 def test_a_command_runs_once_and_only_where_allowed(tmp_path, cache):
