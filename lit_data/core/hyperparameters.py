@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from lit_data.errors import LitDataError
 from lit_data.readers.storage import is_pipe
 
 _NOT_SAVED = "<not saved>"
+# A password in a URL, or the signature of a presigned one.
+_CREDENTIALS = re.compile(
+    r"://(?:[^/@]*:[^/@]*@|.*[?&](?:[\w-]*signature|sig|token)=)", re.IGNORECASE
+)
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,8 +40,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, enum.Enum):
         return _plain(value.value)
-    if isinstance(value, str) and any(map(is_pipe, value.split("::"))):
-        return _NOT_SAVED  # Commands hold credentials too.
+    if isinstance(value, str) and _may_hold_credentials(value):
+        return _NOT_SAVED
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
@@ -54,6 +59,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return _NOT_SAVED
+
+
+def _may_hold_credentials(text: str) -> bool:
+    return any(is_pipe(part) or _CREDENTIALS.search(part) for part in text.split("::"))
 
 
 def _has_mark(value: Any) -> bool:

@@ -4,7 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, tee
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from lit_data.core.background import fetched_ahead
 from lit_data.core.bad_samples import SkipLedger
-from lit_data.core.batch_reader import BatchReader, Delivery, as_delivered, start_worker
+from lit_data.core.batch_reader import BatchReader, Delivery, as_delivered, one_torch_thread
 from lit_data.core.bookmark import Bookmark, Fingerprint
 from lit_data.core.layout import Batch
 from lit_data.core.options import LoaderOptions
@@ -24,7 +24,7 @@ from lit_data.core.plans.schedule import Position
 from lit_data.core.progress import Epoch, Progress
 from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.trainer_link import StepCounter
-from lit_data.core.workers import Workers
+from lit_data.core.workers import Workers, start_loading
 from lit_data.errors import LitDataError, LitDataWarning
 
 _Deliveries = Generator[Delivery, None, None]
@@ -51,7 +51,7 @@ def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
             "persistent_workers": options.persistent_workers,
             "prefetch_factor": options.prefetch_factor,
             "timeout": options.timeout,
-            "worker_init_fn": start_worker,
+            "worker_init_fn": start_loading,
         }
     return arguments
 
@@ -60,17 +60,6 @@ def warn_of(cautions: list[str]) -> None:
     """Issue a sampler's cautions as warnings."""
     for caution in cautions:
         warnings.warn(caution, LitDataWarning, stacklevel=3)
-
-
-@contextmanager
-def _one_torch_thread() -> Iterator[None]:
-    """Load as a worker would. Ranks that are forked after torch has started its threads hang."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class _Loader(DataLoader[Any]):
@@ -99,7 +88,8 @@ class _Loader(DataLoader[Any]):
             ):
                 yield from map(self._accept, deliveries)
         except LitDataError:
-            self._iterator = None  # Stops the workers now, which a kept traceback would put off.
+            with self._workers_lock:
+                self._stop_workers()
             raise
 
     def _accept(self, delivery: Delivery) -> Batch | None:
@@ -111,10 +101,14 @@ class _Loader(DataLoader[Any]):
 
     def _read_once(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
         deliveries = self._start_reading(islice(tickets, steps)) if steps else iter(())
-        for _ in range(steps):
-            with nullcontext() if self.num_workers else _one_torch_thread():
-                delivery = next(deliveries)
-            yield delivery
+        try:
+            for _ in range(steps):
+                with nullcontext() if self.num_workers else one_torch_thread():
+                    delivery = next(deliveries)
+                yield delivery
+        finally:
+            if isinstance(deliveries, Workers):
+                deliveries.stop()
 
     def _read_with_persistent_workers(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
         """Take what the workers have read ahead if it is the wanted batch; else redirect them.
@@ -122,6 +116,10 @@ class _Loader(DataLoader[Any]):
         So there is no stall between epochs, and yet a `break`, a loaded state or a second
         iterator never gets a wrong batch.
         """
+        with self._workers_lock:
+            # torch may have reported a death inside the user's own code, unseen by this loader.
+            if isinstance(self._iterator, Workers) and not self._iterator.are_alive():
+                self._stop_workers()
         for _ in range(steps):
             with self._workers_lock:
                 tickets, from_here = tee(tickets)
@@ -133,16 +131,26 @@ class _Loader(DataLoader[Any]):
                         self._start_reading(queued)
                     delivery = next(cast(Iterator[Delivery], self._iterator))
                 except BaseException:
-                    self._iterator = None  # The workers may be dead or out of step.
+                    self._stop_workers()  # They may be dead or out of step.
                     raise
             yield delivery
+
+    def _stop_workers(self) -> None:
+        workers, self._iterator = self._iterator, None
+        if isinstance(workers, Workers):
+            workers.stop()
 
     def _get_iterator(self) -> Any:
         return Workers(self) if self.num_workers else super()._get_iterator()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the workers behind, so that a loader that was used can go to spawned ranks."""
+        state = self.__dict__ | {"_iterator": None, "_read_ahead": iter(())}
+        state.pop("_workers_lock", None)
+        return state
+
     @cached_property
     def _workers_lock(self) -> threading.Lock:
-        """Made on first use, so that a fresh loader can be pickled for spawned ranks."""
         return threading.Lock()
 
     def _start_reading(self, tickets: Iterator[Any]) -> Iterator[Delivery]:
