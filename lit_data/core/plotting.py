@@ -5,15 +5,20 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError, printable
 
 _PANEL_INCHES = 3.2
+_TITLE_INCHES = 0.6
+_ARROWS_ACROSS = 6
+_HALO = [withStroke(linewidth=2.6, foreground="white")]  # So that lines show on any colour.
 
 
 class _NotebookFigure(Figure):
@@ -25,15 +30,21 @@ class _NotebookFigure(Figure):
         return file.getvalue()
 
 
-def panel_grid(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
-    """Return a figure and its rows of blank panels. It needs no display and no closing."""
+def panel_grid(
+    rows: int, columns: int, ratio: float = 1
+) -> tuple[Figure, Sequence[Sequence[Axes]]]:
+    """Return a figure and its rows of blank panels. It needs no display and no closing.
+
+    `ratio` is the pictures' height / width. Rows of wide ones are made lower.
+    """
     if rows < 1:
         raise LitDataError("There is nothing to plot: `max_samples` must be at least 1.")
-    size = (columns * _PANEL_INCHES, rows * (_PANEL_INCHES + 0.3))
+    size = (columns * _PANEL_INCHES, rows * (_PANEL_INCHES * min(ratio, 1) + _TITLE_INCHES))
     figure = _NotebookFigure(figsize=size, layout="constrained")
     panels: Any = figure.subplots(rows, columns, squeeze=False)
     for panel in panels.flat:
         panel.set_axis_off()
+        panel.set_anchor("N")  # With spare room above a picture, the layout cuts off long titles.
     return figure, panels
 
 
@@ -50,15 +61,31 @@ def slot_color(slot: int) -> tuple[float, float, float]:
     return red, green, blue
 
 
-def tag(panel: Axes, x: float, y: float, text: str, slot: int) -> None:
-    """Write a small label in a slot's colour, with its top left corner at a pixel."""
-    background = {"facecolor": slot_color(slot), "edgecolor": "none", "pad": 1, "alpha": 0.85}
-    style: dict[str, Any] = {"color": "white", "fontsize": 6, "va": "top", "clip_on": True}
-    panel.text(x, y, printable(text), bbox=background, parse_math=False, **style)
+def tag(panel: Axes, x: float, y: float, text: str, slot: int, *, above: bool = False) -> None:
+    """Write a small label in a slot's colour, to the right of a pixel and below or above it."""
+    background = {"facecolor": slot_color(slot), "edgecolor": "none", "pad": 1}
+    style: dict[str, Any] = {"color": "white", "fontsize": 7, "va": "bottom" if above else "top"}
+    label = panel.text(x, y, printable(text), bbox=background, parse_math=False, **style)
+    label.set_in_layout(False)
 
 
 def draw_box(panel: Axes, box: Array, text: str, slot: int) -> None:
-    """Outline and label an xyxy box, given in pixels."""
+    """Outline and label an xyxy box, given in pixels, on a picture that is already shown."""
     x0, y0, x1, y1 = box - 0.5  # matplotlib puts pixel centres on whole numbers.
-    panel.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=slot_color(slot)))
-    tag(panel, x0, y0, text, slot)
+    outline = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=slot_color(slot))
+    outline.set(linewidth=1.4, path_effects=_HALO)
+    panel.add_patch(outline)
+    height = max(panel.get_ylim())
+    would_hide_it = min(x1 - x0, y1 - y0) < height / 10
+    tag(panel, x0, y0, text, slot, above=would_hide_it and y0 > height / 20)
+
+
+def draw_arrows(panel: Axes, field: Array) -> None:
+    """Show the directions of a `[2, H, W]` field, with y downwards, on a shown picture."""
+    places = (np.arange(_ARROWS_ACROSS) + 0.5) / _ARROWS_ACROSS
+    y, x = np.meshgrid(*((places * side).astype(int) for side in field.shape[1:]))
+    vectors = field[:, y, x]
+    if longest := np.hypot(*vectors).max():
+        scale = longest * 1.5 * _ARROWS_ACROSS / min(field.shape[1:])
+        style = {"angles": "xy", "scale_units": "xy", "pivot": "middle", "width": 0.01}
+        panel.quiver(x, y, *vectors, scale=scale, color="white", ec="black", lw=0.5, **style)

@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
 from lit_data.core.layout import BatchLayout
-from lit_data.core.plotting import panel_grid, show
+from lit_data.core.plotting import draw_arrows, panel_grid, show
 from lit_data.families.quadruped.dataset import PICTURES
 
 _INVALID_COLOR = (220, 50, 47)
+_FLOW_TITLE = "flow to the next frame"
 
 
 def plot_batch(
@@ -21,15 +22,18 @@ def plot_batch(
 ) -> Figure:
     """Draw a row for each frame of the first samples, with a panel for each of its maps."""
     levels = {name: layout.to_levels(batch, name) for name in PICTURES if name in batch}
-    rows = [
-        list(_panels(batch, levels, sample, frame))
+    places = [
+        (sample, frame)
         for sample in range(min(max_samples, len(batch["image"])))
         for frame in range(min(max_frames, batch["image"].shape[1]))
     ]
+    rows = [list(_panels(batch, levels, *place)) for place in places]
     figure, grid = panel_grid(len(rows), max(map(len, rows), default=1))
-    for row, panels in zip(rows, grid, strict=True):
+    for (sample, frame), row, panels in zip(places, rows, grid, strict=True):
         for (title, picture), panel in zip(row, panels, strict=False):
             show(panel, picture, title)
+            if title == _FLOW_TITLE:
+                draw_arrows(panel, batch["flow"][sample, frame].detach().float().cpu().numpy())
     return figure
 
 
@@ -70,7 +74,7 @@ def _panels(
     if "clusters" in pictures:
         yield "clusters", pictures["clusters"]
     if "flow" in batch and frame < batch["flow"].shape[1]:
-        yield "flow to the next frame", flow_picture(values("flow"))
+        yield _FLOW_TITLE, flow_picture(values("flow"))
 
 
 def _mask_picture(mask: Array, valid: Array) -> Array:

@@ -1,5 +1,7 @@
 """Drawing a region batch."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +12,11 @@ from matplotlib.figure import Figure
 from lit_data.arrays import Array
 from lit_data.core.layout import BatchLayout
 from lit_data.core.plotting import draw_box, panel_grid, show, slot_color, tag
+from lit_data.errors import printable
 
 _PICTURES = ("image", "crops", "masked_crops", "teacher_image", "neighbor_image")
+_COLUMNS = 4
+_MOST_NAMED_BOXES = 8
 
 
 def plot_batch(
@@ -20,7 +25,7 @@ def plot_batch(
     """Draw a row for each sample: the image with its numbered boxes, then its other views."""
     pictures = {name: layout.to_levels(batch, name) for name in _PICTURES if name in batch}
     count = min(max_samples, len(batch["sample_id"]))
-    figure, rows = panel_grid(count, len(pictures) + ("masks" in batch))
+    figure, rows = _panels_by_sample(count, len(pictures) + ("masks" in batch))
     for sample, row in enumerate(rows):
         valid = batch["box_valid"][sample].cpu().numpy() if "box_valid" in batch else None
         for panel, (name, levels) in zip(row, pictures.items(), strict=False):
@@ -32,13 +37,31 @@ def plot_batch(
                 show(panel, levels[sample], name)
         if valid is not None:
             boxes = batch["boxes"][sample].float().cpu().numpy()[valid] * batch["image"].shape[-1]
-            labels = batch["labels"][sample].tolist() if "labels" in batch else None
-            for slot, box in enumerate(boxes):
-                name = f" {class_names[labels[slot]]}" if labels else ""
-                draw_box(row[0], box, f"{slot}{name}", slot)
+            labels = batch["labels"][sample].cpu().numpy()[valid] if "labels" in batch else []
+            _draw_boxes(row[0], boxes, [class_names[label] for label in labels])
         if "masks" in batch:
-            show(row[-1], _paint_masks(batch["masks"][sample].cpu().numpy()[valid]), "masks")
+            _show_masks(row[-1], batch["masks"][sample].cpu().numpy()[valid])
     return figure
+
+
+def _panels_by_sample(count: int, each: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
+    """Give each sample a row, unless it needs just one panel."""
+    if each > 1:
+        return panel_grid(count, each)
+    figure, rows = panel_grid(math.ceil(count / _COLUMNS), min(count, _COLUMNS))
+    return figure, [[panel] for row in rows for panel in row][:count]
+
+
+def _draw_boxes(panel: Axes, boxes: Array, names: Sequence[str]) -> None:
+    """Number the boxes. Names that would cover each other are listed below the picture."""
+    crowded = len(names) > _MOST_NAMED_BOXES
+    for slot, box in enumerate(boxes):
+        draw_box(panel, box, f"{slot} {names[slot]}" if names and not crowded else str(slot), slot)
+    if crowded:
+        slots = {name: [str(n) for n, other in enumerate(names) if other == name] for name in names}
+        key = "; ".join(f"{name}: {' '.join(numbers)}" for name, numbers in slots.items())
+        text = textwrap.fill(printable(key), width=54, max_lines=5)
+        panel.text(0, -0.02, text, transform=panel.transAxes, va="top", size=7, parse_math=False)
 
 
 def _title(batch: Mapping[str, Any], sample: int) -> str:
@@ -58,8 +81,13 @@ def _show_crops(panel: Axes, crops: Array, title: str) -> None:
     show(panel, sheet, title)
 
 
-def _paint_masks(masks: Array) -> Array:
-    canvas = np.zeros((*masks.shape[1:], 3))
+def _show_masks(panel: Axes, masks: Array) -> None:
+    owners = np.full(masks.shape[1:], -1)
     for slot in np.argsort(-masks.sum(axis=(1, 2))):  # Small ones last, so that they show.
-        canvas[masks[slot]] = slot_color(slot)
-    return canvas
+        owners[masks[slot]] = slot
+    colors = np.array([*map(slot_color, range(len(masks))), (0, 0, 0)])
+    show(panel, colors[owners], "masks")
+    for slot in np.unique(owners[owners >= 0]):  # Colours come round again, so number them.
+        cells = np.argwhere(owners == slot)
+        y, x = cells[np.square(cells - cells.mean(axis=0)).sum(axis=1).argmin()]
+        panel.text(x, y, str(slot), color="white", size=7, ha="center", va="center")

@@ -20,7 +20,8 @@ def plot_batch(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) 
     pictures = layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch)
     degraded = layout.to_levels(batch, "low_quality") if "low_quality" in batch else None
     rows_each = 1 if degraded is None else 2
-    figure, rows = panel_grid(rows_each * math.ceil(count / _COLUMNS), min(count, _COLUMNS))
+    shape = rows_each * math.ceil(count / _COLUMNS), min(count, _COLUMNS)
+    figure, rows = panel_grid(*shape, ratio=pictures.shape[1] / pictures.shape[2])
     for sample in range(count):
         row, column = rows_each * (sample // _COLUMNS), sample % _COLUMNS
         caption = " ".join(batch["caption"][sample].split())

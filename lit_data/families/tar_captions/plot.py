@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
 from lit_data.core.dataset import evenly_spaced
-from lit_data.core.plotting import panel_grid, show
+from lit_data.core.plotting import draw_arrows, panel_grid, show
 from lit_data.families.tar_captions.batch import LAYOUT
 
 _FRAMES_SHOWN = 4
+_HEADING_INCHES = 0.3
 
 _Panel = tuple[Array, str]
 
@@ -33,12 +35,15 @@ def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
         ]
     else:
         rows = [[(images[n], titles[n]) for n in range(count)] for images, titles in shown]
-    figure, panels = panel_grid(len(rows), len(rows[0]))
-    height, width = rows[0][0][0].shape[:2]
-    figure.set_figheight(figure.get_figheight() * min(1, height / width + 0.15))
+    height, width = batch["image"].shape[-2:]
+    figure, panels = panel_grid(len(rows), len(rows[0]), height / width)
+    figure.set_figheight(figure.get_figheight() + _HEADING_INCHES)
     for row, row_panels in zip(rows, panels, strict=True):
         for (picture, title), panel in zip(row, row_panels, strict=True):
             show(panel, picture, title)
+    if "force_caption" in batch:
+        for sample, row_panels in enumerate(panels[len(shown) - 1 :: len(shown)]):
+            _draw_wind(row_panels[0], batch["condition"][sample, 0].float().cpu().numpy())
     figure.suptitle(f"bucket {batch['bucket']}, {width} x {height}", fontsize=10)
     return figure
 
@@ -55,5 +60,14 @@ def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> 
 def _condition_colors(condition: Array) -> Array:
     """Show the last three channels as RGB: a ray's direction, a wind, or a point in grey."""
     channels = condition[..., -3:]
-    is_point = (channels == channels[..., :1]).all()
-    return np.asarray((channels if is_point else (channels + 1) / 2).clip(0, 1))
+    return np.asarray((channels if _is_point(channels) else (channels + 1) / 2).clip(0, 1))
+
+
+def _draw_wind(panel: Axes, force: Array) -> None:
+    """Add arrows to a wind's frame, which is otherwise one flat colour."""
+    if not _is_point(force):
+        draw_arrows(panel, np.stack([force[..., 1], -force[..., 2]]))  # Its y points up.
+
+
+def _is_point(channels: Array) -> bool:
+    return bool((channels == channels[..., :1]).all())
