@@ -170,6 +170,14 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
         return plot_batch(batch, self.layout, max_samples, max_frames)
 
+    def _advice_without(self, split: Split) -> str:
+        found = [other for other in get_args(Split) if self.dataset(other) is not None]
+        has = f"only {' and '.join(found)} data" if found else "no data"
+        return (
+            f"`root` has {has} for mode {self._mode!r}. Add `<category>/{split}/<sequence>` "
+            "folders, or check `root`, `mode` and `categories`."
+        )
+
     @cached_property
     def _splits(self) -> Splits:
         catalog = Catalog(self.storage, self._roots, lone_sequence=self._mode == "sequence")

@@ -181,6 +181,9 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             indexed_here = self._uses_true_counts()
             self._use_true_counts(self.trainer.strategy.reduce_boolean_decision(indexed_here))
 
+    def _stop_streaming(self) -> None:
+        self._use_true_counts(True)
+
     def _uses_true_counts(self) -> bool:
         if self._true_counts is None:
             self._true_counts = self._sources["train"].is_indexed()

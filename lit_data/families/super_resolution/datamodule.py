@@ -110,9 +110,7 @@ class TextToImageDataModule(BaseDataModule[TextToImageBatch]):
 
     def plot(self, batch: TextToImageBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first images of a batch, or their finest tokens, under their captions."""
-        from lit_data.families.super_resolution.plot import (
-            plot_batch,  # Spares training matplotlib.
-        )
+        from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
         return plot_batch(batch, self.layout, max_samples)
 
@@ -202,9 +200,7 @@ class SuperResolutionDataModule(BaseDataModule[SuperResolutionBatch]):
 
     def plot(self, batch: SuperResolutionBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first images of a batch above their degraded copies."""
-        from lit_data.families.super_resolution.plot import (
-            plot_batch,  # Spares training matplotlib.
-        )
+        from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
         return plot_batch(batch, self.layout, max_samples)
 
