@@ -1,12 +1,23 @@
 """`lit-data convert`: making a family's files from data in another format."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import auto_cli
 
+from lit_data.cli.parser import Parser
+from lit_data.core.captioned_folder import CaptionedFolder
+from lit_data.core.conversion import REPORT_NAME, describe, new_folder, write_report
 from lit_data.core.options import require_integer
 from lit_data.errors import LitDataError, printable
+from lit_data.families.subject.from_coco import convert_coco
+from lit_data.families.super_resolution.from_folder import write_metadata
+from lit_data.families.tar_captions.from_folder import write_tars
 from lit_data.readers.storage import Storage, is_remote, resolve
+
+_NAMED_FOR_EACH_REASON = 5
 
 
 def coco_to_subject(
@@ -21,24 +32,73 @@ def coco_to_subject(
         output: The local folder to write the shards to.
         shard_size: Samples in a shard.
     """
-    from lit_data.families.subject.from_coco import convert_coco  # Other commands are spared it.
-
     require_integer("shard_size", shard_size, least=1)
-    if is_remote(output := resolve(output)):
-        raise LitDataError(f"`output` must be a local folder; got {printable(output)}.")
-    sources = resolve(instances), resolve(captions), resolve(images)
-    result = convert_coco(Storage(), *sources, Path(output), shard_size)
-    print(
-        f"Wrote {result.samples:,} samples in {len(result.shards):,} shards to {printable(output)}"
-    )
+    folder, sources = _local(output), (resolve(instances), resolve(captions), resolve(images))
+    result = convert_coco(Storage(), *sources, folder, shard_size)
+    shards = f"{len(result.shards):,} shards"
+    print(f"Wrote {result.samples:,} samples in {shards} to {printable(str(folder))}")
     for reason, count in result.left_out.items():
         print(f"  left out, {reason}: {count:,}")
 
 
-_CONVERTERS = {"coco-to-subject": coco_to_subject}
+def folder_to_jsonl(folder: str, output: str, caption_suffix: str = ".txt") -> None:
+    """Write a `meta_folder` for TextToImageDataModule or SuperResolutionDataModule.
+
+    Args:
+        folder: Images at any depth, each with its caption beside it: a.txt or a.jpg.txt for a.jpg.
+            They are not copied.
+        output: A new local folder for the JSONL files.
+        caption_suffix: How the names of the caption files end.
+    """
+    source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images"])
+    _convert_folder(source, _local(output), write_metadata)
+
+
+def folder_to_tars(
+    folder: str, output: str, caption_suffix: str = ".txt", shard_size: int = 1000
+) -> None:
+    """Write tars and the manifests images.tsv and videos.tsv for TarCaptionDataModule.
+
+    Args:
+        folder: Images and videos at any depth, each with its caption beside it: a.txt or a.jpg.txt
+            for a.jpg. They are copied as they are.
+        output: A new local folder.
+        caption_suffix: How the names of the caption files end.
+        shard_size: The most files in a tar. A tar also ends once it has 1 GiB.
+    """
+    require_integer("shard_size", shard_size, least=1)
+    source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images", "videos"])
+    _convert_folder(source, _local(output), partial(write_tars, shard_size=shard_size))
+
+
+_CONVERTERS = {
+    "folder-to-jsonl": folder_to_jsonl,
+    "folder-to-tars": folder_to_tars,
+    "coco-to-subject": coco_to_subject,
+}
 
 
 def convert(args: list[str]) -> None:
     """Make a data family's files from another format."""
-    name, description = "lit-data convert", convert.__doc__
-    auto_cli(dict(_CONVERTERS), args, as_positional=False, prog=name, description=description)
+    settings: dict[str, Any] = {"prog": "lit-data convert", "description": convert.__doc__}
+    auto_cli(dict(_CONVERTERS), args, as_positional=False, parser_class=Parser, **settings)
+
+
+def _convert_folder(
+    source: CaptionedFolder, output: Path, write: Callable[[CaptionedFolder, Path], None]
+) -> None:
+    with new_folder(output) as folder:
+        write(source, folder)
+        source.require_samples()
+        write_report(folder, source.count, source.left_out)
+    files = ", ".join(sorted(path.name for path in output.iterdir()))
+    print(f"Wrote {source.count:,} samples to {printable(str(output))}: {files}")
+    if source.left_out:
+        print(*describe(source.left_out, _NAMED_FOR_EACH_REASON), sep="\n")
+        print(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
+
+
+def _local(output: str) -> Path:
+    if is_remote(path := resolve(output)):
+        raise LitDataError(f"`output` must be a local folder; got {printable(path)}.")
+    return Path(path)

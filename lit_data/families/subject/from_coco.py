@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.core.bad_samples import logger
+from lit_data.core.conversion import blaming_output
 from lit_data.core.dataset import evenly_spaced
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
@@ -67,11 +68,8 @@ def convert_coco(
             "another output folder."
         )
     reader = _CocoSamples(storage, instances, captions, images)
-    try:
+    with blaming_output(output):
         shards = write_shards(reader, output, _NAME, shard_size)
-    except OSError as error:
-        cause = error.strerror or error
-        raise LitDataError(f"Cannot write to {printable(str(output))}: {cause}.") from error
     left_out = dict(reader.left_out.most_common())
     if not shards:
         raise LitDataError(

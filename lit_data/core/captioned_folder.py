@@ -1,0 +1,175 @@
+"""A folder of images or videos with a caption file for each, as the converters read it."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from io import BytesIO
+from pathlib import PurePosixPath
+from typing import Literal, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from lit_data.arrays import Size, size_of
+from lit_data.core.seeding import hash_key
+from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.readers.folders import walk
+from lit_data.readers.images import decode_image
+from lit_data.readers.lines import LineQueue
+from lit_data.readers.storage import Storage, join
+from lit_data.readers.video.clips import ClipReader
+
+Kind = Literal["images", "videos"]
+
+_SUFFIXES: dict[Kind, str] = {
+    "images": ".jpg .jpeg .jfif .png .webp .avif .bmp .tif .tiff .gif .ppm .pgm .jp2",
+    "videos": ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .flv .wmv .ogv",
+}
+_KIND_OF = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in listed.split()}
+# What would not come back from a JSONL line or a TSV cell as it was written.
+_UNUSABLE_NAME = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^\s")
+_VIDEO_SECONDS = 3600
+_THREADS = min(8, os.cpu_count() or 1)
+_FILES_AT_A_TIME: dict[Kind, int] = {"images": 8 * _THREADS, "videos": _THREADS}
+
+
+class Captioned(NamedTuple):
+    """An image or video that decodes, with its path below the folder and its upright size."""
+
+    name: str
+    content: bytes
+    size: Size
+    caption: str
+
+
+class _Pair(NamedTuple):
+    name: str
+    caption_name: str
+
+
+class CaptionedFolder:
+    """Pairs each `a.jpg` below a folder with the `a.jpg.txt` or `a.txt` beside it.
+
+    Args:
+        storage: How to reach the files.
+        root: The folder.
+        caption_suffix: How the captions' names end, in any case.
+        kinds: The kinds of file that the output can hold.
+
+    Attributes:
+        left_out: Every file that cannot be used. Reading adds those that do not decode.
+        count: How many samples have been read.
+    """
+
+    def __init__(
+        self, storage: Storage, root: str, caption_suffix: str, kinds: Collection[Kind]
+    ) -> None:
+        self.storage = storage
+        self.root = root.removesuffix("/")
+        self.caption_suffix = "." + caption_suffix.lower().removeprefix(".")
+        self.left_out: list[BadSampleError] = []
+        self.count = 0
+        self._pairs: dict[Kind, list[_Pair]] = {kind: [] for kind in kinds}
+        for folder, listing in walk(storage, root):
+            prefix = join(folder, "").removeprefix(f"{self.root}/")
+            self._pair_up([prefix + name for name in listing.files])
+
+    def read(self, kind: Kind) -> Iterator[Captioned]:
+        """Yield the sound files of a kind, in a fixed shuffle, so that no shard is of one class."""
+        pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
+        step = _FILES_AT_A_TIME[kind]
+        bar = tqdm(desc="Converting", total=len(pairs), unit=f" {kind}", delay=1, leave=False)
+        with closing(bar), ThreadPoolExecutor(_THREADS) as pool:
+            for start in range(0, len(pairs), step):
+                reads = [
+                    pool.submit(self._read, kind, pair) for pair in pairs[start : start + step]
+                ]
+                for read in reads:
+                    bar.update()
+                    try:
+                        sample = read.result()
+                    except BadSampleError as error:
+                        # A copy, as the traceback would keep the file's content alive.
+                        self._leave_out(error.source, error.reason, error.detail)
+                    else:
+                        self.count += 1
+                        yield sample
+
+    def require_samples(self) -> None:
+        """Fail, saying why, if nothing could be read."""
+        if not self.count:
+            first = {error.reason: str(error) for error in reversed(self.left_out)}
+            cause = f"Left out, for example: {'; '.join(first.values())}. " if first else ""
+            raise LitDataError(
+                f"{printable(self.root)} has no usable {' or '.join(self._pairs)}. {cause}Each "
+                f"needs a caption beside it, such as a{self.caption_suffix} for a.jpg. Check "
+                "`folder` and `caption_suffix`."
+            )
+
+    def _pair_up(self, names: list[str]) -> None:
+        """Sort out the files of one folder."""
+        length = len(self.caption_suffix)
+        captions = {n[:-length]: n for n in names if n.lower().endswith(self.caption_suffix)}
+        unused = set(names)
+        for name in names:
+            if kind := _KIND_OF.get(PurePosixPath(name).suffix.lower()):
+                caption_name = captions.get(name) or captions.get(name.rpartition(".")[0])
+                unused -= {name, caption_name}
+                if kind not in self._pairs:
+                    self._leave_out(name, f"this format holds no {kind}")
+                elif _UNUSABLE_NAME.search(name):
+                    self._leave_out(name, "unusable name", "rename it")
+                elif caption_name is None:
+                    self._leave_out(name, "no caption")
+                else:
+                    self._pairs[kind].append(_Pair(name, caption_name))
+        for name in sorted(unused):
+            is_caption = name.lower().endswith(self.caption_suffix)
+            self._leave_out(name, "caption of nothing" if is_caption else "unknown kind of file")
+
+    def _leave_out(self, name: str, reason: str, detail: str = "") -> None:
+        self.left_out.append(BadSampleError(name.removeprefix(f"{self.root}/"), reason, detail))
+
+    def _read(self, kind: Kind, pair: _Pair) -> Captioned:
+        caption = self._caption(pair)
+        content, limit = (
+            self._content(pair.name, self.storage.max_member_size),
+            self.storage.max_pixels,
+        )
+        if kind == "images":
+            size = size_of(decode_image(content, pair.name, upright=True, max_pixels=limit))
+        else:
+            size = _video_size(ClipReader("auto", _VIDEO_SECONDS, limit), content, pair.name)
+        return Captioned(pair.name, content, size, caption)
+
+    def _caption(self, pair: _Pair) -> str:
+        """Return a caption file's text on one line."""
+        limit = self.storage.max_line_length
+        lines = LineQueue(
+            BytesIO(self._content(pair.caption_name, limit)), pair.caption_name, limit
+        )
+        words = []
+        try:
+            while lines.peek() is not None:
+                words += lines.take(1)[0].split()
+        except LitDataError as error:
+            raise BadSampleError(pair.name, "unreadable caption", str(error)) from error
+        if not words:
+            raise BadSampleError(pair.name, "empty caption")
+        return " ".join(words)
+
+    def _content(self, name: str, limit: int) -> bytes:
+        path = f"{self.root}/{name}"
+        if self.storage.exists(path) and (size := self.storage.info(path)["size"] or 0) > limit:
+            raise BadSampleError(name, "file too large", f"{size:,} bytes is over {limit:,}")
+        return self.storage.read_sample(path)
+
+
+def _video_size(reader: ClipReader, content: bytes, name: str) -> Size:
+    """Decode every frame, as training may draw any, and keep a pixel of each."""
+    clip = reader.read(
+        content, name, lambda video: np.arange(video.frame_count), lambda frame: frame[0, 0].copy()
+    )
+    return clip.source_size
