@@ -86,7 +86,7 @@ def write_tar_caption_data(
         aspects: The buckets, which the rows take in turn.
         seed: Decides the drawings.
     """
-    writer = _Writer(Path(root), Framing(image_size, 2, buckets=True), aspects, seed)
+    writer = _Writer(Path(root).expanduser(), Framing(image_size, 2, buckets=True), aspects, seed)
     video = partial(_video, frame_count=video_frames)
     numbers = [range(n * rows_per_tar, (n + 1) * rows_per_tar) for n in range(tars)]
     images = [writer.shard("images", n, rows, _image) for n, rows in enumerate(numbers)]

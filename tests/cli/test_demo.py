@@ -1,0 +1,49 @@
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from lit_data import BaseDataModule
+from lit_data.cli import demo
+from lit_data.testing.examples import EXAMPLES
+from tests.support import run_cli
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_family_learns_and_leaves_a_picture_and_a_config(capsys, monkeypatch):
+    monkeypatch.setenv("LIT_DATA_CACHE", "cache")
+    run_cli("demo", "--out", "a b")
+    printed = capsys.readouterr().out
+    losses = re.findall(r"validation loss (\S+) -> (\S+)", printed)
+    assert [float(after) < float(before) for before, after in losses] == [True] * 5
+    assert "All 30 batches and the final weights are equal" in printed
+    assert [path.name for path in Path().iterdir()] == ["a b"]
+
+    for family in EXAMPLES:
+        with Image.open(f"a b/{family}.png") as picture:
+            assert picture.entropy() > 3
+        run_cli("fit", f"--config=a b/{family}.yaml", "--trainer.fast_dev_run=true")
+
+
+def test_an_inexact_resume_fails_the_demo_and_a_second_demo_may_follow(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "EXAMPLES", {"super_resolution": EXAMPLES["super_resolution"]})
+    monkeypatch.setattr(demo, "_STEPS", 3)
+    monkeypatch.setattr(demo, "_STOP_AT", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(BaseDataModule, "load_state_dict", lambda self, state: None)
+        with pytest.warns(), pytest.raises(SystemExit, match="The resumed run differs"):
+            run_cli("demo")
+    run_cli("demo")
+    assert "Replacing the files of the earlier demo" in capsys.readouterr().out
+
+
+def test_the_users_own_files_are_not_replaced():
+    Path("subject.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match=r"subject\.yaml is not the demo's"):
+        run_cli("demo", "--out=.")
+    assert [path.read_text() for path in Path().iterdir()] == ["mine"]
