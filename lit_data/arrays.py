@@ -22,3 +22,13 @@ def in_slots(values: Array, slots: int) -> Array:
     padded = np.zeros((slots, *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
+
+
+def is_planar(pictures: Array) -> bool:
+    """Tell whether `[..., H, W, C]` pictures are stored channel by channel, not pixel by pixel."""
+    return pictures.strides[-2] == pictures.itemsize < pictures.strides[-1]
+
+
+def planar_zeros(*shape: int) -> Array:
+    """Return black `[..., H, W, C]` pictures that are stored channel by channel, as batches are."""
+    return np.moveaxis(np.zeros((*shape[:-3], shape[-1], *shape[-3:-1]), np.uint8), -3, -1)

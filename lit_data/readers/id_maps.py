@@ -5,6 +5,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import open_image
+from lit_data.readers.png import decode_grey_png, decode_palette_png
 from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
 
@@ -14,6 +15,9 @@ def decode_id_map(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
     """
+    for decode in (decode_palette_png, decode_grey_png):
+        if (ids := decode(data, max_pixels)) is not None:
+            return ids
     with open_image(data, source, max_pixels) as picture:
         mode, ids = picture.mode, np.asarray(picture)
     if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):

@@ -21,8 +21,8 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _START = _SIGNATURE + b"\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">II5s")
-# By channels: 8 bits, the colour type, the usual methods, and no interlacing.
-_PLAIN_FORMS = {1: bytes([8, 0, 0, 0, 0]), 3: bytes([8, 2, 0, 0, 0])}
+# 8 bits, the colour type, the usual methods, and no interlacing.
+_GREY, _RGB, _PALETTE = (bytes([8, color_type, 0, 0, 0]) for color_type in (0, 2, 3))
 _CHUNK = struct.Struct(">I4s")
 _CHECKSUM_SIZE = 4
 _HEAD_SIZE = len(_START) + _HEADER.size + _CHECKSUM_SIZE
@@ -35,21 +35,28 @@ _idle_decoders: dict[int, "VideoCodecContext"] = {}
 
 def decode_plain_png(data: bytes, max_pixels: int) -> Array | None:
     """Decode a sound 8-bit RGB PNG into `[H, W, 3]`."""
-    return _decode(data, 3, max_pixels)
+    return _decode(data, _RGB, max_pixels)
 
 
 def decode_grey_png(data: bytes, max_pixels: int) -> Array | None:
     """Decode a sound 8-bit grey PNG into `[H, W]`."""
-    levels = _decode(data, 1, max_pixels)
+    levels = _decode(data, _GREY, max_pixels)
     return None if levels is None else levels[..., 0]
 
 
-def _decode(data: bytes, channels: int, max_pixels: int) -> Array | None:
+def decode_palette_png(data: bytes, max_pixels: int) -> Array | None:
+    """Decode a sound 8-bit palette PNG without row filters, as is usual, into `[H, W]` indices."""
+    indices = _decode(data, _PALETTE, max_pixels)
+    return None if indices is None else indices[..., 0]
+
+
+def _decode(data: bytes, wanted_form: bytes, max_pixels: int) -> Array | None:
     if not (data.startswith(_START) and data.endswith(_END, _HEAD_SIZE)):
         return None
     width, height, form = _HEADER.unpack_from(data, len(_START))
-    if form != _PLAIN_FORMS[channels] or not 0 < width * height <= max_pixels:
+    if form != wanted_form or not 0 < width * height <= max_pixels:
         return None
+    channels = 3 if form == _RGB else 1
     stream, stride = _pixel_stream(data), 1 + channels * width
     try:
         rows = deflate.zlib_decompress(stream, height * stride)  # Twice as fast as zlib.
@@ -57,7 +64,10 @@ def _decode(data: bytes, channels: int, max_pixels: int) -> Array | None:
         return None
     if len(rows) != height * stride or max(rows[::stride]) > _LAST_FILTER:
         return None
-    return _unfiltered(_uncompressed_png(data, stream, rows), (height, width, channels))
+    shape = height, width, channels
+    if not any(rows[::stride]):
+        return np.frombuffer(rows, np.uint8).reshape(height, stride)[:, 1:].reshape(shape).copy()
+    return None if form == _PALETTE else _unfiltered(_uncompressed_png(data, stream, rows), shape)
 
 
 def _pixel_stream(data: bytes) -> bytes:

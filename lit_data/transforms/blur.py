@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from lit_data.arrays import Array, Size, size_of
+from lit_data.transforms.pixels import planes_of
 
 # Smaller weights add nothing, and processors are slow at the denormal numbers that they lead to.
 _LEAST_EXPONENT = -40
@@ -45,55 +46,65 @@ def blur_and_shrink(image: Array, blur: Blur | None, size: Size) -> Array:
     Returns:
         The float32 levels that `cv2.filter2D` and `cv2.resize` give, several times faster.
     """
+    planes = planes_of(image.transpose(2, 0, 1))
     if blur is None:
-        return _shrink(image.astype(np.float32), size)
-    if blur.sigma_x != blur.sigma_y:
-        return _with_fft(image, blur.kernel(), size)
-    taps = blur.kernel().sum(axis=0)
-    rows = _blur_kept_rows(image.astype(np.float32), taps, size[0])
-    return cv2.transpose(_blur_kept_rows(cv2.transpose(rows), taps, size[1]))
+        small = [_shrink(plane.astype(np.float32), size) for plane in planes]
+    elif blur.sigma_x == blur.sigma_y:
+        small = _with_two_passes(planes, blur.kernel().sum(axis=0), size)
+    else:
+        small = _with_fft(planes, blur.kernel(), size)
+    return cv2.merge(small)
 
 
 def _shrink(levels: Array, size: Size) -> Array:
     return cv2.resize(levels, size[::-1], interpolation=cv2.INTER_LINEAR)
 
 
-def _blur_kept_rows(levels: Array, taps: Array, count: int) -> Array:
-    """Blur vertically and shrink to `count` rows, computing no row that would be thrown away."""
-    height, radius = len(levels), len(taps) // 2
-    centers = (np.arange(count) + 0.5) * height / count - 0.5
-    above, fraction = np.divmod(centers[:, None], 1)
-    weights = (1 - fraction) * np.pad(taps, (0, 1)) + fraction * np.pad(taps, (1, 0))
-    reflected = np.pad(np.arange(height), (radius, radius + 1), mode="reflect")
-    sources = reflected[above.astype(np.int64) + np.arange(len(taps) + 1)]
-    # A sparse matrix product. Unlike `matmul`'s, its result depends neither on the number of
-    # threads nor on `torch.set_float32_matmul_precision`.
-    mixed = embedding_bag(
-        torch.from_numpy(sources),
-        torch.from_numpy(levels.reshape(height, -1)),
-        per_sample_weights=torch.from_numpy(weights.astype(np.float32)),
-        mode="sum",
-    )
-    return mixed.numpy().reshape(count, *levels.shape[1:])
+def _with_two_passes(planes: list[Array], taps: Array, size: Size) -> list[Array]:
+    height, width = size_of(planes[0])
+    down, across = _RowBlur(taps, height, size[0]), _RowBlur(taps, width, size[1])
+    rows = (down.apply(plane.astype(np.float32)) for plane in planes)
+    return [cv2.transpose(across.apply(cv2.transpose(plane))) for plane in rows]
 
 
-def _with_fft(image: Array, kernel: Array, size: Size) -> Array:
+class _RowBlur:
+    """Blurs vertically and shrinks to `count` rows, computing no row that would be thrown away."""
+
+    def __init__(self, taps: Array, height: int, count: int) -> None:
+        radius = len(taps) // 2
+        centers = (np.arange(count) + 0.5) * height / count - 0.5
+        above, fraction = np.divmod(centers[:, None], 1)
+        weights = (1 - fraction) * np.append(taps, 0) + fraction * np.append(0, taps)
+        reflected = np.pad(np.arange(height), (radius, radius + 1), mode="reflect")
+        sources = reflected[above.astype(np.int64) + np.arange(len(taps) + 1)]
+        self.sources = torch.from_numpy(sources)
+        self.weights = torch.from_numpy(weights.astype(np.float32))
+
+    def apply(self, levels: Array) -> Array:
+        # A sparse matrix product. Unlike `matmul`'s, its result depends neither on the number of
+        # threads nor on `torch.set_float32_matmul_precision`.
+        rows = torch.from_numpy(levels)
+        return embedding_bag(
+            self.sources, rows, per_sample_weights=self.weights, mode="sum"
+        ).numpy()
+
+
+def _with_fft(planes: list[Array], kernel: Array, size: Size) -> list[Array]:
     """Filter each channel in one transform, where `cv2.filter2D` would take many small ones."""
-    (height, width), side = size_of(image), len(kernel)
+    (height, width), side = size_of(planes[0]), len(kernel)
     rows, columns = _fft_length(height + side - 1), _fft_length(width + side - 1)
     radius = side // 2
     borders = radius, rows - height - radius, radius, columns - width - radius
-    padded = cv2.copyMakeBorder(image, *borders, cv2.BORDER_REFLECT_101)
 
     gains = _gains(kernel, (rows, columns))
-    channels, plane = [], np.empty_like(gains)
-    for channel in cv2.split(padded):
-        plane[:] = channel
-        cv2.dft(plane, plane)
-        plane *= gains
-        cv2.idft(plane, plane, cv2.DFT_REAL_OUTPUT)
-        channels.append(_shrink(plane[radius : radius + height, radius : radius + width], size))
-    return cv2.merge(channels)
+    small, work = [], np.empty_like(gains)
+    for plane in planes:
+        work[:] = cv2.copyMakeBorder(plane, *borders, cv2.BORDER_REFLECT_101)
+        cv2.dft(work, work)
+        work *= gains
+        cv2.idft(work, work, cv2.DFT_REAL_OUTPUT)
+        small.append(_shrink(work[radius : radius + height, radius : radius + width], size))
+    return small
 
 
 def _gains(kernel: Array, size: Size) -> Array:

@@ -1,5 +1,7 @@
 """Masks, and the maps of segment ids that they come from."""
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 import torch
@@ -65,14 +67,21 @@ def best_covered_cell(mask: Array, size: Size) -> tuple[int, int]:
 
 def _enclosed_along_rows(mask: Array) -> Array:
     """Return uint8 flags from each row's first pixel up to, but without, its last."""
-    width = mask.shape[1]
+    height, width = mask.shape
     first = mask.view(bool).argmax(axis=1)
-    last = (width - 1 - cv2.flip(mask, 1).view(bool).argmax(axis=1)) * mask.any(axis=1)
-    # Row n of this view starts with n zeros. Copying rows is far faster than comparing positions.
-    steps = sliding_window_view(np.repeat(np.array([0, 1], np.uint8), width), width)[::-1]
+    has_pixels = mask[np.arange(height), first]
+    last = (width - 1 - cv2.flip(mask, 1).view(bool).argmax(axis=1)) * has_pixels
+    steps = _steps(width)  # Copying rows is far faster than comparing positions.
     return np.asarray(steps[first] ^ steps[last])
 
 
+@lru_cache(maxsize=2048)
+def _steps(width: int) -> Array:
+    """Return rows of ones, of which row n starts with n zeros."""
+    return sliding_window_view(np.repeat(np.array([0, 1], np.uint8), width), width)[::-1]
+
+
+@lru_cache(maxsize=256)
 def _cubic_taps(source: int, target: int) -> tuple[Array, Array]:
     """Return the `[4, target]` pixels that each cell depends on, and their weights."""
     # A cell's four pixels differ modulo 4, so resizing four combs gives torch's very weights.

@@ -66,11 +66,18 @@ class Normalization:
 
 
 def planes_of(picture: Array) -> list[Array]:
-    """Return the channels of a `[C, H, W]` picture as contiguous arrays."""
-    interleaved = picture.transpose(1, 2, 0)
-    if len(picture) <= 4 and interleaved.flags.c_contiguous:
-        return list(cv2.split(interleaved))  # Ten times as fast as NumPy's strided copy.
+    """Return the channels of a `[C, H, W]` picture as arrays with contiguous rows."""
+    if picture.strides[-1] == picture.itemsize:
+        return list(picture)
+    pixels = picture.transpose(1, 2, 0)
+    if len(picture) <= 4 and pixels[:1].flags.c_contiguous:
+        return list(cv2.split(pixels))  # Ten times as fast as NumPy's strided copy.
     return list(np.ascontiguousarray(picture))
+
+
+def interleaved(picture: Array, *more_channels: Array) -> Array:
+    """Store an `[H, W, C]` picture pixel by pixel, as OpenCV wants it, with any `[H, W]` added."""
+    return cv2.merge([*planes_of(picture.transpose(2, 0, 1)), *more_channels])
 
 
 UNIT = Normalization()

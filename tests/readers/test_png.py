@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lit_data.readers.png import decode_grey_png, decode_plain_png
+from lit_data.readers.png import decode_grey_png, decode_palette_png, decode_plain_png
 from tests.support import encode, noise
 
 LIMIT = 10**6
@@ -22,6 +22,13 @@ def test_the_pixels_are_the_files(size, black_rows):
     np.testing.assert_array_equal(decode_grey_png(encode(picture[..., 0]), LIMIT), picture[..., 0])
     assert decoded.flags.writeable
     assert decoded.flags.c_contiguous
+
+
+def test_a_palette_gives_its_indices():
+    indices = noise(9, 7)[..., 0]
+    picture = Image.fromarray(indices)
+    picture.putpalette(bytes(range(256)) * 3)
+    np.testing.assert_array_equal(decode_palette_png(encode(picture), LIMIT), indices)
 
 
 def test_other_files_are_left_to_pillow():

@@ -14,7 +14,7 @@ from lit_data import (
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import decode_image, decode_reduced
 from lit_data.testing.tar_captions import write_tar, write_tsv
-from lit_data.transforms.geometry import resize
+from lit_data.transforms.resizing import resize
 
 
 def photo(height, width, orientation=1, mode="RGB", format="JPEG"):

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from benchmarks.baselines.super_resolution import fit
-from lit_data.transforms import geometry
-from lit_data.transforms.geometry import cover_and_crop, covering_size, resize
+from lit_data.transforms import resizing
+from lit_data.transforms.geometry import cover_and_crop, covering_size
+from lit_data.transforms.resizing import resize
 from tests.support import assert_same_pixels, noise
 
 sizes = st.tuples(st.integers(1, 5000), st.integers(1, 5000))
@@ -40,10 +41,10 @@ def test_a_torch_without_lanczos_gives_the_same_pixels(channels, monkeypatch):
     def without_lanczos(*_, **__):
         raise ValueError("Anti-alias option is restricted to bilinear and bicubic modes")
 
-    monkeypatch.setattr(geometry, "interpolate", without_lanczos)
-    monkeypatch.setattr(geometry, "_torch_has_lanczos", geometry._torch_has_lanczos.__wrapped__)
+    monkeypatch.setattr(resizing, "interpolate", without_lanczos)
+    monkeypatch.setattr(resizing, "_torch_has_lanczos", resizing._torch_has_lanczos.__wrapped__)
     assert_same_pixels(resize(image, (30, 44), "lanczos"), expected)
 
 
 def test_torchs_own_lanczos_is_used_where_there_is_one():
-    assert geometry._torch_has_lanczos() == ("lanczos" in geometry.interpolate.__doc__)
+    assert resizing._torch_has_lanczos() == ("lanczos" in resizing.interpolate.__doc__)

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lit_data.transforms.geometry import fitted_size, letterbox, mirror, resize
+from lit_data.transforms.geometry import fitted_size, letterbox, mirror
+from lit_data.transforms.resizing import resize
 from tests.support import assert_same_pixels, noise
 
 sides = st.integers(4, 150)
@@ -18,6 +19,18 @@ def test_resizing_agrees_with_pillow(height, width, new_height, new_width, metho
         (new_width, new_height), Image.Resampling[method.upper()]
     )
     assert_same_pixels(resize(image, (new_height, new_width), method), expected)
+
+
+@given(*[st.integers(1, 30)] * 4, st.integers(1, 5))
+def test_the_way_a_picture_is_stored_never_shows(height, width, new_height, new_width, channels):
+    image = np.dstack([noise(height, width), noise(height, width, seed=1)])[..., :channels]
+    size = new_height, new_width
+    alone = np.dstack([resize(image[..., [n]], size, "bicubic") for n in range(channels)])
+    for planar in (False, True):
+        resized = resize(image, size, "bicubic", planar=planar)
+        assert np.array_equal(resized, alone)
+        assert np.array_equal(mirror(resized), alone[:, ::-1])
+        assert np.array_equal(resize(resized, (7, 9), "bicubic"), resize(alone, (7, 9), "bicubic"))
 
 
 def test_sizes_round_half_to_even_and_keep_a_pixel():

@@ -30,7 +30,8 @@ from lit_data.readers.images import size_mismatch
 from lit_data.readers.storage import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
 from lit_data.transforms.distances import mask_distances
-from lit_data.transforms.geometry import mirror, resize
+from lit_data.transforms.geometry import mirror
+from lit_data.transforms.resizing import resize
 
 PICTURES = ("image", "mask", "background", "features", "clusters")
 
@@ -163,8 +164,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     def _frame(self, files: FrameFiles, box: CropBox, jitter: Jitter | None) -> Sample:
         """Return one frame's maps, each as `[H, W, C]`."""
         contents = self.contents
-        crop = self.read_image(files.crop)
-        mask = self._read_mask(files.beside("mask.png"), crop)
+        crop, mask = self._read_crop_and_mask(files)
         image = resize(crop, (contents.image_size, contents.image_size), "bilinear")
         if jitter:
             image = shift_by_mask(image, resize_mask(mask, contents.image_size), *jitter)
@@ -219,14 +219,22 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             raise BadSampleError(path, "bad box file", detail)
         return box
 
-    def _read_mask(self, path: str, crop: Array) -> Array:
-        """Read a mask, which may have another scale than its crop, but not another shape."""
+    def _read_crop_and_mask(self, files: FrameFiles) -> tuple[Array, Array]:
+        """Read a crop as stored, or upright if only that fits its mask."""
+        crop, path = self.read_image(files.crop), files.beside("mask.png")
         mask = decode_foreground(self.storage.read_sample(path), path, self.storage.max_pixels)
-        (height, width), (crop_height, crop_width) = size_of(mask), size_of(crop)
-        rounding = max(height, width, crop_height, crop_width)
-        if abs(height * crop_width - width * crop_height) >= rounding:
-            raise size_mismatch(path, mask.shape, crop.shape)
-        return mask
+        if not _same_shape(mask, crop):
+            crop = self.read_image(files.crop, upright=True)
+            if not _same_shape(mask, crop):
+                raise size_mismatch(path, mask.shape, crop.shape)
+        return crop, mask
+
+
+def _same_shape(mask: Array, crop: Array) -> bool:
+    """Tell whether two pictures differ in scale alone."""
+    (height, width), (crop_height, crop_width) = size_of(mask), size_of(crop)
+    rounding = max(height, width, crop_height, crop_width)
+    return abs(height * crop_width - width * crop_height) < rounding
 
 
 def _stacked(

@@ -8,7 +8,7 @@ import numpy as np
 from lit_data.arrays import Array, Size, in_slots, size_of
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.images import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
 from lit_data.families.region.views import Views, cut_out
@@ -96,7 +96,7 @@ class DistillationDataset(RegionDataset):
         sample |= self.views.boxes(regions.boxes, image, self.max_boxes)
         sample["crops"] = self.views.crops(cut_out(image, regions.windows), self.max_boxes)
         if self.views.diffusion:
-            sample["diffusion_image"] = sample["image"].copy()  # A transform may work in place.
+            sample["diffusion_image"] = sample["image"].copy("K")  # A transform may work in place.
         if self.neighbors:
             neighbor = self.read_row(self.neighbors.draw(row, rng))
             sample |= self.views.student_and_teacher(neighbor, prefix="neighbor_")
@@ -163,12 +163,7 @@ class CaptionDataset(RegionDataset):
 
     def __init__(self, images: ImageRecords, views: Views, tokenizer: Any) -> None:
         super().__init__(images, views)
-        images.keep(images.counts("caption_starts") > 0, "images without captions")
-        if not len(self):
-            raise LitDataError(
-                f"{self.index.path} has no captions, which caption mode needs. Give a file with "
-                "`annotations[].caption` or `images[].captions`."
-            )
+        images.keep_captioned()
         self.tokenizer = tokenizer
 
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:

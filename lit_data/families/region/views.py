@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_data.arrays import Array, in_slots
+from lit_data.arrays import Array, in_slots, planar_zeros
 from lit_data.core.dataset import Sample
 from lit_data.core.options import require_choice, require_integer
 from lit_data.transforms.geometry import letterbox
@@ -81,7 +81,7 @@ class Views:
 
     def crops(self, cutouts: Iterable[Array], slots: int) -> Array:
         """Return `[slots, c, c, 3]` squares with the cut-outs centred in the first ones."""
-        squares = np.zeros((slots, self.crop_size, self.crop_size, 3), np.uint8)
+        squares = planar_zeros(slots, self.crop_size, self.crop_size, 3)
         for slot, cutout in enumerate(cutouts):
             letterbox(cutout, self.crop_size, centered=True, out=squares[slot])
         return squares

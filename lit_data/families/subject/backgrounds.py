@@ -10,7 +10,8 @@ from lit_data.readers.folders import walk
 from lit_data.readers.index_cache import cached_index
 from lit_data.readers.packed import PackedIndex, pack_texts
 from lit_data.readers.storage import Storage, join
-from lit_data.transforms.geometry import cover_and_crop, covering_size, resize
+from lit_data.transforms.geometry import covering_size, crop_at
+from lit_data.transforms.resizing import resize
 
 _FILES_TRIED = 16
 _MAX_ASPECT = 32
@@ -55,7 +56,7 @@ class Backgrounds(ImageReaderMixin):
         for step in range(min(_FILES_TRIED, self.count)):
             number = (first + step) % self.count
             if (picture := self._usable(number)) is not None:
-                return cover_and_crop(picture, (self.side, self.side), "bilinear", place)
+                return crop_at(picture, (self.side, self.side), place)
         raise LitDataError(
             f"None of the {step + 1} backgrounds tried can be read, such as "
             f"{self._damaged[first]}. Repair or remove them."

@@ -8,9 +8,11 @@ import numpy as np
 
 from lit_data.arrays import Array, size_of
 from lit_data.families.subject.framing import MIDDLE, Place, offset_at
-from lit_data.transforms.geometry import covering_size, resize
+from lit_data.transforms.geometry import covering_size
 from lit_data.transforms.masks import fill_outside
 from lit_data.transforms.nearest import pick, torch_taps
+from lit_data.transforms.pixels import interleaved
+from lit_data.transforms.resizing import resize
 from lit_data.transforms.warps import Warp
 
 MAX_DEGREES = 10
@@ -51,7 +53,7 @@ def on_white(pixels: Array, mask: Array) -> Array:
     """Whiten what is outside a mask, and pad both ends of the shorter side by half the gap."""
     height, width = size_of(pixels)
     rows, columns = max(0, width - height) // 2, max(0, height - width) // 2
-    alone, borders = fill_outside(pixels, mask, _WHITE), (rows, rows, columns, columns)
+    alone, borders = fill_outside(interleaved(pixels), mask, _WHITE), (rows, rows, columns, columns)
     return cv2.copyMakeBorder(alone, *borders, cv2.BORDER_CONSTANT, value=(_WHITE,) * 3)
 
 
@@ -63,8 +65,7 @@ def on_background(pixels: Array, mask: Array, background: Array, position: Place
     top, left = offset_at(position[0], 0, side - height), offset_at(position[1], 0, side - width)
 
     # As a fourth channel, the mask is resized at no extra cost.
-    layers = cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA)
-    layers[..., 3] = mask.view(np.uint8) * _WHITE
+    layers = interleaved(pixels, mask.view(np.uint8) * _WHITE)
     layers = resize(layers, (height, width), "bilinear")
     subject, opacity = cv2.cvtColor(layers, cv2.COLOR_RGBA2RGB), layers[..., 3].astype(np.float32)
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from lit_data.arrays import Array, Size
 from lit_data.families.subject.selection import Box, Subject, SubjectFilter
-from lit_data.transforms.geometry import covering_size, resize
+from lit_data.transforms.geometry import covering_size
 from lit_data.transforms.nearest import pick, pillow_taps
+from lit_data.transforms.resizing import resize
 
 Place = tuple[float, float]
 """A choice among offsets from the top and from the left, each at least 0 and under 1."""
@@ -35,8 +34,7 @@ class Frame:
     def image(self, image: Array) -> Array:
         """Return the square of the image, resized bilinearly."""
         x0, y0, x1, y1 = self.window
-        resized = resize(image[y0:y1, x0:x1], self.resized, "bilinear")
-        return np.ascontiguousarray(resized[self.square])
+        return resize(image[y0:y1, x0:x1], self.resized, "bilinear", planar=True)[self.square]
 
     def ids(self, ids: Array) -> Array:
         """Return the square of the id map."""

@@ -18,7 +18,8 @@ from lit_data.families.super_resolution.records import Records
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.transforms.degradation import degrade
-from lit_data.transforms.geometry import cover_and_crop, covering_size, resize
+from lit_data.transforms.geometry import cover_and_crop, covering_size
+from lit_data.transforms.resizing import resize
 
 _CENTER = (0.5, 0.5)
 
@@ -130,7 +131,7 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
             raise BadSampleError(path, "image changed since indexing", remedy)
         if self.settings.crop == "none":
-            return resize(image, bucket.size, "lanczos")
+            return resize(image, bucket.size, "lanczos", planar=True)
         # Enlarging a sliver until it covers the bucket could take all the memory there is.
         if math.prod(covering_size((height, width), bucket.size)) > self.storage.max_pixels:
             detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"

@@ -1,0 +1,82 @@
+"""Antialiased resizing: Pillow's result to within two levels, several times faster.
+
+Pillow filters along the rows, rounds, and filters along the columns. torch has both passes for
+bytes, but the first is three times as slow as the second. So the picture is transposed for it, and
+both run as the fast one. On the way back the channels can be pulled apart at no cost.
+"""
+
+from functools import cache
+from typing import Literal
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import interpolate
+
+from lit_data.arrays import Array, Size
+
+Filter = Literal["bilinear", "bicubic", "lanczos"]
+_FASTEST_LANES = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, or else of 3.
+
+
+def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) -> Array:
+    """Resize an `[H, W, C]` uint8 picture.
+
+    Args:
+        image: The picture. It is returned as it is if it has the size already.
+        size: The new height and width.
+        method: The filter.
+        planar: Store the result channel by channel, as batches do. The shape stays `[H, W, C]`.
+    """
+    (height, width, channels), (new_height, new_width) = image.shape, size
+    if (height, width) == size:
+        return image
+    if method == "lanczos" and not _torch_has_lanczos():
+        return _lanczos_with_pillow(image, size)
+    rows = image.reshape(height, -1)
+    # The order of the passes shows in the rounding. This is Pillow's rule for it.
+    if height - new_height > max(0, 2 * (width - new_width)):
+        rows = _resample(np.require(rows, requirements=["C", "W"])[None], new_height, method)[0]
+        height = new_height
+
+    columns = cv2.transpose(rows).reshape(1, width, channels * height)
+    columns = _resample(columns, new_width, method)[0]
+    if not planar:
+        rows = cv2.transpose(columns.reshape(new_width * channels, height))
+        return _resample(rows[None], new_height, method).reshape(*size, channels)
+    planes = np.empty((channels * height, new_width + -new_width % _FASTEST_LANES), np.uint8)
+    cv2.transpose(columns, planes[:, :new_width])
+    planes = _resample(planes.reshape(channels, height, -1), new_height, method)
+    return planes[..., :new_width].transpose(1, 2, 0)
+
+
+def _resample(stacks: Array, count: int, method: Filter) -> Array:
+    """Filter each of `[stacks, lines, length]` across its lines, to get `count` of them."""
+    depth, lines, length = stacks.shape
+    if lines == count:
+        return stacks
+    lanes = _FASTEST_LANES if length % _FASTEST_LANES == 0 else 3 if length % 3 == 0 else 1
+    pixels = torch.from_numpy(stacks.reshape(depth, lines, -1, lanes).transpose(0, 3, 1, 2))
+    resampled = interpolate(pixels, (count, length // lanes), mode=method, antialias=True)
+    return resampled.numpy().transpose(0, 2, 3, 1).reshape(depth, count, length)
+
+
+@cache
+def _torch_has_lanczos() -> bool:
+    probe = torch.zeros(1, 3, 2, 2, dtype=torch.uint8)
+    try:
+        interpolate(probe, (4, 4), mode="lanczos", antialias=True)
+    except (NotImplementedError, ValueError):
+        return False
+    return True
+
+
+def _lanczos_with_pillow(image: Array, size: Size) -> Array:
+    def resized(picture: Array) -> Array:
+        return np.array(Image.fromarray(picture).resize(size[::-1], Image.Resampling.LANCZOS))
+
+    if image.shape[2] == 3:
+        return resized(image)
+    # Pillow would take a second or fourth channel for alpha, and weight the others by it.
+    return np.dstack([resized(image[..., channel]) for channel in range(image.shape[2])])
