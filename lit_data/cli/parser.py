@@ -13,6 +13,7 @@ _NOISE = re.compile(
     r"Does not validate against any|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
     r"|Expected a path but"
 )
+_NOT_A_DICT = "Expected a <class 'dict'>"
 _REWORDINGS = {
     r'Parser key "(.*)":': r"\1:",
     r"Problem with given class_path '(.*)':": r"\1:",
@@ -39,11 +40,13 @@ class Parser(ArgumentParser):
         try:
             return super().instantiate(*arguments, **options)
         except ValueError as error:
-            cause = error.__cause__
-            while cause and not isinstance(cause, LitDataError):
+            cause: BaseException = error
+            while cause.__cause__ and not isinstance(cause, LitDataError):
                 cause = cause.__cause__
-            if cause:
+            if isinstance(cause, LitDataError):
                 raise cause from None
+            if str(cause).startswith(_NOT_A_DICT):  # In a list of sources only the text is left.
+                raise LitDataError(_in_one_line(str(error).replace(_NOT_A_DICT, ""))) from None
             raise
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -55,7 +58,7 @@ class Parser(ArgumentParser):
 
 
 def _in_one_line(message: str) -> str:
-    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+    lines = [line.lstrip().removeprefix("- ").strip() for line in message.splitlines()]
     lines = [line for line in lines if line and not _NOISE.match(line)]
     for pattern, replacement in _REWORDINGS.items():
         lines = [re.sub(pattern, replacement, line) for line in lines]

@@ -23,6 +23,10 @@ _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first 
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
 config.yaml and the logger's step as --optimizer_step."""
 _MAX_SAMPLES = 16
+_LOGGER_AHEAD = (
+    "After a resume from this checkpoint, Lightning's loggers may count ahead of `global_step`, "
+    "by one for each resume. If the step is from a logger, look at the one before it too."
+)
 
 
 def preview(args: list[str]) -> None:
@@ -57,7 +61,7 @@ def _parser() -> Parser:
     step.add_argument(
         "--optimizer_step",
         type=int,
-        help="The step that loggers show, from 0. Under trainer.accumulate_grad_batches it has "
+        help="The global_step that loggers show. Under trainer.accumulate_grad_batches it has "
         "several batches, and each is saved.",
     )
     parser.add_argument(
@@ -129,6 +133,8 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
         _require_steady_accumulation(options.trainer)
         number = require_integer("optimizer_step", options.optimizer_step, least=0)
         steps = list(stepping.steps_of(number, saved))
+        if saved and saved.counts and stepping.logger_may_be_ahead(saved.counts):
+            warn_of([_LOGGER_AHEAD])
         if stepping.accumulation > 1:
             show(f"Optimizer step {number} took the batches of steps {steps[0]} to {steps[-1]}.")
     if stepping.overfits:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lit_data.core.checkpoints import SavedRun
+from lit_data.core.checkpoints import SavedRun, TrainerCounts
 from lit_data.errors import LitDataError
 
 
@@ -15,11 +15,14 @@ class Stepping:
         epoch_length: The batches in an epoch.
         accumulation: The batches in a whole optimizer step.
         overfits: Whether every epoch repeats the first one's batches.
+        has_max_steps: Whether `max_steps` is set. A resume then goes on with an unfinished epoch,
+            even if the earlier run had ended it.
     """
 
     epoch_length: int
     accumulation: int
-    overfits: bool
+    overfits: bool = False
+    has_max_steps: bool = False
 
     @classmethod
     def of(cls, trainer: Any, loader_length: int) -> "Stepping":
@@ -33,22 +36,45 @@ class Stepping:
                 "This Trainer takes no training step. Check `limit_train_batches`, "
                 "`overfit_batches` and `accumulate_grad_batches`."
             )
-        return cls(length, trainer.accumulate_grad_batches, bool(trainer.overfit_batches))
+        overfits, has_max_steps = bool(trainer.overfit_batches), trainer.max_steps != -1
+        return cls(length, trainer.accumulate_grad_batches, overfits, has_max_steps)
 
     def steps_of(self, optimizer_step: int, saved: SavedRun | None) -> range:
         """Return the steps of an optimizer step, in a run that began or resumed so."""
         if self.accumulation == 1:
             # Loggers count batches then, even where several optimizers each add to `global_step`.
             return range(optimizer_step, optimizer_step + 1)
-        first_step = first_optimizer_step = 0  # Of the epoch from which to count.
-        if saved and saved.steps is not None and saved.optimizer_steps is not None:
-            first_step = saved.steps - saved.state["step"]
-            first_optimizer_step = saved.optimizer_steps - saved.state["step"] // self.accumulation
         in_epoch = range(0, self.epoch_length, self.accumulation)
+        first_step, first_optimizer_step = self._known_epoch(optimizer_step, saved)
         epochs, number = divmod(optimizer_step - first_optimizer_step, len(in_epoch))
+        whole_epochs, rest = divmod(first_step, self.epoch_length)
+        if epochs < 0 and (rest or first_optimizer_step != whole_epochs * len(in_epoch)):
+            raise LitDataError(
+                "The epochs before this checkpoint were not all alike, so optimizer step "
+                f"{optimizer_step} cannot be found from it. Give one from before that step."
+            )
         start = first_step + epochs * self.epoch_length
         return range(start, start + self.epoch_length)[in_epoch[number] :][: self.accumulation]
 
     def data_step(self, step: int) -> int:
         """Return the step of an ordinary run that has the same batch."""
         return step % self.epoch_length if self.overfits else step
+
+    def logger_may_be_ahead(self, counts: TrainerCounts) -> bool:
+        """Tell whether a run resumed here may log under a step past its `global_step`.
+
+        Lightning may count a step twice when it goes back into an epoch, unless at a batch's end.
+        """
+        miscounts = self._resumes_the_epoch(counts) and not counts.at_batch_end
+        return miscounts or counts.logged_steps > counts.optimizer_steps
+
+    def _resumes_the_epoch(self, counts: TrainerCounts) -> bool:
+        return self.has_max_steps or not counts.epoch_is_over
+
+    def _known_epoch(self, optimizer_step: int, saved: SavedRun | None) -> tuple[int, int]:
+        """Return the step and the optimizer step at which some epoch begins, to count from."""
+        if saved is None or (counts := saved.counts) is None:
+            return 0, 0
+        same_epoch = optimizer_step < counts.optimizer_steps or self._resumes_the_epoch(counts)
+        done = saved.state["step"] if same_epoch else 0
+        return counts.steps - done, counts.optimizer_steps - done // self.accumulation

@@ -13,18 +13,29 @@ Checkpoint = str | Path | Mapping[str, Any]
 """A checkpoint's path or URL, its content, or what a DataModule's `state_dict` returned."""
 
 
-class SavedRun(NamedTuple):
-    """What a checkpoint says of its run. Only a Trainer's has the counts.
+class TrainerCounts(NamedTuple):
+    """Where a Trainer stood.
 
     Attributes:
-        state: The DataModule's state.
         steps: The batches that each rank had trained on.
-        optimizer_steps: The Trainer's `global_step`.
+        optimizer_steps: Its `global_step`.
+        logged_steps: Its count for loggers.
+        at_batch_end: Whether it was in `on_train_batch_end`.
+        epoch_is_over: Whether it had ended its epoch, as `max_steps` does early.
     """
 
+    steps: int
+    optimizer_steps: int
+    logged_steps: int
+    at_batch_end: bool
+    epoch_is_over: bool
+
+
+class SavedRun(NamedTuple):
+    """A DataModule's state and, if a Trainer saved it, that Trainer's counts."""
+
     state: dict[str, Any]
-    steps: int | None
-    optimizer_steps: int | None
+    counts: TrainerCounts | None
 
 
 def read_run(checkpoint: Checkpoint, storage: Storage) -> SavedRun:
@@ -39,9 +50,20 @@ def read_run(checkpoint: Checkpoint, storage: Storage) -> SavedRun:
             f"{name} holds {len(states)} positions in lit_data data, not one. Give a checkpoint "
             "of a run on this DataModule that was saved with more than its weights."
         )
-    progress = content.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
-    steps = progress["total"]["processed"] if progress else None
-    return SavedRun(dict(states[0]), steps, content.get("global_step"))
+    return SavedRun(dict(states[0]), _counts_in(content))
+
+
+def _counts_in(content: Mapping[str, Any]) -> TrainerCounts | None:
+    if not (loop := content.get("loops", {}).get("fit_loop")):
+        return None
+    batches, epochs = loop["epoch_loop.batch_progress"]["total"], loop["epoch_progress"]["current"]
+    return TrainerCounts(
+        steps=batches["processed"],
+        optimizer_steps=content["global_step"],
+        logged_steps=loop["epoch_loop.state_dict"]["_batches_that_stepped"],
+        at_batch_end=batches["completed"] < batches["processed"] == batches["ready"],
+        epoch_is_over=epochs["processed"] == epochs["ready"],
+    )
 
 
 def _is_state(value: Any) -> bool:

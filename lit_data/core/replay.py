@@ -57,18 +57,19 @@ def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> P
     reached = Bookmark.from_state(saved.state).carried_over_to(loader.fingerprint).position
     if step is None:
         return schedule.adopt(reached)
-    if saved.steps is None:
+    if saved.counts is None:
         raise LitDataError(
             "Only a Trainer's checkpoint says how many steps came before it. "
             "Give `step` or this checkpoint, not both."
         )
-    if step >= saved.steps:
-        return schedule.advance(schedule.adopt(reached), step - saved.steps)
+    done = saved.counts.steps
+    if step >= done:
+        return schedule.advance(schedule.adopt(reached), step - done)
     # The way back is known only if the run came straight from the start.
-    straight = schedule.advance(schedule.start(), saved.steps)
+    straight = schedule.advance(schedule.start(), done)
     if replace(reached, groupings=straight.groupings) != straight:
         raise LitDataError(
-            f"Step {step} comes before the checkpoint, which its {saved.steps} steps did not reach "
+            f"Step {step} comes before the checkpoint, which its {done} steps did not reach "
             f"with these options on {schedule.world_size} ranks. Give the run's own world size "
             "and options or, if they changed on the way, a checkpoint from before that step."
         )

@@ -1,0 +1,42 @@
+"""Optimizer steps against a real Trainer's, after a resume from every kind of checkpoint."""
+
+from collections import defaultdict
+
+import pytest
+
+from lit_data import LitDataError
+from lit_data.cli.steps import Stepping
+from lit_data.core.checkpoints import SavedRun, TrainerCounts, read_run
+from tests.contract.training import Probe, fit, run_with_stops
+from tests.core.toy import ToyData
+
+
+class StepProbe(Probe):
+    def __init__(self):
+        super().__init__()
+        self.ids_by_step = defaultdict(list)
+
+    def training_step(self, batch):
+        logged = self.trainer.fit_loop.epoch_loop._batches_that_stepped
+        self.ids_by_step[self.global_step, logged].append(batch["sample_id"])
+        return super().training_step(batch)
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 9}, {"max_epochs": 3}], ids=str)
+def test_optimizer_steps_are_found_in_a_resumed_run(limit, tmp_path):
+    options = {"limit_train_batches": 5, "val_check_interval": 2, "accumulate_grad_batches": 2}
+    stepping, data = Stepping(5, 2, has_max_steps="max_steps" in limit), ToyData()
+    for stop in run_with_stops(ToyData, options | {"max_steps": 4}, tmp_path)[1]:
+        model, _ = fit(ToyData(), options | limit, stop.path, model=StepProbe())
+        saved = read_run(stop.path, data.storage)
+        assert model.ids_by_step
+        for (step, logged), trained in model.ids_by_step.items():
+            steps = [n for n in stepping.steps_of(step, saved) if n >= stop.batches]
+            assert [data.batch_at(n)["sample_id"] for n in steps] == trained, (stop, step)
+            assert logged - step in (0, stepping.logger_may_be_ahead(saved.counts)), stop
+
+
+def test_earlier_steps_are_not_guessed_past_an_epoch_that_was_cut_short():
+    counts = TrainerCounts(12, 7, 7, at_batch_end=False, epoch_is_over=True)
+    with pytest.raises(LitDataError, match="were not all alike"):
+        Stepping(5, 2).steps_of(1, SavedRun({"step": 0}, counts))
