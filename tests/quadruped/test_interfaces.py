@@ -1,4 +1,4 @@
-"""Plots, the original's tuples, configs and benchmarks."""
+"""Plots, the original's tuples and configs."""
 
 import io
 
@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from PIL import Image
 
-from benchmarks import quadruped_start
-from benchmarks.jobs import quadruped as jobs
 from lit_data import LoaderOptions, QuadrupedDataModule
 from lit_data.families.quadruped.plot import feature_picture, flow_picture
 from lit_data.testing.quadruped import write_quadruped_data
 from tests.quadruped.support import CAT, EVERY_MAP, make
-from tests.support import CONFIGS, noise, run_cli
+from tests.support import CONFIGS, run_cli
 
 
 @pytest.fixture(scope="module")
@@ -84,20 +81,3 @@ def test_a_mapping_can_be_given_on_the_command_line(tree, tmp_path, monkeypatch)
     run_cli("fit", "--data=QuadrupedDataModule", f"--data.root={root}", "--trainer.max_steps=1")
     again = QuadrupedDataModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
     assert again.summary()["train"].groups == {"pet": 5, "big": 20}
-
-
-@pytest.mark.parametrize("name", jobs.JOBS)
-def test_both_sides_of_a_benchmark_job_do_the_same_work(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "repeated", lambda photos: photos * 2)
-    Image.fromarray(noise(40, 60)).save(tmp_path / "photo.jpg")
-    job = jobs.JOBS[name]([tmp_path / "photo.jpg"], tmp_path)
-    job.decode(0)
-    ours = next(iter(job.ours(batch_size=1)))
-    for field, values in job.baseline[0].items():
-        assert ours[field].shape[1:] == values.shape
-
-
-def test_the_start_benchmark_counts_the_added_frame(capsys):
-    quadruped_start.main(["--frames=32", "--sequence-length=4"])
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.partition(" frames")[0].split()[-1] for line in lines] == ["32", "32", "33", "33"]

@@ -1,0 +1,1 @@
+"""How costs grow with records, steps and ranks. Run `python -m benchmarks.scaling --help`."""

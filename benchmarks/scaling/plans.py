@@ -1,0 +1,88 @@
+"""Each kind of plan over made-up records, and a pass of it as many ranks would take it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise, takewhile
+
+import numpy as np
+
+from lit_data.core.plans.balanced import BalancedPlan, Pool
+from lit_data.core.plans.base import Plan, Ticket
+from lit_data.core.plans.buckets import BucketPlan
+from lit_data.core.plans.evaluation import EvaluationPlan
+from lit_data.core.plans.mixture import Ingredient, MixturePlan
+from lit_data.core.plans.runs import ShardRuns, pack_runs
+from lit_data.core.plans.schedule import Schedule
+from lit_data.core.plans.streaming import StreamingPlan
+from lit_data.core.plans.windows import WindowPlan
+from lit_data.readers.packed import PackedIndex
+
+BATCH_SIZE, SEED, SHARD_SIZE = 4, 0, 1000
+BUCKET_BORDERS = (0, 0.36, 0.69, 1)
+
+
+def buckets(count: int, synced: bool = False) -> Plan:
+    """Three buckets of unequal size."""
+    return BucketPlan(_buckets(count), BATCH_SIZE, SEED, synced)
+
+
+def windows(count: int, synced: bool = False) -> Plan:
+    """The same buckets, strewn over shards."""
+    lanes = np.digitize(np.random.default_rng(SEED).random(count), BUCKET_BORDERS[1:-1])
+    index = PackedIndex(pack_runs(lanes.astype(np.uint8), np.arange(count) // SHARD_SIZE))
+    return WindowPlan(ShardRuns(index, list(_buckets(count))), BATCH_SIZE, SEED, synced=synced)
+
+
+def streaming(count: int) -> Plan:
+    """Shards that each hold what is expected of them."""
+    shards = count // SHARD_SIZE
+    return StreamingPlan(shards, SHARD_SIZE, lambda tried: (tried[0], SHARD_SIZE), BATCH_SIZE, SEED)
+
+
+def balanced(count: int) -> Plan:
+    """Three categories of one size, so that none has to repeat."""
+    size = count // 3
+    pools = [Pool(f"{n}", range(n * size, (n + 1) * size)) for n in range(3)]
+    return BalancedPlan(pools, BATCH_SIZE, SEED)
+
+
+def mixture(count: int) -> Plan:
+    """Buckets and windows, each with its natural share."""
+    half = count // 2
+    sources = [Ingredient("buckets", buckets(half), 0), Ingredient("windows", windows(half), half)]
+    return MixturePlan(sources, SEED)
+
+
+TRAINING_PLANS: dict[str, Callable[[int], Plan]] = {
+    "buckets": buckets,
+    "synced buckets": partial(buckets, synced=True),
+    "windows": windows,
+    "synced windows": partial(windows, synced=True),
+    "streaming": streaming,
+    "balanced": balanced,
+    "mixture": mixture,
+}
+
+
+def evaluation(count: int, world_size: int) -> EvaluationPlan:
+    """The three buckets again."""
+    return EvaluationPlan(_buckets(count), BATCH_SIZE, world_size)
+
+
+def tickets_of(plan: Plan, world_size: int, rank: int) -> Iterator[Ticket]:
+    """Yield a rank's tickets without end, from a schedule of its own as in a real run."""
+    schedule = Schedule(plan, world_size)
+    return schedule.tickets(schedule.start(), rank)
+
+
+def first_pass(plan: Plan, world_size: int) -> list[list[Ticket]]:
+    """Return every rank's tickets of the first pass."""
+    return [
+        list(takewhile(lambda ticket: ticket.pass_index == 0, tickets_of(plan, world_size, rank)))
+        for rank in range(world_size)
+    ]
+
+
+def _buckets(count: int) -> dict[str, range]:
+    borders = [round(count * border) for border in BUCKET_BORDERS]
+    return {f"from {start}": range(start, stop) for start, stop in pairwise(borders)}

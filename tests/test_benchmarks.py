@@ -1,0 +1,99 @@
+"""The benchmark commands run, and compare like with like. No test here is about speed."""
+
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import benchmarks.__main__ as jobs_command
+import benchmarks.scaling.__main__ as scaling_command
+from benchmarks.job import repeated
+from benchmarks.scaling.data import FAMILIES
+from benchmarks.scaling.plans import TRAINING_PLANS
+from lit_data import LoaderOptions
+from lit_data.testing.scenes import draw_scene
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+JOBS = jobs_command.all_jobs()
+# Masks and ids, which the baselines give as floats.
+EXACT_TYPES = dict.fromkeys(("mask_valid", "masks", "subject_masks"), torch.bool)
+EXACT_TYPES["segmentation"] = torch.int32
+ONE_SHORT_TURN = ["--rounds=1", "--seconds=0", "--workers=1", "--batch-size=2"]
+
+
+@pytest.fixture
+def photo(tmp_path, monkeypatch):
+    """One drawn photo, which the jobs repeat only a few times."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("benchmarks.jobs.") and getattr(module, "repeated", None) is repeated:
+            monkeypatch.setattr(module, "repeated", lambda photos, count=0: photos * 4)
+    monkeypatch.setattr("benchmarks.jobs.tar_captions.VIDEO_SIZE", (128, 72))
+    path = tmp_path / "photos" / "photo.jpg"
+    path.parent.mkdir()
+    Image.fromarray(draw_scene(np.random.default_rng(0), (240, 320)).image).save(path)
+    return path
+
+
+def tables_in(output):
+    """Return each Markdown table's rows by their columns' titles."""
+    tables = []
+    for block in output.split("\n\n"):
+        lines = [line.strip("|").split("|") for line in block.splitlines() if line.startswith("|")]
+        cells = [[cell.strip() for cell in line] for line in lines]
+        tables += [[dict(zip(cells[0], row, strict=True)) for row in cells[2:]]] if cells else []
+    return tables
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_baseline_gives_what_our_loader_gives(name, photo, tmp_path):
+    if "video" in name and not find_spec("decord"):
+        pytest.skip("the baseline needs decord")
+    job = JOBS[name]([photo], tmp_path)
+    job.decode(0)
+    plain = next(iter(job.plain(batch_size=2, num_workers=0)))
+    ours = next(iter(job.ours(batch_size=2, loader=LoaderOptions(cache_dir=tmp_path / "cache"))))
+
+    assert "image" in plain
+    for field, values in plain.items():
+        if isinstance(values, torch.Tensor):
+            assert ours[field].shape == values.shape, field
+            assert ours[field].dtype == EXACT_TYPES.get(field, values.dtype), field
+        else:
+            assert len(values) == len(ours[field]), field
+
+
+def test_the_jobs_command_prints_a_row_for_each_loader(photo, capsys):
+    jobs_command.main([str(photo.parent), "--jobs", "tar-image", *ONE_SHORT_TURN])
+    output = capsys.readouterr().out
+    (rows,) = tables_in(output)
+    assert f"torch {torch.__version__.partition('+')[0]}" in output
+    assert [row["Loader"] for row in rows] == ["plain", "float32", "uint8"]
+    assert all(float(row["Samples/s"]) > 0 and float(row["Worker MB"]) > 0 for row in rows)
+
+
+def test_a_folder_without_photos_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        jobs_command.main([str(tmp_path)])
+    assert f"{tmp_path} holds no JPEG files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_scaling_data_has_the_records_that_were_asked_for(name, tmp_path):
+    options = LoaderOptions(on_error="raise")
+    data = FAMILIES[name].write(tmp_path, 100).module(batch_size=2, loader=options)
+    assert data.summary()["train"].records == 100
+    assert len(next(iter(data.train_dataloader()))["image"]) == 2
+
+
+def test_the_scaling_command_prints_its_three_tables(capsys):
+    sizes = ["--families", "quadruped", "--records=8", "--batches=10", "--ranks=16"]
+    scaling_command.main([*sizes, *ONE_SHORT_TURN])
+    records, batches, ranks = tables_in(capsys.readouterr().out)
+    assert [row["Records"] for row in records] == ["8", "80"]
+    assert [row["Family"] for row in batches] == ["quadruped"]
+    assert [row["Plan"] for row in ranks] == [*TRAINING_PLANS, "evaluation"]
+    assert {row["Repeated"] for row in ranks} == {"0"}
