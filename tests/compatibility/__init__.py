@@ -1,0 +1,1 @@
+"""What users' checkpoints and code rely on. `python -m tests.compatibility` records additions."""

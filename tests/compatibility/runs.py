@@ -1,0 +1,104 @@
+"""A short run of each DataModule and each kind of plan, in the folder of `frozen_data`."""
+
+import json
+
+import torch
+
+from lit_data import (
+    Degradation,
+    LoaderOptions,
+    MixedDataModule,
+    QuadrupedDataModule,
+    RegionDistillDataModule,
+    SubjectFilter,
+    SubjectPromptDataModule,
+    SuperResolutionDataModule,
+    SyntheticCaptionDataModule,
+    TarCaptionDataModule,
+    TextToImageDataModule,
+)
+from tests.contract.training import Probe
+from tests.support import quiet_trainer
+
+STOP, FURTHER = 5, 20
+"""The checkpoint is taken after `STOP` batches. Those after it reach into the next pass."""
+
+COMMON = {"batch_size": 2, "seed": 3, "loader": LoaderOptions(steps_per_epoch=STOP + FURTHER)}
+RESOLUTION = {"1.0": {"pixel": (16, 16)}, "1.5": {"pixel": (24, 16)}, "0.666": {"pixel": (16, 24)}}
+
+
+def region(**arguments):
+    sizes = {"image_size": 16, "crop_size": 8, "patch_size": 8, "max_boxes": 2}
+    return RegionDistillDataModule("coco/instances.json", "coco", **sizes, **COMMON | arguments)
+
+
+def subject(**arguments):
+    options = {"image_size": 64, "subject_size": 8, "filter": SubjectFilter(min_logit=0.5)}
+    return SubjectPromptDataModule("subjects/{0..4}.tar", **options, **COMMON | arguments)
+
+
+def quadruped(**arguments):
+    options = {"skip_start": 1, "skip_end": 0, "min_sequence_length": 1, "val_images": 2}
+    return QuadrupedDataModule(
+        "animals", image_size=8, mask_size=8, **options, **COMMON | arguments
+    )
+
+
+def tar_captions(**arguments):
+    return TarCaptionDataModule("tars/manifest.tsv", image_size=16, **COMMON | arguments)
+
+
+RUNS = {
+    "region": region,
+    "region, a fraction": lambda: region(mode="proposal", train_fraction=0.5),
+    "subject": subject,
+    "subject, split": lambda: subject(splits=(0.6, 0.2, 0.2), shard_window=3),
+    "subject, streamed": lambda: subject(streaming=True, shard_window=2),
+    "quadruped, balanced": quadruped,
+    "quadruped, sequence": lambda: quadruped(mode="sequence", num_frames=2),
+    "quadruped, few shot": lambda: quadruped(mode="few_shot"),
+    "quadruped, image": lambda: quadruped(mode="image"),
+    "text to image": lambda: TextToImageDataModule("lines", resolution=RESOLUTION, **COMMON),
+    "super resolution": lambda: SuperResolutionDataModule(
+        "lines",
+        resolution=RESOLUTION,
+        sync_buckets=True,
+        degradation=Degradation(blur_sigma=None),
+        **COMMON,
+    ),
+    "tar captions": tar_captions,
+    "tar captions, synced": lambda: tar_captions(sync_buckets=True, shard_window=3),
+    "synthetic": lambda: SyntheticCaptionDataModule(21, image_size=16, **COMMON),
+    "mixture": lambda: MixedDataModule(
+        {"region": region(), "tars": tar_captions(sync_buckets=True)},
+        {"region": 1.0, "tars": 2.0},
+        seed=3,
+        loader=COMMON["loader"],
+    ),
+}
+
+
+def names(batches):
+    return [" ".join(batch["sample_id"]) for batch in batches]
+
+
+def record(name, path):
+    """Train, and return the data's part of the checkpoint with the batches before and after it."""
+    data, trainer = RUNS[name](), quiet_trainer(max_steps=STOP, limit_val_batches=0)
+    trainer.fit(Probe(), data)
+    trainer.save_checkpoint(path)
+    checkpoint, kind = torch.load(path, weights_only=True), type(data).__name__
+    batches = names(RUNS[name]().train_dataloader())
+    return {
+        "class": kind,
+        "arguments": as_json(checkpoint["datamodule_hyper_parameters"]),
+        "state": as_json(checkpoint[kind]),
+        "before": batches[:STOP],
+        "after": batches[STOP:],
+    }
+
+
+def as_json(value):
+    """Refuse what JSON would change, as the recorded checkpoint must be the real one."""
+    assert json.loads(json.dumps(value)) == value
+    return value

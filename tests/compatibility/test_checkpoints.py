@@ -1,0 +1,57 @@
+"""Users keep checkpoints. If one of these fails, mend the code or migrate; keep the fixture."""
+
+import lightning
+import pytest
+import torch
+
+import lit_data
+from tests.compatibility import fixtures, frozen_data, runs
+from tests.subject.support import STREAMING_CAUTION
+
+pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
+RECORDED = fixtures.read(fixtures.CHECKPOINTS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frozen")
+    frozen_data.write_all(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_the_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def holds(present, recorded):
+    """Later releases may store more than was recorded, but nothing else."""
+    if isinstance(recorded, dict) and isinstance(present, dict):
+        return all(key in present and holds(present[key], recorded[key]) for key in recorded)
+    return present == recorded
+
+
+def test_every_datamodule_has_a_recorded_run():
+    assert RECORDED.keys() == runs.RUNS.keys(), f"run `{fixtures.COMMAND}`"
+    exported = {name for name in lit_data.__all__ if name.endswith("DataModule")}
+    assert {run["class"] for run in RECORDED.values()} == exported - {"BaseDataModule"}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_recorded_checkpoint_builds_its_datamodule_and_resumes(name, tmp_path):
+    run = RECORDED[name]
+    checkpoint = {
+        "pytorch-lightning_version": lightning.__version__,
+        "datamodule_hyper_parameters": run["arguments"],
+        run["class"]: run["state"],
+    }
+    torch.save(checkpoint, tmp_path / "old.ckpt")
+    data = getattr(lit_data, run["class"]).load_from_checkpoint(tmp_path / "old.ckpt")
+    assert runs.names(data.train_dataloader()) == run["after"]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_new_run_has_the_recorded_order_and_stores_the_recorded_state(name, tmp_path):
+    present = runs.record(name, tmp_path / "new.ckpt")
+    for part, recorded in RECORDED[name].items():
+        assert holds(present[part], recorded), f"{part} is now {present[part]}"
