@@ -16,7 +16,7 @@ from lit_data.arrays import Size, size_of
 from lit_data.core.seeding import hash_key
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.folders import walk
-from lit_data.readers.images import decode_image
+from lit_data.readers.images import decode_image, pillow_settings
 from lit_data.readers.lines import LineQueue
 from lit_data.readers.storage import Storage, join
 from lit_data.readers.video.clips import ClipReader
@@ -81,7 +81,9 @@ class CaptionedFolder:
         pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
         step = _FILES_AT_A_TIME[kind]
         bar = tqdm(desc="Converting", total=len(pairs), unit=f" {kind}", delay=1, leave=False)
-        with closing(bar), ThreadPoolExecutor(_THREADS) as pool:
+        # Held throughout, or each thread would put back Pillow's settings under the others.
+        settings = pillow_settings(self.storage.max_pixels)
+        with closing(bar), settings, ThreadPoolExecutor(_THREADS) as pool:
             for start in range(0, len(pairs), step):
                 reads = [
                     pool.submit(self._read, kind, pair) for pair in pairs[start : start + step]
