@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import yaml
 from jsonargparse import auto_cli
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
@@ -68,9 +67,7 @@ def _claim(folder: Path) -> None:
 
 def _show_family(example: Example, loader: LoaderOptions, stem: Path) -> None:
     data, picture = example.build(loader=loader), stem.with_suffix(".png")
-    config = {"class_path": f"lit_data.{example.kind.__name__}", "init_args": example.arguments}
-    content = {"data": config, "trainer": {"max_steps": _STEPS}}
-    stem.with_suffix(".yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    stem.with_suffix(".yaml").write_text(example.config(_STEPS))
     data.preview(max_samples=2).savefig(picture)
 
     model, trainer = _model(), _trainer(_STEPS)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from lit_data.core.datamodule import BaseDataModule
 from lit_data.families.quadruped.datamodule import QuadrupedDataModule
 from lit_data.families.region.datamodule import RegionDistillDataModule
@@ -26,6 +28,11 @@ class Example(NamedTuple):
     def build(self, **more: Any) -> BaseDataModule[Any]:
         """Return the DataModule, with any further arguments."""
         return self.kind(**self.arguments, **more)
+
+    def config(self, max_steps: int) -> str:
+        """Return the YAML with which `lit-data` trains on it."""
+        data = {"class_path": f"lit_data.{self.kind.__name__}", "init_args": self.arguments}
+        return yaml.safe_dump({"data": data, "trainer": {"max_steps": max_steps}}, sort_keys=False)
 
 
 def _region(root: Path) -> Example:

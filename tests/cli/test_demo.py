@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lit_data import BaseDataModule
+from lit_data import Degradation
 from lit_data.cli import demo
-from lit_data.testing.examples import EXAMPLES
+from lit_data.testing.examples import EXAMPLES, Example
 from tests.support import run_cli
 
 
@@ -30,13 +30,19 @@ def test_every_family_learns_and_leaves_a_picture_and_a_config(capsys, monkeypat
         run_cli("fit", f"--config=a b/{family}.yaml", "--trainer.fast_dev_run=true")
 
 
+def build_with_other_pixels_on_resume(example, **more):
+    if "num_workers" in more:
+        more["degradation"] = Degradation(noise_sigma=None)
+    return example.kind(**example.arguments, **more)
+
+
 def test_an_inexact_resume_fails_the_demo_and_a_second_demo_may_follow(monkeypatch, capsys):
     monkeypatch.setattr(demo, "EXAMPLES", {"super_resolution": EXAMPLES["super_resolution"]})
     monkeypatch.setattr(demo, "_STEPS", 3)
     monkeypatch.setattr(demo, "_STOP_AT", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(BaseDataModule, "load_state_dict", lambda self, state: None)
-        with pytest.warns(), pytest.raises(SystemExit, match="The resumed run differs"):
+        patch.setattr(Example, "build", build_with_other_pixels_on_resume)
+        with pytest.raises(SystemExit, match="The resumed run differs"):
             run_cli("demo")
     run_cli("demo")
     assert "Replacing the files of the earlier demo" in capsys.readouterr().out
