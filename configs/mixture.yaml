@@ -6,16 +6,16 @@ data:
       video:
         class_path: lit_data.TarCaptionDataModule
         init_args:
-          manifest: data/tar_captions/videos.tsv
-          val_manifest: data/tar_captions/val_videos.tsv
+          manifest: data/tars/videos.tsv
+          val_manifest: data/tars/val_videos.tsv
           image_size: 256
           clip: "16:8"
           batch_size: 1
       images:
         class_path: lit_data.TarCaptionDataModule
         init_args:
-          manifest: data/tar_captions/images.tsv
-          val_manifest: data/tar_captions/val.tsv
+          manifest: data/tars/images.tsv
+          val_manifest: data/tars/val.tsv
           image_size: 256
           batch_size: 4
     weights:

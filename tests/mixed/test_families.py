@@ -101,7 +101,7 @@ def test_a_streamed_source_keeps_to_one_plan_whatever_the_caches_hold(tmp_path):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_the_config_runs_and_its_checkpoint_builds_the_mixture_again(tmp_path, monkeypatch):
     write_tar_caption_data(
-        tmp_path / "data/tar_captions",
+        tmp_path / "data/tars",
         tars=2,
         rows_per_tar=12,
         val_rows=1,

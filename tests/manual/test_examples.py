@@ -1,0 +1,95 @@
+"""The manual's examples, run as they are written. Blocks marked `text` are not examples."""
+
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from lit_data import BaseDataModule, RegionDistillDataModule, TinyAutoencoder
+from tests.manual.pages import PAGES, ROOT, blocks, commands
+from tests.manual.workspace import write_workspace
+from tests.support import quiet_trainer, run_cli
+
+# The drawn sets are smaller than some of the examples' batches.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lit_data.errors.LitDataWarning", "ignore:This DataLoader will create"
+)
+(NEW_FAMILY,) = (code for kind, code in blocks(ROOT / "docs/new_family.md") if kind == "python")
+SHORT_RUN = [
+    "--trainer.accelerator=cpu",
+    "--trainer.devices=1",
+    "--trainer.num_nodes=1",
+    "--trainer.max_steps=2",
+    "--trainer.limit_val_batches=0",
+]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    root = tmp_path_factory.mktemp("workspace")
+    write_workspace(root)
+    (root / "photos.py").write_text(NEW_FAMILY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        run_cli("fit", "--config=configs/region_grid.yaml", *SHORT_RUN, "--trainer.max_steps=1")
+        next(root.glob("lightning_logs/**/*.ckpt")).rename("last.ckpt")
+    return root
+
+
+@pytest.fixture
+def _in_the_workspace(workspace, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
+    monkeypatch.setenv("LIT_DATA_CACHE", str(tmp_path / "cache"))
+    yield
+    for name in ("my_project", "photos"):
+        sys.modules.pop(name, None)
+
+
+def run_python(code, namespace):
+    """Run a block, and take a batch from each DataModule that it made of local files."""
+    before = list(namespace.values())
+    exec(code, namespace)
+    for value in namespace.values():
+        is_new = isinstance(value, BaseDataModule) and not any(value is old for old in before)
+        if is_new and not value.loader.storage_options:
+            assert value.batch_at()["sample_id"]
+
+
+def run_command(arguments):
+    if any(word.endswith("help") for word in arguments):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            run_cli(*arguments)
+    else:
+        run_cli(*arguments, *(SHORT_RUN if arguments[0] == "fit" else ()))
+
+
+@pytest.mark.usefixtures("_in_the_workspace")
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+def test_a_pages_examples_run(page):
+    coco = "data/coco/annotations/instances_train2017.json", "data/coco/train2017"
+    data = RegionDistillDataModule(*coco, image_size=32, crop_size=8)
+    namespace = {"__name__": "example", "data": data, "model": TinyAutoencoder()}
+    for language, indented in blocks(page):
+        code = textwrap.dedent(indented)
+        assert language in ("python", "sh", "yaml", "json", "text")
+        if language == "python":
+            run_python(code, namespace)
+        elif language == "sh":
+            for arguments in commands(code):
+                run_command(arguments)
+        elif language == "yaml" and "data:" in code:
+            Path("example.yaml").write_text(code)
+            run_command(["fit", "--config=example.yaml"])
+
+
+@pytest.mark.usefixtures("_in_the_workspace")
+def test_the_new_family_is_under_60_lines_and_validates():
+    assert len(NEW_FAMILY.splitlines()) < 60
+    namespace = {}
+    exec(NEW_FAMILY, namespace)
+    trainer = quiet_trainer(max_epochs=1)
+    trainer.fit(TinyAutoencoder(), namespace["PhotoDataModule"]("data/pets", num_workers=1))
+    assert trainer.global_step == 2
+    assert "val_loss" in trainer.callback_metrics
