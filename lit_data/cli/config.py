@@ -54,6 +54,8 @@ def parse(parser: Parser, args: list[str]) -> tuple[Namespace, BaseDataModule[An
     for name in _UNUSED:
         parser.add_argument(f"--{name}", help=SUPPRESS)
     options = parser.parse_args(list(_without_unused(args)))
+    # An empty `trainer:` in a YAML file wipes out the defaults.
+    options.trainer = parser.get_defaults().trainer.update(options.trainer or Namespace())
     data: BaseDataModule[Any] = parser.instantiate(Namespace(data=options.data)).data
     return options, data
 

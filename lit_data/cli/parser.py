@@ -35,7 +35,7 @@ class Parser(ArgumentParser):
             args = [re.sub(r"^(--[^=]+)=None$", r"\1=null", arg) for arg in args]
         return super().parse_args(args, *arguments, **options)
 
-    def instantiate(self, *arguments: Any, **options: Any) -> Namespace:
+    def instantiate(self, *arguments: Any, **options: Any) -> Any:
         """Build the classes. An error of ours is taken out of those that jsonargparse adds."""
         try:
             return super().instantiate(*arguments, **options)

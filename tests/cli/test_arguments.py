@@ -64,6 +64,14 @@ def test_a_tool_takes_fits_flags_without_importing_the_model(configure, tool):
     assert "on 2 GPUs: 2\n" in tool("check", configure(SQUARES), *model, *flags).out
 
 
+def test_an_empty_trainer_section_means_its_defaults(configure, tool):
+    configure(SQUARES)
+    Path("empty.yaml").write_text(f"data: {SQUARES}\ntrainer:\n")
+    assert "square-" in tool("preview", "-c", "empty.yaml", "--step=0").out
+    flags = ("--trainer.devices=2", "--workers=0")
+    assert "on 2 GPUs: 5\n" in tool("check", "-c", "empty.yaml", *flags).out
+
+
 @pytest.mark.parametrize("command", ["fit", "check"])
 def test_null_unsets_one_field_of_a_group(configure, tool, command):
     given = {"steps_per_epoch": 5, "cache_dir": "elsewhere", "prefetch_factor": 7}
