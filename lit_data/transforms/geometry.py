@@ -1,12 +1,14 @@
 """Fitting, cropping, padding and mirroring `[H, W, C]` uint8 pictures."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size, is_planar, planar_zeros, size_of
-from lit_data.transforms.resizing import Filter, resize
+from lit_data.transforms.resizing import Filter, resize, resize_all
 
 _OPENCV_MAX_CHANNELS = 128
 
@@ -46,23 +48,26 @@ def fitted_size(size: tuple[int, ...], side: int) -> Size:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def letterbox(
-    image: Array, side: int, *, centered: bool = False, out: Array | None = None
-) -> Array:
-    """Fit a picture bicubically into a black square.
+def letterbox(image: Array, side: int, *, centered: bool = False) -> Array:
+    """Fit a picture bicubically into a black square: at its top left, or `centered`."""
+    return np.asarray(letterbox_all([image], side, slots=1, centered=centered)[0])
 
-    Args:
-        image: The picture.
-        side: The square's side.
-        centered: Pad all round, not only on the right and at the bottom.
-        out: A black square to draw on, in place of a new one.
-    """
-    height, width = fitted_size(image.shape, side)
-    top, left = ((side - height) // 2, (side - width) // 2) if centered else (0, 0)
-    square = planar_zeros(side, side, image.shape[2]) if out is None else out
-    fitted = resize(image, (height, width), "bicubic", planar=True)
-    square[top : top + height, left : left + width] = fitted
-    return square
+
+def letterbox_all(images: Sequence[Array], side: int, *, slots: int, centered: bool) -> Array:
+    """Fit RGB pictures into the first of `[slots, side, side, 3]` black squares."""
+    slots_by_size = defaultdict(list)
+    for slot, image in enumerate(images):
+        slots_by_size[size_of(image)].append(slot)
+
+    squares = planar_zeros(slots, side, side, 3)
+    for size, alike in slots_by_size.items():
+        height, width = fitted_size(size, side)
+        top, left = ((side - height) // 2, (side - width) // 2) if centered else (0, 0)
+        stack = np.stack([images[n] for n in alike]) if len(alike) > 1 else images[alike[0]][None]
+        fitted = resize_all(stack, (height, width), "bicubic", planar=True)
+        for slot, picture in zip(alike, fitted, strict=True):
+            squares[slot, top : top + height, left : left + width] = picture
+    return squares
 
 
 def mirror(array: Array) -> Array:

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array, Size, size_of
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 _FASTEST_LANES = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, or else of 3.
@@ -29,26 +29,30 @@ def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) ->
         method: The filter.
         planar: Store the result channel by channel, as batches do. The shape stays `[H, W, C]`.
     """
-    (height, width, channels), (new_height, new_width) = image.shape, size
-    if (height, width) == size:
-        return image
+    return image if size_of(image) == size else resize_all(image[None], size, method, planar)[0]
+
+
+def resize_all(images: Array, size: Size, method: Filter, planar: bool) -> Array:
+    """Resize `[N, H, W, C]` pictures. Small ones take half as long together as one by one."""
+    (count, height, width, channels), (new_height, new_width) = images.shape, size
     if method == "lanczos" and not _torch_has_lanczos():
-        return _lanczos_with_pillow(image, size)
-    rows = image.reshape(height, -1)
+        return np.stack([_lanczos_with_pillow(image, size) for image in images])
+    rows = images.reshape(count, height, width * channels)
     # The order of the passes shows in the rounding. This is Pillow's rule for it.
     if height - new_height > max(0, 2 * (width - new_width)):
-        rows = _resample(np.require(rows, requirements=["C", "W"])[None], new_height, method)[0]
+        rows = _resample(np.require(rows, requirements=["C", "W"]), new_height, method)
         height = new_height
 
-    columns = cv2.transpose(rows).reshape(1, width, channels * height)
+    columns = cv2.transpose(rows.reshape(count * height, -1)).reshape(1, width, -1)
     columns = _resample(columns, new_width, method)[0]
     if not planar:
-        rows = cv2.transpose(columns.reshape(new_width * channels, height))
-        return _resample(rows[None], new_height, method).reshape(*size, channels)
-    planes = np.empty((channels * height, new_width + -new_width % _FASTEST_LANES), np.uint8)
+        rows = cv2.transpose(columns.reshape(new_width * channels, -1)).reshape(count, height, -1)
+        return _resample(rows, new_height, method).reshape(count, *size, channels)
+    padded_width = new_width + -new_width % _FASTEST_LANES
+    planes = np.empty((channels * count * height, padded_width), np.uint8)
     cv2.transpose(columns, planes[:, :new_width])
-    planes = _resample(planes.reshape(channels, height, -1), new_height, method)
-    return planes[..., :new_width].transpose(1, 2, 0)
+    planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
+    return planes.reshape(channels, count, new_height, -1)[..., :new_width].transpose(1, 2, 3, 0)
 
 
 def _resample(stacks: Array, count: int, method: Filter) -> Array:

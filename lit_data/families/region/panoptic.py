@@ -62,14 +62,16 @@ class PanopticDataset(RegionDataset):
         segments = self._segments(row, id_map)
         regions = _regions(segments, image)
 
-        cutouts = cut_out(image, regions.windows)
-        parts = zip(cutouts, cut_out(id_map, regions.windows), segments.ids, strict=True)
-        masked = (fill_outside(cutout, ids == own, OUTSIDE_LEVEL) for cutout, ids, own in parts)
+        cutouts, id_cutouts = cut_out(image, regions.windows), cut_out(id_map, regions.windows)
+        pairs: list[Array] = []  # Each has one size, so it is resized in one go.
+        for cutout, ids, own in zip(cutouts, id_cutouts, segments.ids, strict=True):
+            pairs += cutout, fill_outside(cutout, ids == own, OUTSIDE_LEVEL)
+        crops = self.views.crops(pairs, 2 * self.slots)
         return {
             "image": self.views.student(image),
             **self.views.boxes(regions.boxes, image, self.slots),
-            "crops": self.views.crops(cutouts, self.slots),
-            "masked_crops": self.views.crops(masked, self.slots),
+            "crops": crops[::2],
+            "masked_crops": crops[1::2],
             "masks": self._masks(id_map, segments.ids),
             "labels": in_slots(segments.labels.astype(np.int64), self.slots),
             "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),

@@ -1,15 +1,15 @@
 """The pictures that student and teacher see."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lit_data.arrays import Array, in_slots, planar_zeros
+from lit_data.arrays import Array, in_slots
 from lit_data.core.dataset import Sample
 from lit_data.core.options import require_choice, require_integer
-from lit_data.transforms.geometry import letterbox
+from lit_data.transforms.geometry import letterbox, letterbox_all
 
 DIFFUSION_TEACHER = "sd_dino"
 TEACHER_PATCH_SIZES = {
@@ -79,12 +79,9 @@ class Views:
             "box_valid": np.arange(slots) < len(xyxy),
         }
 
-    def crops(self, cutouts: Iterable[Array], slots: int) -> Array:
+    def crops(self, cutouts: Sequence[Array], slots: int) -> Array:
         """Return `[slots, c, c, 3]` squares with the cut-outs centred in the first ones."""
-        squares = planar_zeros(slots, self.crop_size, self.crop_size, 3)
-        for slot, cutout in enumerate(cutouts):
-            letterbox(cutout, self.crop_size, centered=True, out=squares[slot])
-        return squares
+        return letterbox_all(cutouts, self.crop_size, slots=slots, centered=True)
 
 
 def cut_out(array: Array, windows: Array) -> list[Array]:
