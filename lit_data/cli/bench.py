@@ -67,7 +67,7 @@ def bench(args: list[str]) -> None:
         stages = timer.stages()
     if options.json:
         results = {"speeds": [*map(asdict, speeds)], "stages": [*map(asdict, stages)]}
-        print(json.dumps({"cores": available_cpus()} | results, indent=2))
+        show(*json.dumps({"cores": available_cpus()} | results, indent=2).splitlines())
     else:
         show(*_speed_lines(speeds), "", *_stage_lines(stages))
 

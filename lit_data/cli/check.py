@@ -74,7 +74,7 @@ def _conclude(reports: dict[str, SplitReport], as_json: bool) -> None:
     records = counted(sum(report.records for report in reports.values()), "record")
     if as_json:
         splits = {split: asdict(report) for split, report in reports.items()}
-        print(json.dumps({"ok": not faults + errors, "splits": splits}, indent=2))
+        show(*json.dumps({"ok": not faults + errors, "splits": splits}, indent=2).splitlines())
     else:
         show(f"Checked {records}: {counted(faults, 'fault')}, {counted(errors, 'error')}.")
     if faults + errors:

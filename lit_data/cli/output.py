@@ -1,6 +1,7 @@
 """How the tools print. Results go to standard output, and all else to standard error."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,10 @@ def progress_bar(title: str, total: int | None, unit: str) -> Any:
 
 def show(*lines: str) -> None:
     """Print lines that may hold names from the data."""
-    for line in lines:
-        print(printable(line), flush=True)
+    try:
+        print(*map(printable, lines), sep="\n", flush=True)
+    except BrokenPipeError:  # A reader such as `head` has had enough. The work still finishes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def writing(path: str | Path, mode: str = "w") -> IO[Any]:
