@@ -79,7 +79,7 @@ class ShardCache:
         if key is None:
             return self._open_in_place(shard)
         copy = self.folder.open(key, refresh=refresh)
-        return copy and self._as_file(shard, copy)
+        return self._as_file(shard, copy) if copy else None
 
     def open(self, shard: str) -> IO[bytes]:
         """Open a shard's uncompressed content, fetching it first if need be."""

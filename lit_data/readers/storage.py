@@ -139,7 +139,7 @@ class Storage:
                 with io.FileIO(path) as file:
                     return file.readall()
             filesystem, inner = self.filesystem(path)
-            options = _in_one_request(type(filesystem))
+            options = _in_one_request(filesystem.__class__)
             return with_retries(path, lambda: bytes(filesystem.cat_file(inner, **options)))
         except _ABSENT as error:
             raise BadSampleError(path, "missing file") from error

@@ -78,7 +78,7 @@ def test_a_worker_killed_in_mid_message_is_an_error_and_the_next_epoch_goes_on(
                     if not signalled:  # As with a fork server, whose children are not ours.
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     worker.kill()
-                    time.sleep(PATIENCE if signalled else 0)  # torch's handler raises in here.
+                    wait_until(lambda: not signalled)  # torch's handler raises in here.
 
         with pytest.raises(RuntimeError, match="DataLoader worker"):
             train()
