@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -102,15 +101,15 @@ class _Timer:
             next(batches)
             with time_by_place() as by_place:
                 samples, _, seconds = self._consume(batches, 1)
-        total, by_stage = sum(by_place.values()), dict[str, Counter[str]]()
-        for (stage, function), spent in by_place.items():
-            by_stage.setdefault(stage, Counter())[function] += spent / total
+        total, by_stage = sum(by_place.values()), dict[str, dict[str, float]]()
+        for (stage, function), spent in sorted(by_place.items(), key=lambda item: -item[1]):
+            by_stage.setdefault(stage, {})[function] = spent / total
         stages = [
             _Stage(
                 name,
                 share := sum(shares.values()),
                 1000 * share * seconds / samples,
-                {function: part for function, part in shares.most_common() if function},
+                {function: part for function, part in shares.items() if function},
             )
             for name, shares in by_stage.items()
         ]

@@ -74,7 +74,8 @@ def _describe(folder: Path, files: list[CachedFile]) -> list[str]:
 
 
 def _clear(folder: Path, files: list[CachedFile]) -> list[str]:
-    removed, in_use = [], []
+    removed: list[CachedFile] = []
+    in_use: list[CachedFile] = []
     for file in files:
         (removed if remove(file) else in_use).append(file)
     lines = [f"{folder}: removed {counted(len(removed), 'file')}, {_size(removed)}"]

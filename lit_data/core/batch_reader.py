@@ -52,6 +52,8 @@ class Delivery:
 class BatchReader(Dataset[Delivery], ABC):
     """The DataLoader's dataset: loads, transforms and collates the samples of one batch."""
 
+    fetches_ahead = True  # Off where no later batch will be read.
+
     def __init__(
         self,
         records: RecordDataset,
@@ -115,8 +117,6 @@ class BatchReader(Dataset[Delivery], ABC):
 
 class TrainingReader(BatchReader):
     """Reads a plan's batches, replacing each bad sample by another from the same lane."""
-
-    fetches_ahead = True  # Off where no later batch will be read.
 
     def __init__(
         self,
