@@ -87,5 +87,5 @@ def draw_arrows(panel: Axes, field: Array) -> None:
     vectors = field[:, y, x]
     if longest := np.hypot(*vectors).max():
         scale = longest * 1.5 * _ARROWS_ACROSS / min(field.shape[1:])
-        style = {"angles": "xy", "scale_units": "xy", "pivot": "middle", "width": 0.01}
+        style: Any = {"angles": "xy", "scale_units": "xy", "pivot": "middle", "width": 0.01}
         panel.quiver(x, y, *vectors, scale=scale, color="white", ec="black", lw=0.5, **style)

@@ -23,6 +23,7 @@ SHORT_RUN = [
     "--trainer.num_nodes=1",
     "--trainer.max_steps=2",
     "--trainer.limit_val_batches=0",
+    "--data.num_workers=0",
 ]
 
 
