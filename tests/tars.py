@@ -19,6 +19,14 @@ def tar_bytes(members, mode="w", **options):
     return file.getvalue()
 
 
+def overwrite_header(data, start, place, value):
+    """Change some bytes of the header at an offset of a `bytearray`, and mend its checksum."""
+    data[start + place : start + place + len(value)] = value
+    data[start + 148 : start + 156] = (
+        b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
+    )
+
+
 def content_of(shard, member):
     return random.Random(f"{shard} {member}").randbytes(2000)
 

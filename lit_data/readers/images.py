@@ -115,7 +115,7 @@ def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Imag
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with _our_settings(max_pixels), Image.open(io.BytesIO(data), formats=formats) as picture:
+        with pillow_settings(max_pixels), Image.open(io.BytesIO(data), formats=formats) as picture:
             check_pixel_count(picture.height, picture.width, source, max_pixels)
             yield picture
     except (BadSampleError, MemoryError):
@@ -131,8 +131,8 @@ def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Imag
 
 
 @contextmanager
-def _our_settings(max_pixels: int) -> Iterator[None]:
-    """Override two settings that Pillow keeps for the whole process."""
+def pillow_settings(max_pixels: int) -> Iterator[None]:
+    """Override two of Pillow's process-wide settings. Hold it round any pool that decodes."""
     before = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # Other libraries set it, and Pillow invents pixels.
     # Pillow's own limit stays as a backstop, for formats that take memory while they are opened.

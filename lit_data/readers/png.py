@@ -72,8 +72,8 @@ def _decode(data: bytes, wanted_form: bytes, max_pixels: int) -> Array | None:
 
 def _pixel_stream(data: bytes) -> bytes:
     """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or out of place."""
-    view, parts, offset = memoryview(data), [], len(_SIGNATURE)
-    is_over = False
+    view, offset, is_over = memoryview(data), len(_SIGNATURE), False
+    parts: list[memoryview] = []
     while offset + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, offset)
         start = offset + _CHUNK.size

@@ -1,6 +1,7 @@
 """Finding where a tar's members lie. Nothing is ever extracted, and no link is followed."""
 
 import os
+import re
 import tarfile
 import unicodedata
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from lit_data.readers.folders import is_clutter
 from lit_data.readers.packed import PackedIndex, pack_texts
 
 _MAX_HEADER_SIZE = 2**20
+_LONG_NUMBER = re.compile(rb"(?<!\d)\d{513}")
+_OCTAL_FOLDER = re.compile(r"[0-7]{11}/")
 
 
 class Member(NamedTuple):
@@ -117,23 +120,31 @@ class _CutError(Exception):
 
 
 class _HeaderFile:
-    """Keeps `tarfile` from reading a long name of whatever size a damaged header claims."""
+    """Keeps `tarfile` from reading or skipping whatever size a damaged header claims."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], size: int) -> None:
         self._file = file
-        self.seek, self.tell = file.seek, file.tell
+        self._size = size
+        self.tell = file.tell
+
+    def seek(self, offset: int) -> int:
+        return self._file.seek(min(offset, self._size))
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _MAX_HEADER_SIZE:
             raise tarfile.ReadError(f"a header of {size} bytes")
-        return self._file.read(size)
+        data = self._file.read(size)
+        # Older releases of `tarfile` take quadratic time over a run of digits.
+        if size > tarfile.BLOCKSIZE and _LONG_NUMBER.search(data):
+            raise tarfile.ReadError("a number that is longer than a block")
+        return data
 
 
 def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
     """Yield each whole member's header. Unlike `tarfile`, never take a cut for the end."""
     size, offset = file.seek(0, os.SEEK_END), 0
     while True:  # One round for each of the tars that `cat` may have joined.
-        for header, end in _headers_from(file, offset):
+        for header, end in _headers_from(file, offset, size):
             if header.isreg() and not header.issparse() and header.offset_data + header.size > size:
                 raise _CutError(f"it ends inside {header.name}", plain_name(header.name))
             offset = end
@@ -149,17 +160,29 @@ def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
         offset = following
 
 
-def _headers_from(file: IO[bytes], start: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
+def _headers_from(file: IO[bytes], start: int, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
     """Yield headers, each with the offset of the next, for as long as they can be read."""
     file.seek(start)
     try:
-        archive = tarfile.TarFile(fileobj=cast(IO[bytes], _HeaderFile(file)), encoding="utf-8")
+        guarded = cast(IO[bytes], _HeaderFile(file, size))
+        archive = tarfile.TarFile(fileobj=guarded, encoding="utf-8")
         for header in archive:
-            if header.size < 0 or "\0" in header.name:
+            # A negative size would send `tarfile` round in circles.
+            if header.size < 0 or archive.offset < header.offset_data or "\0" in header.name:
                 return
+            if _OCTAL_FOLDER.match(header.name):
+                header.name = _without_access_time(file, header)
             yield header, archive.offset
-    except (tarfile.TarError, ValueError, RecursionError):
+    except (tarfile.TarError, ValueError, IndexError, RecursionError):
         return
+
+
+def _without_access_time(file: IO[bytes], header: tarfile.TarInfo) -> str:
+    """Drop the time that GNU's incremental tars store, and that `tarfile` takes for a folder."""
+    file.seek(header.offset_data - tarfile.BLOCKSIZE)
+    block, (folder, _, rest) = file.read(tarfile.BLOCKSIZE), header.name.partition("/")
+    is_time = block.startswith(tarfile.GNU_MAGIC, 257) and block.startswith(folder.encode(), 345)
+    return rest if is_time else header.name
 
 
 def _skip_zeros(file: IO[bytes], offset: int) -> int | None:

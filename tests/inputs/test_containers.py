@@ -90,6 +90,12 @@ def test_a_cut_tar_gives_its_whole_samples_and_is_reported(family, past, tmp_pat
     assert names in ({"shard.tar/a"}, {"shard.tar:a.jpg"})
 
 
+def test_a_name_that_is_not_utf8_gives_a_sample(fresh):
+    latin1 = items("caf\udce9", "z")
+    assert contents(SUBJECT.write(fresh(), latin1)) == contents(SUBJECT.write(fresh(), TWO))
+    assert contents(QUADRUPED.write(fresh(), latin1)) == contents(QUADRUPED.write(fresh(), TWO))
+
+
 def test_members_that_a_namesake_replaces_are_counted(tmp_path):
     joined = tar_bytes(SUBJECT.members(TWO)) + tar_bytes(SUBJECT.members(items("a")))
     summary = SUBJECT.write(tmp_path, TWO, {"shard.tar": joined}).summary()["train"]

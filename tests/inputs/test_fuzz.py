@@ -10,6 +10,7 @@ import os
 import tarfile
 import zlib
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 import pytest
@@ -30,12 +31,12 @@ from lit_data.readers.box_files import parse_box
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images import decode_image
 from lit_data.readers.jsonl import LineIndex
-from lit_data.readers.png import decode_grey_png, decode_plain_png
+from lit_data.readers.png import decode_grey_png, decode_palette_png, decode_plain_png
 from lit_data.readers.storage import Storage
 from lit_data.readers.tar_index import TarIndex, scan_tar
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
-from tests.tars import tar_bytes
+from tests.tars import overwrite_header, tar_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 fuzz = settings(max_examples=100 * int(os.environ.get("LIT_DATA_FUZZ", 1)))
@@ -83,9 +84,10 @@ def json_like(sound):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """Write some files to a new folder, and return a storage and the first one's path."""
+    root, numbers = tmp_path_factory.mktemp("fuzz"), count()
 
     def write(**files):
-        folder = tmp_path_factory.mktemp("fuzz", numbered=True)
+        (folder := root / str(next(numbers))).mkdir()
         for name, content in files.items():
             (folder / name).write_bytes(content)
         return Storage(cache_dir=folder), str(folder / next(iter(files)))
@@ -198,16 +200,13 @@ def test_box_files(data):
 
 MEMBERS = {"a.jpg": b"A" * 9, "é" * 60 + ".jpg": b"B", "c.jpg": b""}
 TARS = [tar_bytes(MEMBERS, format=form)[:5120] for form in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)]
-# A header's size, type and the fields of old sparse files, by offset.
-HEADER_EDITS = (
-    st.tuples(st.just(156), st.sampled_from([bytes([kind]) for kind in b"\x0001257gxLKSZ"]))
-    | st.tuples(
-        st.sampled_from([124, 386, 398, 483]),
-        st.sampled_from([-1024, -512, -1, 0, 1, 512, 2**40, 2**63, 2**80]).map(
-            lambda size: tarfile.itn(size, 12, tarfile.GNU_FORMAT)
-        ),
-    )
-    | st.tuples(st.sampled_from([0, 345, 482]), st.binary(min_size=1, max_size=4))
+SIZES = st.sampled_from([-1024, -512, -1, 0, 1, 512, 2**40, 2**62, 2**80]).map(
+    lambda size: tarfile.itn(size, 12, tarfile.GNU_FORMAT)
+)
+# By offset: a header's size and type, then its name, its folder and the fields of old sparse files.
+HEADER_FIELDS = st.fixed_dictionaries(
+    {124: SIZES, 156: st.sampled_from([bytes([kind]) for kind in b"S0125gxLKZ"])},
+    optional={0: PIECES.map(lambda name: name[:99]), 345: st.binary(max_size=4), 482: SIZES},
 )
 PAX_RECORDS = st.dictionaries(
     st.sampled_from(
@@ -226,10 +225,9 @@ def odd_tars(draw):
     first.pax_headers = draw(PAX_RECORDS)
     data = bytearray(first.tobuf(tarfile.PAX_FORMAT) + draw(st.sampled_from(TARS)))
     starts = [start for start in range(0, len(data), 512) if data.startswith(b"ustar", start + 257)]
-    for start, (place, value) in draw(st.lists(st.tuples(st.sampled_from(starts), HEADER_EDITS))):
-        data[start + place : start + place + len(value)] = value
-        checksum = tarfile.calc_chksums(data[start : start + 512])[0]
-        data[start + 148 : start + 156] = b"%06o\0 " % checksum
+    start = draw(st.sampled_from(starts))
+    for place, value in draw(HEADER_FIELDS).items():
+        overwrite_header(data, start, place, value)
     return bytes(data[: draw(st.sampled_from([*starts, len(data) - 512])) + 512])
 
 
@@ -248,9 +246,10 @@ def test_tars(stored, data):
 @st.composite
 def odd_pngs(draw):
     """PNGs with odd headers, rows or chunks, whose checksums are right."""
-    channels, colour = draw(st.sampled_from([(1, 0), (3, 2)]))
+    channels, colour = draw(st.sampled_from([(1, 0), (3, 2), (1, 3)]))
     header = (4).to_bytes(4) + (5).to_bytes(4) + bytes([8, colour, 0, 0, 0])
-    rows = b"".join(bytes([n]) + noise(4, 1, n).tobytes()[: 4 * channels] for n in range(5))
+    filters = draw(st.sampled_from([range(5), [0] * 5]))
+    rows = b"".join(bytes([n]) + noise(4, 1, n).tobytes()[: 4 * channels] for n in filters)
     stream = zlib.compress(draw(st.just(rows) | damaged(rows, in_place=True)))
     stream, cut = draw(st.just(stream) | damaged(stream)), draw(st.integers(0, len(stream)))
     between = draw(st.sampled_from([b"", png_chunk(b"tEXt", b"a\0b"), png_chunk(b"IEND", b"")]))
@@ -258,6 +257,7 @@ def odd_pngs(draw):
         [
             b"\x89PNG\r\n\x1a\n",
             png_chunk(b"IHDR", draw(st.just(header) | damaged(header, in_place=True))),
+            png_chunk(b"PLTE", bytes(768)) if colour == 3 else b"",
             png_chunk(b"IDAT", stream[:cut]) + between + png_chunk(b"IDAT", stream[cut:]),
             png_chunk(b"IEND", b""),
         ]
@@ -267,7 +267,8 @@ def odd_pngs(draw):
 @fuzz
 @given(odd_pngs() | damaged(encode(noise(5, 4))))
 def test_the_fast_png_paths_give_pillows_pixels_or_nothing(data):
-    for pixels in (decode_plain_png(data, 10**6), decode_grey_png(data, 10**6)):
+    for decode in (decode_plain_png, decode_grey_png, decode_palette_png):
+        pixels = decode(data, 10**6)
         assert pixels is None or np.array_equal(pixels, Image.open(io.BytesIO(data)))
     with suppress(BadSampleError):
         assert decode_image(data, "a.png", upright=True, max_pixels=10**6).shape[2] == 3

@@ -123,6 +123,10 @@ def test_other_pictures_that_claim_or_hide_gigabytes(refusal):
         (claiming(60_000, progressive, b"\xff\xc2", 5, 2, "big"), "`max_pixels`"),
         (claiming(60_000, encode(PIXELS, "GIF"), b"GIF", 6, 2), "`max_pixels`"),
         (claiming(60_000, encode(PIXELS, "BMP"), b"BM", 18, 4), "`max_pixels`"),
+        # libwebp reserves its canvas on opening, which the cap forbids: so either reason.
+        (claiming(16_000, encode(PIXELS, "WEBP"), b"\x9d\x01\x2a", 3, 2), "image"),
+        (claiming(16_000, encode(PIXELS, "AVIF"), b"ispe", 8, 4, "big"), "`max_pixels`"),
+        (claiming(60_000, encode(PIXELS, "JPEG2000"), b"ihdr", 4, 4, "big"), "`max_pixels`"),
         (png_bomb(100, text), "damaged image"),
     ]:
         assert cause in refusal(TEXT_TO_IMAGE, [Item(data)])

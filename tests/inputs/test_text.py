@@ -43,7 +43,6 @@ def test_no_control_character_reaches_a_terminal(family, tmp_path, caplog):
         batches(family.open(folder, on_error="raise"))
     for file in family.files([Item(stem="good")]):
         (folder / file).write_text('{"images": []}')
-    (folder / "dog").mkdir(exist_ok=True)
     with pytest.raises(LitDataError) as bad_file:
         batches(family.open(folder))
     messages += [str(bad_sample.value), str(bad_file.value)]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
-from tests.tars import content_of, tar_bytes
+from tests.tars import content_of, overwrite_header, tar_bytes
 
 TWO_SAMPLES = {"a.jpg": b"A" * 700, "a.json": b"{}", "b.jpg": b"B" * 700, "b.json": b"[]"}
 
@@ -143,6 +143,35 @@ def test_a_header_that_claims_a_huge_name_is_a_cut(reader, write):
     tar = write(tar_bytes(TWO_SAMPLES)[:2560] + huge.tobuf(tarfile.GNU_FORMAT) + bytes(4096))
     with pytest.warns(LitDataWarning, match="header at byte 2,560"):
         assert list(samples_in(reader, tar)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "is_continued"),
+    [(b"S", -512, b"\0"), (b"S", 0, b"\1"), (b"Z", 2**62, b"\0")],
+    ids=["leads back to itself", "sparse map that is cut", "leads past any file's end"],
+)
+def test_a_header_that_leads_nowhere_is_a_cut(reader, write, kind, size, is_continued):
+    content = bytearray(tar_bytes(TWO_SAMPLES)[:3072])
+    fields = {156: kind, 124: tarfile.itn(size, 12, tarfile.GNU_FORMAT), 482: is_continued}
+    for place, value in fields.items():
+        overwrite_header(content, 2560, place, value)
+    with pytest.warns(LitDataWarning, match="is incomplete"):
+        assert list(samples_in(reader, write(content))) == ["a"]
+
+
+def test_a_header_full_of_digits_is_a_cut(reader, write):
+    header = special(tarfile.REGTYPE)
+    header.pax_headers = {"comment": "1" * 500_000}
+    with pytest.warns(LitDataWarning, match="header at byte 5,120"):
+        assert list(samples_in(reader, write(TWO_SAMPLES | {"c.jpg": header}))) == ["a", "b"]
+
+
+def test_the_access_time_in_an_incremental_gnu_tar_is_no_folder(reader, write):
+    content = bytearray(
+        tar_bytes({"a.jpg": b"", "15313455403/b.jpg": b""}, format=tarfile.GNU_FORMAT)
+    )
+    overwrite_header(content, 0, 345, b"15313455403\0")
+    assert list(samples_in(reader, write(content))) == ["a", "15313455403/b"]
 
 
 @settings(max_examples=60)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -128,7 +128,8 @@ class PyAvVideo(Video):
 
 def _upright(pixels: Array, frame: av.VideoFrame) -> Array:
     """Apply the display matrix. Its angle alone would turn a mirrored video upside down."""
-    matrix: Any = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` makes a cycle.
+    # `frame.side_data` would make a cycle, which keeps the pixels until the next collection.
+    matrix = cast(Any, SideDataContainer)(frame)["DISPLAYMATRIX"]
     (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
     if abs(b) > abs(a):
         pixels, a, d = pixels.swapaxes(0, 1), c, b
