@@ -71,7 +71,7 @@ def folder_to_tars(
     _convert_folder(source, _local(output), partial(write_tars, shard_size=shard_size))
 
 
-_CONVERTERS = {
+_CONVERTERS: dict[str, Any] = {
     "folder-to-jsonl": folder_to_jsonl,
     "folder-to-tars": folder_to_tars,
     "coco-to-subject": coco_to_subject,
@@ -81,7 +81,7 @@ _CONVERTERS = {
 def convert(args: list[str]) -> None:
     """Make a data family's files from another format."""
     settings: dict[str, Any] = {"prog": "lit-data convert", "description": convert.__doc__}
-    auto_cli(dict(_CONVERTERS), args, as_positional=False, parser_class=Parser, **settings)
+    auto_cli(_CONVERTERS, args, as_positional=False, parser_class=Parser, **settings)
 
 
 def _convert_folder(

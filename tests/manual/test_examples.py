@@ -14,7 +14,9 @@ from tests.support import quiet_trainer, run_cli
 
 # The drawn sets are smaller than some of the examples' batches.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::lit_data.errors.LitDataWarning", "ignore:This DataLoader will create"
+    "ignore::lit_data.errors.LitDataWarning",
+    "ignore:This DataLoader will create",
+    "ignore::DeprecationWarning:pycocotools",
 )
 (NEW_FAMILY,) = (code for kind, code in blocks(ROOT / "docs/new_family.md") if kind == "python")
 SHORT_RUN = [
