@@ -49,6 +49,13 @@ class Workers(_MultiProcessingDataLoaderIter):
         """End the workers now. A traceback that is kept, as in a notebook, would put that off."""
         self._shutdown_workers()
 
+    def _shutdown_workers(self) -> None:
+        was_running = not self._shutdown
+        super()._shutdown_workers()
+        if was_running and self._shutdown:  # Older torch leaves those that it terminates unreaped.
+            for worker in self._workers:
+                worker.join(_POLL_SECONDS)
+
     def _try_get_data(self, timeout: float = _POLL_SECONDS) -> tuple[bool, Any]:
         """Wait in short spells: torch checks that the workers are alive only after each."""
         deadline = time.monotonic() + timeout

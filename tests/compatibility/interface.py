@@ -16,7 +16,7 @@ from lit_data.cli import main
 REQUIRED = "required"
 # These belong to Lightning and jsonargparse, and change with their releases.
 _FOREIGN_FLAGS = re.compile(
-    r"-h|.*(help|\+|:.*)|--(print_|trainer|model|optimizer|lr_|seed_every|weights_only).*"
+    r"-h|.*(help|\+|:.*)|--(print_|data$|trainer|model|optimizer|lr_|seed_every|weights_only).*"
 )
 
 

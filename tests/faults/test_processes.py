@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from lit_data import LitDataError, LoaderOptions
 from tests.core.toy import ToyData
@@ -68,6 +69,7 @@ def test_a_worker_killed_in_mid_message_is_an_error_and_the_next_epoch_goes_on(
     def work():
         options = {"persistent_workers": persistent, "background_prefetch": background}
         loader, seen = loader_of(2, with_long_text, **options), []
+        _set_SIGCHLD_handler()  # As any DataLoader does that starts in the main thread.
 
         def train():
             for batch in loader:
