@@ -10,6 +10,7 @@ from PIL import Image
 
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
+from benchmarks import large_photos
 from benchmarks.job import repeated
 from benchmarks.scaling.data import FAMILIES
 from benchmarks.scaling.plans import TRAINING_PLANS
@@ -97,3 +98,12 @@ def test_the_scaling_command_prints_its_three_tables(capsys):
     assert [row["Family"] for row in batches] == ["quadruped"]
     assert [row["Plan"] for row in ranks] == [*TRAINING_PLANS, "evaluation"]
     assert {row["Repeated"] for row in ranks} == {"0"}
+
+
+def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
+    monkeypatch.setattr(large_photos, "_MOSAICS", 1)
+    monkeypatch.setattr(large_photos, "_COMPARED_BATCHES", 1)
+    monkeypatch.delitem(large_photos.JOBS, "tar-image")
+    large_photos.main([str(photo.parent), *ONE_SHORT_TURN])
+    ((row,),) = tables_in(capsys.readouterr().out)
+    assert float(row["Levels off"].split("/")[1]) > 0

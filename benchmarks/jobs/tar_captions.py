@@ -23,9 +23,9 @@ CLIP = "16:8"
 VIDEOS, VIDEO_FRAMES, VIDEO_RATE, VIDEO_SIZE = 4, 96, 24, (1280, 720)
 
 
-def images(photos: list[Path], folder: Path) -> Job:
+def images(photos: list[Path], folder: Path, count: int = 1600) -> Job:
     """Photos in their nearest buckets."""
-    photos = repeated(photos, 1600)
+    photos = repeated(photos, count)
     content = {photo: photo.read_bytes() for photo in set(photos)}
     table = _write_shard(folder, "jpg", [(content[photo], _bucket_of(photo)) for photo in photos])
     baseline = PlainImages(table, folder)
