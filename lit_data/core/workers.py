@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import select
 import threading
 import time
 from collections.abc import Sequence
@@ -80,12 +81,14 @@ class _ResultPipe(Connection):  # type: ignore[type-arg, unused-ignore]
     def __init__(self, pipe: Any, workers: Sequence[BaseProcess]) -> None:
         super().__init__(os.dup(pipe.fileno()), writable=False)
         self._workers = workers
+        self._poller = select.poll()  # `Connection.poll` would build one for each read.
+        self._poller.register(self, select.POLLIN)
 
     def _recv(self, size: int) -> Any:
         return super()._recv(size, self._read)  # type: ignore[misc]
 
     def _read(self, descriptor: int, size: int) -> bytes:
-        while not self.poll(_POLL_SECONDS):
+        while not self._poller.poll(1000 * _POLL_SECONDS):
             if not all(worker.is_alive() for worker in self._workers):
                 raise EOFError
         return os.read(descriptor, size)
