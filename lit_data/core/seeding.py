@@ -12,7 +12,7 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ import torch
 from lit_data.arrays import Array
 
 KeyPart = int | str
-_Values = TypeVar("_Values", int, Array)
+_Values = TypeVar("_Values", int, Any)  # One integer, or an array of uint64.
 _ROUNDS = 8
 _FEW = 16
 _64_BITS = 2**64 - 1

@@ -1,6 +1,7 @@
 """Gaussian blur followed by a bilinear shrink, as one fast step."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cv2
@@ -14,6 +15,8 @@ from lit_data.transforms.pixels import planes_of
 # Smaller weights add nothing, and processors are slow at the denormal numbers that they lead to.
 _LEAST_EXPONENT = -40
 _FFT_BLOCK = 16
+_FFT_COST = 1.5  # In vertical passes over all rows.
+_NEGLIGIBLE_WEIGHT = 3e-5  # It changes no pixel by a hundredth of a level.
 
 
 class Blur(NamedTuple):
@@ -48,45 +51,64 @@ def blur_and_shrink(image: Array, blur: Blur | None, size: Size) -> Array:
     """
     planes = planes_of(image.transpose(2, 0, 1))
     if blur is None:
-        small = [_shrink(plane.astype(np.float32), size) for plane in planes]
-    elif blur.sigma_x == blur.sigma_y:
-        small = _with_two_passes(planes, blur.kernel().sum(axis=0), size)
-    else:
-        small = _with_fft(planes, blur.kernel(), size)
-    return cv2.merge(small)
+        return cv2.merge([_shrink(plane.astype(np.float32), size) for plane in planes])
+    kernel = blur.kernel()
+    down, across = _separable_terms(kernel)
+    # The passes compute only the rows that are kept, while the FFT's cost is fixed.
+    if len(down) * size[0] <= _FFT_COST * len(image):
+        return cv2.merge(_with_passes(planes, down, across, size))
+    return cv2.merge(_with_fft(planes, kernel, size))
 
 
 def _shrink(levels: Array, size: Size) -> Array:
     return cv2.resize(levels, size[::-1], interpolation=cv2.INTER_LINEAR)
 
 
-def _with_two_passes(planes: list[Array], taps: Array, size: Size) -> list[Array]:
-    height, width = size_of(planes[0])
-    down, across = _RowBlur(taps, height, size[0]), _RowBlur(taps, width, size[1])
-    rows = (down.apply(plane.astype(np.float32)) for plane in planes)
-    return [cv2.transpose(across.apply(cv2.transpose(plane))) for plane in rows]
+def _separable_terms(kernel: Array) -> tuple[Array, Array]:
+    """Return `[terms, side]` vertical and horizontal taps, whose products add up to a kernel."""
+    rest, down, across = kernel.astype(np.float64), [], []
+    # Gaussian elimination: each term clears a row and a column. An SVD would start BLAS's threads.
+    while (sizes := np.abs(rest)).sum() > _NEGLIGIBLE_WEIGHT:
+        row, column = divmod(sizes.argmax(), len(rest))
+        down.append(rest[:, column] / rest[row, column])
+        across.append(rest[row])
+        rest = rest - np.outer(down[-1], across[-1])
+    return np.array(down), np.array(across)
 
 
-class _RowBlur:
-    """Blurs vertically and shrinks to `count` rows, computing no row that would be thrown away."""
+def _with_passes(planes: list[Array], down: Array, across: Array, size: Size) -> list[Array]:
+    """Blur vertically once for each term, then horizontally, adding the terms up."""
+    (height, width), terms = size_of(planes[0]), len(down)
+    rows, weights = _taps_of_kept(down, height, size[0])
+    vertical = _mixer(np.tile(rows, (terms, 1)), weights.reshape(terms * size[0], -1))
+    columns, weights = _taps_of_kept(across, width, size[1])
+    sources = columns[..., None] * terms + np.arange(terms)
+    horizontal = _mixer(*(a.reshape(size[1], -1) for a in (sources, weights.transpose(1, 2, 0))))
 
-    def __init__(self, taps: Array, height: int, count: int) -> None:
-        radius = len(taps) // 2
-        centers = (np.arange(count) + 0.5) * height / count - 0.5
-        above, fraction = np.divmod(centers[:, None], 1)
-        weights = (1 - fraction) * np.append(taps, 0) + fraction * np.append(0, taps)
-        reflected = np.pad(np.arange(height), (radius, radius + 1), mode="reflect")
-        sources = reflected[above.astype(np.int64) + np.arange(len(taps) + 1)]
-        self.sources = torch.from_numpy(sources)
-        self.weights = torch.from_numpy(weights.astype(np.float32))
+    halfway = (cv2.transpose(vertical(plane.astype(np.float32))) for plane in planes)
+    return [cv2.transpose(horizontal(lines.reshape(width * terms, -1))) for lines in halfway]
 
-    def apply(self, levels: Array) -> Array:
-        # A sparse matrix product. Unlike `matmul`'s, its result depends neither on the number of
-        # threads nor on `torch.set_float32_matmul_precision`.
-        rows = torch.from_numpy(levels)
-        return embedding_bag(
-            self.sources, rows, per_sample_weights=self.weights, mode="sum"
-        ).numpy()
+
+def _taps_of_kept(taps: Array, length: int, count: int) -> tuple[Array, Array]:
+    """Return the `[count, n]` lines that each kept line mixes, and `[terms, count, n]` weights."""
+    side = taps.shape[1]
+    centers = (np.arange(count) + 0.5) * length / count - 0.5
+    before, fraction = np.divmod(centers[:, None], 1)
+    weights = np.zeros((len(taps), count, side + 1), np.float32)
+    weights[..., :-1] = (1 - fraction) * taps[:, None]
+    weights[..., 1:] += fraction * taps[:, None]
+    reflected = np.pad(np.arange(length), (side // 2, side // 2 + 1), mode="reflect")
+    return reflected[before.astype(np.int64) + np.arange(side + 1)], weights
+
+
+def _mixer(sources: Array, weights: Array) -> Callable[[Array], Array]:
+    """Return a function that gives a weighted sum of a matrix's rows for each row of `sources`."""
+    bags, factors = torch.from_numpy(sources), torch.from_numpy(weights)
+    # A sparse matrix product. Unlike `matmul`'s, its result depends neither on the number of
+    # threads nor on `torch.set_float32_matmul_precision`.
+    return lambda rows: embedding_bag(
+        bags, torch.from_numpy(rows), per_sample_weights=factors, mode="sum"
+    ).numpy()
 
 
 def _with_fft(planes: list[Array], kernel: Array, size: Size) -> list[Array]:
