@@ -10,25 +10,27 @@ from PIL import ExifTags
 from lit_data.arrays import Size
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import open_image
+from lit_data.readers.orientation import SIDEWAYS
 from lit_data.readers.ranges import read_range
 from lit_data.readers.storage import Storage
 
 _HEAD_BYTES = 2**16
-_QUARTER_TURNS = (5, 6, 7, 8)
 
 
-def upright_sizes(storage: Storage, paths: Sequence[str], pool: Executor) -> Iterator[Size | None]:
-    """Yield each picture's height and width with its EXIF orientation applied, or None if bad.
+def picture_sizes(
+    storage: Storage, paths: Sequence[str], pool: Executor, *, upright: bool
+) -> Iterator[Size | None]:
+    """Yield each picture's height and width, as stored or `upright`, or None if it is bad.
 
     The pool only fetches, because `open_image` changes a setting of Pillow's that threads share.
     """
     for path, head in zip(paths, pool.map(partial(_head_of, storage), paths), strict=True):
         size = None
         with suppress(BadSampleError):
-            size = _measure(head, path, storage.max_pixels)
+            size = _measure(head, path, storage.max_pixels, upright)
         if size is None and len(head) == _HEAD_BYTES:  # Metadata or the format may need more.
             with suppress(BadSampleError):
-                size = _measure(storage.read_sample(path), path, storage.max_pixels)
+                size = _measure(storage.read_sample(path), path, storage.max_pixels, upright)
         yield size
 
 
@@ -39,12 +41,12 @@ def _head_of(storage: Storage, path: str) -> bytes:
         return b""
 
 
-def _measure(data: bytes, path: str, max_pixels: int) -> Size:
+def _measure(data: bytes, path: str, max_pixels: int, upright: bool) -> Size:
     with open_image(data, path, max_pixels) as picture:
         height, width = picture.height, picture.width
         # Without this test Pillow would decode a whole PNG to look for the tags.
-        if "exif" in picture.info:
+        if upright and "exif" in picture.info:
             with suppress(Exception):  # As in decoding, damaged metadata is ignored.
-                if picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+                if picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
                     return width, height
         return height, width

@@ -9,27 +9,19 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
+from lit_data.readers.jpeg_segments import JPEG_END, JPEG_PIXELS, JPEG_START, without_stray_bytes
 from lit_data.readers.limits import check_pixel_count
+from lit_data.readers.orientation import SIDEWAYS, lacks_orientation, turned_upright
 from lit_data.readers.png import decode_plain_png
 from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
-_JPEG_START, _JPEG_PIXELS = b"\xff\xd8", b"\xff\xda"
-_JPEG_SEGMENTS = {bytes([0xFF, kind]) for kind in (*range(0xC0, 0xD0), *range(0xDB, 0xFF))}
+_JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
+_SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 _REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
-# EXIF orientation: whether to transpose, then the steps through rows and columns.
-_UPRIGHT = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
 
 
 def decode_image(
@@ -55,12 +47,13 @@ def decode_image(
     else:
         image = decode_plain_png(data, max_pixels)
     if image is None:
-        with open_image(data, source, max_pixels) as picture:
-            image = _to_rgb(picture)
+        image = _decode_with_pillow(data, source, max_pixels)
+        if data.startswith(JPEG_START):
+            _require_whole_jpeg(data, source, image, max_pixels)
 
     stored = image.shape[:2]
     if upright or size not in (None, stored):
-        image = _turn_upright(image, _orientation(data, source, max_pixels))
+        image = turned_upright(image, _orientation(data, source, max_pixels))
     if size is not None and size not in (stored, image.shape[:2]):
         raise size_mismatch(source, stored, size)
     return image
@@ -85,14 +78,13 @@ def decode_reduced(
     """
     if stored := _plain_jpeg_size(data, source, max_pixels):
         orientation = _orientation(data, source, max_pixels)
-        transposed = orientation in _UPRIGHT and _UPRIGHT[orientation][0]
-        upright = stored[::-1] if transposed else stored
+        upright = stored[::-1] if orientation in SIDEWAYS else stored
         spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
         reduction = next((factor for factor in _REDUCTIONS if factor <= spare), 1)
         if size in (None, stored, upright):
             image = _decode_jpeg(data, source, stored, reduction)
             if image is not None:
-                return _turn_upright(image, orientation)
+                return turned_upright(image, orientation)
     return decode_image(data, source, size=size, upright=True, max_pixels=max_pixels)
 
 
@@ -145,31 +137,49 @@ def pillow_settings(max_pixels: int) -> Iterator[None]:
 
 def _plain_jpeg_size(data: bytes, source: str, max_pixels: int) -> Size | None:
     """Measure a JPEG that simplejpeg can decode, or return None."""
-    if not data.startswith(_JPEG_START):
+    if not data.startswith(JPEG_START):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
         return None
     check_pixel_count(height, width, source, max_pixels)
-    if colorspace in ("CMYK", "YCCK"):  # Pillow knows their inks, but fills in what is missing.
-        _decode_jpeg(data, source, (height, width), max(_REDUCTIONS), "CMYK")
-        return None
-    return height, width
+    return None if colorspace in ("CMYK", "YCCK") else (height, width)  # Pillow knows their inks.
 
 
-def _decode_jpeg(
-    data: bytes, source: str, size: Size, reduction: int = 1, colors: str = "RGB"
-) -> Array | None:
+def _decode_jpeg(data: bytes, source: str, size: Size, reduction: int = 1) -> Array | None:
     """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
     height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     try:
-        image: Array = simplejpeg.decode_jpeg(data, colors, min_height=height, min_width=width)
+        image: Array = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
     except ValueError as error:
-        if "premature end" in str(error).lower():
-            raise BadSampleError(source, "damaged image", "the JPEG is truncated") from error
+        if any(sign in str(error).lower() for sign in _SIGNS_OF_A_CUT):
+            raise _truncated_jpeg(source) from error
         return None
     return image
+
+
+def _require_whole_jpeg(data: bytes, source: str, image: Array, max_pixels: int) -> None:
+    """Refuse a JPEG that was cut and then given an end mark, which Pillow fills up with grey."""
+    # simplejpeg stops at a file's first oddity, so stray bytes would hide a cut from it.
+    cleaned = without_stray_bytes(data)
+    if _decode_jpeg(cleaned, source, size_of(image), max(_REDUCTIONS)) is not None:
+        return
+    # Some other oddity. Bytes before the end mark change the pixels only if some were missing.
+    body, end, trailer = data.rpartition(JPEG_END)
+    if end and JPEG_PIXELS not in trailer:  # Else that mark is a thumbnail's.
+        filled = _decode_with_pillow(body + _JPEG_FILLER + end + trailer, source, max_pixels)
+        if not np.array_equal(filled, image):
+            raise _truncated_jpeg(source)
+
+
+def _truncated_jpeg(source: str) -> BadSampleError:
+    return BadSampleError(source, "damaged image", "the JPEG is truncated")
+
+
+def _decode_with_pillow(data: bytes, source: str, max_pixels: int) -> Array:
+    with open_image(data, source, max_pixels) as picture:
+        return _to_rgb(picture)
 
 
 def _to_rgb(picture: Image.Image) -> Array:
@@ -182,7 +192,7 @@ def _to_rgb(picture: Image.Image) -> Array:
 
 
 def _orientation(data: bytes, source: str, max_pixels: int) -> int:
-    if data.startswith(_JPEG_START) and _jpeg_lacks_exif(data):
+    if lacks_orientation(data):
         return 1
     try:
         with open_image(data, source, max_pixels) as picture:
@@ -191,21 +201,3 @@ def _orientation(data: bytes, source: str, max_pixels: int) -> int:
             return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
-
-
-def _jpeg_lacks_exif(data: bytes) -> bool:
-    """Step through the segments before the pixels. Any doubt is left to Pillow."""
-    start = len(_JPEG_START)
-    while (marker := data[start : start + 2]) in _JPEG_SEGMENTS:
-        if data.startswith(b"Exif\0", start + 4):
-            return False
-        start += len(marker) + int.from_bytes(data[start + 2 : start + 4], "big")
-    return marker == _JPEG_PIXELS
-
-
-def _turn_upright(image: Array, orientation: int) -> Array:
-    if orientation not in _UPRIGHT:
-        return image
-    transpose, row_step, column_step = _UPRIGHT[orientation]
-    turned = image.swapaxes(0, 1) if transpose else image
-    return np.ascontiguousarray(turned[::row_step, ::column_step])

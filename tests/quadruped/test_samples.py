@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
 from benchmarks.baselines import quadruped as plain
 from lit_data import QuadrupedBatch
@@ -147,3 +147,12 @@ def test_image_mode_gives_whole_frames_of_any_size_or_else_the_crop(own_tree):
         sizes.add((batch["category"][0], *batch["background"].shape[-2:]))
         assert batch["category"][0] == "horse" or torch.equal(batch["background"], batch["image"])
     assert sizes == {("horse", 20, 30), ("horse", 90, 160), ("cow", 12, 12)}
+
+
+def test_whole_frames_are_grouped_by_their_stored_size(own_tree):
+    sideways = Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6  # Upright, it would have the size of the others.
+    Image.new("RGB", (90, 160)).save(own_tree / HORSE / "background_frame.jpg", exif=sideways)
+    data = make(own_tree, mode="image", background=True, categories=["horse"], batch_size=5)
+    sizes = {batch["background"].shape[-2:] for batch in data.train_dataloader()}
+    assert sizes == {(160, 90), (90, 160)}

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image, features
 
-from lit_data.readers.image_headers import upright_sizes
+from lit_data.readers.image_headers import picture_sizes
 from lit_data.readers.images import decode_image
 from lit_data.readers.storage import Storage
 from tests.support import encode, noise
@@ -13,7 +13,7 @@ KINDS = ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * features.check("avif")]
 
 def measure(*paths):
     with ThreadPoolExecutor(2) as pool:
-        return list(upright_sizes(Storage(), list(map(str, paths)), pool))
+        return list(picture_sizes(Storage(), list(map(str, paths)), pool, upright=True))
 
 
 @pytest.mark.parametrize("kind", KINDS)

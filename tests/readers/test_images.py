@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from lit_data import BadSampleError
 from lit_data.readers.images import decode_image, decode_panoptic_ids
@@ -68,6 +69,58 @@ def test_a_damaged_file_is_never_filled_in(data, reason, tolerant, monkeypatch):
     with pytest.raises(BadSampleError, match=f"a.jpg: {reason}"):
         decode_image(data, "a.jpg")
     assert ImageFile.LOAD_TRUNCATED_IMAGES is tolerant
+
+
+def with_stray_bytes(data):
+    return data.replace(b"\xff\xda", b"stray\xff\xda", 1)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
+def test_stray_bytes_hide_no_cut(mode, options):
+    whole = encode(Image.fromarray(noise(40, 100)).convert(mode), "JPEG", **options)
+    data = with_stray_bytes(whole)
+    assert np.array_equal(decode_image(data, "a.jpg"), pillow(whole))
+    for share in (0.3, 0.5, 0.9):
+        with pytest.raises(BadSampleError, match="the JPEG is truncated"):
+            decode_image(data[: int(share * len(data))] + b"\xff\xd9", "a.jpg")
+
+
+def test_an_unknown_jfif_version_hides_no_cut():
+    data = JPEG.replace(b"JFIF\0\1", b"JFIF\0\7", 1)
+    assert np.array_equal(decode_image(data, "a.jpg"), pillow(JPEG))
+    with pytest.raises(BadSampleError, match="the JPEG is truncated"):
+        decode_image(data[: len(data) // 2] + b"\xff\xd9", "a.jpg")
+
+
+def test_a_jpeg_that_ends_at_a_restart_marker_is_cut():
+    data = encode(noise(40, 100), "JPEG", restart_marker_blocks=2)
+    with pytest.raises(BadSampleError, match="the JPEG is truncated"):
+        decode_image(data[: data.rindex(b"\xff\xd3")] + b"\xff\xd9", "a.jpg")
+
+
+def test_a_second_picture_after_the_end_is_no_cut():
+    for trailer in (JPEG, JPEG[: len(JPEG) // 2]):
+        assert np.array_equal(decode_image(with_stray_bytes(JPEG) + trailer, "a"), pillow(JPEG))
+
+
+def test_a_png_without_metadata_is_decoded_once(monkeypatch):
+    data = encode(noise(40, 100))
+    monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("Pillow was asked."))
+    assert np.array_equal(decode_image(data, "a", upright=True), noise(40, 100))
+
+
+def test_a_pngs_orientation_is_found_in_its_texts():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for key, text in [
+        ("XML:com.adobe.xmp", "<tiff:Orientation>6</tiff:Orientation>"),
+        ("Raw profile type exif", f"\nexif\n0\n{exif.tobytes().hex()}"),
+    ]:
+        texts = PngInfo()
+        texts.add_itxt(key, text, zip=True)
+        data = encode(noise(40, 100), pnginfo=texts)
+        assert decode_image(data, "a", upright=True).shape == (100, 40, 3)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

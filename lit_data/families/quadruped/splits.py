@@ -15,7 +15,7 @@ from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner,
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
 from lit_data.families.quadruped.selection import Chosen, Selection, Windows
-from lit_data.readers.image_headers import upright_sizes
+from lit_data.readers.image_headers import picture_sizes
 from lit_data.readers.storage import Storage, join
 
 _PROBED_WINDOWS = 8
@@ -113,7 +113,8 @@ class Splits:
         # Whole frames of different sizes could not be stacked, so they make groups of their own.
         paths = [join(run.folder.path, BACKGROUND) for run in chosen.runs]
         with ThreadPoolExecutor() as pool:
-            sizes = zip(chosen.runs, upright_sizes(self._storage, paths, pool), strict=True)
+            found = picture_sizes(self._storage, paths, pool, upright=False)  # As they are read.
+            sizes = zip(chosen.runs, found, strict=True)
             names = {run: f"{run.category} ({size[1]} x {size[0]})" for run, size in sizes if size}
         return records(lambda run: names.get(run, run.category))
 

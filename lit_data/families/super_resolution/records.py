@@ -14,7 +14,7 @@ from lit_data.families.super_resolution.entries import Entry, parse_entry
 from lit_data.families.super_resolution.locations import Location, find_location, folder_and_parents
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
-from lit_data.readers.image_headers import upright_sizes
+from lit_data.readers.image_headers import picture_sizes
 from lit_data.readers.index_cache import cached_index, with_progress
 from lit_data.readers.jsonl import LineIndex, jsonl_files
 from lit_data.readers.packed import PackedIndex, starts_of
@@ -133,7 +133,7 @@ class Records:
             for start in with_progress(starts, "image headers", f"x {_HEADERS_AT_A_TIME}"):
                 some = rows[start : start + _HEADERS_AT_A_TIME]
                 paths = [self.images.of(e.image_path) for e in pool.map(self._entry_at, some)]
-                sizes = upright_sizes(self.storage, paths, pool)
+                sizes = picture_sizes(self.storage, paths, pool, upright=True)
                 # Loading meets a bad image again, and names and counts it.
                 ratios = np.array([size[0] / size[1] if size else BAD for size in sizes])
                 labels[some] = np.where(ratios > 0, nearest(self.buckets, ratios), BAD)

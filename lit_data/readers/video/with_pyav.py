@@ -12,6 +12,7 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array
+from lit_data.readers.orientation import turned
 from lit_data.readers.video.base import Video
 from lit_data.readers.video.lengths import declared_length
 
@@ -132,8 +133,8 @@ def _upright(pixels: Array, frame: av.VideoFrame) -> Array:
     matrix = cast(Any, SideDataContainer)(frame)["DISPLAYMATRIX"]
     (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+        return turned(pixels, transpose=True, reverse_rows=b < 0, reverse_columns=c < 0)
+    return turned(pixels, transpose=False, reverse_rows=d < 0, reverse_columns=a < 0)
 
 
 def _opened(decoder: Any, max_pixels: int) -> Any:
