@@ -39,10 +39,14 @@ def test_a_file_that_is_read_by_offset_stops_the_run(name, num_workers, tmp_path
     assert set(multiprocessing.active_children()) <= others
 
 
-def test_a_shard_that_changes_before_it_is_first_opened_is_not_taken_for_the_old(tmp_path):
+@pytest.mark.parametrize("scanned_earlier", [False, True])
+def test_a_shard_that_changes_before_it_is_first_read_is_not_taken_for_the_old(
+    scanned_earlier, tmp_path
+):
     family, cache = FAMILIES["subject"], tmp_path / "cache"
     files = family.write(tmp_path / "data", 0)
-    family.epoch(files, cache)
+    if scanned_earlier:
+        family.epoch(files, cache)
     loader = family.open(files, cache).train_dataloader()
     family.write(tmp_path / "data", 1)
     with pytest.raises(LitDataError, match="has changed since this run"):

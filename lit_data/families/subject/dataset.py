@@ -20,6 +20,7 @@ from lit_data.families.subject.scan import Fault, Selected
 from lit_data.families.subject.selection import Box, Subject
 from lit_data.readers.id_maps import decode_id_map
 from lit_data.readers.images import decode_image
+from lit_data.readers.storage import changed_during_run
 from lit_data.transforms.masks import fill_holes
 
 
@@ -137,6 +138,8 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def _read(self, shard: int, found: Selected) -> tuple[Array, Array]:
         tar, limit = self.shard_path(shard), self.storage.max_pixels
+        if self.tars.revision(tar) != self.records.source.scanner.tars.revision(tar):
+            raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
         return (
             decode_image(image, f"{tar}:{found.image.name}", size=found.size, max_pixels=limit),
