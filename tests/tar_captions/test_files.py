@@ -154,8 +154,9 @@ def test_each_row_comes_once_though_tars_lack_buckets(tmp_path):
     assert list(visits(data.train_dataloader()).values()) == [1] * 12
 
 
-def test_caption_rules(tmp_path):
-    rows = [{"file": "pets/cats/x.png", "caption": "short", "Long Text": "long"}]
+@pytest.mark.parametrize("file", ["pets/cats/x.png", "pets\\cats\\x.png"])
+def test_caption_rules(tmp_path, file):
+    rows = [{"file": file, "caption": "short", "Long Text": "long"}]
     write_shard(tmp_path, rows, {"pets/cats/x.png": PICTURE})
 
     def captions(rule, split="train"):

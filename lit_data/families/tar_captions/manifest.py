@@ -49,7 +49,9 @@ class CaptionRule:
         else:
             bounds = list(accumulate(self.weights))
             source = self.sources[bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)]
-        return PurePosixPath(cells["file"]).parent.name if source == FOLDER_RULE else cells[source]
+        if source == FOLDER_RULE:
+            return PurePosixPath(cells["file"].replace("\\", "/")).parent.name
+        return cells[source]
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,10 @@ def _below_header(
     remaining = dropwhile(lambda row: not (any(row[1][1:]) or _names_a_table(row[1])), stripped)
     header: list[str] = []
     for place, (line, cells) in enumerate(remaining):
-        if place == 0 and not _names_a_table(cells):
+        is_entry = _names_a_table(cells)
+        if place == 0 and not is_entry:
             header = cells
-        elif any(".tar" in Path(cell).suffixes[-2:] for cell in cells) and not _names_a_table(
-            cells
-        ):
+        elif not is_entry and any(".tar" in Path(cell).suffixes[-2:] for cell in cells):
             raise LitDataError(
                 f"{printable(path)} looks like a shard TSV, which needs the columns {KEY_COLUMNS}. "
                 f"Its columns are {header or 'not named'}. Correct its header."
