@@ -61,9 +61,8 @@ def _chunks_of_lines(file: IO[bytes], path: str, max_length: int) -> Iterator[li
     line_end = "\r" if b"\r" in data and b"\n" not in data else "\n"
     number, unfinished = 1, ""
     while data:
-        following = file.read(
-            max(_CHUNK_BYTES, len(unfinished) // 2)
-        )  # Few rounds for a long line.
+        # Growing reads keep the rounds for a long line few.
+        following = file.read(max(_CHUNK_BYTES, len(unfinished) // 2))
         try:
             text = unfinished + decoder.decode(data, final=not following)
         except UnicodeDecodeError as error:

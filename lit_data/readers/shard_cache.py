@@ -17,6 +17,7 @@ from filelock import Timeout
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.readers.cache_folder import CacheFolder, CacheFullError
 from lit_data.readers.checked_file import CheckedCopy, CheckedFile
+from lit_data.readers.compression import cannot_decompress, is_gzip
 from lit_data.readers.storage import (
     Storage,
     cannot_open,
@@ -28,7 +29,6 @@ from lit_data.readers.storage import (
     with_retries,
 )
 
-_GZIP_MAGIC = b"\x1f\x8b\x08"
 _CHUNK_SIZE = 4 * 2**20
 
 
@@ -106,7 +106,7 @@ class ShardCache:
         return Origin(revision, info["size"], hashlib.blake2b(identity, digest_size=16).hexdigest())
 
     def _needs_inflating(self, file: IO[bytes]) -> bool:
-        return self.inflate and _is_compressed(file)
+        return self.inflate and is_gzip(file)
 
     def _open_in_place(self, shard: str) -> IO[bytes]:
         file = self.storage.open(shard)
@@ -202,12 +202,6 @@ def _warn_of_damage(shard: str, folder: Path) -> None:
     )
 
 
-def _is_compressed(file: IO[bytes]) -> bool:
-    magic = file.read(len(_GZIP_MAGIC))
-    file.seek(0)
-    return magic == _GZIP_MAGIC
-
-
 def _output_of(pipe: str) -> Generator[bytes, None, None]:
     command = pipe.removeprefix("pipe:")
     with subprocess.Popen(
@@ -228,9 +222,7 @@ def _inflated(file: IO[bytes], shard: str) -> Iterator[bytes]:
     try:
         yield from _regrouped(pieces())
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise LitDataError(
-            f"Cannot decompress {printable(shard)}: {error}. Copy or download it again."
-        ) from error
+        raise cannot_decompress(shard, error) from error
 
 
 def _regrouped(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import IO, NamedTuple, cast
 
 from lit_data.errors import LitDataError, printable
+from lit_data.readers.compression import cannot_decompress, is_gzip
 from lit_data.readers.lines import LineQueue
 from lit_data.readers.quoting import RowSplitter
 from lit_data.readers.shard_cache import ShardCache
@@ -16,7 +17,6 @@ from lit_data.readers.storage import Storage
 
 _DELIMITERS = ("\t", ";", ",")
 _HEAD_LINES = 32
-_GZIP_MAGIC = b"\x1f\x8b"
 _NO_VALUE = frozenset({"", "none", "null", "nan", "na", "n/a", "#n/a"})
 # With exactly three digits after it, a comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)")
@@ -146,14 +146,12 @@ def open_table(storage: Storage, path: str, header_has: Collection[str]) -> Iter
     and `Table.rows` starts at the top.
     """
     with ShardCache(storage, inflate=False).open(path) as file:  # A remote one is fetched whole.
+        # Decompressed while it is read, so an overlong line is refused before the rest is unpacked.
+        content = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip(file) else file
         try:
-            yield Table(
-                path, LineQueue(_inflating(file), path, storage.max_line_length), header_has
-            )
+            yield Table(path, LineQueue(content, path, storage.max_line_length), header_has)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise LitDataError(
-                f"Cannot decompress {printable(path)}: {error}. Copy or download it again."
-            ) from error
+            raise cannot_decompress(path, error) from error
 
 
 def column_name(text: str) -> str:
@@ -182,13 +180,6 @@ def parse_number(cell: str) -> float | None:
     if not math.isfinite(number):
         raise ValueError(f"{cell!r} is not a plain number, such as 1024 or 0.5")
     return number
-
-
-def _inflating(file: IO[bytes]) -> IO[bytes]:
-    """Decompress while reading, so that an overlong line is refused before the rest is unpacked."""
-    is_gzip = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-    file.seek(0)
-    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 def _guess_format(head: list[str]) -> tuple[str, int]:

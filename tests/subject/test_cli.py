@@ -147,11 +147,12 @@ def test_old_shards_are_not_overwritten(tmp_path):
         convert(*paths)
 
 
-@pytest.mark.parametrize(("words", "listed"), [([], "convert"), (["convert"], "coco-to-subject")])
-def test_help_lists_the_commands(capsys, words, listed):
-    with pytest.raises(SystemExit):
-        run_cli(*words, "--help")
-    assert listed in capsys.readouterr().out
+def test_help_lists_the_commands(capsys):
+    run_cli("--help")
+    assert "convert" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"^0$"):
+        run_cli("convert", "--help")
+    assert "coco-to-subject" in capsys.readouterr().out
 
 
 def test_real_coco_converted_trains(reference, tmp_path):

@@ -1,7 +1,6 @@
 """The evaluation dataset: every segment of COCO panoptic images."""
 
 import io
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_data.arrays import Array, in_slots, size_of
+from lit_data.core.bad_samples import logger
 from lit_data.core.dataset import Sample
 from lit_data.errors import LitDataError, printable
 from lit_data.families.region.dataset import RegionDataset
@@ -21,8 +21,6 @@ from lit_data.readers.storage import Storage, join
 from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
 from lit_data.transforms.geometry import fitted_size
 from lit_data.transforms.masks import best_covered_cell, extent, fill_outside, shrink_segments
-
-logger = logging.getLogger("lit_data")
 
 MAX_SEGMENTS = 100
 OUTSIDE_LEVEL = 114

@@ -134,9 +134,8 @@ class _CocoSamples:
             ids[coco_mask.decode(runs).astype(bool)] = number
         _, boxes, names = zip(*objects, strict=True)
         content = {"bboxes": boxes, "cat_names": names}
-        return _image_member(data, pixels) | annotation_members(
-            ids, content, self.captions[image_id]
-        )
+        annotations = annotation_members(ids, content, self.captions[image_id])
+        return _image_member(data, pixels) | annotations
 
     def _objects(self, image_id: str, size: Size) -> Iterator[tuple[Any, list[float], str]]:
         """Yield the run-length mask, xyxy box and name of each single object."""

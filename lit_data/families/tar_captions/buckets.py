@@ -25,9 +25,8 @@ class Aspect(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Aspect":
         """Read `width:height`, or raise `ValueError`."""
-        sides = (
-            [float(side) for side in match.groups()] if (match := _RATIO.fullmatch(text)) else []
-        )
+        match = _RATIO.fullmatch(text)
+        sides = [float(side) for side in match.groups()] if match else []
         if not (sides and all(sides)):
             raise ValueError(f"{text!r} is not width:height, such as 16:9")
         if not 1 / _MAX_RATIO <= sides[0] / sides[1] <= _MAX_RATIO:
