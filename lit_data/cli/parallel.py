@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from lit_data.core.batch_reader import one_torch_thread
 from lit_data.core.options import LoaderOptions
+from lit_data.core.workers import Workers, one_torch_thread, torch_arguments
 from lit_data.errors import LitDataError
 
 T = TypeVar("T")
@@ -27,10 +27,6 @@ def in_parallel(
     Unlike an executor's `map`, it sends the function to each worker once, and takes items no
     faster than it gives results.
     """
-    # Imported late, so that a spawned worker is spared Lightning.
-    from lit_data.core.loader import torch_arguments
-    from lit_data.core.workers import Workers
-
     if not workers:
         with one_torch_thread():
             yield from map(function, items)

@@ -1,28 +1,25 @@
 """What a worker does: it turns a ticket into a batch, and remembers nothing."""
 
-import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import cv2
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from lit_data.core.bad_samples import Skip
+from lit_data.core.bad_samples import Skip, SkipLedger
 from lit_data.core.buffers import BufferPool
+from lit_data.core.collation import PackedBatch, as_tensors, collate, map_fields
 from lit_data.core.dataset import RecordDataset, Sample, Transform
-from lit_data.core.layout import Batch, BatchLayout, PackedBatch, map_fields
+from lit_data.core.layout import Batch, BatchLayout
 from lit_data.core.options import LoaderOptions
 from lit_data.core.plans.base import Plan, Ticket
 from lit_data.core.seeding import keyed_generator, seeded_global_generators
 from lit_data.errors import BadSampleError, LitDataError
 
-MAX_SUBSTITUTES = 32
+_MAX_SUBSTITUTES = 32
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,14 @@ class Delivery:
     def batch(self) -> Batch | None:
         """Return the batch as tensors."""
         return self.content.unpack() if isinstance(self.content, PackedBatch) else self.content
+
+    def accept(self, ledger: SkipLedger) -> Batch | None:
+        """Raise the error, or count the samples and return the batch."""
+        if self.error:
+            raise self.error
+        batch = self.batch()
+        ledger.record(len(batch["sample_id"]) if batch else 0, self.skips)
+        return batch
 
     def pin_memory(self) -> "Delivery":
         """Copy the batch to page-locked memory. The DataLoader's pinning thread calls this."""
@@ -84,7 +89,7 @@ class BatchReader(Dataset[Delivery], ABC):
         """Write samples into one buffer, which a worker shares with the main process."""
         in_worker = get_worker_info() is not None
         allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
-        return self.layout.for_fields(samples[0]).collate(samples, allocate, uint8)
+        return collate(self.layout.for_fields(samples[0]), samples, allocate, uint8)
 
     def renew_pool(self) -> BufferPool:
         """Start a pool for a new set of workers."""
@@ -103,7 +108,7 @@ class BatchReader(Dataset[Delivery], ABC):
         sample_id = self.records.sample_id(record)
         try:
             loaded = {"sample_id": sample_id} | self.records.load(record, rng) | fields
-            sample = self.layout.for_fields(loaded).as_tensors(loaded)
+            sample = as_tensors(self.layout.for_fields(loaded), loaded)
             return sample if self.transform is None else _transformed(sample, self.transform, rng)
         except BadSampleError as error:
             if self.options.on_error == "raise":
@@ -154,7 +159,7 @@ class TrainingReader(BatchReader):
         if sample := attempt(chosen[slot]):
             return sample
         # Records that the batch holds already are the last resort.
-        substitutes = self.plan.substitutes(ticket, slot, MAX_SUBSTITUTES)
+        substitutes = self.plan.substitutes(ticket, slot, _MAX_SUBSTITUTES)
         for record in sorted(substitutes, key=chosen.__contains__):
             if sample := attempt(record):
                 return sample
@@ -173,33 +178,6 @@ class EvaluationReader(BatchReader):
         generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in ticket)
         pairs = zip(ticket, generators, strict=True)
         return [sample for record, rng in pairs if (sample := self._try_load(record, rng, skips))]
-
-
-def as_delivered(delivery: Delivery) -> Delivery:
-    """Stand in for the DataLoader's `collate_fn`, as the reader has collated already."""
-    return delivery
-
-
-def start_worker(worker_id: int) -> None:
-    """Prepare a new worker process."""
-    # Workers are the parallelism. Unlike 1, 0 does not wait for threads that a fork left behind.
-    cv2.setNumThreads(0)
-    # Otherwise the collector would write to, and so copy, every page inherited from the parent.
-    gc.freeze()
-    # Once it has freed a block this large, glibc keeps smaller ones for reuse instead of
-    # returning them to the kernel, which spares each sample's temporaries their page faults.
-    np.empty(31 * 2**20, np.uint8)
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Load as a worker would. Ranks that are forked after torch has started its threads hang."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

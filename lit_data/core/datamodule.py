@@ -18,7 +18,7 @@ from lit_data.core.checkpoints import Checkpoint, read_run
 from lit_data.core.dataset import RecordDataset, Transform
 from lit_data.core.hyperparameters import plain_arguments
 from lit_data.core.layout import BatchLayout
-from lit_data.core.loader import EvaluationLoader, TrainingLoader, torch_arguments, warn_of
+from lit_data.core.loader import EvaluationLoader, TrainingLoader, warn_of
 from lit_data.core.options import (
     LoaderOptions,
     as_options,
@@ -31,6 +31,7 @@ from lit_data.core.replay import FixedRanks, describe_place, evaluation_batch, t
 from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.summary import SplitSummary, Summary
 from lit_data.core.trainer_link import Ranks, TrainerLink
+from lit_data.core.workers import torch_arguments
 from lit_data.errors import LitDataError
 
 if TYPE_CHECKING:

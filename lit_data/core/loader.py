@@ -6,25 +6,23 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, cast
 
-import torch
 from torch.utils.data import DataLoader
 
 from lit_data.core.background import fetched_ahead
 from lit_data.core.bad_samples import SkipLedger
-from lit_data.core.batch_reader import BatchReader, Delivery, as_delivered, one_torch_thread
+from lit_data.core.batch_reader import BatchReader, Delivery
 from lit_data.core.bookmark import Bookmark, Fingerprint
 from lit_data.core.layout import Batch
-from lit_data.core.options import LoaderOptions
 from lit_data.core.plans.evaluation import UNEVEN_STEPS_RISK
 from lit_data.core.plans.schedule import Position
 from lit_data.core.progress import Epoch, Progress
 from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.trainer_link import StepCounter
-from lit_data.core.workers import Workers, start_loading
+from lit_data.core.workers import Workers, one_torch_thread
 from lit_data.errors import LitDataError, LitDataWarning
 
 _Deliveries = Generator[Delivery, None, None]
@@ -33,27 +31,6 @@ _NO_STATE = (
     "from its beginning. Lightning finds the position in a checkpoint by the DataModule's class "
     "name; after a renaming, call `data.load_state_dict(checkpoint[old_name])` before `fit`."
 )
-
-
-def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
-    """Return the arguments of `torch.utils.data.DataLoader` that the options stand for."""
-    pin_memory = torch.cuda.is_initialized() if options.pin_memory is None else options.pin_memory
-    arguments = {
-        "batch_size": None,  # The dataset returns whole batches.
-        "collate_fn": as_delivered,
-        "generator": torch.Generator(),  # Else starting workers would draw from the global one.
-        "num_workers": num_workers,
-        "pin_memory": pin_memory,
-    }
-    if num_workers:
-        arguments |= {
-            "multiprocessing_context": options.multiprocessing_context,
-            "persistent_workers": options.persistent_workers,
-            "prefetch_factor": options.prefetch_factor,
-            "timeout": options.timeout,
-            "worker_init_fn": start_loading,
-        }
-    return arguments
 
 
 def warn_of(cautions: list[str]) -> None:
@@ -86,18 +63,11 @@ class _Loader(DataLoader[Any]):
                 closing(read(tickets, steps)) as source,
                 fetched_ahead(source, depth) as deliveries,
             ):
-                yield from map(self._accept, deliveries)
+                yield from map(partial(Delivery.accept, ledger=self.ledger), deliveries)
         except LitDataError:
             with self._workers_lock:
                 self._stop_workers()
             raise
-
-    def _accept(self, delivery: Delivery) -> Batch | None:
-        if delivery.error:
-            raise delivery.error
-        batch = delivery.batch()
-        self.ledger.record(len(batch["sample_id"]) if batch else 0, delivery.skips)
-        return batch
 
     def _read_once(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
         deliveries = self._start_reading(islice(tickets, steps)) if steps else iter(())

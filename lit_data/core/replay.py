@@ -6,13 +6,13 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from lit_data.core.batch_reader import one_torch_thread
 from lit_data.core.bookmark import Bookmark
 from lit_data.core.checkpoints import SavedRun
 from lit_data.core.layout import Batch
 from lit_data.core.loader import EvaluationLoader, TrainingLoader
 from lit_data.core.plans.schedule import Position
 from lit_data.core.trainer_link import Ranks, TrainerLink
+from lit_data.core.workers import one_torch_thread
 from lit_data.errors import LitDataError
 
 
@@ -79,10 +79,6 @@ def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> P
 def _read(loader: TrainingLoader | EvaluationLoader, ticket: Any) -> Batch:
     with one_torch_thread():
         delivery = loader.dataset[ticket]
-    if delivery.error:
-        raise delivery.error
-    batch = delivery.batch()
-    loader.ledger.record(len(batch["sample_id"]) if batch else 0, delivery.skips)
-    if batch is None:
+    if (batch := delivery.accept(loader.ledger)) is None:
         raise LitDataError(f"Every sample of this batch is bad, such as {delivery.skips[-1]}.")
     return batch

@@ -1,20 +1,25 @@
-"""torch's iterator over worker processes, mended so that no fault makes it hang."""
+"""Starting worker processes, and torch's iterator over them, mended so that it never hangs."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import select
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import cv2
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from lit_data.core.batch_reader import start_worker
+from lit_data.core.options import LoaderOptions
 from lit_data.errors import LitDataError
 
 _POLL_SECONDS = 1.0
@@ -94,13 +99,55 @@ class _ResultPipe(Connection):  # type: ignore[type-arg, unused-ignore]
         return os.read(descriptor, size)
 
 
+def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
+    """Return the arguments of `torch.utils.data.DataLoader` that the options stand for."""
+    pin_memory = torch.cuda.is_initialized() if options.pin_memory is None else options.pin_memory
+    arguments = {
+        "batch_size": None,  # The dataset returns whole batches.
+        "collate_fn": _unchanged,
+        "generator": torch.Generator(),  # Else starting workers would draw from the global one.
+        "num_workers": num_workers,
+        "pin_memory": pin_memory,
+    }
+    if num_workers:
+        arguments |= {
+            "multiprocessing_context": options.multiprocessing_context,
+            "persistent_workers": options.persistent_workers,
+            "prefetch_factor": options.prefetch_factor,
+            "timeout": options.timeout,
+            "worker_init_fn": start_loading,
+        }
+    return arguments
+
+
 def start_loading(worker_id: int) -> None:
-    """Prepare a loader's new worker process."""
-    start_worker(worker_id)
-    end_with_parent()
+    """Prepare a new worker process."""
+    # Workers are the parallelism. Unlike 1, 0 does not wait for threads that a fork left behind.
+    cv2.setNumThreads(0)
+    # Otherwise the collector would write to, and so copy, every page inherited from the parent.
+    gc.freeze()
+    # Once it has freed a block this large, glibc keeps smaller ones for reuse instead of
+    # returning them to the kernel, which spares each sample's temporaries their page faults.
+    np.empty(31 * 2**20, np.uint8)
+    _end_with_parent()
 
 
-def end_with_parent() -> None:
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Load as a worker would. Ranks that are forked after torch has started its threads hang."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _unchanged(answer: Any) -> Any:
+    return answer
+
+
+def _end_with_parent() -> None:
     """Make this worker end when its parent does, whatever it is doing or waiting for."""
 
     def watch(parent: BaseProcess) -> None:

@@ -45,16 +45,8 @@ class Normalization:
         scale = np.where(overshoots, np.nextafter(scale, np.float32(0)), scale)
         return scale.tolist(), shift.tolist()
 
-    def write(self, levels: Array, out: Array) -> None:
-        """Normalise one `[C, H, W]` uint8 picture straight into contiguous float32 memory."""
-        scale, shift = self._scale_and_shift
-        for channel, plane in enumerate(planes_of(levels)):
-            k = channel % len(scale)
-            # The fastest multiply-add that also converts the type and takes a destination.
-            cv2.addWeighted(plane, scale[k], plane, 0, shift[k], out[channel], cv2.CV_32F)
-
     def apply(self, levels: Tensor) -> Tensor:
-        """Normalise a `[..., C, H, W]` uint8 tensor on its device, to the values of `write`."""
+        """Normalise a `[..., C, H, W]` uint8 tensor on its device."""
         factors = torch.tensor(self._scale_and_shift, dtype=torch.float32)[..., None, None]
         scale, shift = factors.to(levels.device, non_blocking=True)
         return torch.addcmul(shift, levels, scale)
@@ -63,6 +55,15 @@ class Normalization:
         """Return the uint8 levels of a normalised `[..., C, H, W]` array."""
         scale, shift = np.array(self._scale_and_shift, np.float32)[..., None, None]
         return np.asarray(np.rint((values - shift) / scale).clip(0, 255), np.uint8)
+
+
+def write_normalized(normalization: Normalization, levels: Array, out: Array) -> None:
+    """Write what `apply` gives for one `[C, H, W]` picture straight into contiguous memory."""
+    scale, shift = normalization._scale_and_shift
+    for channel, plane in enumerate(planes_of(levels)):
+        k = channel % len(scale)
+        # The fastest multiply-add that also converts the type and takes a destination.
+        cv2.addWeighted(plane, scale[k], plane, 0, shift[k], out[channel], cv2.CV_32F)
 
 
 def planes_of(picture: Array) -> list[Array]:

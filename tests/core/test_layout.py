@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from lit_data import BatchLayout, LitDataError, Normalization
+from lit_data.core import collation
 from lit_data.core.buffers import Buffer
 from tests.support import digest, noise
 
@@ -13,9 +14,14 @@ LAYOUT = BatchLayout(
 )
 
 
-def collate(*samples, uint8=False):
-    named = [LAYOUT.as_tensors({"sample_id": f"s{n}"} | s) for n, s in enumerate(samples)]
-    return LAYOUT.collate(named, lambda size: Buffer(np.full(size, 77, np.uint8)), uint8).unpack()
+def collate(*samples, uint8=False, layout=LAYOUT):
+    named = [{"sample_id": f"s{n}"} | sample for n, sample in enumerate(samples)]
+    tensors = [collation.as_tensors(layout, sample) for sample in named]
+    return collation.collate(layout, tensors, dirty_buffer, uint8).unpack()
+
+
+def dirty_buffer(size):
+    return Buffer(np.full(size, 77, np.uint8))
 
 
 def test_each_kind_of_value_is_collated():
@@ -70,7 +76,7 @@ def test_a_tuple_of_arrays_becomes_a_list_of_tensors():
 def test_a_mean_for_each_channel_is_required():
     layout = BatchLayout({"image": Normalization((0, 0), (1, 1))})
     with pytest.raises(LitDataError, match=r"shape \(3, 4, 4\) and 2 means"):
-        layout.collate([layout.as_tensors({"sample_id": "a", "image": noise(4, 4)})], None, False)
+        collate({"image": noise(4, 4)}, layout=layout)
 
 
 def test_pictures_that_are_float_already_pass_unchanged():

@@ -3,6 +3,7 @@ from collections import Counter
 
 from lit_data import QuadrupedDataModule
 from lit_data.core.buffers import BufferPool
+from lit_data.core.collation import as_tensors, collate
 from lit_data.families.quadruped.dataset import Draws
 from lit_data.testing.quadruped import write_quadruped_data
 
@@ -28,7 +29,7 @@ def load(data, record, split="train", **draws):
     dataset = data.dataset(split)
     sample = {"sample_id": dataset.sample_id(record)} | dataset.load_window(record, Draws(**draws))
     allocate = BufferPool(max_lent=1).allocate_private
-    return data.layout.collate([data.layout.as_tensors(sample)], allocate, False).unpack()
+    return collate(data.layout, [as_tensors(data.layout, sample)], allocate, False).unpack()
 
 
 def ids(data, split="train"):

@@ -8,6 +8,7 @@ import pytest
 
 from lit_data import RegionDistillDataModule
 from lit_data.core.buffers import Buffer
+from lit_data.core.collation import as_tensors, collate
 from lit_data.families.region.regions import grid_shapes
 from tests.support import assert_same_pixels
 
@@ -97,8 +98,8 @@ def our_items(data, case, image_id):
     dataset = data.dataset("val" if case["mode"] == "panoptic" else "train")
     name = f"{image_id:012}.jpg"
     record = [dataset.sample_id(r) for r in range(len(dataset))].index(name)
-    sample = data.layout.as_tensors(dataset.load(record, PinnedDraws(case)) | {"sample_id": name})
-    packed = data.layout.collate([sample], lambda size: Buffer(np.empty(size, np.uint8)), False)
+    sample = as_tensors(data.layout, dataset.load(record, PinnedDraws(case)) | {"sample_id": name})
+    packed = collate(data.layout, [sample], lambda size: Buffer(np.empty(size, np.uint8)), False)
     with_image_id = case["options"].get("precompute_knn", False)
     items = data.as_original(packed.unpack(), with_image_id=with_image_id)
     return {name: item[0] for name, item in zip(case["item_order"], items, strict=True)}

@@ -5,6 +5,7 @@ import tarfile
 import numpy as np
 
 from lit_data import SubjectPromptDataModule
+from lit_data.core.collation import as_tensors
 from lit_data.families.subject.cutouts import Staging
 from lit_data.families.subject.dataset import Choices
 from lit_data.transforms.warps import Warp
@@ -41,7 +42,7 @@ def pinned_batch(data, record, **choices):
     place = choices.pop("place", LOW)
     staging = Staging(**{"background_crop": LOW, "position": place, "warp": Warp()} | choices)
     sample = data.dataset("train").make(record, Choices(place, [staging] * 2))
-    tensors = data.layout.as_tensors(sample)
+    tensors = as_tensors(data.layout, sample)
     return data.to_float({k: v[None] if hasattr(v, "shape") else [v] for k, v in tensors.items()})
 
 
