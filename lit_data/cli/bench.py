@@ -15,7 +15,7 @@ from lit_data.cli.stages import ADVICE, time_by_place
 from lit_data.core.datamodule import BaseDataModule
 from lit_data.core.layout import Batch
 from lit_data.core.options import require_integer, require_number
-from lit_data.core.trainer_link import Ranks
+from lit_data.core.tool_support import detached, records_of
 
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
 find where a sample's time goes: to reading, decoding, resizing and augmenting, your transform,
@@ -80,7 +80,7 @@ class _Timer:
     """Each run goes on where the last one stopped, so that none finds its files cached by it."""
 
     def __init__(self, data: BaseDataModule[Any], seconds: float) -> None:
-        data._records("train")  # Indexing is not part of any time.
+        records_of(data, "train")  # Indexing is not part of any time.
         self.data, self.seconds = data, seconds
         self.state = data.state_dict()
 
@@ -116,7 +116,7 @@ class _Timer:
         return sorted(stages, key=lambda stage: -stage.share)
 
     def _batches(self, workers: int, background_prefetch: int) -> Generator[Batch, None, None]:
-        data = self.data._copy_for(Ranks(0, 1))
+        data = detached(self.data, "train")
         data.num_workers = workers
         data.loader = replace(
             data.loader,

@@ -20,15 +20,17 @@ _SECONDS_IN_A_DAY = 86400
 def cache(args: list[str]) -> None:
     """Run `lit-data cache`."""
     if any(arg.startswith(("-c", "--config", "--data")) for arg in args):
-        from lit_data.cli.config import parse, tool_parser  # Only this needs Lightning.
+        # Imported late, as only this needs Lightning.
+        from lit_data.cli.config import parse, tool_parser
+        from lit_data.core.tool_support import cache_folders
 
         options, data = parse(_with_options(tool_parser("cache", _DESCRIPTION)), args)
-        folders = {owner.storage.cache_dir for owner in data._file_owners()}
+        folders = cache_folders(data)
     else:
         parser = _with_options(Parser(prog="lit-data cache", description=_DESCRIPTION))
-        options, folders = parser.parse_args(args), {default_cache_dir()}
+        options, folders = parser.parse_args(args), [default_cache_dir()]
 
-    for folder in [Path(resolve(options.cache_dir))] if options.cache_dir else sorted(folders):
+    for folder in [Path(resolve(options.cache_dir))] if options.cache_dir else folders:
         newest = time.time() - (options.older_than or 0) * _SECONDS_IN_A_DAY
         files = [
             file

@@ -4,16 +4,10 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import IO, Any
 
-from lit_data.cli.config import (
-    add_split_and_workers,
-    parse,
-    prepare_for_whole_data,
-    tool_parser,
-    world_size_of,
-)
+from lit_data.cli.config import add_split_and_workers, parse, tool_parser, world_size_of
 from lit_data.cli.inspection import Inspector, tasks_for
 from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
 from lit_data.cli.parallel import in_parallel
@@ -23,7 +17,13 @@ from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import RecordDataset
 from lit_data.core.mixed_dataset import MixedDataset
 from lit_data.core.options import require_integer
-from lit_data.core.trainer_link import Ranks
+from lit_data.core.tool_support import (
+    batch_size_of,
+    prepare_for_whole_data,
+    records_of,
+    sampler_for,
+    tolerate_bad_samples,
+)
 from lit_data.errors import LitDataError
 
 _DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those
@@ -64,7 +64,7 @@ def check(args: list[str]) -> None:
                 if not options.json:
                     show(*report.lines(split))
     if not reports:
-        data._records(options.split[0])  # It says what is missing.
+        records_of(data, options.split[0])  # It says what is missing.
     _conclude(reports, options.json)
 
 
@@ -95,8 +95,7 @@ class _Checker:
         self.data, self.workers, self.world_sizes = data, workers, world_sizes
         self.examples, self.log = examples, log
         self.configured = data.loader
-        for each in (data, *data._file_owners()):  # A run would stop where a check goes on.
-            each.loader = replace(each.loader, on_error="skip", max_bad_fraction=1.0)
+        tolerate_bad_samples(data)  # A run would stop where a check goes on.
 
     def check(self, split: Split) -> SplitReport | None:
         self.noted: set[str] = set()
@@ -114,7 +113,7 @@ class _Checker:
     def _describe(self, split: Split, records: RecordDataset) -> SplitReport:
         report = SplitReport(
             records=len(records),
-            batch_size=self.data._batch_size_of(split),
+            batch_size=batch_size_of(self.data, split),
             groups={name: len(group) for name, group in records.groups().items()},
             left_out={reason: count for reason, count in records.left_out.items() if count},
             notes=dict(records.notes),
@@ -128,7 +127,7 @@ class _Checker:
     def _count_steps(self, split: Split, report: SplitReport, warnings: list[str]) -> None:
         for size in self.world_sizes:
             try:
-                sampler = self.data._copy_for(Ranks(0, size))._sampler(split)
+                sampler = sampler_for(self.data, split, size)
                 report.steps[size] = len(sampler)
                 warnings += sampler.cautions()
             except LitDataError as error:
@@ -136,7 +135,7 @@ class _Checker:
                 self._note(report.errors, [str(error)])
 
     def _read(self, split: Split, report: SplitReport) -> None:
-        data, records = self.data, self.data._records(split)
+        data, records = self.data, records_of(self.data, split)
         if isinstance(records, MixedDataset):
             tasks = tasks_for(records.groups(), records.batch_size_of)
         else:

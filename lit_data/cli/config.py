@@ -60,14 +60,6 @@ def parse(parser: Parser, args: list[str]) -> tuple[Namespace, BaseDataModule[An
     return options, data
 
 
-def prepare_for_whole_data(data: BaseDataModule[Any], workers: int) -> None:
-    """Let indexing use the tool's processes, and take in streamed shards too."""
-    data.prepare_data()
-    for owner in data._file_owners():
-        owner.num_workers = require_integer("workers", workers, least=0)
-        owner._stop_streaming()
-
-
 def world_size_of(trainer: Namespace) -> int:
     """Count the ranks that a `trainer` section asks for. `auto` means this machine's GPUs."""
     devices = trainer.devices

@@ -16,7 +16,7 @@ from lit_data.core.default_plot import add_caption
 from lit_data.core.loader import warn_of
 from lit_data.core.options import require_integer
 from lit_data.core.replay import describe_place
-from lit_data.core.trainer_link import Ranks
+from lit_data.core.tool_support import has_outgrown_streaming, sampler_for, source_of
 from lit_data.errors import LitDataError
 
 _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
@@ -99,9 +99,7 @@ def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
             f"`trainer.devices` is left to the machine, so this is for a world size of "
             f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
         )
-    data.dataset("train")
-    indexed = any(owner.state_dict().get("true_counts") for owner in data._file_owners())
-    if indexed and not (options.checkpoint or options.ckpt_path):
+    if has_outgrown_streaming(data) and not (options.checkpoint or options.ckpt_path):
         cautions.append(
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."
@@ -119,9 +117,7 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
         return [None if options.checkpoint else 0]
 
     saved = read_run(options.checkpoint, data.storage) if options.checkpoint else None
-    data._records("train")  # Built here, so that it outlives the copy.
-    run = data._copy_for(Ranks(0, options.world_size))
-    stepping = Stepping.of(options.trainer, len(run._sampler("train")))
+    stepping = Stepping.of(options.trainer, len(sampler_for(data, "train", options.world_size)))
     if options.step is not None:
         steps = [require_integer("step", options.step, least=0)]
         if stepping.accumulation > 1:
@@ -158,7 +154,7 @@ def _preview(
     place = describe_place(step, **where)
     show(f"{place}:", *(f"  {sample_id}" for sample_id in batch["sample_id"]))
 
-    plot = data._source_of(batch).plot  # A user's own may have no options.
+    plot = source_of(data, batch).plot  # A user's own may have no options.
     limited = "max_samples" in inspect.signature(plot).parameters
     limit = {"max_samples": options.max_samples} if limited else {}
     figure = add_caption(data.plot(batch, **limit), place, batch["sample_id"])
