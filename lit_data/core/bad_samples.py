@@ -23,6 +23,16 @@ class Skip(NamedTuple):
         return f"{printable(self.sample_id)}: {self.error}"
 
 
+def refusal(case: object) -> LitDataError:
+    """Return the error that a bad sample becomes with `on_error="raise"`."""
+    return LitDataError(f'Bad sample {case}. Repair or remove it, or set `on_error="skip"`.')
+
+
+def too_many(bad: int, total: int, max_bad_fraction: float) -> bool:
+    """Tell whether the share of bad samples is over the limit, among enough to judge it."""
+    return total >= _JUDGED_AFTER and bad > max_bad_fraction * total
+
+
 class SkipLedger:
     """Tallies one split's bad samples in the main process, as their batches are handed out."""
 
@@ -49,7 +59,7 @@ class SkipLedger:
                     self._named.add(skip.sample_id)
             self.latest = skip
 
-        if self._read >= _JUDGED_AFTER and self._bad > self.max_bad_fraction * self._read:
+        if too_many(self._bad, self._read, self.max_bad_fraction):
             raise LitDataError(
                 f"{self._bad} of {self._read} samples read were bad, more than `max_bad_fraction` "
                 f"({self.max_bad_fraction}): {dict(self.by_reason)}. The latest was "

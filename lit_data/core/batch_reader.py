@@ -1,7 +1,6 @@
 """What a worker does: it turns a ticket into a batch, and remembers nothing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from lit_data.core.bad_samples import Skip, SkipLedger
+from lit_data.core.bad_samples import Skip, SkipLedger, refusal
 from lit_data.core.buffers import BufferPool
 from lit_data.core.collation import PackedBatch, as_tensors, collate, map_fields
-from lit_data.core.dataset import RecordDataset, Sample, Transform
+from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
 from lit_data.core.layout import Batch, BatchLayout
 from lit_data.core.options import LoaderOptions
 from lit_data.core.plans.base import Plan, Ticket
@@ -112,10 +111,7 @@ class BatchReader(Dataset[Delivery], ABC):
             return sample if self.transform is None else _transformed(sample, self.transform, rng)
         except BadSampleError as error:
             if self.options.on_error == "raise":
-                raise LitDataError(
-                    f"Bad sample {Skip(sample_id, error)}. "
-                    'Repair or remove it, or set `on_error="skip"`.'
-                ) from error
+                raise refusal(Skip(sample_id, error)) from error
             skips.append(Skip(sample_id, error))
             return None
 
@@ -184,6 +180,4 @@ def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator)
     sample_id = sample["sample_id"]
     with seeded_global_generators(int(rng.integers(2**63))):
         result = transform(sample, rng)
-    if not isinstance(result, Mapping):
-        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
-    return {"sample_id": sample_id, **result}
+    return {"sample_id": sample_id, **require_sample(result)}

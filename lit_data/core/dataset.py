@@ -1,7 +1,7 @@
 """The base of every family's dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,13 @@ class RecordDataset(ABC):
         """
         records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
         return f"{hash_key(*map(self.sample_id, records)):016x}"
+
+
+def require_sample(result: Any) -> Mapping[str, Any]:
+    """Return what a user's transform returned, if that is a sample."""
+    if not isinstance(result, Mapping):
+        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
+    return result
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:

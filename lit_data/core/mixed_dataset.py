@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from lit_data.core.dataset import RecordDataset, Sample, Transform
+from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
 from lit_data.core.layout import BatchLayout
 from lit_data.core.plans.base import Plan
 from lit_data.core.plans.buckets import Groups
@@ -132,10 +132,7 @@ class MixedTransform:
         """Transform a sample, which keeps its name and source whatever the transforms return."""
         identity = {"sample_id": sample["sample_id"], "source": sample["source"]}
         for transform in self.transforms[sample["source"]]:
-            result = transform(sample, rng)
-            if not isinstance(result, Mapping):
-                raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
-            sample = {**identity, **result}
+            sample = {**identity, **require_sample(transform(sample, rng))}
         return sample
 
 

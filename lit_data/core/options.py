@@ -75,10 +75,8 @@ class LoaderOptions:
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.steps_per_epoch is not None:
-            require_integer("steps_per_epoch", self.steps_per_epoch, least=1)
-        if self.eval_batch_size is not None:
-            require_integer("eval_batch_size", self.eval_batch_size, least=1)
+        optional_count("steps_per_epoch", self.steps_per_epoch)
+        optional_count("eval_batch_size", self.eval_batch_size)
         require_integer("prefetch_factor", self.prefetch_factor, least=1)
         require_integer("background_prefetch", self.background_prefetch, least=0)
         require_integer("max_pixels", self.max_pixels, least=1)
@@ -125,6 +123,11 @@ def require_integer(name: str, value: Any, least: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise LitDataError(f"`{name}` must be an integer of at least {least}; got {value!r}.")
     return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    """Return an option that is None or a positive integer, or say what is wrong with it."""
+    return None if value is None else require_integer(name, value, least=1)
 
 
 def require_number(name: str, value: Any, least: float, most: float | None = None) -> float:

@@ -3,9 +3,7 @@
 from lit_data.arrays import Array, Size
 from lit_data.readers.images import (
     decode_image,
-    decode_panoptic_ids,
     decode_reduced,
-    size_mismatch,
 )
 from lit_data.readers.storage import Storage
 
@@ -41,10 +39,3 @@ class ImageReaderMixin:
         if self.storage.reduced_jpeg:
             return decode_reduced(data, source, target, size=size, max_pixels=limit)
         return decode_image(data, source, size=size, upright=True, max_pixels=limit)
-
-    def _read_panoptic_ids(self, path: str, size: tuple[int, ...]) -> Array:
-        """Return the `[H, W]` segment ids of a COCO panoptic PNG, which must have a given size."""
-        ids = decode_panoptic_ids(self.storage.read_sample(path), path, self.storage.max_pixels)
-        if ids.shape != size:
-            raise size_mismatch(path, ids.shape, size)
-        return ids

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any, get_args
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
-from lit_data.core.options import LoaderOptions, require_choice, require_integer, require_number
+from lit_data.core.options import (
+    LoaderOptions,
+    optional_count,
+    require_choice,
+    require_integer,
+    require_number,
+)
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
 from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
@@ -130,12 +136,12 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
                 num_frames=require_integer("num_frames", num_frames, least=1),
                 flow=flow,
                 background=background,
-                feature_channels=_optional_count("feature_channels", feature_channels),
+                feature_channels=optional_count("feature_channels", feature_channels),
                 clusters=clusters,
                 image_mode=mode == "image",
             ),
             windows=require_choice("windows", windows, get_args(Windows)),
-            category_size=_optional_count("category_size", category_size),
+            category_size=optional_count("category_size", category_size),
             feature_root=resolve_optional(feature_root),
             augmentation=Augmentation(flip, _checked_jitter(color_jitter)),
         )
@@ -182,10 +188,6 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
     def _splits(self) -> Splits:
         catalog = Catalog(self.storage, self._roots, lone_sequence=self._mode == "sequence")
         return Splits(self.storage, catalog, self._options, int(self.batch_size))
-
-
-def _optional_count(name: str, value: int | None) -> int | None:
-    return None if value is None else require_integer(name, value, least=1)
 
 
 def _checked_jitter(jitter: Sequence[float] | None) -> tuple[float, float, float] | None:

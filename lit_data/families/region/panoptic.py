@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_data.arrays import Array, in_slots, size_of
+from lit_data.arrays import Array, Size, in_slots, size_of
 from lit_data.core.bad_samples import logger
 from lit_data.core.dataset import Sample
 from lit_data.errors import LitDataError, printable
@@ -16,6 +16,7 @@ from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter, Regions, with_context
 from lit_data.families.region.views import Views, cut_out
 from lit_data.readers.coco import CocoIndex
+from lit_data.readers.images import decode_panoptic_ids, size_mismatch
 from lit_data.readers.packed import starts_of
 from lit_data.readers.storage import Storage, join
 from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
@@ -56,7 +57,7 @@ class PanopticDataset(RegionDataset):
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the student's view and everything about each segment."""
         image = self.read_row(row)
-        id_map = self._read_panoptic_ids(self._segment_path(row), size_of(image))
+        id_map = self._read_ids(row, size_of(image))
         segments = self._segments(row, id_map)
         regions = _regions(segments, image)
 
@@ -75,6 +76,14 @@ class PanopticDataset(RegionDataset):
             "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
             "is_thing": in_slots(segments.is_thing, self.slots),
         }
+
+    def _read_ids(self, row: int, size: Size) -> Array:
+        """Return the `[H, W]` segment ids of a row's PNG, which must have a given size."""
+        path = self._segment_path(row)
+        ids = decode_panoptic_ids(self.storage.read_sample(path), path, self.storage.max_pixels)
+        if ids.shape != size:
+            raise size_mismatch(path, ids.shape, size)
+        return ids
 
     def _segment_path(self, row: int) -> str:
         return join(self.segment_root, self.index.segment_file(row))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
-from lit_data.core.options import LoaderOptions, as_options, require_integer
+from lit_data.core.options import LoaderOptions, as_options, optional_count, require_integer
 from lit_data.errors import LitDataError
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
@@ -106,8 +106,8 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         self._placeholder = placeholder
         self._shares = checked_splits(splits)
         self._streaming = streaming
-        self._samples_per_shard = _optional_count("samples_per_shard", samples_per_shard)
-        self._shard_window = _optional_count("shard_window", shard_window)
+        self._samples_per_shard = optional_count("samples_per_shard", samples_per_shard)
+        self._shard_window = optional_count("shard_window", shard_window)
         # Whether training uses the whole index. Streaming decides once, and keeps to it.
         self._true_counts: bool | None = None if streaming else True
 
@@ -193,7 +193,3 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         if wanted != self._true_counts:
             self._true_counts = wanted
             self._datasets.pop("train", None)
-
-
-def _optional_count(name: str, value: int | None) -> int | None:
-    return None if value is None else require_integer(name, value, least=1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from lit_data.core.bad_samples import logger
+from lit_data.core.bad_samples import logger, refusal, too_many
 from lit_data.core.options import LoaderOptions
 from lit_data.core.plans.base import Plan
 from lit_data.core.plans.runs import ShardRuns
@@ -19,7 +19,6 @@ from lit_data.families.subject.scan import Fault, Selected, Verdict
 from lit_data.families.subject.source import Source
 from lit_data.readers.storage import changed_during_run
 
-_JUDGED_AFTER = 100
 _REMEMBERED_VERDICTS = 1024
 
 
@@ -102,7 +101,7 @@ class IndexedRecords(Records):
         bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
         if bad == total:
             raise LitDataError(f"All {total} samples are bad: {self.bad}. One is {first}.")
-        if total >= _JUDGED_AFTER and bad > options.max_bad_fraction * total:
+        if too_many(bad, total, options.max_bad_fraction):
             raise LitDataError(
                 f"{bad} of the {total} samples scanned are bad, more than `max_bad_fraction` "
                 f"({options.max_bad_fraction}): {self.bad}. One is {first}. Repair the data "
@@ -195,8 +194,7 @@ def _unpack_fault(text: str) -> Fault:
 def _name_faults(faults: Iterable[Fault], options: LoaderOptions) -> None:
     for error in (fault.error() for fault in faults):
         if options.on_error == "raise":
-            remedy = 'Repair or remove it, or set `on_error="skip"`.'
-            raise LitDataError(f"Bad sample {error}. {remedy}") from error
+            raise refusal(error) from error
         logger.warning("Skipped bad sample %s", error)
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from lit_data.core.bad_samples import refusal
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
 from lit_data.core.options import LoaderOptions, as_options
-from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset
@@ -213,7 +213,5 @@ def _dataset_of(
         return None
     records = Records(data.storage, settings)
     if records.first_fault and data.loader.on_error == "raise":  # Now, and not days into the run.
-        raise LitDataError(
-            f'Bad sample {records.first_fault}. Repair or remove it, or set `on_error="skip"`.'
-        )
+        raise refusal(records.first_fault)
     return AspectDataset(records, settings)

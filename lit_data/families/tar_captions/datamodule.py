@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, get_args
 
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
-from lit_data.core.options import LoaderOptions, require_choice, require_integer
+from lit_data.core.options import LoaderOptions, optional_count, require_choice
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.tar_captions.batch import (
     LAYOUT,
@@ -96,9 +96,7 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         self._edit = edit
         self._protocol = storage.removesuffix("://") if storage else None
         self._sync_buckets = sync_buckets
-        self._shard_window = (
-            None if shard_window is None else require_integer("shard_window", shard_window, least=1)
-        )
+        self._shard_window = optional_count("shard_window", shard_window)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
         """Index and check one split. It looks for a few tars, and opens none."""
