@@ -23,6 +23,11 @@ _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first 
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
 config.yaml and the logger's step as --optimizer_step."""
 _MAX_SAMPLES = 16
+_LEFT_TO_THE_TRAINER = ("last", "best", "hpc")
+_NO_FILE = (
+    "`ckpt_path` is {}, which names no file, so this is for a run that was never resumed. For "
+    "one that was, give its checkpoint as --checkpoint."
+)
 _LOGGER_AHEAD = (
     "After a resume from this checkpoint, Lightning's loggers may count ahead of `global_step`, "
     "by one for each resume. If the step is from a logger, look at the one before it too."
@@ -33,12 +38,12 @@ def preview(args: list[str]) -> None:
     """Run `lit-data preview`."""
     options, data = parse(_parser(), args)
     data.prepare_data()
+    if options.split == "train":
+        options.checkpoint = options.checkpoint or _resumed_from(options.ckpt_path)
     _warn_of_guesses(options, data)
     if options.world_size is None:
         options.world_size = world_size_of(options.trainer)
     require_integer("world_size", options.world_size, least=1)
-    if options.split == "train":  # The config.yaml of a resumed run names its checkpoint.
-        options.checkpoint = options.checkpoint or options.ckpt_path
     ranks = range(options.world_size) if options.rank == "all" else [options.rank]
     places = [(step, rank) for step in _steps(options, data) for rank in ranks]
 
@@ -89,6 +94,14 @@ def _parser() -> Parser:
     return parser
 
 
+def _resumed_from(ckpt_path: str | None) -> str | None:
+    """Return the checkpoint that the config.yaml of a resumed run names."""
+    if ckpt_path not in _LEFT_TO_THE_TRAINER:
+        return ckpt_path
+    warn_of([_NO_FILE.format(ckpt_path)])
+    return None
+
+
 def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
     """Name what decided a run's batches, but cannot be read from its configuration."""
     if options.split != "train" or not (options.step or options.optimizer_step):
@@ -99,7 +112,7 @@ def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
             f"`trainer.devices` is left to the machine, so this is for a world size of "
             f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
         )
-    if has_outgrown_streaming(data) and not (options.checkpoint or options.ckpt_path):
+    if has_outgrown_streaming(data) and not options.checkpoint:
         cautions.append(
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from lit_data.core.bad_samples import Skip, SkipLedger, refusal
 from lit_data.core.buffers import BufferPool
-from lit_data.core.collation import PackedBatch, as_tensors, collate, map_fields
+from lit_data.core.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
 from lit_data.core.layout import Batch, BatchLayout
 from lit_data.core.options import LoaderOptions
@@ -107,8 +107,11 @@ class BatchReader(Dataset[Delivery], ABC):
         sample_id = self.records.sample_id(record)
         try:
             loaded = {"sample_id": sample_id} | self.records.load(record, rng) | fields
-            sample = as_tensors(self.layout.for_fields(loaded), loaded)
-            return sample if self.transform is None else _transformed(sample, self.transform, rng)
+            layout = self.layout.for_fields(loaded)
+            sample = as_tensors(layout, loaded)
+            if self.transform is None:
+                return sample
+            return _transformed(contiguous_copy(layout, sample), self.transform, rng)
         except BadSampleError as error:
             if self.options.on_error == "raise":
                 raise refusal(Skip(sample_id, error)) from error

@@ -68,7 +68,8 @@ class CaptionedFolder:
     ) -> None:
         self.storage = storage
         self.root = root.removesuffix("/")
-        self.caption_suffix = "." + caption_suffix.lower().removeprefix(".")
+        dot = "" if caption_suffix.startswith((".", "_", "-")) else "."
+        self.caption_suffix = dot + caption_suffix.lower()
         self.left_out: list[BadSampleError] = []
         self.count = 0
         self._pairs: dict[Kind, list[_Pair]] = {kind: [] for kind in kinds}
@@ -136,10 +137,8 @@ class CaptionedFolder:
 
     def _read(self, kind: Kind, pair: _Pair) -> Captioned:
         caption = self._caption(pair)
-        content, limit = (
-            self._content(pair.name, self.storage.max_member_size),
-            self.storage.max_pixels,
-        )
+        content = self._content(pair.name, self.storage.max_member_size)
+        limit = self.storage.max_pixels
         if kind == "images":
             size = size_of(decode_image(content, pair.name, upright=True, max_pixels=limit))
         else:

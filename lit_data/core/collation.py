@@ -21,8 +21,31 @@ def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
     """View a loaded sample's arrays as tensors, pictures with their channels first."""
     tensors = {name: _as_tensor(value) for name, value in sample.items()}
     for name in layout.pixels.keys() & tensors.keys():
+        if not isinstance(tensors[name], Tensor) or tensors[name].ndim < 3:
+            form = getattr(sample[name], "shape", type(sample[name]).__name__)
+            raise LitDataError(
+                f"`{name}` of {sample.get('sample_id')!r} is {form}. "
+                "`load` must return pictures as `[..., H, W, C]` arrays."
+            )
         tensors[name] = tensors[name].movedim(-1, -3)
     return tensors
+
+
+def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
+    """Give a sample's tensors memory of their own, in torch's usual order, for a user's transform.
+
+    As loaded they may view the dataset or each other, with strides that differ from one picture to
+    the next. Those would decide whether `view` works, and what `rand_like` draws.
+    """
+    copy = dict(sample)
+    for name, value in sample.items():
+        if isinstance(value, Tensor):
+            copy[name] = torch.empty_like(value, memory_format=torch.contiguous_format)
+            if name in layout.pixels and _holds_bytes(value):
+                _write_pictures(list(_used_pictures(value, None)), None, copy[name][None])
+            else:
+                copy[name].copy_(value)
+    return copy
 
 
 def collate(
@@ -139,14 +162,7 @@ class _Packer:
         for extent, tensors in self.stacks:
             torch.stack([tensor.detach() for tensor in tensors], out=extent.view(buffer))
         for extent, pictures, normalization in self.pictures:
-            slots = extent.view(buffer).flatten(0, -4).numpy()
-            for slot, picture in zip(slots, pictures, strict=True):
-                if picture is None:
-                    slot.view(np.uint8).fill(0)
-                elif normalization:
-                    write_normalized(normalization, picture, slot)
-                else:
-                    np.stack(planes_of(picture), out=slot)
+            _write_pictures(pictures, normalization, extent.view(buffer))
         return buffer
 
     def _reserve(self, name: str, tensors: list[Tensor], dtype: torch.dtype) -> _Extent:
@@ -163,6 +179,18 @@ class _Packer:
                     f"{what} must be the same throughout a batch, but {self.sample_ids[0]!r} has "
                     f"{values[0]} and {sample_id!r} has {value}. Check the files and `transform`."
                 )
+
+
+def _write_pictures(
+    pictures: list[Array | None], normalization: Normalization | None, out: Tensor
+) -> None:
+    for slot, picture in zip(out.flatten(0, -4).numpy(), pictures, strict=True):
+        if picture is None:
+            slot.view(np.uint8).fill(0)
+        elif normalization:
+            write_normalized(normalization, picture, slot)
+        else:
+            np.stack(planes_of(picture), out=slot)
 
 
 def _field_order(name: str) -> int:

@@ -32,7 +32,7 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
                 f"The checkpoint does not hold `{name}`, which had an object, credentials or a "
                 f"command in it. Pass it again: load_from_checkpoint(path, {name}=...)."
             )
-    return {name: _plain(value) for name, value in arguments.items()}
+    return _plain_items(arguments)
 
 
 def _plain(value: Any) -> Any:
@@ -52,13 +52,21 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not callable(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {
-            _plain(key): _NOT_SAVED if key == "storage_options" and item else _plain(item)
-            for key, item in value.items()
-        }
+        return _plain_items(value)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return _NOT_SAVED
+
+
+def _plain_items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {
+        _plain_key(key): _NOT_SAVED if key == "storage_options" and item else _plain(item)
+        for key, item in mapping.items()
+    }
+
+
+def _plain_key(key: Any) -> Any:
+    return tuple(map(_plain_key, key)) if isinstance(key, tuple) else _plain(key)
 
 
 def _may_hold_credentials(text: str) -> bool:

@@ -28,9 +28,14 @@ class Normalization:
     std: tuple[float, ...] = (1.0,)
 
     def __post_init__(self) -> None:
-        if len(self.mean) != len(self.std) or not all(value > 0 for value in self.std):
+        try:
+            mean, std = np.array([self.mean, self.std], np.float64)
+            usable = mean.ndim == 1 and np.isfinite([mean, std]).all() and std.min() > 0
+        except (TypeError, ValueError):
+            usable = False
+        if not usable:
             raise LitDataError(
-                f"`mean` and `std` need as many values each, and `std` positive ones; "
+                "`mean` and `std` must be tuples of as many numbers each, those of `std` positive; "
                 f"got {self.mean} and {self.std}."
             )
 

@@ -161,6 +161,13 @@ def test_whatever_is_left_out_is_named_and_counted(kind, capsys):
     assert list(is_tall_by_caption(opened(kind))) == ["photo 0"]
 
 
+@pytest.mark.parametrize(("suffix", "name"), [("_cap.txt", "a_cap.txt"), ("CAP", "a.cap")])
+def test_a_caption_suffix_needs_no_dot(suffix, name):
+    write({"a.jpg": JPEG, name: "a dog"})
+    source = CaptionedFolder(Storage(), "photos", suffix, ["images"])
+    assert [sample.caption for sample in source.read("images")] == ["a dog"]
+
+
 def test_a_file_over_the_limit_is_left_out():
     write_photos(1)
     source = CaptionedFolder(Storage(max_member_size=100), "photos", "txt", ["images"])

@@ -105,6 +105,13 @@ def test_it_saves_a_picture_and_says_what_it_had_to_guess(configure, tool):
         assert len(picture.getcolors(2**24)) > 32
 
 
+@pytest.mark.filterwarnings("always::lit_data.LitDataWarning")
+def test_a_cluster_jobs_ckpt_path_names_no_file(configure, tool):
+    printed = tool("preview", configure(f"{OWN}.SquareData"), "--ckpt_path=last", "--step=4")
+    assert "`ckpt_path` is last" in printed.err
+    assert printed.out.split()[-4:-2] == SquareData().batch_at(4)["sample_id"]
+
+
 @pytest.mark.filterwarnings("ignore:.*Streaming takes")
 @pytest.mark.parametrize("mixed", [False, True], ids=["alone", "mixed"])
 def test_a_streamed_run_is_traced_by_its_checkpoint_once_indexed(configure, mixed):

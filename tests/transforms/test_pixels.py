@@ -27,6 +27,10 @@ def test_values_keep_to_their_range(normalization, black):
     assert values.max() <= 1
 
 
-def test_a_zero_deviation_is_refused():
+@pytest.mark.parametrize(
+    ("mean", "std"),
+    [((0.5,), (0,)), ((0, 0), (1,)), (0.5, 0.5), ((), ()), ((np.nan,), (1,)), (("a",), (1,))],
+)
+def test_unusable_values_are_refused(mean, std):
     with pytest.raises(LitDataError, match="`std`"):
-        Normalization((0.5,), (0,))
+        Normalization(mean, std)

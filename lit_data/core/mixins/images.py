@@ -1,5 +1,8 @@
 """Reading picture files from a dataset."""
 
+import os
+from pathlib import Path
+
 from lit_data.arrays import Array, Size
 from lit_data.readers.images import (
     decode_image,
@@ -13,7 +16,9 @@ class ImageReaderMixin:
 
     storage: Storage
 
-    def read_image(self, path: str, *, size: Size | None = None, upright: bool = False) -> Array:
+    def read_image(
+        self, path: str | Path, *, size: Size | None = None, upright: bool = False
+    ) -> Array:
         """Return `[H, W, 3]` uint8 RGB.
 
         Args:
@@ -21,10 +26,11 @@ class ImageReaderMixin:
             size: The annotated height and width, which the picture must have.
             upright: Apply the EXIF orientation. Leave it off where boxes or masks go with it.
         """
+        path = os.fspath(path)
         data, limit = self.storage.read_sample(path), self.storage.max_pixels
         return decode_image(data, path, size=size, upright=upright, max_pixels=limit)
 
-    def read_image_for(self, path: str, target: Size, *, size: Size | None = None) -> Array:
+    def read_image_for(self, path: str | Path, target: Size, *, size: Size | None = None) -> Array:
         """Return an upright picture that is to be resized. With `reduced_jpeg` it may come smaller.
 
         Args:
@@ -32,6 +38,7 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
+        path = os.fspath(path)
         return self._decode_image_for(self.storage.read_sample(path), path, target, size)
 
     def _decode_image_for(self, data: bytes, source: str, target: Size, size: Size | None) -> Array:

@@ -1,0 +1,86 @@
+"""What the base classes do with the samples, paths and arguments of a user's own family."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lit_data import BadSampleError, ImageReaderMixin, LitDataError
+from lit_data.arrays import planar_zeros
+from tests.core.toy import ToyData
+from tests.core.toy_dataset import ToyDataset
+from tests.support import digest, encode, noise
+
+
+class OneSample(ToyDataset):
+    def load(self, record, rng):
+        return self.sample
+
+
+def first_batch(sample, transform=None):
+    data = ToyData(transform=transform)
+    dataset = OneSample(data.storage, (2,), False, ())
+    dataset.sample, data.build_dataset = sample, lambda split: dataset
+    return data.batch_at()
+
+
+def stored_in_each_way(pictures):
+    height, width = pictures.shape[-3:-1]
+    padded = planar_zeros(*pictures.shape[:-3], height, width + 3, 3)[..., :width, :]
+    padded[:] = pictures
+    return pictures, padded, np.asfortranarray(pictures)
+
+
+@pytest.mark.parametrize("pictures", [noise(5, 6), np.stack([noise(5, 6, 1), noise(5, 6, 2)])])
+def test_a_transform_cannot_tell_how_its_pictures_were_stored(pictures):
+    def noisy(sample, rng):
+        flat = {name: sample[name].view(-1) for name in ("image", "map")}
+        # torch draws in the order of memory.
+        return {"image": torch.rand_like(sample["image"].float()), "flat": flat}
+
+    batches = [first_batch({"image": p, "map": p}, noisy) for p in stored_in_each_way(pictures)]
+    assert len(set(map(digest, batches))) == 1
+    assert batches[0]["flat"]["image"][0].tolist() == np.moveaxis(pictures, -1, -3).ravel().tolist()
+
+
+def test_a_transform_that_works_in_place_leaves_the_dataset_and_other_fields_alone():
+    def add_one(sample, rng):
+        sample["image"] += 1
+        sample["boxes"] += 1
+        return sample
+
+    picture, boxes = np.zeros((2, 2, 3), np.uint8), np.zeros(4)
+    batch = first_batch({"image": picture, "copy": picture, "boxes": boxes}, add_one)
+    assert batch["boxes"].unique().tolist() == [1]
+    assert (batch["image"] * 255).round().unique().tolist() == [1]
+    assert not any(untouched.any() for untouched in (batch["copy"], picture, boxes))
+
+
+@pytest.mark.parametrize("picture", [noise(4, 4)[..., 0], Image.fromarray(noise(4, 4))])
+def test_a_picture_in_another_form_is_explained(picture):
+    with pytest.raises(LitDataError, match=r"`image` of 'toy-.'.*\[\.\.\., H, W, C\]"):
+        first_batch({"image": picture})
+
+
+def test_an_image_is_read_by_its_path_object(tmp_path):
+    reader, path = ImageReaderMixin(), tmp_path / "a.png"
+    reader.storage = ToyData().storage
+    with pytest.raises(BadSampleError, match=r"a\.png: missing file"):
+        reader.read_image(path)
+    path.write_bytes(encode(noise(4, 5)))
+    assert np.array_equal(reader.read_image(path), noise(4, 5))
+    assert np.array_equal(reader.read_image_for(path, (2, 2)), noise(4, 5))
+
+
+class WithArguments(ToyData):
+    def __init__(self, shares=None, storage_options=None):
+        super().__init__(loader={"storage_options": storage_options})
+
+
+def test_storage_options_as_an_argument_stay_out_of_checkpoints():
+    assert "hunter2" not in repr(WithArguments(storage_options={"secret": "hunter2"}).hparams)
+
+
+def test_a_dictionary_with_tuples_as_keys_is_saved():
+    shares = {(np.int64(256), 512): 0.5}
+    assert repr(WithArguments(shares).hparams["shares"]) == "{(256, 512): 0.5}"
