@@ -7,14 +7,15 @@ from typing import Any
 
 from jsonargparse import auto_cli
 
+from lit_data.cli.converters.captioned_folder import CaptionedFolder
+from lit_data.cli.converters.coco_to_subject import convert_coco
+from lit_data.cli.converters.destination import REPORT_NAME, describe, new_folder, write_report
+from lit_data.cli.converters.folder_to_jsonl import write_metadata
+from lit_data.cli.converters.folder_to_tars import write_tars
+from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
-from lit_data.core.captioned_folder import CaptionedFolder
-from lit_data.core.conversion import REPORT_NAME, describe, new_folder, write_report
 from lit_data.core.options import require_integer
 from lit_data.errors import LitDataError, printable
-from lit_data.families.subject.from_coco import convert_coco
-from lit_data.families.super_resolution.from_folder import write_metadata
-from lit_data.families.tar_captions.from_folder import write_tars
 from lit_data.readers.storage import Storage, is_remote, resolve
 
 _NAMED_FOR_EACH_REASON = 5
@@ -35,10 +36,10 @@ def coco_to_subject(
     require_integer("shard_size", shard_size, least=1)
     folder, sources = _local(output), (resolve(instances), resolve(captions), resolve(images))
     result = convert_coco(Storage(), *sources, folder, shard_size)
-    shards = f"{len(result.shards):,} shards"
-    print(f"Wrote {result.samples:,} samples in {shards} to {printable(str(folder))}")
+    shards = counted(len(result.shards), "shard")
+    show(f"Wrote {counted(result.samples, 'sample')} in {shards} to {folder}")
     for reason, count in result.left_out.items():
-        print(f"  left out, {reason}: {count:,}")
+        show(f"  left out, {reason}: {count:,}")
 
 
 def folder_to_jsonl(folder: str, output: str, caption_suffix: str = ".txt") -> None:
@@ -92,10 +93,10 @@ def _convert_folder(
         source.require_samples()
         write_report(folder, source.count, source.left_out)
     files = ", ".join(sorted(path.name for path in output.iterdir()))
-    print(f"Wrote {source.count:,} samples to {printable(str(output))}: {files}")
+    show(f"Wrote {counted(source.count, 'sample')} to {output}: {files}")
     if source.left_out:
-        print(*describe(source.left_out, _NAMED_FOR_EACH_REASON), sep="\n")
-        print(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
+        show(*describe(source.left_out, _NAMED_FOR_EACH_REASON))
+        show(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
 
 
 def _local(output: str) -> Path:

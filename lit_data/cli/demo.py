@@ -14,9 +14,9 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_data.cli.converters.destination import blaming_output
 from lit_data.cli.model import TinyAutoencoder
 from lit_data.cli.parser import Parser
-from lit_data.core.conversion import blaming_output
 from lit_data.core.options import LoaderOptions
 from lit_data.core.workers import one_torch_thread
 from lit_data.errors import LitDataError, printable

@@ -19,8 +19,8 @@ from lit_data import (
     TextToImageDataModule,
     TinyAutoencoder,
 )
-from lit_data.core.captioned_folder import CaptionedFolder
-from lit_data.families.tar_captions import from_folder
+from lit_data.cli.converters import folder_to_tars
+from lit_data.cli.converters.captioned_folder import CaptionedFolder
 from lit_data.readers.storage import Storage
 from lit_data.testing.videos import encode_video
 from tests.support import encode, noise, quiet_trainer, run_cli
@@ -155,7 +155,7 @@ def test_whatever_is_left_out_is_named_and_counted(kind, capsys):
         "link.jpg": "missing file",
     }
     printed = capsys.readouterr().out
-    assert "Wrote 1 samples" in printed
+    assert "Wrote 1 sample to" in printed
     assert "left out, no caption: 7\n    bare/0.jpg" in printed
     assert "names all 16 files" in printed
     assert list(is_tall_by_caption(opened(kind))) == ["photo 0"]
@@ -276,7 +276,7 @@ def test_the_output_may_lie_within_the_folder_and_the_folder_may_be_a_url(kind, 
 
 def test_a_tar_ends_when_it_is_full_and_mixes_the_folder(monkeypatch):
     write_photos(12)
-    monkeypatch.setattr(from_folder, "_FULL_TAR_BYTES", 5 * len(JPEG))
+    monkeypatch.setattr(folder_to_tars, "_FULL_TAR_BYTES", 5 * len(JPEG))
     convert("tars")
     tables = sorted(Path("out/shards").glob("*.tsv"))
     names = [np.loadtxt(table, str, skiprows=1, usecols=1).tolist() for table in tables]

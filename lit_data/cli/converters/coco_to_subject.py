@@ -15,8 +15,8 @@ from pycocotools import mask as coco_mask
 from tqdm import tqdm
 
 from lit_data.arrays import Array, Size, size_of
+from lit_data.cli.converters.destination import blaming_output
 from lit_data.core.bad_samples import logger
-from lit_data.core.conversion import blaming_output
 from lit_data.core.dataset import evenly_spaced
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards

@@ -1,6 +1,5 @@
 """A folder of images or videos with a caption file for each, as the converters read it."""
 
-import os
 import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,10 @@ from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from lit_data.arrays import Size, size_of
+from lit_data.cli.output import progress_bar
+from lit_data.cli.parallel import available_cpus
 from lit_data.core.seeding import hash_key
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.folders import walk
@@ -31,7 +31,7 @@ _KIND_OF = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in lis
 # What would not come back from a JSONL line or a TSV cell as it was written.
 _UNUSABLE_NAME = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^\s")
 _VIDEO_SECONDS = 3600
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS = min(8, available_cpus())
 _FILES_AT_A_TIME: dict[Kind, int] = {"images": 8 * _THREADS, "videos": _THREADS}
 
 
@@ -81,7 +81,7 @@ class CaptionedFolder:
         """Yield the sound files of a kind, in a fixed shuffle, so that no shard is of one class."""
         pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
         step = _FILES_AT_A_TIME[kind]
-        bar = tqdm(desc="Converting", total=len(pairs), unit=f" {kind}", delay=1, leave=False)
+        bar = progress_bar("Converting", len(pairs), kind)
         # Held throughout, or each thread would put back Pillow's settings under the others.
         settings = pillow_settings(self.storage.max_pixels)
         with closing(bar), settings, ThreadPoolExecutor(_THREADS) as pool:

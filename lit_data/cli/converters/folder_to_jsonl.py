@@ -8,7 +8,7 @@ from typing import IO
 
 import msgspec
 
-from lit_data.core.captioned_folder import CaptionedFolder
+from lit_data.cli.converters.captioned_folder import CaptionedFolder
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.readers.storage import is_remote
 
