@@ -22,7 +22,7 @@ _NAMED_FOR_EACH_REASON = 5
 
 
 def coco_to_subject(
-    instances: str, captions: str, images: str, output: str, shard_size: int = 1000
+    instances: str, captions: str, images: str, out: str, shard_size: int = 1000
 ) -> None:
     """Write shards for SubjectPromptDataModule from COCO instances and captions.
 
@@ -30,11 +30,11 @@ def coco_to_subject(
         instances: A COCO instances JSON file, with polygon or RLE masks.
         captions: A COCO captions JSON file of the same images. Each image's first one is used.
         images: The folder that the file names start from.
-        output: The local folder to write the shards to.
+        out: The local folder to write the shards to.
         shard_size: Samples in a shard.
     """
     require_integer("shard_size", shard_size, least=1)
-    folder, sources = _local(output), (resolve(instances), resolve(captions), resolve(images))
+    folder, sources = _local(out), (resolve(instances), resolve(captions), resolve(images))
     result = convert_coco(Storage(), *sources, folder, shard_size)
     shards = counted(len(result.shards), "shard")
     show(f"Wrote {counted(result.samples, 'sample')} in {shards} to {folder}")
@@ -42,34 +42,34 @@ def coco_to_subject(
         show(f"  left out, {reason}: {count:,}")
 
 
-def folder_to_jsonl(folder: str, output: str, caption_suffix: str = ".txt") -> None:
+def folder_to_jsonl(folder: str, out: str, caption_suffix: str = ".txt") -> None:
     """Write a `meta_folder` for TextToImageDataModule or SuperResolutionDataModule.
 
     Args:
         folder: Images at any depth, each with its caption beside it: a.txt or a.jpg.txt for a.jpg.
             They are not copied.
-        output: A new local folder for the JSONL files.
+        out: A new local folder for the JSONL files.
         caption_suffix: How the names of the caption files end.
     """
     source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images"])
-    _convert_folder(source, _local(output), write_metadata)
+    _convert_folder(source, _local(out), write_metadata)
 
 
 def folder_to_tars(
-    folder: str, output: str, caption_suffix: str = ".txt", shard_size: int = 1000
+    folder: str, out: str, caption_suffix: str = ".txt", shard_size: int = 1000
 ) -> None:
     """Write tars and the manifests images.tsv and videos.tsv for TarCaptionDataModule.
 
     Args:
         folder: Images and videos at any depth, each with its caption beside it: a.txt or a.jpg.txt
             for a.jpg. They are copied as they are.
-        output: A new local folder.
+        out: A new local folder.
         caption_suffix: How the names of the caption files end.
         shard_size: The most files in a tar. A tar also ends once it has 1 GiB.
     """
     require_integer("shard_size", shard_size, least=1)
     source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images", "videos"])
-    _convert_folder(source, _local(output), partial(write_tars, shard_size=shard_size))
+    _convert_folder(source, _local(out), partial(write_tars, shard_size=shard_size))
 
 
 _CONVERTERS: dict[str, Any] = {
@@ -99,7 +99,7 @@ def _convert_folder(
         show(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
 
 
-def _local(output: str) -> Path:
-    if is_remote(path := resolve(output)):
-        raise LitDataError(f"`output` must be a local folder; got {printable(path)}.")
+def _local(out: str) -> Path:
+    if is_remote(path := resolve(out)):
+        raise LitDataError(f"--out must be a local folder; got {printable(path)}.")
     return Path(path)

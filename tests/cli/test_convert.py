@@ -51,7 +51,7 @@ def video(**options):
 
 
 def convert(kind, *more, folder="photos", output="out"):
-    run_cli("convert", f"folder-to-{kind}", f"--folder={folder}", f"--output={output}", *more)
+    run_cli("convert", f"folder-to-{kind}", f"--folder={folder}", f"--out={output}", *more)
 
 
 def opened(kind, output="out"):

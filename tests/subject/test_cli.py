@@ -19,7 +19,7 @@ IMAGE = noise(80, 100) // 2
 
 
 def convert(instances, captions, images, output, *more):
-    paths = {"instances": instances, "captions": captions, "images": images, "output": output}
+    paths = {"instances": instances, "captions": captions, "images": images, "out": output}
     run_cli("convert", "coco-to-subject", *(f"--{k}={v}" for k, v in paths.items()), *more)
 
 
