@@ -191,7 +191,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             if self.storage.exists(files.background):
                 frame["background"] = shifted(self.read_image(files.background))
             else:
-                frame["background"] = frame["image"].copy()  # A transform may work in place.
+                frame["background"] = frame["image"]
             return
         whole = self.read_image(files.background, size=frame_size(boxes[0]))
         size = (self.contents.image_size, self.contents.image_size)

@@ -96,7 +96,7 @@ class DistillationDataset(RegionDataset):
         sample |= self.views.boxes(regions.boxes, image, self.max_boxes)
         sample["crops"] = self.views.crops(cut_out(image, regions.windows), self.max_boxes)
         if self.views.diffusion:
-            sample["diffusion_image"] = sample["image"].copy("K")  # A transform may work in place.
+            sample["diffusion_image"] = sample["image"]
         if self.neighbors:
             neighbor = self.read_row(self.neighbors.draw(row, rng))
             sample |= self.views.student_and_teacher(neighbor, prefix="neighbor_")
