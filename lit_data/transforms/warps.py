@@ -39,9 +39,8 @@ class Warp:
         size = size_of(image)
         matrix = self._rotation(size) @ self._mirroring(size)
         # torchvision's filters: nearest for a rotation, bilinear for a perspective.
-        # OpenCV 4's `warpAffine` rounds coarsely, so it would pick other pixels.
         if self.insets is None:
-            return cv2.warpPerspective(image, matrix, size[::-1], flags=cv2.INTER_NEAREST)
+            return cv2.warpAffine(image, matrix[:2], size[::-1], flags=cv2.INTER_NEAREST)
         return cv2.warpPerspective(image, self._perspective(size) @ matrix, size[::-1])
 
     def _mirroring(self, size: Size) -> Array:
