@@ -28,8 +28,8 @@ class Stepping:
     def of(cls, trainer: Any, loader_length: int) -> "Stepping":
         """Read a configuration's `trainer` section."""
         limit = trainer.overfit_batches or trainer.limit_train_batches
-        if isinstance(limit, float):
-            limit = int(loader_length * limit)
+        if isinstance(limit, float):  # As for Lightning, one above 1 is a count.
+            limit = int(limit if limit > 1 else loader_length * limit)
         length = loader_length if limit is None else min(limit, loader_length)
         if length < 1 or trainer.accumulate_grad_batches < 1:
             raise LitDataError(

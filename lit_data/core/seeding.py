@@ -40,7 +40,7 @@ def keyed_generator(*parts: KeyPart) -> np.random.Generator:
 
 def keyed_integers(count: int, *parts: KeyPart) -> Array:
     """Return `count` evenly spread uint64 values that belong to a key."""
-    return _scramble(np.arange(count, dtype=np.uint64) + np.uint64(hash_key(*parts)))
+    return np.asarray(_scramble(np.arange(count, dtype=np.uint64) + np.uint64(hash_key(*parts))))
 
 
 class Permutation:
@@ -70,7 +70,7 @@ class Permutation:
         return values.astype(np.int64)
 
     def _take_one(self, position: int) -> int:
-        value = self._network(position)
+        value: int = self._network(position)
         while value >= self.size:
             value = self._network(value)
         return value
