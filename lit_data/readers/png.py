@@ -62,10 +62,11 @@ def _decode(data: bytes, wanted_form: bytes, max_pixels: int) -> Array | None:
         rows = deflate.zlib_decompress(stream, height * stride)  # Twice as fast as zlib.
     except deflate.DeflateError:
         return None
-    if len(rows) != height * stride or max(rows[::stride]) > _LAST_FILTER:
+    filters = rows[::stride]
+    if len(rows) != height * stride or max(filters) > _LAST_FILTER:
         return None
     shape = height, width, channels
-    if not any(rows[::stride]):
+    if not any(filters):
         return np.frombuffer(rows, np.uint8).reshape(height, stride)[:, 1:].reshape(shape).copy()
     return None if form == _PALETTE else _unfiltered(_uncompressed_png(data, stream, rows), shape)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 import numpy as np
+import pytest
 
 import lit_data
 from tests.support import digest, encode, noise
@@ -225,3 +226,6 @@ def contents(data):
     assert found
     assert not data.skipped
     return found
+
+
+every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)

@@ -10,7 +10,6 @@ import pytest
 
 from lit_data import LitDataError, LitDataWarning
 from tests.inputs.families import (
-    FAMILIES,
     IN_TARS,
     QUADRUPED,
     REGION,
@@ -19,12 +18,12 @@ from tests.inputs.families import (
     TEXT_TO_IMAGE,
     batches,
     contents,
+    every_family,
     items,
     write_files,
 )
 from tests.tars import tar_bytes
 
-every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
 in_tars = pytest.mark.parametrize("family", IN_TARS, ids=repr)
 
 TWO = items("a", "b")

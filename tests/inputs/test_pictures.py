@@ -23,12 +23,12 @@ from tests.inputs.families import (
     Item,
     batches,
     contents,
+    every_family,
     ids_in,
 )
 from tests.support import encode, noise
 from tests.videos import sound_only
 
-every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
 every_backend = pytest.mark.parametrize("family", VIDEO_BACKENDS, ids=repr)
 
 PICTURE, JPEG = Image.fromarray(PIXELS), encode(PIXELS, "JPEG")

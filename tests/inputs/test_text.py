@@ -7,14 +7,12 @@ from matplotlib.text import Text
 
 from lit_data import LitDataError
 from tests.inputs.families import (
-    FAMILIES,
     REGION_CAPTIONS,
     TEXT_TO_IMAGE,
     Item,
     batches,
+    every_family,
 )
-
-every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
 
 MARKUP, ESCAPE = "$^_$<b>", "\x1b[2J"
 ODD = MARKUP + ESCAPE
