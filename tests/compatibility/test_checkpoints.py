@@ -5,23 +5,11 @@ import pytest
 import torch
 
 import lit_data
-from tests.compatibility import fixtures, frozen_data, runs
+from tests.compatibility import fixtures, runs
 from tests.subject.support import STREAMING_CAUTION
 
 pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
 RECORDED = fixtures.read(fixtures.CHECKPOINTS)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("frozen")
-    frozen_data.write_all(folder)
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def _in_the_folder(folder, monkeypatch):
-    monkeypatch.chdir(folder)
 
 
 def holds(present, recorded):

@@ -6,13 +6,7 @@ import pytest
 from matplotlib.text import Text
 
 from lit_data import LitDataError
-from tests.inputs.families import (
-    REGION_CAPTIONS,
-    TEXT_TO_IMAGE,
-    Item,
-    batches,
-    every_family,
-)
+from tests.inputs.families import REGION_CAPTIONS, TEXT_TO_IMAGE, Item, batches, every_family
 
 MARKUP, ESCAPE = "$^_$<b>", "\x1b[2J"
 ODD = MARKUP + ESCAPE

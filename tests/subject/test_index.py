@@ -15,15 +15,7 @@ from lit_data.testing.subject import write_subject_data
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit
 from tests.contract.two_ranks import DDP
-from tests.subject.support import (
-    BOX,
-    ids_with,
-    keys_of,
-    make_subject,
-    members,
-    read_tar,
-    write_tar,
-)
+from tests.subject.support import BOX, ids_with, keys_of, make_subject, members, read_tar, write_tar
 from tests.support import digests, encode
 
 BAD = {
