@@ -17,6 +17,14 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.contract", "tests.support")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    from tests.contract.suite import is_costly  # Only once its assertions are to be rewritten.
+
+    for item in filter(is_costly, items):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment(tmp_path_factory):
     os.environ["LIT_DATA_CACHE"] = str(tmp_path_factory.mktemp("cache"))

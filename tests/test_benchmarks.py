@@ -67,6 +67,7 @@ def test_the_baseline_gives_what_our_loader_gives(name, photo, tmp_path):
             assert len(values) == len(ours[field]), field
 
 
+@pytest.mark.slow
 def test_the_jobs_command_prints_a_row_for_each_loader(photo, capsys):
     jobs_command.main([str(photo.parent), "--jobs", "tar-image", *ONE_SHORT_TURN])
     output = capsys.readouterr().out
@@ -90,6 +91,7 @@ def test_scaling_data_has_the_records_that_were_asked_for(name, tmp_path):
     assert len(next(iter(data.train_dataloader()))["image"]) == 2
 
 
+@pytest.mark.slow
 def test_the_scaling_command_prints_its_three_tables(capsys):
     sizes = ["--families", "quadruped", "--records=8", "--batches=10", "--ranks=16"]
     scaling_command.main([*sizes, *ONE_SHORT_TURN])
@@ -100,6 +102,7 @@ def test_the_scaling_command_prints_its_three_tables(capsys):
     assert {row["Repeated"] for row in ranks} == {"0"}
 
 
+@pytest.mark.slow
 def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
     monkeypatch.setattr(large_photos, "_MOSAICS", 1)
     monkeypatch.setattr(large_photos, "_COMPARED_BATCHES", 1)

@@ -10,6 +10,7 @@ RANKS = 1024
 RECORDS = 14_000  # Three steps and a bit. The smallest bucket fills one.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TRAINING_PLANS)
 def test_ranks_take_disjoint_batches_in_equal_numbers(kind):
     plan = TRAINING_PLANS[kind](RECORDS)

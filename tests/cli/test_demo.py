@@ -15,6 +15,7 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_every_family_learns_and_leaves_a_picture_and_a_config(capsys, monkeypatch):
     monkeypatch.setenv("LIT_DATA_CACHE", "cache")
     run_cli("demo", "--out", "a b")

@@ -70,6 +70,7 @@ def test_the_built_in_model_learns_and_resumes_from_the_saved_config(config):
         assert logged(version, name) == losses[-1:]
 
 
+@pytest.mark.slow
 def test_the_installed_command_runs_a_users_code_on_two_ranks(config, monkeypatch):
     Path("own_code.py").write_text(OWN_CODE)
     monkeypatch.setenv("MASTER_PORT", str(free_port()))

@@ -76,6 +76,7 @@ def fit_in(folder, *arguments):
         run_cli("fit", *arguments)
 
 
+@pytest.mark.slow
 def test_the_saved_config_gives_the_world_size(configure, ids_of, tmp_path):
     config = configure(f"{OWN}.SquareData", TRAINER | {"devices": 2, "strategy": "ddp"})
     on_ranks(fit_in, tmp_path, config, f"--model={OWN}.Diary")

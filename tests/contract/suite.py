@@ -16,7 +16,7 @@ from tests.support import digest, digests, quiet_trainer
 BATCH_SIZE = 2
 
 
-def loader_contract(write, make, *, each_once=True, thorough=False):
+def loader_contract(write, make, *, each_once=True, thorough=False, always_whole=False):
     """Return a test class that holds a DataModule to every promise.
 
     Args:
@@ -26,14 +26,26 @@ def loader_contract(write, make, *, each_once=True, thorough=False):
             `batch_size`, `num_workers`, `seed`, `transform` and `loader`.
         each_once: Whether a pass holds each record once. Weights and balancing do not.
         thorough: Under DDP, try each Trainer option by itself and not only all at once.
+        always_whole: Run every check in the quick tests. Otherwise those that `is_costly` names
+            are slow, as they try what all DataModules share.
     """
     traits = {
         "write": staticmethod(write),
         "make_from": staticmethod(make),
         "each_once": each_once,
+        "always_whole": always_whole,
         "resume_scenarios": list(scenarios(0)) if thorough else ["all"],
     }
     return type("LoaderContract", (LoaderContract,), traits)
+
+
+def is_costly(test):
+    """Tell whether a collected check of a family starts ranks, spawns, or is a further resume."""
+    if not issubclass(test.cls or object, LoaderContract) or test.cls.always_whole:
+        return False
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    spawns = parameters.get("options", {}).get("multiprocessing_context") == "spawn"
+    return "ranks" in test.fixturenames or spawns or parameters.get("scenario", "all") != "all"
 
 
 def reject(bad_ids, sample, rng):

@@ -254,6 +254,7 @@ def test_a_worker_that_is_stuck_ends_in_an_error():
         next(iter(data.train_dataloader()))
 
 
+@pytest.mark.slow
 def test_what_a_worker_needs_does_not_import_lightning():
     code = (
         "import sys, lit_data.core.batch_reader, lit_data.families.region.panoptic;"
@@ -277,10 +278,12 @@ def fabric_run(path):
     return seen + digests(loader) + digests(loader)
 
 
+@pytest.mark.slow
 def test_fabric_shards_and_resumes(sequence, tmp_path):
     assert on_ranks(fabric_run, tmp_path / "last.ckpt") == [sequence[:30:2], sequence[1:30:2]]
 
 
+@pytest.mark.slow
 def test_torchrun_shards_a_plain_loop(sequence, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -60,6 +60,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [True, False], ids=["persistent", "per epoch"])
 @pytest.mark.parametrize("background", [0, 2])
 @pytest.mark.parametrize("signalled", [True, False], ids=["signalled", "unnoticed"])
@@ -163,6 +164,7 @@ def test_dev_shm_may_fill_once_the_workers_have_started(memfd):
     assert in_child(work) == sequence(STEPS, enlarged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [0, 2])
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_two_hundred_breaks_lose_no_batch_and_leak_nothing(num_workers, background):

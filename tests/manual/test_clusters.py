@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from lit_data import RegionDistillDataModule, TinyAutoencoder
 from lit_data.testing import write_region_data
 from tests.contract.ranks import on_ranks
@@ -48,6 +50,7 @@ def run_task(folder, launcher, devices, max_steps):
     run_cli(*command, "--config", json.dumps(overrides))
 
 
+@pytest.mark.slow
 def test_a_job_resumes_on_fewer_ranks_under_another_launcher(tmp_path):
     files = write_region_data(tmp_path / "node0")
     shutil.copytree(tmp_path / "node0", tmp_path / "node1")

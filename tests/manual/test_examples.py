@@ -68,6 +68,7 @@ def run_command(arguments):
         run_cli(*arguments, *(SHORT_RUN if arguments[0] == "fit" else ()))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_the_workspace")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
 def test_a_pages_examples_run(page):

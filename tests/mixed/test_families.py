@@ -45,7 +45,9 @@ def make_video_and_images(files, batch_size, **arguments):
     return MixedDataModule({"video": video, "images": images}, **arguments)
 
 
-TestVideoAndImages = loader_contract(write_video_and_images, make_video_and_images)
+TestVideoAndImages = loader_contract(
+    write_video_and_images, make_video_and_images, always_whole=True
+)
 
 
 @pytest.mark.filterwarnings("ignore:.*records are repeated")

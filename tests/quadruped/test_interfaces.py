@@ -59,6 +59,7 @@ def test_flow_and_features_as_pictures():
     assert not feature_picture(np.full((2, 2, 16), 7, np.uint8)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("quadruped*.yaml")), ids=lambda p: p.stem)
 def test_each_config_trains(config, default_tree, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

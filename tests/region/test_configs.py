@@ -23,6 +23,7 @@ def steps_trained(folder):
     return torch.load(checkpoint, weights_only=True)["global_step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("region_*.yaml")), ids=lambda p: p.stem)
 def test_each_config_runs_as_it_is(config, tmp_path, monkeypatch):
     files = write_region_data(tmp_path / "drawn", images=4, val_images=1)
@@ -42,6 +43,7 @@ def test_each_config_runs_as_it_is(config, tmp_path, monkeypatch):
     assert steps_trained(tmp_path / "lightning_logs") == 1
 
 
+@pytest.mark.slow
 def test_real_photos_train_and_validate_at_the_published_sizes(reference, tmp_path):
     coco, panoptic = reference / "samples/coco", reference / "samples/panoptic"
     one_epoch(

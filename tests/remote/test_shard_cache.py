@@ -178,6 +178,7 @@ def test_a_missing_object_is_fatal(server, serve):
     assert not isinstance(raised.value, BadSampleError)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", [0, 1], ids=["the same shard", "another shard"])
 def test_what_a_killed_process_left_is_never_used_and_is_removed(server, serve, cache, wanted):
     tars, reader = serve(server, count=2, room=1)
@@ -273,6 +274,7 @@ def test_the_output_of_a_failing_command_is_not_kept(tmp_path, cache):
 # Forking
 
 
+@pytest.mark.slow
 def test_workers_forked_during_a_prefetch_neither_hang_nor_keep_its_lock(server, serve):
     tars, make_reader = serve(server, count=2)
     reader = make_reader()

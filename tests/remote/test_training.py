@@ -64,6 +64,7 @@ def train_on_rank(make):
     return fit(make(num_workers=2), DDP | {"max_epochs": 2})[0].trained
 
 
+@pytest.mark.slow
 def test_a_node_fetches_each_shard_about_once_a_pass(server, make, from_disk, quarter, tmp_path):
     make().setup("fit")
     assert tars_in(server.downloads) == 0
@@ -81,6 +82,7 @@ def test_a_node_fetches_each_shard_about_once_a_pass(server, make, from_disk, qu
     assert quarter / 2 < max(sizes) <= quarter
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_costs_no_sample(server, make, files, from_disk):
     for tar in files.tars[::8]:
         server.drop(tar.name)
@@ -99,6 +101,7 @@ def test_a_missing_object_stops_training_and_is_named(server, make, from_disk):
         fit(make(num_workers=1), {"max_epochs": 1})
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_a_download_leaves_no_false_shard(server, make, from_disk, tmp_path):
     server.stall(from_disk[0].ids[0].partition(":")[0].rpartition("/")[2])
     run = multiprocessing.get_context("fork").Process(target=lambda: next(iter(loader)))

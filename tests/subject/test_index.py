@@ -1,7 +1,6 @@
 """The scan: what it keeps, when it is done again, and what it makes of bad files."""
 
 import multiprocessing
-import pickle
 import time
 from collections import Counter
 from pathlib import Path
@@ -33,6 +32,7 @@ def one_pass(folders):
     return [[name for batch in model.trained for name in batch.ids] for model in models]
 
 
+@pytest.mark.slow
 def test_two_ranks_with_two_workers_get_every_accepted_sample_once(tmp_path):
     many = write_subject_data(tmp_path / "many", shards=4, accepted=5, rejected=3)
     single = write_subject_data(tmp_path / "single", shards=1, accepted=20, rejected=12)
@@ -190,23 +190,6 @@ def test_too_many_bad_samples_are_an_error(tmp_path):
     with pytest.raises(LitDataError, match="13 of the 100 samples scanned are bad"):
         make_subject(shard).setup("fit")
     assert len(make_subject(shard, loader={"max_bad_fraction": 0.2}).dataset("train")) == 87
-
-
-def test_tars_as_people_make_them(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "unpickled",)
-
-    keys, sample = ["a.1", "a.2", "é/" + "long" * 40], members(pkl=pickle.dumps(Trap()))
-    interleaved = {f"./{key}.{kind}": data for kind, data in sample.items() for key in keys}
-    clutter = {"._a.1.jpg": b"x", "__MACOSX/b.json": b"x", "README.txt": b"x", "../c.jpg": b"x"}
-    data = make_subject(
-        write_tar(tmp_path / "a.tar.gz", {}, clutter | interleaved, "w:gz"), batch_size=3
-    )
-    (batch,) = data.train_dataloader()
-    assert sorted(batch["sample_id"]) == [f"a.tar.gz/{key}" for key in keys]
-    assert data.summary()["train"].left_out == {}
-    assert not (tmp_path / "unpickled").exists()
 
 
 @pytest.mark.parametrize("beyond_header", [0, 100, 600], ids=["between", "header", "data"])

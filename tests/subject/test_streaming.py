@@ -171,6 +171,7 @@ def train_and_resume(folder, caches):
     return whole.trained, fit(make(), options, saver.stops[2].path)[0].trained
 
 
+@pytest.mark.slow
 def test_two_ranks_on_uneven_shards_keep_equal_steps_and_resume_exactly(tmp_path):
     folder, caches = uneven(tmp_path), [tmp_path / "indexed", tmp_path / "fresh"]
     make_subject(folder, loader=LoaderOptions(cache_dir=caches[0])).setup("fit")  # One node only.

@@ -247,6 +247,7 @@ def test_the_plot_shows_pairs_and_keeps_captions_as_text(tmp_path):
     assert np.array_equal(shown[4].images[0].get_array(), levels(data, batch, "low_quality")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "options"),
     [("text_to_image", []), ("super_resolution", ["--data.degradation={noise_sigma: null}"])],

@@ -83,6 +83,7 @@ def test_synthetic_data_without_buckets_or_validation():
         data.val_dataloader()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "train", "val"),
     [

@@ -24,6 +24,7 @@ def test_forked_workers_train_after_the_main_process_has_decoded(files, backend)
     assert model.trained == list(map(seen, batches))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_decode_that_never_returns_ends_in_an_error_that_names_the_file(
     files, monkeypatch, num_workers

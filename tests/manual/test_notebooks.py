@@ -1,7 +1,4 @@
-"""Runs each notebook in a kernel of its own.
-
-That takes a minute or two, so a plain `pytest` does not collect this file. Name it to run it.
-"""
+"""Runs each notebook in a kernel of its own."""
 
 import nbformat
 import pytest
@@ -10,6 +7,7 @@ from nbclient import NotebookClient
 from tests.manual.pages import NOTEBOOKS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_each_plot_once(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
