@@ -1,5 +1,6 @@
 """Whatever a parser of ours is given, it returns a sound value or raises a `LitDataError`.
 
+Each test also gives it undamaged files, and damaged ones that are still usable, which it must read.
 `LIT_DATA_FUZZ=100` runs a hundred times as many examples.
 """
 
@@ -10,7 +11,7 @@ import os
 import tarfile
 import zlib
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ from tests.support import encode, noise
 from tests.tars import overwrite_header, tar_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-fuzz = settings(max_examples=100 * int(os.environ.get("LIT_DATA_FUZZ", 1)))
+EXAMPLES = 100 * int(os.environ.get("LIT_DATA_FUZZ", 1))
 
 NUMBERS = ["", "0", "-1", "64", "1,5", "1e308", "1e-320", "nan", "inf", "9" * 30, "9" * 5000, "²"]
 MARKS = [*'\t\n\r,;:|"\\#_ {}[]\0\ufeff', '""', '\t"', '"\n', "\\ud83d", "null"]
@@ -49,6 +50,22 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.just("id"), inner),
     max_leaves=6,
 )
+
+
+def fuzz(read, sound, expected, variants, refusal=LitDataError):
+    """Try `read`, which checks what it parses, on undamaged inputs and then on their variants."""
+    assert [read(each) for each in sound] == [expected] * len(sound)
+    accepted = []
+
+    @settings(max_examples=EXAMPLES)
+    @given(variants)
+    def read_or_refuse(variant):
+        with suppress(refusal):
+            read(variant)
+            accepted.append(variant)
+
+    read_or_refuse()
+    assert any(variant not in sound for variant in accepted)
 
 
 @st.composite
@@ -76,9 +93,12 @@ def edited(draw, sound):
     return json.dumps(content).encode()
 
 
+def encodings(content):
+    return [json.dumps(content).encode(encoding) for encoding in ("utf-8", "utf-16")]
+
+
 def json_like(sound):
-    text = json.dumps(sound)
-    return edited(sound) | damaged(text.encode(), text.encode("utf-16"))
+    return edited(sound) | damaged(*encodings(sound))
 
 
 @pytest.fixture(scope="module")
@@ -103,50 +123,60 @@ TABLE = (
 MANIFEST = b"tsv\tbucket\trule\tweight\nrows\tb\tcaption:folder|0.25:0.75\t2\n"
 
 
-@fuzz
-@given(
-    st.tuples(damaged(MANIFEST), st.just(TABLE.encode()))
-    | st.tuples(st.just(MANIFEST), damaged(TABLE.encode(), TABLE.replace("\t", ",").encode()))
-    | st.tuples(damaged(TABLE.encode("utf-16")), st.just(b""))
-)
-def test_manifests_and_tables(stored, files):
-    storage, path = stored(manifest=files[0], rows=files[1])
-    with suppress(LitDataError):
+def test_manifests_and_tables(stored):
+    def read(files):
+        storage, path = stored(manifest=files[0], rows=files[1], **{"a.tar": b""})
         records = CaptionRecords(storage, path, None, RowOptions(8, True, False, True))
-        for row in map(records.row, range(len(records))):
+        rows = list(map(records.row, range(len(records))))
+        for row in rows:
             assert row.cells["file"]
             assert isinstance(row.rule.caption(row.cells, 0.5), str)
             assert row.size is None or min(row.size) > 0
             assert max(Framing(64, 8, True).size(row.lane.aspect)) <= 640
         records.check_tars()
+        return [(row.rule.caption(row.cells, 0.1), row.size) for row in rows]
+
+    tables, alone = [TABLE.encode(), TABLE.replace("\t", ",").encode()], TABLE.encode("utf-16")
+    fuzz(
+        read,
+        sound=[*((MANIFEST, table) for table in tables), (alone, b"")],
+        expected=[('a "big"\ndog', (48, 64)), ('"big dog', (512, 512))],
+        variants=st.tuples(damaged(MANIFEST), st.just(tables[0]))
+        | st.tuples(st.just(MANIFEST), damaged(*tables))
+        | st.tuples(damaged(alone), st.just(b"")),
+    )
 
 
-@fuzz
-@given(damaged(b"a", b"a:b", b"a:folder|0.25:0.75"), st.floats(0, 1, exclude_max=True))
-def test_caption_rules(text, draw):
-    try:
-        rule = CaptionRule.parse(text.decode(errors="replace"))
-    except ValueError:  # The manifest's reader adds the file and the line.
-        return
-    chosen = rule.caption({name: name for name in rule.sources} | {"file": "folder/file"}, draw)
-    assert any(w > 0 for name, w in zip(rule.sources, rule.weights, strict=True) if name == chosen)
+def test_caption_rules():
+    def read(case):
+        rule = CaptionRule.parse(case[0].decode(errors="replace"))
+        cells = {name: name for name in rule.sources} | {"file": "folder/file"}
+        chosen = rule.caption(cells, case[1])
+        assert any(w > 0 for n, w in zip(rule.sources, rule.weights, strict=True) if n == chosen)
+        return chosen
+
+    rules = b"a", b"a:b", b"a:folder|0.25:0.75"
+    variants = st.tuples(damaged(*rules), st.floats(0, 1, exclude_max=True))
+    # The manifest's reader adds the file and the line to the error.
+    fuzz(read, [(rule, 0.1) for rule in rules], "a", variants, refusal=ValueError)
 
 
 LINE = {"image_path": "a.jpg", "h_div_w": 1.5, "text": "é", "long_caption": "A. B. C --ar 2:3"}
 
 
-@fuzz
-@given(st.lists(json_like(LINE), max_size=3))
-def test_json_lines(stored, lines):
-    storage, path = stored(lines=b"\n".join(lines))
-    try:
+def test_json_lines(stored):
+    def read(lines):
+        storage, path = stored(lines=b"\n".join(lines))
         packed = scan_metadata(storage, [path], buckets_of("0.06M"))
-    except LitDataError:
-        return
-    for row in np.flatnonzero(packed["labels"] >= UNMEASURED):
-        entry = parse_entry(LineIndex(storage, [path], packed).read(row), path)
-        assert entry.image_path
-        assert choose_caption(entry, short=False, length=0.5).encode()
+        index, usable = LineIndex(storage, [path], packed), packed["labels"] >= UNMEASURED
+        entries = [parse_entry(index.read(row), path) for row in np.flatnonzero(usable)]
+        for entry in entries:
+            assert entry.image_path
+            assert choose_caption(entry, short=False, length=0.5).encode()
+        return [(entry.image_path, entry.ratio, entry.short) for entry in entries]
+
+    sound = [[line] for line in encodings(LINE)]
+    fuzz(read, sound, [("a.jpg", 1.5, "é")], st.lists(json_like(LINE), min_size=1, max_size=3))
 
 
 COCO = {
@@ -160,10 +190,8 @@ COCO = {
 }
 
 
-@fuzz
-@given(json_like(COCO))
-def test_coco_files(stored, data):
-    with suppress(LitDataError):
+def test_coco_files(stored):
+    def read(data):
         index = CocoIndex(*stored(coco=data))
         for row in range(len(index)):
             assert index.file_name(row)
@@ -171,31 +199,43 @@ def test_coco_files(stored, data):
             assert np.isfinite(index.boxes(row)).all()
             assert (index.boxes(row)[:, 2:] > 0).all()
             assert all(caption.encode() for caption in index.captions(row))
+        return [(index.boxes(row).tolist(), index.captions(row)) for row in range(len(index))]
+
+    fuzz(read, encodings(COCO), [([[1, 2, 30, 40], [1, 2, 3, 4]], ["a dog"])], json_like(COCO))
 
 
-@fuzz
-@given(
-    json_like({"caption": "a", "mask": [{"value": 0}, {"logit": 1, "box": [1, 2, 3, 4]}]})
-    | json_like({"bboxes": [[1, 2, 3, 4]], "cat_names": ["dog"]}),
-    st.none() | damaged(b"a dog", "a dog".encode("utf-16")),
-)
-def test_subject_annotations(data, text):
-    with suppress(LitDataError):
-        caption, candidates = parse_annotation(data, text, "a")
+def test_subject_annotations():
+    def read(members):
+        caption, candidates = parse_annotation(*members, "a")
         assert caption.encode().decode() == caption
         assert all(math.isfinite(value) for each in candidates for value in each.box)
+        return caption, [each.box for each in candidates]
+
+    detected = {"caption": "a dog", "mask": [{"value": 0}, {"logit": 1, "box": [1, 2, 3, 4]}]}
+    annotated = {"bboxes": [[1, 2, 3, 4]], "cat_names": ["dog"]}
+    captions = b"a dog", "a dog".encode("utf-16")
+    fuzz(
+        read,
+        sound=list(product(encodings(detected) + encodings(annotated), captions)),
+        expected=("a dog", [(1, 2, 3, 4)]),
+        variants=st.tuples(
+            json_like(detected) | json_like(annotated), st.none() | damaged(*captions)
+        ),
+    )
 
 
 BOX = "7_a 10 -20 100 40 512 512 5e-1 3\n"
 
 
-@fuzz
-@given(damaged(BOX.encode(), BOX.replace(" ", ",").encode(), BOX.encode("utf-16")))
-def test_box_files(data):
-    with suppress(BadSampleError):
+def test_box_files():
+    def read(data):
         box = parse_box(data, "box.txt", 0)
         assert np.isfinite(np.array(box, np.float32)).all()
         assert min(box.crop_width, box.crop_height, box.frame_width, box.frame_height) >= 1
+        return box
+
+    sound = [BOX.encode(), BOX.replace(" ", ",").encode(), BOX.encode("utf-16")]
+    fuzz(read, sound, (7, 10, -20, 100, 40, 512, 512, 0.5, 3), damaged(*sound), BadSampleError)
 
 
 MEMBERS = {"a.jpg": b"A" * 9, "é" * 60 + ".jpg": b"B", "c.jpg": b""}
@@ -231,16 +271,17 @@ def odd_tars(draw):
     return bytes(data[: draw(st.sampled_from([*starts, len(data) - 512])) + 512])
 
 
-@fuzz
-@given(odd_tars() | damaged(*TARS, in_place=True))
-def test_tars(stored, data):
-    _, path = stored(tar=data)
-    with suppress(LitDataError), Storage().open(path) as file:
-        index = TarIndex(scan_tar(file, path))
+def test_tars():
+    def read(data):
+        index, contents = TarIndex(scan_tar(io.BytesIO(data), "a.tar")), {}
         for sample in index.samples():
             for member in sample.members.values():
                 assert 0 < member.offset <= member.offset + member.size <= len(data)
                 assert index.find(member.name) == member
+                contents[member.name] = data[member.offset :][: member.size]
+        return contents
+
+    fuzz(read, TARS, MEMBERS, odd_tars() | damaged(*TARS, in_place=True))
 
 
 @st.composite
@@ -264,14 +305,20 @@ def odd_pngs(draw):
     )
 
 
-@fuzz
-@given(odd_pngs() | damaged(encode(noise(5, 4))))
-def test_the_fast_png_paths_give_pillows_pixels_or_nothing(data):
-    for decode in (decode_plain_png, decode_grey_png, decode_palette_png):
-        pixels = decode(data, 10**6)
-        assert pixels is None or np.array_equal(pixels, Image.open(io.BytesIO(data)))
-    with suppress(BadSampleError):
+FAST_PNG_PATHS = decode_plain_png, decode_grey_png, decode_palette_png
+
+
+def test_the_fast_png_paths_give_pillows_pixels_or_nothing():
+    def read(data):
+        fast = [decode(data, 10**6) for decode in FAST_PNG_PATHS]
+        taken = [pixels for pixels in fast if pixels is not None]
+        assert all(np.array_equal(pixels, Image.open(io.BytesIO(data))) for pixels in taken)
         assert decode_image(data, "a.png", upright=True, max_pixels=10**6).shape[2] == 3
+        return len(taken)
+
+    rgb = Image.fromarray(noise(5, 4))
+    sound = [encode(rgb.convert(mode)) for mode in ("RGB", "L", "P")]
+    fuzz(read, sound, 1, odd_pngs() | damaged(sound[0]), BadSampleError)
 
 
 def jpeg(**options):
@@ -282,15 +329,15 @@ TURNED = Image.Exif()
 TURNED[0x112] = 6
 
 
-@fuzz
-@given(damaged(jpeg(), jpeg(exif=TURNED), jpeg(exif=TURNED, comment="Exif", progressive=True)))
-def test_a_jpeg_is_turned_as_pillow_turns_it(data):
-    try:
+def test_a_jpeg_is_turned_as_pillow_turns_it():
+    def read(data):
         ours = decode_image(data, "a.jpg", upright=True, max_pixels=10**6)
-    except BadSampleError:
-        return
-    try:
-        theirs = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    except Exception:  # Damaged metadata, which we pass over.
-        return
-    assert ours.shape == (theirs.height, theirs.width, 3)
+        try:
+            theirs = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        except Exception:  # Damaged metadata, which we pass over.
+            return None
+        assert ours.shape == (theirs.height, theirs.width, 3)
+        return ours.shape
+
+    turned = [jpeg(exif=TURNED), jpeg(exif=TURNED, comment="Exif", progressive=True)]
+    fuzz(read, turned, (16, 8, 3), damaged(jpeg(), *turned), BadSampleError)
