@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from lit_data.core.layout import BatchLayout as BatchLayout
     from lit_data.core.mixed import MixedDataModule as MixedDataModule
     from lit_data.core.mixins.images import ImageReaderMixin as ImageReaderMixin
-    from lit_data.core.options import LoaderOptions as LoaderOptions
     from lit_data.errors import BadSampleError as BadSampleError
     from lit_data.errors import LitDataError as LitDataError
     from lit_data.errors import LitDataWarning as LitDataWarning
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
     from lit_data.families.tar_captions.synthetic import (
         SyntheticCaptionDataModule as SyntheticCaptionDataModule,
     )
+    from lit_data.options import LoaderOptions as LoaderOptions
     from lit_data.transforms.degradation import Degradation as Degradation
     from lit_data.transforms.pixels import Normalization as Normalization
 
@@ -57,7 +57,7 @@ _MODULE_OF = {
     "ImageReaderMixin": "core.mixins.images",
     "LitDataError": "errors",
     "LitDataWarning": "errors",
-    "LoaderOptions": "core.options",
+    "LoaderOptions": "options",
     "MixedDataModule": "core.mixed",
     "Normalization": "transforms.pixels",
     "QuadrupedBatch": "families.quadruped.batch",

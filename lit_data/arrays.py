@@ -32,3 +32,8 @@ def is_planar(pictures: Array) -> bool:
 def planar_zeros(*shape: int) -> Array:
     """Return black `[..., H, W, C]` pictures that are stored channel by channel, as batches are."""
     return np.moveaxis(np.zeros((*shape[:-3], shape[-1], *shape[-3:-1]), np.uint8), -3, -1)
+
+
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """Return up to `count` numbers spread over `range(size)`, with the first and the last."""
+    return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []

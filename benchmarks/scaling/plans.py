@@ -15,7 +15,7 @@ from lit_data.core.plans.runs import ShardRuns, pack_runs
 from lit_data.core.plans.schedule import Schedule
 from lit_data.core.plans.streaming import StreamingPlan
 from lit_data.core.plans.windows import WindowPlan
-from lit_data.readers.packed import PackedIndex
+from lit_data.storage.packed import PackedIndex
 
 BATCH_SIZE, SEED, SHARD_SIZE = 4, 0, 1000
 BUCKET_BORDERS = (0, 0.36, 0.69, 1)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import IO, Any
 
+from lit_data.checks import require_integer
 from lit_data.cli.config import add_split_and_workers, parse, tool_parser, world_size_of
 from lit_data.cli.inspection import Inspector, tasks_for
 from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
@@ -16,7 +17,6 @@ from lit_data.core.batch_reader import EvaluationReader
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import RecordDataset
 from lit_data.core.mixed_dataset import MixedDataset
-from lit_data.core.options import require_integer
 from lit_data.core.tool_support import (
     batch_size_of,
     prepare_for_whole_data,

@@ -7,6 +7,7 @@ from typing import Any
 
 from jsonargparse import auto_cli
 
+from lit_data.checks import require_integer
 from lit_data.cli.converters.captioned_folder import CaptionedFolder
 from lit_data.cli.converters.coco_to_subject import convert_coco
 from lit_data.cli.converters.destination import REPORT_NAME, describe, new_folder, write_report
@@ -14,9 +15,8 @@ from lit_data.cli.converters.folder_to_jsonl import write_metadata
 from lit_data.cli.converters.folder_to_tars import write_tars
 from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
-from lit_data.core.options import require_integer
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.storage import Storage, is_remote, resolve
+from lit_data.storage.files import Storage, is_remote, resolve
 
 _NAMED_FOR_EACH_REASON = 5
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from lit_data.core.options import LoaderOptions
 from lit_data.core.workers import Workers, one_torch_thread, torch_arguments
 from lit_data.errors import LitDataError
+from lit_data.options import LoaderOptions
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from jsonargparse import Namespace
 
+from lit_data.checks import require_integer
 from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_of
 from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
@@ -14,7 +15,6 @@ from lit_data.core.checkpoints import read_run
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.default_plot import add_caption
 from lit_data.core.loader import warn_of
-from lit_data.core.options import require_integer
 from lit_data.core.replay import describe_place
 from lit_data.core.tool_support import has_outgrown_streaming, sampler_for, source_of
 from lit_data.errors import LitDataError

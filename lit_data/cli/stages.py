@@ -14,12 +14,9 @@ _INTERVAL = 0.001
 _DECODING_THREAD = "lit_data-decode"
 _READER = "lit_data.core.batch_reader"
 _ITEMISED = ("decoding", "resizing and augmenting")
-_READING = tuple(
-    f"lit_data.readers.{name}"
-    for name in (
-        *("storage", "tar", "shard_cache", "cache_folder", "index_cache", "packed"),
-        *("jsonl", "lines", "hdf5", "coco", "folder"),
-    )
+_READING = (
+    "lit_data.storage",
+    *(f"lit_data.readers.{name}" for name in ("tar", "jsonl", "hdf5", "coco")),
 )
 
 ADVICE = {

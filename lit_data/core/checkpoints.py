@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.storage import Storage, resolve
+from lit_data.storage.files import Storage, resolve
 
 Checkpoint = str | Path | Mapping[str, Any]
 """A checkpoint's path or URL, its content, or what a DataModule's `state_dict` returned."""

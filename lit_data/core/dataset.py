@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from lit_data.arrays import evenly_spaced
 from lit_data.core.plans.base import Plan
 from lit_data.core.plans.buckets import BucketPlan, Groups
 from lit_data.core.seeding import hash_key
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 
 Sample = dict[str, Any]
 """One sample: the fields of a batch, without the batch dimension."""
@@ -100,8 +101,3 @@ def require_sample(result: Any) -> Mapping[str, Any]:
     if not isinstance(result, Mapping):
         raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
     return result
-
-
-def evenly_spaced(size: int, count: int) -> list[int]:
-    """Return up to `count` numbers spread over `range(size)`, with the first and the last."""
-    return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []

@@ -11,7 +11,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from lit_data.errors import LitDataError
-from lit_data.readers.storage import is_pipe
+from lit_data.storage.files import is_pipe
 
 _NOT_SAVED = "<not saved>"
 # A password in a URL, or the signature of a presigned one.

@@ -14,10 +14,10 @@ from lit_data.core.dataset import Transform
 from lit_data.core.layout import Batch
 from lit_data.core.loader import warn_of
 from lit_data.core.mixed_dataset import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
-from lit_data.core.options import LoaderOptions, storage_for
 from lit_data.core.samplers import EvaluationSampler, TicketSampler
 from lit_data.core.trainer_link import Ranks
 from lit_data.errors import LitDataError
+from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

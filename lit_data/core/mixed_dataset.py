@@ -14,7 +14,7 @@ from lit_data.core.plans.base import Plan
 from lit_data.core.plans.buckets import Groups
 from lit_data.core.plans.mixture import Ingredient, MixturePlan
 from lit_data.core.seeding import hash_key
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 
 SourceKey = str | int
 """A source's key in a dictionary of sources, or its place in a list."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lit_data.checks import require_integer
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import RecordDataset
-from lit_data.core.options import require_integer
 from lit_data.core.samplers import TicketSampler
 from lit_data.core.trainer_link import Ranks
 

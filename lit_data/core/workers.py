@@ -19,8 +19,8 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from lit_data.core.options import LoaderOptions
 from lit_data.errors import LitDataError
+from lit_data.options import LoaderOptions
 
 _POLL_SECONDS = 1.0
 

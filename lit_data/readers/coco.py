@@ -11,10 +11,10 @@ import numpy as np
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import LitDataError
-from lit_data.readers.index_cache import cached_index, with_progress
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
-from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
 
 Id = int | float | str
 _EXPECTED = "a COCO or LVIS file with `images`, or a LLaVA list of objects with `image`"

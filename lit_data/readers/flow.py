@@ -6,7 +6,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import open_image
-from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
 
 def decode_flow(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:

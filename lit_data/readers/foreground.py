@@ -6,7 +6,7 @@ from PIL import Image
 from lit_data.arrays import Array
 from lit_data.readers.images import open_image
 from lit_data.readers.png import decode_grey_png
-from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
 _HALF_OF_16_BITS = 2**15
 

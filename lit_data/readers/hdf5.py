@@ -9,8 +9,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.limits import check_member_size
-from lit_data.readers.ranges import RetriedReads
-from lit_data.readers.storage import Storage, is_remote
+from lit_data.storage.files import RetriedReads, Storage, is_remote
 
 # h5py maps HDF5's errors onto these, and RuntimeError is its default.
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)

@@ -6,7 +6,7 @@ from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import open_image
 from lit_data.readers.png import decode_grey_png, decode_palette_png
-from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
 
 def decode_id_map(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:

@@ -11,8 +11,7 @@ from lit_data.arrays import Size
 from lit_data.errors import BadSampleError
 from lit_data.readers.images import open_image
 from lit_data.readers.orientation import SIDEWAYS
-from lit_data.readers.ranges import read_range
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage, read_range
 
 _HEAD_BYTES = 2**16
 

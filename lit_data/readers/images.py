@@ -15,7 +15,7 @@ from lit_data.readers.jpeg_segments import JPEG_END, JPEG_PIXELS, JPEG_START, wi
 from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.orientation import SIDEWAYS, lacks_orientation, turned_upright
 from lit_data.readers.png import decode_plain_png
-from lit_data.readers.storage import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")

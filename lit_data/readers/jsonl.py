@@ -12,11 +12,17 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.folders import is_folder, list_folder
 from lit_data.readers.json_files import decode_json
-from lit_data.readers.packed import PackedIndex
-from lit_data.readers.ranges import RetriedReads, read_range
-from lit_data.readers.storage import Storage, changed_during_run, is_remote, join
+from lit_data.storage.files import (
+    RetriedReads,
+    Storage,
+    changed_during_run,
+    is_remote,
+    join,
+    read_range,
+)
+from lit_data.storage.folders import is_folder, list_folder
+from lit_data.storage.packed import PackedIndex
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from functools import lru_cache, partial
 from typing import IO, Any
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
-from lit_data.readers.index_cache import cached_index
 from lit_data.readers.limits import check_member_size
-from lit_data.readers.packed import PackedIndex
-from lit_data.readers.shard_cache import ShardCache
-from lit_data.readers.storage import Storage, cannot_open, is_pipe, is_remote, with_retries
 from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
+from lit_data.storage.files import Storage, cannot_open, is_pipe, is_remote, with_retries
+from lit_data.storage.index_cache import cached_index
+from lit_data.storage.packed import PackedIndex
+from lit_data.storage.shard_cache import ShardCache
 
 __all__ = ["Member", "TarIndex", "TarReader", "TarSample"]
 

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.folders import is_clutter
-from lit_data.readers.packed import PackedIndex, pack_texts
+from lit_data.storage.folders import is_clutter
+from lit_data.storage.packed import PackedIndex, pack_texts
 
 _MAX_HEADER_SIZE = 2**20
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{513}")

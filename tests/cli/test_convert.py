@@ -21,7 +21,7 @@ from lit_data import (
 )
 from lit_data.cli.converters import folder_to_tars
 from lit_data.cli.converters.captioned_folder import CaptionedFolder
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 from lit_data.testing.videos import encode_video
 from tests.support import encode, noise, quiet_trainer, run_cli
 

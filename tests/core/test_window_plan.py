@@ -13,7 +13,7 @@ from lit_data.core.plans.base import Ticket
 from lit_data.core.plans.runs import ShardRuns, pack_runs
 from lit_data.core.plans.schedule import Position, Schedule
 from lit_data.core.plans.windows import WindowPlan
-from lit_data.readers.packed import PackedIndex
+from lit_data.storage.packed import PackedIndex
 
 
 class Rows(NamedTuple):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_data.readers.checked_file import CheckedCopy, CheckedFile, DamageError, write_sums
-from lit_data.readers.packed import PackedIndex
+from lit_data.storage.checked_file import CheckedCopy, CheckedFile, DamageError, write_sums
+from lit_data.storage.packed import PackedIndex
 
 BLOCK = 2**14
 CONTENT = random.Random(0).randbytes(3 * BLOCK + 5)

@@ -33,8 +33,8 @@ from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images import decode_image
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.png import decode_grey_png, decode_palette_png, decode_plain_png
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar_index import TarIndex, scan_tar
+from lit_data.storage.files import Storage
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
 from tests.tars import overwrite_header, tar_bytes

@@ -4,7 +4,7 @@ import pytest
 
 from lit_data import LitDataError
 from lit_data.readers.coco import CocoIndex
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 
 IMAGE = {"id": 7, "file_name": "é.jpg", "height": 50, "width": 80}
 BOX = {"image_id": 7, "category_id": 10, "bbox": [1, 2, 3, 4]}

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers import storage
 from lit_data.readers.hdf5 import Hdf5Arrays
-from lit_data.readers.storage import Storage
+from lit_data.storage import files as storage
+from lit_data.storage.files import Storage
 from tests.servers import http_server  # noqa: F401
 
 VALUES = np.arange(6, dtype=">f4").reshape(2, 3)

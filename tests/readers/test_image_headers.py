@@ -5,7 +5,7 @@ from PIL import Image, features
 
 from lit_data.readers.image_headers import picture_sizes
 from lit_data.readers.images import decode_image
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 from tests.support import encode, noise
 
 KINDS = ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * features.check("avif")]

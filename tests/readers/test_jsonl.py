@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lit_data import BadSampleError, LitDataError
 from lit_data.readers.jsonl import LineIndex, LineScanner, decode_line
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 from tests.servers import http_server  # noqa: F401
 
 # Other line breaks, and characters with a byte in UTF-16 that looks like one.

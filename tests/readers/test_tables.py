@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lit_data.errors import LitDataError, LitDataWarning
 from lit_data.readers import lines
 from lit_data.readers.lines import LineQueue
-from lit_data.readers.storage import Storage
 from lit_data.readers.tables import Table, open_table, parse_number
+from lit_data.storage.files import Storage
 
 NAMES = ("file", "long_caption", "width")
 CLEAN = "file\tlong_caption\twidth\na.jpg\tA café\t512\nb.jpg\tTwo dogs\t64\n"

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
+from lit_data.storage.files import Storage
 from tests.tars import content_of, overwrite_header, tar_bytes
 
 TWO_SAMPLES = {"a.jpg": b"A" * 700, "a.json": b"{}", "b.jpg": b"B" * 700, "b.json": b"[]"}

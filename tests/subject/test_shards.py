@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.families.subject.shards import as_patterns, divide, find_shards
-from lit_data.readers.storage import Storage
+from lit_data.families.subject.splits import divide
+from lit_data.storage.files import Storage
+from lit_data.storage.shard_lists import as_patterns, find_shards
 from tests.subject.support import first_batch, ids_of, keys_of, make_subject
 from tests.support import digests
 

@@ -9,9 +9,9 @@ import torch
 
 from lit_data.families.tar_captions.buckets import Aspect, Framing
 from lit_data.families.tar_captions.clips import ClipDraw
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
 from lit_data.readers.video.clips import ClipReader, Timeline
+from lit_data.storage.files import Storage
 from tests.support import assert_same_pixels
 from tests.tar_captions.support import BACKENDS, clip_from, levels, load, make, members_of
 

@@ -15,11 +15,11 @@ from lit_data.cli.output import progress_bar
 from lit_data.cli.parallel import available_cpus
 from lit_data.core.seeding import hash_key
 from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.folders import walk
 from lit_data.readers.images import decode_image, pillow_settings
 from lit_data.readers.lines import LineQueue
-from lit_data.readers.storage import Storage, join
 from lit_data.readers.video.clips import ClipReader
+from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import walk
 
 Kind = Literal["images", "videos"]
 

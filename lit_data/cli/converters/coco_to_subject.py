@@ -14,16 +14,15 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from tqdm import tqdm
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, Size, evenly_spaced, size_of
 from lit_data.cli.converters.destination import blaming_output
 from lit_data.core.bad_samples import logger
-from lit_data.core.dataset import evenly_spaced
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.images import decode_image
 from lit_data.readers.json_files import decode_json
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
 
 _FILES_TRIED = 32
 _MAX_OBJECTS = 2**16 - 1

@@ -10,7 +10,7 @@ import msgspec
 
 from lit_data.cli.converters.captioned_folder import CaptionedFolder
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
-from lit_data.readers.storage import is_remote
+from lit_data.storage.files import is_remote
 
 
 def write_metadata(source: CaptionedFolder, folder: Path) -> None:

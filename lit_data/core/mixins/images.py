@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lit_data.arrays import Array, Size
 from lit_data.readers.images import decode_image, decode_reduced
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 
 
 class ImageReaderMixin:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import Member, TarReader
+from lit_data.storage.files import Storage
 
 
 class TarReaderMixin:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from lit_data.arrays import Array
-from lit_data.readers.storage import Storage
 from lit_data.readers.video.clips import Clip, ClipReader, Timeline, VideoBackend
+from lit_data.storage.files import Storage
 
 
 class VideoReaderMixin:

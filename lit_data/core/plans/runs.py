@@ -14,7 +14,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.core.plans.buckets import Groups
 from lit_data.core.seeding import Permutation
-from lit_data.readers.packed import PackedIndex, starts_of
+from lit_data.storage.packed import PackedIndex, starts_of
 
 _MAX_DENOMINATOR = 10**6
 

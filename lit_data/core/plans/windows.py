@@ -17,7 +17,7 @@ from lit_data.core.plans.base import Plan, Ticket
 from lit_data.core.plans.buckets import repeat_cautions
 from lit_data.core.plans.runs import ShardRuns
 from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
-from lit_data.readers.packed import starts_of
+from lit_data.storage.packed import starts_of
 
 _LARGEST_DEFAULT_WINDOW = 16
 _MOST_STAGES_PER_SHARD = 16

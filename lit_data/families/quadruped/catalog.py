@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from lit_data.errors import LitDataError, printable
 from lit_data.families.quadruped.files import index_crops
-from lit_data.readers.folder_index import IndexedFolder
-from lit_data.readers.storage import Storage, is_remote, resolve
+from lit_data.storage.files import Storage, is_remote, resolve
+from lit_data.storage.folder_index import IndexedFolder
 
 Roots = str | Path | Mapping[str, str | Path | Sequence[str | Path]]
 """A folder, or one or more folders for each category."""

@@ -5,23 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
-from lit_data.core.options import (
-    LoaderOptions,
-    optional_count,
-    require_choice,
-    require_integer,
-    require_number,
-)
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
 from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
 from lit_data.families.quadruped.dataset import PICTURES, Augmentation, Contents, QuadrupedDataset
 from lit_data.families.quadruped.selection import Mode, Selection, Windows
 from lit_data.families.quadruped.splits import SplitOptions, Splits
-from lit_data.readers.storage import resolve_optional
+from lit_data.options import LoaderOptions
+from lit_data.storage.files import resolve_optional
 from lit_data.transforms.pixels import UNIT
 
 if TYPE_CHECKING:

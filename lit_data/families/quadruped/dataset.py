@@ -27,7 +27,7 @@ from lit_data.readers.box_files import CropBox, parse_box
 from lit_data.readers.flow import decode_flow
 from lit_data.readers.foreground import decode_foreground
 from lit_data.readers.images import size_mismatch
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
 from lit_data.transforms.distances import mask_distances
 from lit_data.transforms.geometry import mirror

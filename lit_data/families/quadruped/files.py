@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from lit_data.readers.folder_index import FolderIndex
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
+from lit_data.storage.folder_index import FolderIndex
 
 BACKGROUND = "background_frame.jpg"
 

@@ -12,7 +12,7 @@ from lit_data.core.seeding import hash_key
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.files import FrameFiles, stem_of
 from lit_data.families.quadruped.selection import Run
-from lit_data.readers.packed import starts_of
+from lit_data.storage.packed import starts_of
 
 Cut = Literal["single", "dense", "strided", "disjoint"]
 """How frames are cut into windows: one frame each, from every start, from every F-th start, or

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from lit_data.core.dataset import evenly_spaced
+from lit_data.arrays import evenly_spaced
 from lit_data.core.plans.balanced import BalancedPlan, Pool, in_whole_batches
 from lit_data.core.plans.buckets import BucketPlan
 from lit_data.errors import LitDataError, LitDataWarning, printable
@@ -16,7 +16,7 @@ from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
 from lit_data.families.quadruped.selection import Chosen, Selection, Windows
 from lit_data.readers.image_headers import picture_sizes
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
 
 _PROBED_WINDOWS = 8
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
 
+from lit_data.checks import require_choice, require_integer, require_number
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
-from lit_data.core.options import LoaderOptions, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
 from lit_data.families.region.batch import RegionBatch, original_tuple
 from lit_data.families.region.dataset import (
@@ -24,8 +24,9 @@ from lit_data.families.region.panoptic import PanopticDataset, load_class_embedd
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.views import Views
+from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
-from lit_data.readers.storage import resolve, resolve_optional
+from lit_data.storage.files import resolve, resolve_optional
 from lit_data.transforms.pixels import CLIP_MEAN, CLIP_STD, IMAGENET, UNIT, Normalization
 from lit_data.transforms.tokens import load_tokenizer
 

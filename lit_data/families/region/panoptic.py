@@ -17,8 +17,8 @@ from lit_data.families.region.regions import BoxFilter, Regions, with_context
 from lit_data.families.region.views import Views, cut_out
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images import decode_panoptic_ids, size_mismatch
-from lit_data.readers.packed import starts_of
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
+from lit_data.storage.packed import starts_of
 from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
 from lit_data.transforms.geometry import fitted_size
 from lit_data.transforms.masks import best_covered_cell, extent, fill_outside, shrink_segments

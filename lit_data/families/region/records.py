@@ -4,16 +4,15 @@ import warnings
 
 import numpy as np
 
-from lit_data.arrays import Array
-from lit_data.core.dataset import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
 from lit_data.core.seeding import Permutation
 from lit_data.errors import LitDataError, LitDataWarning
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
-from lit_data.readers.index_cache import cached_index
 from lit_data.readers.json_files import decode_json
-from lit_data.readers.packed import PackedIndex, starts_of
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
+from lit_data.storage.index_cache import cached_index
+from lit_data.storage.packed import PackedIndex, starts_of
 
 _FILES_TRIED = 32
 

@@ -6,10 +6,10 @@ from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.framing import Place
 from lit_data.families.subject.scan import IMAGE_EXTENSIONS
-from lit_data.readers.folders import walk
-from lit_data.readers.index_cache import cached_index
-from lit_data.readers.packed import PackedIndex, pack_texts
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import walk
+from lit_data.storage.index_cache import cached_index
+from lit_data.storage.packed import PackedIndex, pack_texts
 from lit_data.transforms.geometry import covering_size, crop_at
 from lit_data.transforms.resizing import resize
 

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from lit_data.checks import as_options, optional_count, require_integer
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.dataset import Transform
 from lit_data.core.layout import BatchLayout
-from lit_data.core.options import LoaderOptions, as_options, optional_count, require_integer
 from lit_data.errors import LitDataError
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
@@ -19,9 +19,11 @@ from lit_data.families.subject.prompts import PromptWriter
 from lit_data.families.subject.records import IndexedRecords, Records, StreamedRecords
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
-from lit_data.families.subject.shards import as_patterns, checked_splits, divide, find_shards
 from lit_data.families.subject.source import Source
-from lit_data.readers.storage import resolve_optional
+from lit_data.families.subject.splits import checked_splits, divide
+from lit_data.options import LoaderOptions
+from lit_data.storage.files import resolve_optional
+from lit_data.storage.shard_lists import as_patterns, find_shards
 from lit_data.transforms.pixels import CLIP, UNIT
 from lit_data.transforms.tokens import load_tokenizer
 

@@ -24,10 +24,10 @@ from lit_data.families.subject.selection import (
 )
 from lit_data.readers.id_maps import decode_id_map
 from lit_data.readers.images import decode_image, open_image, size_mismatch
-from lit_data.readers.index_cache import cached_index
-from lit_data.readers.packed import PackedIndex, pack_texts
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import Member, TarReader, TarSample
+from lit_data.storage.files import Storage
+from lit_data.storage.index_cache import cached_index
+from lit_data.storage.packed import PackedIndex, pack_texts
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
 _VERSION = 3  # Of the scans and of the index that is made from them.

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.core.options import require_number
+from lit_data.checks import require_number
 from lit_data.errors import LitDataError
 from lit_data.families.subject.annotations import Annotation, Candidate, Corners
 

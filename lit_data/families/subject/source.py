@@ -15,9 +15,9 @@ from lit_data.core.workers import start_loading
 from lit_data.errors import printable
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.scan import Scanner, Verdict
-from lit_data.families.subject.shards import Shards
-from lit_data.readers.index_cache import cached_index, has_index
-from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.index_cache import cached_index, has_index
+from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.shard_lists import Shards
 
 _KIND = "subject-rows"
 

@@ -11,14 +11,14 @@ from lit_data.core.seeding import hash_key
 from lit_data.errors import LitDataError, printable
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, parse_entry
-from lit_data.families.super_resolution.locations import Location, find_location, folder_and_parents
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.readers.image_headers import picture_sizes
-from lit_data.readers.index_cache import cached_index, with_progress
 from lit_data.readers.jsonl import LineIndex, jsonl_files
-from lit_data.readers.packed import PackedIndex, starts_of
-from lit_data.readers.storage import Storage, join
+from lit_data.storage.files import Storage, join
+from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.locations import Location, find_location, folder_and_parents
+from lit_data.storage.packed import PackedIndex, starts_of
 
 _HEADER_THREADS = 16
 _HEADERS_AT_A_TIME = 256

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_data.arrays import Array
-from lit_data.core.dataset import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import parse_entry
-from lit_data.readers.index_cache import with_progress
 from lit_data.readers.jsonl import LineScanner, is_blank, line_too_long
-from lit_data.readers.packed import PackedIndex
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.index_cache import with_progress
+from lit_data.storage.packed import PackedIndex
 
 # What a line has in place of a bucket's number.
 UNMEASURED, BAD, BLANK = -1, -2, -3

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from lit_data.core.options import require_choice, require_integer, require_number
+from lit_data.checks import require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket
 from lit_data.transforms.degradation import Degradation

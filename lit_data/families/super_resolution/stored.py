@@ -10,9 +10,9 @@ from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.super_resolution.buckets import Scale
 from lit_data.families.super_resolution.entries import Entry, takes_short
-from lit_data.families.super_resolution.locations import find_location
 from lit_data.readers.npz import decode_npz
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.locations import find_location
 
 _FEATURES = "t5_feat"
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
-from lit_data.core.options import require_integer
+from lit_data.checks import require_integer
 from lit_data.transforms.resizing import resize
 
 # Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.

@@ -17,11 +17,10 @@ from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nea
 from lit_data.families.tar_captions.lanes import CONDITIONS, lane_numbers
 from lit_data.families.tar_captions.manifest import KEY_COLUMNS, Entry
 from lit_data.families.tar_captions.sieve import Rejects, Sieve
-from lit_data.readers.index_cache import with_progress
-from lit_data.readers.packed import PackedIndex, pack_texts
-from lit_data.readers.spool import Spool
-from lit_data.readers.storage import Storage
 from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
+from lit_data.storage.files import Storage
+from lit_data.storage.index_cache import with_progress
+from lit_data.storage.packed import PackedIndex, Spool, pack_texts
 
 FORCE_COLUMNS = {  # The strength comes first.
     "wind": ("wind_speed", "wind_angle"),

@@ -7,8 +7,8 @@ from itertools import accumulate, dropwhile
 from pathlib import Path, PurePosixPath
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.storage import Storage, join
 from lit_data.readers.tables import column_name, open_table, parse_number
+from lit_data.storage.files import Storage, join
 
 KEY_COLUMNS = ("tar", "file")
 FOLDER_RULE = "folder"

@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lit_data.arrays import Array
-from lit_data.core.dataset import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
 from lit_data.core.plotting import draw_arrows, panel_grid, show
 from lit_data.families.tar_captions.batch import LAYOUT
 

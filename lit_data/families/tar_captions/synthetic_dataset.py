@@ -12,7 +12,7 @@ from lit_data.core.seeding import keyed_integers
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Framing
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.dataset import PICTURES
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
 
 _Color = tuple[int, int, int]
 

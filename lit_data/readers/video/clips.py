@@ -11,8 +11,8 @@ import numpy as np
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.deadline import DeadlineError, call_within
-from lit_data.readers.storage import DEFAULT_MAX_PIXELS
 from lit_data.readers.video.base import Video
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
 VideoBackend = Literal["auto", "pyav", "decord"]
 

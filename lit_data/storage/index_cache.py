@@ -13,8 +13,8 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from lit_data.errors import LitDataWarning, printable
-from lit_data.readers.packed import PackedIndex
-from lit_data.readers.storage import Storage, is_remote
+from lit_data.storage.files import Storage, is_remote
+from lit_data.storage.packed import PackedIndex
 
 T = TypeVar("T")
 

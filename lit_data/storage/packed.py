@@ -4,12 +4,17 @@ A file is `MAGIC`, the header's length (8 bytes), a CRC-32 (4 bytes), a JSON hea
 at 64-byte boundaries. The CRC covers all that follows it, and starts from the header's length.
 """
 
+import io
 import json
 import math
 import mmap
+import os
 import struct
+import sys
+import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +22,9 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.readers.in_use import hold
+
+if sys.platform != "win32":  # Windows itself refuses to remove a file that is open.
+    import fcntl
 
 MAGIC = b"LITIDX01"
 _PREFIX = struct.Struct("<8sQI")
@@ -153,3 +160,77 @@ def _reopen(path: Path, checksum: int) -> PackedIndex:
     if index is None:
         raise LitDataError(f"The index {path} was removed or rebuilt during this run. Restart it.")
     return index
+
+
+class Spool:
+    """A ragged column of bytes that grows in a nameless file, or failing that in memory.
+
+    Args:
+        folder: Where to keep the file. The usual temporary folder may be RAM.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file: IO[bytes]
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError:  # Nor can the index be kept there, and that is warned of.
+            self._file = io.BytesIO()
+        self._lengths: list[Array] = [np.empty(0, np.uint32)]
+
+    def extend(self, rows: Sequence[bytes]) -> None:
+        """Add some rows."""
+        unwritten = memoryview(b"".join(rows))
+        while unwritten:
+            try:
+                unwritten = unwritten[self._file.write(unwritten) :]
+            except OSError:
+                self._move_to_memory()
+        self._lengths.append(np.fromiter(map(len, rows), np.uint32, len(rows)))
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        """Return the column in the form that `pack_texts` gives. It outlives `close`."""
+        starts = starts_of(np.concatenate(self._lengths))
+        content: Array
+        if isinstance(self._file, io.BytesIO):
+            content = np.frombuffer(self._file.getvalue(), np.uint8)
+        else:
+            content = np.memmap(self._file, np.uint8, "r") if starts[-1] else np.empty(0, np.uint8)
+        return {name: content, f"{name}.starts": starts}
+
+    def close(self) -> None:
+        """Close the file."""
+        self._file.close()
+
+    def _move_to_memory(self) -> None:
+        with self._file as file:
+            file.seek(0)
+            self._file = io.BytesIO(file.read())
+        self._file.seek(0, io.SEEK_END)
+
+
+def hold(file: IO[bytes]) -> bool:
+    """Keep a file for as long as it is open or mapped. Return False if it is being removed."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # Not every file system has locks.
+            if not _try_lock(file, fcntl.LOCK_SH):
+                return False
+    return os.fstat(file.fileno()).st_nlink > 0
+
+
+def remove_unless_held(path: Path) -> bool:
+    """Remove a file that no process holds, and tell whether it was removed."""
+    if sys.platform == "win32":
+        path.unlink()
+        return True
+    with path.open("r+b") as file:  # NFS gives exclusive locks only to writers.
+        if free := _try_lock(file, fcntl.LOCK_EX):
+            path.unlink()
+    return free
+
+
+def _try_lock(file: IO[bytes], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

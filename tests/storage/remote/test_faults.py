@@ -5,12 +5,12 @@ import resource
 import pytest
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
-from lit_data.readers.folders import list_folder
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
+from lit_data.storage.files import Storage
+from lit_data.storage.folders import list_folder
 from tests.faults.support import in_child
-from tests.remote.support import cached_files
 from tests.servers import S3Server
+from tests.storage.remote.support import cached_files
 from tests.tars import content_of, tar_bytes, write_shards
 
 

@@ -11,7 +11,7 @@ from lit_data.testing.tar_captions import BUCKET, write_tar_caption_data
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit, seen
 from tests.contract.two_ranks import DDP
-from tests.remote.support import cached_files, watched_size
+from tests.storage.remote.support import cached_files, watched_size
 
 SHARDS = 24
 

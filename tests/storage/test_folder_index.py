@@ -6,8 +6,8 @@ from unittest import mock
 import fsspec
 import pytest
 
-from lit_data.readers.folder_index import FolderIndex
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.folder_index import FolderIndex
 
 
 def jpegs(names):

@@ -15,13 +15,14 @@ from typing import IO, NamedTuple, cast
 from filelock import Timeout
 
 from lit_data.errors import LitDataError, LitDataWarning, printable
-from lit_data.readers.cache_folder import CacheFolder, CacheFullError
-from lit_data.readers.checked_file import CheckedCopy, CheckedFile
-from lit_data.readers.compression import cannot_decompress, is_gzip
-from lit_data.readers.storage import (
+from lit_data.storage.cache_folder import CacheFolder, CacheFullError
+from lit_data.storage.checked_file import CheckedCopy, CheckedFile
+from lit_data.storage.files import (
     Storage,
+    cannot_decompress,
     cannot_open,
     changed_during_run,
+    is_gzip,
     is_pipe,
     is_remote,
     local_info,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.readers.folders import Listing, walk
-from lit_data.readers.index_cache import cached_index, with_progress
-from lit_data.readers.packed import PackedIndex, pack_texts, starts_of
-from lit_data.readers.storage import Storage, is_remote, join
+from lit_data.storage.files import Storage, is_remote, join
+from lit_data.storage.folders import Listing, walk
+from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
 
 Selection = Callable[[list[str]], list[str]]
 """Takes the sorted file names of a folder, and returns those to index, in the order wanted."""

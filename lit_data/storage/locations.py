@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.storage import Storage, is_remote, join
+from lit_data.storage.files import Storage, is_remote, join
 
 
 class Location(NamedTuple):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from lit_data.errors import LitDataError
-from lit_data.readers.checked_file import CheckedCopy, write_sums
+from lit_data.storage.checked_file import CheckedCopy, write_sums
 
 
 class CacheFullError(LitDataError):

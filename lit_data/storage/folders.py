@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.storage import Storage, is_remote, join, with_retries
+from lit_data.storage.files import Storage, is_remote, join, with_retries
 
 _CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
 

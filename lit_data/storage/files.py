@@ -32,6 +32,7 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created")
 _HTTP_ABSENT = (404, 410)
 _HTTP_REFUSED = (401, 403)
+_GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
 def is_remote(path: str) -> bool:
@@ -256,3 +257,51 @@ def _real_fault(url: str, error: Exception) -> BaseException:
     if disguised and cause and getattr(cause, "status", None) not in _HTTP_ABSENT:
         return cause
     return error
+
+
+def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
+    """Read the bytes from `start` up to `stop`, or up to the end of a shorter file.
+
+    Raises:
+        OSError: If the file is missing or cannot be read.
+    """
+    if not is_remote(path):
+        with Path(path).open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+    filesystem, inner = storage.filesystem(path)
+    data = with_retries(path, lambda: bytes(filesystem.cat_file(inner, start=start, end=stop)))
+    # A plain web server ignores the range and sends the whole file.
+    return data[start:stop] if len(data) > stop - start else data
+
+
+class RetriedReads(io.RawIOBase):
+    """An open remote file. It outlasts a dropped connection, and an outage is a `LitDataError`."""
+
+    def __init__(self, file: Any, url: str) -> None:
+        self.file = file
+        self.url = url
+
+    def readable(self) -> bool:
+        """Say yes, as `io.BufferedReader` asks."""
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Fill a buffer from the current position."""
+        return int(with_retries(self.url, lambda: self.file.readinto(buffer)))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Move to a position, and return it."""
+        return int(self.file.seek(offset, whence))
+
+
+def is_gzip(file: IO[bytes]) -> bool:
+    """Look at the start of a newly opened file, and go back there."""
+    magic = file.read(len(_GZIP_MAGIC))
+    file.seek(0)
+    return magic == _GZIP_MAGIC
+
+
+def cannot_decompress(path: str, cause: Exception) -> LitDataError:
+    """Return the error for a damaged gzip file."""
+    return LitDataError(f"Cannot decompress {printable(path)}: {cause}. Copy or download it again.")

@@ -2,8 +2,8 @@ import fsspec
 import pytest
 
 from lit_data import LitDataError
-from lit_data.readers.folders import is_clutter, is_folder, list_folder, walk
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.folders import is_clutter, is_folder, list_folder, walk
 
 NAMES = ["b.jpg", "a.jpg", "[x] é/c.jpg", "[x] é/d/e.jpg", "z/f.jpg"]
 CLUTTER = ["._a.jpg", ".DS_Store", "z/Thumbs.db", "__MACOSX/z/f.jpg"]

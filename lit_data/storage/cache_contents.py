@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.cache_folder import CacheFolder
-from lit_data.readers.in_use import remove_unless_held
+from lit_data.storage.cache_folder import CacheFolder
+from lit_data.storage.packed import remove_unless_held
 
 Part = Literal["indexes", "shards"]
 

@@ -1,7 +1,6 @@
-"""From the `shards` argument to a list of shards, and from that to the splits."""
+"""From the `shards` argument to a list of shards."""
 
 import glob
-import math
 import os
 import re
 import warnings
@@ -9,12 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lit_data.core.options import require_number
-from lit_data.core.seeding import Permutation
 from lit_data.errors import LitDataError, LitDataWarning, printable
-from lit_data.readers.folders import is_clutter, is_folder, walk
-from lit_data.readers.packed import PackedIndex, pack_texts
-from lit_data.readers.storage import Storage, is_pipe, is_remote, join, resolve, with_retries
+from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
+from lit_data.storage.folders import is_clutter, is_folder, walk
+from lit_data.storage.packed import PackedIndex, pack_texts
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -55,50 +52,18 @@ def as_patterns(shards: str | Path | Sequence[str | Path]) -> list[str]:
     return [part if is_pipe(part) else resolve(part) for part in parts]
 
 
-def checked_splits(splits: Sequence[float]) -> list[float]:
-    """Return the three shares, or say what is wrong with them."""
-    given = [splits] if isinstance(splits, int | float) else splits
-    shares = [require_number("splits", share, least=0, most=1) for share in given]
-    if len(shares) != 3 or not math.isclose(sum(shares), 1, abs_tol=1e-6):
-        raise LitDataError(
-            "`splits` must be the shares of training, validation and test, which add up to 1; "
-            f"got {splits!r}."
-        )
-    return shares
-
-
 def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
     """Expand braces, globs and folders. A name that ends like a tar is not looked up."""
     found = Counter(path for pattern in patterns for path in _expand(storage, pattern))
     if found.total() > len(found):
-        named = zip(_names(list(found)), found.values(), strict=True)
+        named = zip(short_names(list(found)), found.values(), strict=True)
         repeated = [name for name, count in named if count > 1]
         message = f"{len(repeated)} shards are listed twice, such as {printable(repeated[0])}."
         warnings.warn(f"{message} Each is used once.", LitDataWarning, stacklevel=2)
     return list(found)
 
 
-def divide(paths: Sequence[str], shares: Sequence[float], seed: int) -> list[Shards]:
-    """Deal shards out to the splits. One whose share is above 0 gets at least one."""
-    counts = [int(share > 0) for share in shares]
-    if sum(counts) > len(paths):
-        raise LitDataError(
-            f"`splits` divides whole shards, and {len(paths)} are too few for {tuple(shares)}. "
-            "Write smaller shards, or set a share to 0."
-        )
-    for _ in range(len(paths) - sum(counts)):
-        lacking = [share * len(paths) - count for share, count in zip(shares, counts, strict=True)]
-        counts[lacking.index(max(lacking))] += 1
-
-    order = Permutation(len(paths), seed, "splits").take(range(len(paths))).tolist()
-    names, splits = _names(paths), []
-    for count in counts:
-        chosen, order = sorted(order[:count]), order[count:]
-        splits.append(Shards([paths[n] for n in chosen], [names[n] for n in chosen]))
-    return splits
-
-
-def _names(paths: Sequence[str]) -> list[str]:
+def short_names(paths: Sequence[str]) -> list[str]:
     """Leave out the shared folder, and commands and queries, which may hold credentials."""
     plain = {
         number: re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if is_remote(path) else path

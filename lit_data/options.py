@@ -1,16 +1,14 @@
 """The options that every DataModule's loaders share."""
 
 import dataclasses
-import inspect
 import multiprocessing
-import numbers
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
+from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
-from lit_data.readers.storage import (
+from lit_data.storage.files import (
     DEFAULT_CACHE_SIZE,
     DEFAULT_MAX_LINE_LENGTH,
     DEFAULT_MAX_MEMBER_SIZE,
@@ -20,8 +18,6 @@ from lit_data.readers.storage import (
     is_remote,
     resolve,
 )
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,45 +99,3 @@ def storage_for(options: LoaderOptions) -> Storage:
         max_line_length=options.max_line_length,
         reduced_jpeg=options.reduced_jpeg,
     )
-
-
-def as_options(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
-    """Return a group of options, given as such, as None, or as a checkpoint's dictionary."""
-    if value is None or isinstance(value, Mapping):
-        known = inspect.signature(kind).parameters
-        for name in value or {}:
-            if name not in known:
-                raise LitDataError(f"{kind.__name__} has no {name!r}. It has: {', '.join(known)}.")
-        return kind(**(value or {}))
-    if not isinstance(value, kind):
-        raise LitDataError(f"Expected {kind.__name__}(...); got {value!r}.")
-    return value
-
-
-def require_integer(name: str, value: Any, least: int) -> int:
-    """Return an option as a plain integer, or say what is wrong with it."""
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise LitDataError(f"`{name}` must be an integer of at least {least}; got {value!r}.")
-    return int(value)
-
-
-def optional_count(name: str, value: Any) -> int | None:
-    """Return an option that is None or a positive integer, or say what is wrong with it."""
-    return None if value is None else require_integer(name, value, least=1)
-
-
-def require_number(name: str, value: Any, least: float, most: float | None = None) -> float:
-    """Return an option as a plain float, or say what is wrong with it."""
-    upper = float("inf") if most is None else most
-    if not isinstance(value, numbers.Real) or not least <= float(value) <= upper:
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise LitDataError(f"`{name}` must be a number {bounds}; got {value!r}.")
-    return float(value)
-
-
-def require_choice(name: str, value: T, choices: Collection[Any]) -> T:
-    """Return an option if it is one of some choices, or list them."""
-    if value not in tuple(choices):
-        listed = ", ".join(map(repr, choices))
-        raise LitDataError(f"`{name}` must be one of {listed}; got {value!r}.")
-    return value

@@ -8,9 +8,9 @@ import pytest
 
 from lit_data.core.hyperparameters import plain_arguments
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
-from lit_data.readers.storage import Storage
 from lit_data.readers.tar import TarReader
-from tests.remote.support import cached_files, wait_until, watched_size
+from lit_data.storage.files import Storage
+from tests.storage.remote.support import cached_files, wait_until, watched_size
 from tests.tars import content_of, write_shards
 
 FORK = multiprocessing.get_context("fork")
@@ -130,7 +130,7 @@ def test_dropped_connections_are_retried_a_bounded_number_of_times(
 
 
 def test_a_download_that_falls_silent_is_retried(http_server, serve, monkeypatch):
-    monkeypatch.setattr("lit_data.readers.storage.HTTP_PATIENCE", 0.5)
+    monkeypatch.setattr("lit_data.storage.files.HTTP_PATIENCE", 0.5)
     tars, reader = serve(http_server)
     http_server.stall("0.tar")
     read_all(reader(), tars)

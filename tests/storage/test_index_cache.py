@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from lit_data import LitDataError, LitDataWarning
-from lit_data.readers.index_cache import cached_index
-from lit_data.readers.packed import PackedIndex, pack_texts
-from lit_data.readers.storage import Storage
+from lit_data.storage.files import Storage
+from lit_data.storage.index_cache import cached_index
+from lit_data.storage.packed import PackedIndex, pack_texts
 
 WORDS = ["", "one", "zwölf", "\udcff"]
 
