@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from benchmarks.baselines.quadruped import PlainFrames
 from benchmarks.job import Job, repeated
 from lit_data import QuadrupedDataModule
-from lit_data.readers.images import decode_image
+from lit_data.readers.images.decode import decode_image
 
 SIDE, CATEGORIES, SEQUENCE_LENGTH = 256, 4, 25
 FRAME_WIDTH, FRAME_HEIGHT = 1920, 1080

@@ -6,7 +6,7 @@ import torch
 
 import lit_data
 from tests.compatibility import fixtures, runs
-from tests.subject.support import STREAMING_CAUTION
+from tests.families.subject.support import STREAMING_CAUTION
 
 pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
 RECORDED = fixtures.read(fixtures.CHECKPOINTS)

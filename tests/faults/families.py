@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from lit_data import LoaderOptions
 from lit_data.testing import write_region_data, write_subject_data, write_tar_caption_data
-from tests.quadruped import support as quadruped
-from tests.region.support import make_region
-from tests.subject.support import make_subject
-from tests.super_resolution import support as super_resolution
+from tests.families.quadruped import support as quadruped
+from tests.families.region.support import make_region
+from tests.families.subject.support import make_subject
+from tests.families.super_resolution import support as super_resolution
+from tests.families.tar_captions import support as tar_captions
 from tests.support import digests
-from tests.tar_captions import support as tar_captions
 
 
 class Family(NamedTuple):

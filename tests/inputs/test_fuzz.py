@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.quadruped.box_files import parse_box
 from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.entries import choose_caption, parse_entry
@@ -28,11 +29,10 @@ from lit_data.families.tar_captions.buckets import Framing
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.manifest import CaptionRule
 from lit_data.families.tar_captions.records import CaptionRecords
-from lit_data.readers.box_files import parse_box
 from lit_data.readers.coco import CocoIndex
-from lit_data.readers.images import decode_image
+from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.png import decode_grey_png, decode_palette_png, decode_plain_png
 from lit_data.readers.jsonl import LineIndex
-from lit_data.readers.png import decode_grey_png, decode_palette_png, decode_plain_png
 from lit_data.readers.tar_index import TarIndex, scan_tar
 from lit_data.storage.files import Storage
 from tests.inputs.families import png_chunk

@@ -24,7 +24,7 @@ from tests.contract.ranks import on_ranks
 from tests.contract.training import fit
 from tests.contract.two_ranks import DDP
 from tests.core.toy import ToyData
-from tests.subject.support import make_subject
+from tests.families.subject.support import make_subject
 from tests.support import CONFIGS, digests, run_cli
 
 

@@ -16,12 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data import Degradation, LoaderOptions, SubjectFilter, SuperResolutionDataModule
-from tests.quadruped import support as quadruped
-from tests.region.support import one_image
-from tests.subject.support import members, one_sample
-from tests.super_resolution.support import from_lines, line
+from tests.families.quadruped import support as quadruped
+from tests.families.region.support import one_image
+from tests.families.subject.support import members, one_sample
+from tests.families.super_resolution.support import from_lines, line
+from tests.families.tar_captions import support as tar_captions
 from tests.support import encode
-from tests.tar_captions import support as tar_captions
 
 DRAWS = 6
 BYTES = LoaderOptions(uint8=True, steps_per_epoch=DRAWS, on_error="raise")

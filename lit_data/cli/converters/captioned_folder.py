@@ -15,7 +15,7 @@ from lit_data.cli.output import progress_bar
 from lit_data.cli.parallel import available_cpus
 from lit_data.core.seeding import hash_key
 from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.images import decode_image, pillow_settings
+from lit_data.readers.images.decode import decode_image, pillow_settings
 from lit_data.readers.lines import LineQueue
 from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Storage, join

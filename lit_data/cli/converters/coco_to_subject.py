@@ -20,7 +20,7 @@ from lit_data.core.bad_samples import logger
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 from lit_data.readers.coco import CocoIndex, Id, id_text
-from lit_data.readers.images import decode_image
+from lit_data.readers.images.decode import decode_image
 from lit_data.readers.json_files import decode_json
 from lit_data.storage.files import Storage, join
 

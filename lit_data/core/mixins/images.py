@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from lit_data.arrays import Array, Size
-from lit_data.readers.images import decode_image, decode_reduced
+from lit_data.readers.images.decode import decode_image, decode_reduced
 from lit_data.storage.files import Storage
 
 

@@ -13,6 +13,7 @@ from lit_data.core.mixins.paired import PairedTransformMixin
 from lit_data.core.plans.base import Plan
 from lit_data.core.plans.buckets import Groups
 from lit_data.errors import BadSampleError
+from lit_data.families.quadruped.box_files import CropBox, parse_box
 from lit_data.families.quadruped.files import FrameFiles
 from lit_data.families.quadruped.maps import (
     cut_box,
@@ -23,10 +24,8 @@ from lit_data.families.quadruped.maps import (
     valid_region,
 )
 from lit_data.families.quadruped.records import WindowRecords
-from lit_data.readers.box_files import CropBox, parse_box
-from lit_data.readers.flow import decode_flow
-from lit_data.readers.foreground import decode_foreground
-from lit_data.readers.images import size_mismatch
+from lit_data.readers.images.decode import size_mismatch
+from lit_data.readers.images.maps import decode_flow, decode_foreground
 from lit_data.storage.files import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
 from lit_data.transforms.distances import mask_distances

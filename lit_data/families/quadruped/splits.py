@@ -15,7 +15,7 @@ from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner,
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
 from lit_data.families.quadruped.selection import Chosen, Selection, Windows
-from lit_data.readers.image_headers import picture_sizes
+from lit_data.readers.images.headers import picture_sizes
 from lit_data.storage.files import Storage, join
 
 _PROBED_WINDOWS = 8

@@ -16,7 +16,8 @@ from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter, Regions, with_context
 from lit_data.families.region.views import Views, cut_out
 from lit_data.readers.coco import CocoIndex
-from lit_data.readers.images import decode_panoptic_ids, size_mismatch
+from lit_data.readers.images.decode import size_mismatch
+from lit_data.readers.images.maps import decode_panoptic_ids
 from lit_data.storage.files import Storage, join
 from lit_data.storage.packed import starts_of
 from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners

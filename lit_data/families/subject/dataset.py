@@ -18,8 +18,8 @@ from lit_data.families.subject.prompts import PromptWriter
 from lit_data.families.subject.records import Records
 from lit_data.families.subject.scan import Fault, Selected
 from lit_data.families.subject.selection import Box, Subject
-from lit_data.readers.id_maps import decode_id_map
-from lit_data.readers.images import decode_image
+from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import changed_during_run
 from lit_data.transforms.masks import fill_holes
 

@@ -22,8 +22,8 @@ from lit_data.families.subject.selection import (
     select,
     shortlist,
 )
-from lit_data.readers.id_maps import decode_id_map
-from lit_data.readers.images import decode_image, open_image, size_mismatch
+from lit_data.readers.images.decode import decode_image, open_image, size_mismatch
+from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import Member, TarReader, TarSample
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index

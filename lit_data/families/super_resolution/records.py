@@ -13,7 +13,7 @@ from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
-from lit_data.readers.image_headers import picture_sizes
+from lit_data.readers.images.headers import picture_sizes
 from lit_data.readers.jsonl import LineIndex, jsonl_files
 from lit_data.storage.files import Storage, join
 from lit_data.storage.index_cache import cached_index, with_progress

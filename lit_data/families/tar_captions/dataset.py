@@ -26,7 +26,7 @@ from lit_data.families.tar_captions.conditions import (
 )
 from lit_data.families.tar_captions.indexing import FORCE_COLUMNS
 from lit_data.families.tar_captions.records import CaptionRecords, Row
-from lit_data.readers.images import size_mismatch
+from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip, Timeline
 

@@ -1,19 +1,21 @@
 """Reading a clip: some frames of one video, in bounded time."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.deadline import DeadlineError, call_within
 from lit_data.readers.video.base import Video
 from lit_data.storage.files import DEFAULT_MAX_PIXELS
 
+T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
 
 _PACKAGE_OF = {"pyav": "av", "decord": "decord"}  # The faster one first.
@@ -136,3 +138,34 @@ def _read_clip(
     if len(fitted) != len(distinct):
         raise video.damaged(f"only {len(fitted)} of {len(distinct)} frames could be decoded")
     return Clip(np.stack([fitted[slot][0] for slot in slots]), numbers, timeline, fitted[0][1])
+
+
+class DeadlineError(Exception):
+    """The call is still running."""
+
+
+def call_within(seconds: float, function: Callable[[], T]) -> T:
+    """Return what a function returns, or raise what it raises. With 0 seconds, wait for ever.
+
+    A signal cannot interrupt native code, so the function runs on a thread of its own. It must
+    release the GIL while it works, as FFmpeg's bindings do.
+
+    Raises:
+        DeadlineError: If time runs out. The thread is abandoned, and ends with the process.
+    """
+    if not seconds:
+        return function()
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="lit_data-decode", daemon=True)
+    thread.start()
+    thread.join(min(seconds, threading.TIMEOUT_MAX))
+    if not outcome.done():
+        raise DeadlineError
+    return outcome.result()

@@ -16,8 +16,7 @@ import av  # noqa: F401 (first, or it binds to the older codecs that decord load
 import decord
 
 from lit_data.arrays import Array
-from lit_data.readers.video.base import Video
-from lit_data.readers.video.lengths import MATROSKA
+from lit_data.readers.video.base import MATROSKA, Video
 from lit_data.readers.video.with_pyav import PyAvVideo
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")

@@ -12,9 +12,8 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array
-from lit_data.readers.orientation import turned
-from lit_data.readers.video.base import Video
-from lit_data.readers.video.lengths import declared_length
+from lit_data.readers.images.orientation import turned
+from lit_data.readers.video.base import Video, declared_length
 
 # Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"

@@ -1,0 +1,1 @@
+"""Images, masks and other maps, from their files' bytes."""

@@ -1,0 +1,95 @@
+"""Decoding images whose pixels are not colours: ids, foreground masks and optical flow."""
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from lit_data.arrays import Array
+from lit_data.errors import BadSampleError
+from lit_data.readers.images.decode import decode_image, open_image
+from lit_data.readers.images.png import decode_grey_png, decode_palette_png
+from lit_data.storage.files import DEFAULT_MAX_PIXELS
+
+_HALF_OF_16_BITS = 2**15
+
+
+def decode_id_map(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+    """Decode a palette or grey picture into `[H, W]` ids: uint8, or uint16 if it has 16 bits.
+
+    A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
+    as grey, and transparency is dropped.
+    """
+    for decode in (decode_palette_png, decode_grey_png):
+        if (ids := decode(data, max_pixels)) is not None:
+            return ids
+    with open_image(data, source, max_pixels) as picture:
+        mode, ids = picture.mode, np.asarray(picture)
+    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
+        return np.ascontiguousarray(ids[..., 0])
+    if mode in ("P", "L"):
+        return ids
+    if mode == "1":
+        return ids.astype(np.uint8)
+    if mode.startswith("I;16"):
+        return ids.astype(np.uint16)
+    detail = f"it is {mode}; save the ids as a palette or grey PNG"
+    raise BadSampleError(source, "not an id map", detail)
+
+
+def _is_grey(colors: Array) -> bool:
+    return bool((colors[..., 1:3] == colors[..., :1]).all())
+
+
+def decode_foreground(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+    """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
+
+    In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
+    label but 0 is foreground. In a picture of one colour, the shape is in the alpha channel.
+    """
+    levels = decode_grey_png(data, max_pixels)
+    if levels is None:
+        with open_image(data, source, max_pixels) as picture:
+            levels = _levels(picture)
+    return _as_labels(levels) if levels.max() == 1 else levels
+
+
+def _levels(picture: Image.Image) -> Array:
+    if picture.mode == "L":
+        return np.array(picture)
+    if picture.mode.startswith("I"):
+        values = np.asarray(picture).clip(0, 65535)
+        is_grey = values.max() >= _HALF_OF_16_BITS
+        return (values >> 8).astype(np.uint8) if is_grey else _as_labels(values)
+    colors = np.asarray(picture.convert("RGBA"))
+    red, green, blue, alpha = np.moveaxis(colors, 2, 0)
+    if np.ptp(alpha) and not any(map(np.ptp, (red, green, blue))) and picture.mode != "P":
+        return np.array(alpha)
+    is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
+    if picture.mode == "P" and not (is_grey and red.any()):
+        return _as_labels(np.asarray(picture))
+    return red.copy() if is_grey else _as_labels(red | green | blue)
+
+
+def _as_labels(values: Array) -> Array:
+    return np.asarray((values != 0) * np.uint8(255))
+
+
+def decode_flow(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+    """Decode flow into `[2, H, W]` float32 in -1..1: x from the red channel, y from the green."""
+    with open_image(data, source, max_pixels) as picture:
+        picture.verify()
+    # Pillow would cut the values to 8 bits without a word.
+    bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if bgr is None:
+        raise BadSampleError(source, "damaged image")
+    if bgr.dtype != np.uint16 or bgr.ndim != 3:
+        found = f"{8 * bgr.itemsize}-bit {'colour' if bgr.ndim == 3 else 'grey'}"
+        raise BadSampleError(source, "flow is not 16-bit RGB", f"it is {found}; export it again")
+    return np.stack([bgr[..., 2], bgr[..., 1]]).astype(np.float32) / 65535 * 2 - 1
+
+
+def decode_panoptic_ids(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+    """Decode a COCO panoptic PNG into `[H, W]` int32 segment ids, `R + 256 G + 256² B`."""
+    padded = cv2.cvtColor(decode_image(data, source, max_pixels=max_pixels), cv2.COLOR_RGB2RGBA)
+    ids: Array = padded.view("<i4")[..., 0] & 0xFFFFFF
+    return ids

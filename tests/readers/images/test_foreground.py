@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from lit_data import BadSampleError
+from lit_data.readers.images.maps import decode_foreground
+from tests.support import encode
+
+LABELS = np.uint8([[0, 1, 1]])
+SOFT = np.uint8([[0, 128, 255]])
+
+
+def with_palette(indices, colors):
+    picture = Image.fromarray(indices).convert("P")
+    picture.putpalette([level for color in colors for level in color])
+    return picture
+
+
+HARD_MASKS = {
+    "0 and 255": Image.fromarray(LABELS * 255),
+    "0 and 1": Image.fromarray(LABELS),
+    "one bit": Image.fromarray(LABELS.astype(bool)),
+    "coloured palette": with_palette(np.uint8([[0, 1, 2]]), [(0, 0, 0), (128, 0, 0), (0, 9, 0)]),
+    "black palette": with_palette(LABELS, [(0, 0, 0)] * 2),
+    "white first in the palette": with_palette(1 - LABELS, [(255, 255, 255), (0, 0, 0)]),
+    "16-bit ids": Image.fromarray(np.uint16([[0, 1, 700]])),
+    "green on black": Image.fromarray(LABELS[..., None] * np.uint8([0, 200, 0])),
+}
+
+
+@pytest.mark.parametrize("kind", HARD_MASKS)
+def test_labels_are_foreground(kind):
+    mask = decode_foreground(encode(HARD_MASKS[kind]), "a.png")
+    assert (mask.tolist(), mask.dtype) == ([[0, 255, 255]], np.uint8)
+
+
+def test_grey_edges_are_kept():
+    pictures = [Image.fromarray(SOFT).convert(mode) for mode in ("L", "LA", "P", "RGB", "RGBA")]
+    for picture in (*pictures, Image.fromarray(np.uint16([[0, 32768, 65535]]))):
+        np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
+
+
+@pytest.mark.parametrize("color", [[0], [255], [0, 0, 0], [255, 0, 0]])
+def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
+    picture = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
+    np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
+
+
+def test_a_damaged_or_huge_mask_is_a_bad_sample():
+    with pytest.raises(BadSampleError, match=r"a\.png: damaged image"):
+        decode_foreground(encode(SOFT)[:45], "a.png")
+    with pytest.raises(BadSampleError, match="image too large"):
+        decode_foreground(encode(SOFT), "a.png", max_pixels=2)

@@ -1,0 +1,36 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image, features
+
+from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.headers import picture_sizes
+from lit_data.storage.files import Storage
+from tests.support import encode, noise
+
+KINDS = ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * features.check("avif")]
+
+
+def measure(*paths):
+    with ThreadPoolExecutor(2) as pool:
+        return list(picture_sizes(Storage(), list(map(str, paths)), pool, upright=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_the_size_is_that_of_the_decoded_picture(tmp_path, kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encode(noise(40, 100), kind, exif=exif)
+    (tmp_path / "a").write_bytes(data)
+    assert measure(tmp_path / "a") == [decode_image(data, "a", upright=True).shape[:2]]
+
+
+def test_a_header_behind_long_metadata_is_reached(tmp_path):
+    (tmp_path / "a").write_bytes(encode(noise(40, 100), "JPEG", icc_profile=bytes(200_000)))
+    assert measure(tmp_path / "a") == [(40, 100)]
+
+
+def test_what_is_no_picture_has_no_size(tmp_path):
+    (tmp_path / "page.jpg").write_text("<html>" * 20_000)
+    assert measure(tmp_path / "page.jpg", tmp_path / "missing", tmp_path, "a\0b") == [None] * 4

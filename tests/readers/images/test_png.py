@@ -1,0 +1,79 @@
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lit_data.readers.images.png import decode_grey_png, decode_palette_png, decode_plain_png
+from tests.support import encode, noise
+
+LIMIT = 10**6
+
+
+@pytest.mark.parametrize("size", [(1, 1), (50, 37), (64, 64), (255, 256)])
+@pytest.mark.parametrize("black_rows", [0, 5])
+def test_the_pixels_are_the_files(size, black_rows):
+    picture = np.cumsum(noise(*size) // 64, axis=1, dtype=np.uint8)
+    picture[max(0, size[0] - black_rows) :] = 0
+    decoded = decode_plain_png(encode(picture), LIMIT)
+    np.testing.assert_array_equal(decoded, picture)
+    np.testing.assert_array_equal(decode_grey_png(encode(picture[..., 0]), LIMIT), picture[..., 0])
+    assert decoded.flags.writeable
+    assert decoded.flags.c_contiguous
+
+
+def test_a_palette_gives_its_indices():
+    indices = noise(9, 7)[..., 0]
+    picture = Image.fromarray(indices)
+    picture.putpalette(bytes(range(256)) * 3)
+    np.testing.assert_array_equal(decode_palette_png(encode(picture), LIMIT), indices)
+
+
+def test_other_files_are_left_to_pillow():
+    picture = Image.fromarray(noise(8, 8))
+    others = [encode(picture.convert(mode)) for mode in ("L", "P", "RGBA")]
+    others += [encode(picture, "JPEG"), b""]
+    assert [decode_plain_png(data, LIMIT) for data in others] == [None] * 5
+    assert decode_plain_png(encode(picture), max_pixels=63) is None
+
+
+def test_transparency_is_dropped_as_pillow_drops_it():
+    picture = noise(8, 8)
+    data = encode(Image.fromarray(picture), transparency=tuple(picture[0, 0].tolist()))
+    np.testing.assert_array_equal(decode_plain_png(data, LIMIT), picture)
+
+
+def test_threads_do_not_see_each_others_pictures():
+    pictures = [noise(40 + n % 3, 50) + np.uint8(n) for n in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        decoded = list(pool.map(lambda p: decode_plain_png(encode(p), LIMIT), pictures))
+    assert all(map(np.array_equal, decoded, pictures))
+
+
+DECODERS = pytest.mark.parametrize(
+    ("decode", "picture"),
+    [(decode_plain_png, noise(12, 9)), (decode_grey_png, noise(12, 27)[..., 0])],
+    ids=["rgb", "grey"],
+)
+
+
+@DECODERS
+def test_a_changed_or_cut_file_is_never_decoded(decode, picture):
+    data = encode(picture)
+    for at in range(len(data) - 12):
+        changed = data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]
+        for spoilt in (changed, data[:at], data[:at] + data[-12:]):
+            assert decode(spoilt, LIMIT) is None
+
+
+@DECODERS
+def test_missing_or_malformed_rows_in_sound_chunks_are_not_filled_in(decode, picture):
+    data, rows = encode(picture), b"".join(b"\0" + row.tobytes() for row in picture)
+    whole, unknown_filter = zlib.compress(rows), zlib.compress(b"\5" + rows[1:])
+    for stream in (zlib.compress(rows[:140]), whole[:200], whole[:-4] + bytes(4), unknown_filter):
+        body = b"IDAT" + stream
+        chunk = struct.pack(">I", len(stream)) + body + struct.pack(">I", zlib.crc32(body))
+        assert np.array_equal(decode(data, LIMIT), picture)  # Its rows must not show in the next.
+        assert decode(data[:33] + chunk + data[-12:], LIMIT) is None
