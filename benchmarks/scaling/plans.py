@@ -6,15 +6,15 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 
-from lit_data.core.plans.balanced import BalancedPlan, Pool
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.plans.buckets import BucketPlan
-from lit_data.core.plans.evaluation import EvaluationPlan
-from lit_data.core.plans.mixture import Ingredient, MixturePlan
-from lit_data.core.plans.runs import ShardRuns, pack_runs
-from lit_data.core.plans.schedule import Schedule
-from lit_data.core.plans.streaming import StreamingPlan
-from lit_data.core.plans.windows import WindowPlan
+from lit_data.plans.balanced import BalancedPlan, Pool
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.evaluation import EvaluationPlan
+from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.schedule import Schedule
+from lit_data.plans.shard_groups import ShardRuns, pack_runs
+from lit_data.plans.streaming import StreamingPlan
+from lit_data.plans.windows import WindowPlan
 from lit_data.storage.packed import PackedIndex
 
 BATCH_SIZE, SEED, SHARD_SIZE = 4, 0, 1000

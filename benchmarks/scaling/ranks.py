@@ -23,7 +23,7 @@ from benchmarks.scaling.plans import (
     first_pass,
     tickets_of,
 )
-from lit_data.core.plans.base import Plan
+from lit_data.plans.base import Plan
 
 Batches = Callable[[int, int], Iterator[list[int]]]
 """Given the number of ranks and a rank, yields the records of that rank's batches."""

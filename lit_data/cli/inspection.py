@@ -10,8 +10,8 @@ from lit_data.cli.output import collected_warnings
 from lit_data.core.bad_samples import Skip
 from lit_data.core.batch_reader import EvaluationReader
 from lit_data.core.dataset import Sample
-from lit_data.core.plans.buckets import Groups
 from lit_data.errors import LitDataError
+from lit_data.plans.buckets import Groups
 
 _RECORDS_PER_TASK = 32
 _SECONDS_LOST_TO_AN_OUTAGE = 20

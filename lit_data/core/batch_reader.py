@@ -13,10 +13,10 @@ from lit_data.core.buffers import BufferPool
 from lit_data.core.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
 from lit_data.core.layout import Batch, BatchLayout
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.seeding import keyed_generator, seeded_global_generators
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.options import LoaderOptions
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 
 _MAX_SUBSTITUTES = 32
 

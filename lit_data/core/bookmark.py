@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lit_data.core.plans.schedule import Grouping, Position
 from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.plans.schedule import Grouping, Position
 
 FORMAT_VERSION = 1
 

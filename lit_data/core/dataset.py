@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import evenly_spaced
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import BucketPlan, Groups
-from lit_data.core.seeding import hash_key
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import BucketPlan, Groups
+from lit_data.plans.seeding import hash_key
 from lit_data.storage.files import Storage
 
 Sample = dict[str, Any]

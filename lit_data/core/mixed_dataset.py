@@ -10,10 +10,10 @@ import numpy as np
 
 from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
 from lit_data.core.layout import BatchLayout
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import Groups
-from lit_data.core.plans.mixture import Ingredient, MixturePlan
-from lit_data.core.seeding import hash_key
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
+from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.seeding import hash_key
 from lit_data.storage.files import Storage
 
 SourceKey = str | int

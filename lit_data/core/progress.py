@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lit_data.core.bookmark import Bookmark
-from lit_data.core.plans.schedule import Schedule
 from lit_data.core.trainer_link import StepCounter, TrainerLink
+from lit_data.plans.schedule import Schedule
 
 
 @dataclass

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import Groups
-from lit_data.core.plans.evaluation import EvaluationPlan
-from lit_data.core.plans.schedule import Schedule
 from lit_data.core.trainer_link import TrainerLink
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
+from lit_data.plans.evaluation import EvaluationPlan
+from lit_data.plans.schedule import Schedule
 
 
 class TicketSampler(DistributedSampler[Any], SequentialSampler, ABC):

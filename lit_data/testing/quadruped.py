@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
-from lit_data.core.seeding import keyed_generator
+from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import COLORS, Scene, draw_scene
 
 _FRAME_SIZE = (90, 160)

@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from lit_data.arrays import Array
-from lit_data.core.seeding import keyed_generator
+from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import SHAPES, Scene, draw_scene
 from lit_data.transforms.masks import extent
 

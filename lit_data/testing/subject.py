@@ -10,7 +10,6 @@ import simplejpeg
 from PIL import Image
 
 from lit_data.arrays import Size
-from lit_data.core.seeding import keyed_generator
 from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.selection import (
@@ -21,6 +20,7 @@ from lit_data.families.subject.selection import (
     shortlist,
 )
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
+from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 
 Style = Literal["detector", "coco"]

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from lit_data.core.seeding import keyed_generator
 from lit_data.families.super_resolution.buckets import Bucket, buckets_of, nearest
+from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 
 _SIZES = ((120, 128), (100, 156), (156, 100))  # Each a little off its bucket's ratio.

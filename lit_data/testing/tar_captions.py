@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
-from lit_data.core.seeding import keyed_generator
 from lit_data.families.tar_captions.buckets import Aspect, Framing
+from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 from lit_data.testing.videos import encode_video
 

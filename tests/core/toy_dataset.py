@@ -3,7 +3,7 @@
 import numpy as np
 
 from lit_data import BadSampleError, RecordDataset
-from lit_data.core.plans.buckets import BucketPlan
+from lit_data.plans.buckets import BucketPlan
 
 
 class ToyDataset(RecordDataset):

@@ -10,8 +10,6 @@ from lit_data.arrays import Array, size_of
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.core.mixins.paired import PairedTransformMixin
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import Groups
 from lit_data.errors import BadSampleError
 from lit_data.families.quadruped.box_files import CropBox, parse_box
 from lit_data.families.quadruped.files import FrameFiles
@@ -24,6 +22,8 @@ from lit_data.families.quadruped.maps import (
     valid_region,
 )
 from lit_data.families.quadruped.records import WindowRecords
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
 from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.images.maps import decode_flow, decode_foreground
 from lit_data.storage.files import Storage

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lit_data.core.plans.base import Ticket
-from lit_data.core.plans.buckets import BucketPlan
-from lit_data.core.seeding import hash_key
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.files import FrameFiles, stem_of
 from lit_data.families.quadruped.selection import Run
+from lit_data.plans.base import Ticket
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.seeding import hash_key
 from lit_data.storage.packed import starts_of
 
 Cut = Literal["single", "dense", "strided", "disjoint"]

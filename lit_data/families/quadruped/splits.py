@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from lit_data.arrays import evenly_spaced
-from lit_data.core.plans.balanced import BalancedPlan, Pool, in_whole_batches
-from lit_data.core.plans.buckets import BucketPlan
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
 from lit_data.families.quadruped.selection import Chosen, Selection, Windows
+from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
+from lit_data.plans.buckets import BucketPlan
 from lit_data.readers.images.headers import picture_sizes
 from lit_data.storage.files import Storage, join
 

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
-from lit_data.core.seeding import Permutation
 from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.plans.seeding import Permutation
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json

@@ -9,8 +9,6 @@ import numpy as np
 from lit_data.arrays import Array, in_slots
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.tar import TarReaderMixin
-from lit_data.core.plans.base import Plan
-from lit_data.core.seeding import hash_key
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.cutouts import Staging, augmented, on_background, on_white
 from lit_data.families.subject.framing import MIDDLE, Frame, Place
@@ -18,6 +16,8 @@ from lit_data.families.subject.prompts import PromptWriter
 from lit_data.families.subject.records import Records
 from lit_data.families.subject.scan import Fault, Selected
 from lit_data.families.subject.selection import Box, Subject
+from lit_data.plans.base import Plan
+from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import changed_during_run

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from lit_data.core.bad_samples import logger, refusal, too_many
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.runs import ShardRuns
-from lit_data.core.plans.streaming import StreamingPlan, shards_to_try
-from lit_data.core.plans.windows import WindowPlan
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.subject.scan import Fault, Selected, Verdict
 from lit_data.families.subject.source import Source
 from lit_data.options import LoaderOptions
+from lit_data.plans.base import Plan
+from lit_data.plans.shard_groups import ShardRuns
+from lit_data.plans.streaming import StreamingPlan, shards_to_try
+from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import changed_during_run
 
 _REMEMBERED_VERDICTS = 1024

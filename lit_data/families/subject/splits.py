@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from lit_data.checks import require_number
-from lit_data.core.seeding import Permutation
 from lit_data.errors import LitDataError
+from lit_data.plans.seeding import Permutation
 from lit_data.storage.shard_lists import Shards, short_names
 
 

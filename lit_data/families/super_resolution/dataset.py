@@ -9,14 +9,14 @@ from lit_data.arrays import Array, size_of
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.core.mixins.paired import PairedTransformMixin
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import BucketPlan, Groups
 from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, choose_caption
 from lit_data.families.super_resolution.records import Records
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.transforms.degradation import degrade
 from lit_data.transforms.geometry import cover_and_crop, covering_size
 from lit_data.transforms.resizing import resize

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.seeding import hash_key
 from lit_data.errors import LitDataError, printable
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
+from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.headers import picture_sizes
 from lit_data.readers.jsonl import LineIndex, jsonl_files
 from lit_data.storage.files import Storage, join

@@ -12,9 +12,6 @@ from lit_data.core.mixins.images import ImageReaderMixin
 from lit_data.core.mixins.paired import PairedTransformMixin
 from lit_data.core.mixins.tar import TarReaderMixin
 from lit_data.core.mixins.video import VideoReaderMixin
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import Groups
-from lit_data.core.plans.windows import WindowPlan
 from lit_data.families.tar_captions.buckets import Framing
 from lit_data.families.tar_captions.clips import ClipDraw, ClipOptions
 from lit_data.families.tar_captions.conditions import (
@@ -26,6 +23,9 @@ from lit_data.families.tar_captions.conditions import (
 )
 from lit_data.families.tar_captions.indexing import FORCE_COLUMNS
 from lit_data.families.tar_captions.records import CaptionRecords, Row
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
+from lit_data.plans.windows import WindowPlan
 from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip, Timeline

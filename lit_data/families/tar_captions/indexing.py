@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.runs import pack_runs
 from lit_data.errors import LitDataError, printable
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nearest_aspects
 from lit_data.families.tar_captions.lanes import CONDITIONS, lane_numbers
 from lit_data.families.tar_captions.manifest import KEY_COLUMNS, Entry
 from lit_data.families.tar_captions.sieve import Rejects, Sieve
+from lit_data.plans.shard_groups import pack_runs
 from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import with_progress

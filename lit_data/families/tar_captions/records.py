@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Size, evenly_spaced
-from lit_data.core.plans.runs import ShardRuns
 from lit_data.errors import LitDataError, printable
 from lit_data.families.tar_captions.buckets import Aspect
 from lit_data.families.tar_captions.indexing import RowOptions, index_tables
 from lit_data.families.tar_captions.lanes import Lane, all_lanes
 from lit_data.families.tar_captions.manifest import CaptionRule, places_for, read_manifest
 from lit_data.families.tar_captions.sieve import parse_side
+from lit_data.plans.shard_groups import ShardRuns
 from lit_data.storage.files import Storage, resolve
 from lit_data.storage.index_cache import cached_index
 

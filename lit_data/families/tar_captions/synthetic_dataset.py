@@ -6,12 +6,12 @@ import numpy as np
 from lit_data.arrays import Array, Size
 from lit_data.core.dataset import RecordDataset, Sample
 from lit_data.core.mixins.paired import PairedTransformMixin
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import BucketPlan, Groups
-from lit_data.core.seeding import keyed_integers
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Framing
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.dataset import PICTURES
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import BucketPlan, Groups
+from lit_data.plans.seeding import keyed_integers
 from lit_data.storage.files import Storage
 
 _Color = tuple[int, int, int]

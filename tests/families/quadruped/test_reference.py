@@ -138,7 +138,7 @@ def unshuffled(size, positions, *key):
     return np.asarray(positions) % size
 
 
-@mock.patch("lit_data.core.plans.balanced.cycled_shuffle", unshuffled)
+@mock.patch("lit_data.plans.balanced.cycled_shuffle", unshuffled)
 def test_orders(cases, reference):
     def entry(category, record):
         label = int(dataset.load(record, np.random.default_rng(0))["boxes"][0, 8])

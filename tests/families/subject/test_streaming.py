@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, SubjectFilter
-from lit_data.core.plans.base import Ticket
-from lit_data.core.plans.streaming import StreamingPlan, shards_to_try
+from lit_data.plans.base import Ticket
+from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from tests.contract.ranks import on_ranks
 from tests.contract.training import SaveEverywhere, fit
 from tests.contract.two_ranks import DDP

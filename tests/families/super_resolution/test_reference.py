@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from lit_data import Degradation, LitDataWarning, SuperResolutionDataModule, TextToImageDataModule
-from lit_data.core.plans.schedule import Schedule
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.families.super_resolution.entries import choose_caption, parse_entry
+from lit_data.plans.schedule import Schedule
 from lit_data.transforms.blur import Blur, blur_and_shrink
 from lit_data.transforms.degradation import DrawnDegradation, degrade, through_jpeg
 from tests.families.super_resolution.support import first_batch, from_lines, levels, line

@@ -16,7 +16,7 @@ from lit_data import (
     SuperResolutionDataModule,
     TextToImageDataModule,
 )
-from lit_data.core.plans.schedule import Schedule
+from lit_data.plans.schedule import Schedule
 from tests.contract.training import fit
 from tests.families.super_resolution.support import (
     SMALL,

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.plans.buckets import repeat_cautions
-from lit_data.core.plans.runs import ShardRuns
-from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.buckets import repeat_cautions
+from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
+from lit_data.plans.shard_groups import ShardRuns
 from lit_data.storage.packed import starts_of
 
 _LARGEST_DEFAULT_WINDOW = 16

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.plans.schedule import Position, Schedule
-from lit_data.core.seeding import hash_key
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.schedule import Position, Schedule
+from lit_data.plans.seeding import hash_key
 
 _TOLERATED_DISTORTION = 1.5
 

@@ -4,9 +4,9 @@ from itertools import islice
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_data.core.plans.balanced import BalancedPlan, Pool
-from lit_data.core.plans.base import Ticket
-from lit_data.core.plans.schedule import Schedule
+from lit_data.plans.balanced import BalancedPlan, Pool
+from lit_data.plans.base import Ticket
+from lit_data.plans.schedule import Schedule
 
 
 def pools_of(sizes, **arguments):

@@ -9,14 +9,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lit_data.core.bookmark import Bookmark
-from lit_data.core.plans.balanced import BalancedPlan, Pool
-from lit_data.core.plans.base import Plan
-from lit_data.core.plans.buckets import BucketPlan
-from lit_data.core.plans.mixture import Ingredient, MixturePlan
-from lit_data.core.plans.schedule import Schedule
-from lit_data.core.plans.streaming import StreamingPlan
-from tests.core.test_schedule import buckets_of, steps_from
-from tests.core.test_window_plan import rows
+from lit_data.plans.balanced import BalancedPlan, Pool
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.schedule import Schedule
+from lit_data.plans.streaming import StreamingPlan
+from tests.plans.test_schedule import buckets_of, steps_from
+from tests.plans.test_windows import rows
 
 SOURCE = 10**6
 """How far apart the numbers of two sources' records are."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.seeding import Permutation, cycled_shuffle
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.seeding import Permutation, cycled_shuffle
 
 Groups = Mapping[str, Sequence[int]]
 """Records by the name of their bucket or category. A `range` costs no memory."""

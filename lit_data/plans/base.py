@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.seeding import hash_key, keyed_integers
+from lit_data.plans.seeding import hash_key, keyed_integers
 
 _BATCHES_PER_STAGE = 256
 

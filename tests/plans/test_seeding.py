@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key
+from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 
 
 def test_keys_are_hashed_as_tuples():

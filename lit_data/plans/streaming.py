@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 
 DEFAULT_WINDOW = 16
 _SHARDS_TRIED = 16

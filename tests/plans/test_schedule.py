@@ -6,9 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lit_data import LitDataError
-from lit_data.core.plans.buckets import BucketPlan
-from lit_data.core.plans.evaluation import EvaluationPlan
-from lit_data.core.plans.schedule import Position, Schedule
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.evaluation import EvaluationPlan
+from lit_data.plans.schedule import Position, Schedule
 
 bucket_sizes = st.lists(st.integers(0, 300), min_size=1, max_size=5).filter(any)
 world_sizes = st.integers(1, 6)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.base import Plan, Ticket
-from lit_data.core.seeding import Permutation, cycled_shuffle, hash_key
+from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 
 
 @dataclass(frozen=True)

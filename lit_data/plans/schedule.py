@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.base import Plan, Ticket
 from lit_data.errors import LitDataError
+from lit_data.plans.base import Plan, Ticket
 
 
 class Grouping(NamedTuple):

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_data.core.plans.base import Ticket
-from lit_data.core.plans.runs import ShardRuns, pack_runs
-from lit_data.core.plans.schedule import Position, Schedule
-from lit_data.core.plans.windows import WindowPlan
+from lit_data.plans.base import Ticket
+from lit_data.plans.schedule import Position, Schedule
+from lit_data.plans.shard_groups import ShardRuns, pack_runs
+from lit_data.plans.windows import WindowPlan
 from lit_data.storage.packed import PackedIndex
 
 

@@ -12,8 +12,8 @@ from fractions import Fraction
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.core.plans.buckets import Groups
-from lit_data.core.seeding import Permutation
+from lit_data.plans.buckets import Groups
+from lit_data.plans.seeding import Permutation
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _MAX_DENOMINATOR = 10**6

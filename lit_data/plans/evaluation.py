@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Iterator
 
-from lit_data.core.plans.buckets import Groups
 from lit_data.errors import LitDataError
+from lit_data.plans.buckets import Groups
 
 UNEVEN_STEPS_RISK = (
     "Epoch-level logging and torchmetrics are safe, but `self.log(on_step=True, sync_dist=True)` "

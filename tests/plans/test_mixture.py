@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_data.core.plans.buckets import BucketPlan
-from lit_data.core.plans.mixture import Ingredient, MixturePlan
-from lit_data.core.plans.schedule import Schedule
-from tests.core.test_window_plan import rows, steps_of, tickets_of
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.schedule import Schedule
+from tests.plans.test_windows import rows, steps_of, tickets_of
 
 SECOND = 10_000
 """The mixture's number for the second source's first record."""
