@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_data.cli.model import TinyAutoencoder as TinyAutoencoder
     from lit_data.core.datamodule import BaseDataModule as BaseDataModule
-    from lit_data.core.dataset import RecordDataset as RecordDataset
-    from lit_data.core.layout import BatchLayout as BatchLayout
     from lit_data.core.mixed import MixedDataModule as MixedDataModule
-    from lit_data.core.mixins.images import ImageReaderMixin as ImageReaderMixin
+    from lit_data.datasets.base import RecordDataset as RecordDataset
+    from lit_data.datasets.layout import BatchLayout as BatchLayout
+    from lit_data.datasets.mixins import ImageReaderMixin as ImageReaderMixin
     from lit_data.errors import BadSampleError as BadSampleError
     from lit_data.errors import LitDataError as LitDataError
     from lit_data.errors import LitDataWarning as LitDataWarning
@@ -52,9 +52,9 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "BadSampleError": "errors",
     "BaseDataModule": "core.datamodule",
-    "BatchLayout": "core.layout",
+    "BatchLayout": "datasets.layout",
     "Degradation": "transforms.degradation",
-    "ImageReaderMixin": "core.mixins.images",
+    "ImageReaderMixin": "datasets.mixins",
     "LitDataError": "errors",
     "LitDataWarning": "errors",
     "LoaderOptions": "options",
@@ -62,7 +62,7 @@ _MODULE_OF = {
     "Normalization": "transforms.pixels",
     "QuadrupedBatch": "families.quadruped.batch",
     "QuadrupedDataModule": "families.quadruped.datamodule",
-    "RecordDataset": "core.dataset",
+    "RecordDataset": "datasets.base",
     "RegionBatch": "families.region.batch",
     "RegionDistillDataModule": "families.region.datamodule",
     "SubjectBatch": "families.subject.batch",

@@ -2,7 +2,7 @@ import pytest
 
 import lit_data
 from lit_data import LitDataError, LoaderOptions
-from tests.core.toy import ToyData
+from tests.toy import ToyData
 
 
 @pytest.mark.parametrize(

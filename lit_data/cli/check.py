@@ -15,8 +15,6 @@ from lit_data.cli.parallel import in_parallel
 from lit_data.cli.report import Cases, SplitReport
 from lit_data.core.batch_reader import EvaluationReader
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import RecordDataset
-from lit_data.core.mixed_dataset import MixedDataset
 from lit_data.core.tool_support import (
     batch_size_of,
     prepare_for_whole_data,
@@ -24,6 +22,8 @@ from lit_data.core.tool_support import (
     sampler_for,
     tolerate_bad_samples,
 )
+from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
 
 _DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lit_data.arrays import Array
 from lit_data.core.buffers import ALIGNMENT, Buffer
-from lit_data.core.dataset import Sample
-from lit_data.core.layout import Batch, BatchLayout
+from lit_data.datasets.base import Sample
+from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import Normalization, planes_of, write_normalized
 

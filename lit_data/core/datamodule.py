@@ -12,13 +12,10 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
 from lit_data.checks import as_options, require_choice, require_integer
-from lit_data.core.bad_samples import SkipLedger
 from lit_data.core.batch_reader import EvaluationReader, TrainingReader
 from lit_data.core.bookmark import Bookmark
 from lit_data.core.checkpoints import Checkpoint, read_run
-from lit_data.core.dataset import RecordDataset, Transform
 from lit_data.core.hyperparameters import plain_arguments
-from lit_data.core.layout import BatchLayout
 from lit_data.core.loader import EvaluationLoader, TrainingLoader, warn_of
 from lit_data.core.progress import Progress
 from lit_data.core.replay import FixedRanks, describe_place, evaluation_batch, training_batch
@@ -26,6 +23,9 @@ from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSam
 from lit_data.core.summary import SplitSummary, Summary
 from lit_data.core.trainer_link import Ranks, TrainerLink
 from lit_data.core.workers import torch_arguments
+from lit_data.datasets.bad_samples import SkipLedger
+from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.options import LoaderOptions, storage_for
 

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_data.arrays import Array
-from lit_data.core.layout import BatchLayout
 from lit_data.core.plotting import panel_grid, show
+from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import printable
 
 _MAX_SLOTS = 4

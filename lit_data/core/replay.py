@@ -8,10 +8,10 @@ from lightning.pytorch import LightningDataModule
 
 from lit_data.core.bookmark import Bookmark
 from lit_data.core.checkpoints import SavedRun
-from lit_data.core.layout import Batch
 from lit_data.core.loader import EvaluationLoader, TrainingLoader
 from lit_data.core.trainer_link import Ranks, TrainerLink
 from lit_data.core.workers import one_torch_thread
+from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError
 from lit_data.plans.schedule import Position
 

@@ -11,8 +11,8 @@ from lightning.pytorch import Callback
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, MixedDataModule
 from tests.contract.ranks import on_ranks
 from tests.contract.training import Probe, SaveEverywhere, fit, seen
-from tests.core.toy import ToyData
 from tests.support import quiet_trainer
+from tests.toy import ToyData
 
 
 def toy(**options):

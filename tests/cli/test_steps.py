@@ -8,7 +8,7 @@ from lit_data import LitDataError
 from lit_data.cli.steps import Stepping
 from lit_data.core.checkpoints import SavedRun, TrainerCounts, read_run
 from tests.contract.training import Probe, fit, run_with_stops
-from tests.core.toy import ToyData
+from tests.toy import ToyData
 
 
 class StepProbe(Probe):

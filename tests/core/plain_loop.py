@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch.distributed
 
-from tests.core.toy import ToyData
 from tests.support import digests
+from tests.toy import ToyData
 
 if __name__ == "__main__":
     loader = ToyData().train_dataloader()

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lit_data import LoaderOptions
-from tests.core.toy import ToyData
 from tests.support import digest, digests
+from tests.toy import ToyData
 
 
 def loader_of(num_workers, **options):

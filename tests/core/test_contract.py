@@ -2,7 +2,7 @@ import pytest
 
 from tests.contract import loader_contract
 from tests.contract.training import check_resumes, scenarios
-from tests.core.toy import ToyData
+from tests.toy import ToyData
 
 
 def make_buckets(folder, **arguments):

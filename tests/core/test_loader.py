@@ -20,8 +20,8 @@ from lightning.fabric import Fabric
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from tests.contract.ranks import free_port, on_ranks
-from tests.core.toy import ToyData
 from tests.support import digest, digests
+from tests.toy import ToyData
 
 STEPS = 10
 

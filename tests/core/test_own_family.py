@@ -7,9 +7,9 @@ from PIL import Image
 
 from lit_data import BadSampleError, ImageReaderMixin, LitDataError
 from lit_data.arrays import planar_zeros
-from tests.core.toy import ToyData
-from tests.core.toy_dataset import ToyDataset
 from tests.support import digest, encode, noise
+from tests.toy import ToyData
+from tests.toy_dataset import ToyDataset
 
 
 class OneSample(ToyDataset):

@@ -11,8 +11,8 @@ from lightning.pytorch.tuner import Tuner
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from tests.contract.ranks import on_ranks
 from tests.contract.training import CrashError, Probe, SaveEverywhere, fit, seen
-from tests.core.toy import ToyData
 from tests.support import quiet_trainer
+from tests.toy import ToyData
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,10 @@ import pytest
 from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from lit_data import LitDataError, LoaderOptions
-from tests.core.toy import ToyData
 from tests.faults.support import FORK, PATIENCE, Job, SmallDisk, in_child, nothing_leaks
 from tests.storage.remote.support import wait_until
 from tests.support import digest, digests
+from tests.toy import ToyData
 
 STEPS = 10
 PAGE = resource.getpagesize()

@@ -13,8 +13,8 @@ from lit_data import (
     Normalization,
 )
 from tests.contract.training import fit
-from tests.core.toy import ToyData
 from tests.support import digests
+from tests.toy import ToyData
 
 
 class SignedToyData(ToyData):

@@ -23,9 +23,9 @@ from tests.contract import loader_contract
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit
 from tests.contract.two_ranks import DDP
-from tests.core.toy import ToyData
 from tests.families.subject.support import make_subject
 from tests.support import CONFIGS, digests, run_cli
+from tests.toy import ToyData
 
 
 def write_video_and_images(folder):

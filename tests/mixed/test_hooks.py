@@ -4,7 +4,7 @@ import pytest
 
 from lit_data import LitDataError, MixedDataModule
 from tests.contract.training import fit
-from tests.core.toy import ToyData
+from tests.toy import ToyData
 
 
 def test_a_trainer_reaches_the_sources_own_hooks():

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from lit_data.arrays import Array, Size, evenly_spaced, size_of
 from lit_data.cli.converters.destination import blaming_output
-from lit_data.core.bad_samples import logger
+from lit_data.datasets.bad_samples import logger
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 from lit_data.readers.coco import CocoIndex, Id, id_text

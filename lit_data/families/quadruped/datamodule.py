@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.base import Transform
+from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
 from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots

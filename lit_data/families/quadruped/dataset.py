@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array, size_of
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.images import ImageReaderMixin
-from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError
 from lit_data.families.quadruped.box_files import CropBox, parse_box
 from lit_data.families.quadruped.files import FrameFiles

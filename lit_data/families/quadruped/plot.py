@@ -9,8 +9,8 @@ from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
-from lit_data.core.layout import BatchLayout
 from lit_data.core.plotting import draw_arrows, panel_grid, show
+from lit_data.datasets.layout import BatchLayout
 from lit_data.families.quadruped.dataset import PICTURES
 
 _INVALID_COLOR = (220, 50, 47)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lit_data.checks import require_choice, require_integer, require_number
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.base import Transform
+from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.region.batch import RegionBatch, original_tuple
 from lit_data.families.region.dataset import (

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array, Size, in_slots, size_of
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.images import ImageReaderMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals

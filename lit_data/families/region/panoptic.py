@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lit_data.arrays import Array, Size, in_slots, size_of
-from lit_data.core.bad_samples import logger
-from lit_data.core.dataset import Sample
+from lit_data.datasets.bad_samples import logger
+from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError, printable
 from lit_data.families.region.dataset import RegionDataset
 from lit_data.families.region.records import ImageRecords

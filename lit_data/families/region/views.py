@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_data.arrays import Array, in_slots
 from lit_data.checks import require_choice, require_integer
-from lit_data.core.dataset import Sample
+from lit_data.datasets.base import Sample
 from lit_data.transforms.geometry import letterbox, letterbox_all
 
 DIFFUSION_TEACHER = "sd_dino"

@@ -1,8 +1,8 @@
 """A folder of pictures to put subjects on."""
 
 from lit_data.arrays import Array, size_of
-from lit_data.core.bad_samples import logger
-from lit_data.core.mixins.images import ImageReaderMixin
+from lit_data.datasets.bad_samples import logger
+from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.framing import Place
 from lit_data.families.subject.scan import IMAGE_EXTENSIONS

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from lit_data.checks import as_options, optional_count, require_integer
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.base import Transform
+from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary

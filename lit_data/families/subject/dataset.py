@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array, in_slots
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.tar import TarReaderMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.cutouts import Staging, augmented, on_background, on_white
 from lit_data.families.subject.framing import MIDDLE, Frame, Place

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from lit_data.core.bad_samples import logger, refusal, too_many
+from lit_data.datasets.bad_samples import logger, refusal, too_many
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.subject.scan import Fault, Selected, Verdict
 from lit_data.families.subject.source import Source

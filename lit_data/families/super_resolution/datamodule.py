@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lit_data.checks import as_options
-from lit_data.core.bad_samples import refusal
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.bad_samples import refusal
+from lit_data.datasets.base import Transform
+from lit_data.datasets.layout import BatchLayout
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset

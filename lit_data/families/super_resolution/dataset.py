@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array, size_of
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.images import ImageReaderMixin
-from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, choose_caption

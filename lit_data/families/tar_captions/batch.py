@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.layout import BatchLayout
 from lit_data.transforms.pixels import SYMMETRIC
 
 LAYOUT = BatchLayout(pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC}, shared=("bucket",))

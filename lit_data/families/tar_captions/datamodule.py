@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, get_args
 
 from lit_data.checks import optional_count, require_choice
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
+from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.tar_captions.batch import (
     LAYOUT,

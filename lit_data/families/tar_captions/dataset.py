@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.images import ImageReaderMixin
-from lit_data.core.mixins.paired import PairedTransformMixin
-from lit_data.core.mixins.tar import TarReaderMixin
-from lit_data.core.mixins.video import VideoReaderMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import (
+    ImageReaderMixin,
+    PairedTransformMixin,
+    TarReaderMixin,
+    VideoReaderMixin,
+)
 from lit_data.families.tar_captions.buckets import Framing
 from lit_data.families.tar_captions.clips import ClipDraw, ClipOptions
 from lit_data.families.tar_captions.conditions import (

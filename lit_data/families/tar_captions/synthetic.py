@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from lit_data.checks import require_integer
 from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.dataset import Transform
+from lit_data.datasets.base import Transform
 from lit_data.families.tar_captions.batch import (
     LAYOUT,
     OriginalBatch,

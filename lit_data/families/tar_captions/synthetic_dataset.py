@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.core.dataset import RecordDataset, Sample
-from lit_data.core.mixins.paired import PairedTransformMixin
+from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Framing
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.dataset import PICTURES

@@ -1,7 +1,7 @@
 """A family without files, written against the public API as a user's sixth family would be."""
 
 from lit_data import BaseDataModule, BatchLayout, Normalization
-from tests.core.toy_dataset import ToyDataset
+from tests.toy_dataset import ToyDataset
 
 
 class ToyData(BaseDataModule):

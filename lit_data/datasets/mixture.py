@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from lit_data.core.dataset import RecordDataset, Sample, Transform, require_sample
-from lit_data.core.layout import BatchLayout
+from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
+from lit_data.datasets.layout import BatchLayout
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.mixture import Ingredient, MixturePlan

@@ -5,8 +5,8 @@ import pytest
 from lit_data import BadSampleError, LitDataError, LitDataWarning, LoaderOptions
 from tests.contract.ranks import on_ranks
 from tests.contract.training import Probe
-from tests.core.toy import ToyData
 from tests.support import quiet_trainer
+from tests.toy import ToyData
 
 
 def test_a_replacement_is_not_in_the_batch_already():

@@ -1,1 +1,0 @@
-"""Abilities that datasets share. Each mixin has no `__init__` and inherits no other."""
