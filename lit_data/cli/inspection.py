@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lit_data.cli.output import collected_warnings
-from lit_data.core.batch_reader import EvaluationReader
 from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
+from lit_data.loading.batch_dataset import EvaluationReader
 from lit_data.plans.buckets import Groups
 
 _RECORDS_PER_TASK = 32

@@ -14,10 +14,10 @@ from lit_data.cli.steps import Stepping
 from lit_data.core.checkpoints import read_run
 from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.core.default_plot import add_caption
-from lit_data.core.loader import warn_of
 from lit_data.core.replay import describe_place
 from lit_data.core.tool_support import has_outgrown_streaming, sampler_for, source_of
 from lit_data.errors import LitDataError
+from lit_data.loading.loader import warn_of
 
 _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _INTERVAL = 0.001
 _DECODING_THREAD = "lit_data-decode"
-_READER = "lit_data.core.batch_reader"
+_READER = "lit_data.loading.batch_dataset"
 _ITEMISED = ("decoding", "resizing and augmenting")
 _READING = (
     "lit_data.storage",

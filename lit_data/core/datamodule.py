@@ -12,21 +12,20 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
 from lit_data.checks import as_options, require_choice, require_integer
-from lit_data.core.batch_reader import EvaluationReader, TrainingReader
-from lit_data.core.bookmark import Bookmark
 from lit_data.core.checkpoints import Checkpoint, read_run
 from lit_data.core.hyperparameters import plain_arguments
-from lit_data.core.loader import EvaluationLoader, TrainingLoader, warn_of
-from lit_data.core.progress import Progress
 from lit_data.core.replay import FixedRanks, describe_place, evaluation_batch, training_batch
-from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.core.summary import SplitSummary, Summary
-from lit_data.core.trainer_link import Ranks, TrainerLink
-from lit_data.core.workers import torch_arguments
 from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
+from lit_data.loading.batch_dataset import EvaluationReader, TrainingReader
+from lit_data.loading.loader import EvaluationLoader, TrainingLoader, warn_of
+from lit_data.loading.position import Bookmark, Progress
+from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.loading.trainer_link import Ranks, TrainerLink
+from lit_data.loading.workers import torch_arguments
 from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from lit_data import BatchLayout, LitDataError, Normalization
-from lit_data.core import collation
-from lit_data.core.buffers import Buffer
+from lit_data.loading import collation
+from lit_data.loading.buffers import Buffer
 from tests.support import digest, noise
 
 LAYOUT = BatchLayout(

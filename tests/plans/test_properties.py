@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lit_data.core.bookmark import Bookmark
+from lit_data.loading.position import Bookmark
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan

@@ -12,8 +12,8 @@ import numpy as np
 
 from lit_data.arrays import Size, size_of
 from lit_data.cli.output import progress_bar
-from lit_data.cli.parallel import available_cpus
 from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image, pillow_settings
 from lit_data.readers.lines import LineQueue

@@ -11,10 +11,10 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from lit_data.core.workers import start_loading
 from lit_data.errors import printable
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.scan import Scanner, Verdict
+from lit_data.loading.workers import start_loading
 from lit_data.storage.index_cache import cached_index, has_index
 from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
 from lit_data.storage.shard_lists import Shards

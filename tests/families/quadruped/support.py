@@ -2,9 +2,9 @@ import shutil
 from collections import Counter
 
 from lit_data import QuadrupedDataModule
-from lit_data.core.buffers import BufferPool
-from lit_data.core.collation import as_tensors, collate
 from lit_data.families.quadruped.dataset import Draws
+from lit_data.loading.buffers import BufferPool
+from lit_data.loading.collation import as_tensors, collate
 from lit_data.testing.quadruped import write_quadruped_data
 
 SMALL = {"image_size": 12, "mask_size": 10, "val_images": 2, "batch_size": 2}

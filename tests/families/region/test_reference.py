@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from lit_data import RegionDistillDataModule
-from lit_data.core.buffers import Buffer
-from lit_data.core.collation import as_tensors, collate
 from lit_data.families.region.regions import grid_shapes
+from lit_data.loading.buffers import Buffer
+from lit_data.loading.collation import as_tensors, collate
 from tests.support import assert_same_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*They are left out")

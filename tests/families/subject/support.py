@@ -5,9 +5,9 @@ import tarfile
 import numpy as np
 
 from lit_data import SubjectPromptDataModule
-from lit_data.core.collation import as_tensors
 from lit_data.families.subject.cutouts import Staging
 from lit_data.families.subject.dataset import Choices
+from lit_data.loading.collation import as_tensors
 from lit_data.transforms.warps import Warp
 from tests.support import encode, noise
 

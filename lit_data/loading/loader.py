@@ -12,16 +12,14 @@ from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
-from lit_data.core.background import fetched_ahead
-from lit_data.core.batch_reader import BatchReader, Delivery
-from lit_data.core.bookmark import Bookmark, Fingerprint
-from lit_data.core.progress import Epoch, Progress
-from lit_data.core.samplers import EvaluationSampler, TicketSampler, TrainingSampler
-from lit_data.core.trainer_link import StepCounter
-from lit_data.core.workers import Workers, one_torch_thread
 from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.loading.batch_dataset import BatchReader, Delivery
+from lit_data.loading.position import Bookmark, Epoch, Fingerprint, Progress
+from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.loading.trainer_link import StepCounter
+from lit_data.loading.workers import Workers, fetched_ahead, one_torch_thread
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 from lit_data.plans.schedule import Position
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lit_data.arrays import Array
-from lit_data.core.buffers import ALIGNMENT, Buffer
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import LitDataError
+from lit_data.loading.buffers import ALIGNMENT, Buffer
 from lit_data.transforms.pixels import Normalization, planes_of, write_normalized
 
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from lit_data.core.buffers import BufferPool
-from lit_data.core.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.datasets.bad_samples import Skip, SkipLedger, refusal
 from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import BadSampleError, LitDataError
+from lit_data.loading.buffers import BufferPool
+from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan, Ticket
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators

@@ -4,23 +4,28 @@ import errno
 import gc
 import multiprocessing
 import os
+import queue
 import select
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from prefetch_generator import BackgroundGenerator
+from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lit_data.errors import LitDataError
 from lit_data.options import LoaderOptions
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 
@@ -156,3 +161,74 @@ def _end_with_parent() -> None:
 
     if parent := multiprocessing.parent_process():
         threading.Thread(target=watch, args=(parent,), daemon=True).start()
+
+
+@contextmanager
+def fetched_ahead(items: Iterator[T], depth: int) -> Iterator[Iterator[T]]:
+    """Run an iterator up to `depth` items ahead of its consumer, for the length of a block."""
+    if not depth:
+        yield items
+        return
+    stopped = threading.Event()
+
+    def until_stopped() -> Iterator[T]:
+        for item in items:
+            yield item
+            if stopped.is_set():
+                return
+
+    thread = BackgroundGenerator(until_stopped(), max_prefetch=int(depth))
+    try:
+        yield thread
+    finally:
+        # Left alone after a `break`, the thread would wait on its full queue for ever.
+        stopped.set()
+        while thread.is_alive() and thread is not threading.current_thread():
+            with suppress(queue.Empty):
+                thread.queue.get_nowait()
+            thread.join(0.001)
+
+
+def available_cpus() -> int:
+    """Count the cores that this process may use, which under SLURM are not all."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(
+    function: Callable[[Any], T], items: Iterable[Any], workers: int, options: LoaderOptions
+) -> Iterator[T]:
+    """Yield a function's result for each item, in order.
+
+    Unlike an executor's `map`, it sends the function to each worker once, and takes items no
+    faster than it gives results.
+    """
+    if not workers:
+        with one_torch_thread():
+            yield from map(function, items)
+        return
+    options = replace(options, pin_memory=False, persistent_workers=False, prefetch_factor=4)
+    loader = DataLoader(_Calls(function), sampler=items, **torch_arguments(options, workers))
+    results = Workers(loader)
+    try:
+        for result in results:
+            if isinstance(result, LitDataError):
+                raise result
+            yield result
+    finally:
+        results.stop()
+
+
+class _Calls(Dataset[Any]):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, item: Any) -> Any:
+        try:
+            return self.function(item)
+        except LitDataError as error:
+            return error  # As a value, so that users see its message and not a worker's traceback.
+
+
+def call_job(jobs: Sequence[Callable[[], object]], number: int) -> None:
+    """Run one of some jobs for its effect, so that only a number travels to the worker."""
+    jobs[number]()

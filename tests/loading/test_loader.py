@@ -287,7 +287,7 @@ def test_fabric_shards_and_resumes(sequence, tmp_path):
 def test_torchrun_shards_a_plain_loop(sequence, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    script = ["-m", "tests.core.plain_loop", str(tmp_path)]
+    script = ["-m", "tests.loading.plain_loop", str(tmp_path)]
     subprocess.run(launcher + address + script, cwd=Path(__file__).parents[2], check=True)
     for rank in range(2):
         assert (tmp_path / str(rank)).read_text().split() == sequence[rank:20:2]

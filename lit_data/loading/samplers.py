@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from lit_data.core.trainer_link import TrainerLink
+from lit_data.loading.trainer_link import TrainerLink
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.evaluation import EvaluationPlan

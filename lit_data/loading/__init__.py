@@ -1,0 +1,1 @@
+"""From a plan to a batch in the training loop."""
