@@ -12,10 +12,10 @@ from lit_data.checks import require_integer, require_number
 from lit_data.cli.config import parse, tool_parser
 from lit_data.cli.output import counted, progress_bar, show, table
 from lit_data.cli.stages import ADVICE, time_by_place
-from lit_data.core.datamodule import BaseDataModule
-from lit_data.core.tool_support import detached, records_of
 from lit_data.datasets.layout import Batch
 from lit_data.loading.workers import available_cpus
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.tool_support import detached, records_of
 
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
 find where a sample's time goes: to reading, decoding, resizing and augmenting, your transform,

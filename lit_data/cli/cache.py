@@ -22,7 +22,7 @@ def cache(args: list[str]) -> None:
     if any(arg.startswith(("-c", "--config", "--data")) for arg in args):
         # Imported late, as only this needs Lightning.
         from lit_data.cli.config import parse, tool_parser
-        from lit_data.core.tool_support import cache_folders
+        from lit_data.modules.tool_support import cache_folders
 
         options, data = parse(_with_options(tool_parser("cache", _DESCRIPTION)), args)
         folders = cache_folders(data)

@@ -12,19 +12,19 @@ from lit_data.cli.config import add_split_and_workers, parse, tool_parser, world
 from lit_data.cli.inspection import Inspector, tasks_for
 from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
 from lit_data.cli.report import Cases, SplitReport
-from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.tool_support import (
+from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.mixture import MixedDataset
+from lit_data.errors import LitDataError
+from lit_data.loading.batch_dataset import EvaluationReader
+from lit_data.loading.workers import in_parallel
+from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.tool_support import (
     batch_size_of,
     prepare_for_whole_data,
     records_of,
     sampler_for,
     tolerate_bad_samples,
 )
-from lit_data.datasets.base import RecordDataset
-from lit_data.datasets.mixture import MixedDataset
-from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationReader
-from lit_data.loading.workers import in_parallel
 
 _DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those
 that are filtered out, the buckets or categories, and the steps in an epoch. The exit status is 1

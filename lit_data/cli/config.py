@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 import lit_data
 from lit_data.checks import require_integer
 from lit_data.cli.parser import Parser
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.errors import LitDataError
 from lit_data.loading.workers import available_cpus
+from lit_data.modules.base import BaseDataModule, Split
 
 _EPILOG = """It takes the configuration of `lit-data fit`, also the config.yaml that a run has
 saved, and the same --data.* and --trainer.* flags. The model is not imported."""

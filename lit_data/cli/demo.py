@@ -15,12 +15,12 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_data.cli.converters.destination import blaming_output
-from lit_data.cli.model import TinyAutoencoder
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError, printable
 from lit_data.loading.workers import one_torch_thread
 from lit_data.options import LoaderOptions
 from lit_data.testing.examples import EXAMPLES, Example
+from lit_data.testing.tiny_model import TinyAutoencoder
 
 _STEPS = 30
 _STOP_AT = 13

@@ -6,9 +6,9 @@ from typing import Any
 
 from lit_data.cli.config import add_split_and_workers, parse, tool_parser
 from lit_data.cli.output import counted, in_bytes, progress_bar, show
-from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.tool_support import cache_folders, prepare_for_whole_data, records_of
 from lit_data.loading.workers import call_job, in_parallel
+from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.tool_support import cache_folders, prepare_for_whole_data, records_of
 from lit_data.storage.cache_contents import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of

@@ -11,13 +11,13 @@ from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_o
 from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
 from lit_data.cli.steps import Stepping
-from lit_data.core.checkpoints import read_run
-from lit_data.core.datamodule import BaseDataModule, Split
-from lit_data.core.default_plot import add_caption
-from lit_data.core.replay import describe_place
-from lit_data.core.tool_support import has_outgrown_streaming, sampler_for, source_of
 from lit_data.errors import LitDataError
 from lit_data.loading.loader import warn_of
+from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.checkpoints import read_run
+from lit_data.modules.plotting import add_caption
+from lit_data.modules.replay import describe_place
+from lit_data.modules.tool_support import has_outgrown_streaming, sampler_for, source_of
 
 _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lit_data.core.checkpoints import SavedRun, TrainerCounts
 from lit_data.errors import LitDataError
+from lit_data.modules.checkpoints import SavedRun, TrainerCounts
 
 
 @dataclass(frozen=True)

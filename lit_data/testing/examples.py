@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from lit_data.core.datamodule import BaseDataModule
 from lit_data.families.quadruped.datamodule import QuadrupedDataModule
 from lit_data.families.region.datamodule import RegionDistillDataModule
 from lit_data.families.subject.datamodule import SubjectPromptDataModule
 from lit_data.families.super_resolution.datamodule import SuperResolutionDataModule
 from lit_data.families.tar_captions.datamodule import TarCaptionDataModule
+from lit_data.modules.base import BaseDataModule
 from lit_data.testing.quadruped import write_quadruped_data
 from lit_data.testing.region import write_region_data
 from lit_data.testing.subject import write_subject_data

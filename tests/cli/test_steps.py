@@ -6,7 +6,7 @@ import pytest
 
 from lit_data import LitDataError
 from lit_data.cli.steps import Stepping
-from lit_data.core.checkpoints import SavedRun, TrainerCounts, read_run
+from lit_data.modules.checkpoints import SavedRun, TrainerCounts, read_run
 from tests.contract.training import Probe, fit, run_with_stops
 from tests.toy import ToyData
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from lit_data.checks import optional_count, require_choice, require_integer, require_number
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -15,6 +14,7 @@ from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
 from lit_data.families.quadruped.dataset import PICTURES, Augmentation, Contents, QuadrupedDataset
 from lit_data.families.quadruped.selection import Mode, Selection, Windows
 from lit_data.families.quadruped.splits import SplitOptions, Splits
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.transforms.pixels import UNIT

@@ -9,9 +9,9 @@ from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
-from lit_data.core.plotting import draw_arrows, panel_grid, show
 from lit_data.datasets.layout import BatchLayout
 from lit_data.families.quadruped.dataset import PICTURES
+from lit_data.modules.plotting import draw_arrows, panel_grid, show
 
 _INVALID_COLOR = (220, 50, 47)
 _FLOW_TITLE = "flow to the next frame"

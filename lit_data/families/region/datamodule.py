@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from torch import Tensor
 
 from lit_data.checks import require_choice, require_integer, require_number
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -24,6 +23,7 @@ from lit_data.families.region.panoptic import PanopticDataset, load_class_embedd
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.views import Views
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
 from lit_data.storage.files import resolve, resolve_optional

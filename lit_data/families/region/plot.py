@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
-from lit_data.core.plotting import draw_box, panel_grid, show, slot_color, tag
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import printable
+from lit_data.modules.plotting import draw_box, panel_grid, show, slot_color, tag
 
 _PICTURES = ("image", "crops", "masked_crops", "teacher_image", "neighbor_image")
 _COLUMNS = 4

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from lit_data.checks import as_options, optional_count, require_integer
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -21,6 +20,7 @@ from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.source import Source
 from lit_data.families.subject.splits import checked_splits, divide
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.storage.shard_lists import as_patterns, find_shards

@@ -3,9 +3,9 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from lit_data.core.plotting import draw_box, panel_grid, show, slot_color
 from lit_data.datasets.layout import BatchLayout
 from lit_data.families.subject.batch import SubjectBatch
+from lit_data.modules.plotting import draw_box, panel_grid, show, slot_color
 
 _SHOWN_HALF = 70
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lit_data.checks import as_options
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.bad_samples import refusal
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
@@ -15,6 +14,7 @@ from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset
 from lit_data.families.super_resolution.records import Records
 from lit_data.families.super_resolution.settings import Crop, Settings
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve, resolve_optional
 from lit_data.transforms.degradation import Degradation

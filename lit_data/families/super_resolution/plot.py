@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
-from lit_data.core.plotting import panel_grid, show
 from lit_data.datasets.layout import BatchLayout
+from lit_data.modules.plotting import panel_grid, show
 
 _COLUMNS = 4
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from lit_data.checks import optional_count, require_choice
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, LitDataWarning, printable
 from lit_data.families.tar_captions.batch import (
@@ -19,6 +18,7 @@ from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.dataset import TarCaptionDataset
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.video.clips import VideoBackend, installed_backend
 from lit_data.storage.files import resolve, resolve_optional

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array, evenly_spaced
-from lit_data.core.plotting import draw_arrows, panel_grid, show
 from lit_data.families.tar_captions.batch import LAYOUT
+from lit_data.modules.plotting import draw_arrows, panel_grid, show
 
 _FRAMES_SHOWN = 4
 _HEADING_INCHES = 0.3

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from lit_data.checks import require_integer
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.families.tar_captions.batch import (
     LAYOUT,
@@ -14,6 +13,7 @@ from lit_data.families.tar_captions.batch import (
 from lit_data.families.tar_captions.buckets import Framing
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lit_data.checks import require_integer
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import RecordDataset
 from lit_data.loading.samplers import TicketSampler
 from lit_data.loading.trainer_link import Ranks
+from lit_data.modules.base import BaseDataModule, Split
 
 
 def records_of(data: BaseDataModule[Any], split: Split) -> RecordDataset:

@@ -12,10 +12,6 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
 from lit_data.checks import as_options, require_choice, require_integer
-from lit_data.core.checkpoints import Checkpoint, read_run
-from lit_data.core.hyperparameters import plain_arguments
-from lit_data.core.replay import FixedRanks, describe_place, evaluation_batch, training_batch
-from lit_data.core.summary import SplitSummary, Summary
 from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
@@ -26,6 +22,10 @@ from lit_data.loading.position import Bookmark, Progress
 from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
+from lit_data.modules.checkpoints import Checkpoint, read_run
+from lit_data.modules.hyperparameters import plain_arguments
+from lit_data.modules.replay import FixedRanks, describe_place, evaluation_batch, training_batch
+from lit_data.modules.summary import SplitSummary, Summary
 from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         **options: Any,
     ) -> "Figure":
         """Draw the batch that `batch_at` returns above its sample ids, with `plot`'s options."""
-        from lit_data.core.default_plot import add_caption  # Spares training matplotlib.
+        from lit_data.modules.plotting import add_caption  # Spares training matplotlib.
 
         batch = self.batch_at(
             step, rank=rank, world_size=world_size, checkpoint=checkpoint, split=split
@@ -194,7 +194,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
         """Draw the pictures of a batch's first samples, beside their other fields."""
-        from lit_data.core.default_plot import plot_fields  # Spares training matplotlib.
+        from lit_data.modules.plotting import plot_fields  # Spares training matplotlib.
 
         return plot_fields(batch, self.layout.for_fields(batch), max_samples)
 

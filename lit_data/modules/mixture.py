@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from lit_data.core.datamodule import BaseDataModule, Split
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
 from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
@@ -17,6 +16,7 @@ from lit_data.errors import LitDataError
 from lit_data.loading.loader import warn_of
 from lit_data.loading.samplers import EvaluationSampler, TicketSampler
 from lit_data.loading.trainer_link import Ranks
+from lit_data.modules.base import BaseDataModule, Split
 from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:

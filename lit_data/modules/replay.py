@@ -6,13 +6,13 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from lit_data.core.checkpoints import SavedRun
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
 from lit_data.loading.position import Bookmark
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import one_torch_thread
+from lit_data.modules.checkpoints import SavedRun
 from lit_data.plans.schedule import Position
 
 

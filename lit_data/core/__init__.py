@@ -1,1 +1,0 @@
-"""What every family shares: plans, seeding, the dataset base, the loader, the DataModule base."""
