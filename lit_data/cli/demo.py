@@ -14,7 +14,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_data.cli.converters.destination import blaming_output
+from lit_data.cli.convert.destination import blaming_output
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError, printable
 from lit_data.loading.workers import one_torch_thread

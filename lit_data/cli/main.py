@@ -3,10 +3,11 @@
 import sys
 from difflib import get_close_matches
 from importlib import import_module
+from pathlib import Path
 
 from lit_data.errors import LitDataError
 
-# Each is the function `NAME(args)` of `lit_data.cli.NAME`, given the arguments after its name.
+# Each is a function `NAME(args)`, in `NAME.py` or, if it takes several modules, `NAME/command.py`.
 _TOOLS = {
     "demo": "Train on drawn data of every family, resume a run and save previews.",
     "convert": "Make a family's files from another format.",
@@ -58,9 +59,10 @@ def main(args: list[str] | None = None) -> None:
 def _run_tool(name: str, args: list[str]) -> None:
     from lit_data.cli.output import plain_warnings
 
+    folder = ".command" if Path(__file__).with_name(name).is_dir() else ""
     try:
         with plain_warnings():
-            getattr(import_module(f"lit_data.cli.{name}"), name)(args)
+            getattr(import_module(f"lit_data.cli.{name}{folder}"), name)(args)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -1,19 +1,5 @@
-"""Writers of small, procedurally drawn data sets in each family's format."""
+"""Writers of small synthetic data sets in each family's format. `__init__.pyi` lists them."""
 
-from lit_data.testing.quadruped import write_quadruped_data
-from lit_data.testing.region import RegionFiles, write_region_data
-from lit_data.testing.subject import SubjectFiles, write_subject_data
-from lit_data.testing.super_resolution import SuperResolutionFiles, write_super_resolution_data
-from lit_data.testing.tar_captions import TarCaptionFiles, write_tar_caption_data
+import lazy_loader
 
-__all__ = [
-    "RegionFiles",
-    "SubjectFiles",
-    "SuperResolutionFiles",
-    "TarCaptionFiles",
-    "write_quadruped_data",
-    "write_region_data",
-    "write_subject_data",
-    "write_super_resolution_data",
-    "write_tar_caption_data",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

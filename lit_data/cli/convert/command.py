@@ -8,11 +8,11 @@ from typing import Any
 from jsonargparse import auto_cli
 
 from lit_data.checks import require_integer
-from lit_data.cli.converters.captioned_folder import CaptionedFolder
-from lit_data.cli.converters.coco_to_subject import convert_coco
-from lit_data.cli.converters.destination import REPORT_NAME, describe, new_folder, write_report
-from lit_data.cli.converters.folder_to_jsonl import write_metadata
-from lit_data.cli.converters.folder_to_tars import write_tars
+from lit_data.cli.convert.captioned_folder import CaptionedFolder
+from lit_data.cli.convert.coco_to_subject import convert_coco
+from lit_data.cli.convert.destination import REPORT_NAME, describe, new_folder, write_report
+from lit_data.cli.convert.folder_to_jsonl import write_metadata
+from lit_data.cli.convert.folder_to_tars import write_tars
 from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError, printable

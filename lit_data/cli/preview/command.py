@@ -10,7 +10,7 @@ from lit_data.checks import require_integer
 from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_of
 from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
-from lit_data.cli.steps import Stepping
+from lit_data.cli.preview.optimizer_steps import Stepping
 from lit_data.errors import LitDataError
 from lit_data.loading.loader import warn_of
 from lit_data.modules.base import BaseDataModule, Split

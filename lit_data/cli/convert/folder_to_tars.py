@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import get_args
 
-from lit_data.cli.converters.captioned_folder import Captioned, CaptionedFolder, Kind
+from lit_data.cli.convert.captioned_folder import Captioned, CaptionedFolder, Kind
 
 _FULL_TAR_BYTES = 2**30  # So that a window of video shards fits into the default cache.
 _SHARD_COLUMNS = ("tar", "file", "width", "height", "caption")

@@ -15,7 +15,7 @@ from pycocotools import mask as coco_mask
 from tqdm import tqdm
 
 from lit_data.arrays import Array, Size, evenly_spaced, size_of
-from lit_data.cli.converters.destination import blaming_output
+from lit_data.cli.convert.destination import blaming_output
 from lit_data.datasets.bad_samples import logger
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.families.subject.writing import Members, annotation_members, write_shards

@@ -8,10 +8,10 @@ from dataclasses import asdict
 from typing import IO, Any
 
 from lit_data.checks import require_integer
+from lit_data.cli.check.report import Cases, SplitReport
+from lit_data.cli.check.worker import Inspector, tasks_for
 from lit_data.cli.config import add_split_and_workers, parse, tool_parser, world_size_of
-from lit_data.cli.inspection import Inspector, tasks_for
 from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
-from lit_data.cli.report import Cases, SplitReport
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError

@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 from lit_data.checks import require_integer, require_number
+from lit_data.cli.bench.profiler import ADVICE, time_by_place
 from lit_data.cli.config import parse, tool_parser
 from lit_data.cli.output import counted, progress_bar, show, table
-from lit_data.cli.stages import ADVICE, time_by_place
 from lit_data.datasets.layout import Batch
 from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from lit_data import TarCaptionDataModule
-from lit_data.cli import stages
+from lit_data.cli.bench import profiler as stages
 from lit_data.testing import write_tar_caption_data
 
 

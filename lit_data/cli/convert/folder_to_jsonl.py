@@ -8,7 +8,7 @@ from typing import IO
 
 import msgspec
 
-from lit_data.cli.converters.captioned_folder import CaptionedFolder
+from lit_data.cli.convert.captioned_folder import CaptionedFolder
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.storage.files import is_remote
 

@@ -19,8 +19,8 @@ from lit_data import (
     TextToImageDataModule,
     TinyAutoencoder,
 )
-from lit_data.cli.converters import folder_to_tars
-from lit_data.cli.converters.captioned_folder import CaptionedFolder
+from lit_data.cli.convert import folder_to_tars
+from lit_data.cli.convert.captioned_folder import CaptionedFolder
 from lit_data.storage.files import Storage
 from lit_data.testing.videos import encode_video
 from tests.support import encode, noise, quiet_trainer, run_cli

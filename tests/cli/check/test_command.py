@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_data.cli.inspection import tasks_for
+from lit_data.cli.check.worker import tasks_for
 from lit_data.testing import write_subject_data, write_super_resolution_data, write_tar_caption_data
 from tests.cli.own_family import SquareData
 from tests.support import run_cli

@@ -1,0 +1,1 @@
+"""`lit-data convert`: a module for each converter, and what they share."""

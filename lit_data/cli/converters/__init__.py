@@ -1,1 +1,0 @@
-"""What `lit-data convert` runs: a module for each converter, and what they share."""

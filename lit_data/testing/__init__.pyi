@@ -1,0 +1,9 @@
+from .quadruped import write_quadruped_data as write_quadruped_data
+from .region import RegionFiles as RegionFiles
+from .region import write_region_data as write_region_data
+from .subject import SubjectFiles as SubjectFiles
+from .subject import write_subject_data as write_subject_data
+from .super_resolution import SuperResolutionFiles as SuperResolutionFiles
+from .super_resolution import write_super_resolution_data as write_super_resolution_data
+from .tar_captions import TarCaptionFiles as TarCaptionFiles
+from .tar_captions import write_tar_caption_data as write_tar_caption_data
