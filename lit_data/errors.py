@@ -1,5 +1,7 @@
 """The exceptions and the warning that lit_data raises."""
 
+import warnings
+
 
 class LitDataError(Exception):
     """A fault in the data or the options. The message names the file, the cause and the remedy."""
@@ -42,3 +44,9 @@ def printable(text: str) -> str:
 
 def _printable_lines(message: str) -> str:
     return "\n".join(map(printable, message.split("\n")))
+
+
+def warn(*messages: str) -> None:
+    """Issue each message as a `LitDataWarning`."""
+    for message in messages:
+        warnings.warn(message, LitDataWarning, stacklevel=3)

@@ -23,7 +23,7 @@ _UNUSED = ("model", "optimizer", "lr_scheduler", "seed_everything", "weights_onl
 
 def find_classes() -> None:
     """Let configurations name our classes by their short names, and the user's own files."""
-    for name in lit_data.__all__:  # Only a class that is imported can be given by its short name.
+    for name in dir(lit_data):  # Only a class that is imported can be given by its short name.
         getattr(lit_data, name)
     sys.path.append(str(Path.cwd()))
 

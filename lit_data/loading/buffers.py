@@ -10,7 +10,6 @@ import mmap
 import os
 import tempfile
 import uuid
-import warnings
 import weakref
 from multiprocessing import reduction
 from pathlib import Path
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import LitDataWarning
+from lit_data.errors import warn
 
 ALIGNMENT = 64
 _FREE, _BUSY = 0, 1
@@ -89,11 +88,9 @@ class BufferPool:
             try:
                 segment, descriptor = _new_shared_segment(_capacity(size))
             except OSError as error:
-                warnings.warn(
+                warn(
                     f"No shared memory for batches ({error.strerror}), so they are copied between "
-                    "processes, which is slow. In Docker, raise --shm-size.",
-                    LitDataWarning,
-                    stacklevel=1,
+                    "processes, which is slow. In Docker, raise --shm-size."
                 )
                 return Buffer(np.empty(size, np.uint8))
             self._own[slot : slot + 1] = [segment]

@@ -1,11 +1,9 @@
 """The DataLoaders of every family."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, cast
@@ -14,27 +12,14 @@ from torch.utils.data import DataLoader
 
 from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.layout import Batch
-from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.errors import LitDataError, warn
 from lit_data.loading.batch_dataset import BatchReader, Delivery
-from lit_data.loading.position import Bookmark, Epoch, Fingerprint, Progress
+from lit_data.loading.position import Bookmark, LoaderCursor
 from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
-from lit_data.loading.trainer_link import StepCounter
 from lit_data.loading.workers import Workers, fetched_ahead, one_torch_thread
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
-from lit_data.plans.schedule import Position
 
 _Deliveries = Generator[Delivery, None, None]
-_NO_STATE = (
-    "The Trainer has trained before, but no position in this data was loaded, so the data starts "
-    "from its beginning. Lightning finds the position in a checkpoint by the DataModule's class "
-    "name; after a renaming, call `data.load_state_dict(checkpoint[old_name])` before `fit`."
-)
-
-
-def warn_of(cautions: list[str]) -> None:
-    """Issue a sampler's cautions as warnings."""
-    for caution in cautions:
-        warnings.warn(caution, LitDataWarning, stacklevel=3)
 
 
 class _Loader(DataLoader[Any]):
@@ -137,7 +122,7 @@ class EvaluationLoader(_Loader):
     sampler: EvaluationSampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        warn_of(self.sampler.cautions())
+        warn(*self.sampler.cautions())
         self.ledger.judge_afresh()
         empty = 0
         for batch in self._batches(self.sampler.tickets(), len(self)):
@@ -151,7 +136,7 @@ class EvaluationLoader(_Loader):
                 )
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
-                warn_of([f"{message} {UNEVEN_STEPS_RISK}"])
+                warn(f"{message} {UNEVEN_STEPS_RISK}")
 
 
 class TrainingLoader(_Loader):
@@ -159,98 +144,31 @@ class TrainingLoader(_Loader):
 
     sampler: TrainingSampler
 
-    def __init__(
-        self,
-        dataset: BatchReader,
-        *,
-        ledger: SkipLedger,
-        progress: Progress,
-        fingerprint: Fingerprint,
-        **torch_options: Any,
-    ) -> None:
-        super().__init__(dataset, ledger=ledger, **torch_options)
-        self.progress = progress
-        self.fingerprint = fingerprint
-        self._loaded = progress.loaded
-        self._epoch: Epoch | None = None
-        self._epoch_shift: int | None = None
+    def __init__(self, dataset: BatchReader, *, cursor: LoaderCursor, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.cursor = cursor
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next batch, as plain values. It is the same on every rank."""
-        if self.progress.link.trains_on(self):
-            return self.progress.bookmark().to_state()
-        return self._own_bookmark().to_state()
+        if self.sampler.link.trains_on(self):
+            return self.cursor.progress.bookmark().to_state()
+        return self.cursor.plain_bookmark().to_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved state, and finish that state's epoch."""
-        self.progress.load(Bookmark.from_state(state_dict))
+        self.cursor.progress.load(Bookmark.from_state(state_dict))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = self._run_epoch(lambda: self.progress.link.drives(itself()))
+        batches = self._run_epoch(lambda: self.sampler.link.drives(itself()))
         itself: weakref.ref[Any] = weakref.ref(batches)
         return batches
 
     def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Batch | None]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
-        warn_of(self.sampler.cautions())
-        driven = is_driven()
-        epoch = self._begin_trainer_epoch() if driven else self._begin_own_epoch()
+        warn(*self.sampler.cautions())
+        cursor = self.cursor
+        epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
         tickets = epoch.schedule.tickets(epoch.start.position, self.sampler.rank)
         for batch in self._batches(tickets, epoch.steps):
-            epoch.handed_out += 1
-            if not driven and self._loaded is self.progress.loaded:
-                self.progress.follow(self, epoch)
+            cursor.hand_out(epoch)
             yield batch
-
-    def _begin_trainer_epoch(self) -> Epoch:
-        trainer = self.progress.link.trainer
-        assert trainer is not None
-        counter, schedule = StepCounter(trainer), self.sampler.schedule
-        reached = self.progress.trainer_bookmark(trainer)
-        if counter.steps_before and not reached.fingerprint:
-            warn_of([_NO_STATE])
-        start = self._adopted(reached)
-        position = start.position
-        if counter.overfitting:  # Every epoch shows the first batches.
-            position = schedule.advance(schedule.start(), counter.step_in_epoch)
-        start = replace(
-            start, position=position, epoch=trainer.current_epoch, step=counter.step_in_epoch
-        )
-        steps = int(min(len(self), counter.steps_left))
-        epoch = self.progress.trainer_epoch = Epoch(schedule, start, steps, counter)
-        return epoch
-
-    def _begin_own_epoch(self) -> Epoch:
-        if self._loaded is not self.progress.loaded:
-            self._loaded, self._epoch, self._epoch_shift = self.progress.loaded, None, None
-        start = self._adopted(self._own_bookmark())
-        # An epoch that was left early is over, and so is a loaded one longer than ours.
-        if (self._epoch and start.step) or start.step >= len(self):
-            start = replace(start, epoch=start.epoch + 1, step=0)
-        start = self._at_requested_epoch(start)
-        self._epoch = Epoch(self.sampler.schedule, start, len(self) - start.step)
-        return self._epoch
-
-    def _own_bookmark(self) -> Bookmark:
-        if self._epoch and self._loaded is self.progress.loaded:
-            return self._epoch.bookmark()
-        return self.progress.settled
-
-    def _adopted(self, bookmark: Bookmark) -> Bookmark:
-        bookmark = bookmark.carried_over_to(self.fingerprint)
-        return replace(bookmark, position=self.sampler.schedule.adopt(bookmark.position))
-
-    def _at_requested_epoch(self, start: Bookmark) -> Bookmark:
-        """Jump to the epoch that `set_epoch` asked for, if it is not the one that comes next."""
-        requested, self.sampler.requested_epoch = self.sampler.requested_epoch, None
-        if requested is None:
-            return start
-        if self._epoch_shift is None:
-            # Fabric counts from 0 for each new loader, even after a resume.
-            under_way = self._epoch is None and self.progress.settled.position != Position()
-            self._epoch_shift = start.epoch - requested if under_way else 0
-        epoch, schedule = max(0, requested + self._epoch_shift), self.sampler.schedule
-        if epoch == start.epoch:
-            return start
-        position = schedule.advance(schedule.start(), epoch * len(self))
-        return replace(start, position=position, epoch=epoch, step=0)

@@ -1,6 +1,10 @@
-"""The state that a checkpoint stores, and what becomes of it when the run has changed."""
+"""Where training stands: all that decides the batch on which a run resumes.
 
-import warnings
+From top to bottom: a `Bookmark` is what a checkpoint stores, and an `Epoch` moves one on. A
+DataModule's `Progress` knows which epoch is the run's, and each loader's `LoaderCursor` decides
+where its next epoch begins.
+"""
+
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,11 +12,17 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.errors import LitDataError, warn
+from lit_data.loading.samplers import TrainingSampler
 from lit_data.loading.trainer_link import StepCounter, TrainerLink
 from lit_data.plans.schedule import Grouping, Position, Schedule
 
 FORMAT_VERSION = 1
+_NO_STATE = (
+    "The Trainer has trained before, but no position in this data was loaded, so the data starts "
+    "from its beginning. Lightning finds the position in a checkpoint by the DataModule's class "
+    "name; after a renaming, call `data.load_state_dict(checkpoint[old_name])` before `fit`."
+)
 
 Fingerprint = Mapping[str, int | str]
 """What a position's meaning depends on: `seed`, `batch_size`, `records`, `data` and `plan`."""
@@ -74,11 +84,9 @@ class Bookmark:
         position = self.position
         if changes and (position.pass_index or position.offset):
             position = Position(position.pass_index + bool(position.offset))
-            warnings.warn(
+            warn(
                 f"Training cannot go on with exactly the next batch: {'; '.join(changes)}. "
-                f"It goes on at the start of pass {position.pass_index} through the data.",
-                LitDataWarning,
-                stacklevel=2,
+                f"It goes on at the start of pass {position.pass_index} through the data."
             )
         return replace(self, position=position, fingerprint=fingerprint)
 
@@ -130,28 +138,28 @@ class Progress:
         self.load(Bookmark())
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_plain_loader": None}
+        return self.__dict__ | {"_plain_cursor": None}
 
     def load(self, bookmark: Bookmark) -> None:
         """Go on from a bookmark."""
         self.loaded = self.settled = bookmark
         self._plain_epoch: Epoch | None = None
-        self._plain_loader: weakref.ref[Any] | None = None
+        self._plain_cursor: weakref.ref[LoaderCursor] | None = None
         self.trainer_epoch: Epoch | None = None
 
-    def follow(self, loader: object, epoch: Epoch) -> None:
+    def follow(self, cursor: "LoaderCursor", epoch: Epoch) -> None:
         """Take note of a batch that a loader has handed out outside a Trainer."""
-        followed = self._plain_loader and self._plain_loader()
-        if followed not in (None, loader) and epoch.handed_out == 1:
+        followed = self._plain_cursor and self._plain_cursor()
+        if followed not in (None, cursor) and epoch.handed_out == 1:
             return  # So far only a look, beside the loop that is being followed.
-        self._plain_epoch, self._plain_loader = epoch, weakref.ref(loader)
+        self._plain_epoch, self._plain_cursor = epoch, weakref.ref(cursor)
         if epoch.handed_out == epoch.steps:
             self.settled = epoch.bookmark()
 
     def bookmark(self) -> Bookmark:
         """Return what a checkpoint should store."""
-        loaders = self.link.train_loaders()
-        if self.link.trainer and any(getattr(x, "progress", None) is self for x in loaders):
+        cursors = (getattr(loader, "cursor", None) for loader in self.link.train_loaders())
+        if self.link.trainer and any(getattr(each, "progress", None) is self for each in cursors):
             return self.trainer_bookmark(self.link.trainer)
         return self._plain_epoch.bookmark() if self._plain_epoch else self.settled
 
@@ -162,3 +170,83 @@ class Progress:
             return self.loaded
         # A second Trainer without a checkpoint is a new run.
         return epoch.bookmark() if epoch.counter and epoch.counter.follows(trainer) else Bookmark()
+
+
+class LoaderCursor:
+    """One training loader's way through the plan.
+
+    Args:
+        progress: What the DataModule's loaders share.
+        sampler: The loader's sampler.
+        fingerprint: What a position means to this loader.
+    """
+
+    def __init__(
+        self, progress: Progress, sampler: TrainingSampler, fingerprint: Fingerprint
+    ) -> None:
+        self.progress = progress
+        self.sampler = sampler
+        self.fingerprint = fingerprint
+        self._loaded = progress.loaded
+        self._epoch: Epoch | None = None
+        self._epoch_shift: int | None = None
+
+    def begin_trainer_epoch(self) -> Epoch:
+        """Begin where the Trainer's own count of steps says that the run is."""
+        trainer = self.progress.link.trainer
+        assert trainer is not None
+        counter, schedule = StepCounter(trainer), self.sampler.schedule
+        reached = self.progress.trainer_bookmark(trainer)
+        if counter.steps_before and not reached.fingerprint:
+            warn(_NO_STATE)
+        start = self._adopted(reached)
+        position = start.position
+        if counter.overfitting:  # Every epoch shows the first batches.
+            position = schedule.advance(schedule.start(), counter.step_in_epoch)
+        start = Bookmark(position, trainer.current_epoch, counter.step_in_epoch, start.fingerprint)
+        steps = int(min(len(self.sampler), counter.steps_left))
+        epoch = self.progress.trainer_epoch = Epoch(schedule, start, steps, counter)
+        return epoch
+
+    def begin_plain_epoch(self) -> Epoch:
+        """Begin where this loader stopped, or where a state that was loaded since says."""
+        if self._loaded is not self.progress.loaded:
+            self._loaded, self._epoch, self._epoch_shift = self.progress.loaded, None, None
+        start, length = self._adopted(self.plain_bookmark()), len(self.sampler)
+        # An epoch that was left early is over, and so is a loaded one longer than ours.
+        if (self._epoch and start.step) or start.step >= length:
+            start = replace(start, epoch=start.epoch + 1, step=0)
+        start = self._at_requested_epoch(start)
+        self._epoch = Epoch(self.sampler.schedule, start, length - start.step)
+        return self._epoch
+
+    def hand_out(self, epoch: Epoch) -> None:
+        """Count a batch of an epoch."""
+        epoch.handed_out += 1
+        if epoch.counter is None and self._loaded is self.progress.loaded:
+            self.progress.follow(self, epoch)
+
+    def plain_bookmark(self) -> Bookmark:
+        """Return the place of this loader's next batch outside a Trainer."""
+        if self._epoch and self._loaded is self.progress.loaded:
+            return self._epoch.bookmark()
+        return self.progress.settled
+
+    def _adopted(self, bookmark: Bookmark) -> Bookmark:
+        bookmark = bookmark.carried_over_to(self.fingerprint)
+        return replace(bookmark, position=self.sampler.schedule.adopt(bookmark.position))
+
+    def _at_requested_epoch(self, start: Bookmark) -> Bookmark:
+        """Jump to the epoch that `set_epoch` asked for, if it is not the one that comes next."""
+        requested, self.sampler.requested_epoch = self.sampler.requested_epoch, None
+        if requested is None:
+            return start
+        if self._epoch_shift is None:
+            # Fabric counts from 0 for each new loader, even after a resume.
+            under_way = self._epoch is None and self.progress.settled.position != Position()
+            self._epoch_shift = start.epoch - requested if under_way else 0
+        epoch, schedule = max(0, requested + self._epoch_shift), self.sampler.schedule
+        if epoch == start.epoch:
+            return start
+        position = schedule.advance(schedule.start(), epoch * len(self.sampler))
+        return replace(start, position=position, epoch=epoch, step=0)

@@ -15,10 +15,10 @@ from lit_data.checks import as_options, require_choice, require_integer
 from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, warn
 from lit_data.loading.batch_dataset import EvaluationReader, TrainingReader
-from lit_data.loading.loader import EvaluationLoader, TrainingLoader, warn_of
-from lit_data.loading.position import Bookmark, Progress
+from lit_data.loading.loader import EvaluationLoader, TrainingLoader
+from lit_data.loading.position import Bookmark, LoaderCursor, Progress
 from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
@@ -98,7 +98,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
         optional = {None: _SPLITS, "fit": ("val",) if self._link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
-            warn_of(self._sampler(split).cautions())
+            warn(*self._sampler(split).cautions())
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
@@ -294,8 +294,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             TrainingReader(records, self.layout, self.transform, self.loader, sampler.plan),
             sampler=sampler,
             ledger=self._ledgers["train"],
-            progress=self._progress,
-            fingerprint=fingerprint,
+            cursor=LoaderCursor(self._progress, sampler, fingerprint),
             **torch_arguments(self.loader, self.num_workers),
         )
 

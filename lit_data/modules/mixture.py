@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
 from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
-from lit_data.errors import LitDataError
-from lit_data.loading.loader import warn_of
+from lit_data.errors import LitDataError, warn
 from lit_data.loading.samplers import EvaluationSampler, TicketSampler
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule, Split
@@ -65,7 +64,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         }
         self.transform = MixedTransform(transforms) if any(transforms.values()) else None
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
-            warn_of(["A source's `num_workers` load no batches. Set it on the MixedDataModule."])
+            warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
         for source in self._sources.values():  # Each finds, checks and indexes its own files.
             source.loader = _laid_over(source.loader, self.loader)
             source.storage = storage_for(source.loader)

@@ -54,7 +54,7 @@ def evaluation_batch(loader: EvaluationLoader, step: int) -> Batch:
 
 def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> Position:
     schedule = loader.sampler.schedule
-    reached = Bookmark.from_state(saved.state).carried_over_to(loader.fingerprint).position
+    reached = Bookmark.from_state(saved.state).carried_over_to(loader.cursor.fingerprint).position
     if step is None:
         return schedule.adopt(reached)
     if saved.counts is None:

@@ -5,9 +5,8 @@ is text. The `csv` module cannot do that: with quoting on, `"big dog` swallows t
 """
 
 import re
-import warnings
 
-from lit_data.errors import LitDataWarning, printable
+from lit_data.errors import printable, warn
 from lit_data.readers.lines import LineQueue
 
 _MAX_LINES_IN_ROW = 1000
@@ -77,11 +76,9 @@ class RowSplitter:
             return None
         if all(map(self._is_whole_row, texts)):
             first = lines.number - 1
-            warnings.warn(
+            warn(
                 f"{printable(self.path)}, lines {first} to {first + len(texts) - 1}: read as one "
-                "row with a quoted line break. If they are separate rows, remove the stray quotes.",
-                LitDataWarning,
-                stacklevel=2,
+                "row with a quoted line break. If they are separate rows, remove the stray quotes."
             )
         lines.take(len(texts) - 1)
         return cells

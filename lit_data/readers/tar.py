@@ -3,13 +3,12 @@
 import os
 import tarfile
 import threading
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import IO, Any
 
-from lit_data.errors import BadSampleError, LitDataError, LitDataWarning, printable
+from lit_data.errors import BadSampleError, LitDataError, printable, warn
 from lit_data.readers.limits import check_member_size
 from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
 from lit_data.storage.files import Storage, cannot_open, is_pipe, is_remote, with_retries
@@ -153,7 +152,7 @@ class TarReader:
     def _warn_once(self, message: str) -> None:
         if message not in self._reported:
             self._reported.add(message)
-            warnings.warn(message, LitDataWarning, stacklevel=3)
+            warn(message)
 
 
 def _new_reader(storage: Storage, allow_pipes: bool) -> TarReader:

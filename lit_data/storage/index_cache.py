@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 from filelock import FileLock
 from tqdm import tqdm
 
-from lit_data.errors import LitDataWarning, printable
+from lit_data.errors import printable, warn
 from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.packed import PackedIndex
 
@@ -109,10 +108,8 @@ def _write_atomically(index: PackedIndex, path: Path) -> int:
 
 
 def _warn_uncached(path: Path, error: OSError) -> None:
-    warnings.warn(
+    warn(
         f"Cannot write to the cache folder {path.parent}: {error.strerror or error}. The index "
         "stays in memory and is built again next time. Set `cache_dir` or LIT_DATA_CACHE to a "
-        "writable folder with free space.",
-        LitDataWarning,
-        stacklevel=3,
+        "writable folder with free space."
     )

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import os
 import subprocess
-import warnings
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -14,7 +13,7 @@ from typing import IO, NamedTuple, cast
 
 from filelock import Timeout
 
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.storage.cache_folder import CacheFolder, CacheFullError
 from lit_data.storage.checked_file import CheckedCopy, CheckedFile
 from lit_data.storage.files import (
@@ -133,7 +132,7 @@ class ShardCache:
                     if not suspect or copy.is_sound():
                         return copy
                     copy.close()
-                    _warn_of_damage(shard, self.folder.path)
+                    _warn_damage(shard, self.folder.path)
                 return self._store_when_there_is_room(shard, key)
         except Timeout:
             raise
@@ -194,12 +193,10 @@ class ShardCache:
             yield from _regrouped(iter(partial(file.read, _CHUNK_SIZE), b""))
 
 
-def _warn_of_damage(shard: str, folder: Path) -> None:
-    warnings.warn(
+def _warn_damage(shard: str, folder: Path) -> None:
+    warn(
         f"The copy of {printable(shard)} in {folder} was damaged, and is fetched again. If this "
-        "recurs, check the disk.",
-        LitDataWarning,
-        stacklevel=2,
+        "recurs, check the disk."
     )
 
 

@@ -3,12 +3,11 @@
 import glob
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
 from lit_data.storage.folders import is_clutter, is_folder, walk
 from lit_data.storage.packed import PackedIndex, pack_texts
@@ -59,7 +58,7 @@ def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
         named = zip(short_names(list(found)), found.values(), strict=True)
         repeated = [name for name, count in named if count > 1]
         message = f"{len(repeated)} shards are listed twice, such as {printable(repeated[0])}."
-        warnings.warn(f"{message} Each is used once.", LitDataWarning, stacklevel=2)
+        warn(f"{message} Each is used once.")
     return list(found)
 
 

@@ -11,8 +11,7 @@ from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_o
 from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
 from lit_data.cli.preview.optimizer_steps import Stepping
-from lit_data.errors import LitDataError
-from lit_data.loading.loader import warn_of
+from lit_data.errors import LitDataError, warn
 from lit_data.modules.base import BaseDataModule, Split
 from lit_data.modules.checkpoints import read_run
 from lit_data.modules.plotting import add_caption
@@ -40,7 +39,7 @@ def preview(args: list[str]) -> None:
     data.prepare_data()
     if options.split == "train":
         options.checkpoint = options.checkpoint or _resumed_from(options.ckpt_path)
-    _warn_of_guesses(options, data)
+    _warn_guesses(options, data)
     if options.world_size is None:
         options.world_size = world_size_of(options.trainer)
     require_integer("world_size", options.world_size, least=1)
@@ -98,11 +97,11 @@ def _resumed_from(ckpt_path: str | None) -> str | None:
     """Return the checkpoint that the config.yaml of a resumed run names."""
     if ckpt_path not in _LEFT_TO_THE_TRAINER:
         return ckpt_path
-    warn_of([_NO_FILE.format(ckpt_path)])
+    warn(_NO_FILE.format(ckpt_path))
     return None
 
 
-def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
+def _warn_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
     """Name what decided a run's batches, but cannot be read from its configuration."""
     if options.split != "train" or not (options.step or options.optimizer_step):
         return
@@ -117,7 +116,7 @@ def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."
         )
-    warn_of(cautions)
+    warn(*cautions)
 
 
 def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
@@ -143,7 +142,7 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
         number = require_integer("optimizer_step", options.optimizer_step, least=0)
         steps = list(stepping.steps_of(number, saved))
         if saved and saved.counts and stepping.logger_may_be_ahead(saved.counts):
-            warn_of([_LOGGER_AHEAD])
+            warn(_LOGGER_AHEAD)
         if stepping.accumulation > 1:
             show(f"Optimizer step {number} took the batches of steps {steps[0]} to {steps[-1]}.")
     if stepping.overfits:

@@ -1,13 +1,12 @@
 """Putting a split's dataset together, and checking that it has the files it needs."""
 
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from lit_data.arrays import evenly_spaced
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
@@ -64,12 +63,10 @@ class Splits:
         for name, records in windows.groups.items():
             self._require_files(windows, records, f"The category {printable(name)}")
         if chosen.unvalidated:
-            warnings.warn(
+            warn(
                 f"These categories have no more than `val_images` ({options.selection.val_images}) "
                 "images, so all are used for training and none for validation: "
-                f"{printable(', '.join(chosen.unvalidated))}.",
-                LitDataWarning,
-                stacklevel=2,
+                f"{printable(', '.join(chosen.unvalidated))}."
             )
         planner: Planner = partial(BucketPlan, windows.groups)
         if options.selection.mode == "balanced":

@@ -1,11 +1,9 @@
 """Which images of an annotation file a split uses, and what goes with them."""
 
-import warnings
-
 import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
-from lit_data.errors import LitDataError, LitDataWarning
+from lit_data.errors import LitDataError, warn
 from lit_data.plans.seeding import Permutation
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
@@ -62,7 +60,7 @@ class ImageRecords:
             )
             if len(missing) == len(self.rows):
                 raise LitDataError(f"{message} Check that it was made for {self.index.path}.")
-            warnings.warn(f"{message} They are left out.", LitDataWarning, stacklevel=2)
+            warn(f"{message} They are left out.")
         self.keep(covered, f"images with no {lacking}")
 
     def keep_fraction(self, fraction: float, seed: int) -> None:

@@ -1,7 +1,6 @@
 """Which samples a split has: all of them from one scan, or shard by shard as they are reached."""
 
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from lit_data.datasets.bad_samples import logger, refusal, too_many
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.subject.scan import Fault, Selected, Verdict
 from lit_data.families.subject.source import Source
 from lit_data.options import LoaderOptions
@@ -66,7 +65,7 @@ class IndexedRecords(Records):
             more = f", and {len(cuts) - 1} more shards are" if len(cuts) > 1 else ""
             self.notes["cut"] = f"{cuts[0]}{more}"
             for cut in cuts:
-                _warn_of_cut(cut)
+                _warn_cut(cut)
         self._report_faults(options)
 
     def __len__(self) -> int:
@@ -170,7 +169,7 @@ class StreamedRecords(Records):
             source = self.source
             verdict = source.scanner.verdict(source.shards.path(shard), source.framing)
             if verdict.cut:
-                _warn_of_cut(source.describe_cut(shard, verdict.cut))
+                _warn_cut(source.describe_cut(shard, verdict.cut))
             if not verdict.rows:  # It has no records, so the loader never meets its bad samples.
                 _name_faults(verdict.faults, self.options)
                 left_out = _left_out(verdict.rejected, verdict.bad)
@@ -198,6 +197,6 @@ def _name_faults(faults: Iterable[Fault], options: LoaderOptions) -> None:
         logger.warning("Skipped bad sample %s", error)
 
 
-def _warn_of_cut(description: str) -> None:
+def _warn_cut(description: str) -> None:
     message = f"{description}. The whole samples before that are used. Copy or download it again."
-    warnings.warn(message, LitDataWarning, stacklevel=3)
+    warn(message)

@@ -1,12 +1,11 @@
 """The DataModule for bucketed tar captions."""
 
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from lit_data.checks import optional_count, require_choice
 from lit_data.datasets.base import Transform
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.tar_captions.batch import (
     LAYOUT,
     OriginalBatch,
@@ -155,7 +154,7 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         if faults and self.loader.on_error == "raise":
             raise LitDataError(f'{" ".join(faults)} Repair them, or set `on_error="skip"`.')
         if faults:
-            warnings.warn(f"{' '.join(faults)} Repair them.", LitDataWarning, stacklevel=2)
+            warn(f"{' '.join(faults)} Repair them.")
 
     def _check_media(self, records: CaptionRecords) -> None:
         """Only warn, as a file's content decides what it is, and not its name."""
@@ -165,11 +164,9 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
                 if self._clip
                 else 'a video, but `clip` is not set. Set it, such as to "16:8"'
             )
-            warnings.warn(
+            warn(
                 f"{printable(name)} seems to be {cause}, or such rows will be bad samples. "
-                "`MixedDataModule` trains on both kinds.",
-                LitDataWarning,
-                stacklevel=2,
+                "`MixedDataModule` trains on both kinds."
             )
 
     def _notes_on(self, records: CaptionRecords) -> dict[str, str]:
