@@ -14,7 +14,8 @@ from lit_data.checks import require_integer
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
 from lit_data.loading.workers import available_cpus
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split, splits_of
 
 _EPILOG = """It takes the configuration of `lit-data fit`, also the config.yaml that a run has
 saved, and the same --data.* and --trainer.* flags. The model is not imported."""
@@ -58,6 +59,14 @@ def parse(parser: Parser, args: list[str]) -> tuple[Namespace, BaseDataModule[An
     options.trainer = parser.get_defaults().trainer.update(options.trainer or Namespace())
     data: BaseDataModule[Any] = parser.instantiate(Namespace(data=options.data)).data
     return options, data
+
+
+def prepare_for_whole_data(data: BaseDataModule[Any], workers: int) -> None:
+    """Let indexing use the tool's processes, and take in streamed shards too."""
+    data.prepare_data()
+    for member in splits_of(data).members():
+        member.data.num_workers = require_integer("workers", workers, least=0)
+        member.decide_streaming(use_index=True)
 
 
 def world_size_of(trainer: Namespace) -> int:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lit_data.cli.config import add_split_and_workers, parse, tool_parser
+from lit_data.cli.config import add_split_and_workers, parse, prepare_for_whole_data, tool_parser
 from lit_data.cli.output import counted, in_bytes, progress_bar, show
 from lit_data.loading.workers import call_job, in_parallel
-from lit_data.modules.base import BaseDataModule, Split
-from lit_data.modules.tool_support import cache_folders, prepare_for_whole_data, records_of
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split, splits_of
 from lit_data.storage.cache_contents import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of
@@ -26,14 +26,14 @@ def index(args: list[str]) -> None:
     present = [split for split in options.split if data.dataset(split) is not None]
     for split in present or options.split:  # Without any, the first says what is missing.
         _run_jobs(data, split, options.workers)
-        show(f"{split}: {counted(len(records_of(data, split)), 'record')}")
-    for folder in cache_folders(data):
+        show(f"{split}: {counted(len(splits_of(data).records(split)), 'record')}")
+    for folder in splits_of(data).cache_folders():
         sizes = [file.size for file in cached_files(folder) if file.part == "indexes"]
         show(f"{folder} holds {counted(len(sizes), 'index file')}, {in_bytes(sum(sizes))}.")
 
 
 def _run_jobs(data: BaseDataModule[Any], split: Split, workers: int) -> None:
-    jobs = records_of(data, split).indexing_jobs()
+    jobs = splits_of(data).records(split).indexing_jobs()
     patient = replace(data.loader, timeout=0)  # A job may be a long download.
     done = in_parallel(partial(call_job, jobs), range(len(jobs)), min(workers, len(jobs)), patient)
     with progress_bar(f"Indexing {split}", len(jobs), "shards") as bar:

@@ -53,22 +53,17 @@ class Delivery:
         return replace(self, content=batch and map_fields(batch, Tensor, Tensor.pin_memory))
 
 
+@dataclass(eq=False)
 class BatchReader(Dataset[Delivery], ABC):
     """The DataLoader's dataset: loads, transforms and collates the samples of one batch."""
 
+    records: RecordDataset
+    layout: BatchLayout
+    transform: Transform | None
+    options: LoaderOptions
     fetches_ahead = True  # Off where no later batch will be read.
 
-    def __init__(
-        self,
-        records: RecordDataset,
-        layout: BatchLayout,
-        transform: Transform | None,
-        options: LoaderOptions,
-    ) -> None:
-        self.records = records
-        self.layout = layout
-        self.transform = transform
-        self.options = options
+    def __post_init__(self) -> None:
         self.renew_pool()
 
     def __len__(self) -> int:
@@ -119,19 +114,11 @@ class BatchReader(Dataset[Delivery], ABC):
             return None
 
 
+@dataclass(eq=False)
 class TrainingReader(BatchReader):
     """Reads a plan's batches, replacing each bad sample by another from the same lane."""
 
-    def __init__(
-        self,
-        records: RecordDataset,
-        layout: BatchLayout,
-        transform: Transform | None,
-        options: LoaderOptions,
-        plan: Plan,
-    ) -> None:
-        super().__init__(records, layout, transform, options)
-        self.plan = plan
+    plan: Plan
 
     def samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
         """Return a sample for each slot of a ticket's batch."""

@@ -15,10 +15,14 @@ class Ranks(NamedTuple):
 
 
 class TrainerLink:
-    """Looks at the Trainer that a DataModule is attached to, if any, at the moment it is asked."""
+    """Looks at the Trainer that a DataModule is attached to, if any, at the moment it is asked.
 
-    def __init__(self, datamodule: LightningDataModule) -> None:
+    With `fixed_ranks` it plays one rank of a run that is not there.
+    """
+
+    def __init__(self, datamodule: LightningDataModule, fixed_ranks: Ranks | None = None) -> None:
         self._datamodule = datamodule
+        self._fixed_ranks = fixed_ranks
 
     @property
     def trainer(self) -> Trainer | None:
@@ -43,6 +47,8 @@ class TrainerLink:
 
     def ranks(self) -> Ranks:
         """Return the rank as it is now. A loader may be built before the processes are launched."""
+        if self._fixed_ranks:
+            return self._fixed_ranks
         # The strategy knows best: under model parallelism several processes share one rank, and a
         # single device works alone even if an earlier run has left its process group behind.
         if self.running is not None:

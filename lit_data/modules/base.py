@@ -1,40 +1,33 @@
 """The base of every family's DataModule."""
 
-import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
 from lit_data.checks import as_options, require_choice, require_integer
-from lit_data.datasets.bad_samples import SkipLedger
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.batch_dataset import EvaluationReader, TrainingReader
-from lit_data.loading.loader import EvaluationLoader, TrainingLoader
-from lit_data.loading.position import Bookmark, LoaderCursor, Progress
-from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
-from lit_data.loading.trainer_link import Ranks, TrainerLink
-from lit_data.loading.workers import torch_arguments
+from lit_data.loading.loader import TrainingLoader
+from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.checkpoints import Checkpoint, read_run
 from lit_data.modules.hyperparameters import plain_arguments
-from lit_data.modules.replay import FixedRanks, describe_place, evaluation_batch, training_batch
+from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
+from lit_data.modules.splits import SPLITS, Split, Splits
 from lit_data.modules.summary import SplitSummary, Summary
 from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Split = Literal["train", "val", "test"]
 BatchT = TypeVar("BatchT", bound=Mapping[str, Any])
 
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _SPLIT_OF_STAGE: dict[str, Split] = {
     "fit": "train",
     "validate": "val",
@@ -79,8 +72,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.transform = transform
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
-        self._datasets: dict[Split, RecordDataset | None] = {}
-        self._begin_run(TrainerLink(self))
+        self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
 
     @abstractmethod
     def build_dataset(self, split: Split) -> RecordDataset | None:
@@ -88,54 +80,51 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def dataset(self, split: Split) -> RecordDataset | None:
         """Return a split's records, built on first use."""
-        if split not in self._datasets:
-            self._datasets[split] = self.build_dataset(split)
-        return self._datasets[split]
+        built = self._lit_splits.built
+        if split not in built:
+            built[split] = self.build_dataset(split)
+        return built[split]
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
-        self._agree_across_ranks()
+        splits = self._lit_splits
+        splits.agree_across_ranks()
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
-        optional = {None: _SPLITS, "fit": ("val",) if self._link.validates else ()}.get(stage, ())
+        optional = {None: SPLITS, "fit": ("val",) if splits.link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
-            warn(*self._sampler(split).cautions())
+            warn(*splits.sampler(split).cautions())
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
-        return self._training_loader()
+        return self._lit_splits.training_loader()
 
     def val_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the validation data. Without any, `fit` skips validation."""
-        if self._link.fitting and self.dataset("val") is None:
+        if self._lit_splits.link.fitting and self.dataset("val") is None:
             return cast(DataLoader[BatchT], [])  # Lightning then skips validation.
-        return self._evaluation_loader("val")
+        return self._lit_splits.evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the test data."""
-        return self._evaluation_loader("test")
+        return self._lit_splits.evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the test data."""
-        return self._evaluation_loader("test")
+        return self._lit_splits.evaluation_loader("test")
 
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that this rank has met so far, by reason, from all its workers."""
-        return sum((ledger.by_reason for ledger in self._ledgers.values()), Counter())
+        ledgers = self._lit_splits.ledgers.values()
+        return sum((ledger.by_reason for ledger in ledgers), Counter())
 
     def summary(self) -> Summary:
         """Report each split's records, buckets or categories, unused entries and steps."""
-        summary = Summary()
-        for split in _SPLITS:
+        summary, splits = Summary(), self._lit_splits
+        for split in SPLITS:
             if (records := self.dataset(split)) is not None:
-                summary[split] = SplitSummary(
-                    records=len(records),
-                    groups={name: len(group) for name, group in records.groups().items()},
-                    left_out={reason: n for reason, n in records.left_out.items() if n},
-                    notes=dict(records.notes),
-                    batch_size=self._batch_size_of(split),
-                    steps=len(self._sampler(split)) if len(records) else 0,
-                )
+                steps = len(splits.sampler(split)) if len(records) else 0
+                summary[split] = SplitSummary.of(records, splits.batch_size(split), steps=steps)
         return summary
 
     def batch_at(
@@ -162,16 +151,16 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         step = None if step is None else require_integer("step", step, least=0)
         if require_integer("rank", rank, 0) >= require_integer("world_size", world_size, 1):
             raise LitDataError(f"`rank` must be less than `world_size`, {world_size}; got {rank}.")
-        if require_choice("split", split, _SPLITS) != "train" and checkpoint is not None:
+        if require_choice("split", split, SPLITS) != "train" and checkpoint is not None:
             raise LitDataError("`checkpoint` goes with the train split. Evaluation never changes.")
         saved = None if checkpoint is None else read_run(checkpoint, self.storage)
-        self._records(split)  # Built here, so that it outlives the copy.
-        data = self._copy_for(Ranks(int(rank), int(world_size)))
+        self._lit_splits.records(split)  # Built here, so that it outlives the copy.
+        splits = self._lit_splits.for_ranks(Ranks(int(rank), int(world_size)))
         if split != "train":
-            return cast(BatchT, evaluation_batch(data._evaluation_loader(split), step or 0))
+            return cast(BatchT, evaluation_batch(splits.evaluation_loader(split), step or 0))
         if saved:
-            data.load_state_dict(saved.state)
-        return cast(BatchT, training_batch(data._training_loader(), step, saved))
+            splits.data.load_state_dict(saved.state)
+        return cast(BatchT, training_batch(splits.training_loader(), step, saved))
 
     def preview(
         self,
@@ -215,93 +204,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next training batch, as plain values."""
-        return self._progress.bookmark().to_state()
+        return self._lit_splits.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved place, with any number of ranks and workers."""
-        # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
-        if self._link.running is None or self._link.fitting:
-            self._progress.load(Bookmark.from_state(state_dict))
-
-    def _begin_run(self, link: TrainerLink) -> None:
-        self._link = link
-        self._progress = Progress(link)
-        self._ledgers = {split: SkipLedger(self.loader.max_bad_fraction) for split in _SPLITS}
-
-    def _copy_for(self, ranks: Ranks) -> Self:
-        """Return a copy that shares the indexes, but plays a given rank in a run of its own."""
-        data = copy.copy(self)
-        data.trainer, data._datasets = None, dict(self._datasets)
-        data._begin_run(FixedRanks(data, ranks))
-        return data
-
-    def _file_owners(self) -> "list[BaseDataModule[Any]]":
-        """Return the DataModules that find and index files: this one, or a mixture's sources."""
-        return [self]
-
-    def _source_of(self, batch: BatchT) -> "BaseDataModule[Any]":
-        """Return the DataModule that made a batch: this one, or one of a mixture's sources."""
-        return self
-
-    def _stop_streaming(self) -> None:
-        """Index all of the data, if it would be indexed piece by piece as training reaches it."""
-
-    def _advice_without(self, split: Split) -> str:
-        """Say what to do about a split that is needed but absent."""
-        return "See its arguments."
-
-    def _agree_across_ranks(self) -> None:
-        """Settle what ranks could see differently, such as their caches, before a plan is made."""
-
-    def _records(self, split: Split) -> RecordDataset:
-        records, name = self.dataset(split), type(self).__name__
-        if records is None:
-            advice = self._advice_without(split)
-            raise LitDataError(f"This {name} was given no {split} data. {advice}")
-        if not len(records):
-            left_out = {reason: count for reason, count in records.left_out.items() if count}
-            cause = f"Left out: {left_out}. " if left_out else ""
-            raise LitDataError(
-                f"The {split} data of this {name} has no records. {cause}"
-                "Check the files and the options that filter them."
-            )
-        return records
-
-    def _batch_size_of(self, split: Split) -> int:
-        # Read each time, because Lightning's batch size finder changes the attribute.
-        return int((split != "train" and self.loader.eval_batch_size) or self.batch_size)
-
-    def _sampler(self, split: Split) -> TicketSampler:
-        if split == "train":
-            return self._training_sampler()
-        groups = self._records(split).groups()
-        return EvaluationSampler(self._link, groups, self._batch_size_of(split))
-
-    def _training_sampler(self) -> TrainingSampler:
-        plan = self._records("train").plan(self._batch_size_of("train"), self.seed)
-        return TrainingSampler(self._link, plan, self.loader.steps_per_epoch)
-
-    def _training_loader(self) -> TrainingLoader:
-        records, sampler = self._records("train"), self._training_sampler()
-        fingerprint: dict[str, int | str] = {
-            "seed": self.seed,
-            "batch_size": int(self.batch_size),
-            "records": len(records),
-            "data": records.fingerprint(),
-            "plan": sampler.plan.fingerprint(),
-        }
-        return TrainingLoader(
-            TrainingReader(records, self.layout, self.transform, self.loader, sampler.plan),
-            sampler=sampler,
-            ledger=self._ledgers["train"],
-            cursor=LoaderCursor(self._progress, sampler, fingerprint),
-            **torch_arguments(self.loader, self.num_workers),
-        )
-
-    def _evaluation_loader(self, split: Split) -> EvaluationLoader:
-        return EvaluationLoader(
-            EvaluationReader(self._records(split), self.layout, self.transform, self.loader),
-            sampler=self._sampler(split),
-            ledger=self._ledgers[split],
-            **torch_arguments(self.loader, self.num_workers),
-        )
+        self._lit_splits.load_state_dict(state_dict)

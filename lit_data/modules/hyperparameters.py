@@ -48,7 +48,8 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, LightningDataModule):
         kind = type(value)
-        return {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": {**value.hparams}}
+        module = "lit_data" if kind.__module__.startswith("lit_data.") else kind.__module__
+        return {"class_path": f"{module}.{kind.__name__}", "init_args": {**value.hparams}}
     if dataclasses.is_dataclass(value) and not callable(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

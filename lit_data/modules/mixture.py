@@ -6,17 +6,17 @@ import numbers
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
 from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.samplers import EvaluationSampler, TicketSampler
 from lit_data.loading.trainer_link import Ranks
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split, Splits, splits_of
 from lit_data.options import LoaderOptions, storage_for
+from lit_data.plans.buckets import Groups
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,9 +51,9 @@ class MixedDataModule(BaseDataModule[Batch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(num_workers=num_workers, seed=seed, transform=transform, loader=loader)
-        self._unused_batch_size = self.batch_size
         given = _by_key("sources", sources)
-        self._sources = {key: _as_source(key, value) for key, value in given.items()}
+        built = {key: _as_source(key, value) for key, value in given.items()}
+        self._lit_splits = MixedSplits(self, built)
         if not self._sources:
             raise LitDataError("`sources` is empty. Give at least one DataModule.")
         self._weights = _checked_weights(weights, list(self._sources))
@@ -85,8 +85,9 @@ class MixedDataModule(BaseDataModule[Batch]):
         parts = []
         for key, source in self._sources.items():
             if split == "train" or source.dataset(split) is not None:
-                size, weight = source._batch_size_of(split), self._weights.get(key)
-                parts.append(Part(key, source._records(split), size, source.seed, weight))
+                splits, weight = splits_of(source), self._weights.get(key)
+                size = splits.batch_size(split)
+                parts.append(Part(key, splits.records(split), size, source.seed, weight))
         return MixedDataset(self.storage, parts) if parts else None
 
     @property
@@ -94,22 +95,9 @@ class MixedDataModule(BaseDataModule[Batch]):
         """The bad samples that this rank has met so far, or that a source's scan left out."""
         return sum((source.skipped for source in self._sources.values()), super().skipped)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the place of the next training batch, and what each source's plan rests on."""
-        sources = {key: source.state_dict() for key, source in self._sources.items()}
-        return super().state_dict() | {"sources": sources}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved place, with any number of ranks and workers."""
-        super().load_state_dict(state_dict)
-        for key, state in state_dict.get("sources", {}).items():
-            if key in self._sources:
-                self._sources[key].load_state_dict(state)
-        self._datasets.clear()  # A source may have other records now.
-
     def to_float(self, batch: Batch) -> Batch:
         """Normalise a `uint8=True` batch as its source does. A Trainer does this for you."""
-        return cast(Batch, self._source_of(batch).to_float(batch))
+        return cast(Batch, self._sources[batch["source"]].to_float(batch))
 
     def as_original(self, batch: Batch, **options: Any) -> Any:
         """Return what `as_original` of the batch's source returns, with that method's options."""
@@ -121,37 +109,68 @@ class MixedDataModule(BaseDataModule[Batch]):
         source, fields = self._split(batch)
         return cast("Figure", source.plot(fields, **options))
 
-    def _copy_for(self, ranks: Ranks) -> Self:
-        data = super()._copy_for(ranks)
-        data._sources = {key: source._copy_for(ranks) for key, source in self._sources.items()}
-        return data
-
-    def _file_owners(self) -> list[BaseDataModule[Any]]:
-        return list(self._sources.values())
-
-    def _source_of(self, batch: Batch) -> BaseDataModule[Any]:
-        return self._sources[batch["source"]]
-
-    def _agree_across_ranks(self) -> None:
-        for source in self._sources.values():
-            source.trainer = self.trainer
-            source._agree_across_ranks()
-        self._datasets.clear()  # A source may have other records now.
+    @property
+    def _sources(self) -> dict[SourceKey, BaseDataModule[Any]]:
+        return cast(MixedSplits, self._lit_splits).sources
 
     def _split(self, batch: Batch) -> tuple[Any, Batch]:
         fields = dict(batch)
         return self._sources[fields.pop("source")], fields
 
-    def _batch_size_of(self, split: Split) -> int:
-        if self.batch_size != self._unused_batch_size:  # As `Tuner.scale_batch_size` would set it.
-            raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
-        return max(part.batch_size for part in cast(MixedDataset, self._records(split)).parts)
 
-    def _sampler(self, split: Split) -> TicketSampler:
-        if split == "train":
-            return super()._sampler(split)
-        batches = cast(MixedDataset, self._records(split)).evaluation_batches()
-        return EvaluationSampler(self._link, batches, self._batch_size_of(split))
+class MixedSplits(Splits):
+    """A mixture's machinery, which passes on to its `sources` what is theirs to decide."""
+
+    def __init__(
+        self, data: MixedDataModule, sources: dict[SourceKey, BaseDataModule[Any]]
+    ) -> None:
+        super().__init__(data)
+        self.sources = sources
+        self._unused_batch_size = data.batch_size
+
+    def batch_size(self, split: Split) -> int:
+        """Return the largest of the sources' batch sizes."""
+        if self.data.batch_size != self._unused_batch_size:  # As Lightning's tuner would set it.
+            raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
+        return max(part.batch_size for part in cast(MixedDataset, self.records(split)).parts)
+
+    def evaluation_groups(self, split: Split) -> Groups:
+        """Return the sources' groups, cut at each one's own batch size."""
+        return cast(MixedDataset, self.records(split)).evaluation_batches()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Add what each source's plan rests on."""
+        sources = {key: source.state_dict() for key, source in self.sources.items()}
+        return super().state_dict() | {"sources": sources}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Also load each source's state."""
+        super().load_state_dict(state)
+        for key, own in state.get("sources", {}).items():
+            if key in self.sources:
+                self.sources[key].load_state_dict(own)
+        self.built.clear()  # A source may have other records now.
+
+    def agree_across_ranks(self) -> None:
+        """Let each source agree, through the mixture's Trainer."""
+        for member in self.members():
+            member.data.trainer = self.data.trainer
+            member.agree_across_ranks()
+        self.built.clear()
+
+    def for_ranks(self, ranks: Ranks) -> Self:
+        """Copy the sources too."""
+        splits = super().for_ranks(ranks)
+        splits.sources = {k: splits_of(s).for_ranks(ranks).data for k, s in self.sources.items()}
+        return splits
+
+    def members(self) -> list[Splits]:
+        """Return the sources' machinery."""
+        return list(map(splits_of, self.sources.values()))
+
+    def source_of(self, batch: Mapping[str, Any]) -> BaseDataModule[Any]:
+        """Return the source that a batch names."""
+        return self.sources[batch["source"]]
 
 
 def _by_key(name: str, values: Mapping[str, Any] | Iterable[Any]) -> dict[SourceKey, Any]:
@@ -175,8 +194,9 @@ def _as_source(key: SourceKey, value: Any) -> BaseDataModule[Any]:
 def _datamodule_class(path: str) -> type[BaseDataModule[Any]]:
     """Find a class by name. A checkpoint may not make us import or call anything else."""
     module, _, name = path.rpartition(".")
-    is_ours = module == "lit_data" or module.startswith("lit_data.families.")
-    kind = getattr(import_module(module) if is_ours else sys.modules.get(module), name, None)
+    # Ours go by their public names, whatever module an older checkpoint says that they lay in.
+    is_ours = module.partition(".")[0] == "lit_data"
+    kind = getattr(sys.modules.get("lit_data" if is_ours else module), name, None)
     if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
         raise LitDataError(
             f"Found no lit_data DataModule {path!r}. Import it first, or pass `sources` again."

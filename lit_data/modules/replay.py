@@ -4,28 +4,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
 from lit_data.loading.position import Bookmark
-from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import one_torch_thread
 from lit_data.modules.checkpoints import SavedRun
 from lit_data.plans.schedule import Position
-
-
-class FixedRanks(TrainerLink):
-    """Plays one rank of a run that is not there."""
-
-    def __init__(self, datamodule: LightningDataModule, ranks: Ranks) -> None:
-        super().__init__(datamodule)
-        self._fixed = ranks
-
-    def ranks(self) -> Ranks:
-        """Return the rank that is played."""
-        return self._fixed
 
 
 def describe_place(step: int | None, rank: int, world_size: int, split: str) -> str:

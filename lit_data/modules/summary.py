@@ -1,13 +1,15 @@
 """What `summary()` returns."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
+from lit_data.datasets.base import RecordDataset
 from lit_data.errors import printable
 
 
 @dataclass(frozen=True)
-class SplitSummary:
-    """One split of a DataModule.
+class SplitContents:
+    """What one split of a DataModule holds.
 
     Attributes:
         records: How many records it has.
@@ -15,7 +17,6 @@ class SplitSummary:
         left_out: Entries of the files that are not used, by reason.
         notes: Other facts, such as a folder that was found by searching.
         batch_size: Samples in a batch, on each rank.
-        steps: Steps in an epoch, on each rank.
     """
 
     records: int
@@ -23,6 +24,19 @@ class SplitSummary:
     left_out: dict[str, int]
     notes: dict[str, str]
     batch_size: int
+
+    @classmethod
+    def of(cls, records: RecordDataset, batch_size: int, **more: Any) -> Self:
+        """Describe a dataset, given the fields that a subclass adds."""
+        groups = {name: len(group) for name, group in records.groups().items()}
+        left_out = {reason: count for reason, count in records.left_out.items() if count}
+        return cls(len(records), groups, left_out, dict(records.notes), batch_size, **more)
+
+
+@dataclass(frozen=True)
+class SplitSummary(SplitContents):
+    """A split's contents, and the `steps` that each rank takes in an epoch."""
+
     steps: int
 
     def __str__(self) -> str:

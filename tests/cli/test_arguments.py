@@ -85,7 +85,7 @@ def test_a_quadruped_root_without_training_data_says_what_it_has(configure):
     write_quadruped_data("drawn")
     category = next(Path("drawn").rglob("val")).parent
     (category / "train").rename("moved")
-    with pytest.raises(SystemExit, match="`root` has only val"):
+    with pytest.raises(SystemExit, match="no train data, only val and test data"):
         run_cli("preview", configure("QuadrupedDataModule", root=category))
 
 

@@ -16,6 +16,8 @@ def holds(present, recorded):
     """Later releases may store more than was recorded, but nothing else."""
     if isinstance(recorded, dict) and isinstance(present, dict):
         return all(key in present and holds(present[key], recorded[key]) for key in recorded)
+    if isinstance(recorded, str) and recorded.startswith("lit_data.families."):
+        return present == f"lit_data.{recorded.rpartition('.')[2]}"  # A class, by its public name.
     return present == recorded
 
 

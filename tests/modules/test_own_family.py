@@ -7,7 +7,7 @@ from PIL import Image
 
 from lit_data import BadSampleError, ImageReaderMixin, LitDataError
 from lit_data.arrays import planar_zeros
-from tests.support import digest, encode, noise
+from tests.support import digest, digests, encode, noise
 from tests.toy import ToyData
 from tests.toy_dataset import ToyDataset
 
@@ -84,3 +84,9 @@ def test_storage_options_as_an_argument_stay_out_of_checkpoints():
 def test_a_dictionary_with_tuples_as_keys_is_saved():
     shares = {(np.int64(256), 512): 0.5}
     assert repr(WithArguments(shares).hparams["shares"]) == "{(256, 512): 0.5}"
+
+
+def test_a_subclass_may_use_the_private_names_that_come_to_mind():
+    data = ToyData()
+    data._splits = data._datasets = data._records = data._sampler = (0.8, 0.1, 0.1)
+    assert digests(data.train_dataloader()) == digests(ToyData().train_dataloader())

@@ -13,9 +13,10 @@ from lit_data.cli.bench.profiler import ADVICE, time_by_place
 from lit_data.cli.config import parse, tool_parser
 from lit_data.cli.output import counted, progress_bar, show, table
 from lit_data.datasets.layout import Batch
+from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.tool_support import detached, records_of
+from lit_data.modules.splits import splits_of
 
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
 find where a sample's time goes: to reading, decoding, resizing and augmenting, your transform,
@@ -80,7 +81,7 @@ class _Timer:
     """Each run goes on where the last one stopped, so that none finds its files cached by it."""
 
     def __init__(self, data: BaseDataModule[Any], seconds: float) -> None:
-        records_of(data, "train")  # Indexing is not part of any time.
+        splits_of(data).records("train")  # Indexing is not part of any time.
         self.data, self.seconds = data, seconds
         self.state = data.state_dict()
 
@@ -116,7 +117,7 @@ class _Timer:
         return sorted(stages, key=lambda stage: -stage.share)
 
     def _batches(self, workers: int, background_prefetch: int) -> Generator[Batch, None, None]:
-        data = detached(self.data, "train")
+        data = splits_of(self.data).for_ranks(Ranks(0, 1)).data
         data.num_workers = workers
         data.loader = replace(
             data.loader,

@@ -4,27 +4,28 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import IO, Any
 
 from lit_data.checks import require_integer
 from lit_data.cli.check.report import Cases, SplitReport
 from lit_data.cli.check.worker import Inspector, tasks_for
-from lit_data.cli.config import add_split_and_workers, parse, tool_parser, world_size_of
+from lit_data.cli.config import (
+    add_split_and_workers,
+    parse,
+    prepare_for_whole_data,
+    tool_parser,
+    world_size_of,
+)
 from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import EvaluationReader
+from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import in_parallel
-from lit_data.modules.base import BaseDataModule, Split
-from lit_data.modules.tool_support import (
-    batch_size_of,
-    prepare_for_whole_data,
-    records_of,
-    sampler_for,
-    tolerate_bad_samples,
-)
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split, splits_of
 
 _DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those
 that are filtered out, the buckets or categories, and the steps in an epoch. The exit status is 1
@@ -64,7 +65,7 @@ def check(args: list[str]) -> None:
                 if not options.json:
                     show(*report.lines(split))
     if not reports:
-        records_of(data, options.split[0])  # It says what is missing.
+        splits_of(data).records(options.split[0])  # It says what is missing.
     _conclude(reports, options.json)
 
 
@@ -94,8 +95,9 @@ class _Checker:
     ) -> None:
         self.data, self.workers, self.world_sizes = data, workers, world_sizes
         self.examples, self.log = examples, log
-        self.configured = data.loader
-        tolerate_bad_samples(data)  # A run would stop where a check goes on.
+        self.splits, self.configured = splits_of(data), data.loader
+        for each in (self.splits, *self.splits.members()):  # A run would stop where this goes on.
+            each.data.loader = replace(each.data.loader, on_error="skip", max_bad_fraction=1.0)
 
     def check(self, split: Split) -> SplitReport | None:
         self.noted: set[str] = set()
@@ -111,13 +113,7 @@ class _Checker:
         return report
 
     def _describe(self, split: Split, records: RecordDataset) -> SplitReport:
-        report = SplitReport(
-            records=len(records),
-            batch_size=batch_size_of(self.data, split),
-            groups={name: len(group) for name, group in records.groups().items()},
-            left_out={reason: count for reason, count in records.left_out.items() if count},
-            notes=dict(records.notes),
-        )
+        report = SplitReport.of(records, self.splits.batch_size(split))
         for reason, case in records.faults():
             self._add_fault(split, report, reason, case)
         for reason, cases in report.faults.items():
@@ -127,7 +123,7 @@ class _Checker:
     def _count_steps(self, split: Split, report: SplitReport, warnings: list[str]) -> None:
         for size in self.world_sizes:
             try:
-                sampler = sampler_for(self.data, split, size)
+                sampler = self.splits.for_ranks(Ranks(0, size)).sampler(split)
                 report.steps[size] = len(sampler)
                 warnings += sampler.cautions()
             except LitDataError as error:
@@ -135,7 +131,7 @@ class _Checker:
                 self._note(report.errors, [str(error)])
 
     def _read(self, split: Split, report: SplitReport) -> None:
-        data, records = self.data, records_of(self.data, split)
+        data, records = self.data, self.splits.records(split)
         if isinstance(records, MixedDataset):
             tasks = tasks_for(records.groups(), records.batch_size_of)
         else:

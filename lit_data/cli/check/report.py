@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lit_data.cli.output import counted
+from lit_data.modules.summary import SplitContents
 
 
 @dataclass
@@ -14,31 +15,21 @@ class Cases:
     examples: list[str] = field(default_factory=list)
 
 
-@dataclass
-class SplitReport:
-    """One split.
+@dataclass(frozen=True)
+class SplitReport(SplitContents):
+    """One split. Each record is read, and `left_out` keeps only what is no fault.
 
     Attributes:
-        records: How many there are, bad ones included. Each is read.
-        batch_size: Samples in a batch, on each rank.
         steps: Steps in an epoch, by the number of ranks. None if that many cannot run.
-        groups: The records in each bucket or category.
-        left_out: Entries of the files that options or rules filter out, by reason.
         faults: Bad samples and faulty entries, by reason. A run skips them.
         errors: What would stop a run, and for how many records.
         warnings: What a run would warn of.
-        notes: Other facts, such as a folder that was found by searching.
     """
 
-    records: int
-    batch_size: int
     steps: dict[int, int | None] = field(default_factory=dict)
-    groups: dict[str, int] = field(default_factory=dict)
-    left_out: dict[str, int] = field(default_factory=dict)
     faults: dict[str, Cases] = field(default_factory=dict)
     errors: Cases = field(default_factory=Cases)
     warnings: Cases = field(default_factory=Cases)
-    notes: dict[str, str] = field(default_factory=dict)
 
     @property
     def fault_count(self) -> int:

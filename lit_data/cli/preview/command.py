@@ -12,11 +12,12 @@ from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
 from lit_data.cli.preview.optimizer_steps import Stepping
 from lit_data.errors import LitDataError, warn
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.loading.trainer_link import Ranks
+from lit_data.modules.base import BaseDataModule
 from lit_data.modules.checkpoints import read_run
 from lit_data.modules.plotting import add_caption
 from lit_data.modules.replay import describe_place
-from lit_data.modules.tool_support import has_outgrown_streaming, sampler_for, source_of
+from lit_data.modules.splits import Split, splits_of
 
 _DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
@@ -111,7 +112,8 @@ def _warn_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
             f"`trainer.devices` is left to the machine, so this is for a world size of "
             f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
         )
-    if has_outgrown_streaming(data) and not options.checkpoint:
+    choices = (member.streaming for member in splits_of(data).members())
+    if not options.checkpoint and any(choice and choice.uses_index() for choice in choices):
         cautions.append(
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."
@@ -129,7 +131,9 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
         return [None if options.checkpoint else 0]
 
     saved = read_run(options.checkpoint, data.storage) if options.checkpoint else None
-    stepping = Stepping.of(options.trainer, len(sampler_for(data, "train", options.world_size)))
+    splits_of(data).records("train")  # Built here, so that it outlives the copy.
+    sampler = splits_of(data).for_ranks(Ranks(0, options.world_size)).sampler("train")
+    stepping = Stepping.of(options.trainer, len(sampler))
     if options.step is not None:
         steps = [require_integer("step", options.step, least=0)]
         if stepping.accumulation > 1:
@@ -166,7 +170,7 @@ def _preview(
     place = describe_place(step, **where)
     show(f"{place}:", *(f"  {sample_id}" for sample_id in batch["sample_id"]))
 
-    plot = source_of(data, batch).plot  # A user's own may have no options.
+    plot = splits_of(data).source_of(batch).plot  # A user's own may have no options.
     limited = "max_samples" in inspect.signature(plot).parameters
     limit = {"max_samples": options.max_samples} if limited else {}
     figure = add_caption(data.plot(batch, **limit), place, batch["sample_id"])

@@ -13,8 +13,9 @@ from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
 from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
 from lit_data.families.quadruped.dataset import PICTURES, Augmentation, Contents, QuadrupedDataset
 from lit_data.families.quadruped.selection import Mode, Selection, Windows
-from lit_data.families.quadruped.splits import SplitOptions, Splits
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.transforms.pixels import UNIT
@@ -141,6 +142,10 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             augmentation=Augmentation(flip, _checked_jitter(color_jitter)),
         )
 
+        self._lit_splits.advice = (
+            f"Check `root`, `categories` and `mode`, which is {mode!r}. The sequences of a split "
+            "lie in `<category>/<split>/<sequence>`."
+        )
         if names is not None and not len(names):
             raise LitDataError("`categories` is empty. Leave it out to keep all of them.")
         if mode != "sequence" and (sequence is not None or windows != "dense"):
@@ -154,12 +159,12 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
     def build_dataset(self, split: Split) -> QuadrupedDataset | None:
         """Index and check one split."""
-        return self._splits.training() if split == "train" else self._splits.evaluation(split)
+        return self._builder.training() if split == "train" else self._builder.evaluation(split)
 
     @property
     def category_names(self) -> list[str]:
         """The categories in use, or their chunks. A box without a label gets its position here."""
-        return list(self._splits.names)
+        return list(self._builder.names)
 
     def as_original(self, batch: QuadrupedBatch) -> tuple[Any, ...]:
         """Return a float or uint8 batch as the tuple that the original loader of its mode gives."""
@@ -171,18 +176,10 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
         return plot_batch(batch, self.layout, max_samples, max_frames)
 
-    def _advice_without(self, split: Split) -> str:
-        found = [other for other in get_args(Split) if self.dataset(other) is not None]
-        has = f"only {' and '.join(found)} data" if found else "no data"
-        return (
-            f"`root` has {has} for mode {self._mode!r}. Add `<category>/{split}/<sequence>` "
-            "folders, or check `root`, `mode` and `categories`."
-        )
-
     @cached_property
-    def _splits(self) -> Splits:
+    def _builder(self) -> SplitBuilder:
         catalog = Catalog(self.storage, self._roots, lone_sequence=self._mode == "sequence")
-        return Splits(self.storage, catalog, self._options, int(self.batch_size))
+        return SplitBuilder(self.storage, catalog, self._options, int(self.batch_size))
 
 
 def _checked_jitter(jitter: Sequence[float] | None) -> tuple[float, float, float] | None:

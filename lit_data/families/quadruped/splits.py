@@ -32,7 +32,7 @@ class SplitOptions:
     feature_root: str | None
 
 
-class Splits:
+class SplitBuilder:
     """Builds the datasets of one catalog, which share their labels.
 
     Attributes:

@@ -23,7 +23,8 @@ from lit_data.families.region.panoptic import PanopticDataset, load_class_embedd
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.views import Views
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
 from lit_data.storage.files import resolve, resolve_optional

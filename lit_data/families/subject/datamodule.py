@@ -20,7 +20,8 @@ from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.source import Source
 from lit_data.families.subject.splits import checked_splits, divide
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split, StreamingChoice
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.storage.shard_lists import as_patterns, find_shards
@@ -107,11 +108,9 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         self._tokenizer = tokenizer
         self._placeholder = placeholder
         self._shares = checked_splits(splits)
-        self._streaming = streaming
         self._samples_per_shard = optional_count("samples_per_shard", samples_per_shard)
         self._shard_window = optional_count("shard_window", shard_window)
-        # Whether training uses the whole index. Streaming decides once, and keeps to it.
-        self._true_counts: bool | None = None if streaming else True
+        self._lit_splits.streaming = StreamingChoice(self._is_indexed) if streaming else None
 
         if streaming and self.loader.steps_per_epoch is None:
             raise LitDataError(
@@ -128,7 +127,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             return None
         recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
         records: Records
-        if training and not self._uses_true_counts():
+        if training and (choice := self._lit_splits.streaming) and not choice.uses_index():
             records = StreamedRecords(source, self._samples_per_shard, self.seed, self.loader)
         else:
             records = IndexedRecords(source, self.num_workers, self.loader)
@@ -137,19 +136,9 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that scans left out and that this rank has met since, by reason."""
-        built = (each for each in self._datasets.values() if isinstance(each, SubjectDataset))
-        return sum((Counter(dataset.records.bad) for dataset in built), super().skipped)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the place of the next training batch, as plain values."""
-        plan = {"true_counts": self._true_counts} if self._streaming else {}
-        return super().state_dict() | plan
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved place, with any number of ranks and workers, and any cache."""
-        super().load_state_dict(state_dict)
-        if self._streaming and state_dict.get("true_counts") is not None:
-            self._use_true_counts(state_dict["true_counts"])
+        built = self._lit_splits.built.values()
+        scans = (Counter(each.records.bad) for each in built if isinstance(each, SubjectDataset))
+        return sum(scans, super().skipped)
 
     def as_original(self, batch: SubjectBatch) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
@@ -177,21 +166,5 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         prompts = PromptWriter(load_tokenizer(self._tokenizer), self._placeholder)
         return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
 
-    def _agree_across_ranks(self) -> None:
-        if self._streaming and self._link.fitting and self.trainer is not None:
-            # Nodes have caches of their own, and all must follow one plan.
-            indexed_here = self._uses_true_counts()
-            self._use_true_counts(self.trainer.strategy.reduce_boolean_decision(indexed_here))
-
-    def _stop_streaming(self) -> None:
-        self._use_true_counts(True)
-
-    def _uses_true_counts(self) -> bool:
-        if self._true_counts is None:
-            self._true_counts = self._sources["train"].is_indexed()
-        return self._true_counts
-
-    def _use_true_counts(self, wanted: bool) -> None:
-        if wanted != self._true_counts:
-            self._true_counts = wanted
-            self._datasets.pop("train", None)
+    def _is_indexed(self) -> bool:
+        return self._sources["train"].is_indexed()

@@ -14,7 +14,8 @@ from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset
 from lit_data.families.super_resolution.records import Records
 from lit_data.families.super_resolution.settings import Crop, Settings
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve, resolve_optional
 from lit_data.transforms.degradation import Degradation

@@ -17,7 +17,8 @@ from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.dataset import TarCaptionDataset
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.video.clips import VideoBackend, installed_backend
 from lit_data.storage.files import resolve, resolve_optional

@@ -13,7 +13,8 @@ from lit_data.families.tar_captions.batch import (
 from lit_data.families.tar_captions.buckets import Framing
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
-from lit_data.modules.base import BaseDataModule, Split
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 
 if TYPE_CHECKING:

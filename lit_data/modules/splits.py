@@ -1,0 +1,181 @@
+"""The machinery behind a DataModule. The library's own code uses it; users never see it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from lit_data.datasets.bad_samples import SkipLedger
+from lit_data.datasets.base import RecordDataset
+from lit_data.errors import LitDataError
+from lit_data.loading.batch_dataset import EvaluationReader, TrainingReader
+from lit_data.loading.loader import EvaluationLoader, TrainingLoader
+from lit_data.loading.position import Bookmark, LoaderCursor, Progress
+from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.loading.trainer_link import Ranks, TrainerLink
+from lit_data.loading.workers import torch_arguments
+from lit_data.plans.buckets import Groups
+
+if TYPE_CHECKING:
+    from lit_data.modules.base import BaseDataModule
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+@dataclass
+class StreamingChoice:
+    """Whether shards that may be streamed are read by their whole index instead.
+
+    The two ways have different orders, so a run decides once, and its checkpoints store that.
+
+    Attributes:
+        is_indexed: Tells whether this node's cache holds that index.
+        decision: True for the index. It is None until it is first needed.
+    """
+
+    is_indexed: Callable[[], bool]
+    decision: bool | None = None
+
+    def uses_index(self) -> bool:
+        """Return the decision, which by default follows the cache."""
+        if self.decision is None:
+            self.decision = self.is_indexed()
+        return self.decision
+
+
+class Splits:
+    """A DataModule's datasets, their samplers and loaders, and the run that goes through them.
+
+    Attributes:
+        data: The DataModule. Its options are read late, as Lightning's tuner changes them.
+        built: The datasets that have been needed so far.
+        advice: What to tell users about a split that is needed but absent.
+        streaming: Set by a DataModule whose training shards may be streamed.
+    """
+
+    def __init__(self, data: "BaseDataModule[Any]") -> None:
+        self.data = data
+        self.built: dict[Split, RecordDataset | None] = {}
+        self.advice = "See its arguments."
+        self.streaming: StreamingChoice | None = None
+        self._begin_run(TrainerLink(data))
+
+    def records(self, split: Split) -> RecordDataset:
+        """Return a split's records, or say why there are none."""
+        records, name = self.data.dataset(split), type(self.data).__name__
+        if records is None:
+            tried = SPLITS if split == "train" else ()  # Indexing training data may take long.
+            found = [other for other in tried if self.data.dataset(other) is not None]
+            only = f", only {' and '.join(found)} data" if found else ""
+            raise LitDataError(f"This {name} was given no {split} data{only}. {self.advice}")
+        if not len(records):
+            left_out = {reason: count for reason, count in records.left_out.items() if count}
+            cause = f"Left out: {left_out}. " if left_out else ""
+            raise LitDataError(
+                f"The {split} data of this {name} has no records. {cause}"
+                "Check the files and the options that filter them."
+            )
+        return records
+
+    def batch_size(self, split: Split) -> int:
+        """Return the size of a split's batches."""
+        return int((split != "train" and self.data.loader.eval_batch_size) or self.data.batch_size)
+
+    def evaluation_groups(self, split: Split) -> Groups:
+        """Return the lists of records that evaluation cuts its batches from."""
+        return self.records(split).groups()
+
+    def sampler(self, split: Split) -> TicketSampler:
+        """Return a new sampler of a split."""
+        if split == "train":
+            return self._training_sampler()
+        return EvaluationSampler(self.link, self.evaluation_groups(split), self.batch_size(split))
+
+    def training_loader(self) -> TrainingLoader:
+        """Return a new loader that goes on where the run stands."""
+        data, records, sampler = self.data, self.records("train"), self._training_sampler()
+        fingerprint: dict[str, int | str] = {
+            "seed": data.seed,
+            "batch_size": int(data.batch_size),
+            "records": len(records),
+            "data": records.fingerprint(),
+            "plan": sampler.plan.fingerprint(),
+        }
+        return TrainingLoader(
+            TrainingReader(records, data.layout, data.transform, data.loader, sampler.plan),
+            sampler=sampler,
+            cursor=LoaderCursor(self.progress, sampler, fingerprint),
+            ledger=self.ledgers["train"],
+            **torch_arguments(data.loader, data.num_workers),
+        )
+
+    def evaluation_loader(self, split: Split) -> EvaluationLoader:
+        """Return a new loader of the validation or test data."""
+        data = self.data
+        return EvaluationLoader(
+            EvaluationReader(self.records(split), data.layout, data.transform, data.loader),
+            sampler=self.sampler(split),
+            ledger=self.ledgers[split],
+            **torch_arguments(data.loader, data.num_workers),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the next training batch, and what its plan rests on."""
+        choice = {"true_counts": self.streaming.decision} if self.streaming else {}
+        return self.progress.bookmark().to_state() | choice
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
+        if self.link.running is None or self.link.fitting:
+            self.progress.load(Bookmark.from_state(state))
+        if state.get("true_counts") is not None:
+            self.decide_streaming(use_index=state["true_counts"])
+
+    def decide_streaming(self, *, use_index: bool) -> None:
+        """Overrule the cache, if there is a choice to make."""
+        if self.streaming and self.streaming.decision != use_index:
+            self.streaming.decision = use_index
+            self.built.pop("train", None)
+
+    def agree_across_ranks(self) -> None:
+        """Make all ranks of a fit follow one plan, although nodes have caches of their own."""
+        if self.streaming and self.link.fitting and (trainer := self.link.trainer):
+            everywhere = trainer.strategy.reduce_boolean_decision(self.streaming.uses_index())
+            self.decide_streaming(use_index=everywhere)
+
+    def for_ranks(self, ranks: Ranks) -> Self:
+        """Copy the DataModule with its built datasets, to play a rank in a run of its own."""
+        splits, data = copy.copy(self), copy.copy(self.data)
+        data.trainer, data._lit_splits, splits.data = None, splits, data
+        splits.built, splits.streaming = dict(self.built), copy.copy(self.streaming)
+        splits._begin_run(TrainerLink(data, ranks))
+        return splits
+
+    def members(self) -> "list[Splits]":
+        """Return those that find and index files: this one, or a mixture's sources."""
+        return [self]
+
+    def source_of(self, batch: Mapping[str, Any]) -> "BaseDataModule[Any]":
+        """Return the DataModule that made a batch: this one, or one of a mixture's sources."""
+        return self.data
+
+    def cache_folders(self) -> list[Path]:
+        """Return the folders for indexes and downloads. A mixture may have several."""
+        return sorted({member.data.storage.cache_dir for member in self.members()})
+
+    def _begin_run(self, link: TrainerLink) -> None:
+        self.link = link
+        self.progress = Progress(link)
+        self.ledgers = {split: SkipLedger(self.data.loader.max_bad_fraction) for split in SPLITS}
+
+    def _training_sampler(self) -> TrainingSampler:
+        plan = self.records("train").plan(self.batch_size("train"), self.data.seed)
+        return TrainingSampler(self.link, plan, self.data.loader.steps_per_epoch)
+
+
+def splits_of(data: "BaseDataModule[Any]") -> Splits:
+    """Return a DataModule's machinery."""
+    return data._lit_splits
