@@ -11,6 +11,7 @@ from benchmarks.baselines.quadruped import PlainFrames
 from benchmarks.job import Job, repeated
 from lit_data import QuadrupedDataModule
 from lit_data.readers.images.decode import decode_image
+from lit_data.storage.files import Blob
 
 SIDE, CATEGORIES, SEQUENCE_LENGTH = 256, 4, 25
 FRAME_WIDTH, FRAME_HEIGHT = 1920, 1080
@@ -35,7 +36,7 @@ def frames(photos: list[Path], folder: Path, file_type: str) -> Job:
 
     def decode(number: int) -> None:
         path = baseline.paths[number % len(baseline)]
-        decode_image(path.read_bytes(), path.name)
+        decode_image(Blob(path.read_bytes(), path.name))
         Image.open(path.with_name(path.name.replace(f"rgb.{file_type}", "mask.png"))).load()
 
     return Job(

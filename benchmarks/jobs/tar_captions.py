@@ -16,6 +16,7 @@ from lit_data.arrays import Array
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, nearest_aspects
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.readers.video.clips import ClipReader, VideoBackend
+from lit_data.storage.files import Blob
 from lit_data.testing.tar_captions import write_tar, write_tsv
 from lit_data.testing.videos import encode_video
 
@@ -48,7 +49,9 @@ def clips(photos: list[Path], folder: Path, backend: VideoBackend = "auto") -> J
     def decode(number: int) -> None:
         choose = ClipOptions.parse(CLIP).draw(rng).frame_numbers
         video = videos[number % len(videos)]
-        ClipReader(backend).read(video, "video", choose, fit=lambda frame: frame[:1, :1].copy())
+        ClipReader(backend).read(
+            Blob(video, "video"), choose, fit=lambda frame: frame[:1, :1].copy()
+        )
 
     return Job(
         ours=lambda **common: TarCaptionDataModule(

@@ -12,7 +12,7 @@ from lit_data.datasets.base import Sample
 from lit_data.readers.images.decode import decode_image, decode_reduced
 from lit_data.readers.tar import Member, TarReader
 from lit_data.readers.video.clips import Clip, ClipReader, Timeline, VideoBackend
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
 
 
@@ -31,9 +31,7 @@ class ImageReaderMixin:
             size: The annotated height and width, which the picture must have.
             upright: Apply the EXIF orientation. Leave it off where boxes or masks go with it.
         """
-        path = os.fspath(path)
-        data, limit = self.storage.read_sample(path), self.storage.max_pixels
-        return decode_image(data, path, size=size, upright=upright, max_pixels=limit)
+        return decode_image(self.storage.read_sample(os.fspath(path)), size=size, upright=upright)
 
     def read_image_for(self, path: str | Path, target: Size, *, size: Size | None = None) -> Array:
         """Return an upright picture that is to be resized. With `reduced_jpeg` it may come smaller.
@@ -43,14 +41,12 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
-        path = os.fspath(path)
-        return self._decode_image_for(self.storage.read_sample(path), path, target, size)
+        return self._decode_image_for(self.storage.read_sample(os.fspath(path)), target, size)
 
-    def _decode_image_for(self, data: bytes, source: str, target: Size, size: Size | None) -> Array:
-        limit = self.storage.max_pixels
+    def _decode_image_for(self, blob: Blob, target: Size, size: Size | None) -> Array:
         if self.storage.reduced_jpeg:
-            return decode_reduced(data, source, target, size=size, max_pixels=limit)
-        return decode_image(data, source, size=size, upright=True, max_pixels=limit)
+            return decode_reduced(blob, target, size=size)
+        return decode_image(blob, size=size, upright=True)
 
 
 class TarReaderMixin:
@@ -72,7 +68,7 @@ class TarReaderMixin:
         """Return a shard's path or URL. The dataset supplies this."""
         raise NotImplementedError
 
-    def read_member(self, shard: int, member: str | Member) -> bytes:
+    def read_member(self, shard: int, member: str | Member) -> Blob:
         """Return a member's content. One that is missing or cut raises `BadSampleError`."""
         return self.tars.read(self.shard_path(shard), member)
 
@@ -89,20 +85,14 @@ class VideoReaderMixin:
         video_timeout: Seconds after which a decode ends in a `LitDataError`; 0 waits for ever.
     """
 
-    storage: Storage
     video_backend: VideoBackend = "auto"
     video_timeout: float = 0
 
     def decode_clip(
-        self,
-        data: bytes,
-        source: str,
-        choose: Callable[[Timeline], Array],
-        fit: Callable[[Array], Array],
+        self, blob: Blob, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
     ) -> Clip:
         """Return the frames that `choose` numbers, upright and each passed through `fit`."""
-        reader = ClipReader(self.video_backend, self.video_timeout, self.storage.max_pixels)
-        return reader.read(data, source, choose, fit)
+        return ClipReader(self.video_backend, self.video_timeout).read(blob, choose, fit)
 
 
 class PairedTransformMixin:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from lit_data.errors import BadSampleError, LitDataError, printable, warn
 from lit_data.readers.limits import check_member_size
 from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
-from lit_data.storage.files import Storage, cannot_open, is_pipe, is_remote, with_retries
+from lit_data.storage.files import Blob, Storage, cannot_open, is_pipe, is_remote, with_retries
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_cache import ShardCache
@@ -59,7 +59,7 @@ class TarReader:
             )
         return index
 
-    def read(self, tar: str, member: str | Member) -> bytes:
+    def read(self, tar: str, member: str | Member) -> Blob:
         """Return a member's content. Given its name, it is looked up in the tar's index.
 
         Raises:
@@ -73,7 +73,7 @@ class TarReader:
         data = self._content(tar, member)
         if len(data) < member.size:
             raise BadSampleError(source, "truncated tar", "it ends inside this member")
-        return data
+        return Blob(data, source, self.storage.max_pixels)
 
     def fetch_ahead(self, tars: Sequence[str]) -> None:
         """Take note of the tars in use, and fetch the new ones among them in the background.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import fsspec
 import platformdirs
@@ -108,6 +108,24 @@ def local_info(status: os.stat_result) -> Mapping[str, Any]:
     return {"size": status.st_size, "mtime": status.st_mtime_ns}
 
 
+class Blob(NamedTuple):
+    """A sample's file, as decoders take it.
+
+    Attributes:
+        data: Its content, which alone tells its format.
+        name: Its path, for messages.
+        max_pixels: A larger image or frame is refused from its header.
+    """
+
+    data: bytes
+    name: str
+    max_pixels: int = DEFAULT_MAX_PIXELS
+
+    def fault(self, reason: str, detail: str = "") -> BadSampleError:
+        """Make the error that blames this file."""
+        return BadSampleError(self.name, reason, detail)
+
+
 @dataclass(frozen=True)
 class Storage:
     """How to reach the user's files, where to keep caches, and how much to accept.
@@ -132,16 +150,17 @@ class Storage:
             raise LitDataError(f"Cannot open {printable(url)}: {error}") from error
         return filesystem, path
 
-    def read_sample(self, path: str) -> bytes:
+    def read_sample(self, path: str) -> Blob:
         """Read a file that belongs to one sample; if it is missing, the sample is bad."""
         try:
             if not is_remote(path):
                 # A Path and a buffer would cost more than reading a small file does.
                 with io.FileIO(path) as file:
-                    return file.readall()
+                    return Blob(file.readall(), path, self.max_pixels)
             filesystem, inner = self.filesystem(path)
             options = _in_one_request(filesystem.__class__)
-            return with_retries(path, lambda: bytes(filesystem.cat_file(inner, **options)))
+            data = with_retries(path, lambda: bytes(filesystem.cat_file(inner, **options)))
+            return Blob(data, path, self.max_pixels)
         except _ABSENT as error:
             raise BadSampleError(path, "missing file") from error
         except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
@@ -152,7 +171,7 @@ class Storage:
     def read(self, path: str) -> bytes:
         """Read a file that the whole data set depends on."""
         try:
-            return self.read_sample(path)
+            return self.read_sample(path).data
         except BadSampleError as error:
             raise cannot_open(path, error.detail or "no such file") from error
 

@@ -34,7 +34,7 @@ from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.png import decode_grey_png, decode_palette_png, decode_plain_png
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.tar_index import TarIndex, scan_tar
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Blob, Storage
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
 from tests.tars import overwrite_header, tar_bytes
@@ -229,7 +229,7 @@ BOX = "7_a 10 -20 100 40 512 512 5e-1 3\n"
 
 def test_box_files():
     def read(data):
-        box = parse_box(data, "box.txt", 0)
+        box = parse_box(Blob(data, "box.txt"), 0)
         assert np.isfinite(np.array(box, np.float32)).all()
         assert min(box.crop_width, box.crop_height, box.frame_width, box.frame_height) >= 1
         return box
@@ -310,10 +310,10 @@ FAST_PNG_PATHS = decode_plain_png, decode_grey_png, decode_palette_png
 
 def test_the_fast_png_paths_give_pillows_pixels_or_nothing():
     def read(data):
-        fast = [decode(data, 10**6) for decode in FAST_PNG_PATHS]
+        fast = [decode(Blob(data, "a.png", 10**6)) for decode in FAST_PNG_PATHS]
         taken = [pixels for pixels in fast if pixels is not None]
         assert all(np.array_equal(pixels, Image.open(io.BytesIO(data))) for pixels in taken)
-        assert decode_image(data, "a.png", upright=True, max_pixels=10**6).shape[2] == 3
+        assert decode_image(Blob(data, "a.png", max_pixels=10**6), upright=True).shape[2] == 3
         return len(taken)
 
     rgb = Image.fromarray(noise(5, 4))
@@ -331,7 +331,7 @@ TURNED[0x112] = 6
 
 def test_a_jpeg_is_turned_as_pillow_turns_it():
     def read(data):
-        ours = decode_image(data, "a.jpg", upright=True, max_pixels=10**6)
+        ours = decode_image(Blob(data, "a.jpg", max_pixels=10**6), upright=True)
         try:
             theirs = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         except Exception:  # Damaged metadata, which we pass over.

@@ -41,7 +41,7 @@ def special(kind, target=""):
 
 def samples_in(reader, tar):
     return {
-        sample.key: {kind: reader.read(tar, member) for kind, member in sample.members.items()}
+        sample.key: {kind: reader.read(tar, member).data for kind, member in sample.members.items()}
         for sample in reader.index(tar).samples()
     }
 
@@ -55,7 +55,7 @@ def test_members_are_grouped_whatever_their_order_dots_and_prefix(reader, write)
         "a.2": {"jpg": b"2", "json": b"4"},
         "v1.0/x": {"": b""},
     }
-    assert reader.read(tar, "a.1.jpg") == reader.read(tar, "./a.1.jpg") == b"1"
+    assert reader.read(tar, "a.1.jpg").data == reader.read(tar, "./a.1.jpg").data == b"1"
 
 
 @pytest.mark.parametrize("kind", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
@@ -63,8 +63,8 @@ def test_long_and_non_ascii_names(reader, write, kind):
     name = f"{'földer [1] ' * 9}/{'猫' * 25} é.jpg"
     from_macos = unicodedata.normalize("NFD", name)
     tar = write(tar_bytes({from_macos: b"cat", "b.jpg": b"b"}, format=kind), "a {b} é.tar")
-    assert reader.read(tar, name) == reader.read(tar, from_macos) == b"cat"
-    assert reader.read(tar, "b.jpg") == b"b"
+    assert reader.read(tar, name).data == reader.read(tar, from_macos).data == b"cat"
+    assert reader.read(tar, "b.jpg").data == b"b"
 
 
 def test_clutter_links_and_escaping_names_are_ignored(reader, write, tmp_path):
@@ -203,16 +203,16 @@ def test_a_member_over_the_limit_is_refused(write, tmp_path):
     reader, tar = TarReader(Storage(cache_dir=tmp_path, max_member_size=699)), write(TWO_SAMPLES)
     with pytest.raises(BadSampleError, match=r"a\.jpg: member too large .*max_member_size"):
         reader.read(tar, "a.jpg")
-    assert reader.read(tar, "a.json") == b"{}"
+    assert reader.read(tar, "a.json").data == b"{}"
 
 
 def test_a_tar_is_scanned_once_until_it_changes(reader, write):
     tar = write(TWO_SAMPLES)
     reader.index(tar)
     with mock.patch("lit_data.readers.tar.scan_tar", side_effect=AssertionError):
-        assert pickle.loads(pickle.dumps(reader)).read(tar, "b.json") == b"[]"
+        assert pickle.loads(pickle.dumps(reader)).read(tar, "b.json").data == b"[]"
     write({"b.json": b"new" * 9000})
-    assert TarReader(reader.storage).read(tar, "b.json") == b"new" * 9000
+    assert TarReader(reader.storage).read(tar, "b.json").data == b"new" * 9000
 
 
 def test_a_tar_that_shrinks_under_its_index_gives_no_short_member(reader, write):
@@ -226,4 +226,4 @@ def test_a_tar_that_shrinks_under_its_index_gives_no_short_member(reader, write)
 def test_local_tars_need_no_writable_cache(write):
     tar = write(TWO_SAMPLES)
     with warnings.catch_warnings(action="ignore", category=LitDataWarning):
-        assert TarReader(Storage(cache_dir=Path(tar) / "cache")).read(tar, "a.json") == b"{}"
+        assert TarReader(Storage(cache_dir=Path(tar) / "cache")).read(tar, "a.json").data == b"{}"

@@ -18,7 +18,7 @@ from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image, pillow_settings
 from lit_data.readers.lines import LineQueue
 from lit_data.readers.video.clips import ClipReader
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Blob, Storage, join
 from lit_data.storage.folders import walk
 
 Kind = Literal["images", "videos"]
@@ -137,19 +137,15 @@ class CaptionedFolder:
 
     def _read(self, kind: Kind, pair: _Pair) -> Captioned:
         caption = self._caption(pair)
-        content = self._content(pair.name, self.storage.max_member_size)
-        limit = self.storage.max_pixels
-        if kind == "images":
-            size = size_of(decode_image(content, pair.name, upright=True, max_pixels=limit))
-        else:
-            size = _video_size(ClipReader("auto", _VIDEO_SECONDS, limit), content, pair.name)
-        return Captioned(pair.name, content, size, caption)
+        blob = self._content(pair.name, self.storage.max_member_size)
+        size = size_of(decode_image(blob, upright=True)) if kind == "images" else _video_size(blob)
+        return Captioned(pair.name, blob.data, size, caption)
 
     def _caption(self, pair: _Pair) -> str:
         """Return a caption file's text on one line."""
         limit = self.storage.max_line_length
         lines = LineQueue(
-            BytesIO(self._content(pair.caption_name, limit)), pair.caption_name, limit
+            BytesIO(self._content(pair.caption_name, limit).data), pair.caption_name, limit
         )
         words = []
         try:
@@ -161,16 +157,16 @@ class CaptionedFolder:
             raise BadSampleError(pair.name, "empty caption")
         return " ".join(words)
 
-    def _content(self, name: str, limit: int) -> bytes:
+    def _content(self, name: str, limit: int) -> Blob:
         path = f"{self.root}/{name}"
         if self.storage.exists(path) and (size := self.storage.info(path)["size"] or 0) > limit:
             raise BadSampleError(name, "file too large", f"{size:,} bytes is over {limit:,}")
         return self.storage.read_sample(path)
 
 
-def _video_size(reader: ClipReader, content: bytes, name: str) -> Size:
+def _video_size(blob: Blob) -> Size:
     """Decode every frame, as training may draw any, and keep a pixel of each."""
-    clip = reader.read(
-        content, name, lambda video: np.arange(video.frame_count), lambda frame: frame[0, 0].copy()
+    clip = ClipReader("auto", _VIDEO_SECONDS).read(
+        blob, lambda video: np.arange(video.frame_count), lambda frame: frame[0, 0].copy()
     )
     return clip.source_size

@@ -118,23 +118,22 @@ class _CocoSamples:
             yield _key_of(self.index.image_id(row)), members
 
     def _sample(self, row: int, image_id: str) -> Members | None:
-        path = join(self.images, self.index.file_name(row))
-        data, limit = self.storage.read_sample(path), self.storage.max_pixels
-        pixels = decode_image(data, path, size=self.index.size(row), max_pixels=limit)
+        blob = self.storage.read_sample(join(self.images, self.index.file_name(row)))
+        pixels = decode_image(blob, size=self.index.size(row))
         objects = sorted(
             self._objects(image_id, size_of(pixels)), key=lambda each: -int(coco_mask.area(each[0]))
         )
         if not objects:
             return None
         if len(objects) > _MAX_OBJECTS:
-            raise BadSampleError(path, "too many objects", f"a PNG has {_MAX_OBJECTS} ids")
+            raise blob.fault("too many objects", f"a PNG has {_MAX_OBJECTS} ids")
         ids = np.zeros(size_of(pixels), np.uint16)
         for number, (runs, _, _) in enumerate(objects, start=1):  # Small ones end up on top.
             ids[coco_mask.decode(runs).astype(bool)] = number
         _, boxes, names = zip(*objects, strict=True)
         content = {"bboxes": boxes, "cat_names": names}
         annotations = annotation_members(ids, content, self.captions[image_id])
-        return _image_member(data, pixels) | annotations
+        return _image_member(blob.data, pixels) | annotations
 
     def _objects(self, image_id: str, size: Size) -> Iterator[tuple[Any, list[float], str]]:
         """Yield the run-length mask, xyxy box and name of each single object."""

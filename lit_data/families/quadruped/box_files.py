@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from lit_data.errors import BadSampleError
+from lit_data.storage.files import Blob
 
 MAX_BYTES = 2**12
 MAX_MAGNITUDE = 2**24  # Up to here float32 holds every whole number.
@@ -34,35 +35,38 @@ class CropBox(NamedTuple):
         return self._replace(x0=self.frame_width - self.x0 - self.crop_width)
 
 
-def parse_box(data: bytes, source: str, default_label: int) -> CropBox:
+def parse_box(blob: Blob, default_label: int) -> CropBox:
     """Parse 8 or 9 numbers set apart by spaces, tabs, commas, semicolons or line breaks.
 
     The frame id ends at its first `_`. A file without a label gets `default_label`.
     """
-    fields = _fields(data, source)
+    fields = _fields(blob)
     if len(fields) not in (8, 9):
-        raise _bad_box(source, f"it has {len(fields)} values, but should have `{_COLUMNS}`")
+        raise _bad_box(blob, f"it has {len(fields)} values, but should have `{_COLUMNS}`")
     fields[0] = fields[0].partition("_")[0]
     for field in fields:
         if not _NUMBER.fullmatch(field):
-            raise _bad_box(source, f"{field[:40]!r} is not a number such as 12 or 3.5")
+            raise _bad_box(blob, f"{field[:40]!r} is not a number such as 12 or 3.5")
     box = CropBox(*[*map(float, fields), default_label][:9])
     sides = (box.crop_width, box.crop_height, box.frame_width, box.frame_height)
     if min(sides) < 1 or max(*sides, abs(box.x0), abs(box.y0)) > MAX_MAGNITUDE:
         found = "a crop of {:g} x {:g} in a frame of {:g} x {:g}".format(*sides)
-        raise _bad_box(source, f"{found} at {box.x0:g}, {box.y0:g} is out of range")
+        raise _bad_box(blob, f"{found} at {box.x0:g}, {box.y0:g} is out of range")
     if max(map(abs, box)) > _FLOAT32_MAX:
-        raise _bad_box(source, f"{max(map(abs, box)):g} is out of range")
+        raise _bad_box(blob, f"{max(map(abs, box)):g} is out of range")
     if box.label % 1:
-        raise _bad_box(source, f"its label, {box.label:g}, is not a whole number")
+        raise _bad_box(blob, f"its label, {box.label:g}, is not a whole number")
+    if box.crop_width * box.crop_height > blob.max_pixels:
+        detail = f"a crop of {box.crop_width:g} x {box.crop_height:g} is over `max_pixels`"
+        raise _bad_box(blob, detail)
     return box
 
 
-def _fields(data: bytes, source: str) -> list[str]:
-    if len(data) > MAX_BYTES:
-        raise _bad_box(source, f"it has {len(data)} bytes, but should be one line")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = _COMMENT.sub("", data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
+def _fields(blob: Blob) -> list[str]:
+    if len(blob.data) > MAX_BYTES:
+        raise _bad_box(blob, f"it has {len(blob.data)} bytes, but should be one line")
+    is_utf16 = blob.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _COMMENT.sub("", blob.data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
     values = text.strip(" \t\r\n,;")
     # Where something else parts the values, a comma inside one must not make two of it.
     spaced = _GAP.split(values) if values else []
@@ -70,5 +74,5 @@ def _fields(data: bytes, source: str) -> list[str]:
     return [field[1:-1] if field[:1] == field[-1:] == '"' else field for field in fields]
 
 
-def _bad_box(source: str, detail: str) -> BadSampleError:
-    return BadSampleError(source, "bad box file", detail)
+def _bad_box(blob: Blob, detail: str) -> BadSampleError:
+    return blob.fault("bad box file", detail)

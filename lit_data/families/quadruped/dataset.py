@@ -9,7 +9,6 @@ import numpy as np
 from lit_data.arrays import Array, size_of
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
-from lit_data.errors import BadSampleError
 from lit_data.families.quadruped.box_files import CropBox, parse_box
 from lit_data.families.quadruped.files import FrameFiles
 from lit_data.families.quadruped.maps import (
@@ -201,8 +200,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         side = self.contents.mask_size
         flow = np.zeros((self.contents.num_frames - 1, 2, side, side), np.float32)
         for slot, files in enumerate(frames[:-1], padding):
-            path = files.beside("flow.png")
-            stored = decode_flow(self.storage.read_sample(path), path, self.storage.max_pixels)
+            stored = decode_flow(self.storage.read_sample(files.beside("flow.png")))
             flow[slot] = resize_flow(stored, side)
         if flip:
             flow = mirror(flow[..., None])[..., 0]
@@ -210,17 +208,12 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         return flow
 
     def _read_box(self, files: FrameFiles, label: int) -> CropBox:
-        path = files.beside("box.txt")
-        box = parse_box(self.storage.read_sample(path), path, label)
-        if box.crop_width * box.crop_height > self.storage.max_pixels:
-            detail = f"a crop of {box.crop_width:g} x {box.crop_height:g} is over `max_pixels`"
-            raise BadSampleError(path, "bad box file", detail)
-        return box
+        return parse_box(self.storage.read_sample(files.beside("box.txt")), label)
 
     def _read_crop_and_mask(self, files: FrameFiles) -> tuple[Array, Array]:
         """Read a crop as stored, or upright if only that fits its mask."""
         crop, path = self.read_image(files.crop), files.beside("mask.png")
-        mask = decode_foreground(self.storage.read_sample(path), path, self.storage.max_pixels)
+        mask = decode_foreground(self.storage.read_sample(path))
         if not _same_shape(mask, crop):
             crop = self.read_image(files.crop, upright=True)
             if not _same_shape(mask, crop):

@@ -81,7 +81,7 @@ class PanopticDataset(RegionDataset):
     def _read_ids(self, row: int, size: Size) -> Array:
         """Return the `[H, W]` segment ids of a row's PNG, which must have a given size."""
         path = self._segment_path(row)
-        ids = decode_panoptic_ids(self.storage.read_sample(path), path, self.storage.max_pixels)
+        ids = decode_panoptic_ids(self.storage.read_sample(path))
         if ids.shape != size:
             raise size_mismatch(path, ids.shape, size)
         return ids

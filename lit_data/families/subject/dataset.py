@@ -137,14 +137,11 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
         return frame, self.framing.survivors(frame, found.subjects)
 
     def _read(self, shard: int, found: Selected) -> tuple[Array, Array]:
-        tar, limit = self.shard_path(shard), self.storage.max_pixels
+        tar = self.shard_path(shard)
         if self.tars.revision(tar) != self.records.source.scanner.tars.revision(tar):
             raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
-        return (
-            decode_image(image, f"{tar}:{found.image.name}", size=found.size, max_pixels=limit),
-            decode_id_map(ids, f"{tar}:{found.ids.name}", limit),
-        )
+        return decode_image(image, size=found.size), decode_id_map(ids)
 
     def _cut_out(self, image: Array, mask: Array, box: Box, staging: Staging) -> Array:
         x0, y0, x1, y1 = box

@@ -22,7 +22,7 @@ from lit_data.families.subject.selection import (
     select,
     shortlist,
 )
-from lit_data.readers.images.decode import decode_image, open_image, size_mismatch
+from lit_data.readers.images.decode import decode_image, measure_image, size_mismatch
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import Member, TarReader, TarSample
 from lit_data.storage.files import Storage
@@ -130,28 +130,21 @@ class Scanner:
     def _judge(self, tar: str, sample: TarSample) -> Selected:
         """Apply the tests from the cheapest to the dearest."""
         image, ids = _member(tar, sample, *IMAGE_EXTENSIONS), _member(tar, sample, "png")
-        image_source, ids_source = f"{tar}:{image.name}", f"{tar}:{ids.name}"
-        text = self.tars.read(tar, sample.members["txt"]) if "txt" in sample.members else None
-        content = self.tars.read(tar, _member(tar, sample, "json"))
+        text = self.tars.read(tar, sample.members["txt"]).data if "txt" in sample.members else None
+        content = self.tars.read(tar, _member(tar, sample, "json")).data
         annotation = parse_annotation(content, text, f"{tar}:{sample.key}")
 
-        image_data, ids_data = self.tars.read(tar, image), self.tars.read(tar, ids)
-        size, stored = self._size_of(ids_data, ids_source), self._size_of(image_data, image_source)
+        image_file, ids_file = self.tars.read(tar, image), self.tars.read(tar, ids)
+        size, stored = measure_image(ids_file), measure_image(image_file)
         if size not in (stored, stored[::-1]):  # Whether EXIF turns it shows when it is decoded.
-            raise size_mismatch(ids_source, size, stored)
+            raise size_mismatch(ids_file.name, size, stored)
         candidates = shortlist(annotation, size, self.limits)
 
-        limit = self.storage.max_pixels
-        subjects = select(candidates, decode_id_map(ids_data, ids_source, limit), self.limits)
-        pixels = decode_image(image_data, image_source, size=size, max_pixels=limit)
-        if is_too_white(pixels, self.limits):
+        subjects = select(candidates, decode_id_map(ids_file), self.limits)
+        if is_too_white(decode_image(image_file, size=size), self.limits):
             raise RejectedError("too white")
         bounds = bounds_of(annotation, size)
         return Selected(sample.key, image, ids, size, bounds, annotation.caption, subjects)
-
-    def _size_of(self, data: bytes, source: str) -> Size:
-        with open_image(data, source, self.storage.max_pixels) as picture:
-            return picture.height, picture.width
 
 
 @lru_cache(_OPEN_SCANS)  # Out here, as a scanner must pickle without it.

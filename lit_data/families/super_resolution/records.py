@@ -42,7 +42,7 @@ class Records:
         # A second index, so that another `image_root` never means a second pass through the text.
         if scanned.meta["unmeasured"]:
             key += [self.images, storage.max_pixels]
-        self._sorted = cached_index(storage, "aspect-buckets-1", paths, self._sort, key, self._fits)
+        self._sorted = cached_index(storage, "aspect-buckets-2", paths, self._sort, key, self._fits)
 
     def __len__(self) -> int:
         return len(self._sorted["rows"])

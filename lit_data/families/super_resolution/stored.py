@@ -100,7 +100,7 @@ class Latents:
 
 
 def _read_arrays(storage: Storage, path: str, names: list[str] | None = None) -> dict[str, Array]:
-    return decode_npz(storage.read_sample(path), path, storage.max_member_size, names)
+    return decode_npz(storage.read_sample(path), storage.max_member_size, names)
 
 
 def _stem(entry: Entry) -> str:

@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import LitDataError
 from lit_data.readers.json_files import decode_json
+from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import mirror
 
 Condition = Literal["camera", "wind", "point"]
@@ -50,21 +51,21 @@ class CameraPath:
     poses: Array
 
     @classmethod
-    def decode(cls, data: bytes, source: str, frame_numbers: Array) -> "CameraPath":
+    def decode(cls, blob: Blob, frame_numbers: Array) -> "CameraPath":
         """Read the poses of some frames from a `camera_file`."""
         expected = "an object with w, h, fl_x, fl_y and frames[].transform_matrix"
         try:
-            file = decode_json(data, _CameraFile, "it", expected)
+            file = decode_json(blob.data, _CameraFile, "it", expected)
         except LitDataError as error:
-            raise BadSampleError(source, "bad camera file", str(error)) from error
+            raise blob.fault("bad camera file", str(error)) from error
         if (last := frame_numbers.max()) >= len(file.frames):
             detail = f"it has {len(file.frames)} poses, but frame {last} needs one"
-            raise BadSampleError(source, "bad camera file", detail)
+            raise blob.fault("bad camera file", detail)
 
         poses = np.tile(np.eye(4), (len(frame_numbers), 1, 1))
         poses[:, :3] = [file.frames[number].transform_matrix[:3] for number in frame_numbers]
         if not np.isfinite(poses).all() or not np.linalg.det(poses).all():
-            raise BadSampleError(source, "bad camera file", "a pose is singular or not finite")
+            raise blob.fault("bad camera file", "a pose is singular or not finite")
         poses[:, 2] *= -1
         poses = poses[:, [1, 0, 2, 3]]
         poses[:, :3, 1:3] *= -1

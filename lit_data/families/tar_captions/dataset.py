@@ -31,6 +31,7 @@ from lit_data.plans.windows import WindowPlan
 from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip, Timeline
+from lit_data.storage.files import Blob
 
 PICTURES = ("image", "edited_image")
 
@@ -153,16 +154,18 @@ class TarCaptionDataset(
         return sample
 
     def _clip_fields(self, row: Row, draw: ClipDraw) -> Sample:
-        clip = self._clip(row, "file", draw.frame_numbers)
+        video = self._member(row, "file")
+        clip = self._clip(row, video, draw.frame_numbers)
         if (size := row.size) and size not in (clip.source_size, clip.source_size[::-1]):
-            raise size_mismatch(self._source(row, "file"), clip.source_size, size)
+            raise size_mismatch(video.name, clip.source_size, size)
         sample = {
             "image": clip.frames,
             "fps": np.float32(draw.delivered_rate(clip.timeline)),
             "frame_index": clip.numbers,
         }
         if row.lane.is_edit:
-            sample["edited_image"] = self._clip(row, "edited_file", lambda _: clip.numbers).frames
+            edited = self._member(row, "edited_file")
+            sample["edited_image"] = self._clip(row, edited, lambda _: clip.numbers).frames
         if row.lane.condition == "camera":
             sample["condition"] = self._camera_rays(row, clip)
         elif row.lane.condition:
@@ -171,15 +174,14 @@ class TarCaptionDataset(
 
     def _image(self, row: Row, column: str, size: Size | None) -> Array:
         target = self.framing.size(row.lane.aspect)
-        picture = self._decode_image_for(*self._member(row, column), target, size)
+        picture = self._decode_image_for(self._member(row, column), target, size)
         return self.framing.fit(picture, row.lane.aspect)
 
-    def _clip(self, row: Row, column: str, choose: Callable[[Timeline], Array]) -> Clip:
-        fit = partial(self.framing.fit, aspect=row.lane.aspect)
-        return self.decode_clip(*self._member(row, column), choose, fit)
+    def _clip(self, row: Row, video: Blob, choose: Callable[[Timeline], Array]) -> Clip:
+        return self.decode_clip(video, choose, partial(self.framing.fit, aspect=row.lane.aspect))
 
     def _camera_rays(self, row: Row, clip: Clip) -> Array:
-        camera = CameraPath.decode(*self._member(row, "camera_file"), clip.numbers)
+        camera = CameraPath.decode(self._member(row, "camera_file"), clip.numbers)
         (height, width), cell = self.framing.size(row.lane.aspect), self.framing.multiple
         rows, columns = row.lane.aspect.window(clip.source_size)
         shown = rows / clip.source_size[0], columns / clip.source_size[1]
@@ -193,8 +195,5 @@ class TarCaptionDataset(
             return wind_map(length, size, strength, degrees)
         return point_map(length, size, strength, degrees, (start[0], start[1]))
 
-    def _member(self, row: Row, column: str) -> tuple[bytes, str]:
-        return self.read_member(row.shard, row.cells[column]), self._source(row, column)
-
-    def _source(self, row: Row, column: str) -> str:
-        return f"{self.shard_path(row.shard)}:{row.cells[column]}"
+    def _member(self, row: Row, column: str) -> Blob:
+        return self.read_member(row.shard, row.cells[column])

@@ -4,119 +4,121 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import cv2
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
-from lit_data.readers.images.jpeg_segments import (
-    JPEG_END,
-    JPEG_PIXELS,
-    JPEG_START,
-    without_stray_bytes,
-)
-from lit_data.readers.images.orientation import SIDEWAYS, lacks_orientation, turned_upright
 from lit_data.readers.images.png import decode_plain_png
 from lit_data.readers.limits import check_pixel_count
-from lit_data.storage.files import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_JPEG_START, _JPEG_PIXELS, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
 _SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 _REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
+_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
+# By EXIF orientation, after any transposing: whether rows and whether columns are reversed.
+_REVERSED = {
+    2: (False, True),
+    3: (True, True),
+    4: (True, False),
+    6: (False, True),
+    7: (True, True),
+    8: (True, False),
+}
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+_PNG_START = b"\x89PNG"
+_PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A chunk, and the keys of text chunks.
 
 
-def decode_image(
-    data: bytes,
-    source: str,
-    *,
-    size: Size | None = None,
-    upright: bool = False,
-    max_pixels: int = DEFAULT_MAX_PIXELS,
-) -> Array:
+def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -> Array:
     """Decode a picture of any common format and colour mode into `[H, W, 3]` uint8 RGB.
 
     Args:
-        data: The file's content. Its name plays no part.
-        source: The file's name, for messages.
+        blob: The file.
         size: The annotated size, which the picture must have as stored or once upright.
         upright: Apply the EXIF orientation. Without it that is done only to match `size`,
             because boxes and masks usually refer to the stored pixels.
-        max_pixels: Larger pictures are refused from their header.
     """
-    if jpeg_size := _plain_jpeg_size(data, source, max_pixels):
-        image = _decode_jpeg(data, source, jpeg_size)
-    else:
-        image = decode_plain_png(data, max_pixels)
+    jpeg_size = _plain_jpeg_size(blob)
+    image = _decode_jpeg(blob, jpeg_size) if jpeg_size else decode_plain_png(blob)
     if image is None:
-        image = _decode_with_pillow(data, source, max_pixels)
-        if data.startswith(JPEG_START):
-            _require_whole_jpeg(data, source, image, max_pixels)
-
+        image = _decode_with_pillow(blob)
+        if blob.data.startswith(_JPEG_START):
+            _require_whole_jpeg(blob, image)
     stored = image.shape[:2]
     if upright or size not in (None, stored):
-        image = turned_upright(image, _orientation(data, source, max_pixels))
+        image = _turned_upright(image, _orientation(blob))
     if size is not None and size not in (stored, image.shape[:2]):
-        raise size_mismatch(source, stored, size)
+        raise size_mismatch(blob.name, stored, size)
     return image
 
 
-def decode_reduced(
-    data: bytes,
-    source: str,
-    at_least: Size,
-    *,
-    size: Size | None = None,
-    max_pixels: int = DEFAULT_MAX_PIXELS,
-) -> Array:
+def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
     """Decode a picture upright; a large JPEG at a fraction of its size, with sides rounded up.
 
     Args:
-        data: The file's content.
-        source: The file's name, for messages.
+        blob: The file.
         at_least: The height and width that must be left.
         size: The annotated size, as for `decode_image`.
-        max_pixels: Larger pictures are refused from their header.
     """
-    if stored := _plain_jpeg_size(data, source, max_pixels):
-        orientation = _orientation(data, source, max_pixels)
-        upright = stored[::-1] if orientation in SIDEWAYS else stored
+    if stored := _plain_jpeg_size(blob):
+        orientation = _orientation(blob)
+        upright = stored[::-1] if orientation in _SIDEWAYS else stored
         spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
         reduction = next((factor for factor in _REDUCTIONS if factor <= spare), 1)
         if size in (None, stored, upright):
-            image = _decode_jpeg(data, source, stored, reduction)
+            image = _decode_jpeg(blob, stored, reduction)
             if image is not None:
-                return turned_upright(image, orientation)
-    return decode_image(data, source, size=size, upright=True, max_pixels=max_pixels)
+                return _turned_upright(image, orientation)
+    return decode_image(blob, size=size, upright=True)
 
 
-def size_mismatch(source: str, found: tuple[int, ...], expected: tuple[int, ...]) -> BadSampleError:
+def measure_image(blob: Blob, *, upright: bool = False) -> Size:
+    """Return a picture's height and width from its header, as stored or `upright`."""
+    with open_image(blob) as picture:
+        size = picture.height, picture.width
+    return size[::-1] if upright and _orientation(blob) in _SIDEWAYS else size
+
+
+def turned(pixels: Array, transpose: bool, reverse_rows: bool, reverse_columns: bool) -> Array:
+    """Transpose an RGB picture, then reverse it, several times as fast as NumPy would."""
+    if transpose:
+        pixels = cv2.transpose(pixels)
+    code = _FLIP_CODES.get((reverse_rows, reverse_columns))
+    return pixels if code is None else cv2.flip(pixels, code)
+
+
+def size_mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> BadSampleError:
     """Make the error for a picture whose height and width are not the expected ones."""
     detail = f"it is {found[1]} x {found[0]}, but should be {expected[1]} x {expected[0]}"
-    return BadSampleError(source, "wrong image size", detail)
+    return BadSampleError(name, "wrong image size", detail)
 
 
 @contextmanager
-def open_image(data: bytes, source: str, max_pixels: int) -> Iterator[Image.Image]:
+def open_image(blob: Blob) -> Iterator[Image.Image]:
     """Open a picture with Pillow. Whatever fails inside the block makes the sample bad."""
     Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
+    file, formats = io.BytesIO(blob.data), [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with pillow_settings(max_pixels), Image.open(io.BytesIO(data), formats=formats) as picture:
-            check_pixel_count(picture.height, picture.width, source, max_pixels)
+        with pillow_settings(blob.max_pixels), Image.open(file, formats=formats) as picture:
+            check_pixel_count(blob, picture.height, picture.width)
             yield picture
     except (BadSampleError, MemoryError):
         raise
     except UnidentifiedImageError as error:
-        detail = f"it starts with {data[:16]!r}" if data else "the file is empty"
-        raise BadSampleError(source, "not an image", detail) from error
+        detail = f"it starts with {blob.data[:16]!r}" if blob.data else "the file is empty"
+        raise blob.fault("not an image", detail) from error
     except Image.DecompressionBombError as error:
-        detail = f"it is far over `max_pixels`, {max_pixels}"
-        raise BadSampleError(source, "image too large", detail) from error
+        detail = f"it is far over `max_pixels`, {blob.max_pixels}"
+        raise blob.fault("image too large", detail) from error
     except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
-        raise BadSampleError(source, "damaged image", str(error)) from error
+        raise blob.fault("damaged image", str(error)) from error
 
 
 @contextmanager
@@ -132,50 +134,45 @@ def pillow_settings(max_pixels: int) -> Iterator[None]:
         ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = before
 
 
-def _plain_jpeg_size(data: bytes, source: str, max_pixels: int) -> Size | None:
+def _plain_jpeg_size(blob: Blob) -> Size | None:
     """Measure a JPEG that simplejpeg can decode, or return None."""
-    if not data.startswith(JPEG_START):
+    if not blob.data.startswith(_JPEG_START):
         return None
     try:
-        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(blob.data)
     except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
         return None
-    check_pixel_count(height, width, source, max_pixels)
+    check_pixel_count(blob, height, width)
     return None if colorspace in ("CMYK", "YCCK") else (height, width)  # Pillow knows their inks.
 
 
-def _decode_jpeg(data: bytes, source: str, size: Size, reduction: int = 1) -> Array | None:
+def _decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
     """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
     height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     try:
-        image: Array = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+        image: Array = simplejpeg.decode_jpeg(blob.data, min_height=height, min_width=width)
     except ValueError as error:
         if any(sign in str(error).lower() for sign in _SIGNS_OF_A_CUT):
-            raise _truncated_jpeg(source) from error
+            raise blob.fault("damaged image", "the JPEG is truncated") from error
         return None
     return image
 
 
-def _require_whole_jpeg(data: bytes, source: str, image: Array, max_pixels: int) -> None:
+def _require_whole_jpeg(blob: Blob, image: Array) -> None:
     """Refuse a JPEG that was cut and then given an end mark, which Pillow fills up with grey."""
-    # simplejpeg stops at a file's first oddity, so stray bytes would hide a cut from it.
-    cleaned = without_stray_bytes(data)
-    if _decode_jpeg(cleaned, source, size_of(image), max(_REDUCTIONS)) is not None:
+    if _decode_jpeg(blob, size_of(image), max(_REDUCTIONS)) is not None:
         return
-    # Some other oddity. Bytes before the end mark change the pixels only if some were missing.
-    body, end, trailer = data.rpartition(JPEG_END)
-    if end and JPEG_PIXELS not in trailer:  # Else that mark is a thumbnail's.
-        filled = _decode_with_pillow(body + _JPEG_FILLER + end + trailer, source, max_pixels)
+    # simplejpeg stops at a file's first oddity, which may hide a cut from it. Bytes before the end
+    # mark change the pixels only if some were missing.
+    body, end, trailer = blob.data.rpartition(_JPEG_END)
+    if end and _JPEG_PIXELS not in trailer:  # Else that mark is a thumbnail's.
+        filled = _decode_with_pillow(blob._replace(data=body + _JPEG_FILLER + end + trailer))
         if not np.array_equal(filled, image):
-            raise _truncated_jpeg(source)
+            raise blob.fault("damaged image", "the JPEG is truncated")
 
 
-def _truncated_jpeg(source: str) -> BadSampleError:
-    return BadSampleError(source, "damaged image", "the JPEG is truncated")
-
-
-def _decode_with_pillow(data: bytes, source: str, max_pixels: int) -> Array:
-    with open_image(data, source, max_pixels) as picture:
+def _decode_with_pillow(blob: Blob) -> Array:
+    with open_image(blob) as picture:
         return _to_rgb(picture)
 
 
@@ -188,13 +185,17 @@ def _to_rgb(picture: Image.Image) -> Array:
     return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
 
 
-def _orientation(data: bytes, source: str, max_pixels: int) -> int:
-    if lacks_orientation(data):
-        return 1
+def _orientation(blob: Blob) -> int:
+    if blob.data.startswith(_PNG_START) and not any(key in blob.data for key in _PNG_METADATA):
+        return 1  # Pillow would decode all of it to look.
     try:
-        with open_image(data, source, max_pixels) as picture:
+        with open_image(blob) as picture:
             if picture.format == "TIFF":  # Pillow has turned it already.
                 return 1
             return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
+
+
+def _turned_upright(pixels: Array, orientation: int) -> Array:
+    return turned(pixels, orientation in _SIDEWAYS, *_REVERSED.get(orientation, (False, False)))

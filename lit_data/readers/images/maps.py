@@ -5,24 +5,23 @@ import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
-from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import decode_image, open_image
 from lit_data.readers.images.png import decode_grey_png, decode_palette_png
-from lit_data.storage.files import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import Blob
 
 _HALF_OF_16_BITS = 2**15
 
 
-def decode_id_map(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+def decode_id_map(blob: Blob) -> Array:
     """Decode a palette or grey picture into `[H, W]` ids: uint8, or uint16 if it has 16 bits.
 
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
     """
     for decode in (decode_palette_png, decode_grey_png):
-        if (ids := decode(data, max_pixels)) is not None:
+        if (ids := decode(blob)) is not None:
             return ids
-    with open_image(data, source, max_pixels) as picture:
+    with open_image(blob) as picture:
         mode, ids = picture.mode, np.asarray(picture)
     if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
         return np.ascontiguousarray(ids[..., 0])
@@ -33,22 +32,22 @@ def decode_id_map(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS
     if mode.startswith("I;16"):
         return ids.astype(np.uint16)
     detail = f"it is {mode}; save the ids as a palette or grey PNG"
-    raise BadSampleError(source, "not an id map", detail)
+    raise blob.fault("not an id map", detail)
 
 
 def _is_grey(colors: Array) -> bool:
     return bool((colors[..., 1:3] == colors[..., :1]).all())
 
 
-def decode_foreground(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+def decode_foreground(blob: Blob) -> Array:
     """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
 
     In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
     label but 0 is foreground. In a picture of one colour, the shape is in the alpha channel.
     """
-    levels = decode_grey_png(data, max_pixels)
+    levels = decode_grey_png(blob)
     if levels is None:
-        with open_image(data, source, max_pixels) as picture:
+        with open_image(blob) as picture:
             levels = _levels(picture)
     return _as_labels(levels) if levels.max() == 1 else levels
 
@@ -74,22 +73,22 @@ def _as_labels(values: Array) -> Array:
     return np.asarray((values != 0) * np.uint8(255))
 
 
-def decode_flow(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+def decode_flow(blob: Blob) -> Array:
     """Decode flow into `[2, H, W]` float32 in -1..1: x from the red channel, y from the green."""
-    with open_image(data, source, max_pixels) as picture:
+    with open_image(blob) as picture:
         picture.verify()
     # Pillow would cut the values to 8 bits without a word.
-    bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    bgr = cv2.imdecode(np.frombuffer(blob.data, np.uint8), cv2.IMREAD_UNCHANGED)
     if bgr is None:
-        raise BadSampleError(source, "damaged image")
+        raise blob.fault("damaged image")
     if bgr.dtype != np.uint16 or bgr.ndim != 3:
         found = f"{8 * bgr.itemsize}-bit {'colour' if bgr.ndim == 3 else 'grey'}"
-        raise BadSampleError(source, "flow is not 16-bit RGB", f"it is {found}; export it again")
+        raise blob.fault("flow is not 16-bit RGB", f"it is {found}; export it again")
     return np.stack([bgr[..., 2], bgr[..., 1]]).astype(np.float32) / 65535 * 2 - 1
 
 
-def decode_panoptic_ids(data: bytes, source: str, max_pixels: int = DEFAULT_MAX_PIXELS) -> Array:
+def decode_panoptic_ids(blob: Blob) -> Array:
     """Decode a COCO panoptic PNG into `[H, W]` int32 segment ids, `R + 256 G + 256² B`."""
-    padded = cv2.cvtColor(decode_image(data, source, max_pixels=max_pixels), cv2.COLOR_RGB2RGBA)
+    padded = cv2.cvtColor(decode_image(blob), cv2.COLOR_RGB2RGBA)
     ids: Array = padded.view("<i4")[..., 0] & 0xFFFFFF
     return ids

@@ -13,6 +13,7 @@ import deflate
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.storage.files import Blob
 
 if TYPE_CHECKING:
     from av import VideoCodecContext
@@ -33,28 +34,29 @@ _BLOCK, _BLOCK_SIZE = struct.Struct("<?HH"), 0xFFFF  # Uncompressed blocks of a 
 _idle_decoders: dict[int, "VideoCodecContext"] = {}
 
 
-def decode_plain_png(data: bytes, max_pixels: int) -> Array | None:
+def decode_plain_png(blob: Blob) -> Array | None:
     """Decode a sound 8-bit RGB PNG into `[H, W, 3]`."""
-    return _decode(data, _RGB, max_pixels)
+    return _decode(blob, _RGB)
 
 
-def decode_grey_png(data: bytes, max_pixels: int) -> Array | None:
+def decode_grey_png(blob: Blob) -> Array | None:
     """Decode a sound 8-bit grey PNG into `[H, W]`."""
-    levels = _decode(data, _GREY, max_pixels)
+    levels = _decode(blob, _GREY)
     return None if levels is None else levels[..., 0]
 
 
-def decode_palette_png(data: bytes, max_pixels: int) -> Array | None:
+def decode_palette_png(blob: Blob) -> Array | None:
     """Decode a sound 8-bit palette PNG without row filters, as is usual, into `[H, W]` indices."""
-    indices = _decode(data, _PALETTE, max_pixels)
+    indices = _decode(blob, _PALETTE)
     return None if indices is None else indices[..., 0]
 
 
-def _decode(data: bytes, wanted_form: bytes, max_pixels: int) -> Array | None:
+def _decode(blob: Blob, wanted_form: bytes) -> Array | None:
+    data = blob.data
     if not (data.startswith(_START) and data.endswith(_END, _HEAD_SIZE)):
         return None
     width, height, form = _HEADER.unpack_from(data, len(_START))
-    if form != wanted_form or not 0 < width * height <= max_pixels:
+    if form != wanted_form or not 0 < width * height <= blob.max_pixels:
         return None
     channels = 3 if form == _RGB else 1
     stream, stride = _pixel_stream(data), 1 + channels * width

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
-from lit_data.readers.limits import check_pixel_count
+from lit_data.storage.files import Blob
 
 MATROSKA = b"\x1a\x45\xdf\xa3"
 
@@ -31,11 +31,6 @@ def declared_length(data: bytes) -> int:
 class Video(ABC):
     """An open video. Close it before the process forks, or the child may hang on its threads.
 
-    Args:
-        data: The file's content.
-        source: The file's name, for messages.
-        max_pixels: Videos with larger frames are refused.
-
     Attributes:
         frame_count: How many frames it has.
         rate: Its average number of frames a second.
@@ -44,10 +39,8 @@ class Video(ABC):
     frame_count: int
     rate: float
 
-    def __init__(self, data: bytes, source: str, max_pixels: int) -> None:
-        self.data = data
-        self.source = source
-        self.max_pixels = max_pixels
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
 
     @abstractmethod
     def open(self) -> None:
@@ -63,12 +56,4 @@ class Video(ABC):
 
     def damaged(self, detail: str) -> BadSampleError:
         """Make the error for a file that cannot be decoded."""
-        return BadSampleError(self.source, "damaged video", detail)
-
-    def without_pictures(self) -> BadSampleError:
-        """Make the error for a file that holds only sound."""
-        return BadSampleError(self.source, "no video stream")
-
-    def check_size(self, height: int, width: int) -> None:
-        """Refuse frames that are over the pixel limit."""
-        check_pixel_count(height, width, self.source, self.max_pixels, "video")
+        return self.blob.fault("damaged video", detail)

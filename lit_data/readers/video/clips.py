@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.readers.video.base import Video
-from lit_data.storage.files import DEFAULT_MAX_PIXELS
+from lit_data.storage.files import Blob
 
 T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
@@ -51,25 +51,21 @@ class ClipReader:
     Attributes:
         backend: The library that decodes. PyAV takes the formats that decord gets wrong.
         timeout: Seconds that one clip may take; 0 waits for ever.
-        max_pixels: Videos with larger frames are bad samples.
     """
 
     backend: VideoBackend = "auto"
     timeout: float = 0
-    max_pixels: int = DEFAULT_MAX_PIXELS
 
     def read(
         self,
-        data: bytes,
-        source: str,
+        blob: Blob,
         choose: Callable[[Timeline], Array],
         fit: Callable[[Array], Array] = np.asarray,
     ) -> Clip:
         """Decode some frames of a video.
 
         Args:
-            data: The file's content.
-            source: The file's name, for messages.
+            blob: The file.
             choose: Returns the numbers of the frames to read. They may repeat.
             fit: Makes each frame its final size, so that full-size frames never pile up.
 
@@ -78,13 +74,13 @@ class ClipReader:
             LitDataError: If decoding outlasts `timeout`. That is never skipped, as it depends on
                 the machine and not only on the file.
         """
-        _refuse_text(data, source)
-        video = _video_class(installed_backend(self.backend), data)(data, source, self.max_pixels)
+        _refuse_text(blob)
+        video = _video_class(installed_backend(self.backend), blob.data)(blob)
         try:
             return call_within(self.timeout, lambda: _read_clip(video, choose, fit))
         except DeadlineError:
             raise LitDataError(
-                f"Decoding {printable(source)} did not finish in {self.timeout:g} seconds. Remove "
+                f"Decoding {blob.name} did not finish in {self.timeout:g} seconds. Remove "
                 "or re-encode it, try the other `video_backend`, or raise the loader's `timeout`."
             ) from None
 
@@ -113,12 +109,12 @@ def _video_class(backend: str, data: bytes) -> type[Video]:
     return PyAvVideo
 
 
-def _refuse_text(data: bytes, source: str) -> None:
+def _refuse_text(blob: Blob) -> None:
     """Keep error pages from the decoders, and playlists, which name other files."""
-    head = data[:256].removeprefix(b"\xef\xbb\xbf")
+    head = blob.data[:256].removeprefix(b"\xef\xbb\xbf")
     if head.isascii() and "".join(head.decode().split()).isprintable():
-        detail = f"it starts with {data[:16]!r}" if data else "the file is empty"
-        raise BadSampleError(source, "not a video", detail)
+        detail = f"it starts with {blob.data[:16]!r}" if blob.data else "the file is empty"
+        raise blob.fault("not a video", detail)
 
 
 def _read_clip(
@@ -132,7 +128,7 @@ def _read_clip(
         numbers = np.asarray(choose(timeline), np.int64)
         if numbers.max() >= timeline.frame_count:
             detail = f"it has {timeline.frame_count} frames, but frame {numbers.max()} is needed"
-            raise BadSampleError(video.source, "video too short", detail)
+            raise video.blob.fault("video too short", detail)
         distinct, slots = np.unique(numbers, return_inverse=True)
         fitted = [(fit(frame), size_of(frame)) for frame in video.frames(distinct.tolist())]
     if len(fitted) != len(distinct):

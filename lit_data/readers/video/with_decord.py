@@ -16,6 +16,7 @@ import av  # noqa: F401 (first, or it binds to the older codecs that decord load
 import decord
 
 from lit_data.arrays import Array
+from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.video.base import MATROSKA, Video
 from lit_data.readers.video.with_pyav import PyAvVideo
 
@@ -36,11 +37,11 @@ class DecordVideo(Video):
 
     def open(self) -> None:
         """Let decord index the frames."""
-        with closing(PyAvVideo(self.data, self.source, self.max_pixels)) as checked:
+        with closing(PyAvVideo(self.blob)) as checked:
             checked.open()
         # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
         self._reader = self._attempt(
-            lambda: decord.VideoReader(io.BytesIO(self.data), num_threads=1, fault_tol=1e-9)
+            lambda: decord.VideoReader(io.BytesIO(self.blob.data), num_threads=1, fault_tol=1e-9)
         )
         self.frame_count = checked.frame_count  # decord also counts the frames that a cut hides.
         self.rate = float(self._reader.get_avg_fps())
@@ -50,7 +51,7 @@ class DecordVideo(Video):
         wanted = set(numbers)
         for number in range(numbers[-1] + 1):
             frame = self._attempt(lambda: self._reader.next())
-            self.check_size(*frame.shape[:2])
+            check_pixel_count(self.blob, frame.shape[0], frame.shape[1], "video")
             if number in wanted:
                 # Training scripts often switch decord to torch tensors.
                 yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()

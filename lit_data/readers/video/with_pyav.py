@@ -12,8 +12,10 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array
-from lit_data.readers.images.orientation import turned
+from lit_data.readers.images.decode import turned
+from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.video.base import Video, declared_length
+from lit_data.storage.files import Blob
 
 # Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
@@ -25,8 +27,8 @@ _PADDING_PIXELS = 2**20
 class PyAvVideo(Video):
     """A video that PyAV decodes, on the calling thread alone."""
 
-    def __init__(self, data: bytes, source: str, max_pixels: int) -> None:
-        super().__init__(data, source, max_pixels)
+    def __init__(self, blob: Blob) -> None:
+        super().__init__(blob)
         self._cleanup = ExitStack()
 
     def open(self) -> None:
@@ -34,12 +36,13 @@ class PyAvVideo(Video):
         with self._blaming_the_file():
             container = self._cleanup.enter_context(self._open_container())
             stream = self._picture_stream(container)
-            self.check_size(stream.codec_context.height, stream.codec_context.width)
+            codec = stream.codec_context
+            check_pixel_count(self.blob, codec.height, codec.width, kind="video")
             self._packets = [packet for packet in container.demux(stream) if packet.size]
-            self._decoder = _opened(stream.codec_context, self.max_pixels)
+            self._decoder = _opened(codec, self.blob.max_pixels)
         if (
             len(self._packets) < len(stream.index_entries)
-            or len(self.data) < declared_length(self.data)
+            or len(self.blob.data) < declared_length(self.blob.data)
             or any(packet.is_corrupt for packet in self._packets[-1:])
         ):
             raise self.damaged("the file is truncated")
@@ -58,7 +61,7 @@ class PyAvVideo(Video):
         reformatter = VideoReformatter()
         with self._blaming_the_file():
             for frame in self._seek_out(numbers) if self._is_timed else self._count_off(numbers):
-                self.check_size(frame.height, frame.width)  # It may change along the way.
+                check_pixel_count(self.blob, frame.height, frame.width, "video")  # It may change.
                 pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
                 yield _upright(pixels, frame) if frame.rotation else pixels
 
@@ -69,7 +72,7 @@ class PyAvVideo(Video):
     def _open_container(self) -> Any:
         # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
         options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
-        return av.open(io.BytesIO(self.data), "r", options=options, metadata_errors="ignore")
+        return av.open(io.BytesIO(self.blob.data), "r", options=options, metadata_errors="ignore")
 
     def _picture_stream(self, container: Any) -> Any:
         for stream in container.streams.video:
@@ -77,7 +80,7 @@ class PyAvVideo(Video):
                 raise self.damaged("PyAV has no decoder for it")
             if not stream.disposition & Disposition.attached_pic:  # Not an album's cover.
                 return stream
-        raise self.without_pictures()
+        raise self.blob.fault("no video stream")
 
     def _seek_out(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
         places = [self._places[number] for number in numbers]

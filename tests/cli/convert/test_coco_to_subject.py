@@ -9,6 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from lit_data.readers.images.maps import decode_id_map
+from lit_data.storage.files import Blob
 from lit_data.testing.subject import write_subject_data
 from tests.families.subject.support import STREAMING_CAUTION, first_batch, make_subject, read_tar
 from tests.support import CONFIGS, encode, noise, run_cli
@@ -73,7 +74,7 @@ def test_the_stored_format(tmp_path):
     ids = np.zeros((80, 100))
     ids[10:50, 20:60], ids[20:30, 30:40], ids[:, 0] = 1, 2, 3
     assert Image.open(io.BytesIO(png)).mode == "P"
-    assert (decode_id_map(png, "a") == ids).all()
+    assert (decode_id_map(Blob(png, "a")) == ids).all()
     batch = first_batch(make_subject(tmp_path / "out", batch_size=1))
     assert batch["prompt"] == ["A dog., the dog is sks"]
 

@@ -2,6 +2,7 @@ import pytest
 
 from lit_data import BadSampleError
 from lit_data.families.quadruped.box_files import parse_box
+from lit_data.storage.files import Blob
 
 VALUES = ["12", "-28", "6", "271", "270", "230", "250", "5033.5"]
 CLEAN = " ".join(VALUES)
@@ -21,11 +22,11 @@ BOX = (12, -28, 6, 271, 270, 230, 250, 5033.5, 7)
     ],
 )
 def test_every_spelling_gives_the_same_box(data):
-    assert parse_box(data, "box.txt", default_label=7) == BOX
+    assert parse_box(Blob(data, "box.txt"), default_label=7) == BOX
 
 
 def test_the_files_label_wins():
-    assert parse_box(f"{CLEAN} 0".encode(), "box.txt", default_label=7).label == 0
+    assert parse_box(Blob(f"{CLEAN} 0".encode(), "box.txt"), default_label=7).label == 0
 
 
 @pytest.mark.parametrize(
@@ -48,4 +49,4 @@ def test_the_files_label_wins():
 )
 def test_a_bad_file_is_named_with_its_fault(text, message):
     with pytest.raises(BadSampleError, match=rf"box\.txt: bad box file.*{message}"):
-        parse_box(text.encode(), "box.txt", default_label=0)
+        parse_box(Blob(text.encode(), "box.txt"), default_label=0)

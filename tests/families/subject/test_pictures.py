@@ -13,6 +13,7 @@ from lit_data import BadSampleError, SubjectFilter
 from lit_data.families.subject.cutouts import Staging
 from lit_data.families.subject.framing import Framing
 from lit_data.readers.images.maps import decode_id_map
+from lit_data.storage.files import Blob
 from lit_data.transforms.masks import fill_holes
 from lit_data.transforms.nearest import pillow_taps, torch_taps
 from lit_data.transforms.warps import Warp
@@ -87,15 +88,15 @@ def test_an_id_map_in_any_grey_form(mode):
     picture = Image.fromarray(IDS).convert(mode)
     if mode == "P":
         picture.putpalette(noise(1, 256).tobytes())
-    assert decode_id_map(encode(picture), "a").tolist() == IDS.tolist()
+    assert decode_id_map(Blob(encode(picture), "a")).tolist() == IDS.tolist()
 
 
 def test_id_maps_of_1_and_16_bits():
-    assert decode_id_map(encode(IDS > 0), "a").tolist() == [[0, 1, 1], [1, 1, 0]]
+    assert decode_id_map(Blob(encode(IDS > 0), "a")).tolist() == [[0, 1, 1], [1, 1, 0]]
     wide = IDS.astype(np.uint16) * 300
-    assert decode_id_map(encode(wide), "a").tolist() == wide.tolist()
+    assert decode_id_map(Blob(encode(wide), "a")).tolist() == wide.tolist()
 
 
 def test_colours_are_not_ids():
     with pytest.raises(BadSampleError, match="not an id map"):
-        decode_id_map(encode(noise(4, 4)), "a")
+        decode_id_map(Blob(encode(noise(4, 4)), "a"))

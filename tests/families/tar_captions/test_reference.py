@@ -174,7 +174,7 @@ def test_the_frames_are_the_ones_reported(cases, samples, timelines, backend):
     for row in cases["clip_indices"]["rows"]:
         for numbers in row["indices"].values():
             data = tars.read(tar, row["file"])
-            clip = ClipReader(backend).read(data, row["file"], lambda _, n=numbers: n)
+            clip = ClipReader(backend).read(data, lambda _, n=numbers: n)
             assert clip.timeline == pytest.approx(timelines[row["file"]])
             assert [painted_number(frame) for frame in clip.frames] == [(n, False) for n in numbers]
 

@@ -15,6 +15,7 @@ from lit_data.errors import BadSampleError
 from lit_data.families.tar_captions.clips import ClipDraw
 from lit_data.families.tar_captions.conditions import CameraPath, mirror_condition, point_map
 from lit_data.readers.video.clips import Timeline
+from lit_data.storage.files import Blob
 from lit_data.testing.tar_captions import write_tar_caption_data
 from lit_data.testing.videos import encode_video
 from tests.families.tar_captions.support import (
@@ -225,7 +226,7 @@ def test_mirrored_rays_are_those_of_the_mirrored_camera_path():
 )
 def test_a_bad_camera_file_is_a_bad_sample(content, message):
     with pytest.raises(BadSampleError, match=rf"v\.json: bad camera file .*{message}"):
-        CameraPath.decode(content.encode(), "v.json", np.array([0, 3]))
+        CameraPath.decode(Blob(content.encode(), "v.json"), np.array([0, 3]))
 
 
 @pytest.mark.parametrize(

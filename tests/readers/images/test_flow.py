@@ -4,6 +4,7 @@ import pytest
 
 from lit_data import BadSampleError
 from lit_data.readers.images.maps import decode_flow
+from lit_data.storage.files import Blob
 
 
 def png(bgr):
@@ -14,7 +15,7 @@ FLOW = png(np.uint16([[[7, 0, 65535], [7, 32769, 32768]]]))
 
 
 def test_red_is_x_and_green_is_y_with_all_16_bits():
-    flow = decode_flow(FLOW, "a.png")
+    flow = decode_flow(Blob(FLOW, "a.png"))
     assert flow.dtype == np.float32
     np.testing.assert_allclose(flow, [[[1, 1 / 65535]], [[-1, 3 / 65535]]], atol=1e-7)
 
@@ -32,4 +33,4 @@ def test_red_is_x_and_green_is_y_with_all_16_bits():
 )
 def test_any_other_file_is_a_bad_sample(data, message):
     with pytest.raises(BadSampleError, match=message):
-        decode_flow(data, "a.png", max_pixels=10)
+        decode_flow(Blob(data, "a.png", max_pixels=10))

@@ -4,6 +4,7 @@ from PIL import Image
 
 from lit_data import BadSampleError
 from lit_data.readers.images.maps import decode_foreground
+from lit_data.storage.files import Blob
 from tests.support import encode
 
 LABELS = np.uint8([[0, 1, 1]])
@@ -30,24 +31,24 @@ HARD_MASKS = {
 
 @pytest.mark.parametrize("kind", HARD_MASKS)
 def test_labels_are_foreground(kind):
-    mask = decode_foreground(encode(HARD_MASKS[kind]), "a.png")
+    mask = decode_foreground(Blob(encode(HARD_MASKS[kind]), "a.png"))
     assert (mask.tolist(), mask.dtype) == ([[0, 255, 255]], np.uint8)
 
 
 def test_grey_edges_are_kept():
     pictures = [Image.fromarray(SOFT).convert(mode) for mode in ("L", "LA", "P", "RGB", "RGBA")]
     for picture in (*pictures, Image.fromarray(np.uint16([[0, 32768, 65535]]))):
-        np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
+        np.testing.assert_array_equal(decode_foreground(Blob(encode(picture), "a.png")), SOFT)
 
 
 @pytest.mark.parametrize("color", [[0], [255], [0, 0, 0], [255, 0, 0]])
 def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
     picture = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
-    np.testing.assert_array_equal(decode_foreground(encode(picture), "a.png"), SOFT)
+    np.testing.assert_array_equal(decode_foreground(Blob(encode(picture), "a.png")), SOFT)
 
 
 def test_a_damaged_or_huge_mask_is_a_bad_sample():
     with pytest.raises(BadSampleError, match=r"a\.png: damaged image"):
-        decode_foreground(encode(SOFT)[:45], "a.png")
+        decode_foreground(Blob(encode(SOFT)[:45], "a.png"))
     with pytest.raises(BadSampleError, match="image too large"):
-        decode_foreground(encode(SOFT), "a.png", max_pixels=2)
+        decode_foreground(Blob(encode(SOFT), "a.png", max_pixels=2))

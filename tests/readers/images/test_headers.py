@@ -5,7 +5,7 @@ from PIL import Image, features
 
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.headers import picture_sizes
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Blob, Storage
 from tests.support import encode, noise
 
 KINDS = ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * features.check("avif")]
@@ -23,7 +23,7 @@ def test_the_size_is_that_of_the_decoded_picture(tmp_path, kind, orientation):
     exif[0x0112] = orientation
     data = encode(noise(40, 100), kind, exif=exif)
     (tmp_path / "a").write_bytes(data)
-    assert measure(tmp_path / "a") == [decode_image(data, "a", upright=True).shape[:2]]
+    assert measure(tmp_path / "a") == [decode_image(Blob(data, "a"), upright=True).shape[:2]]
 
 
 def test_a_header_behind_long_metadata_is_reached(tmp_path):

@@ -7,9 +7,8 @@ import pytest
 from PIL import Image
 
 from lit_data.readers.images.png import decode_grey_png, decode_palette_png, decode_plain_png
+from lit_data.storage.files import Blob
 from tests.support import encode, noise
-
-LIMIT = 10**6
 
 
 @pytest.mark.parametrize("size", [(1, 1), (50, 37), (64, 64), (255, 256)])
@@ -17,9 +16,11 @@ LIMIT = 10**6
 def test_the_pixels_are_the_files(size, black_rows):
     picture = np.cumsum(noise(*size) // 64, axis=1, dtype=np.uint8)
     picture[max(0, size[0] - black_rows) :] = 0
-    decoded = decode_plain_png(encode(picture), LIMIT)
+    decoded = decode_plain_png(Blob(encode(picture), "a.png"))
     np.testing.assert_array_equal(decoded, picture)
-    np.testing.assert_array_equal(decode_grey_png(encode(picture[..., 0]), LIMIT), picture[..., 0])
+    np.testing.assert_array_equal(
+        decode_grey_png(Blob(encode(picture[..., 0]), "a.png")), picture[..., 0]
+    )
     assert decoded.flags.writeable
     assert decoded.flags.c_contiguous
 
@@ -28,27 +29,27 @@ def test_a_palette_gives_its_indices():
     indices = noise(9, 7)[..., 0]
     picture = Image.fromarray(indices)
     picture.putpalette(bytes(range(256)) * 3)
-    np.testing.assert_array_equal(decode_palette_png(encode(picture), LIMIT), indices)
+    np.testing.assert_array_equal(decode_palette_png(Blob(encode(picture), "a.png")), indices)
 
 
 def test_other_files_are_left_to_pillow():
     picture = Image.fromarray(noise(8, 8))
     others = [encode(picture.convert(mode)) for mode in ("L", "P", "RGBA")]
     others += [encode(picture, "JPEG"), b""]
-    assert [decode_plain_png(data, LIMIT) for data in others] == [None] * 5
-    assert decode_plain_png(encode(picture), max_pixels=63) is None
+    assert [decode_plain_png(Blob(data, "a.png")) for data in others] == [None] * 5
+    assert decode_plain_png(Blob(encode(picture), "a.png", max_pixels=63)) is None
 
 
 def test_transparency_is_dropped_as_pillow_drops_it():
     picture = noise(8, 8)
     data = encode(Image.fromarray(picture), transparency=tuple(picture[0, 0].tolist()))
-    np.testing.assert_array_equal(decode_plain_png(data, LIMIT), picture)
+    np.testing.assert_array_equal(decode_plain_png(Blob(data, "a.png")), picture)
 
 
 def test_threads_do_not_see_each_others_pictures():
     pictures = [noise(40 + n % 3, 50) + np.uint8(n) for n in range(60)]
     with ThreadPoolExecutor(4) as pool:
-        decoded = list(pool.map(lambda p: decode_plain_png(encode(p), LIMIT), pictures))
+        decoded = list(pool.map(lambda p: decode_plain_png(Blob(encode(p), "a.png")), pictures))
     assert all(map(np.array_equal, decoded, pictures))
 
 
@@ -65,7 +66,7 @@ def test_a_changed_or_cut_file_is_never_decoded(decode, picture):
     for at in range(len(data) - 12):
         changed = data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]
         for spoilt in (changed, data[:at], data[:at] + data[-12:]):
-            assert decode(spoilt, LIMIT) is None
+            assert decode(Blob(spoilt, "a.png")) is None
 
 
 @DECODERS
@@ -75,5 +76,7 @@ def test_missing_or_malformed_rows_in_sound_chunks_are_not_filled_in(decode, pic
     for stream in (zlib.compress(rows[:140]), whole[:200], whole[:-4] + bytes(4), unknown_filter):
         body = b"IDAT" + stream
         chunk = struct.pack(">I", len(stream)) + body + struct.pack(">I", zlib.crc32(body))
-        assert np.array_equal(decode(data, LIMIT), picture)  # Its rows must not show in the next.
-        assert decode(data[:33] + chunk + data[-12:], LIMIT) is None
+        assert np.array_equal(
+            decode(Blob(data, "a.png")), picture
+        )  # Its rows must not show in the next.
+        assert decode(Blob(data[:33] + chunk + data[-12:], "a.png")) is None

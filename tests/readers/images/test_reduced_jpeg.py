@@ -13,6 +13,7 @@ from lit_data import (
 )
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import decode_image, decode_reduced
+from lit_data.storage.files import Blob
 from lit_data.testing.tar_captions import write_tar, write_tsv
 from lit_data.transforms.resizing import resize
 
@@ -36,32 +37,32 @@ def photo(height, width, orientation=1, mode="RGB", format="JPEG"):
     ],
 )
 def test_a_jpeg_is_reduced_as_far_as_leaves_enough(at_least, expected):
-    assert decode_reduced(photo(401, 801), "a.jpg", at_least).shape == (*expected, 3)
+    assert decode_reduced(Blob(photo(401, 801), "a.jpg"), at_least).shape == (*expected, 3)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_reduced_jpeg_shows_the_upright_picture(orientation):
     data = photo(400, 800, orientation)
-    whole = decode_image(data, "a.jpg", upright=True)
+    whole = decode_image(Blob(data, "a.jpg"), upright=True)
     quarter = whole.shape[0] // 4, whole.shape[1] // 4
-    reduced = decode_reduced(data, "a.jpg", quarter, size=whole.shape[:2])
+    reduced = decode_reduced(Blob(data, "a.jpg"), quarter, size=whole.shape[:2])
     assert np.abs(reduced.astype(int) - resize(whole, quarter, "bilinear")).mean() < 2
 
 
 @pytest.mark.parametrize("form", [{"mode": "CMYK"}, {"format": "PNG"}])
 def test_other_pictures_come_whole(form):
     data = photo(80, 120, **form)
-    assert np.array_equal(decode_reduced(data, "a", (8, 8)), decode_image(data, "a"))
+    assert np.array_equal(decode_reduced(Blob(data, "a"), (8, 8)), decode_image(Blob(data, "a")))
 
 
 def test_faults_are_found_as_in_a_whole_decode():
     data = photo(400, 800)
     with pytest.raises(BadSampleError, match="damaged image"):
-        decode_reduced(data[: len(data) // 2], "a.jpg", (8, 8))
+        decode_reduced(Blob(data[: len(data) // 2], "a.jpg"), (8, 8))
     with pytest.raises(BadSampleError, match="800 x 400, but should be 100 x 50"):
-        decode_reduced(data, "a.jpg", (8, 8), size=(50, 100))
+        decode_reduced(Blob(data, "a.jpg"), (8, 8), size=(50, 100))
     with pytest.raises(BadSampleError, match="too large"):
-        decode_reduced(data, "a.jpg", (8, 8), max_pixels=10_000)
+        decode_reduced(Blob(data, "a.jpg", max_pixels=10_000), (8, 8))
 
 
 def text_to_image(folder, **common):

@@ -11,6 +11,7 @@ import pytest
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.video import clips
 from lit_data.readers.video.clips import ClipReader, DeadlineError, call_within, installed_backend
+from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.support import noise
 from tests.videos import sound_only
@@ -47,8 +48,8 @@ def numbers_in(frames):
     return ((frames[:, 32, 8::16, 0] > 127) @ (1 << np.arange(6))).tolist()
 
 
-def read(data, backend, numbers=(0,), **options):
-    return ClipReader(backend, **options).read(data, "a.tar:v.mp4", lambda _: numbers)
+def read(data, backend, numbers=(0,), **limits):
+    return ClipReader(backend).read(Blob(data, "a.tar:v.mp4", **limits), lambda _: numbers)
 
 
 def remuxed(data, first_shown=0, **options):

@@ -66,8 +66,8 @@ def test_a_copy_that_is_damaged_while_in_use_is_fetched_again(server, folder, st
         copy.seek(reader.index(tar).find("6.bin").offset + 1500)
         copy.write(b"rot")
     with pytest.warns(LitDataWarning, match=r"0\.tar .* was damaged"):
-        assert reader.read(tar, "6.bin") == content_of(0, 6)
-    assert reader.read(tar, "6.bin") == content_of(0, 6)
+        assert reader.read(tar, "6.bin").data == content_of(0, 6)
+    assert reader.read(tar, "6.bin").data == content_of(0, 6)
     assert server.downloads == {"0.tar": 2}
 
 
@@ -91,7 +91,7 @@ def test_a_refused_loose_file_is_never_a_bad_sample(server, folder, storage, sta
 
 
 def test_a_loose_file_takes_one_request(server, folder, storage, tmp_path):
-    assert storage.read_sample(f"{folder}/0.tar") == (tmp_path / "data/0.tar").read_bytes()
+    assert storage.read_sample(f"{folder}/0.tar").data == (tmp_path / "data/0.tar").read_bytes()
     assert (server.downloads, server.look_ups) == ({"0.tar": 1}, {})
 
 

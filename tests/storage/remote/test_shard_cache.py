@@ -38,7 +38,7 @@ def serve(tmp_path, cache):
 def read_all(reader, tars):
     for shard, tar in enumerate(tars):
         for member in range(7):
-            assert reader.read(tar, f"{member}.bin") == content_of(shard, member)
+            assert reader.read(tar, f"{member}.bin").data == content_of(shard, member)
 
 
 def test_processes_share_one_download_and_one_look_up_each_and_one_to_confirm_it(server, serve):
@@ -69,7 +69,7 @@ def test_more_downloads_at_once_than_fit_wait_their_turn(http_server, serve, cac
     http_server.seekable = seekable
     tars, reader = serve(http_server, count=8, room=1.5)
     with watched_size(cache) as sizes, ThreadPoolExecutor(8) as pool:
-        contents = list(pool.map(lambda tar: reader().read(tar, "3.bin"), tars))
+        contents = list(pool.map(lambda tar: reader().read(tar, "3.bin").data, tars))
     assert contents == [content_of(shard, 3) for shard in range(8)]
     assert max(sizes) == SHARD_SIZE
 
@@ -90,7 +90,7 @@ def test_an_object_that_was_replaced_is_fetched_again(server, serve, tmp_path):
     (tmp_path / "data" / "1.tar").replace(tmp_path / "data" / "0.tar")
     if tar.startswith("s3://"):
         server.serve(tmp_path / "data", tar.split("/")[2])
-    assert reader().read(tar, "0.bin") == content_of(1, 0)
+    assert reader().read(tar, "0.bin").data == content_of(1, 0)
 
 
 def test_a_compressed_shard_is_kept_uncompressed(server, serve, cache):
@@ -190,7 +190,7 @@ def test_what_a_killed_process_left_is_never_used_and_is_removed(server, serve, 
     process.join()
     assert [path.suffix for path in cached_files(cache)] == [".partial"]
 
-    assert reader().read(tars[wanted], "6.bin") == content_of(wanted, 6)
+    assert reader().read(tars[wanted], "6.bin").data == content_of(wanted, 6)
     assert [(path.suffix, path.stat().st_size) for path in cached_files(cache)] == [
         (".tar", SHARD_SIZE)
     ]
@@ -229,7 +229,7 @@ def test_a_cache_smaller_than_the_window_warns_and_does_not_thrash(http_server, 
     with pytest.warns(LitDataWarning, match="Raise `cache_size` or lower `shard_window`"):  # noqa: PT031
         for member in range(7):
             for shard, tar in enumerate(tars):
-                assert reader.read(tar, f"{member}.bin") == content_of(shard, member)
+                assert reader.read(tar, f"{member}.bin").data == content_of(shard, member)
     assert max(http_server.downloads.values()) <= 3
 
 
@@ -284,7 +284,7 @@ def test_workers_forked_during_a_prefetch_neither_hang_nor_keep_its_lock(server,
 
     def work():
         reader.fetch_ahead(tars)
-        assert reader.read(tars[1], "0.bin") == content_of(1, 0)
+        assert reader.read(tars[1], "0.bin").data == content_of(1, 0)
         read_all(reader, tars)
 
     workers = [FORK.Process(target=work, daemon=True) for _ in range(2)]
