@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from lit_data.errors import LitDataError, printable
+from lit_data.readers.text import open_text
 
 _SHOWN_KEYS = 30
 
@@ -26,8 +27,9 @@ def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            # The standard library is slower, but knows the encodings and NaN, and names the line.
-            return msgspec.convert(json.loads(data), type=schema, strict=False)
+            # The standard library is slower, but knows NaN, and names the line.
+            content = json.load(open_text(data, "surrogatepass"))
+            return msgspec.convert(content, type=schema, strict=False)
     except msgspec.ValidationError as error:
         found = f" Its keys are {keys_in(data)}." if "missing required" in str(error) else ""
         raise LitDataError(f"{printable(source)} is not {expected}: {error}.{found}") from error
@@ -46,7 +48,7 @@ def keys_in(data: bytes) -> list[str]:
     """List the first distinct keys at any depth, for a message. Objects are dropped as they end."""
     keys: dict[str, None] = {}
     with suppress(ValueError, RecursionError):
-        json.loads(data, object_hook=lambda found: keys.update(dict.fromkeys(found)))
+        json.load(open_text(data), object_hook=lambda found: keys.update(dict.fromkeys(found)))
     return list(keys)[:_SHOWN_KEYS]
 
 

@@ -1,18 +1,18 @@
 """Reading any line of some JSON Lines files in place, by its offset."""
 
 import codecs
-import io
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import IO, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.json_files import decode_json
+from lit_data.readers.text import not_text, open_text
 from lit_data.storage.files import (
     RetriedReads,
     Storage,
@@ -26,9 +26,8 @@ from lit_data.storage.packed import PackedIndex
 
 T = TypeVar("T")
 
-_BUFFER_BYTES = 2**20
 _SHOWN_NAMES = 5
-_UTF16_OF_MARK = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_KEEP_BYTES = "surrogateescape"  # So that bytes that are not UTF-8 spoil only their line.
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
 
@@ -77,31 +76,40 @@ class LineScanner:
         self._starts = array("q", [0])  # As if the files were joined end to end.
         self._checksums = array("I")
         self._first_rows = [0]
-        self._encodings: list[str | None] = []
+        self._encodings: list[tuple[str, str]] = []  # With each file's byte-order mark, in hex.
 
     def scan(self, path: str) -> Iterator[bytes | None]:
         """Yield each line of a file in UTF-8, or None for one over the limit, which is not held."""
-        limit, starts = self.storage.max_line_length, self._starts
-        with self.storage.open(path) as source, _buffered(source, path) as file:
-            encoding = _UTF16_OF_MARK.get(file.peek(2)[:2])
-            self._encodings.append(encoding)
-            newline, position = "\n".encode(encoding or "utf-8"), starts[-1]
-            pieces = _pieces_of_lines(file, encoding, limit + 1)
-            for line in pieces:
-                size, piece = len(line), line
-                while piece and not piece.endswith(newline):
-                    size += len(piece := next(pieces, b""))
-                starts.append(position := position + size)
-                text = _as_utf8(line, encoding) if size <= limit else None
-                self._checksums.append(zlib.crc32(text or b""))
-                yield text
-        self._first_rows.append(len(starts) - 1)
+        with self.storage.open(path) as file:
+            text = open_text(
+                RetriedReads(file, path) if is_remote(path) else file, _KEEP_BYTES, "\n"
+            )
+            try:
+                yield from self._lines_of(text)
+            except UnicodeDecodeError as error:
+                raise LitDataError(f"{path}: {not_text(error)}.") from error
+        self._first_rows.append(len(self._starts) - 1)
 
     def packed(self, arrays: dict[str, Array], meta: dict[str, Any]) -> PackedIndex:
         """Return the index of what was scanned, along with the caller's own values."""
         offsets = {"starts": np.asarray(self._starts), "first_rows": np.array(self._first_rows)}
         arrays = arrays | {"checksums": np.asarray(self._checksums)}
         return PackedIndex(offsets | arrays, {"encodings": self._encodings} | meta)
+
+    def _lines_of(self, text: Any) -> Iterator[bytes | None]:
+        limit, encoding = self.storage.max_line_length, text.encoding
+        mark = text.buffer.peek(4)[: len("".encode(encoding))]
+        self._encodings.append((encoding, mark.hex()))
+        pieces = iter(partial(text.readline, limit + 1), "")
+        for line in pieces:
+            size, piece = 0, line
+            while piece:  # A line over the limit comes in several.
+                size += len(piece.encode(encoding, _KEEP_BYTES)) - len(mark)
+                piece = "" if piece.endswith("\n") else next(pieces, "")
+            content = line.encode(errors=_KEEP_BYTES) if size <= limit else None
+            self._starts.append(self._starts[-1] + size)
+            self._checksums.append(zlib.crc32(content or b""))
+            yield content
 
 
 class LineIndex:
@@ -127,17 +135,21 @@ class LineIndex:
         """Return a line in UTF-8."""
         file, first_row = self._file_of(row)
         starts, path = self.packed["starts"], self.paths[file]
-        start, stop = (starts[row : row + 2] - starts[first_row]).tolist()
+        encoding, mark_in_hex = self.packed.meta["encodings"][file]
+        mark = bytes.fromhex(mark_in_hex)
+        start, stop = (starts[row : row + 2] - starts[first_row] + len(mark)).tolist()
         if stop - start > self.storage.max_line_length:
             raise line_too_long(self.source(row), self.storage.max_line_length)
         try:
-            line = read_range(self.storage, path, start, stop)
+            stored = mark + read_range(self.storage, path, start, stop)
+            line = stored.decode(encoding, _KEEP_BYTES).encode(errors=_KEEP_BYTES)
+        except UnicodeDecodeError:
+            raise changed_during_run(path) from None
         except OSError as error:
             raise LitDataError(
                 f"Cannot read {printable(path)} any more: {error.strerror or 'no such file'}. "
                 "Leave the files in place while they are in use."
             ) from error
-        line = _as_utf8(line, self.packed.meta["encodings"][file])
         if zlib.crc32(line) != self.packed["checksums"][row]:
             raise changed_during_run(path)
         return line
@@ -146,24 +158,3 @@ class LineIndex:
         first_rows = self.packed["first_rows"]
         file = int(first_rows.searchsorted(row, side="right")) - 1
         return file, int(first_rows[file])
-
-
-def _buffered(file: Any, path: str) -> io.BufferedReader:
-    """Give any file the standard library's `readline`, which is fast and takes a limit."""
-    return io.BufferedReader(RetriedReads(file, path) if is_remote(path) else file, _BUFFER_BYTES)
-
-
-def _pieces_of_lines(file: IO[bytes], encoding: str | None, most: int) -> Iterator[bytes]:
-    """Yield a file's lines as they are stored, a long one in several pieces."""
-    if encoding is None:
-        yield from iter(partial(file.readline, most), b"")
-        return
-    # A replacement character is as long as the half of a pair that it stands for.
-    text = io.TextIOWrapper(file, encoding, errors="replace", newline="\n")
-    for piece in iter(partial(text.readline, most), ""):
-        yield piece.encode(encoding)
-    text.detach()
-
-
-def _as_utf8(line: bytes, encoding: str | None) -> bytes:
-    return line if encoding is None else line.decode(encoding, errors="replace").encode()

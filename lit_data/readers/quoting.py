@@ -7,7 +7,7 @@ is text. The `csv` module cannot do that: with quoting on, `"big dog` swallows t
 import re
 
 from lit_data.errors import printable, warn
-from lit_data.readers.lines import LineQueue
+from lit_data.readers.text import LineQueue
 
 _MAX_LINES_IN_ROW = 1000
 _INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'

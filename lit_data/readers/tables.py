@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import IO, NamedTuple, cast
 
 from lit_data.errors import LitDataError, printable
-from lit_data.readers.lines import LineQueue
 from lit_data.readers.quoting import RowSplitter
+from lit_data.readers.text import LineQueue
 from lit_data.storage.files import Storage, cannot_decompress, is_gzip
 from lit_data.storage.shard_cache import ShardCache
 

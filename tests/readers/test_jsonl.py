@@ -25,9 +25,9 @@ def scanned(paths, **limits):
 def test_each_line_is_found_again_or_refused_for_its_length(tmp_path_factory, files, limit):
     paths, expected = [], []
     for number, (text, encoding) in enumerate(files):
-        text = text if encoding == "utf-8" else f"\ufeff{text}"
+        marked = text if encoding == "utf-8" and number else f"\ufeff{text}"
         paths.append(tmp_path_factory.getbasetemp() / f"lines-{number}.jsonl")
-        paths[-1].write_bytes(text.encode(encoding))
+        paths[-1].write_bytes(marked.encode(encoding))
         *ended, last = text.split("\n")
         for n, line in enumerate([f"{line}\n" for line in ended] + [last] * bool(last), 1):
             fits = len(line.encode(encoding)) <= limit
@@ -41,6 +41,19 @@ def test_each_line_is_found_again_or_refused_for_its_length(tmp_path_factory, fi
                 index.read(row)
         else:
             assert index.read(row) == line
+
+
+def test_bytes_that_are_not_utf8_spoil_only_their_line(tmp_path):
+    expected = [b"{}\n", b'"caf\xe9"\n', b"\0\0\0\0\n", b"[]"]
+    (tmp_path / "a.jsonl").write_bytes(b"".join(expected))
+    lines, index = scanned([tmp_path / "a.jsonl"])
+    assert lines == [index.read(row) for row in range(4)] == expected
+
+
+def test_a_utf16_file_that_ends_in_half_a_character_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes("{}\n{}".encode("utf-16")[:-1])
+    with pytest.raises(LitDataError, match=r"a\.jsonl: b'}' is not UTF-16"):
+        scanned([tmp_path / "a.jsonl"])
 
 
 def test_an_overlong_line_is_never_held(tmp_path):

@@ -1,16 +1,14 @@
 import csv
 import gzip
 import io
-from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data.errors import LitDataError, LitDataWarning
-from lit_data.readers import lines
-from lit_data.readers.lines import LineQueue
 from lit_data.readers.tables import Table, open_table, parse_number
+from lit_data.readers.text import LineQueue
 from lit_data.storage.files import Storage
 
 NAMES = ("file", "long_caption", "width")
@@ -18,9 +16,9 @@ CLEAN = "file\tlong_caption\twidth\na.jpg\tA café\t512\nb.jpg\tTwo dogs\t64\n"
 ROWS = [("a.jpg", "A café", "512"), ("b.jpg", "Two dogs", "64")]
 
 
-def table_of(content, names=NAMES, limit=2**20):
+def table_of(content, names=NAMES, chunk=2**18):
     content = content.encode() if isinstance(content, str) else content
-    return Table("t.tsv", LineQueue(io.BytesIO(content), "t.tsv", limit), names[:1])
+    return Table("t.tsv", LineQueue(io.BytesIO(content), "t.tsv", 2**20, chunk), names[:1])
 
 
 def rows_in(table, names=NAMES):
@@ -28,8 +26,8 @@ def rows_in(table, names=NAMES):
     return [row for cells in columns for row in zip(*cells, strict=True)]
 
 
-def read(content, names=NAMES):
-    table = table_of(content, names)
+def read(content, names=NAMES, **options):
+    table = table_of(content, names, **options)
     rows = rows_in(table, names)
     assert not table.misfits
     return rows
@@ -60,9 +58,8 @@ SAME_AS_CLEAN = {
 
 @pytest.mark.parametrize("form", SAME_AS_CLEAN)
 @pytest.mark.parametrize("chunk", [2**18, 57, 58, 59])
-def test_files_as_people_have_them(form, chunk, monkeypatch):
-    monkeypatch.setattr(lines, "_CHUNK_BYTES", chunk)
-    assert read(SAME_AS_CLEAN[form]) == ROWS
+def test_files_as_people_have_them(form, chunk):
+    assert read(SAME_AS_CLEAN[form], chunk=chunk) == ROWS
 
 
 def test_a_gzipped_file_is_read(tmp_path):
@@ -108,8 +105,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, quoting, delimiter, ch
     rows = [(f"{number}.jpg", *cells) for number, cells in enumerate(texts)]
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([NAMES, *rows])
-    with mock.patch.object(lines, "_CHUNK_BYTES", chunk):
-        assert read(file.getvalue()) == rows
+    assert read(file.getvalue(), chunk=chunk) == rows
 
 
 def test_a_line_break_that_could_be_two_rows_of_a_csv_gets_a_warning():
@@ -135,10 +131,11 @@ def test_rows_that_do_not_fit_are_listed():
         (CLEAN.replace("long_", "lnog_"), r"no column 'long_caption'.*\['file', 'lnog_caption'"),
         (CLEAN.replace("width", "width\tWidth"), "two columns 'width'"),
         (CLEAN.encode("cp1252"), r"t\.tsv, line 2: b'\\xe9' is not UTF-8"),
+        (CLEAN.replace("\n", "\r").encode("mac_roman"), "line 2: "),
         (CLEAN.encode() + b"a\tb\tc\n" * 90_000 + b"\xff", "line 90004: "),
         (CLEAN + "x" * 2**21, "line 4: longer than `max_line_length`"),
     ],
-    ids=["misspelt", "twice", "code page", "late bad byte", "long line"],
+    ids=["misspelt", "twice", "code page", "old Mac", "late bad byte", "long line"],
 )
 def test_faults_are_named(content, message):
     with pytest.raises(LitDataError, match=message):

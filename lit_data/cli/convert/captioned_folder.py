@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from io import BytesIO
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -16,7 +15,7 @@ from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image, pillow_settings
-from lit_data.readers.lines import LineQueue
+from lit_data.readers.text import not_text, open_text
 from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Blob, Storage, join
 from lit_data.storage.folders import walk
@@ -143,16 +142,12 @@ class CaptionedFolder:
 
     def _caption(self, pair: _Pair) -> str:
         """Return a caption file's text on one line."""
-        limit = self.storage.max_line_length
-        lines = LineQueue(
-            BytesIO(self._content(pair.caption_name, limit).data), pair.caption_name, limit
-        )
-        words = []
+        blob = self._content(pair.caption_name, self.storage.max_line_length)
         try:
-            while lines.peek() is not None:
-                words += lines.take(1)[0].split()
-        except LitDataError as error:
-            raise BadSampleError(pair.name, "unreadable caption", str(error)) from error
+            words = open_text(blob.data).read().split()
+        except UnicodeDecodeError as error:
+            detail = f"in {pair.caption_name}, {not_text(error)}"
+            raise BadSampleError(pair.name, "unreadable caption", detail) from error
         if not words:
             raise BadSampleError(pair.name, "empty caption")
         return " ".join(words)

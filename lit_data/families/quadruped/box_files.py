@@ -1,10 +1,10 @@
 """Reading the text files that say where a crop lies in its video frame."""
 
-import codecs
 import re
 from typing import NamedTuple
 
 from lit_data.errors import BadSampleError
+from lit_data.readers.text import open_text
 from lit_data.storage.files import Blob
 
 MAX_BYTES = 2**12
@@ -65,8 +65,7 @@ def parse_box(blob: Blob, default_label: int) -> CropBox:
 def _fields(blob: Blob) -> list[str]:
     if len(blob.data) > MAX_BYTES:
         raise _bad_box(blob, f"it has {len(blob.data)} bytes, but should be one line")
-    is_utf16 = blob.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = _COMMENT.sub("", blob.data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
+    text = _COMMENT.sub("", open_text(blob.data, errors="replace").read())
     values = text.strip(" \t\r\n,;")
     # Where something else parts the values, a comma inside one must not make two of it.
     spaced = _GAP.split(values) if values else []

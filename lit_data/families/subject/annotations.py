@@ -1,7 +1,5 @@
 """A sample's JSON and text, in detector style or COCO style."""
 
-import io
-import json
 import math
 from typing import NamedTuple
 
@@ -9,6 +7,7 @@ import msgspec
 
 from lit_data.errors import BadSampleError, LitDataError, printable
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
+from lit_data.readers.text import not_text, open_text
 
 FORMAT_VERSION = 1
 """What the shards that we write store as `lit_data_format`. Others' shards have no such key."""
@@ -110,10 +109,9 @@ def _instances(boxes: list[Corners], names: list[str | None], source: str) -> li
 
 def _decode_text(data: bytes, source: str) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
+        return open_text(data).read().strip()
     except UnicodeDecodeError as error:
-        detail = f"the txt member is not {error.encoding.upper()}; save it as UTF-8"
-        raise BadSampleError(source, "bad caption", detail) from error
+        raise BadSampleError(source, "bad caption", f"in the txt, {not_text(error)}") from error
 
 
 def _cleaned(text: str | None) -> str:

@@ -35,7 +35,7 @@ class Records:
 
         key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
         scan = partial(scan_metadata, storage, paths, self.buckets)
-        scanned = cached_index(storage, "aspect-lines-2", paths, scan, key)
+        scanned = cached_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
         if not scanned.meta["examples"]:
             raise LitDataError(f"{printable(settings.meta_folder)} has no lines. Check the path.")
