@@ -1,6 +1,7 @@
 """Checking arguments, with messages that name them."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -42,6 +43,19 @@ def require_number(name: str, value: Any, least: float, most: float | None = Non
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise LitDataError(f"`{name}` must be a number {bounds}; got {value!r}.")
     return float(value)
+
+
+def require_range(
+    name: str, ends: Any, least: float = -math.inf, most: float = math.inf, kind: type = float
+) -> tuple[Any, ...]:
+    """Return an option that is `(low, high)` as two finite numbers of a kind."""
+    wanted = numbers.Integral if kind is int else numbers.Real
+    if isinstance(ends, list | tuple) and [isinstance(end, wanted) for end in ends] == [True] * 2:
+        low, high = map(kind, ends)
+        if least <= low <= high <= most and math.isfinite(high - low):
+            return low, high
+    bounds = f"two {'integers' if kind is int else 'finite numbers'} from {least} to {most}"
+    raise LitDataError(f"`{name}` must be (low, high), {bounds}; got {ends!r}.")
 
 
 def require_choice(name: str, value: T, choices: Collection[Any]) -> T:

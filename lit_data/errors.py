@@ -4,10 +4,13 @@ import warnings
 
 
 class LitDataError(Exception):
-    """A fault in the data or the options. The message names the file, the cause and the remedy."""
+    """A fault in the data or the options. The message names the file, the cause and the remedy.
+
+    It is shown as one line with control characters escaped, so it may hold any name or caption.
+    """
 
     def __str__(self) -> str:
-        return _printable_lines(super().__str__())
+        return printable(super().__str__())
 
 
 class BadSampleError(LitDataError):
@@ -34,16 +37,12 @@ class LitDataWarning(UserWarning):
     """The run goes on, but not quite as it was asked to."""
 
     def __str__(self) -> str:
-        return _printable_lines(super().__str__())
+        return printable(super().__str__())
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a file name or a caption cannot garble a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _printable_lines(message: str) -> str:
-    return "\n".join(map(printable, message.split("\n")))
 
 
 def warn(*messages: str) -> None:

@@ -8,16 +8,7 @@ from typing import Any, Literal
 
 from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
-from lit_data.storage.files import (
-    DEFAULT_CACHE_SIZE,
-    DEFAULT_MAX_LINE_LENGTH,
-    DEFAULT_MAX_MEMBER_SIZE,
-    DEFAULT_MAX_PIXELS,
-    Storage,
-    default_cache_dir,
-    is_remote,
-    resolve,
-)
+from lit_data.storage.files import Storage, default_cache_dir, is_remote, resolve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +54,11 @@ class LoaderOptions:
     reduced_jpeg: bool = False
     on_error: Literal["skip", "raise"] = "skip"
     max_bad_fraction: float = 0.1
-    max_pixels: int = DEFAULT_MAX_PIXELS
-    max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
-    max_line_length: int = DEFAULT_MAX_LINE_LENGTH
+    max_pixels: int = Storage.max_pixels
+    max_member_size: int = Storage.max_member_size
+    max_line_length: int = Storage.max_line_length
     cache_dir: str | Path | None = None
-    cache_size: int = DEFAULT_CACHE_SIZE
+    cache_size: int = Storage.cache_size
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -17,8 +17,8 @@ from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, nearest_asp
 from lit_data.families.tar_captions.clips import ClipOptions
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.storage.files import Blob
-from lit_data.testing.tar_captions import write_tar, write_tsv
 from lit_data.testing.videos import encode_video
+from lit_data.writers import write_tar, write_tsv
 
 CLIP = "16:8"
 VIDEOS, VIDEO_FRAMES, VIDEO_RATE, VIDEO_SIZE = 4, 96, 24, (1280, 720)
@@ -66,7 +66,7 @@ def clips(photos: list[Path], folder: Path, backend: VideoBackend = "auto") -> J
 def _write_shard(folder: Path, suffix: str, files: list[tuple[bytes, str]]) -> Path:
     """Write some files, each with its bucket, as a tar and its TSV."""
     named = {f"{number:05}.{suffix}": file for number, file in enumerate(files)}
-    write_tar(folder / "shard.tar", {name: content for name, (content, _) in named.items()})
+    write_tar(folder / "shard.tar", {name: content for name, (content, _) in named.items()}.items())
     rows = [
         {"tar": "shard.tar", "file": name, "image_bucket": bucket, "caption": "A photo."}
         for name, (_, bucket) in named.items()

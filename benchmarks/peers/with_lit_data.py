@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.measure import Build
 from benchmarks.peers.work import SIDE, Work, key_of
 from lit_data import LoaderOptions, TarCaptionDataModule
-from lit_data.testing.tar_captions import write_tsv
+from lit_data.writers import write_tsv
 
 NAME = "lit_data"
 

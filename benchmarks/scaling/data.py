@@ -26,8 +26,8 @@ from lit_data import (
 from lit_data.arrays import Array, Size
 from lit_data.testing import write_quadruped_data, write_subject_data
 from lit_data.testing.scenes import draw_scene
-from lit_data.testing.tar_captions import write_tar
 from lit_data.testing.videos import encode_video
+from lit_data.writers import write_tar
 
 SIDE = 64
 SIZES = ((80, 80), (64, 96), (96, 64), (64, 112), (112, 64))
@@ -160,7 +160,9 @@ def _captions() -> Iterator[str]:
 def _write_rows(folder: Path, count: int, suffix: str, files: dict[Size, bytes]) -> Path:
     """Write rows with a short and a long caption, and return their manifest."""
     members = {f"{n:09}.{suffix}": size for n, size in zip(range(ROWS_A_TAR), cycle(SIZES))}
-    write_tar(folder / "original.tar", {name: files[size] for name, size in members.items()})
+    write_tar(
+        folder / "original.tar", {name: files[size] for name, size in members.items()}.items()
+    )
     captions = _captions()
     with (folder / "rows.tsv").open("w", encoding="utf-8") as file:
         file.write("tar\tfile\twidth\theight\tcaption\tlong_caption\n")

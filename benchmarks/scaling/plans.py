@@ -10,7 +10,7 @@ from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan, Ticket
 from lit_data.plans.buckets import BucketPlan
 from lit_data.plans.evaluation import EvaluationPlan
-from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.schedule import Schedule
 from lit_data.plans.shard_groups import ShardRuns, pack_runs
 from lit_data.plans.streaming import StreamingPlan
@@ -49,8 +49,8 @@ def balanced(count: int) -> Plan:
 def mixture(count: int) -> Plan:
     """Buckets and windows, each with its natural share."""
     half = count // 2
-    sources = [Ingredient("buckets", buckets(half), 0), Ingredient("windows", windows(half), half)]
-    return MixturePlan(sources, SEED)
+    plans = {"buckets": buckets(half), "windows": windows(half)}
+    return MixturePlan(plans, [0, half], [None, None], SEED)
 
 
 TRAINING_PLANS: dict[str, Callable[[int], Plan]] = {

@@ -14,7 +14,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_data.cli.convert.destination import blaming_output
+from lit_data.cli.output import blaming_output
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError, printable
 from lit_data.loading.workers import one_torch_thread
@@ -58,7 +58,7 @@ def _claim(folder: Path) -> None:
     names = (family + suffix for family in EXAMPLES for suffix in ("", ".png", ".yaml"))
     taken = [folder / name for name in names if (folder / name).exists()]
     if taken and not (folder / _MARKER).exists():
-        raise LitDataError(f"{printable(str(taken[0]))} is not the demo's. Choose another `--out`.")
+        raise LitDataError(f"{taken[0]} is not the demo's. Choose another `--out`.")
     if taken:
         print(f"Replacing the files of the earlier demo in {printable(str(folder))}.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,14 @@
 """`lit-data index`: building every index ahead of a job."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lit_data.cli.config import add_split_and_workers, parse, prepare_for_whole_data, tool_parser
-from lit_data.cli.output import counted, in_bytes, progress_bar, show
+from lit_data.cli.output import counted, in_bytes, show
 from lit_data.loading.workers import call_job, in_parallel
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, splits_of
+from lit_data.progress import progress_bar
 from lit_data.storage.cache_contents import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of
@@ -34,8 +34,9 @@ def index(args: list[str]) -> None:
 
 def _run_jobs(data: BaseDataModule[Any], split: Split, workers: int) -> None:
     jobs = splits_of(data).records(split).indexing_jobs()
-    patient = replace(data.loader, timeout=0)  # A job may be a long download.
-    done = in_parallel(partial(call_job, jobs), range(len(jobs)), min(workers, len(jobs)), patient)
-    with progress_bar(f"Indexing {split}", len(jobs), "shards") as bar:
+    done = in_parallel(
+        partial(call_job, jobs), range(len(jobs)), min(workers, len(jobs)), data.loader
+    )
+    with progress_bar(f"Indexing {split}", "shards", total=len(jobs)) as bar:
         for _ in done:
             bar.update()

@@ -57,11 +57,11 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _run_tool(name: str, args: list[str]) -> None:
-    from lit_data.cli.output import plain_warnings
+    from lit_data.cli.output import print_warning, warnings_to
 
     folder = ".command" if Path(__file__).with_name(name).is_dir() else ""
     try:
-        with plain_warnings():
+        with warnings_to(print_warning):
             getattr(import_module(f"lit_data.cli.{name}{folder}"), name)(args)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,14 +12,6 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from lit_data.errors import LitDataError, LitDataWarning, printable
-
-
-def progress_bar(title: str, total: int | None, unit: str) -> Any:
-    """Return a bar that shows after a second, and seldom fills a log."""
-    interval = 0.1 if sys.stderr.isatty() else 10.0
-    return tqdm(
-        desc=title, total=total, unit=f" {unit}", delay=1, mininterval=interval, leave=False
-    )
 
 
 def show(*lines: str) -> None:
@@ -32,11 +24,9 @@ def show(*lines: str) -> None:
 
 def writing(path: str | Path, mode: str = "w") -> IO[Any]:
     """Open a result's file, in a new folder if need be."""
-    try:
+    with blaming_output(Path(path)):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         return Path(path).open(mode)
-    except OSError as error:
-        raise LitDataError(f"Cannot write {path}: {error.strerror}. Check --out.") from error
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -62,40 +52,49 @@ def collected_warnings() -> Iterator[list[str]]:
     Bad samples are passed over, as they may be millions and are reported in another way.
     """
     found: list[str] = []
-    logger, show_other = logging.getLogger("lit_data"), warnings.showwarning
-
-    def collect_warning(message: Any, category: type[Warning], *place: Any) -> None:
-        if not issubclass(category, LitDataWarning):
-            show_other(message, category, *place)
-        elif str(message) not in found:
-            found.append(str(message))
+    logger = logging.getLogger("lit_data")
 
     def collect_record(record: logging.LogRecord) -> bool:
         if not str(record.msg).startswith("Skipped bad sample"):
-            collect_warning(record.getMessage(), LitDataWarning)
+            collect(record.getMessage())
         return False
 
     outer, logger.filters = logger.filters, [collect_record]
     try:
-        with warnings.catch_warnings(action="always", category=LitDataWarning):
-            warnings.showwarning = collect_warning  # type: ignore[assignment]
+        with warnings_to(found.append) as collect:
+            warnings.simplefilter("always", LitDataWarning)
             yield found
     finally:
         logger.filters = outer
 
 
 @contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Print each of the library's warnings once, as one line without its source code."""
-    show_other, shown = warnings.showwarning, set()
+def warnings_to(take: Callable[[str], None]) -> Iterator[Callable[..., None]]:
+    """Hand each of the library's warnings to a function, once and without its source code."""
+    show_other, seen = warnings.showwarning, set()
 
-    def show_warning(message: Any, category: type[Warning], *place: Any) -> None:
+    def show_warning(message: Any, category: type[Warning] = LitDataWarning, *place: Any) -> None:
         if not issubclass(category, LitDataWarning):
             show_other(message, category, *place)
-        elif str(message) not in shown:
-            shown.add(str(message))
-            tqdm.write(f"lit-data: warning: {message}", file=sys.stderr)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            take(str(message))
 
     with warnings.catch_warnings():
         warnings.showwarning = show_warning  # type: ignore[assignment]
+        yield show_warning
+
+
+def print_warning(message: str) -> None:
+    """Print one line, above any progress bar."""
+    tqdm.write(f"lit-data: warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def blaming_output(output: Path) -> Iterator[None]:
+    """Turn a failure to write, such as a full disk, into an error that names the place."""
+    try:
         yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise LitDataError(f"Cannot write to {output}: {cause}. Check --out.") from error

@@ -8,20 +8,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from lit_data.errors import LitDataError
 
-# What jsonargparse says of each alternative that it tried, around the one line that matters.
-_NOISE = re.compile(
-    r"Does not validate against any|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
-    r"|Expected a path but"
-)
 _NOT_A_DICT = "Expected a <class 'dict'>"
-_REWORDINGS = {
-    r'Parser key "(.*)":': r"\1:",
-    r"Problem with given class_path '(.*)':": r"\1:",
-    r"(a )?<class '(.*?)'>": r"\2",
-    r"Expected a dot import path string: (.*)": r"\1 is neither a known class nor an import path",
-    r'in "<unicode string>", ': "at ",
-    r"the following arguments are required: data$": "Give --config FILE.yaml, or --data CLASS.",
-}
 
 
 class Parser(ArgumentParser):
@@ -46,7 +33,7 @@ class Parser(ArgumentParser):
             if isinstance(cause, LitDataError):
                 raise cause from None
             if str(cause).startswith(_NOT_A_DICT):  # In a list of sources only the text is left.
-                raise LitDataError(_in_one_line(str(error).replace(_NOT_A_DICT, ""))) from None
+                raise LitDataError(_in_one_line(str(error))) from None
             raise
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -58,8 +45,5 @@ class Parser(ArgumentParser):
 
 
 def _in_one_line(message: str) -> str:
-    lines = [line.lstrip().removeprefix("- ").strip() for line in message.splitlines()]
-    lines = [line for line in lines if line and not _NOISE.match(line)]
-    for pattern, replacement in _REWORDINGS.items():
-        lines = [re.sub(pattern, replacement, line) for line in lines]
-    return " ".join(lines)
+    """Leave off the closing dump of the whole value, which is long and may hold credentials."""
+    return " ".join(message.partition("Given value type:")[0].split())

@@ -1,11 +1,12 @@
-"""Naming and counting the samples that workers could not read."""
+"""What becomes of the samples that indexing or a worker could not read."""
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.options import LoaderOptions
 
 logger = logging.getLogger("lit_data")
 
@@ -23,14 +24,28 @@ class Skip(NamedTuple):
         return f"{printable(self.sample_id)}: {self.error}"
 
 
-def refusal(case: object) -> LitDataError:
-    """Return the error that a bad sample becomes with `on_error="raise"`."""
-    return LitDataError(f'Bad sample {case}. Repair or remove it, or set `on_error="skip"`.')
+def refuse_if_strict(options: LoaderOptions, cases: Iterable[object]) -> None:
+    """Raise for the first of some faults if `on_error` says so, whether indexing or loading."""
+    for case in cases if options.on_error == "raise" else ():
+        raise LitDataError(f'Bad sample {case}. Repair or remove it, or set `on_error="skip"`.')
 
 
-def too_many(bad: int, total: int, max_bad_fraction: float) -> bool:
-    """Tell whether the share of bad samples is over the limit, among enough to judge it."""
-    return total >= _JUDGED_AFTER and bad > max_bad_fraction * total
+def log_skip(case: object) -> None:
+    """Name a bad sample that is left out."""
+    logger.warning("Skipped bad sample %s", case)
+
+
+def require_few_bad(
+    by_reason: Mapping[str, int], total: int, example: object, max_bad_fraction: float
+) -> None:
+    """Fail if the share of bad samples is over the limit, among enough to judge it."""
+    bad = sum(by_reason.values())
+    if total >= _JUDGED_AFTER and bad > max_bad_fraction * total:
+        raise LitDataError(
+            f"{bad} of {total} samples read were bad, more than `max_bad_fraction` "
+            f"({max_bad_fraction}): {dict(by_reason)}. One is {example}. Repair the data or raise "
+            "the limit."
+        )
 
 
 class SkipLedger:
@@ -45,23 +60,18 @@ class SkipLedger:
 
     def judge_afresh(self) -> None:
         """Start the share of bad samples from zero, as each round of evaluation does."""
-        self._read = self._bad = 0
+        self._read, self._bad = 0, Counter[str]()
 
     def record(self, good: int, skips: Sequence[Skip]) -> None:
         """Add a batch: log each bad sample once, and fail if there have been too many."""
         self._read += good + len(skips)
-        self._bad += len(skips)
         for skip in skips:
             self.by_reason[skip.error.reason] += 1
+            self._bad[skip.error.reason] += 1
             if skip.sample_id not in self._named:
-                logger.warning("Skipped bad sample %s", skip)
+                log_skip(skip)
                 if len(self._named) < _REMEMBERED_NAMES:
                     self._named.add(skip.sample_id)
             self.latest = skip
 
-        if too_many(self._bad, self._read, self.max_bad_fraction):
-            raise LitDataError(
-                f"{self._bad} of {self._read} samples read were bad, more than `max_bad_fraction` "
-                f"({self.max_bad_fraction}): {dict(self.by_reason)}. The latest was "
-                f"{self.latest}. Repair the data or raise the limit."
-            )
+        require_few_bad(self._bad, self._read, self.latest, self.max_bad_fraction)

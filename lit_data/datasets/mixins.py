@@ -11,7 +11,7 @@ from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Sample
 from lit_data.readers.images.decode import decode_image, decode_reduced
 from lit_data.readers.tar import Member, TarReader
-from lit_data.readers.video.clips import Clip, ClipReader, Timeline, VideoBackend
+from lit_data.readers.video.clips import Clip, ClipReader, Timeline
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
 
@@ -78,21 +78,15 @@ class TarReaderMixin:
 
 
 class VideoReaderMixin:
-    """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`.
+    """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`."""
 
-    Attributes:
-        video_backend: The library that decodes.
-        video_timeout: Seconds after which a decode ends in a `LitDataError`; 0 waits for ever.
-    """
-
-    video_backend: VideoBackend = "auto"
-    video_timeout: float = 0
+    clip_reader = ClipReader()
 
     def decode_clip(
         self, blob: Blob, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
     ) -> Clip:
         """Return the frames that `choose` numbers, upright and each passed through `fit`."""
-        return ClipReader(self.video_backend, self.video_timeout).read(blob, choose, fit)
+        return self.clip_reader.read(blob, choose, fit)
 
 
 class PairedTransformMixin:

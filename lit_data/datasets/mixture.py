@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sam
 from lit_data.datasets.layout import BatchLayout
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
-from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.seeding import hash_key
 from lit_data.storage.files import Storage
 
@@ -20,7 +20,7 @@ SourceKey = str | int
 """A source's key in a dictionary of sources, or its place in a list."""
 
 
-class Part(NamedTuple):
+class MixtureSource(NamedTuple):
     """One source's records in one split, and how they are batched."""
 
     key: SourceKey
@@ -33,11 +33,11 @@ class Part(NamedTuple):
 class MixedDataset(RecordDataset):
     """The records of several datasets, numbered one after the other."""
 
-    def __init__(self, storage: Storage, parts: Sequence[Part]) -> None:
+    def __init__(self, storage: Storage, sources: Sequence[MixtureSource]) -> None:
         super().__init__(storage)
-        self.parts = list(parts)
-        self.starts = [0, *accumulate(len(part.records) for part in parts)]
-        for key, records, batch_size, _, _ in parts:
+        self.sources = list(sources)
+        self.starts = [0, *accumulate(len(source.records) for source in sources)]
+        for key, records, batch_size, _, _ in sources:
             self.left_out |= {f"{key}: {reason}": n for reason, n in records.left_out.items()}
             self.notes[f"{key}: batch size"] = str(batch_size)
             self.notes |= {f"{key}: {name}": note for name, note in records.notes.items()}
@@ -47,13 +47,13 @@ class MixedDataset(RecordDataset):
 
     def sample_id(self, record: int) -> str:
         """Name a record as its source does."""
-        part, own = self._locate(record)
-        return part.records.sample_id(own)
+        source, own = self._locate(record)
+        return source.records.sample_id(own)
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Read a record through its source, and say which that is."""
-        part, own = self._locate(record)
-        return part.records.load(own, rng) | {"source": part.key}
+        source, own = self._locate(record)
+        return source.records.load(own, rng) | {"source": source.key}
 
     def groups(self) -> Groups:
         """Return each source's groups."""
@@ -62,32 +62,34 @@ class MixedDataset(RecordDataset):
     def evaluation_batches(self) -> Groups:
         """Return the groups, cut into batches of their source's size."""
         return {
-            f"{name} from {start}": group[start : start + part.batch_size]
-            for part, name, group in self._groups()
-            for start in range(0, len(group), part.batch_size)
+            f"{name} from {start}": group[start : start + source.batch_size]
+            for source, name, group in self._groups()
+            for start in range(0, len(group), source.batch_size)
         }
 
     def plan(self, batch_size: int, seed: int) -> Plan:
         """Return the sources' plans in turns. Each has its own batch size, so none is needed."""
-        ingredients = []
-        for part, start in zip(self.parts, self.starts, strict=False):
-            own = part.records.plan(part.batch_size, hash_key(seed, part.key, part.seed))
-            ingredients.append(Ingredient(repr(part.key), own, start, part.weight))
-        return MixturePlan(ingredients, seed)
+        plans = {
+            repr(key): records.plan(size, hash_key(seed, key, own_seed))
+            for key, records, size, own_seed, _ in self.sources
+        }
+        return MixturePlan(plans, self.starts, [source.weight for source in self.sources], seed)
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Pass a window on to the source that it belongs to."""
-        count = len(self.parts)
-        self.parts[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
+        count = len(self.sources)
+        self.sources[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """Name each source's faults, under the reasons of `left_out`."""
-        for part in self.parts:
-            yield from ((f"{part.key}: {reason}", case) for reason, case in part.records.faults())
+        for source in self.sources:
+            yield from (
+                (f"{source.key}: {reason}", case) for reason, case in source.records.faults()
+            )
 
     def indexing_jobs(self) -> Sequence[Callable[[], object]]:
         """Return every source's jobs."""
-        return [job for part in self.parts for job in part.records.indexing_jobs()]
+        return [job for source in self.sources for job in source.records.indexing_jobs()]
 
     def batch_size_of(self, record: int) -> int:
         """Return the batch size of a record's source."""
@@ -95,18 +97,22 @@ class MixedDataset(RecordDataset):
 
     def fingerprint(self) -> str:
         """Return a text that changes with any source's records or batch size."""
-        texts = [f"{part.batch_size}:{part.records.fingerprint()}" for part in self.parts]
+        texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
         return f"{hash_key(*texts):016x}"
 
-    def _locate(self, record: int) -> tuple[Part, int]:
+    def _locate(self, record: int) -> tuple[MixtureSource, int]:
         number = bisect_right(self.starts, record) - 1
-        return self.parts[number], record - self.starts[number]
+        return self.sources[number], record - self.starts[number]
 
-    def _groups(self) -> list[tuple[Part, str, Sequence[int]]]:
+    def _groups(self) -> list[tuple[MixtureSource, str, Sequence[int]]]:
         return [
-            (part, str(part.key) if name == "all" else f"{part.key}: {name}", _Shifted(own, start))
-            for part, start in zip(self.parts, self.starts, strict=False)
-            for name, own in part.records.groups().items()
+            (
+                source,
+                str(source.key) if name == "all" else f"{source.key}: {name}",
+                _Shifted(own, start),
+            )
+            for source, start in zip(self.sources, self.starts, strict=False)
+            for name, own in source.records.groups().items()
         ]
 
 
@@ -145,11 +151,7 @@ class _Shifted(Sequence[int]):
     def __len__(self) -> int:
         return len(self.records)
 
-    @overload
-    def __getitem__(self, place: int) -> int: ...
-    @overload
-    def __getitem__(self, place: slice) -> Sequence[int]: ...
-    def __getitem__(self, place: int | slice) -> int | Sequence[int]:
+    def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):
             return _Shifted(self.records[place], self.shift)
         return int(self.records[place]) + self.shift

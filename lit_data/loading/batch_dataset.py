@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from lit_data.datasets.bad_samples import Skip, SkipLedger, refusal
+from lit_data.datasets.bad_samples import Skip, SkipLedger, refuse_if_strict
 from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import BadSampleError, LitDataError
@@ -108,8 +108,7 @@ class BatchReader(Dataset[Delivery], ABC):
                 return sample
             return _transformed(contiguous_copy(layout, sample), self.transform, rng)
         except BadSampleError as error:
-            if self.options.on_error == "raise":
-                raise refusal(Skip(sample_id, error)) from error
+            refuse_if_strict(self.options, [Skip(sample_id, error)])
             skips.append(Skip(sample_id, error))
             return None
 

@@ -1,4 +1,4 @@
-"""Starting worker processes, and torch's iterator over them, mended so that it never hangs."""
+"""Worker processes and the thread that fetches ahead, started and stopped so that none hangs."""
 
 import errno
 import gc
@@ -8,7 +8,7 @@ import queue
 import select
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -120,12 +120,12 @@ def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
             "persistent_workers": options.persistent_workers,
             "prefetch_factor": options.prefetch_factor,
             "timeout": options.timeout,
-            "worker_init_fn": start_loading,
+            "worker_init_fn": _prepare_worker,
         }
     return arguments
 
 
-def start_loading(worker_id: int) -> None:
+def _prepare_worker(worker_id: int) -> None:
     """Prepare a new worker process."""
     # Workers are the parallelism. Unlike 1, 0 does not wait for threads that a fork left behind.
     cv2.setNumThreads(0)
@@ -195,18 +195,24 @@ def available_cpus() -> int:
 
 
 def in_parallel(
-    function: Callable[[Any], T], items: Iterable[Any], workers: int, options: LoaderOptions
-) -> Iterator[T]:
-    """Yield a function's result for each item, in order.
+    function: Callable[[Any], T],
+    items: Iterable[Any],
+    workers: int,
+    options: LoaderOptions,
+    timeout: float = 0,
+) -> Generator[T, None, None]:
+    """Yield a function's result for each item, in order, from processes that start as workers do.
 
     Unlike an executor's `map`, it sends the function to each worker once, and takes items no
-    faster than it gives results.
+    faster than it gives results. By default it waits for ever, as an item may be a long download.
     """
     if not workers:
         with one_torch_thread():
             yield from map(function, items)
         return
-    options = replace(options, pin_memory=False, persistent_workers=False, prefetch_factor=4)
+    options = replace(
+        options, pin_memory=False, persistent_workers=False, prefetch_factor=4, timeout=timeout
+    )
     loader = DataLoader(_Calls(function), sampler=items, **torch_arguments(options, workers))
     results = Workers(loader)
     try:

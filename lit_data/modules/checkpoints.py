@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, resolve
 
 Checkpoint = str | Path | Mapping[str, Any]
@@ -43,7 +43,7 @@ def read_run(checkpoint: Checkpoint, storage: Storage) -> SavedRun:
     if isinstance(checkpoint, Mapping):
         name, content = "The checkpoint", checkpoint
     else:
-        name, content = printable(str(checkpoint)), _plain_values(resolve(checkpoint), storage)
+        name, content = str(checkpoint), _plain_values(resolve(checkpoint), storage)
     states = [value for value in (content, *content.values()) if _is_state(value)]
     if len(states) != 1:
         raise LitDataError(
@@ -78,7 +78,7 @@ def _plain_values(path: str, storage: Storage) -> Mapping[str, Any]:
                 return dict(_PlainUnpickler(pickled).load())
     except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
         raise LitDataError(
-            f"Cannot read the checkpoint {printable(path)}: {error}. "
+            f"Cannot read the checkpoint {path}: {error}. "
             "Give a whole file that a Trainer or `torch.save` wrote."
         ) from error
 

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
-from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, Part, SourceKey
+from lit_data.datasets.mixture import (
+    MixedDataset,
+    MixedLayout,
+    MixedTransform,
+    MixtureSource,
+    SourceKey,
+)
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
@@ -82,13 +88,13 @@ class MixedDataModule(BaseDataModule[Batch]):
 
     def build_dataset(self, split: Split) -> MixedDataset | None:
         """Join the sources' records. Every source trains; any of them may evaluate."""
-        parts = []
+        sources = []
         for key, source in self._sources.items():
             if split == "train" or source.dataset(split) is not None:
                 splits, weight = splits_of(source), self._weights.get(key)
                 size = splits.batch_size(split)
-                parts.append(Part(key, splits.records(split), size, source.seed, weight))
-        return MixedDataset(self.storage, parts) if parts else None
+                sources.append(MixtureSource(key, splits.records(split), size, source.seed, weight))
+        return MixedDataset(self.storage, sources) if sources else None
 
     @property
     def skipped(self) -> Counter[str]:
@@ -132,7 +138,7 @@ class MixedSplits(Splits):
         """Return the largest of the sources' batch sizes."""
         if self.data.batch_size != self._unused_batch_size:  # As Lightning's tuner would set it.
             raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
-        return max(part.batch_size for part in cast(MixedDataset, self.records(split)).parts)
+        return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
     def evaluation_groups(self, split: Split) -> Groups:
         """Return the sources' groups, cut at each one's own batch size."""

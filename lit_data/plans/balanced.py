@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Plan, Ticket
-from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
+from lit_data.plans.base import Plan, Ticket, repeat_cautions
+from lit_data.plans.seeding import cycled_shuffle, hash_key
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,7 @@ class BalancedPlan(Plan):
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return distinct records from anywhere in the category."""
         records = self.pools[self.lanes[ticket.lane][0]].records
-        order = Permutation(len(records), self.seed, "substitutes", *ticket, slot)
-        return [int(records[i]) for i in order.take(range(min(count, len(records)))).tolist()]
+        return [int(records[i]) for i in self._substitute_places(ticket, slot, len(records), count)]
 
     def fields(self, ticket: Ticket) -> dict[str, Any]:
         """Name the batch's chunk as its `category`."""
@@ -105,14 +104,7 @@ class BalancedPlan(Plan):
 
     def cautions(self, world_size: int) -> list[str]:
         """Name the categories that cannot fill one batch without repeating records."""
-        small = [f"{pool.name} ({len(pool)})" for pool in self.pools if len(pool) < self.batch_size]
-        if not small:
-            return []
-        return [
-            f"A batch needs {self.batch_size} records of one category, and these have fewer, so "
-            f"their records are repeated: {', '.join(small)}. Lower `batch_size` or add data to "
-            "avoid that."
-        ]
+        return repeat_cautions({pool.name: len(pool) for pool in self.pools}, self.batch_size)
 
     @property
     def stage_count(self) -> int:

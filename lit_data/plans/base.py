@@ -1,13 +1,13 @@
 """What a family tells the loader about its training batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.seeding import hash_key, keyed_integers
+from lit_data.plans.seeding import Permutation, hash_key, keyed_integers
 
 _BATCHES_PER_STAGE = 256
 
@@ -96,3 +96,19 @@ class Plan(ABC):
         lanes = np.repeat(np.arange(len(counts)), counts)
         keys = keyed_integers(len(lanes), self.seed, "turns", pass_index, stage)
         return lanes[np.argsort(keys, kind="stable")]
+
+    def _substitute_places(self, ticket: Ticket, slot: int, size: int, count: int) -> Array:
+        """Return up to `count` distinct places among `size` candidates, in a slot's own order."""
+        order = Permutation(size, self.seed, "substitutes", *ticket, slot)
+        return order.take(range(min(count, size)))
+
+
+def repeat_cautions(sizes: Mapping[str, int], needed: int) -> list[str]:
+    """Name the buckets that have fewer records in a pass than one step needs."""
+    small = [f"{name} ({size})" for name, size in sizes.items() if size < needed]
+    if not small:
+        return []
+    return [
+        f"A step needs {needed} records of one kind, and these have fewer, so their records "
+        f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
+    ]

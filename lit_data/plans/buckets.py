@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from lit_data.plans.base import Plan, Ticket
-from lit_data.plans.seeding import Permutation, cycled_shuffle
+from lit_data.plans.base import Plan, Ticket, repeat_cautions
+from lit_data.plans.seeding import cycled_shuffle
 
 Groups = Mapping[str, Sequence[int]]
 """Records by the name of their bucket or category. A `range` costs no memory."""
@@ -36,21 +36,9 @@ class BucketPlan(Plan):
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return distinct records from anywhere in the bucket."""
         bucket = self.buckets[ticket.lane]
-        order = Permutation(len(bucket), self.seed, "substitutes", *ticket, slot)
-        return [int(bucket[i]) for i in order.take(range(min(count, len(bucket)))).tolist()]
+        return [int(bucket[i]) for i in self._substitute_places(ticket, slot, len(bucket), count)]
 
     def cautions(self, world_size: int) -> list[str]:
         """Name the buckets whose records are repeated."""
         sizes = dict(zip(self.names, map(len, self.buckets), strict=True))
         return repeat_cautions(sizes, self.batch_size * (world_size if self.synced else 1))
-
-
-def repeat_cautions(sizes: Mapping[str, int], needed: int) -> list[str]:
-    """Name the buckets that have fewer records in a pass than one step needs."""
-    small = [f"{name} ({size})" for name, size in sizes.items() if size < needed]
-    if not small:
-        return []
-    return [
-        f"A step needs {needed} records of one kind, and these have fewer, so their records "
-        f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
-    ]

@@ -1,7 +1,7 @@
 """The plan of a mixture: several plans take turns, each going through its own passes."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,22 +13,6 @@ from lit_data.plans.seeding import hash_key
 _TOLERATED_DISTORTION = 1.5
 
 
-class Ingredient(NamedTuple):
-    """One source of a mixture.
-
-    Attributes:
-        name: What messages call it.
-        plan: Its own plan.
-        first_record: The mixture's number for its record 0.
-        weight: Its share of the steps, relative to the others; by default its count of batches.
-    """
-
-    name: str
-    plan: Plan
-    first_record: int
-    weight: float | None = None
-
-
 class MixturePlan(Plan):
     """Gives each source its share of a pass, which has as many batches as all sources together.
 
@@ -37,18 +21,29 @@ class MixturePlan(Plan):
 
     A source is one lane, so that all ranks share it at a step. If it is synced itself, each of
     its lanes is a lane here.
+
+    Args:
+        plans: Each source's own plan, by what messages call it.
+        first_records: The mixture's number for each source's record 0.
+        weights: Each source's share of the steps; None for its count of batches.
+        seed: The DataModule's seed.
     """
 
     steps_wait = True
 
-    def __init__(self, ingredients: Sequence[Ingredient], seed: int) -> None:
-        natural = [int(ingredient.plan.lengths.sum()) for ingredient in ingredients]
-        weights = np.array([i.weight or n for i, n in zip(ingredients, natural, strict=True)])
-        self.shares = weights / weights.sum()
-        self.streams = [
-            _Stream(ingredient, max(1, round(share * sum(natural))))
-            for ingredient, share in zip(ingredients, self.shares.tolist(), strict=True)
-        ]
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        first_records: Sequence[int],
+        weights: Sequence[float | None],
+        seed: int,
+    ) -> None:
+        natural = [int(plan.lengths.sum()) for plan in plans.values()]
+        asked = np.array([weight or n for weight, n in zip(weights, natural, strict=True)])
+        self.shares = asked / asked.sum()
+        self.names, self.first_records = list(plans), first_records
+        stretches = [max(1, round(share * sum(natural))) for share in self.shares.tolist()]
+        self.streams = list(map(_Stream, plans.values(), stretches))
         self._lanes = [
             (source, lane)
             for source, stream in enumerate(self.streams)
@@ -59,29 +54,29 @@ class MixturePlan(Plan):
     def records(self, ticket: Ticket) -> list[int]:
         """Return the records of a batch."""
         source, own = self._source_ticket(ticket)
-        _, plan, first_record, _ = self.streams[source].ingredient
+        plan, first_record = self.streams[source].plan, self.first_records[source]
         return [first_record + record for record in plan.records(own)]
 
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return the substitutes that the batch's source would take."""
         source, own = self._source_ticket(ticket)
-        _, plan, first_record, _ = self.streams[source].ingredient
+        plan, first_record = self.streams[source].plan, self.first_records[source]
         return [first_record + record for record in plan.substitutes(own, slot, count)]
 
     def fields(self, ticket: Ticket) -> dict[str, Any]:
         """Return the fields that the source's plan gives the batch."""
         source, own = self._source_ticket(ticket)
-        return self.streams[source].ingredient.plan.fields(own)
+        return self.streams[source].plan.fields(own)
 
     def window(self, ticket: Ticket) -> Sequence[int]:
         """Return the source's window, each shard numbered `shard * sources + source`."""
         source, own = self._source_ticket(ticket)
-        shards = self.streams[source].ingredient.plan.window(own)
+        shards = self.streams[source].plan.window(own)
         return [shard * len(self.streams) + source for shard in shards]
 
     def fingerprint(self) -> str:
         """Return a text that changes with the shares and with any source's plan or seed."""
-        plans = [stream.ingredient.plan for stream in self.streams]
+        plans = [stream.plan for stream in self.streams]
         parts = [f"{plan.seed}:{plan.fingerprint()}" for plan in plans]
         return f"{hash_key(super().fingerprint(), *parts):016x}"
 
@@ -89,10 +84,10 @@ class MixturePlan(Plan):
         """Return the sources' own cautions, and name those that cannot get their share."""
         steps = np.array([stream.steps(world_size) for stream in self.streams])
         cautions = []
-        for stream, asked, got in zip(self.streams, self.shares, steps / steps.sum(), strict=True):
-            name, plan, _, _ = stream.ingredient
-            found = list(plan.cautions(world_size))
-            if not plan.synced and stream.cycle < world_size:
+        for source, (stream, got) in enumerate(zip(self.streams, steps / steps.sum(), strict=True)):
+            name, asked = self.names[source], self.shares[source]
+            found = list(stream.plan.cautions(world_size))
+            if not stream.plan.synced and stream.cycle < world_size:
                 found.append(
                     f"It makes {stream.cycle} batches for {world_size} ranks, so a step repeats "
                     "its records. Lower its `batch_size` or add data to avoid that."
@@ -130,12 +125,12 @@ class _Stream:
         lengths: How the stretch divides among the lanes.
     """
 
-    def __init__(self, ingredient: Ingredient, stretch: int) -> None:
-        self.ingredient = ingredient
-        self.schedule = Schedule(ingredient.plan, 1)
+    def __init__(self, plan: Plan, stretch: int) -> None:
+        self.plan = plan
+        self.schedule = Schedule(plan, 1)
         self.cycle = self.schedule.steps_per_pass
         self.stretch = stretch
-        own = ingredient.plan.lengths if ingredient.plan.synced else np.array([self.cycle])
+        own = plan.lengths if plan.synced else np.array([self.cycle])
         self.lengths = np.maximum(np.rint(own * (stretch / self.cycle)).astype(np.int64), own > 0)
 
     def steps(self, world_size: int) -> int:
@@ -143,7 +138,7 @@ class _Stream:
 
     def ticket(self, pass_index: int, lane: int, number: int) -> Ticket:
         """Translate a place in the mixture's pass into the source's own ticket."""
-        plan, count = self.ingredient.plan, pass_index * int(self.lengths[lane]) + number
+        plan, count = self.plan, pass_index * int(self.lengths[lane]) + number
         if not plan.synced:
             return self.schedule.ticket(Position(*divmod(count, self.cycle)), rank=0)
         own_pass, own_number = divmod(count, int(plan.lengths[lane]))
@@ -160,4 +155,4 @@ class _Stream:
     def _taken_before(self, count: int) -> Array:
         own_pass, offset = divmod(count, self.cycle)
         within = self.schedule.taken_before(Position(own_pass, offset))
-        return np.asarray(own_pass * self.ingredient.plan.lengths + within)
+        return np.asarray(own_pass * self.plan.lengths + within)

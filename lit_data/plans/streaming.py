@@ -68,8 +68,8 @@ class StreamingPlan(Plan):
     def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
         """Return distinct records of the batch's own shard."""
         shard, size = self.open_first(self._shards(ticket, self._turn(ticket).visit))
-        order = Permutation(size, self.seed, "substitutes", *ticket, slot)
-        return list((order.take(range(min(count, size))) * self.shard_count + shard).tolist())
+        rows = self._substitute_places(ticket, slot, size, count)
+        return list((rows * self.shard_count + shard).tolist())
 
     def window(self, ticket: Ticket) -> Sequence[int]:
         """Return the batch's shard and, late in its visit, the one that takes over its turns."""

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Plan, Ticket
-from lit_data.plans.buckets import repeat_cautions
+from lit_data.plans.base import Plan, Ticket, repeat_cautions
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
 from lit_data.plans.shard_groups import ShardRuns
 from lit_data.storage.packed import starts_of
@@ -83,8 +82,8 @@ class WindowPlan(Plan):
         for stage in (self._stage_of(ticket), None):
             if len(found) < count:
                 pool = layout.pool(ticket.lane, stage)
-                order = Permutation(pool.size, self.seed, "substitutes", *ticket, slot)
-                found |= dict.fromkeys(pool.records(order.take(range(min(count, pool.size)))))
+                places = self._substitute_places(ticket, slot, pool.size, count)
+                found |= dict.fromkeys(pool.records(places))
         return list(found)[:count]
 
     def window(self, ticket: Ticket) -> Sequence[int]:

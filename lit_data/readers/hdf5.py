@@ -8,7 +8,6 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.limits import check_member_size
 from lit_data.storage.files import RetriedReads, Storage, is_remote
 
 # h5py maps HDF5's errors onto these, and RuntimeError is its default.
@@ -43,7 +42,7 @@ class Hdf5Arrays:
             entry = self._files[os.getpid()][name]
             if fault := _fault_of(entry):
                 raise BadSampleError(source, "unreadable HDF5 entry", fault)
-            check_member_size(entry.nbytes, source, self.storage.max_member_size)
+            self.storage.check_member_size(entry.nbytes, source)
             array = np.asarray(entry[()])
         except _H5PY_ERRORS as error:
             raise BadSampleError(source, "unreadable HDF5 entry", str(error)) from error

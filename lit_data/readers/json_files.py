@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.text import open_text
 
 _SHOWN_KEYS = 30
@@ -32,16 +32,23 @@ def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
             return msgspec.convert(content, type=schema, strict=False)
     except msgspec.ValidationError as error:
         found = f" Its keys are {keys_in(data)}." if "missing required" in str(error) else ""
-        raise LitDataError(f"{printable(source)} is not {expected}: {error}.{found}") from error
+        raise LitDataError(f"{source} is not {expected}: {error}.{found}") from error
     except RecursionError as error:
         raise LitDataError(
-            f"{printable(source)} is nested deeper than Python's recursion limit. It should be "
-            f"{expected}."
+            f"{source} is nested deeper than Python's recursion limit. It should be {expected}."
         ) from error
     except ValueError as error:
         raise LitDataError(
-            f"{printable(source)} is not valid JSON: {error}. It should be {expected}, in UTF-8."
+            f"{source} is not valid JSON: {error}. It should be {expected}, in UTF-8."
         ) from error
+
+
+def decode_sample_json(data: bytes, schema: Any, name: str, expected: str, reason: str) -> Any:
+    """Decode one sample's JSON. If it does not fit, only that sample is bad, for `reason`."""
+    try:
+        return decode_json(data, schema, "it", expected)
+    except LitDataError as error:
+        raise BadSampleError(name, reason, str(error)) from error
 
 
 def keys_in(data: bytes) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.text import not_text, open_text
 from lit_data.storage.files import (
@@ -40,7 +40,7 @@ def jsonl_files(storage: Storage, path: str) -> list[str]:
     if not files:
         found = ([f"{name}/" for name in listing.folders] + listing.files)[:_SHOWN_NAMES]
         raise LitDataError(
-            f"{printable(path)} holds no .jsonl file. Its first entries are {found}. "
+            f"{path} holds no .jsonl file. Its first entries are {found}. "
             "Give the folder that holds the files, uncompressed, or one such file."
         )
     return files
@@ -147,7 +147,7 @@ class LineIndex:
             raise changed_during_run(path) from None
         except OSError as error:
             raise LitDataError(
-                f"Cannot read {printable(path)} any more: {error.strerror or 'no such file'}. "
+                f"Cannot read {path} any more: {error.strerror or 'no such file'}. "
                 "Leave the files in place while they are in use."
             ) from error
         if zlib.crc32(line) != self.packed["checksums"][row]:

@@ -1,4 +1,4 @@
-"""Decoding NumPy's `.npz` archives. Nothing is ever unpickled."""
+"""Reading NumPy's `.npz` archives. Nothing is ever unpickled."""
 
 import io
 import zipfile
@@ -8,21 +8,22 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
-from lit_data.readers.limits import check_member_size
-from lit_data.storage.files import Blob
+from lit_data.storage.files import Storage
 
 _NUMPYS_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
-def decode_npz(blob: Blob, max_size: int, names: Sequence[str] | None = None) -> dict[str, Array]:
+def read_npz(storage: Storage, path: str, names: Sequence[str] | None = None) -> dict[str, Array]:
     """Return the named numeric arrays of an archive, or all of them, in their stored types."""
+    blob = storage.read_sample(path)
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(blob.data), allow_pickle=False) as archive:
-            _check_entries(archive.zip, blob, max_size)
-            present = archive.files
-            arrays = {
-                name: np.asarray(archive[name]) for name in names or present if name in present
-            }
+            entries, present = archive.zip.infolist() if archive.zip else [], archive.files
+            storage.check_member_size(sum(entry.file_size for entry in entries), path)
+            # With the other methods `zipfile` does not stop at the declared size.
+            if any(entry.compress_type not in _NUMPYS_METHODS for entry in entries):
+                raise blob.fault("damaged npz file", "NumPy did not compress it; save it again")
+            arrays = {n: np.asarray(archive[n]) for n in names or present if n in present}
     except BadSampleError:
         raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own.
@@ -33,11 +34,3 @@ def decode_npz(blob: Blob, max_size: int, names: Sequence[str] | None = None) ->
         if arrays[name].dtype.kind not in "biuf":
             raise blob.fault("damaged npz file", f"`{name}` is {arrays[name].dtype}")
     return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
-
-
-def _check_entries(archive: zipfile.ZipFile | None, blob: Blob, max_size: int) -> None:
-    entries = archive.infolist() if archive else []
-    check_member_size(sum(entry.file_size for entry in entries), blob.name, max_size)
-    # With the other methods `zipfile` does not stop at the declared size.
-    if any(entry.compress_type not in _NUMPYS_METHODS for entry in entries):
-        raise blob.fault("damaged npz file", "NumPy did not compress it; save it again")

@@ -6,7 +6,7 @@ is text. The `csv` module cannot do that: with quoting on, `"big dog` swallows t
 
 import re
 
-from lit_data.errors import printable, warn
+from lit_data.errors import warn
 from lit_data.readers.text import LineQueue
 
 _MAX_LINES_IN_ROW = 1000
@@ -77,7 +77,7 @@ class RowSplitter:
         if all(map(self._is_whole_row, texts)):
             first = lines.number - 1
             warn(
-                f"{printable(self.path)}, lines {first} to {first + len(texts) - 1}: read as one "
+                f"{self.path}, lines {first} to {first + len(texts) - 1}: read as one "
                 "row with a quoted line break. If they are separate rows, remove the stray quotes."
             )
         lines.take(len(texts) - 1)

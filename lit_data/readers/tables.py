@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, NamedTuple, cast
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.readers.quoting import RowSplitter
 from lit_data.readers.text import LineQueue
 from lit_data.storage.files import Storage, cannot_decompress, is_gzip
@@ -77,13 +77,13 @@ class Table:
         """Fail, listing what the file has, unless it has all these columns."""
         if missing := [name for name in names if name not in self.names]:
             raise LitDataError(
-                f"{printable(self.path)} has no column {missing[0]!r}. Its columns are "
+                f"{self.path} has no column {missing[0]!r}. Its columns are "
                 f"{self.names}. Correct the header, or the name that asks for this column."
             )
 
     def _place(self, name: str) -> int:
         if self.names.count(name) > 1:
-            raise LitDataError(f"{printable(self.path)} has two columns {name!r}. Rename one.")
+            raise LitDataError(f"{self.path} has two columns {name!r}. Rename one.")
         return self.names.index(name)
 
     def _take_chunk(self, least: int) -> tuple[list[int], list[str]]:

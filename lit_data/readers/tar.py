@@ -8,8 +8,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import IO, Any
 
-from lit_data.errors import BadSampleError, LitDataError, printable, warn
-from lit_data.readers.limits import check_member_size
+from lit_data.errors import BadSampleError, LitDataError, warn
 from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
 from lit_data.storage.files import Blob, Storage, cannot_open, is_pipe, is_remote, with_retries
 from lit_data.storage.index_cache import cached_index
@@ -43,7 +42,7 @@ class TarReader:
         self._unfetched: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_reader, (self.storage, self._cache.allow_pipes)
+        return partial(TarReader, allow_pipes=self._cache.allow_pipes), (self.storage,)
 
     def revision(self, tar: str) -> str:
         """Return a text that changes when the tar does."""
@@ -54,7 +53,7 @@ class TarReader:
         index = self._index_of(tar)
         if index.cut and warn:
             self._warn_once(
-                f"{printable(tar)} is incomplete: {index.cut}. The {len(index):,} files before "
+                f"{tar} is incomplete: {index.cut}. The {len(index):,} files before "
                 "that are used. Copy or download it again."
             )
         return index
@@ -69,7 +68,7 @@ class TarReader:
         if isinstance(member, str):
             member = self._find(tar, member)
         source = f"{tar}:{member.name}"
-        check_member_size(member.size, source, self.storage.max_member_size)
+        self.storage.check_member_size(member.size, source)
         data = self._content(tar, member)
         if len(data) < member.size:
             raise BadSampleError(source, "truncated tar", "it ends inside this member")
@@ -103,7 +102,7 @@ class TarReader:
                 return scan_tar(file, tar)
 
         # The revision goes in as a setting, which spares a second look-up on the server.
-        return TarIndex(cached_index(self.storage, "tar-2", [], scan, [tar, self.revision(tar)]))
+        return TarIndex(cached_index(self.storage, "tar-3", [], scan, [tar, self.revision(tar)]))
 
     def _find(self, tar: str, name: str) -> Member:
         index = self.index(tar)
@@ -153,10 +152,6 @@ class TarReader:
         if message not in self._reported:
             self._reported.add(message)
             warn(message)
-
-
-def _new_reader(storage: Storage, allow_pipes: bool) -> TarReader:
-    return TarReader(storage, allow_pipes=allow_pipes)
 
 
 def _read_at(file: IO[bytes], member: Member) -> bytes:

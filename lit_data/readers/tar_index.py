@@ -9,13 +9,12 @@ from typing import IO, NamedTuple, cast
 
 import numpy as np
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.folders import is_clutter
 from lit_data.storage.packed import PackedIndex, pack_texts
 
 _MAX_HEADER_SIZE = 2**20
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{513}")
-_OCTAL_FOLDER = re.compile(r"[0-7]{11}/")
 
 
 class Member(NamedTuple):
@@ -101,10 +100,9 @@ def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
     except _CutError as error:
         if error.foreign:
             raise LitDataError(
-                f"{printable(source)} is not a tar or a .tar.gz. Check the path, or download it "
-                "again."
+                f"{source} is not a tar or a .tar.gz. Check the path, or download it again."
             ) from None
-        cut, cut_member = printable(str(error)), error.member
+        cut, cut_member = str(error), error.member
     arrays = {"extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)}
     arrays |= pack_texts("names", ["".join(f"{name}\0" for name in extents)])
     return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
@@ -170,19 +168,9 @@ def _headers_from(file: IO[bytes], start: int, size: int) -> Iterator[tuple[tarf
             # A negative size would send `tarfile` round in circles.
             if header.size < 0 or archive.offset < header.offset_data or "\0" in header.name:
                 return
-            if _OCTAL_FOLDER.match(header.name):
-                header.name = _without_access_time(file, header)
             yield header, archive.offset
     except (tarfile.TarError, ValueError, IndexError, RecursionError):
         return
-
-
-def _without_access_time(file: IO[bytes], header: tarfile.TarInfo) -> str:
-    """Drop the time that GNU's incremental tars store, and that `tarfile` takes for a folder."""
-    file.seek(header.offset_data - tarfile.BLOCKSIZE)
-    block, (folder, _, rest) = file.read(tarfile.BLOCKSIZE), header.name.partition("/")
-    is_time = block.startswith(tarfile.GNU_MAGIC, 257) and block.startswith(folder.encode(), 345)
-    return rest if is_time else header.name
 
 
 def _skip_zeros(file: IO[bytes], offset: int) -> int | None:

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.cache_folder import CacheFolder
 from lit_data.storage.packed import remove_unless_held
 
 Part = Literal["indexes", "shards"]
 
 _NAMES: dict[Part, re.Pattern[str]] = {
-    "indexes": re.compile(r"(?P<kind>[\w.-]+)-[0-9a-f]{24}\.(index|partial)"),
+    "indexes": re.compile(r"(?P<kind>[\w.-]+)-[0-9a-f]{24}\.(index|(index\.)?partial)"),
     "shards": re.compile(r"[0-9a-f]{32}\.(tar|\d+\.(\w+\.)?partial)"),
 }
 
@@ -68,12 +68,12 @@ def remove(file: CachedFile) -> bool:
         return False
     except OSError as error:
         raise LitDataError(
-            f"Cannot remove {printable(str(file.path))}: {error.strerror or error}. "
+            f"Cannot remove {file.path}: {error.strerror or error}. "
             "Clear the cache as the user who owns it."
         ) from error
 
 
 def _writers_lock(file: CachedFile) -> BaseFileLock:
     if file.part == "indexes":
-        return FileLock(file.path.with_suffix(".lock"))
+        return FileLock(re.sub(r"(\.index)?(\.partial)?$", ".lock", str(file.path), count=1))
     return CacheFolder(file.path.parent, limit=0).lock(file.path.name.partition(".")[0])

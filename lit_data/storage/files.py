@@ -4,8 +4,10 @@ import errno
 import inspect
 import io
 import os
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,14 +16,11 @@ from typing import IO, Any, NamedTuple, TypeVar
 import fsspec
 import platformdirs
 
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import BadSampleError, LitDataError
 
 T = TypeVar("T")
 
-DEFAULT_CACHE_SIZE = 50 * 2**30
 DEFAULT_MAX_PIXELS = 2**27
-DEFAULT_MAX_MEMBER_SIZE = 2 * 2**30
-DEFAULT_MAX_LINE_LENGTH = 2**24
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
 HTTP_PATIENCE = 60.0
 
@@ -90,9 +89,8 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
             status, delay = getattr(fault, "status", None), next(delays, None)
             if delay is None or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
                 # The repr of an HTTP error would show the request's headers, credentials and all.
-                cause = printable(f"{type(fault).__name__}: {fault}")
                 raise LitDataError(
-                    f"Cannot read {printable(url)}: {cause}. "
+                    f"Cannot read {url}: {type(fault).__name__}: {fault}. "
                     "Check the connection, the credentials and `storage_options`."
                 ) from error
             time.sleep(delay)
@@ -125,6 +123,12 @@ class Blob(NamedTuple):
         """Make the error that blames this file."""
         return BadSampleError(self.name, reason, detail)
 
+    def check_pixel_count(self, height: int, width: int, kind: str = "image") -> None:
+        """Refuse a picture or a video frame that is over `max_pixels`."""
+        if height * width > self.max_pixels:
+            detail = f"{width} x {height} is over `max_pixels`, {self.max_pixels}"
+            raise self.fault(f"{kind} too large", detail)
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -135,10 +139,10 @@ class Storage:
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: Path = field(default_factory=default_cache_dir)
-    cache_size: int = DEFAULT_CACHE_SIZE
+    cache_size: int = 50 * 2**30
     max_pixels: int = DEFAULT_MAX_PIXELS
-    max_member_size: int = DEFAULT_MAX_MEMBER_SIZE
-    max_line_length: int = DEFAULT_MAX_LINE_LENGTH
+    max_member_size: int = 2 * 2**30
+    max_line_length: int = 2**24
     reduced_jpeg: bool = False
 
     def filesystem(self, url: str) -> tuple[Any, str]:
@@ -147,7 +151,7 @@ class Storage:
             options = _with_http_timeouts(self.options) if _is_http(url) else self.options
             filesystem, path = fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
-            raise LitDataError(f"Cannot open {printable(url)}: {error}") from error
+            raise LitDataError(f"Cannot open {url}: {error}") from error
         return filesystem, path
 
     def read_sample(self, path: str) -> Blob:
@@ -216,29 +220,34 @@ class Storage:
         """Return a text that changes when the file does, without reading the file."""
         return revision_of(self.info(path))
 
-    def require_any(self, paths: Sequence[str], option: str) -> None:
-        """Fail if none of some sample files exists, which means that a folder is wrong.
+    def check_member_size(self, size: int, name: str) -> None:
+        """Refuse a part of a file that would be over `max_member_size` once unpacked."""
+        if size > self.max_member_size:
+            detail = f"{size:,} bytes, and `max_member_size` is {self.max_member_size:,}"
+            raise BadSampleError(name, "member too large", detail)
 
-        Args:
-            paths: A few files that the annotations name.
-            option: The argument that the user should correct.
-        """
-        if paths and not any(self.exists(path) for path in paths):
-            raise LitDataError(
-                f"None of the {len(paths)} files tried exists, such as {printable(paths[0])}. "
-                f"Check `{option}`."
-            )
+
+@contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """Yield where to write a file or folder, which takes its name only if the block ends well."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.unlink(missing_ok=True)
 
 
 def cannot_open(path: str, cause: str) -> LitDataError:
     """Return the error for a file that the whole data set depends on."""
-    return LitDataError(f"Cannot open {printable(path)}: {cause}. Check the path.")
+    return LitDataError(f"Cannot open {path}: {cause}. Check the path.")
 
 
 def changed_during_run(path: str) -> LitDataError:
     """Return the error for a file that is no longer the one that was indexed."""
     return LitDataError(
-        f"{printable(path)} has changed since this run indexed it. Start the run again, from its "
+        f"{path} has changed since this run indexed it. Start the run again, from its "
         "last checkpoint if it has one, and leave files as they are while they are in use."
     )
 
@@ -323,4 +332,4 @@ def is_gzip(file: IO[bytes]) -> bool:
 
 def cannot_decompress(path: str, cause: Exception) -> LitDataError:
     """Return the error for a damaged gzip file."""
-    return LitDataError(f"Cannot decompress {printable(path)}: {cause}. Copy or download it again.")
+    return LitDataError(f"Cannot decompress {path}: {cause}. Copy or download it again.")

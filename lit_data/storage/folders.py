@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, is_remote, join, with_retries
 
 _CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
@@ -36,7 +36,7 @@ def list_folder(storage: Storage, folder: str) -> Listing:
         entries = _remote_entries(storage, folder) if is_remote(folder) else _local_entries(folder)
     except OSError as error:
         cause = error.strerror or "no such folder"
-        raise LitDataError(f"Cannot list {printable(folder)}: {cause}. Check the path.") from error
+        raise LitDataError(f"Cannot list {folder}: {cause}. Check the path.") from error
     kept = sorted(entry for entry in entries if not is_clutter(entry[0]))
     return Listing(
         files=[name for name, is_dir in kept if not is_dir],

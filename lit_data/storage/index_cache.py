@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
-from tqdm import tqdm
 
-from lit_data.errors import printable, warn
-from lit_data.storage.files import Storage, is_remote
+from lit_data.errors import warn
+from lit_data.progress import progress_bar
+from lit_data.storage.files import Storage, is_remote, whole_or_absent
 from lit_data.storage.packed import PackedIndex
 
 T = TypeVar("T")
@@ -57,7 +57,10 @@ def cached_index(
         index = build()
         index.meta["revision"] = revision
         try:
-            return PackedIndex.open(path, _write_atomically(index, path)) or index
+            # Under the lock one name will do, and the next build overwrites what a killed one left.
+            with whole_or_absent(path) as partial, partial.open("wb") as file:
+                checksum = index.write(file)
+            return PackedIndex.open(path, checksum) or index
         except OSError as error:
             _warn_uncached(path, error)
             return index
@@ -68,10 +71,9 @@ def has_index(storage: Storage, kind: str, sources: Sequence[str], settings: Any
     return storage.exists(str(_path(storage, kind, sources, settings)))
 
 
-def with_progress(items: Iterable[T], source: str, unit: str) -> Iterable[T]:
-    """Show a progress bar while indexing, unless it is over within a second."""
-    name = printable(source.rpartition("/")[2])
-    bar: Iterable[T] = tqdm(items, f"Indexing {name}", unit=f" {unit}", delay=1, leave=False)
+def with_progress(items: Iterable[T], path: str, unit: str) -> Iterable[T]:
+    """Show how far the indexing of a file or folder has come."""
+    bar: Iterable[T] = progress_bar(f"Indexing {path.rpartition('/')[2]}", unit, items)
     return bar
 
 
@@ -93,18 +95,6 @@ def _digest(value: Any) -> str:
 def _open_current(path: Path, revision: str) -> PackedIndex | None:
     index = PackedIndex.open(path)
     return index if index and index.meta.get("revision") == revision else None
-
-
-def _write_atomically(index: PackedIndex, path: Path) -> int:
-    # Under the lock one name will do, and the next build overwrites what a killed one left.
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            checksum = index.write(file)
-        partial.replace(path)
-        return checksum
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _warn_uncached(path: Path, error: OSError) -> None:

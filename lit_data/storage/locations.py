@@ -1,10 +1,10 @@
-"""Finding the folder that the metadata's paths start from."""
+"""Finding and checking the folder that the paths in a user's annotations start from."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, is_remote, join
 
 
@@ -20,6 +20,14 @@ class Location(NamedTuple):
     def of(self, path: str) -> str:
         """Return where a path of the metadata leads."""
         return join(self.folder, path.removeprefix(self.dropped))
+
+
+def require_any(storage: Storage, paths: Sequence[str], remedy: str) -> None:
+    """Fail if none of a few files from all over the data exists, as an option is then wrong."""
+    if paths and not any(map(storage.exists, paths)):
+        raise LitDataError(
+            f"None of the {len(paths)} files tried exists, such as {paths[0]}. {remedy}"
+        )
 
 
 def find_location(
@@ -42,10 +50,8 @@ def find_location(
                 return location
             if found > most_found:
                 best, most_found = location, found
-    if not most_found and not any(storage.exists(best.of(path)) for path in paths):
-        example = best.of((relative or paths)[0])
-        message = f"None of the {len(paths)} files tried exists, such as {example}. {remedy}"
-        raise LitDataError(printable(message))
+    if not most_found:
+        require_any(storage, [best.of(path) for path in dict.fromkeys([*relative, *paths])], remedy)
     return best
 
 

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple, cast
 
 from filelock import Timeout
 
-from lit_data.errors import LitDataError, printable, warn
+from lit_data.errors import LitDataError, warn
 from lit_data.storage.cache_folder import CacheFolder, CacheFullError
 from lit_data.storage.checked_file import CheckedCopy, CheckedFile
 from lit_data.storage.files import (
@@ -93,7 +93,7 @@ class ShardCache:
     def _look_up(self, shard: str) -> Origin:
         if is_pipe(shard) and not self.allow_pipes:
             raise LitDataError(
-                f"The shard {printable(shard)} is a command, and commands named in data files are "
+                f"The shard {shard} is a command, and commands named in data files are "
                 "never run. Give its path or URL."
             )
         info = self.storage.info(shard)
@@ -138,7 +138,7 @@ class ShardCache:
             raise
         except OSError as error:
             raise LitDataError(
-                f"Cannot keep {printable(shard)} in {self.folder.path}: {error.strerror or error}. "
+                f"Cannot keep {shard} in {self.folder.path}: {error.strerror or error}. "
                 "Set `cache_dir` or LIT_DATA_CACHE to a writable folder with `cache_size` free."
             ) from error
 
@@ -152,7 +152,7 @@ class ShardCache:
             except CacheFullError as full:
                 if full.rival is None:
                     raise LitDataError(
-                        f"The shard {printable(shard)} does not fit into the cache of "
+                        f"The shard {shard} does not fit into the cache of "
                         f"{self.folder.limit:,} bytes. Raise `cache_size`."
                     ) from None
                 self.folder.wait_for(full.rival)
@@ -195,7 +195,7 @@ class ShardCache:
 
 def _warn_damage(shard: str, folder: Path) -> None:
     warn(
-        f"The copy of {printable(shard)} in {folder} was damaged, and is fetched again. If this "
+        f"The copy of {shard} in {folder} was damaged, and is fetched again. If this "
         "recurs, check the disk."
     )
 

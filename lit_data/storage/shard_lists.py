@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lit_data.errors import LitDataError, printable, warn
+from lit_data.errors import LitDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
 from lit_data.storage.folders import is_clutter, is_folder, walk
 from lit_data.storage.packed import PackedIndex, pack_texts
@@ -57,7 +57,7 @@ def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
     if found.total() > len(found):
         named = zip(short_names(list(found)), found.values(), strict=True)
         repeated = [name for name, count in named if count > 1]
-        message = f"{len(repeated)} shards are listed twice, such as {printable(repeated[0])}."
+        message = f"{len(repeated)} shards are listed twice, such as {repeated[0]}."
         warn(f"{message} Each is used once.")
     return list(found)
 
@@ -126,7 +126,7 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
         found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207
         matches = sorted(literal + path for path in found if not is_clutter(path))
     if not matches:
-        raise LitDataError(f"Nothing matches {printable(literal + name)}. Check `shards`.")
+        raise LitDataError(f"Nothing matches {literal + name}. Check `shards`.")
     return [path for path in matches if _is_tar(path)] or matches  # Tools put statistics beside.
 
 
@@ -136,7 +136,7 @@ def _tars_below(storage: Storage, root: str) -> list[str]:
     )
     if tars := [path for path in files if _is_tar(path)]:
         return tars
-    raise LitDataError(f"{printable(root)} holds no {', '.join(_SUFFIXES)} files. Check `shards`.")
+    raise LitDataError(f"{root} holds no {', '.join(_SUFFIXES)} files. Check `shards`.")
 
 
 def _is_tar(path: str) -> bool:

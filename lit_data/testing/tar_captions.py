@@ -1,11 +1,9 @@
 """A small drawn data set in the formats of `TarCaptionDataModule`."""
 
-import csv
 import io
 import json
 import math
-import tarfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +17,7 @@ from lit_data.families.tar_captions.buckets import Aspect, Framing
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 from lit_data.testing.videos import encode_video
+from lit_data.writers import write_tar, write_tsv
 
 BUCKET = "drawings"
 """The storage bucket that the manifests name."""
@@ -108,25 +107,6 @@ def write_tar_caption_data(
     )
 
 
-def write_tar(path: Path, members: Mapping[str, bytes]) -> None:
-    """Write a tar of some files, given by name."""
-    with tarfile.open(path, "w") as tar:
-        for name, content in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(content)
-            tar.addfile(header, io.BytesIO(content))
-
-
-def write_tsv(path: Path, rows: Sequence[Mapping[str, Any]]) -> Path:
-    """Write rows that have the same keys as a TSV with a header."""
-    with path.open("w", encoding="utf-8", newline="") as file:
-        names = list(rows[0]) if rows else ["tar", "file", "caption"]
-        table = csv.DictWriter(file, names, delimiter="\t", lineterminator="\n")
-        table.writeheader()
-        table.writerows(rows)
-    return path
-
-
 class _Writer:
     def __init__(self, root: Path, framing: Framing, aspects: Sequence[str], seed: int) -> None:
         self.root = root
@@ -156,7 +136,7 @@ class _Writer:
                 {"tar": tar, **cells, "width": width, "height": height, "image_bucket": bucket}
                 | {"caption": f"A {scene.shapes[0].kind}.", "long_caption": scene.caption()}
             )
-        write_tar(self.root / tar, members)
+        write_tar(self.root / tar, members.items())
         return table
 
     def manifest(self, name: str, tables: list[list[_Row]]) -> Path:

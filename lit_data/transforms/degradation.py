@@ -1,7 +1,6 @@
 """Making a low-quality copy of a picture: blur, shrink, noise, JPEG, enlarge."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +9,17 @@ import numpy as np
 import simplejpeg
 
 from lit_data.arrays import Array, size_of
+from lit_data.checks import require_integer, require_number, require_range
 from lit_data.errors import LitDataError
 from lit_data.transforms.blur import Blur, blur_and_shrink
+
+_RANGE_BOUNDS: dict[str, dict[str, Any]] = {
+    "blur_sigma": {"least": 0.001},
+    "blur_angle": {},
+    "scale": {"least": 1},
+    "noise_sigma": {"least": 0},
+    "jpeg_quality": {"least": 1, "most": 100, "kind": int},
+}
 
 
 class DrawnDegradation(NamedTuple):
@@ -60,18 +68,13 @@ class Degradation:
     jpeg_quality: tuple[int, int] | None = (30, 99)
 
     def __post_init__(self) -> None:
-        self._check_range("blur_sigma", "numbers of at least 0.001", least=0.001)
-        self._check_range("blur_angle", "numbers", optional=False)
-        self._check_range("scale", "numbers of at least 1", least=1)
-        self._check_range("noise_sigma", "numbers of at least 0", least=0)
-        self._check_range("jpeg_quality", "integers from 1 to 100", least=1, most=100, kind=int)
-        size, probability = self.blur_kernel_size, self.isotropic_probability
-        if not (_is_within(size, 1, math.inf, int) and size % 2):
-            raise LitDataError(f"`blur_kernel_size` must be a positive odd integer; got {size!r}.")
-        if not _is_within(probability, 0, 1, float):
-            raise LitDataError(
-                f"`isotropic_probability` must be a number from 0 to 1; got {probability!r}."
-            )
+        for name, bounds in _RANGE_BOUNDS.items():
+            if (ends := getattr(self, name)) is not None or name == "blur_angle":
+                # Stored again, as checkpoints return lists.
+                object.__setattr__(self, name, require_range(name, ends, **bounds))
+        require_number("isotropic_probability", self.isotropic_probability, least=0, most=1)
+        if not require_integer("blur_kernel_size", self.blur_kernel_size, least=1) % 2:
+            raise LitDataError(f"`blur_kernel_size` must be odd; got {self.blur_kernel_size}.")
 
     def draw(self, rng: np.random.Generator) -> DrawnDegradation:
         """Draw one picture's values. Switching a stage off leaves the others' as they are."""
@@ -91,27 +94,6 @@ class Degradation:
             if self.jpeg_quality
             else None,
         )
-
-    def _check_range(
-        self,
-        name: str,
-        wanted: str,
-        *,
-        least: float = -math.inf,
-        most: float = math.inf,
-        kind: type = float,
-        optional: bool = True,
-    ) -> None:
-        ends = getattr(self, name)
-        if ends is None and optional:
-            return
-        is_pair = isinstance(ends, list | tuple) and len(ends) == 2
-        if (
-            not (is_pair and all(_is_within(e, least, most, kind) for e in ends))
-            or ends[0] > ends[1]
-        ):
-            raise LitDataError(f"`{name}` must be (low, high), two {wanted}; got {ends!r}.")
-        object.__setattr__(self, name, tuple(map(kind, ends)))  # Checkpoints return lists.
 
 
 def degrade(image: Array, drawn: DrawnDegradation, rng: np.random.Generator) -> Array:
@@ -149,9 +131,3 @@ def _between(ends: tuple[float, float], fraction: float) -> float:
 
 def _integer_between(ends: tuple[int, int], fraction: float) -> int:
     return ends[0] + int((ends[1] - ends[0] + 1) * fraction)
-
-
-def _is_within(value: Any, least: float, most: float, kind: type) -> bool:
-    if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        return False
-    return math.isfinite(value) and least <= float(value) <= most

@@ -87,7 +87,7 @@ def test_the_summary_lists_each_sources_groups_and_batch_size():
 def test_storage_options_reach_the_sources_that_have_none_of_their_own(tmp_path):
     own = {"loader": LoaderOptions(cache_size=5)}
     data = two_sources(first=own, loader=LoaderOptions(cache_dir=tmp_path, cache_size=9))
-    storages = [part.records.storage for part in data.dataset("train").parts]
+    storages = [part.records.storage for part in data.dataset("train").sources]
     assert [(s.cache_dir, s.cache_size) for s in storages] == [(tmp_path, 5), (tmp_path, 9)]
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data.plans.buckets import BucketPlan
-from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.schedule import Schedule
 from tests.plans.test_windows import rows, steps_of, tickets_of
 
@@ -21,9 +21,7 @@ def buckets(*sizes, synced=False):
 
 
 def mixture(first, second, weights=(None, None)):
-    return MixturePlan(
-        [Ingredient("a", first, 0, weights[0]), Ingredient("b", second, SECOND, weights[1])], 0
-    )
+    return MixturePlan({"a": first, "b": second}, [0, SECOND], weights, 0)
 
 
 def batches_of(plan, count):

@@ -12,7 +12,7 @@ from lit_data.loading.position import Bookmark
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan
-from lit_data.plans.mixture import Ingredient, MixturePlan
+from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.schedule import Schedule
 from lit_data.plans.streaming import StreamingPlan
 from tests.plans.test_schedule import buckets_of, steps_from
@@ -84,12 +84,12 @@ sources = bucketed() | windowed() | balanced() | streamed()
 
 @st.composite
 def mixed(draw):
-    ingredients, group_of, weighted = [], {}, draw(st.booleans())
+    plans, weights, group_of, weighted = {}, [], {}, draw(st.booleans())
     for number, (plan, own) in enumerate(draw(st.lists(sources, min_size=1, max_size=3))):
-        weight = draw(st.floats(0.05, 20)) if weighted else None
-        ingredients.append(Ingredient(str(number), plan, number * SOURCE, weight))
+        plans[str(number)] = plan
+        weights.append(draw(st.floats(0.05, 20)) if weighted else None)
         group_of |= {number * SOURCE + record: (number, group) for record, group in own.items()}
-    return Case(MixturePlan(ingredients, draw(seeds)), group_of)
+    return Case(MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), weights, draw(seeds)), group_of)
 
 
 cases = sources | mixed()

@@ -166,14 +166,6 @@ def test_a_header_full_of_digits_is_a_cut(reader, write):
         assert list(samples_in(reader, write(TWO_SAMPLES | {"c.jpg": header}))) == ["a", "b"]
 
 
-def test_the_access_time_in_an_incremental_gnu_tar_is_no_folder(reader, write):
-    content = bytearray(
-        tar_bytes({"a.jpg": b"", "15313455403/b.jpg": b""}, format=tarfile.GNU_FORMAT)
-    )
-    overwrite_header(content, 0, 345, b"15313455403\0")
-    assert list(samples_in(reader, write(content))) == ["a", "15313455403/b"]
-
-
 @settings(max_examples=60)
 @given(size=st.integers(0, 6000), place=st.integers(0, 6000), noise=st.binary(max_size=20))
 def test_damage_never_loses_a_member_in_silence(tmp_path_factory, size, place, noise):

@@ -11,12 +11,13 @@ from typing import Any
 from lit_data.checks import require_integer, require_number
 from lit_data.cli.bench.profiler import ADVICE, time_by_place
 from lit_data.cli.config import parse, tool_parser
-from lit_data.cli.output import counted, progress_bar, show, table
+from lit_data.cli.output import counted, show, table
 from lit_data.datasets.layout import Batch
 from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import splits_of
+from lit_data.progress import progress_bar
 
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
 find where a sample's time goes: to reading, decoding, resizing and augmenting, your transform,
@@ -60,7 +61,7 @@ def bench(args: list[str]) -> None:
     timer = _Timer(data, require_number("seconds", options.seconds, least=0))
 
     speeds = []
-    with progress_bar("Timing", len(counts) + 1, "runs") as bar:
+    with progress_bar("Timing", "runs", total=len(counts) + 1) as bar:
         for workers in counts:
             speeds.append(timer.speed(workers))
             bar.update()

@@ -17,7 +17,7 @@ from lit_data.cli.config import (
     tool_parser,
     world_size_of,
 )
-from lit_data.cli.output import collected_warnings, counted, progress_bar, show, writing
+from lit_data.cli.output import collected_warnings, counted, show, writing
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
@@ -26,6 +26,7 @@ from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import in_parallel
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, splits_of
+from lit_data.progress import progress_bar
 
 _DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those
 that are filtered out, the buckets or categories, and the steps in an epoch. The exit status is 1
@@ -137,9 +138,9 @@ class _Checker:
         else:
             tasks = tasks_for(records.groups(), lambda _: report.batch_size)
         inspector = Inspector(EvaluationReader(records, data.layout, data.transform, data.loader))
-        bad = 0
-        with progress_bar(f"Checking {split}", len(records), "records") as bar:
-            for findings in in_parallel(inspector, tasks, self.workers, data.loader):
+        bad, timeout = 0, data.loader.timeout
+        with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
+            for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):
                 for sample_id, error in findings.skips:
                     self._add_fault(split, report, error.reason, str(error), sample_id)
                 for sample_id, message in findings.errors:

@@ -10,23 +10,20 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Size, size_of
-from lit_data.cli.output import progress_bar
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
-from lit_data.readers.images.decode import decode_image, pillow_settings
+from lit_data.progress import progress_bar
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS, decode_image, pillow_settings
 from lit_data.readers.text import not_text, open_text
-from lit_data.readers.video.clips import ClipReader
+from lit_data.readers.video.clips import VIDEO_EXTENSIONS, ClipReader
 from lit_data.storage.files import Blob, Storage, join
 from lit_data.storage.folders import walk
 
 Kind = Literal["images", "videos"]
 
-_SUFFIXES: dict[Kind, str] = {
-    "images": ".jpg .jpeg .jfif .png .webp .avif .bmp .tif .tiff .gif .ppm .pgm .jp2",
-    "videos": ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .flv .wmv .ogv",
-}
-_KIND_OF = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in listed.split()}
+_EXTENSIONS: dict[Kind, tuple[str, ...]] = {"images": IMAGE_EXTENSIONS, "videos": VIDEO_EXTENSIONS}
+_KIND_OF = {f".{name}": kind for kind, names in _EXTENSIONS.items() for name in names}
 # What would not come back from a JSONL line or a TSV cell as it was written.
 _UNUSABLE_NAME = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^\s")
 _VIDEO_SECONDS = 3600
@@ -80,7 +77,7 @@ class CaptionedFolder:
         """Yield the sound files of a kind, in a fixed shuffle, so that no shard is of one class."""
         pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
         step = _FILES_AT_A_TIME[kind]
-        bar = progress_bar("Converting", len(pairs), kind)
+        bar = progress_bar("Converting", kind, total=len(pairs))
         # Held throughout, or each thread would put back Pillow's settings under the others.
         settings = pillow_settings(self.storage.max_pixels)
         with closing(bar), settings, ThreadPoolExecutor(_THREADS) as pool:
@@ -105,7 +102,7 @@ class CaptionedFolder:
             first = {error.reason: str(error) for error in reversed(self.left_out)}
             cause = f"Left out, for example: {'; '.join(first.values())}. " if first else ""
             raise LitDataError(
-                f"{printable(self.root)} has no usable {' or '.join(self._pairs)}. {cause}Each "
+                f"{self.root} has no usable {' or '.join(self._pairs)}. {cause}Each "
                 f"needs a caption beside it, such as a{self.caption_suffix} for a.jpg. Check "
                 "`folder` and `caption_suffix`."
             )

@@ -3,7 +3,6 @@
 import io
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,17 +11,18 @@ import msgspec
 import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
-from tqdm import tqdm
 
 from lit_data.arrays import Array, Size, evenly_spaced, size_of
-from lit_data.cli.convert.destination import blaming_output
-from lit_data.datasets.bad_samples import logger
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.cli.output import blaming_output
+from lit_data.datasets.bad_samples import log_skip
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
+from lit_data.progress import progress_bar
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.json_files import decode_json
 from lit_data.storage.files import Storage, join
+from lit_data.storage.locations import require_any
 
 _FILES_TRIED = 32
 _MAX_OBJECTS = 2**16 - 1
@@ -48,23 +48,17 @@ class _InstancesFile(msgspec.Struct):
     categories: list[_Category]
 
 
-@dataclass(frozen=True)
-class Conversion:
-    """The shards that were written, how many samples they hold, and what was left out."""
-
-    shards: list[Path]
-    samples: int
-    left_out: dict[str, int]
-
-
 def convert_coco(
     storage: Storage, instances: str, captions: str, images: str, output: Path, shard_size: int
-) -> Conversion:
-    """Write a COCO-style sample for each image that has a caption and an object with a mask."""
+) -> tuple[int, int, dict[str, int]]:
+    """Write a COCO-style sample for each image that has a caption and an object with a mask.
+
+    Returns:
+        The counts of samples, of shards, and of what was left out, by reason.
+    """
     if existing := next(output.glob(f"{_NAME}-*.tar"), None):
         raise LitDataError(
-            f"{printable(str(existing))} exists already. Remove the old shards, or choose "
-            "another output folder."
+            f"{existing} exists already. Remove the old shards, or choose another output folder."
         )
     reader = _CocoSamples(storage, instances, captions, images)
     with blaming_output(output):
@@ -75,7 +69,7 @@ def convert_coco(
             f"No image has both a caption and an object with a mask. Left out: {left_out}. Check "
             "that the instances and the captions are of the same images."
         )
-    return Conversion(shards, reader.count, left_out)
+    return reader.count, len(shards), left_out
 
 
 class _CocoSamples:
@@ -85,7 +79,8 @@ class _CocoSamples:
         self.storage, self.images = storage, images
         self.index = CocoIndex(storage, instances)
         rows = evenly_spaced(len(self.index), _FILES_TRIED)
-        storage.require_any([join(images, self.index.file_name(row)) for row in rows], "images")
+        paths = [join(images, self.index.file_name(row)) for row in rows]
+        require_any(storage, paths, "Check `images`.")
         self.captions = _first_captions(CocoIndex(storage, captions))
 
         expected = "a COCO instances file with `annotations` and `categories`"
@@ -100,7 +95,7 @@ class _CocoSamples:
         self.count = 0
 
     def __iter__(self) -> Iterator[tuple[str, Members]]:
-        for row in tqdm(range(len(self.index)), "Converting", unit=" images", delay=1, leave=False):
+        for row in progress_bar("Converting", "images", range(len(self.index))):
             image_id = str(self.index.image_id(row))
             if image_id not in self.captions:
                 self.left_out["images without a caption"] += 1
@@ -108,7 +103,7 @@ class _CocoSamples:
             try:
                 members = self._sample(row, image_id)
             except BadSampleError as error:
-                logger.warning("Skipped bad sample %s", error)
+                log_skip(error)
                 self.left_out[f"bad images ({error.reason})"] += 1
                 continue
             if members is None:
@@ -153,7 +148,7 @@ def _first_captions(index: CocoIndex) -> dict[str, str]:
     texts = ((str(index.image_id(row)), index.captions(row)) for row in range(len(index)))
     if first := {image_id: captions[0].strip() for image_id, captions in texts if captions}:
         return first
-    raise LitDataError(f"{printable(index.path)} has no captions. Give a COCO captions file.")
+    raise LitDataError(f"{index.path} has no captions. Give a COCO captions file.")
 
 
 def _runs_of(segmentation: Any, size: Size) -> Any:

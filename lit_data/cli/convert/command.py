@@ -15,7 +15,7 @@ from lit_data.cli.convert.folder_to_jsonl import write_metadata
 from lit_data.cli.convert.folder_to_tars import write_tars
 from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, is_remote, resolve
 
 _NAMED_FOR_EACH_REASON = 5
@@ -35,10 +35,9 @@ def coco_to_subject(
     """
     require_integer("shard_size", shard_size, least=1)
     folder, sources = _local(out), (resolve(instances), resolve(captions), resolve(images))
-    result = convert_coco(Storage(), *sources, folder, shard_size)
-    shards = counted(len(result.shards), "shard")
-    show(f"Wrote {counted(result.samples, 'sample')} in {shards} to {folder}")
-    for reason, count in result.left_out.items():
+    samples, shards, left_out = convert_coco(Storage(), *sources, folder, shard_size)
+    show(f"Wrote {counted(samples, 'sample')} in {counted(shards, 'shard')} to {folder}")
+    for reason, count in left_out.items():
         show(f"  left out, {reason}: {count:,}")
 
 
@@ -101,5 +100,5 @@ def _convert_folder(
 
 def _local(out: str) -> Path:
     if is_remote(path := resolve(out)):
-        raise LitDataError(f"--out must be a local folder; got {printable(path)}.")
+        raise LitDataError(f"--out must be a local folder; got {path}.")
     return Path(path)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.families.quadruped.files import index_crops
 from lit_data.storage.files import Storage, is_remote, resolve
 from lit_data.storage.folder_index import IndexedFolder
@@ -122,7 +122,7 @@ class Catalog:
         for root, folders in zip(roots, found, strict=True):
             if not folders:
                 raise LitDataError(
-                    f"Found no crop (`*rgb.png` or `*rgb.jpg`) below {printable(root.path)}. "
+                    f"Found no crop (`*rgb.png` or `*rgb.jpg`) below {root.path}. "
                     f"Check `{'test_root' if root.is_test_root else 'root'}`."
                 )
             places = [_place_of(folder.path, root, lone_sequence) for folder in folders]
@@ -138,7 +138,7 @@ class Catalog:
         kept = [c for c in self.categories if not _names_of(c).isdisjoint(names)]
         if unknown := set(names).difference(*map(_names_of, kept)):
             known = ", ".join(category.name for category in self.categories)
-            raise LitDataError(printable(f"No category is named {min(unknown)!r}; found {known}."))
+            raise LitDataError(f"No category is named {min(unknown)!r}; found {known}.")
         return kept
 
     def _categories_of(

@@ -3,14 +3,15 @@
 import re
 from typing import NamedTuple
 
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folder_index import FolderIndex
 
 BACKGROUND = "background_frame.jpg"
 
-# If a frame has crops of two types, the earlier one is used.
-_CROP_TYPES = ("png", "jpg", "jpeg", "webp", "bmp", "tif", "tiff", "avif")
-_CROP = re.compile(rf"(.*)rgb\.({'|'.join(_CROP_TYPES)})", re.IGNORECASE | re.DOTALL | re.ASCII)
+_CROP = re.compile(
+    rf"(.*)rgb\.({'|'.join(IMAGE_EXTENSIONS)})", re.IGNORECASE | re.DOTALL | re.ASCII
+)
 
 
 class FrameFiles(NamedTuple):
@@ -55,14 +56,14 @@ def stem_of(crop: str) -> str:
 
 def index_crops(storage: Storage, roots: list[str]) -> FolderIndex:
     """List the crops below some folders, or open the cached listing."""
-    return FolderIndex(storage, roots, "crops-1", crops_in_order)
+    return FolderIndex(storage, roots, "crops-2", crops_in_order)
 
 
 def crops_in_order(names: list[str]) -> list[str]:
     """Pick one crop for each frame from sorted names. Frames that are numbers go by value."""
     crops: dict[str, tuple[int, str]] = {}
     for match in filter(None, map(_CROP.fullmatch, names)):
-        candidate = (_CROP_TYPES.index(match[2].lower()), match[0])
+        candidate = (IMAGE_EXTENSIONS.index(match[2].lower()), match[0])
         crops[match[1]] = min(candidate, crops.get(match[1], candidate))
     stems = list(crops)
     if all(stem.rstrip("_").isdecimal() for stem in stems):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.families.quadruped.catalog import Catalog, Category, Folder
 
 Mode = Literal["balanced", "sequence", "few_shot", "image"]
@@ -162,6 +162,6 @@ def _named_sequence(runs: list[Run], name: str) -> Run:
         examples = ", ".join(run.folder.path for run in (found or runs)[:3]) or "none"
         raise LitDataError(
             f"`sequence` must be the end of one training sequence's path, but {name!r} matches "
-            f"{len(found)}. Sequences that are long enough: {printable(examples)}."
+            f"{len(found)}. Sequences that are long enough: {examples}."
         )
     return found[0]

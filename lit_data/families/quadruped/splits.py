@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lit_data.arrays import evenly_spaced
-from lit_data.errors import LitDataError, printable, warn
+from lit_data.errors import warn
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
@@ -16,6 +16,7 @@ from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
 from lit_data.plans.buckets import BucketPlan
 from lit_data.readers.images.headers import picture_sizes
 from lit_data.storage.files import Storage, join
+from lit_data.storage.locations import require_any
 
 _PROBED_WINDOWS = 8
 
@@ -61,12 +62,12 @@ class SplitBuilder:
         if not chosen.runs and not chosen.left_out.total():
             return None
         for name, records in windows.groups.items():
-            self._require_files(windows, records, f"The category {printable(name)}")
+            self._require_files(windows, records, f"The category {name}")
         if chosen.unvalidated:
             warn(
                 f"These categories have no more than `val_images` ({options.selection.val_images}) "
                 "images, so all are used for training and none for validation: "
-                f"{printable(', '.join(chosen.unvalidated))}."
+                f"{', '.join(chosen.unvalidated)}."
             )
         planner: Planner = partial(BucketPlan, windows.groups)
         if options.selection.mode == "balanced":
@@ -139,11 +140,8 @@ class SplitBuilder:
             for remedy, path in self._needed_files(windows.window(records[position])):
                 probed.setdefault(remedy, []).append(path)
         for remedy, paths in probed.items():
-            if not any(map(self._storage.exists, paths)):
-                raise LitDataError(
-                    f"{owner} has none of the {len(paths)} files tried, such as "
-                    f"{printable(paths[0])}. {remedy}, or narrow `categories`."
-                )
+            advice = f"{owner} needs them. {remedy}, or narrow `categories`."
+            require_any(self._storage, paths, advice)
 
     def _needed_files(self, window: Window) -> Iterator[tuple[str, str]]:
         """Yield what to do if a kind of file is missing, and the window's first such file."""

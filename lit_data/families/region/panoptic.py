@@ -19,6 +19,7 @@ from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.images.maps import decode_panoptic_ids
 from lit_data.storage.files import Storage, join
+from lit_data.storage.locations import require_any
 from lit_data.storage.packed import starts_of
 from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
 from lit_data.transforms.geometry import fitted_size
@@ -52,7 +53,7 @@ class PanopticDataset(RegionDataset):
             )
         images.require_boxes("validation", labelled=True)
         paths = [self._segment_path(row) for row in images.some_rows()]
-        self.storage.require_any(paths, "val_segment_root")
+        require_any(self.storage, paths, "Check `val_segment_root`.")
         self.slots = self._count_slots()
 
     def load_row(self, row: int, rng: np.random.Generator) -> Sample:

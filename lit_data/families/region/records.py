@@ -10,6 +10,7 @@ from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.storage.files import Storage, join
 from lit_data.storage.index_cache import cached_index
+from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _FILES_TRIED = 32
@@ -41,7 +42,8 @@ class ImageRecords:
 
     def check_image_root(self, option: str) -> None:
         """Fail if the images are not where the named option says."""
-        self.storage.require_any([self.image_path(row) for row in self.some_rows()], option)
+        paths = [self.image_path(row) for row in self.some_rows()]
+        require_any(self.storage, paths, f"Check `{option}`.")
 
     def keep(self, usable: Array, reason: str) -> None:
         """Keep the rows that a mask over the whole index marks, and count the others."""

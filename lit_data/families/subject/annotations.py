@@ -1,12 +1,13 @@
 """A sample's JSON and text, in detector style or COCO style."""
 
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import msgspec
 
-from lit_data.errors import BadSampleError, LitDataError, printable
-from lit_data.readers.json_files import decode_json, keys_in, whole_characters
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.readers.json_files import decode_sample_json, keys_in, whole_characters
 from lit_data.readers.text import not_text, open_text
 
 FORMAT_VERSION = 1
@@ -75,17 +76,13 @@ def parse_annotation(json_data: bytes, text_data: bytes | None, source: str) -> 
 
 
 def _decode(data: bytes, source: str) -> _Content:
-    try:
-        version = decode_json(data, _Version, "the json member", _EXPECTED).lit_data_format
-        if version <= FORMAT_VERSION:
-            content: _Content = decode_json(data, _Content, "the json member", _EXPECTED)
-            return content
-    except LitDataError as error:
-        raise BadSampleError(source, "bad annotation", str(error)) from error
-    raise LitDataError(
-        f"{printable(source)} has format {version}, and this release reads up to format "
-        f"{FORMAT_VERSION}. Upgrade lit_data."
-    )
+    decode = partial(decode_sample_json, name=source, expected=_EXPECTED, reason="bad annotation")
+    if (version := decode(data, _Version).lit_data_format) > FORMAT_VERSION:
+        raise LitDataError(
+            f"{source} has format {version}, and this release reads up to format "
+            f"{FORMAT_VERSION}. Upgrade lit_data."
+        )
+    return cast(_Content, decode(data, _Content))
 
 
 def _detections(entries: list[_Detection], source: str) -> list[Candidate]:

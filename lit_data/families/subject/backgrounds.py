@@ -3,9 +3,9 @@
 from lit_data.arrays import Array, size_of
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.subject.framing import Place
-from lit_data.families.subject.scan import IMAGE_EXTENSIONS
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import walk
 from lit_data.storage.index_cache import cached_index
@@ -40,10 +40,10 @@ class Backgrounds(ImageReaderMixin):
             join(parent, name).removeprefix(folder).lstrip("/")
             for parent, listing in walk(storage, folder)
             for name in listing.files
-            if name.rpartition(".")[2].lower() in ("png", *IMAGE_EXTENSIONS)
+            if name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
         ]
         if not names:
-            raise LitDataError(f"{printable(folder)} holds no pictures. Check `backgrounds`.")
+            raise LitDataError(f"{folder} holds no pictures. Check `backgrounds`.")
         self.count = len(names)
         room = storage.cache_size * _SHARE_OF_CACHE
         self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))

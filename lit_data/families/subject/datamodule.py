@@ -15,10 +15,9 @@ from lit_data.families.subject.batch import SubjectBatch, original_dictionary
 from lit_data.families.subject.dataset import Recipe, SubjectDataset
 from lit_data.families.subject.framing import Framing
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import IndexedRecords, Records, StreamedRecords
+from lit_data.families.subject.records import IndexedRecords, Records, Source, StreamedRecords
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
-from lit_data.families.subject.source import Source
 from lit_data.families.subject.splits import checked_splits, divide
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, StreamingChoice

@@ -4,21 +4,77 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from lit_data.datasets.bad_samples import logger, refusal, too_many
+from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
 from lit_data.errors import LitDataError, printable, warn
-from lit_data.families.subject.scan import Fault, Selected, Verdict
-from lit_data.families.subject.source import Source
+from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
+from lit_data.loading.workers import in_parallel
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.shard_groups import ShardRuns
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from lit_data.plans.windows import WindowPlan
+from lit_data.progress import progress_bar
 from lit_data.storage.files import changed_during_run
+from lit_data.storage.index_cache import cached_index, has_index
+from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.shard_lists import Shards
 
+_KIND = "subject-rows"
 _REMEMBERED_VERDICTS = 1024
+
+
+@dataclass(frozen=True)
+class Source:
+    """A split's shards, and what decides which of their samples are accepted."""
+
+    shards: Shards
+    scanner: Scanner
+    framing: Framing
+
+    def is_indexed(self) -> bool:
+        """Tell, without touching a shard, whether a scan of them all was once finished."""
+        return has_index(self.scanner.storage, _KIND, self.shards.paths(), self._cache_key())
+
+    def index(self, workers: int, options: LoaderOptions) -> PackedIndex:
+        """Return the accepted `rows` of all scans, each shard's `starts`, and what was left out."""
+        build = partial(self._index_all, workers, options)
+        return cached_index(
+            self.scanner.storage, _KIND, self.shards.paths(), build, self._cache_key()
+        )
+
+    def describe_cut(self, shard: int, cut: str) -> str:
+        """Name a shard that is cut, and say where."""
+        return f"{self.shards.name(shard)} is incomplete: {cut}"
+
+    def _cache_key(self) -> list[float]:
+        return [*self.scanner.cache_key, self.framing.side, self.framing.center_crop]
+
+    def _index_all(self, workers: int, options: LoaderOptions) -> PackedIndex:
+        """Scan every shard. Each scan is cached when it ends, so an interruption keeps it."""
+        paths, judge = self.shards.paths(), partial(self.scanner.verdict, framing=self.framing)
+        revisions = list(map(self.scanner.tars.revision, paths))
+        workers = min(workers, len(paths))
+        verdicts = in_parallel(judge, paths, workers if workers > 1 else 0, options)
+        rows, rejected, bad = [], Counter[str](), Counter[str]()
+        faults, cuts = list[str](), []
+        with closing(verdicts), progress_bar("Scanning", "shards", verdicts, len(paths)) as bar:
+            for shard, verdict in enumerate(bar):
+                rows.append(np.array(verdict.rows, np.int32))
+                rejected += verdict.rejected
+                bad += verdict.bad
+                faults += map(json.dumps, verdict.faults)
+                if verdict.cut:
+                    cuts.append(self.describe_cut(shard, verdict.cut))
+        arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+        arrays |= pack_texts("revisions", revisions) | pack_texts("faults", faults)
+        return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "cuts": cuts})
 
 
 class Records(ABC):
@@ -58,7 +114,7 @@ class IndexedRecords(Records):
 
     def __init__(self, source: Source, workers: int, options: LoaderOptions) -> None:
         super().__init__(source)
-        self.index = source.index(workers, options.multiprocessing_context)
+        self.index = source.index(workers, options)
         self.bad = self.index.meta["bad"]
         self.left_out = _left_out(self.index.meta["rejected"], self.bad)
         if cuts := self.index.meta["cuts"]:
@@ -100,12 +156,7 @@ class IndexedRecords(Records):
         bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
         if bad == total:
             raise LitDataError(f"All {total} samples are bad: {self.bad}. One is {first}.")
-        if too_many(bad, total, options.max_bad_fraction):
-            raise LitDataError(
-                f"{bad} of the {total} samples scanned are bad, more than `max_bad_fraction` "
-                f"({options.max_bad_fraction}): {self.bad}. One is {first}. Repair the data "
-                "or raise the limit."
-            )
+        require_few_bad(self.bad, total, first, options.max_bad_fraction)
 
 
 class StreamedRecords(Records):
@@ -160,7 +211,7 @@ class StreamedRecords(Records):
             left_out.update(_left_out(verdict.rejected, verdict.bad))
         raise LitDataError(
             f"No sample is accepted in {len(shards)} shards in a row, such as "
-            f"{printable(self.source.shards.name(shards[0]))}. Left out: {dict(left_out)}. "
+            f"{self.source.shards.name(shards[0])}. Left out: {dict(left_out)}. "
             "Check the files and `filter`."
         )
 
@@ -191,10 +242,9 @@ def _unpack_fault(text: str) -> Fault:
 
 
 def _name_faults(faults: Iterable[Fault], options: LoaderOptions) -> None:
-    for error in (fault.error() for fault in faults):
-        if options.on_error == "raise":
-            raise refusal(error) from error
-        logger.warning("Skipped bad sample %s", error)
+    for fault in faults:
+        refuse_if_strict(options, [fault.error()])
+        log_skip(fault.error())
 
 
 def _warn_cut(description: str) -> None:

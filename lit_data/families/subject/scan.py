@@ -22,15 +22,20 @@ from lit_data.families.subject.selection import (
     select,
     shortlist,
 )
-from lit_data.readers.images.decode import decode_image, measure_image, size_mismatch
+from lit_data.readers.images.decode import (
+    IMAGE_EXTENSIONS,
+    decode_image,
+    measure_image,
+    size_mismatch,
+)
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import Member, TarReader, TarSample
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex, pack_texts
 
-IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "avif", "bmp", "tif", "tiff", "gif", "ppm", "jp2")
-_VERSION = 3  # Of the scans and of the index that is made from them.
+_PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
+_VERSION = 4  # Of the scans and of the index that is made from them.
 _OPEN_SCANS = 128
 
 
@@ -129,7 +134,7 @@ class Scanner:
 
     def _judge(self, tar: str, sample: TarSample) -> Selected:
         """Apply the tests from the cheapest to the dearest."""
-        image, ids = _member(tar, sample, *IMAGE_EXTENSIONS), _member(tar, sample, "png")
+        image, ids = _member(tar, sample, *_PHOTO_EXTENSIONS), _member(tar, sample, "png")
         text = self.tars.read(tar, sample.members["txt"]).data if "txt" in sample.members else None
         content = self.tars.read(tar, _member(tar, sample, "json")).data
         annotation = parse_annotation(content, text, f"{tar}:{sample.key}")
@@ -159,7 +164,7 @@ def _unpack(text: str) -> Selected:
 
 def _is_sample(sample: TarSample) -> bool:
     """Tell a sample from a stray file, such as a README or a pickle."""
-    return any(extension in sample.members for extension in ("json", "png", *IMAGE_EXTENSIONS))
+    return any(extension in sample.members for extension in ("json", *IMAGE_EXTENSIONS))
 
 
 def _member(tar: str, sample: TarSample, *extensions: str) -> Member:

@@ -3,7 +3,8 @@
 import io
 import json
 from collections.abc import Iterable, Mapping
-from itertools import chain, count, islice
+from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.families.subject.annotations import FORMAT_VERSION
+from lit_data.storage.files import whole_or_absent
+from lit_data.writers import write_tar
 
 Members = dict[str, bytes]
 """A sample's files by extension."""
@@ -42,19 +45,12 @@ def write_shards(
 
     The shards get their names only once all are whole, so a failure leaves no half a data set.
     """
-    from webdataset import TarWriter
-
     folder.mkdir(parents=True, exist_ok=True)
-    remaining, numbers = iter(samples), count()
-    partial: list[Path] = []
-    try:
+    remaining, shards = iter(samples), list[Path]()
+    with ExitStack() as outputs:
         for first in remaining:
-            partial.append(folder / f"{name}-{next(numbers):05}.tar.partial")
-            options = {"encoder": False, "mtime": 0, "format": "PAX_FORMAT"}
-            with partial[-1].open("wb") as file, TarWriter(file, **options) as writer:
-                for key, members in chain([first], islice(remaining, shard_size - 1)):
-                    writer.write({"__key__": key, **members})
-        return [path.replace(path.with_suffix("")) for path in partial]
-    finally:
-        for path in partial:
-            path.unlink(missing_ok=True)
+            shards.append(folder / f"{name}-{len(shards):05}.tar")
+            keyed = chain([first], islice(remaining, shard_size - 1))
+            files = ((f"{key}.{kind}", own[kind]) for key, own in keyed for kind in sorted(own))
+            write_tar(outputs.enter_context(whole_or_absent(shards[-1])), files)
+    return shards

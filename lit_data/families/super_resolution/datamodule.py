@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lit_data.checks import as_options
-from lit_data.datasets.bad_samples import refusal
+from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
@@ -14,7 +14,7 @@ from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset
 from lit_data.families.super_resolution.records import Records
 from lit_data.families.super_resolution.settings import Crop, Settings
-from lit_data.modules.base import BaseDataModule
+from lit_data.modules.base import BaseDataModule, BatchT
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve, resolve_optional
@@ -24,12 +24,33 @@ from lit_data.transforms.pixels import SYMMETRIC
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LAYOUT = BatchLayout(
-    pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
-)
+
+class _AspectDataModule(BaseDataModule[BatchT]):
+    """The two DataModules differ only in the `_settings` that they can make."""
+
+    layout = BatchLayout(
+        pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
+    )
+    _settings: Settings
+
+    def build_dataset(self, split: Split) -> AspectDataset | None:
+        """Index and check one split."""
+        settings = self._settings if split == "train" else self._settings.for_evaluation()
+        if settings is None:
+            return None
+        records = Records(self.storage, settings)
+        if records.first_fault:  # Now, and not days into the run.
+            refuse_if_strict(self.loader, [records.first_fault])
+        return AspectDataset(records, settings)
+
+    def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
+        """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
+        from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
+
+        return plot_batch(batch, self.layout, max_samples)
 
 
-class TextToImageDataModule(BaseDataModule[TextToImageBatch]):
+class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
     """Captioned images in batches of one aspect ratio, as Infinity trains on.
 
     Args:
@@ -55,8 +76,6 @@ class TextToImageDataModule(BaseDataModule[TextToImageBatch]):
             runs in every split, on uint8 pictures, before they are normalised.
         loader: The rarer options.
     """
-
-    layout = _LAYOUT
 
     def __init__(
         self,
@@ -101,23 +120,13 @@ class TextToImageDataModule(BaseDataModule[TextToImageBatch]):
             latents=resolve_optional(latents),
         )
 
-    def build_dataset(self, split: Split) -> AspectDataset | None:
-        """Index and check one split."""
-        return _dataset_of(self, self._settings, split)
-
     def as_original(self, batch: TextToImageBatch) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
         images = batch["latents"] if "latents" in batch else self.to_float(batch)["image"]
         return images, batch["caption"]
 
-    def plot(self, batch: TextToImageBatch, *, max_samples: int = 4) -> "Figure":
-        """Draw the first images of a batch, or their finest tokens, under their captions."""
-        from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
-        return plot_batch(batch, self.layout, max_samples)
-
-
-class SuperResolutionDataModule(BaseDataModule[SuperResolutionBatch]):
+class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
     """Captioned images with degraded copies, in batches of one aspect ratio.
 
     In validation, test and prediction a record gets the same degradation in every run.
@@ -145,8 +154,6 @@ class SuperResolutionDataModule(BaseDataModule[SuperResolutionBatch]):
             runs in every split, on uint8 pictures, before they are normalised.
         loader: The rarer options.
     """
-
-    layout = _LAYOUT
 
     def __init__(
         self,
@@ -191,29 +198,7 @@ class SuperResolutionDataModule(BaseDataModule[SuperResolutionBatch]):
             degradation=as_options(Degradation, degradation),
         )
 
-    def build_dataset(self, split: Split) -> AspectDataset | None:
-        """Index and check one split."""
-        return _dataset_of(self, self._settings, split)
-
     def as_original(self, batch: SuperResolutionBatch) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""
         batch = self.to_float(batch)
         return batch["image"], batch["caption"], batch["low_quality"]
-
-    def plot(self, batch: SuperResolutionBatch, *, max_samples: int = 4) -> "Figure":
-        """Draw the first images of a batch above their degraded copies."""
-        from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
-
-        return plot_batch(batch, self.layout, max_samples)
-
-
-def _dataset_of(
-    data: BaseDataModule[Any], training: Settings, split: Split
-) -> AspectDataset | None:
-    settings = training if split == "train" else training.for_evaluation()
-    if settings is None:
-        return None
-    records = Records(data.storage, settings)
-    if records.first_fault and data.loader.on_error == "raise":  # Now, and not days into the run.
-        raise refusal(records.first_fault)
-    return AspectDataset(records, settings)

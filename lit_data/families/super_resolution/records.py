@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import Entry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
@@ -17,7 +17,7 @@ from lit_data.readers.images.headers import picture_sizes
 from lit_data.readers.jsonl import LineIndex, jsonl_files
 from lit_data.storage.files import Storage, join
 from lit_data.storage.index_cache import cached_index, with_progress
-from lit_data.storage.locations import Location, find_location, folder_and_parents
+from lit_data.storage.locations import Location, find_location, folder_and_parents, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _HEADER_THREADS = 16
@@ -38,7 +38,7 @@ class Records:
         scanned = cached_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
         if not scanned.meta["examples"]:
-            raise LitDataError(f"{printable(settings.meta_folder)} has no lines. Check the path.")
+            raise LitDataError(f"{settings.meta_folder} has no lines. Check the path.")
         # A second index, so that another `image_root` never means a second pass through the text.
         if scanned.meta["unmeasured"]:
             key += [self.images, storage.max_pixels]
@@ -52,7 +52,7 @@ class Records:
         """Where the images lie. It is found on first use, as a run on latents may have none."""
         paths = [entry.image_path for entry in self.examples()]
         if root := self.settings.image_root:
-            self.storage.require_any([join(root, path) for path in paths], "image_root")
+            require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
             return Location(root)
         folders = [self.settings.working_directory, *folder_and_parents(self.lines.paths[0])]
         remedy = (

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Scale
 from lit_data.families.super_resolution.entries import Entry, takes_short
-from lit_data.readers.npz import decode_npz
+from lit_data.readers.npz import read_npz
 from lit_data.storage.files import Storage
-from lit_data.storage.locations import find_location
+from lit_data.storage.locations import find_location, require_any
 
 _FEATURES = "t5_feat"
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
@@ -42,16 +42,13 @@ class TextFeatures:
         names = [self._name(entry, short=short_probability == 1) for entry in examples]
         self.location = find_location(storage, [folder], names, "Check `text_features`.")
         shorts = [self.location.of(self._name(e, short=True)) for e in examples if e.short]
-        if short_probability and shorts and not any(map(storage.exists, shorts)):
-            raise LitDataError(
-                f"None of the {len(shorts)} files tried exists, such as {printable(shorts[0])}. "
-                "Store the short captions' features too, or set `short_caption_probability=0`."
-            )
+        remedy = "Store the short captions' features too, or set `short_caption_probability=0`."
+        require_any(storage, shorts if short_probability else [], remedy)
 
     def read(self, entry: Entry, short: bool) -> dict[str, Array]:
         """Return the padded features of one of an entry's captions, and their mask."""
         path = self.location.of(self._name(entry, short))
-        stored = _read_arrays(self.storage, path, [_FEATURES])[_FEATURES]
+        stored = read_npz(self.storage, path, [_FEATURES])[_FEATURES]
         if stored.ndim == 3 and len(stored) == 1:  # Saved as the encoder returned it.
             stored = stored[0]
         if stored.ndim != 2 or not stored.size:
@@ -83,7 +80,7 @@ class Latents:
     def read(self, entry: Entry, scales: Sequence[Scale]) -> tuple[Array, ...]:
         """Return an entry's tokens, coarse to fine. They must fit the scales, if any are given."""
         path = self.location.of(f"{_stem(entry)}.npz")
-        stored = _read_arrays(self.storage, path)
+        stored = read_npz(self.storage, path)
         prefix = "arr_" if "arr_0" in stored else "scale_"  # NumPy's name for unnamed arrays.
         count = sum(name.startswith(prefix) for name in stored)
         names = [f"{prefix}{number}" for number in range(len(scales) or count or 1)]
@@ -97,10 +94,6 @@ class Latents:
                 detail = f"`{name}` is {list(shape)}, but should be {wanted}"
                 raise BadSampleError(path, "wrong scales", detail)
         return tuple(stored[name] for name in names)
-
-
-def _read_arrays(storage: Storage, path: str, names: list[str] | None = None) -> dict[str, Array]:
-    return decode_npz(storage.read_sample(path), storage.max_member_size, names)
 
 
 def _stem(entry: Entry) -> str:

@@ -1,19 +1,21 @@
-"""Aspect buckets: their names, their sizes, and how a picture is fitted to one."""
+"""Aspect buckets: their names, their sizes, how a picture is fitted to one, and their lanes."""
 
 import math
 import re
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
-from lit_data.checks import require_integer
+from lit_data.families.tar_captions.conditions import Condition
 from lit_data.transforms.resizing import resize
 
 # Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.
 _RATIO = re.compile(r"(\d+(?:\.\d+)?) *[:x/] *(\d+(?:\.\d+)?)(?::00)?")
 _MAX_RATIO = 100
+CONDITIONS: tuple[Condition | None, ...] = (None, "camera", "wind", "point")
 
 
 class Aspect(NamedTuple):
@@ -71,12 +73,6 @@ class Framing:
     multiple: int
     buckets: bool
 
-    @classmethod
-    def of(cls, image_size: int, multiple: int, buckets: bool) -> "Framing":
-        """Check a DataModule's arguments."""
-        multiple = require_integer("multiple", multiple, least=1)
-        return cls(require_integer("image_size", image_size, least=multiple), multiple, buckets)
-
     def size(self, aspect: Aspect) -> Size:
         """Return a bucket's height and width, which give about `image_size` squared pixels."""
         area, ratio = self.image_size**2, aspect.width / aspect.height
@@ -92,3 +88,27 @@ class Framing:
 
     def _rounded(self, length: float) -> int:
         return max(1, round(length / self.multiple)) * self.multiple
+
+
+class Lane(NamedTuple):
+    """A bucket, and the fields that its samples have."""
+
+    aspect: Aspect
+    condition: Condition | None
+    is_edit: bool
+
+    @property
+    def name(self) -> str:
+        """The name in `summary()`, such as `16:9` or `16:9 camera`."""
+        words = self.aspect.name, self.condition, "edit" if self.is_edit else None
+        return " ".join(filter(None, words))
+
+
+def all_lanes(aspects: list[Aspect]) -> list[Lane]:
+    """List the lanes of some buckets, in the order of `lane_numbers`."""
+    return [Lane(*traits) for traits in product(aspects, CONDITIONS, (False, True))]
+
+
+def lane_numbers(aspects: Array, conditions: Array, is_edit: Array) -> Array:
+    """Number the lanes of some rows, given their places among the aspects and `CONDITIONS`."""
+    return np.asarray((aspects * len(CONDITIONS) + conditions) * 2 + is_edit, np.int32)

@@ -9,8 +9,7 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.errors import LitDataError
-from lit_data.readers.json_files import decode_json
+from lit_data.readers.json_files import decode_sample_json
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import mirror
 
@@ -54,10 +53,7 @@ class CameraPath:
     def decode(cls, blob: Blob, frame_numbers: Array) -> "CameraPath":
         """Read the poses of some frames from a `camera_file`."""
         expected = "an object with w, h, fl_x, fl_y and frames[].transform_matrix"
-        try:
-            file = decode_json(blob.data, _CameraFile, "it", expected)
-        except LitDataError as error:
-            raise blob.fault("bad camera file", str(error)) from error
+        file = decode_sample_json(blob.data, _CameraFile, blob.name, expected, "bad camera file")
         if (last := frame_numbers.max()) >= len(file.frames):
             detail = f"it has {len(file.frames)} poses, but frame {last} needs one"
             raise blob.fault("bad camera file", detail)

@@ -4,33 +4,54 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from lit_data.checks import optional_count, require_choice
+from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
-from lit_data.errors import LitDataError, printable, warn
+from lit_data.errors import LitDataError, warn
 from lit_data.families.tar_captions.batch import (
     LAYOUT,
     OriginalBatch,
     TarCaptionBatch,
     original_tuple,
 )
-from lit_data.families.tar_captions.buckets import Framing
-from lit_data.families.tar_captions.clips import ClipOptions
-from lit_data.families.tar_captions.dataset import TarCaptionDataset
+from lit_data.families.tar_captions.dataset import SampleOptions, TarCaptionDataset
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
-from lit_data.readers.video.clips import VideoBackend, installed_backend
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS
+from lit_data.readers.video.clips import (
+    VIDEO_EXTENSIONS,
+    ClipReader,
+    VideoBackend,
+    installed_backend,
+)
 from lit_data.storage.files import resolve, resolve_optional
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+
+class TarCaptionBase(BaseDataModule[TarCaptionBatch]):
+    """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
+
+    layout = LAYOUT
+
+    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
+        """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
+
+        Edit pairs make 2B rows: sources then edits, and captions then instructions.
+        """
+        return original_tuple(self.to_float(batch))
+
+    def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
+        """Draw the first samples of a batch with their captions, edits and conditions."""
+        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
+
+        return plot_batch(batch, max_samples)
 
 
-class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
+class TarCaptionDataModule(TarCaptionBase):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
 
     Args:
@@ -43,10 +64,11 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         multiple: Heights and widths are multiples of this. It is also a camera ray's cell.
         flip: Mirror half of the training samples, with their edits and conditions.
         clip: Read videos. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
-        video_backend: The library that decodes; `auto` takes the faster one that is installed.
-            A decode may last half of the loader's `timeout`.
+        video_backend: The library that decodes; `auto` takes PyAV, the faster one. A decode may
+            last half of the loader's `timeout`.
         edit: Also read each row's `edited_file` and `edit_instruction`.
         storage: An fsspec protocol such as `s3`, which makes a tar `<storage>://<bucket>/<tar>`.
+            The attribute of this name is something else, as on every DataModule.
         sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
         shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
             16. For remote tars, `cache_size` should hold a few more than that.
@@ -57,8 +79,6 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
             runs in every split, on uint8 pictures, before they are normalised.
         loader: The rarer options.
     """
-
-    layout = LAYOUT
 
     def __init__(
         self,
@@ -90,13 +110,10 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         )
         self._manifest = resolve(manifest)
         self._val_manifest = resolve_optional(val_manifest)
-        self._framing = Framing.of(image_size, multiple, buckets)
-        self._flip = flip
-        self._clip = None if clip is None else ClipOptions.parse(clip)
+        self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
         self._video_backend = require_choice("video_backend", video_backend, get_args(VideoBackend))
         self._edit = edit
         self._protocol = storage.removesuffix("://") if storage else None
-        self._sync_buckets = sync_buckets
         self._shard_window = optional_count("shard_window", shard_window)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
@@ -105,74 +122,50 @@ class TarCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         if manifest is None:
             return None
         records = self._rows_of(manifest)
-        self._report(records.faults())
+        refuse_if_strict(self.loader, records.faults.values())
+        if faults := [
+            f"Left out {records.left_out[reason]} {reason}. The first is {case}."
+            for reason, case in records.faults.items()
+        ]:
+            warn(f"{' '.join(faults)} Repair them.")
         records.check_tars()
         self._check_media(records)
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
-        dataset = TarCaptionDataset(
-            records,
-            self._framing,
-            self._clip,
-            augment=split == "train",
-            flip=self._flip,
-            sync_buckets=self._sync_buckets,
-            shard_window=self._shard_window,
-        )
-        dataset.video_backend = self._video_backend
+        dataset = TarCaptionDataset(records, self._samples, split == "train", self._shard_window)
         # Sooner than the loader's own time-out, which cannot tell what a worker is stuck on.
-        dataset.video_timeout = self.loader.timeout / 2
+        dataset.clip_reader = ClipReader(self._video_backend, self.loader.timeout / 2)
         dataset.notes = self._notes_on(records)
         return dataset
 
-    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
-        """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
-
-        Edit pairs make 2B rows: sources then edits, and captions then instructions.
-        """
-        return original_tuple(self.to_float(batch))
-
-    def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
-        """Draw the first samples of a batch with their captions, edits and conditions."""
-        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
-
-        return plot_batch(batch, max_samples)
-
     def _rows_of(self, manifest: str) -> CaptionRecords:
-        framing = self._framing
-        options = RowOptions(
-            framing.image_size, bool(framing.buckets), bool(self._edit), bool(self._clip)
-        )
+        framing, clip = self._samples.framing, self._samples.clip
+        options = RowOptions(framing.image_size, framing.buckets, bool(self._edit), bool(clip))
         records = CaptionRecords(self.storage, manifest, self._protocol, options)
         if self._edit and len(records) and not records.has_edits():
             raise LitDataError(
-                f"`edit` is set, but no row of {printable(manifest)} has an `edited_file`. Add "
+                f"`edit` is set, but no row of {manifest} has an `edited_file`. Add "
                 "that column and `edit_instruction`, or leave `edit` off."
             )
         return records
 
-    def _report(self, faults: list[str]) -> None:
-        if faults and self.loader.on_error == "raise":
-            raise LitDataError(f'{" ".join(faults)} Repair them, or set `on_error="skip"`.')
-        if faults:
-            warn(f"{' '.join(faults)} Repair them.")
-
     def _check_media(self, records: CaptionRecords) -> None:
         """Only warn, as a file's content decides what it is, and not its name."""
-        if name := records.file_like(_IMAGE_SUFFIXES if self._clip else _VIDEO_SUFFIXES):
+        clip = self._samples.clip
+        if name := records.file_like(IMAGE_EXTENSIONS if clip else VIDEO_EXTENSIONS):
             cause = (
                 "an image, but `clip` is set. Leave it off"
-                if self._clip
+                if clip
                 else 'a video, but `clip` is not set. Set it, such as to "16:8"'
             )
             warn(
-                f"{printable(name)} seems to be {cause}, or such rows will be bad samples. "
+                f"{name} seems to be {cause}, or such rows will be bad samples. "
                 "`MixedDataModule` trains on both kinds."
             )
 
     def _notes_on(self, records: CaptionRecords) -> dict[str, str]:
         notes = {"tars": str(records.tar_count)}
-        if self._clip:
+        if self._samples.clip:
             notes["video backend"] = installed_backend(self._video_backend)
         for kind, (least, greatest) in records.force_ranges.items():
             notes[f"{kind} range"] = f"{least:g} to {greatest:g}"

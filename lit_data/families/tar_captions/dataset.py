@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array, Size
+from lit_data.checks import require_integer
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import (
     ImageReaderMixin,
@@ -36,6 +38,25 @@ from lit_data.storage.files import Blob
 PICTURES = ("image", "edited_image")
 
 
+class SampleOptions(NamedTuple):
+    """The arguments that read and synthetic samples share. Without a `clip` they are images."""
+
+    framing: Framing
+    clip: ClipOptions | None
+    flip: bool
+    sync_buckets: bool
+
+    @classmethod
+    def of(
+        cls, image_size: int, multiple: int, buckets: bool, clip: str | None, flip: bool, sync: bool
+    ) -> "SampleOptions":
+        """Check a DataModule's arguments."""
+        multiple = require_integer("multiple", multiple, least=1)
+        image_size = require_integer("image_size", image_size, least=multiple)
+        clips = None if clip is None else ClipOptions.parse(clip)
+        return cls(Framing(image_size, multiple, bool(buckets)), clips, flip, sync)
+
+
 @dataclass(frozen=True)
 class Draws:
     """All that is random about a sample.
@@ -58,33 +79,23 @@ class TarCaptionDataset(
 
     Args:
         records: The rows.
-        framing: Decides the size of the pictures.
-        clip: The clips to take, or None if the members are images.
+        options: What is made of them.
         augment: Draw at random. Otherwise take the likeliest caption and the middle clip at the
             first rate, unflipped.
-        flip: Whether to mirror half of the augmented samples.
-        sync_buckets: Give all ranks the same lane at each step.
         shard_window: How many tars to mix at a time.
     """
 
     def __init__(
         self,
         records: CaptionRecords,
-        framing: Framing,
-        clip: ClipOptions | None,
-        *,
+        options: SampleOptions,
         augment: bool,
-        flip: bool,
-        sync_buckets: bool,
         shard_window: int | None,
     ) -> None:
         super().__init__(records.storage)
         self.records = records
-        self.framing = framing
-        self.clip = clip
+        self.framing, self.clip, self.flip, self.sync_buckets = options
         self.augment = augment
-        self.flip = flip
-        self.sync_buckets = sync_buckets
         self.shard_window = shard_window
         self.left_out = records.left_out
 
@@ -112,7 +123,7 @@ class TarCaptionDataset(
 
     def faults(self) -> Iterable[tuple[str, str]]:
         """Name the first row of each kind that is at fault."""
-        return list(self.records.packed.meta["faults"].items())
+        return self.records.faults.items()
 
     def indexing_jobs(self) -> Sequence[Callable[[], object]]:
         """Return a call for each tar, which lists its members."""

@@ -11,11 +11,16 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import LitDataError, printable
-from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nearest_aspects
-from lit_data.families.tar_captions.lanes import CONDITIONS, lane_numbers
+from lit_data.errors import LitDataError
+from lit_data.families.tar_captions.buckets import (
+    CONDITIONS,
+    STANDARD_ASPECTS,
+    Aspect,
+    lane_numbers,
+    nearest_aspects,
+)
 from lit_data.families.tar_captions.manifest import KEY_COLUMNS, Entry
-from lit_data.families.tar_captions.sieve import Rejects, Sieve
+from lit_data.families.tar_captions.row_filter import Rejects, Sieve
 from lit_data.plans.shard_groups import pack_runs
 from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
 from lit_data.storage.files import Storage
@@ -75,7 +80,7 @@ class _Indexer:
             if not table.names:
                 first = next(table.rows(), (0, []))[1]
                 raise LitDataError(
-                    f"{printable(entry.table)} has no header with the columns {KEY_COLUMNS}. "
+                    f"{entry.table} has no header with the columns {KEY_COLUMNS}. "
                     f"Its first row is {first}. Correct the header."
                 )
             yield from table.blocks((*KEY_COLUMNS, *entry.rule.columns), self._columns_of(table))

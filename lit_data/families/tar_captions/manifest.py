@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, dropwhile
 from pathlib import Path, PurePosixPath
 
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError
 from lit_data.readers.tables import column_name, open_table, parse_number
 from lit_data.storage.files import Storage, join
 
@@ -75,7 +75,7 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Ent
     """Return a manifest's entries. A shard TSV counts as a manifest that lists only itself."""
     if path.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise LitDataError(
-            f"{printable(path)} is a tar, not a manifest. Give a TSV that describes its members, "
+            f"{path} is a tar, not a manifest. Give a TSV that describes its members, "
             "with the columns tar, file and caption."
         )
     with open_table(storage, path, KEY_COLUMNS) as table:
@@ -87,7 +87,7 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Ent
         ]
     if not entries:
         raise LitDataError(
-            f"{printable(path)} lists no shard TSVs. Add a row below its header. If it has only "
+            f"{path} lists no shard TSVs. Add a row below its header. If it has only "
             f"one column, the names must end in one of {_TABLE_SUFFIXES}."
         )
     return entries
@@ -112,7 +112,7 @@ def _below_header(
             header = cells
         elif not is_entry and any(".tar" in Path(cell).suffixes[-2:] for cell in cells):
             raise LitDataError(
-                f"{printable(path)} looks like a shard TSV, which needs the columns {KEY_COLUMNS}. "
+                f"{path} looks like a shard TSV, which needs the columns {KEY_COLUMNS}. "
                 f"Its columns are {header or 'not named'}. Correct its header."
             )
         elif cells != header:
@@ -125,7 +125,7 @@ def _names_a_table(cells: list[str]) -> bool:
 
 def _entry(storage: Storage, path: str, line: int, cells: list[str], protocol: str | None) -> Entry:
     name, bucket, rule, weight_text = (*cells, "", "", "")[:4]
-    where = f"{printable(path)}, line {line}"
+    where = f"{path}, line {line}"
     try:
         caption_rule, weight = CaptionRule.parse(rule), parse_number(weight_text)
         if weight is not None and weight < 0:

@@ -1,5 +1,6 @@
 """The rows of a manifest's shard TSVs, and where their tars are."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -8,15 +9,14 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Size, evenly_spaced
-from lit_data.errors import LitDataError, printable
-from lit_data.families.tar_captions.buckets import Aspect
+from lit_data.families.tar_captions.buckets import Aspect, Lane, all_lanes
 from lit_data.families.tar_captions.indexing import RowOptions, index_tables
-from lit_data.families.tar_captions.lanes import Lane, all_lanes
 from lit_data.families.tar_captions.manifest import CaptionRule, places_for, read_manifest
-from lit_data.families.tar_captions.sieve import parse_side
+from lit_data.families.tar_captions.row_filter import parse_side
 from lit_data.plans.shard_groups import ShardRuns
 from lit_data.storage.files import Storage, resolve
 from lit_data.storage.index_cache import cached_index
+from lit_data.storage.locations import require_any
 
 _TARS_TRIED = 4
 _ROWS_TRIED = 64
@@ -48,6 +48,7 @@ class CaptionRecords:
 
     Attributes:
         left_out: Counts of the other rows, by reason.
+        faults: The first example of each of those reasons that is a fault in the files.
         force_ranges: The least and the greatest strength of each kind of force.
     """
 
@@ -67,6 +68,7 @@ class CaptionRecords:
         self.lanes = all_lanes([Aspect(*sides) for sides in meta["aspects"]])
         self.runs = ShardRuns(self.packed, [lane.name for lane in self.lanes])
         self.left_out: dict[str, int] = dict(meta["left_out"])
+        self.faults: dict[str, str] = meta["faults"]
         self.force_ranges: dict[str, tuple[float, float]] = dict(meta["force_ranges"])
         self._last_homes = [] if protocol else [str(Path.cwd())]
         self._found: dict[int, str] = {}
@@ -109,25 +111,17 @@ class CaptionRecords:
 
     def check_tars(self) -> None:
         """Fail if none of a few tars from all over the manifest exists."""
-        shards = evenly_spaced(self.tar_count, _TARS_TRIED)
-        if shards and not any(self.storage.exists(self.tar_path(shard)) for shard in shards):
-            raise LitDataError(
-                f"Found none of the {len(shards)} tars tried, such as {self.tar_name(0)!r} at "
-                f"{printable(' or '.join(self._places_of(0)))}. Check the `tar` column, and for "
-                "object storage `storage` and the manifest's bucket column."
+        if shards := evenly_spaced(self.tar_count, _TARS_TRIED):
+            remedy = (
+                f"{self.tar_name(0)!r} was looked for at {' or '.join(self._places_of(0))}. Check "
+                "the `tar` column, and for object storage `storage` and the bucket column."
             )
+            require_any(self.storage, list(map(self.tar_path, shards)), remedy)
 
-    def file_like(self, suffixes: tuple[str, ...]) -> str | None:
-        """Return a member's name that has one of some suffixes, from a few rows all over."""
+    def file_like(self, extensions: Collection[str]) -> str | None:
+        """Return a member's name that has one of some extensions, from a few rows all over."""
         names = (self.row(record).cells["file"] for record in evenly_spaced(len(self), _ROWS_TRIED))
-        return next((name for name in names if name.lower().endswith(suffixes)), None)
-
-    def faults(self) -> list[str]:
-        """Describe the rows that were left out because the files are at fault."""
-        return [
-            f"Left out {self.left_out[reason]} {reason}. The first is {example}."
-            for reason, example in self.packed.meta["faults"].items()
-        ]
+        return next((name for name in names if name.rpartition(".")[2].lower() in extensions), None)
 
     def _places_of(self, shard: int) -> list[str]:
         homes = self.packed.meta["homes"][self.packed["tar_homes"][shard]]

@@ -1,27 +1,15 @@
 """The DataModule that gives tar caption batches without any files."""
 
-from typing import TYPE_CHECKING
-
 from lit_data.checks import require_integer
 from lit_data.datasets.base import Transform
-from lit_data.families.tar_captions.batch import (
-    LAYOUT,
-    OriginalBatch,
-    TarCaptionBatch,
-    original_tuple,
-)
-from lit_data.families.tar_captions.buckets import Framing
-from lit_data.families.tar_captions.clips import ClipOptions
+from lit_data.families.tar_captions.datamodule import TarCaptionBase
+from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
-from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-class SyntheticCaptionDataModule(BaseDataModule[TarCaptionBatch]):
+class SyntheticCaptionDataModule(TarCaptionBase):
     """Drawn batches with `TarCaptionDataModule`'s fields and sizes, to try or to time a model.
 
     Args:
@@ -41,8 +29,6 @@ class SyntheticCaptionDataModule(BaseDataModule[TarCaptionBatch]):
             runs in every split, on uint8 pictures, before they are normalised.
         loader: The rarer options.
     """
-
-    layout = LAYOUT
 
     def __init__(
         self,
@@ -71,35 +57,12 @@ class SyntheticCaptionDataModule(BaseDataModule[TarCaptionBatch]):
         )
         self._num_samples = require_integer("num_samples", num_samples, least=1)
         self._num_val_samples = require_integer("num_val_samples", num_val_samples, least=0)
-        self._framing = Framing.of(image_size, multiple, buckets)
-        self._flip = flip
-        self._clip = None if clip is None else ClipOptions.parse(clip)
+        self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
         self._edit = edit
-        self._sync_buckets = sync_buckets
 
     def build_dataset(self, split: Split) -> SyntheticCaptionDataset | None:
         """Return one split."""
         training = split == "train"
-        if not (training or self._num_val_samples):
+        if not (count := self._num_samples if training else self._num_val_samples):
             return None
-        return SyntheticCaptionDataset(
-            self.storage,
-            "synthetic" if training else "synthetic-val",
-            self._num_samples if training else self._num_val_samples,
-            self._framing,
-            self._clip,
-            edit=self._edit,
-            augment=training,
-            flip=self._flip,
-            sync_buckets=self._sync_buckets,
-        )
-
-    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
-        """Return `(images, captions, meta)`, as `TarCaptionDataModule.as_original` does."""
-        return original_tuple(self.to_float(batch))
-
-    def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
-        """Draw the first samples of a batch with their captions and edits."""
-        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
-
-        return plot_batch(batch, max_samples)
+        return SyntheticCaptionDataset(self.storage, count, self._samples, training, self._edit)

@@ -6,9 +6,8 @@ import numpy as np
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
-from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Framing
-from lit_data.families.tar_captions.clips import ClipOptions
-from lit_data.families.tar_captions.dataset import PICTURES
+from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS
+from lit_data.families.tar_captions.dataset import PICTURES, SampleOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import keyed_integers
@@ -25,39 +24,21 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
 
     Args:
         storage: The DataModule's `storage`.
-        name: Starts each `sample_id`, and keeps the splits' pictures apart.
         count: How many records there are. They take the buckets in turn.
-        framing: Decides the size of the pictures.
-        clip: The clips to draw, or None for images.
-        edit: Whether each sample is an edit pair.
+        options: What is made of them.
         augment: Draw the flip and the rate at random.
-        flip: Whether to mirror half of the augmented samples.
-        sync_buckets: Give all ranks the same bucket at each step.
+        edit: Whether each sample is an edit pair.
     """
 
     def __init__(
-        self,
-        storage: Storage,
-        name: str,
-        count: int,
-        framing: Framing,
-        clip: ClipOptions | None,
-        *,
-        edit: bool,
-        augment: bool,
-        flip: bool,
-        sync_buckets: bool,
+        self, storage: Storage, count: int, options: SampleOptions, augment: bool, edit: bool
     ) -> None:
         super().__init__(storage)
-        self.name = name
-        self.count = count
-        self.framing = framing
-        self.clip = clip
-        self.edit = edit
-        self.augment = augment
+        self.name = "synthetic" if augment else "synthetic-val"  # It keeps their pictures apart.
+        self.count, self.augment, self.edit = count, augment, edit
+        self.framing, self.clip, flip, self.sync_buckets = options
         self.flip = flip and augment
-        self.sync_buckets = sync_buckets
-        self.aspects = STANDARD_ASPECTS if framing.buckets else STANDARD_ASPECTS[:1]
+        self.aspects = STANDARD_ASPECTS if self.framing.buckets else STANDARD_ASPECTS[:1]
 
     def __len__(self) -> int:
         return self.count

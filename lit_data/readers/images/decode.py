@@ -12,8 +12,10 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.png import decode_plain_png
-from lit_data.readers.limits import check_pixel_count
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob
+
+IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
+"""What makes a file an image when folders and tars are listed. Of namesakes the earlier is used."""
 
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -107,7 +109,7 @@ def open_image(blob: Blob) -> Iterator[Image.Image]:
     file, formats = io.BytesIO(blob.data), [name for name in _FORMATS if name in Image.OPEN]
     try:
         with pillow_settings(blob.max_pixels), Image.open(file, formats=formats) as picture:
-            check_pixel_count(blob, picture.height, picture.width)
+            blob.check_pixel_count(picture.height, picture.width)
             yield picture
     except (BadSampleError, MemoryError):
         raise
@@ -142,7 +144,7 @@ def _plain_jpeg_size(blob: Blob) -> Size | None:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(blob.data)
     except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
         return None
-    check_pixel_count(blob, height, width)
+    blob.check_pixel_count(height, width)
     return None if colorspace in ("CMYK", "YCCK") else (height, width)  # Pillow knows their inks.
 
 

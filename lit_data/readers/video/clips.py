@@ -18,7 +18,7 @@ from lit_data.storage.files import Blob
 T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
 
-_PACKAGE_OF = {"pyav": "av", "decord": "decord"}  # The faster one first.
+VIDEO_EXTENSIONS = tuple("mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv".split())  # noqa: SIM905
 
 
 class Timeline(NamedTuple):
@@ -78,7 +78,7 @@ class ClipReader:
         video = _video_class(installed_backend(self.backend), blob.data)(blob)
         try:
             return call_within(self.timeout, lambda: _read_clip(video, choose, fit))
-        except DeadlineError:
+        except TimeoutError:
             raise LitDataError(
                 f"Decoding {blob.name} did not finish in {self.timeout:g} seconds. Remove "
                 "or re-encode it, try the other `video_backend`, or raise the loader's `timeout`."
@@ -86,15 +86,10 @@ class ClipReader:
 
 
 def installed_backend(backend: VideoBackend) -> str:
-    """Return a back end's name once it is known to be installed, without importing it."""
-    names = list(_PACKAGE_OF) if backend == "auto" else [backend]
-    for name in names:
-        if find_spec(_PACKAGE_OF[name]):
-            return name
-    raise LitDataError(
-        f"`video_backend={backend!r}` needs a package that is not installed. "
-        f"Run `pip install {_PACKAGE_OF[names[0]]}`."
-    )
+    """Return a back end's name, without importing it. PyAV is the faster, and is always there."""
+    if backend == "decord" and not find_spec("decord"):
+        raise LitDataError('`video_backend="decord"` needs that package. Run `pip install decord`.')
+    return "pyav" if backend == "auto" else backend
 
 
 def _video_class(backend: str, data: bytes) -> type[Video]:
@@ -136,10 +131,6 @@ def _read_clip(
     return Clip(np.stack([fitted[slot][0] for slot in slots]), numbers, timeline, fitted[0][1])
 
 
-class DeadlineError(Exception):
-    """The call is still running."""
-
-
 def call_within(seconds: float, function: Callable[[], T]) -> T:
     """Return what a function returns, or raise what it raises. With 0 seconds, wait for ever.
 
@@ -147,7 +138,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     release the GIL while it works, as FFmpeg's bindings do.
 
     Raises:
-        DeadlineError: If time runs out. The thread is abandoned, and ends with the process.
+        TimeoutError: If time runs out. The thread is abandoned, and ends with the process.
     """
     if not seconds:
         return function()
@@ -162,6 +153,4 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     thread = threading.Thread(target=run, name="lit_data-decode", daemon=True)
     thread.start()
     thread.join(min(seconds, threading.TIMEOUT_MAX))
-    if not outcome.done():
-        raise DeadlineError
-    return outcome.result()
+    return outcome.result(timeout=0)

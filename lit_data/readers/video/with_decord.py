@@ -16,7 +16,6 @@ import av  # noqa: F401 (first, or it binds to the older codecs that decord load
 import decord
 
 from lit_data.arrays import Array
-from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.video.base import MATROSKA, Video
 from lit_data.readers.video.with_pyav import PyAvVideo
 
@@ -51,7 +50,7 @@ class DecordVideo(Video):
         wanted = set(numbers)
         for number in range(numbers[-1] + 1):
             frame = self._attempt(lambda: self._reader.next())
-            check_pixel_count(self.blob, frame.shape[0], frame.shape[1], "video")
+            self.blob.check_pixel_count(frame.shape[0], frame.shape[1], "video")
             if number in wanted:
                 # Training scripts often switch decord to torch tensors.
                 yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()

@@ -13,7 +13,6 @@ from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array
 from lit_data.readers.images.decode import turned
-from lit_data.readers.limits import check_pixel_count
 from lit_data.readers.video.base import Video, declared_length
 from lit_data.storage.files import Blob
 
@@ -37,7 +36,7 @@ class PyAvVideo(Video):
             container = self._cleanup.enter_context(self._open_container())
             stream = self._picture_stream(container)
             codec = stream.codec_context
-            check_pixel_count(self.blob, codec.height, codec.width, kind="video")
+            self.blob.check_pixel_count(codec.height, codec.width, kind="video")
             self._packets = [packet for packet in container.demux(stream) if packet.size]
             self._decoder = _opened(codec, self.blob.max_pixels)
         if (
@@ -61,7 +60,7 @@ class PyAvVideo(Video):
         reformatter = VideoReformatter()
         with self._blaming_the_file():
             for frame in self._seek_out(numbers) if self._is_timed else self._count_off(numbers):
-                check_pixel_count(self.blob, frame.height, frame.width, "video")  # It may change.
+                self.blob.check_pixel_count(frame.height, frame.width, "video")  # It may change.
                 pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
                 yield _upright(pixels, frame) if frame.rotation else pixels
 

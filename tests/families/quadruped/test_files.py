@@ -164,9 +164,12 @@ def test_a_spoilt_file_makes_a_bad_sample(own_tree, name, content, reason):
     [
         (
             {"feature_channels": 16},
-            "has none.*giraffe.*0000000_feat16.png. Check `feature_channels`",
+            "giraffe.*0000000_feat16.png. .* needs them. Check `feature_channels`",
         ),
-        ({"background": True}, "cat has none.*background_frame.jpg. Switch `background` off"),
+        (
+            {"background": True},
+            "background_frame.jpg. The category cat needs them. Switch `background` off",
+        ),
     ],
 )
 def test_a_kind_of_file_that_a_category_lacks_is_an_error_at_setup(tree, arguments, message):

@@ -6,7 +6,7 @@ import pytest
 from lit_data import TarCaptionDataModule
 from lit_data.families.tar_captions.clips import ClipDraw
 from lit_data.families.tar_captions.dataset import Draws
-from lit_data.testing.tar_captions import write_tar, write_tsv
+from lit_data.writers import write_tar, write_tsv
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
 BACKENDS = ["pyav", pytest.param("decord", marks=NEEDS_DECORD)]
@@ -19,7 +19,7 @@ def make(manifest, **arguments):
 def write_shard(folder, rows, members, name="a"):
     """Write a tar and its TSV. Rows get the `tar` column, and a caption if they have none."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_tar(folder / f"{name}.tar", members)
+    write_tar(folder / f"{name}.tar", members.items())
     rows = [{"tar": f"{name}.tar", "caption": "text"} | row for row in rows]
     return write_tsv(folder / f"{name}.tsv", rows)
 

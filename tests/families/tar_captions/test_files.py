@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.testing.tar_captions import write_tar, write_tsv
+from lit_data.writers import write_tar, write_tsv
 from tests.families.tar_captions.support import load, make, members_of, write_shard
 from tests.support import digests, encode, noise
 
@@ -62,7 +62,10 @@ def test_manifests_as_people_have_them(tmp_path, text):
         ("t\tb\na.tsv\t\t\tlots\n", "line 2: 'lots' is not a plain number"),
         ("tarr\tfile\na.tar\ta0.png\n", r"looks like a shard TSV.*\['tarr', 'file'\]"),
         ("t\tb\nmanifest.tsv\tx\n", r"no header with the columns .* first row is \['t', 'b'\]"),
-        ("tar\tfile\tcaption\nb.tar\tx\ty\n", r"none of the 1 tars tried, such as 'b\.tar' at /"),
+        (
+            "tar\tfile\tcaption\nb.tar\tx\ty\n",
+            r"None of the 1 files .* 'b\.tar' was looked for at /",
+        ),
         ("tar\tfile\tcaption\n", "has no records"),
     ],
 )
@@ -106,7 +109,7 @@ def test_paths_start_at_the_manifest_then_the_tsv_then_the_working_directory(tmp
     for level, home in enumerate(homes):
         home.mkdir()
         for number in range(level + 1):
-            write_tar(home / f"{number}.tar", {"x.png": encode(noise(32, 32) * 0 + level)})
+            write_tar(home / f"{number}.tar", {"x.png": encode(noise(32, 32) * 0 + level)}.items())
     rows = [{"tar": f"{number}.tar", "file": "x.png", "caption": ""} for number in range(3)]
     write_tsv(root / "tables" / "a.tsv", rows)
     monkeypatch.chdir(homes[2])

@@ -14,8 +14,8 @@ from lit_data import (
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import decode_image, decode_reduced
 from lit_data.storage.files import Blob
-from lit_data.testing.tar_captions import write_tar, write_tsv
 from lit_data.transforms.resizing import resize
+from lit_data.writers import write_tar, write_tsv
 
 
 def photo(height, width, orientation=1, mode="RGB", format="JPEG"):
@@ -71,7 +71,7 @@ def text_to_image(folder, **common):
 
 
 def tar_captions(folder, **common):
-    write_tar(folder / "a.tar", {"a.jpg": (folder / "a.jpg").read_bytes()})
+    write_tar(folder / "a.tar", {"a.jpg": (folder / "a.jpg").read_bytes()}.items())
     table = write_tsv(folder / "a.tsv", [{"tar": "a.tar", "file": "a.jpg", "caption": "a"}])
     return TarCaptionDataModule(table, **common)
 

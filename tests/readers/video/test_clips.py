@@ -10,7 +10,7 @@ import pytest
 
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.video import clips
-from lit_data.readers.video.clips import ClipReader, DeadlineError, call_within, installed_backend
+from lit_data.readers.video.clips import ClipReader, call_within, installed_backend
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.support import noise
@@ -180,12 +180,11 @@ def test_decords_torch_bridge_makes_no_difference(video):
         assert numbers_in(read(video, "decord", [3, 7]).frames) == [3, 7]
 
 
-def test_auto_takes_the_faster_back_end_that_is_installed(monkeypatch):
+def test_auto_takes_pyav_and_decord_must_be_installed(monkeypatch):
+    monkeypatch.setattr(clips, "find_spec", lambda name: None)
     assert installed_backend("auto") == "pyav"
-    monkeypatch.setattr(clips, "find_spec", lambda name: name == "decord")
-    assert installed_backend("auto") == "decord"
-    with pytest.raises(LitDataError, match="pip install av"):
-        installed_backend("pyav")
+    with pytest.raises(LitDataError, match="pip install decord"):
+        installed_backend("decord")
 
 
 @pytest.mark.parametrize("seconds", [0, 60])
@@ -196,5 +195,5 @@ def test_a_bounded_call_passes_on_results_and_errors(seconds):
 
 
 def test_a_bounded_call_is_given_up():
-    with pytest.raises(DeadlineError):
+    with pytest.raises(TimeoutError):
         call_within(0.01, lambda: time.sleep(0.5))

@@ -8,7 +8,6 @@ from functools import lru_cache
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import printable
 from lit_data.readers.tables import Block, has_value, parse_number
 
 
@@ -26,7 +25,7 @@ class Rejects:
 
     def add_fault(self, reason: str, path: str, line: int, detail: str) -> None:
         """Keep an example of a fault, unless there is one already."""
-        self.faults.setdefault(reason, printable(f"{path}, line {line}: {detail}"))
+        self.faults.setdefault(reason, f"{path}, line {line}: {detail}")
 
 
 class Sieve:
