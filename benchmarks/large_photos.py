@@ -36,14 +36,14 @@ def write_mosaics(photos: list[Path], folder: Path) -> list[Path]:
         mosaic = Image.new("RGB", (width * _TILES_A_SIDE, height * _TILES_A_SIDE))
         for place, photo in enumerate(islice(tiles, _TILES_A_SIDE**2)):
             row, column = divmod(place, _TILES_A_SIDE)
-            with Image.open(photo) as picture:
-                mosaic.paste(ImageOps.fit(picture, _TILE), (column * width, row * height))
+            with Image.open(photo) as image:
+                mosaic.paste(ImageOps.fit(image, _TILE), (column * width, row * height))
         mosaic.save(path, quality=85)
     return paths
 
 
 def levels_off(whole: Build, reduced: Build) -> str:
-    """Compare the first batches of two loaders of pictures in -1..1."""
+    """Compare the first batches of two loaders of images in -1..1."""
     pairs = islice(zip(whole(), reduced(), strict=True), _COMPARED_BATCHES)
     levels = torch.cat([127.5 * (a["image"] - b["image"]).abs().flatten() for a, b in pairs])
     return f"{levels.mean():.1f} / {levels.max():.0f}"

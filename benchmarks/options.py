@@ -55,5 +55,5 @@ def describe(options: argparse.Namespace) -> str:
 
 
 def _pixels_of(photo: Path) -> int:
-    with Image.open(photo) as picture:
-        return picture.width * picture.height
+    with Image.open(photo) as image:
+        return image.width * image.height

@@ -1,4 +1,4 @@
-"""Draw the README's picture: two panels from the plot of each family's drawn data."""
+"""Draw the README's image: two panels from the plot of each family's drawn data."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,9 +26,9 @@ def pixels_of(figure: Figure, panel: Axes | None = None) -> Image.Image:
     """Render a figure, or one of its panels."""
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     left, bottom, right, top = (panel or figure).bbox.extents
-    return picture.crop((left, picture.height - top, right, picture.height - bottom))
+    return image.crop((left, image.height - top, right, image.height - bottom))
 
 
 def overview(scratch: Path) -> Image.Image:

@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-"""Any NumPy array. Pictures are `[H, W, 3]` uint8 RGB unless a docstring says otherwise."""
+"""Any NumPy array. Images are `[H, W, 3]` uint8 RGB unless a docstring says otherwise."""
 
 Size = tuple[int, int]
 """Height and width, in that order."""
 
 
-def size_of(picture: Array) -> Size:
+def size_of(image: Array) -> Size:
     """Return the height and width of an `[H, W, ...]` array."""
-    return picture.shape[0], picture.shape[1]
+    return image.shape[0], image.shape[1]
 
 
 def in_slots(values: Array, slots: int) -> Array:
@@ -24,13 +24,13 @@ def in_slots(values: Array, slots: int) -> Array:
     return padded
 
 
-def is_planar(pictures: Array) -> bool:
-    """Tell whether `[..., H, W, C]` pictures are stored channel by channel, not pixel by pixel."""
-    return pictures.strides[-2] == pictures.itemsize < pictures.strides[-1]
+def is_planar(images: Array) -> bool:
+    """Tell whether `[..., H, W, C]` images are stored channel by channel, not pixel by pixel."""
+    return images.strides[-2] == images.itemsize < images.strides[-1]
 
 
 def planar_zeros(*shape: int) -> Array:
-    """Return black `[..., H, W, C]` pictures that are stored channel by channel, as batches are."""
+    """Return black `[..., H, W, C]` images that are stored channel by channel, as batches are."""
     return np.moveaxis(np.zeros((*shape[:-3], shape[-1], *shape[-3:-1]), np.uint8), -3, -1)
 
 

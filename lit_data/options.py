@@ -26,13 +26,13 @@ class LoaderOptions:
         multiprocessing_context: How to start workers; by default, as Python does.
         background_prefetch: Batches that a thread fetches ahead of the training loop.
         timeout: Seconds to wait for a worker's batch before failing; 0 waits for ever.
-        uint8: Send pictures as bytes, a quarter of the size, and normalise them on the device.
+        uint8: Send images as bytes, a quarter of the size, and normalise them on the device.
         reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
             would only be shrunk. It is faster, and changes pixels slightly.
         on_error: Whether a bad sample is skipped and counted, or raises.
         max_bad_fraction: Raise when more than this share of samples is bad, judged once 100 have
             been read.
-        max_pixels: Larger pictures are bad samples, refused before they are decoded.
+        max_pixels: Larger images are bad samples, refused before they are decoded.
         max_member_size: Tar members, HDF5 arrays and unpacked npz files of more bytes are bad
             samples, refused before they are read.
         max_line_length: Longer lines of a JSONL or TSV file are refused before they are read.

@@ -56,7 +56,7 @@ def digests(batches):
 
 
 def assert_same_pixels(ours, theirs, mean=0.1, most=2):
-    """Compare two pictures in 0..255 levels."""
+    """Compare two images in 0..255 levels."""
     ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
     assert ours.shape == theirs.shape
     difference = np.abs(ours - theirs)
@@ -68,8 +68,8 @@ def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 
 
-def encode(picture, kind="PNG", **options):
+def encode(image, kind="PNG", **options):
     file = io.BytesIO()
-    picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
-    picture.save(file, kind, **options)
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(file, kind, **options)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""A family without files, written against the public API as a user's sixth family would be."""
+"""A family without files, written as a user's would be. Only its synced plan is not public API."""
 
 from lit_data import BaseDataModule, BatchLayout, Normalization
 from tests.toy_dataset import ToyDataset

@@ -21,7 +21,7 @@ def distances(mask: Tensor) -> Tensor:
 
 
 def valid_region(box: Tensor, size: int) -> Tensor:
-    """Mark the frame less its margin, and crop and resize that as the picture was."""
+    """Mark the frame less its margin, and crop and resize that as the image was."""
     x, y, width, height, frame_width, frame_height = box[1:7].int().tolist()
     margin_x, margin_y = int(0.02 * width), int(0.02 * height)
     frame = torch.zeros(1, 1, frame_height, frame_width)

@@ -118,7 +118,7 @@ class PlainSubjects(Dataset):
 
         square = self.cropper(image.size, np.array([entry["box"] for entry in entries], int))
         pixels, segmentation = tf.to_tensor(square(image)), np.array(square(ids, NEAREST))
-        pictures = torch.zeros(2, 3, self.subject_size, self.subject_size)
+        images = torch.zeros(2, 3, self.subject_size, self.subject_size)
         masks, boxes, labels = torch.zeros(2, self.size, self.size), torch.zeros(2, 4), []
         for subject in subjects:
             drawn = Image.new("L", image.size)
@@ -127,7 +127,7 @@ class PlainSubjects(Dataset):
             slot = len(labels)
             if slot < 2 and area(x0, y0, x1, y1) > 200 and 0.3 < (y1 - y0) / (x1 - x0) < 3:
                 masks[slot] = torch.from_numpy(filled(segmentation == subject["id"]))
-                pictures[slot] = self.cut_out(pixels[:, y0:y1, x0:x1], masks[[slot], y0:y1, x0:x1])
+                images[slot] = self.cut_out(pixels[:, y0:y1, x0:x1], masks[[slot], y0:y1, x0:x1])
                 boxes[slot] = torch.tensor([x0, y0, x1, y1]) / self.size
                 labels.append(subject["label"])
         if not labels:
@@ -141,7 +141,7 @@ class PlainSubjects(Dataset):
             "prompt": prompt,
             "tokens": tokens,
             "segmentation": torch.from_numpy(segmentation[None]) / 255,
-            "subject_images": pictures,
+            "subject_images": images,
             "subject_masks": masks,
             "subject_boxes": boxes,
             "subject_valid": torch.arange(2) < len(labels),
@@ -170,18 +170,18 @@ class PlainSubjects(Dataset):
         side, (height, width) = self.subject_size, mask.shape[1:]
         if self.backgrounds:
             file = self.backgrounds[self.pick(0, len(self.backgrounds) - 1)]
-            picture = self.crop(tf.to_tensor(tf.resize(Image.open(file).convert("RGB"), side)))
+            image = self.crop(tf.to_tensor(tf.resize(Image.open(file).convert("RGB"), side)))
             scale = math.sqrt(side * side / 2 / (height * width))
             height, width = min(side, int(height * scale)), min(side, int(width * scale))
             pixels, mask = tf.resize(pixels, [height, width]), tf.resize(mask, [height, width])
             y, x = self.pick(0, side - height), self.pick(0, side - width)
-            picture[:, y : y + height, x : x + width].lerp_(pixels, mask)
+            image[:, y : y + height, x : x + width].lerp_(pixels, mask)
         else:
             padding = [max(0, height - width) // 2, max(0, width - height) // 2]
-            picture = tf.pad(pixels * mask + 1 - mask, padding, fill=1)
-        return tf.normalize(self.crop(tf.resize(self.augment(picture), side, NEAREST)), *CLIP)
+            image = tf.pad(pixels * mask + 1 - mask, padding, fill=1)
+        return tf.normalize(self.crop(tf.resize(self.augment(image), side, NEAREST)), *CLIP)
 
-    def crop(self, picture: Tensor) -> Tensor:
+    def crop(self, image: Tensor) -> Tensor:
         """Cut a random square of the subject's size."""
-        y, x = (self.pick(0, length - self.subject_size) for length in picture.shape[1:])
-        return tf.crop(picture, y, x, self.subject_size, self.subject_size)
+        y, x = (self.pick(0, length - self.subject_size) for length in image.shape[1:])
+        return tf.crop(image, y, x, self.subject_size, self.subject_size)

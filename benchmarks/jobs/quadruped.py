@@ -24,8 +24,8 @@ def frames(photos: list[Path], folder: Path, file_type: str) -> Job:
         sequence = number // SEQUENCE_LENGTH
         stem = root / f"animal_{sequence % CATEGORIES}/train/{sequence:03}/{number:07}"
         stem.parent.mkdir(parents=True, exist_ok=True)
-        with Image.open(photo) as picture:
-            crop = ImageOps.fit(picture.convert("RGB"), (SIDE, SIDE))
+        with Image.open(photo) as image:
+            crop = ImageOps.fit(image.convert("RGB"), (SIDE, SIDE))
         crop.save(f"{stem}_rgb.{file_type}", quality=95)
         Image.fromarray(_draw_mask(rng)).save(f"{stem}_mask.png")
         side = rng.integers(300, 900)

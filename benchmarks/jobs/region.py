@@ -65,8 +65,8 @@ def _image_entries(photos: list[Path]) -> list[dict]:
 
 def _draw_segments(photo: Path, target: Path, rng: np.random.Generator) -> dict:
     """Write a PNG of bands of stuff under oval things, and return its annotation."""
-    with Image.open(photo) as picture:
-        size = np.array(picture.size)
+    with Image.open(photo) as image:
+        size = np.array(image.size)
     bands = 1 + np.arange(size[1]) * STUFF // size[1]
     ids = np.repeat(bands[:, None], size[0], axis=1).astype(np.uint8)
     for thing in range(STUFF + 1, STUFF + THINGS + 1):

@@ -56,8 +56,8 @@ def _samples(photos: list[Path]) -> Iterator[tuple[str, Members]]:
 
 
 def _members(photo: Path, shares: list[tuple[float, ...]]) -> Members:
-    with Image.open(photo) as picture:
-        width, height = picture.size
+    with Image.open(photo) as image:
+        width, height = image.size
     ids, entries = np.zeros((height, width), np.uint8), [{"value": 0, "label": "background"}]
     for value, box in enumerate(np.array(shares) * (width, height, width, height), start=1):
         center, radii = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]) / 2

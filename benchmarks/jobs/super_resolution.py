@@ -17,8 +17,8 @@ SENTENCE = "The photo shows a scene, described at about the length that a captio
 
 def line_for(photo: Path, sentences: int = 12) -> str:
     """Return a photo's line of metadata."""
-    with Image.open(photo) as picture:
-        ratio = picture.height / picture.width
+    with Image.open(photo) as image:
+        ratio = image.height / image.width
     fields = {
         "image_path": str(photo),
         "h_div_w": ratio,

@@ -75,14 +75,14 @@ def _write_shard(folder: Path, suffix: str, files: list[tuple[bytes, str]]) -> P
 
 
 def _bucket_of(photo: Path) -> str:
-    with Image.open(photo) as picture:
-        width, height = picture.size
+    with Image.open(photo) as image:
+        width, height = image.size
     return STANDARD_ASPECTS[nearest_aspects(np.array([width]), np.array([height]))[0]].name
 
 
 def _pan(photo: Path) -> Iterator[Array]:
-    with Image.open(photo) as picture:
-        backdrop = np.asarray(ImageOps.fit(picture.convert("RGB"), VIDEO_SIZE))
+    with Image.open(photo) as image:
+        backdrop = np.asarray(ImageOps.fit(image.convert("RGB"), VIDEO_SIZE))
     for zoom in np.linspace(1.1, 1.3, VIDEO_FRAMES):
         left, top = (1 - zoom) * np.array(VIDEO_SIZE) * (0.9, 0.5)
         yield cv2.warpAffine(backdrop, np.array([[zoom, 0, left], [0, zoom, top]]), VIDEO_SIZE)

@@ -7,8 +7,8 @@ mirror half, and give float32 in -1..1 with the captions. The work differs in th
 - webdataset and DALI shuffle through a buffer of 1,000, and litdata its chunks and within them.
 - litdata reads its own format, and DALI an index. Making them is not timed.
 - DALI has threads where the others have processes, and decodes only the square. It rounds the
-  square's corner another way, so some of its pictures are cut one pixel further on.
-- lit_data reads captions from a TSV, and checks each picture's size, orientation and end.
+  square's corner another way, so some of its images are cut one pixel further on.
+- lit_data reads captions from a TSV, and checks each image's size, orientation and end.
 
 Floors:     CPU ms over that of reading and decoding a photo alone.
 Levels off: the mean difference from our pixels in 255ths, for the median photo / for the worst.
@@ -42,7 +42,7 @@ _COMPARED_PHOTOS = 50
 
 
 def levels_off(build: Build, expected: dict[str, np.ndarray], most_samples: int) -> str:
-    """Compare a loader's pictures, mirrored or not, with those that its captions stand for."""
+    """Compare a loader's images, mirrored or not, with those that its captions stand for."""
     batches = endless(build())
     samples = (pair for b in batches for pair in zip(b["caption"], b["image"], strict=True))
     found = {}
@@ -62,7 +62,7 @@ def compare(work: Work, options: Namespace) -> None:
         loaders |= import_module(f"benchmarks.peers.with_{peer}").loaders(work)
     turns, photos = take_turns(loaders, options), options.photos
     floor_ms = cpu_ms_of(lambda number: decode_jpeg(photos[number % len(photos)]), options)
-    expected = in_fork(partial(with_lit_data.pictures, work, _COMPARED_PHOTOS))
+    expected = in_fork(partial(with_lit_data.images, work, _COMPARED_PHOTOS))
 
     table, ours = Table({"Loader": 22}, FIGURES), turns[with_lit_data.NAME]
     for name, build in loaders.items():

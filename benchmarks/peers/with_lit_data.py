@@ -18,7 +18,7 @@ def loaders(work: Work) -> dict[str, Build]:
     return {NAME: lambda: _module(work, table).train_dataloader()}
 
 
-def pictures(work: Work, count: int) -> dict[str, np.ndarray]:
+def images(work: Work, count: int) -> dict[str, np.ndarray]:
     """Return the first samples, unflipped, by their captions."""
     batches = _module(work, _write_table(work, "first.tsv", count)).val_dataloader()
     pairs = (zip(batch["caption"], batch["image"], strict=True) for batch in batches)

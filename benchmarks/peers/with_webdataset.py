@@ -37,5 +37,5 @@ def _loader(work: Work, decode: Callable[[bytes], Tensor]) -> Iterable[Batch]:
 
 
 def _with_pillow(data: bytes) -> Tensor:
-    picture = Image.open(io.BytesIO(data))
-    return pil_to_tensor(picture if picture.mode == "RGB" else picture.convert("RGB"))
+    image = Image.open(io.BytesIO(data))
+    return pil_to_tensor(image if image.mode == "RGB" else image.convert("RGB"))

@@ -60,9 +60,9 @@ def with_simplejpeg(data: bytes) -> Tensor:
     return torch.from_numpy(simplejpeg.decode_jpeg(data, strict=False)).permute(2, 0, 1)
 
 
-def finish(picture: Tensor) -> Tensor:
+def finish(image: Tensor) -> Tensor:
     """Do all that follows decoding, with torchvision's v2 kernels and on bytes while it can."""
-    square = tf.center_crop(picture, [min(picture.shape[1:])] * 2)
+    square = tf.center_crop(image, [min(image.shape[1:])] * 2)
     small = tf.resize(square, [SIDE, SIDE], antialias=True)
     if torch.rand(()) < 0.5:
         small = tf.horizontal_flip(small)

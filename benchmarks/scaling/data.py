@@ -1,6 +1,6 @@
-"""Data sets of any size in each family's format, made of a few drawn pictures.
+"""Data sets of any size in each family's format, made of a few drawn images.
 
-The pictures are tiny, so that decoding does not hide the cost of finding a record.
+The images are tiny, so that decoding does not hide the cost of finding a record.
 """
 
 import json
@@ -53,7 +53,7 @@ class Data(NamedTuple):
 
 def region(folder: Path, count: int) -> Data:
     """A COCO instances file, for proposal mode."""
-    names = _write_pictures(folder)
+    names = _write_images(folder)
     images = (
         {"id": number, "file_name": names[size], "height": size[0], "width": size[1]}
         for number, size in zip(range(count), cycle(SIZES))
@@ -110,7 +110,7 @@ def quadruped(folder: Path, count: int) -> Data:
 
 def super_resolution(folder: Path, count: int) -> Data:
     """JSONL files, which text-to-image indexes in the same way."""
-    names, captions = _write_pictures(folder), _captions()
+    names, captions = _write_images(folder), _captions()
     entries = (
         {"image_path": names[size], "h_div_w": size[0] / size[1], "long_caption": next(captions)}
         for size in islice(cycle(SIZES), 1000)
@@ -124,7 +124,7 @@ def super_resolution(folder: Path, count: int) -> Data:
 
 
 def tar_image(folder: Path, count: int) -> Data:
-    """One TSV over links to one tar of pictures."""
+    """One TSV over links to one tar of images."""
     files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
     manifest = _write_rows(folder, count, "jpg", files)
     return Data(partial(TarCaptionDataModule, manifest, image_size=SIDE))
@@ -141,7 +141,7 @@ def _draw(size: Size) -> Array:
     return draw_scene(np.random.default_rng(0), size).image
 
 
-def _write_pictures(folder: Path) -> dict[Size, str]:
+def _write_images(folder: Path) -> dict[Size, str]:
     names = {size: f"{number:012}.jpg" for number, size in enumerate(SIZES)}
     for size, name in names.items():
         (folder / name).write_bytes(simplejpeg.encode_jpeg(_draw(size)))

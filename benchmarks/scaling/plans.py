@@ -7,12 +7,12 @@ from itertools import pairwise, takewhile
 import numpy as np
 
 from lit_data.plans.balanced import BalancedPlan, Pool
-from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.base import BatchKey, Plan
 from lit_data.plans.buckets import BucketPlan
 from lit_data.plans.evaluation import EvaluationPlan
 from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.schedule import Schedule
-from lit_data.plans.shard_groups import ShardRuns, pack_runs
+from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.streaming import StreamingPlan
 from lit_data.plans.windows import WindowPlan
 from lit_data.storage.packed import PackedIndex
@@ -28,9 +28,9 @@ def buckets(count: int, synced: bool = False) -> Plan:
 
 def windows(count: int, synced: bool = False) -> Plan:
     """The same buckets, strewn over shards."""
-    lanes = np.digitize(np.random.default_rng(SEED).random(count), BUCKET_BORDERS[1:-1])
-    index = PackedIndex(pack_runs(lanes.astype(np.uint8), np.arange(count) // SHARD_SIZE))
-    return WindowPlan(ShardRuns(index, list(_buckets(count))), BATCH_SIZE, SEED, synced=synced)
+    groups = np.digitize(np.random.default_rng(SEED).random(count), BUCKET_BORDERS[1:-1])
+    index = PackedIndex(pack_shard_groups(groups.astype(np.uint8), np.arange(count) // SHARD_SIZE))
+    return WindowPlan(ShardGroups(index, list(_buckets(count))), BATCH_SIZE, SEED, synced=synced)
 
 
 def streaming(count: int) -> Plan:
@@ -69,16 +69,16 @@ def evaluation(count: int, world_size: int) -> EvaluationPlan:
     return EvaluationPlan(_buckets(count), BATCH_SIZE, world_size)
 
 
-def tickets_of(plan: Plan, world_size: int, rank: int) -> Iterator[Ticket]:
-    """Yield a rank's tickets without end, from a schedule of its own as in a real run."""
+def keys_of(plan: Plan, world_size: int, rank: int) -> Iterator[BatchKey]:
+    """Yield a rank's keys without end, from a schedule of its own as in a real run."""
     schedule = Schedule(plan, world_size)
-    return schedule.tickets(schedule.start(), rank)
+    return schedule.batch_keys(schedule.start(), rank)
 
 
-def first_pass(plan: Plan, world_size: int) -> list[list[Ticket]]:
-    """Return every rank's tickets of the first pass."""
+def first_pass(plan: Plan, world_size: int) -> list[list[BatchKey]]:
+    """Return every rank's keys of the first pass."""
     return [
-        list(takewhile(lambda ticket: ticket.pass_index == 0, tickets_of(plan, world_size, rank)))
+        list(takewhile(lambda key: key.pass_index == 0, keys_of(plan, world_size, rank)))
         for rank in range(world_size)
     ]
 

@@ -21,7 +21,7 @@ from benchmarks.scaling.plans import (
     TRAINING_PLANS,
     evaluation,
     first_pass,
-    tickets_of,
+    keys_of,
 )
 from lit_data.plans.base import Plan
 
@@ -41,7 +41,7 @@ def report(options: Namespace) -> None:
     table = Table({"Plan": 14}, ("   Steps", "Repeated", "  Seen", *costs))
     for name, build in TRAINING_PLANS.items():
         plan = build(small)
-        dealt = [[plan.records(ticket) for ticket in own] for own in first_pass(plan, ranks)]
+        dealt = [[plan.records(key) for key in own] for own in first_pass(plan, ranks)]
         table.add(name, *_tally(dealt, small), *_costs(partial(_batches, build(large)), options))
     cut = evaluation(small, ranks)
     dealt = [list(cut.batches(rank)) for rank in range(ranks)]
@@ -50,7 +50,7 @@ def report(options: Namespace) -> None:
 
 
 def _batches(plan: Plan, world_size: int, rank: int) -> Iterator[list[int]]:
-    return map(plan.records, tickets_of(plan, world_size, rank))
+    return map(plan.records, keys_of(plan, world_size, rank))
 
 
 def _tally(dealt: list[list[list[int]]], count: int) -> tuple[str, str, str]:

@@ -1,4 +1,4 @@
-"""`lit-data demo`: every family trained and drawn, and an exact resume, with no download."""
+"""`lit-data demo`: every family trained and plotted, and an exact resume, with no download."""
 
 import logging
 import warnings
@@ -32,14 +32,14 @@ def run_demo(out: str = "demo") -> None:
     """Draw small data sets, train on each, and stop and resume one run. It downloads nothing.
 
     Args:
-        out: The folder for each family's data, its config and a picture of a batch.
+        out: The folder for each family's data, its config and a plot of a batch.
     """
     folder = Path(out).expanduser()
     # More threads would only wait for each other on a model this small.
     with blaming_output(folder), TemporaryDirectory() as scratch, _quietly(), one_torch_thread():
         _claim(folder)
         loader = LoaderOptions(cache_dir=scratch)
-        print(f"Training a tiny autoencoder for {_STEPS} steps on drawn data of each family.\n")
+        print(f"Training a tiny autoencoder for {_STEPS} steps on synthetic data of each family.\n")
         examples = {family: write(folder.absolute() / family) for family, write in EXAMPLES.items()}
         for family, example in examples.items():
             _show_family(example, loader, folder / family)
@@ -49,7 +49,7 @@ def run_demo(out: str = "demo") -> None:
 
 
 def demo(args: list[str]) -> None:
-    """Train on drawn data of every family, and show an exact resume."""
+    """Train on synthetic data of every family, and show an exact resume."""
     auto_cli(run_demo, args, as_positional=False, parser_class=Parser, prog="lit-data demo")
 
 
@@ -66,16 +66,16 @@ def _claim(folder: Path) -> None:
 
 
 def _show_family(example: Example, loader: LoaderOptions, stem: Path) -> None:
-    data, picture = example.build(loader=loader), stem.with_suffix(".png")
+    data, plot = example.build(loader=loader), stem.with_suffix(".png")
     stem.with_suffix(".yaml").write_text(example.config(_STEPS))
-    data.preview(max_samples=2).savefig(picture)
+    data.preview(max_samples=2).savefig(plot)
 
     model, trainer = _model(), _trainer(_STEPS)
     before = trainer.validate(model, data, verbose=False)[0]["val_loss"]
     trainer.fit(model, data)
     after = trainer.validate(model, data, verbose=False)[0]["val_loss"]
     losses = f"validation loss {before:.3f} -> {after:.3f}"
-    print(f"  {example.kind.__name__:<26} {losses}   {printable(str(picture))}", flush=True)
+    print(f"  {example.kind.__name__:<26} {losses}   {printable(str(plot))}", flush=True)
 
 
 def _show_resume(example: Example, loader: LoaderOptions, checkpoint: Path) -> None:
@@ -92,8 +92,8 @@ def _show_resume(example: Example, loader: LoaderOptions, checkpoint: Path) -> N
 
     for name, run in (("never stopped", whole), ("resumed", parts)):
         print(f"  next batch, {name + ':':<15}{', '.join(run.sample_ids[_STOP_AT])}")
-    ours = [*parts.pictures, *resumed_model.parameters()]
-    theirs = [*whole.pictures, *whole_model.parameters()]
+    ours = [*parts.images, *resumed_model.parameters()]
+    theirs = [*whole.images, *whole_model.parameters()]
     if parts.sample_ids != whole.sample_ids or not all(map(torch.equal, ours, theirs)):
         raise LitDataError("The resumed run differs from the one that never stopped. It is a bug.")
     print(f"  All {len(parts.sample_ids)} batches and the final weights are equal, bit for bit.")
@@ -104,13 +104,13 @@ class _Recorder(Callback):
 
     def __init__(self) -> None:
         self.sample_ids: list[list[str]] = []
-        self.pictures: list[torch.Tensor] = []
+        self.images: list[torch.Tensor] = []
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self.sample_ids.append(batch["sample_id"])
-        self.pictures += [batch["image"], batch["low_quality"]]
+        self.images += [batch["image"], batch["low_quality"]]
 
 
 def _model() -> TinyAutoencoder:

@@ -9,10 +9,10 @@ from lit_data.errors import LitDataError
 
 # Each is a function `NAME(args)`, in `NAME.py` or, if it takes several modules, `NAME/command.py`.
 _TOOLS = {
-    "demo": "Train on drawn data of every family, resume a run and save previews.",
+    "demo": "Train on synthetic data of every family, resume a run and save previews.",
     "convert": "Make a family's files from another format.",
     "check": "Read every record, and report faults, buckets and steps.",
-    "preview": "Save a picture of any batch of a run, and print its sample ids.",
+    "preview": "Save a plot of any batch of a run, and print its sample ids.",
     "index": "Build the indexes ahead of a job.",
     "cache": "Show or clear the cached indexes and shards.",
     "bench": "Measure samples a second by worker count, and where the time goes.",

@@ -48,7 +48,7 @@ def require_few_bad(
         )
 
 
-class SkipLedger:
+class SkipCounter:
     """Tallies one split's bad samples in the main process, as their batches are handed out."""
 
     def __init__(self, max_bad_fraction: float) -> None:

@@ -57,7 +57,7 @@ class RecordDataset(ABC):
             rng: The only source of randomness. In evaluation it is fixed for each record.
 
         Returns:
-            Arrays, numbers, texts and dictionaries of those. Pictures are `[..., H, W, C]` uint8;
+            Arrays, numbers, strings and dictionaries of those. Images are `[..., H, W, C]` uint8;
             the loader moves their channels first and normalises them.
 
         Raises:
@@ -88,7 +88,7 @@ class RecordDataset(ABC):
         return ()
 
     def fingerprint(self) -> str:
-        """Return a text that changes with the records, but not when the data is moved.
+        """Return a string that changes with the records, but not when the data is moved.
 
         Checkpoints store it. By default it covers the ids of a thousand evenly spaced records.
         """

@@ -15,15 +15,15 @@ Batch = dict[str, Any]
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Says which fields are pictures, and which belong to the batch as a whole.
+    """Says which fields are images, and which belong to the batch as a whole.
 
     Other arrays and numbers are stacked into tensors, dictionaries and tuples of arrays are
     collated item by item, and anything else becomes a list. A layout may name fields that samples
     do not have.
 
     Attributes:
-        pixels: Each picture field's normalisation.
-        valid: For a picture field with unused slots, the boolean field that marks the used ones.
+        pixels: Each image field's normalisation.
+        valid: For an image field with unused slots, the boolean field that marks the used ones.
             Unused slots are 0 in both uint8 and float batches.
         shared: Fields with one plain value for the whole batch, such as its bucket.
     """
@@ -37,7 +37,7 @@ class BatchLayout:
         return self
 
     def to_float(self, batch: Mapping[str, Any]) -> Batch:
-        """Normalise the pictures that are still uint8, on whatever device they are."""
+        """Normalise the images that are still uint8, on whatever device they are."""
         converted = dict(batch)
         for name in self.pixels.keys() & batch.keys():
             if batch[name].dtype == torch.uint8:
@@ -47,7 +47,7 @@ class BatchLayout:
         return converted
 
     def to_levels(self, batch: Mapping[str, Any], name: str) -> Array:
-        """Return a picture field as `[..., H, W, C]` uint8, ready to be shown."""
+        """Return an image field as `[..., H, W, C]` uint8, ready to be shown."""
         pixels = batch[name].detach().cpu()
         as_bytes = pixels.dtype == torch.uint8
         levels = pixels.numpy() if as_bytes else self.pixels[name].undo(pixels.float().numpy())

@@ -17,7 +17,7 @@ from lit_data.transforms.geometry import mirror
 
 
 class ImageReaderMixin:
-    """Reads picture files. A file that is missing or damaged raises `BadSampleError`."""
+    """Reads image files. A file that is missing or damaged raises `BadSampleError`."""
 
     storage: Storage
 
@@ -28,13 +28,13 @@ class ImageReaderMixin:
 
         Args:
             path: A local path or an fsspec URL.
-            size: The annotated height and width, which the picture must have.
+            size: The annotated height and width, which the image must have.
             upright: Apply the EXIF orientation. Leave it off where boxes or masks go with it.
         """
         return decode_image(self.storage.read_sample(os.fspath(path)), size=size, upright=upright)
 
     def read_image_for(self, path: str | Path, target: Size, *, size: Size | None = None) -> Array:
-        """Return an upright picture that is to be resized. With `reduced_jpeg` it may come smaller.
+        """Return an upright image that is to be resized. With `reduced_jpeg` it may come smaller.
 
         Args:
             path: A local path or an fsspec URL.

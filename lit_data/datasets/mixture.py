@@ -96,7 +96,7 @@ class MixedDataset(RecordDataset):
         return self._locate(record)[0].batch_size
 
     def fingerprint(self) -> str:
-        """Return a text that changes with any source's records or batch size."""
+        """Return a string that changes with any source's records or batch size."""
         texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
         return f"{hash_key(*texts):016x}"
 

@@ -1,4 +1,4 @@
-"""What a worker does: it turns a ticket into a batch, and remembers nothing."""
+"""What a worker does: it turns a key into a batch, and remembers nothing."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -8,22 +8,22 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from lit_data.datasets.bad_samples import Skip, SkipLedger, refuse_if_strict
+from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
 from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.options import LoaderOptions
-from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.base import BatchKey, Plan
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 
 _MAX_SUBSTITUTES = 32
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """A worker's answer to a ticket.
+class BatchResult:
+    """A worker's answer to a key.
 
     Attributes:
         content: The batch, or None if there is an error or every sample was dropped.
@@ -39,22 +39,22 @@ class Delivery:
         """Return the batch as tensors."""
         return self.content.unpack() if isinstance(self.content, PackedBatch) else self.content
 
-    def accept(self, ledger: SkipLedger) -> Batch | None:
+    def accept(self, skip_counter: SkipCounter) -> Batch | None:
         """Raise the error, or count the samples and return the batch."""
         if self.error:
             raise self.error
         batch = self.batch()
-        ledger.record(len(batch["sample_id"]) if batch else 0, self.skips)
+        skip_counter.record(len(batch["sample_id"]) if batch else 0, self.skips)
         return batch
 
-    def pin_memory(self) -> "Delivery":
+    def pin_memory(self) -> "BatchResult":
         """Copy the batch to page-locked memory. The DataLoader's pinning thread calls this."""
         batch = self.batch()
         return replace(self, content=batch and map_fields(batch, Tensor, Tensor.pin_memory))
 
 
 @dataclass(eq=False)
-class BatchReader(Dataset[Delivery], ABC):
+class BatchDataset(Dataset[BatchResult], ABC):
     """The DataLoader's dataset: loads, transforms and collates the samples of one batch."""
 
     records: RecordDataset
@@ -69,21 +69,21 @@ class BatchReader(Dataset[Delivery], ABC):
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, ticket: Any) -> Delivery:
-        if not isinstance(ticket, tuple | list):
+    def __getitem__(self, key: Any) -> BatchResult:
+        if not isinstance(key, tuple | list):
             raise TypeError("This dataset reads whole batches. Iterate over its loader instead.")
         skips: list[Skip] = []
         try:
-            samples = self.samples(ticket, skips)
-            return Delivery(self.collate(samples, self.options.uint8) if samples else None, skips)
+            samples = self.samples(key, skips)
+            return BatchResult(self.collate(samples) if samples else None, skips)
         except LitDataError as error:
-            return Delivery(None, skips, error)
+            return BatchResult(None, skips, error)
 
-    def collate(self, samples: list[Sample], uint8: bool) -> PackedBatch:
+    def collate(self, samples: list[Sample]) -> PackedBatch:
         """Write samples into one buffer, which a worker shares with the main process."""
         in_worker = get_worker_info() is not None
         allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
-        return collate(self.layout.for_fields(samples[0]), samples, allocate, uint8)
+        return collate(self.layout.for_fields(samples[0]), samples, allocate, self.options.uint8)
 
     def renew_pool(self) -> BufferPool:
         """Start a pool for a new set of workers."""
@@ -93,7 +93,7 @@ class BatchReader(Dataset[Delivery], ABC):
         return self.pool
 
     @abstractmethod
-    def samples(self, ticket: Any, skips: list[Skip]) -> list[Sample]:
+    def samples(self, key: Any, skips: list[Skip]) -> list[Sample]:
         """Return the samples of a batch, adding the bad ones to `skips`."""
 
     def _try_load(
@@ -114,26 +114,26 @@ class BatchReader(Dataset[Delivery], ABC):
 
 
 @dataclass(eq=False)
-class TrainingReader(BatchReader):
-    """Reads a plan's batches, replacing each bad sample by another from the same lane."""
+class TrainingDataset(BatchDataset):
+    """Reads a plan's batches, replacing each bad sample by another from the same group."""
 
     plan: Plan
 
-    def samples(self, ticket: Ticket, skips: list[Skip]) -> list[Sample]:
-        """Return a sample for each slot of a ticket's batch."""
-        if self.fetches_ahead and (shards := self.plan.window(ticket)):
+    def samples(self, key: BatchKey, skips: list[Skip]) -> list[Sample]:
+        """Return a sample for each slot of a key's batch."""
+        if self.fetches_ahead and (shards := self.plan.shard_window(key)):
             self.records.fetch_ahead(shards)
-        chosen = self.plan.records(ticket)
+        chosen = self.plan.records(key)
         bad: set[int] = set()
-        return [self._fill_slot(ticket, slot, chosen, bad, skips) for slot in range(len(chosen))]
+        return [self._fill_slot(key, slot, chosen, bad, skips) for slot in range(len(chosen))]
 
     def _fill_slot(
-        self, ticket: Ticket, slot: int, chosen: list[int], bad: set[int], skips: list[Skip]
+        self, key: BatchKey, slot: int, chosen: list[int], bad: set[int], skips: list[Skip]
     ) -> Sample:
-        fields = self.plan.fields(ticket)
+        fields = self.plan.fields(key)
 
         def attempt(record: int) -> Sample | None:
-            rng = keyed_generator(self.plan.seed, "sample", *ticket, slot, record)
+            rng = keyed_generator(self.plan.seed, "sample", *key, slot, record)
             sample = None if record in bad else self._try_load(record, rng, skips, **fields)
             if sample is None:
                 bad.add(record)
@@ -144,7 +144,7 @@ class TrainingReader(BatchReader):
         if sample := attempt(chosen[slot]):
             return sample
         # Records that the batch holds already are the last resort.
-        substitutes = self.plan.substitutes(ticket, slot, _MAX_SUBSTITUTES)
+        substitutes = self.plan.substitutes(key, slot, _MAX_SUBSTITUTES)
         for record in sorted(substitutes, key=chosen.__contains__):
             if sample := attempt(record):
                 return sample
@@ -154,14 +154,14 @@ class TrainingReader(BatchReader):
         )
 
 
-class EvaluationReader(BatchReader):
+class EvaluationDataset(BatchDataset):
     """Reads a list of records, dropping the bad ones."""
 
-    def samples(self, ticket: list[int], skips: list[Skip]) -> list[Sample]:
+    def samples(self, key: list[int], skips: list[Skip]) -> list[Sample]:
         """Return the good samples among some records."""
         # Keyed by name and without the seed, so that all runs are scored on the same inputs.
-        generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in ticket)
-        pairs = zip(ticket, generators, strict=True)
+        generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in key)
+        pairs = zip(key, generators, strict=True)
         return [sample for record, rng in pairs if (sample := self._try_load(record, rng, skips))]
 
 

@@ -18,14 +18,14 @@ from lit_data.transforms.pixels import Normalization, planes_of, write_normalize
 
 
 def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
-    """View a loaded sample's arrays as tensors, pictures with their channels first."""
+    """View a loaded sample's arrays as tensors, images with their channels first."""
     tensors = {name: _as_tensor(value) for name, value in sample.items()}
     for name in layout.pixels.keys() & tensors.keys():
         if not isinstance(tensors[name], Tensor) or tensors[name].ndim < 3:
             form = getattr(sample[name], "shape", type(sample[name]).__name__)
             raise LitDataError(
                 f"`{name}` of {sample.get('sample_id')!r} is {form}. "
-                "`load` must return pictures as `[..., H, W, C]` arrays."
+                "`load` must return images as `[..., H, W, C]` arrays."
             )
         tensors[name] = tensors[name].movedim(-1, -3)
     return tensors
@@ -34,7 +34,7 @@ def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
 def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
     """Give a sample's tensors memory of their own, in torch's usual order, for a user's transform.
 
-    As loaded they may view the dataset or each other, with strides that differ from one picture to
+    As loaded they may view the dataset or each other, with strides that differ from one image to
     the next. Those would decide whether `view` works, and what `rand_like` draws.
     """
     copy = dict(sample)
@@ -42,7 +42,7 @@ def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
         if isinstance(value, Tensor):
             copy[name] = torch.empty_like(value, memory_format=torch.contiguous_format)
             if name in layout.pixels and _holds_bytes(value):
-                _write_pictures(list(_used_pictures(value, None)), None, copy[name][None])
+                _write_images(list(_used_images(value, None)), None, copy[name][None])
             else:
                 copy[name].copy_(value)
     return copy
@@ -51,7 +51,7 @@ def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
 def collate(
     layout: BatchLayout, samples: Sequence[Sample], allocate: Callable[[int], Buffer], uint8: bool
 ) -> "PackedBatch":
-    """Write samples into one buffer, normalising pictures on the way unless `uint8` is set."""
+    """Write samples into one buffer, normalising images on the way unless `uint8` is set."""
     packer = _Packer([sample["sample_id"] for sample in samples])
     fields = {}
     for name in sorted(packer.common_keys("the sample", samples), key=_field_order):
@@ -63,7 +63,7 @@ def collate(
             _require_channels(name, values[0], layout.pixels[name])
             valid = [sample.get(layout.valid.get(name, "")) for sample in samples]
             normalization = None if uint8 else layout.pixels[name]
-            fields[name] = packer.add_pictures(name, values, valid, normalization)
+            fields[name] = packer.add_images(name, values, valid, normalization)
         else:
             fields[name] = packer.add(name, values)
     return PackedBatch(fields, packer.write(allocate))
@@ -121,7 +121,7 @@ class _Packer:
         self.sample_ids = sample_ids
         self.size = 0
         self.stacks: list[tuple[_Extent, list[Tensor]]] = []
-        self.pictures: list[tuple[_Extent, list[Array | None], Normalization | None]] = []
+        self.images: list[tuple[_Extent, list[Array | None], Normalization | None]] = []
 
     def common_keys(self, name: str, values: Sequence[Mapping[str, Any]]) -> list[str]:
         self._require_equal(f"The fields of {name}", [sorted(value) for value in values])
@@ -145,7 +145,7 @@ class _Packer:
         self.stacks.append((extent, tensors))
         return extent
 
-    def add_pictures(
+    def add_images(
         self,
         name: str,
         values: list[Tensor],
@@ -153,16 +153,16 @@ class _Packer:
         normalization: Normalization | None,
     ) -> _Extent:
         extent = self._reserve(name, values, torch.float32 if normalization else torch.uint8)
-        pictures = [p for pair in zip(values, valid, strict=True) for p in _used_pictures(*pair)]
-        self.pictures.append((extent, pictures, normalization))
+        images = [p for pair in zip(values, valid, strict=True) for p in _used_images(*pair)]
+        self.images.append((extent, images, normalization))
         return extent
 
     def write(self, allocate: Callable[[int], Buffer]) -> Buffer:
         buffer = allocate(self.size)
         for extent, tensors in self.stacks:
             torch.stack([tensor.detach() for tensor in tensors], out=extent.view(buffer))
-        for extent, pictures, normalization in self.pictures:
-            _write_pictures(pictures, normalization, extent.view(buffer))
+        for extent, images, normalization in self.images:
+            _write_images(images, normalization, extent.view(buffer))
         return buffer
 
     def _reserve(self, name: str, tensors: list[Tensor], dtype: torch.dtype) -> _Extent:
@@ -181,16 +181,16 @@ class _Packer:
                 )
 
 
-def _write_pictures(
-    pictures: list[Array | None], normalization: Normalization | None, out: Tensor
+def _write_images(
+    images: list[Array | None], normalization: Normalization | None, out: Tensor
 ) -> None:
-    for slot, picture in zip(out.flatten(0, -4).numpy(), pictures, strict=True):
-        if picture is None:
+    for slot, image in zip(out.flatten(0, -4).numpy(), images, strict=True):
+        if image is None:
             slot.view(np.uint8).fill(0)
         elif normalization:
-            write_normalized(normalization, picture, slot)
+            write_normalized(normalization, image, slot)
         else:
-            np.stack(planes_of(picture), out=slot)
+            np.stack(planes_of(image), out=slot)
 
 
 def _field_order(name: str) -> int:
@@ -198,10 +198,10 @@ def _field_order(name: str) -> int:
     return {"image": 0, "sample_id": 2}.get(name, 1)
 
 
-def _require_channels(name: str, pictures: Tensor, normalization: Normalization) -> None:
-    if pictures.ndim < 3 or len(normalization.mean) not in (1, pictures.shape[-3]):
+def _require_channels(name: str, images: Tensor, normalization: Normalization) -> None:
+    if images.ndim < 3 or len(normalization.mean) not in (1, images.shape[-3]):
         raise LitDataError(
-            f"`{name}` has shape {tuple(pictures.shape)} and {len(normalization.mean)} means. "
+            f"`{name}` has shape {tuple(images.shape)} and {len(normalization.mean)} means. "
             "Give one mean for each channel, and let `transform` return `[..., C, H, W]`."
         )
 
@@ -221,9 +221,9 @@ def _as_tensor(value: Any) -> Any:
     return torch.from_numpy(value if viewable else value.copy())
 
 
-def _used_pictures(levels: Tensor, valid: Tensor | None) -> Iterator[Array | None]:
-    """Yield each `[C, H, W]` picture of a sample's field, or None for an unused slot."""
-    pictures = levels.numpy()
+def _used_images(levels: Tensor, valid: Tensor | None) -> Iterator[Array | None]:
+    """Yield each `[C, H, W]` image of a sample's field, or None for an unused slot."""
+    images = levels.numpy()
     used = None if valid is None else np.asarray(valid)
-    for slot in np.ndindex(pictures.shape[:-3]):
-        yield pictures[slot] if used is None or used[slot] else None
+    for slot in np.ndindex(images.shape[:-3]):
+        yield images[slot] if used is None or used[slot] else None

@@ -10,60 +10,60 @@ from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
-from lit_data.datasets.bad_samples import SkipLedger
+from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.batch_dataset import BatchReader, Delivery
-from lit_data.loading.position import Bookmark, LoaderCursor
-from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.loading.batch_dataset import BatchDataset, BatchResult
+from lit_data.loading.position import LoaderCursor, LoaderState
+from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
 from lit_data.loading.workers import Workers, fetched_ahead, one_torch_thread
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
-_Deliveries = Generator[Delivery, None, None]
+_Results = Generator[BatchResult, None, None]
 
 
 class _Loader(DataLoader[Any]):
-    """A DataLoader whose workers answer with deliveries.
+    """A DataLoader whose workers answer with results.
 
     Lightning rebuilds a loader for prediction from the attributes that are named like the
     constructor's arguments, so keep the two alike.
     """
 
-    dataset: BatchReader
-    sampler: TicketSampler
+    dataset: BatchDataset
+    sampler: BatchKeySampler
 
-    def __init__(self, dataset: BatchReader, *, ledger: SkipLedger, **torch_options: Any) -> None:
-        super().__init__(dataset, **torch_options)
-        self.ledger = ledger
+    def __init__(self, dataset: BatchDataset, *, skip_counter: SkipCounter, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.skip_counter = skip_counter
         self._read_ahead: Iterator[Any] = iter(())
 
-    def _batches(self, tickets: Iterator[Any], steps: int) -> Iterator[Batch | None]:
-        """Yield the batches of the first `steps` tickets. Workers may begin on later ones."""
+    def _batches(self, keys: Iterator[Any], steps: int) -> Iterator[Batch | None]:
+        """Yield the batches of the first `steps` keys. Workers may begin on later ones."""
         read = self._read_with_persistent_workers if self.persistent_workers else self._read_once
         depth = self.dataset.options.background_prefetch
         try:
             with (
-                closing(read(tickets, steps)) as source,
-                fetched_ahead(source, depth) as deliveries,
+                closing(read(keys, steps)) as source,
+                fetched_ahead(source, depth) as results,
             ):
-                yield from map(partial(Delivery.accept, ledger=self.ledger), deliveries)
+                yield from map(partial(BatchResult.accept, skip_counter=self.skip_counter), results)
         except LitDataError:
             with self._workers_lock:
                 self._stop_workers()
             raise
 
-    def _read_once(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
-        deliveries = self._start_reading(islice(tickets, steps)) if steps else iter(())
+    def _read_once(self, keys: Iterator[Any], steps: int) -> _Results:
+        results = self._start_reading(islice(keys, steps)) if steps else iter(())
         try:
             for _ in range(steps):
                 with nullcontext() if self.num_workers else one_torch_thread():
-                    delivery = next(deliveries)
-                yield delivery
+                    result = next(results)
+                yield result
         finally:
-            if isinstance(deliveries, Workers):
-                deliveries.stop()
+            if isinstance(results, Workers):
+                results.stop()
 
-    def _read_with_persistent_workers(self, tickets: Iterator[Any], steps: int) -> _Deliveries:
+    def _read_with_persistent_workers(self, keys: Iterator[Any], steps: int) -> _Results:
         """Take what the workers have read ahead if it is the wanted batch; else redirect them.
 
         So there is no stall between epochs, and yet a `break`, a loaded state or a second
@@ -75,18 +75,18 @@ class _Loader(DataLoader[Any]):
                 self._stop_workers()
         for _ in range(steps):
             with self._workers_lock:
-                tickets, from_here = tee(tickets)
-                wanted = next(tickets)
+                keys, from_here = tee(keys)
+                wanted = next(keys)
                 try:
                     if self._iterator is None or next(self._read_ahead, None) != wanted:
                         queued, self._read_ahead = tee(from_here)
                         next(self._read_ahead)
                         self._start_reading(queued)
-                    delivery = next(cast(Iterator[Delivery], self._iterator))
+                    result = next(cast(Iterator[BatchResult], self._iterator))
                 except BaseException:
                     self._stop_workers()  # They may be dead or out of step.
                     raise
-            yield delivery
+            yield result
 
     def _stop_workers(self) -> None:
         workers, self._iterator = self._iterator, None
@@ -106,14 +106,14 @@ class _Loader(DataLoader[Any]):
     def _workers_lock(self) -> threading.Lock:
         return threading.Lock()
 
-    def _start_reading(self, tickets: Iterator[Any]) -> Iterator[Delivery]:
+    def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
         new_workers = self.num_workers and self._iterator is None
         pool = self.dataset.renew_pool() if new_workers else None
-        with self.sampler.serving(tickets):
-            deliveries = super().__iter__()
+        with self.sampler.serving(keys):
+            results = super().__iter__()
         if pool:
-            weakref.finalize(deliveries, pool.close)
-        return deliveries
+            weakref.finalize(results, pool.close)
+        return results
 
 
 class EvaluationLoader(_Loader):
@@ -122,17 +122,17 @@ class EvaluationLoader(_Loader):
     sampler: EvaluationSampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        warn(*self.sampler.cautions())
-        self.ledger.judge_afresh()
+        warn(*self.sampler.warnings())
+        self.skip_counter.judge_afresh()
         empty = 0
-        for batch in self._batches(self.sampler.tickets(), len(self)):
+        for batch in self._batches(self.sampler.batch_keys(), len(self)):
             empty += batch is None
             if batch is not None:
                 yield batch
             elif empty == len(self):
                 raise LitDataError(
                     f"Every evaluation sample of rank {self.sampler.rank} is bad, such as "
-                    f"{self.ledger.latest}. Repair or remove them."
+                    f"{self.skip_counter.latest}. Repair or remove them."
                 )
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
@@ -144,19 +144,19 @@ class TrainingLoader(_Loader):
 
     sampler: TrainingSampler
 
-    def __init__(self, dataset: BatchReader, *, cursor: LoaderCursor, **options: Any) -> None:
+    def __init__(self, dataset: BatchDataset, *, cursor: LoaderCursor, **options: Any) -> None:
         super().__init__(dataset, **options)
         self.cursor = cursor
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next batch, as plain values. It is the same on every rank."""
         if self.sampler.link.trains_on(self):
-            return self.cursor.progress.bookmark().to_state()
-        return self.cursor.plain_bookmark().to_state()
+            return self.cursor.tracker.state().to_dict()
+        return self.cursor.plain_state().to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved state, and finish that state's epoch."""
-        self.cursor.progress.load(Bookmark.from_state(state_dict))
+        self.cursor.tracker.load(LoaderState.from_dict(state_dict))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batches = self._run_epoch(lambda: self.sampler.link.drives(itself()))
@@ -165,10 +165,10 @@ class TrainingLoader(_Loader):
 
     def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Batch | None]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
-        warn(*self.sampler.cautions())
+        warn(*self.sampler.warnings())
         cursor = self.cursor
         epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
-        tickets = epoch.schedule.tickets(epoch.start.position, self.sampler.rank)
-        for batch in self._batches(tickets, epoch.steps):
+        keys = epoch.schedule.batch_keys(epoch.start.position, self.sampler.rank)
+        for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             yield batch

@@ -1,8 +1,8 @@
 """Where training stands: all that decides the batch on which a run resumes.
 
-From top to bottom: a `Bookmark` is what a checkpoint stores, and an `Epoch` moves one on. A
-DataModule's `Progress` knows which epoch is the run's, and each loader's `LoaderCursor` decides
-where its next epoch begins.
+From top to bottom: a `LoaderState` is what a checkpoint stores, and an `Epoch` moves one on. A
+DataModule's `PositionTracker` knows which epoch is the run's, and each loader's `LoaderCursor`
+decides where its next epoch begins.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.samplers import TrainingSampler
 from lit_data.loading.trainer_link import StepCounter, TrainerLink
-from lit_data.plans.schedule import Grouping, Position, Schedule
+from lit_data.plans.schedule import Position, Schedule, StepSize
 
 FORMAT_VERSION = 1
 _NO_STATE = (
@@ -29,7 +29,7 @@ Fingerprint = Mapping[str, int | str]
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class LoaderState:
     """Where training stands.
 
     Attributes:
@@ -44,37 +44,37 @@ class Bookmark:
     step: int = 0
     fingerprint: Fingerprint = field(default_factory=dict)
 
-    def to_state(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Return plain values, which `torch.load(weights_only=True)` accepts."""
         return {
             "version": FORMAT_VERSION,
             "pass": self.position.pass_index,
             "offset": self.position.offset,
-            "groupings": [list(grouping) for grouping in self.position.groupings],
+            "groupings": [list(size) for size in self.position.step_sizes],
             "epoch": self.epoch,
             "step": self.step,
             "fingerprint": dict(self.fingerprint),
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Bookmark":
-        """Read what `to_state` wrote."""
+    def from_dict(cls, stored: Mapping[str, Any]) -> "LoaderState":
+        """Read what `to_dict` wrote."""
         try:
-            if state["version"] > FORMAT_VERSION:
+            if stored["version"] > FORMAT_VERSION:
                 raise LitDataError(
-                    f"The checkpoint's data state has format {state['version']}, and this release "
+                    f"The checkpoint's data state has format {stored['version']}, and this release "
                     f"reads up to format {FORMAT_VERSION}. Upgrade lit_data."
                 )
-            groupings = tuple(Grouping(*pair) for pair in state["groupings"])
-            position = Position(state["pass"], state["offset"], groupings)
-            return cls(position, state["epoch"], state["step"], dict(state["fingerprint"]))
+            step_sizes = tuple(StepSize(*pair) for pair in stored["groupings"])
+            position = Position(stored["pass"], stored["offset"], step_sizes)
+            return cls(position, stored["epoch"], stored["step"], dict(stored["fingerprint"]))
         except (KeyError, TypeError) as error:
             raise LitDataError(
                 f"This is not the state of a lit_data loader ({error!r}). "
                 "Pass what `state_dict()` returned."
             ) from error
 
-    def carried_over_to(self, fingerprint: Fingerprint) -> "Bookmark":
+    def carried_over_to(self, fingerprint: Fingerprint) -> "LoaderState":
         """Keep the position if it still means the same batch; else warn and start the next pass."""
         changes = [
             f"{name} was {old} and is now {fingerprint.get(name)}"
@@ -104,12 +104,12 @@ class Epoch:
     """
 
     schedule: Schedule
-    start: Bookmark
+    start: LoaderState
     steps: int
     counter: StepCounter | None = None
     handed_out: int = 0
 
-    def bookmark(self) -> Bookmark:
+    def state(self) -> LoaderState:
         """Return the place of the next batch to train on."""
         done = min(
             self.steps, self.counter.count(self.handed_out) if self.counter else self.handed_out
@@ -120,7 +120,7 @@ class Epoch:
         return replace(self.start, position=position, step=self.start.step + done)
 
 
-class Progress:
+class PositionTracker:
     """What a DataModule's training loaders share.
 
     A Trainer's run and a plain loop are tracked apart, so that a look at a batch in a notebook or
@@ -135,14 +135,14 @@ class Progress:
 
     def __init__(self, link: TrainerLink) -> None:
         self.link = link
-        self.load(Bookmark())
+        self.load(LoaderState())
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plain_cursor": None}
 
-    def load(self, bookmark: Bookmark) -> None:
-        """Go on from a bookmark."""
-        self.loaded = self.settled = bookmark
+    def load(self, state: LoaderState) -> None:
+        """Go on from a state."""
+        self.loaded = self.settled = state
         self._plain_epoch: Epoch | None = None
         self._plain_cursor: weakref.ref[LoaderCursor] | None = None
         self.trainer_epoch: Epoch | None = None
@@ -154,65 +154,65 @@ class Progress:
             return  # So far only a look, beside the loop that is being followed.
         self._plain_epoch, self._plain_cursor = epoch, weakref.ref(cursor)
         if epoch.handed_out == epoch.steps:
-            self.settled = epoch.bookmark()
+            self.settled = epoch.state()
 
-    def bookmark(self) -> Bookmark:
+    def state(self) -> LoaderState:
         """Return what a checkpoint should store."""
         cursors = (getattr(loader, "cursor", None) for loader in self.link.train_loaders())
-        if self.link.trainer and any(getattr(each, "progress", None) is self for each in cursors):
-            return self.trainer_bookmark(self.link.trainer)
-        return self._plain_epoch.bookmark() if self._plain_epoch else self.settled
+        if self.link.trainer and any(getattr(each, "tracker", None) is self for each in cursors):
+            return self.trainer_state(self.link.trainer)
+        return self._plain_epoch.state() if self._plain_epoch else self.settled
 
-    def trainer_bookmark(self, trainer: Trainer) -> Bookmark:
+    def trainer_state(self, trainer: Trainer) -> LoaderState:
         """Return where a Trainer stands. Before its first step, that is the loaded state."""
         epoch = self.trainer_epoch
         if epoch is None:
             return self.loaded
         # A second Trainer without a checkpoint is a new run.
-        return epoch.bookmark() if epoch.counter and epoch.counter.follows(trainer) else Bookmark()
+        return epoch.state() if epoch.counter and epoch.counter.follows(trainer) else LoaderState()
 
 
 class LoaderCursor:
     """One training loader's way through the plan.
 
     Args:
-        progress: What the DataModule's loaders share.
+        tracker: What the DataModule's loaders share.
         sampler: The loader's sampler.
         fingerprint: What a position means to this loader.
     """
 
     def __init__(
-        self, progress: Progress, sampler: TrainingSampler, fingerprint: Fingerprint
+        self, tracker: PositionTracker, sampler: TrainingSampler, fingerprint: Fingerprint
     ) -> None:
-        self.progress = progress
+        self.tracker = tracker
         self.sampler = sampler
         self.fingerprint = fingerprint
-        self._loaded = progress.loaded
+        self._loaded = tracker.loaded
         self._epoch: Epoch | None = None
         self._epoch_shift: int | None = None
 
     def begin_trainer_epoch(self) -> Epoch:
         """Begin where the Trainer's own count of steps says that the run is."""
-        trainer = self.progress.link.trainer
+        trainer = self.tracker.link.trainer
         assert trainer is not None
         counter, schedule = StepCounter(trainer), self.sampler.schedule
-        reached = self.progress.trainer_bookmark(trainer)
+        reached = self.tracker.trainer_state(trainer)
         if counter.steps_before and not reached.fingerprint:
             warn(_NO_STATE)
         start = self._adopted(reached)
-        position = start.position
+        position, step = start.position, counter.step_in_epoch
         if counter.overfitting:  # Every epoch shows the first batches.
-            position = schedule.advance(schedule.start(), counter.step_in_epoch)
-        start = Bookmark(position, trainer.current_epoch, counter.step_in_epoch, start.fingerprint)
+            position = schedule.advance(schedule.start(), step)
+        start = LoaderState(position, trainer.current_epoch, step, start.fingerprint)
         steps = int(min(len(self.sampler), counter.steps_left))
-        epoch = self.progress.trainer_epoch = Epoch(schedule, start, steps, counter)
+        epoch = self.tracker.trainer_epoch = Epoch(schedule, start, steps, counter)
         return epoch
 
     def begin_plain_epoch(self) -> Epoch:
         """Begin where this loader stopped, or where a state that was loaded since says."""
-        if self._loaded is not self.progress.loaded:
-            self._loaded, self._epoch, self._epoch_shift = self.progress.loaded, None, None
-        start, length = self._adopted(self.plain_bookmark()), len(self.sampler)
+        if self._loaded is not self.tracker.loaded:
+            self._loaded, self._epoch, self._epoch_shift = self.tracker.loaded, None, None
+        start, length = self._adopted(self.plain_state()), len(self.sampler)
         # An epoch that was left early is over, and so is a loaded one longer than ours.
         if (self._epoch and start.step) or start.step >= length:
             start = replace(start, epoch=start.epoch + 1, step=0)
@@ -223,27 +223,27 @@ class LoaderCursor:
     def hand_out(self, epoch: Epoch) -> None:
         """Count a batch of an epoch."""
         epoch.handed_out += 1
-        if epoch.counter is None and self._loaded is self.progress.loaded:
-            self.progress.follow(self, epoch)
+        if epoch.counter is None and self._loaded is self.tracker.loaded:
+            self.tracker.follow(self, epoch)
 
-    def plain_bookmark(self) -> Bookmark:
+    def plain_state(self) -> LoaderState:
         """Return the place of this loader's next batch outside a Trainer."""
-        if self._epoch and self._loaded is self.progress.loaded:
-            return self._epoch.bookmark()
-        return self.progress.settled
+        if self._epoch and self._loaded is self.tracker.loaded:
+            return self._epoch.state()
+        return self.tracker.settled
 
-    def _adopted(self, bookmark: Bookmark) -> Bookmark:
-        bookmark = bookmark.carried_over_to(self.fingerprint)
-        return replace(bookmark, position=self.sampler.schedule.adopt(bookmark.position))
+    def _adopted(self, state: LoaderState) -> LoaderState:
+        state = state.carried_over_to(self.fingerprint)
+        return replace(state, position=self.sampler.schedule.adopt(state.position))
 
-    def _at_requested_epoch(self, start: Bookmark) -> Bookmark:
+    def _at_requested_epoch(self, start: LoaderState) -> LoaderState:
         """Jump to the epoch that `set_epoch` asked for, if it is not the one that comes next."""
         requested, self.sampler.requested_epoch = self.sampler.requested_epoch, None
         if requested is None:
             return start
         if self._epoch_shift is None:
             # Fabric counts from 0 for each new loader, even after a resume.
-            under_way = self._epoch is None and self.progress.settled.position != Position()
+            under_way = self._epoch is None and self.tracker.settled.position != Position()
             self._epoch_shift = start.epoch - requested if under_way else 0
         epoch, schedule = max(0, requested + self._epoch_shift), self.sampler.schedule
         if epoch == start.epoch:

@@ -1,4 +1,4 @@
-"""The samplers that hand tickets to workers."""
+"""The samplers that hand keys to workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from lit_data.plans.evaluation import EvaluationPlan
 from lit_data.plans.schedule import Schedule
 
 
-class TicketSampler(DistributedSampler[Any], SequentialSampler, ABC):
+class BatchKeySampler(DistributedSampler[Any], SequentialSampler, ABC):
     """Lightning replaces any sampler but a distributed one, and when overfitting a sequential one.
 
     Neither base is initialised, because the rank must be looked up as late as possible.
@@ -41,27 +41,27 @@ class TicketSampler(DistributedSampler[Any], SequentialSampler, ABC):
         self.requested_epoch = epoch
 
     @abstractmethod
-    def tickets(self) -> Iterator[Any]:
-        """Yield this rank's tickets for the first epoch."""
+    def batch_keys(self) -> Iterator[Any]:
+        """Yield this rank's keys for the first epoch."""
 
     @abstractmethod
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return what users should be warned of."""
 
     @contextmanager
-    def serving(self, tickets: Iterator[Any]) -> Iterator[None]:
-        """Hand the given tickets to a DataLoader that starts within the block."""
-        self._served = tickets
+    def serving(self, keys: Iterator[Any]) -> Iterator[None]:
+        """Hand the given keys to a DataLoader that starts within the block."""
+        self._served = keys
         try:
             yield
         finally:
             self._served = None
 
     def __iter__(self) -> Iterator[Any]:
-        return self._served or self.tickets()
+        return self._served or self.batch_keys()
 
 
-class TrainingSampler(TicketSampler):
+class TrainingSampler(BatchKeySampler):
     """Deals a plan's batches out to the ranks."""
 
     def __init__(self, link: TrainerLink, plan: Plan, steps_per_epoch: int | None) -> None:
@@ -80,16 +80,16 @@ class TrainingSampler(TicketSampler):
     def __len__(self) -> int:
         return int(self.steps_per_epoch or self.schedule.steps_per_pass)
 
-    def tickets(self) -> Iterator[Any]:
-        """Yield this rank's tickets for the first epoch."""
-        return islice(self.schedule.tickets(self.schedule.start(), self.rank), len(self))
+    def batch_keys(self) -> Iterator[Any]:
+        """Yield this rank's keys for the first epoch."""
+        return islice(self.schedule.batch_keys(self.schedule.start(), self.rank), len(self))
 
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return what users should be warned of."""
-        return self.plan.cautions(self.schedule.world_size)
+        return self.plan.warnings(self.schedule.world_size)
 
 
-class EvaluationSampler(TicketSampler):
+class EvaluationSampler(BatchKeySampler):
     """Deals evaluation batches out to the ranks."""
 
     def __init__(self, link: TrainerLink, groups: Groups, batch_size: int) -> None:
@@ -108,10 +108,10 @@ class EvaluationSampler(TicketSampler):
     def __len__(self) -> int:
         return self.plan.steps(self.rank)
 
-    def tickets(self) -> Iterator[Any]:
+    def batch_keys(self) -> Iterator[Any]:
         """Yield the records of each of this rank's batches."""
         return self.plan.batches(self.rank)
 
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return what users should be warned of."""
-        return self.plan.cautions()
+        return self.plan.warnings()

@@ -46,7 +46,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 
@@ -92,7 +92,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
         optional = {None: SPLITS, "fit": ("val",) if splits.link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
-            warn(*splits.sampler(split).cautions())
+            warn(*splits.sampler(split).warnings())
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
@@ -115,8 +115,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that this rank has met so far, by reason, from all its workers."""
-        ledgers = self._lit_splits.ledgers.values()
-        return sum((ledger.by_reason for ledger in ledgers), Counter())
+        skip_counters = self._lit_splits.skip_counters.values()
+        return sum((skip_counter.by_reason for skip_counter in skip_counters), Counter())
 
     def summary(self) -> Summary:
         """Report each split's records, buckets or categories, unused entries and steps."""
@@ -182,7 +182,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return add_caption(self.plot(batch, **options), place, batch["sample_id"])
 
     def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
-        """Draw the pictures of a batch's first samples, beside their other fields."""
+        """Draw the images of a batch's first samples, beside their other fields."""
         from lit_data.modules.plotting import plot_fields  # Spares training matplotlib.
 
         return plot_fields(batch, self.layout.for_fields(batch), max_samples)
@@ -192,7 +192,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Normalise uint8 pictures on the device, then call the model's hook of this name."""
+        """Normalise uint8 images on the device, then call the model's hook of this name."""
         if self.loader.uint8 and isinstance(batch, Mapping):
             batch = self.to_float(cast(BatchT, batch))
             if self.trainer is not None:  # Lightning's own cast has passed the bytes by.

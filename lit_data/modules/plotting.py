@@ -29,7 +29,7 @@ _HALO = [withStroke(linewidth=2.6, foreground="white")]  # So that lines show on
 
 
 class _NotebookFigure(Figure):
-    """A figure that a notebook shows as a picture, although pyplot does not know of it."""
+    """A figure that a notebook shows as an image, although pyplot does not know of it."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -42,7 +42,7 @@ def panel_grid(
 ) -> tuple[Figure, Sequence[Sequence[Axes]]]:
     """Return a figure and its rows of blank panels. It needs no display and no closing.
 
-    `ratio` is the pictures' height / width. Rows of wide ones are made lower.
+    `ratio` is the images' height / width. Rows of wide ones are made lower.
     """
     if rows < 1:
         raise LitDataError("There is nothing to plot: `max_samples` must be at least 1.")
@@ -51,13 +51,13 @@ def panel_grid(
     panels: Any = figure.subplots(rows, columns, squeeze=False)
     for panel in panels.flat:
         panel.set_axis_off()
-        panel.set_anchor("N")  # With spare room above a picture, the layout cuts off long titles.
+        panel.set_anchor("N")  # With spare room above an image, the layout cuts off long titles.
     return figure, panels
 
 
-def show(panel: Axes, picture: Array, title: str) -> None:
-    """Draw a picture under a title, which is wrapped and never read as mathematics."""
-    panel.imshow(picture, interpolation="antialiased")
+def show(panel: Axes, image: Array, title: str) -> None:
+    """Draw an image under a title, which is wrapped and never read as mathematics."""
+    panel.imshow(image, interpolation="antialiased")
     lines = textwrap.wrap(printable(title), width=44, max_lines=4, placeholder=" ...")
     panel.set_title("\n".join(lines), fontsize=9, parse_math=False)
 
@@ -77,7 +77,7 @@ def tag(panel: Axes, x: float, y: float, text: str, slot: int, *, above: bool = 
 
 
 def draw_box(panel: Axes, box: Array, text: str, slot: int) -> None:
-    """Outline and label an xyxy box, given in pixels, on a picture that is already shown."""
+    """Outline and label an xyxy box, given in pixels, on an image that is already shown."""
     x0, y0, x1, y1 = box - 0.5  # matplotlib puts pixel centres on whole numbers.
     outline = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=slot_color(slot))
     outline.set(linewidth=1.4, path_effects=_HALO)
@@ -88,7 +88,7 @@ def draw_box(panel: Axes, box: Array, text: str, slot: int) -> None:
 
 
 def draw_arrows(panel: Axes, field: Array) -> None:
-    """Show the directions of a `[2, H, W]` field, with y downwards, on a shown picture."""
+    """Show the directions of a `[2, H, W]` field, with y downwards, on a shown image."""
     places = (np.arange(_ARROWS_ACROSS) + 0.5) / _ARROWS_ACROSS
     y, x = np.meshgrid(*((places * side).astype(int) for side in field.shape[1:]))
     vectors = field[:, y, x]
@@ -99,17 +99,17 @@ def draw_arrows(panel: Axes, field: Array) -> None:
 
 
 def plot_fields(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) -> Figure:
-    """Draw a row for each sample: its pictures, then the values or shapes of its other fields."""
-    pictures = [
+    """Draw a row for each sample: its images, then the values or shapes of its other fields."""
+    images = [
         (label, levels)
         for name in batch
         if name in layout.pixels
         for label, levels in _slots(name, layout.to_levels(batch, name))
     ]
     others = [name for name in batch if name not in layout.pixels]
-    figure, rows = panel_grid(min(max_samples, len(batch["sample_id"])), len(pictures) + 1)
+    figure, rows = panel_grid(min(max_samples, len(batch["sample_id"])), len(images) + 1)
     for sample, panels in enumerate(rows):
-        for panel, (label, levels) in zip(panels, pictures, strict=False):
+        for panel, (label, levels) in zip(panels, images, strict=False):
             show(panel, _as_rgb(levels[sample]), label)
         facts = [
             f"{name}: {batch[name] if name in layout.shared else _describe(batch[name], sample)}"
@@ -142,8 +142,8 @@ def _slots(name: str, levels: Array) -> list[tuple[str, Array]]:
     return [(f"{name}[{slot}]", flat[:, slot]) for slot in range(flat.shape[1])[:_MAX_SLOTS]]
 
 
-def _as_rgb(picture: Array) -> Array:
-    return picture[..., :3] if picture.shape[-1] >= 3 else np.repeat(picture[..., :1], 3, axis=-1)
+def _as_rgb(image: Array) -> Array:
+    return image[..., :3] if image.shape[-1] >= 3 else np.repeat(image[..., :1], 3, axis=-1)
 
 
 def _describe(field: Any, sample: int) -> str:

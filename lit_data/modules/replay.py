@@ -7,7 +7,7 @@ from typing import Any
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
-from lit_data.loading.position import Bookmark
+from lit_data.loading.position import LoaderState
 from lit_data.loading.workers import one_torch_thread
 from lit_data.modules.checkpoints import SavedRun
 from lit_data.plans.schedule import Position
@@ -27,19 +27,19 @@ def training_batch(loader: TrainingLoader, step: int | None, saved: SavedRun | N
     else:
         position = _position_by(saved, loader, step)
     loader.dataset.fetches_ahead = False
-    return _read(loader, schedule.ticket(position, loader.sampler.rank))
+    return _read(loader, schedule.batch_key(position, loader.sampler.rank))
 
 
 def evaluation_batch(loader: EvaluationLoader, step: int) -> Batch:
     """Return the batch of a step in a round of evaluation."""
     if step >= len(loader):
         raise LitDataError(f"This rank evaluates in steps 0 to {len(loader) - 1}; got {step}.")
-    return _read(loader, next(islice(loader.sampler.tickets(), step, None)))
+    return _read(loader, next(islice(loader.sampler.batch_keys(), step, None)))
 
 
 def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> Position:
     schedule = loader.sampler.schedule
-    reached = Bookmark.from_state(saved.state).carried_over_to(loader.cursor.fingerprint).position
+    reached = LoaderState.from_dict(saved.state).carried_over_to(loader.cursor.fingerprint).position
     if step is None:
         return schedule.adopt(reached)
     if saved.counts is None:
@@ -52,7 +52,7 @@ def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> P
         return schedule.advance(schedule.adopt(reached), step - done)
     # The way back is known only if the run came straight from the start.
     straight = schedule.advance(schedule.start(), done)
-    if replace(reached, groupings=straight.groupings) != straight:
+    if replace(reached, step_sizes=straight.step_sizes) != straight:
         raise LitDataError(
             f"Step {step} comes before the checkpoint, which its {done} steps did not reach "
             f"with these options on {schedule.world_size} ranks. Give the run's own world size "
@@ -61,9 +61,9 @@ def _position_by(saved: SavedRun, loader: TrainingLoader, step: int | None) -> P
     return schedule.advance(schedule.start(), step)
 
 
-def _read(loader: TrainingLoader | EvaluationLoader, ticket: Any) -> Batch:
+def _read(loader: TrainingLoader | EvaluationLoader, key: Any) -> Batch:
     with one_torch_thread():
-        delivery = loader.dataset[ticket]
-    if (batch := delivery.accept(loader.ledger)) is None:
-        raise LitDataError(f"Every sample of this batch is bad, such as {delivery.skips[-1]}.")
+        result = loader.dataset[key]
+    if (batch := result.accept(loader.skip_counter)) is None:
+        raise LitDataError(f"Every sample of this batch is bad, such as {result.skips[-1]}.")
     return batch

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from lit_data.datasets.bad_samples import SkipLedger
+from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationReader, TrainingReader
+from lit_data.loading.batch_dataset import EvaluationDataset, TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
-from lit_data.loading.position import Bookmark, LoaderCursor, Progress
-from lit_data.loading.samplers import EvaluationSampler, TicketSampler, TrainingSampler
+from lit_data.loading.position import LoaderCursor, LoaderState, PositionTracker
+from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
 from lit_data.plans.buckets import Groups
@@ -87,7 +87,7 @@ class Splits:
         """Return the lists of records that evaluation cuts its batches from."""
         return self.records(split).groups()
 
-    def sampler(self, split: Split) -> TicketSampler:
+    def sampler(self, split: Split) -> BatchKeySampler:
         """Return a new sampler of a split."""
         if split == "train":
             return self._training_sampler()
@@ -104,10 +104,10 @@ class Splits:
             "plan": sampler.plan.fingerprint(),
         }
         return TrainingLoader(
-            TrainingReader(records, data.layout, data.transform, data.loader, sampler.plan),
+            TrainingDataset(records, data.layout, data.transform, data.loader, sampler.plan),
             sampler=sampler,
-            cursor=LoaderCursor(self.progress, sampler, fingerprint),
-            ledger=self.ledgers["train"],
+            cursor=LoaderCursor(self.tracker, sampler, fingerprint),
+            skip_counter=self.skip_counters["train"],
             **torch_arguments(data.loader, data.num_workers),
         )
 
@@ -115,22 +115,22 @@ class Splits:
         """Return a new loader of the validation or test data."""
         data = self.data
         return EvaluationLoader(
-            EvaluationReader(self.records(split), data.layout, data.transform, data.loader),
+            EvaluationDataset(self.records(split), data.layout, data.transform, data.loader),
             sampler=self.sampler(split),
-            ledger=self.ledgers[split],
+            skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),
         )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next training batch, and what its plan rests on."""
         choice = {"true_counts": self.streaming.decision} if self.streaming else {}
-        return self.progress.bookmark().to_state() | choice
+        return self.tracker.state().to_dict() | choice
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
         # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
         if self.link.running is None or self.link.fitting:
-            self.progress.load(Bookmark.from_state(state))
+            self.tracker.load(LoaderState.from_dict(state))
         if state.get("true_counts") is not None:
             self.decide_streaming(use_index=state["true_counts"])
 
@@ -167,9 +167,9 @@ class Splits:
         return sorted({member.data.storage.cache_dir for member in self.members()})
 
     def _begin_run(self, link: TrainerLink) -> None:
-        self.link = link
-        self.progress = Progress(link)
-        self.ledgers = {split: SkipLedger(self.data.loader.max_bad_fraction) for split in SPLITS}
+        self.link, self.tracker = link, PositionTracker(link)
+        limit = self.data.loader.max_bad_fraction
+        self.skip_counters = {split: SkipCounter(limit) for split in SPLITS}
 
     def _training_sampler(self) -> TrainingSampler:
         plan = self.records("train").plan(self.batch_size("train"), self.data.seed)

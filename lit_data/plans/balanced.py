@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Plan, Ticket, repeat_cautions
+from lit_data.plans.base import BatchKey, Plan, repeat_warnings
 from lit_data.plans.seeding import cycled_shuffle, hash_key
 
 
@@ -32,11 +32,11 @@ class Pool:
     def __len__(self) -> int:
         return self.extra_entries + len(self.records)
 
-    def lane_names(self, lane_size: int) -> list[str]:
-        """Name the lanes that this category makes if each holds so many entries."""
+    def group_names(self, group_size: int) -> list[str]:
+        """Name the groups that this category makes if each holds so many entries."""
         if not self.chunked:
             return [self.name]
-        return [f"{self.name}_{chunk:03}" for chunk in range(max(1, -(-len(self) // lane_size)))]
+        return [f"{self.name}_{chunk:03}" for chunk in range(max(1, -(-len(self) // group_size)))]
 
 
 def in_whole_batches(size: int, batch_size: int) -> int:
@@ -64,57 +64,59 @@ class BalancedPlan(Plan):
     ) -> None:
         self.pools = [pool for pool in pools if len(pool)]
         self.batch_size = batch_size
-        self.lane_size = in_whole_batches(size or max(map(len, self.pools)), batch_size)
-        self.lanes = [
+        self.group_size = in_whole_batches(size or max(map(len, self.pools)), batch_size)
+        self.groups = [
             (number, chunk, name)
             for number, pool in enumerate(self.pools)
-            for chunk, name in enumerate(pool.lane_names(self.lane_size))
+            for chunk, name in enumerate(pool.group_names(self.group_size))
         ]
-        super().__init__([self.lane_size // batch_size] * len(self.lanes), seed, synced=True)
+        super().__init__([self.group_size // batch_size] * len(self.groups), seed, synced=True)
 
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        number, chunk, _ = self.lanes[ticket.lane]
-        pool, key = self.pools[number], (self.seed, ticket.pass_index, number)
-        start = chunk * self.lane_size + ticket.number * self.batch_size
-        entries = cycled_shuffle(len(pool), range(start, start + self.batch_size), "order", *key)
+        number, chunk, _ = self.groups[key.group]
+        pool, shuffle = self.pools[number], (self.seed, key.pass_index, number)
+        start = chunk * self.group_size + key.number * self.batch_size
+        entries = cycled_shuffle(
+            len(pool), range(start, start + self.batch_size), "order", *shuffle
+        )
 
         def record_at(entry: int) -> int:
             if entry >= pool.extra_entries:
                 return int(pool.records[entry - pool.extra_entries])
-            (extra,) = cycled_shuffle(len(pool.extras), range(entry, entry + 1), "extras", *key)
+            (extra,) = cycled_shuffle(len(pool.extras), range(entry, entry + 1), "extras", *shuffle)
             return int(pool.extras[extra])
 
         return [record_at(entry) for entry in entries.tolist()]
 
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return distinct records from anywhere in the category."""
-        records = self.pools[self.lanes[ticket.lane][0]].records
-        return [int(records[i]) for i in self._substitute_places(ticket, slot, len(records), count)]
+        records = self.pools[self.groups[key.group][0]].records
+        return [int(records[i]) for i in self._substitute_places(key, slot, len(records), count)]
 
-    def fields(self, ticket: Ticket) -> dict[str, Any]:
+    def fields(self, key: BatchKey) -> dict[str, Any]:
         """Name the batch's chunk as its `category`."""
-        number, _, name = self.lanes[ticket.lane]
+        number, _, name = self.groups[key.group]
         return {"category": name} if self.pools[number].chunked else {}
 
     def fingerprint(self) -> str:
-        """Return a text that changes when a position in this plan would mean another batch."""
+        """Return a string that changes when a position in this plan would mean another batch."""
         sizes = [size for pool in self.pools for size in (len(pool.records), pool.extra_entries)]
         return f"{hash_key(super().fingerprint(), *sizes):016x}"
 
-    def cautions(self, world_size: int) -> list[str]:
+    def warnings(self, world_size: int) -> list[str]:
         """Name the categories that cannot fill one batch without repeating records."""
-        return repeat_cautions({pool.name: len(pool) for pool in self.pools}, self.batch_size)
+        return repeat_warnings({pool.name: len(pool) for pool in self.pools}, self.batch_size)
 
     @property
-    def stage_count(self) -> int:
-        """A stage is one round of turns."""
-        return self.lane_size // self.batch_size
+    def segment_count(self) -> int:
+        """A segment is one round of turns."""
+        return self.group_size // self.batch_size
 
-    def batches_before(self, pass_index: int, stage: int) -> Array:
-        """Count each lane's batches in earlier rounds."""
-        return np.full_like(self.lengths, stage)
+    def batches_before(self, pass_index: int, segment: int) -> Array:
+        """Count each group's batches in earlier rounds."""
+        return np.full_like(self.lengths, segment)
 
-    def interleave(self, pass_index: int, stage: int, counts: Array) -> Array:
-        """Keep the lanes in their order."""
+    def interleave(self, pass_index: int, segment: int, counts: Array) -> Array:
+        """Keep the groups in their order."""
         return np.repeat(np.arange(len(counts)), counts)

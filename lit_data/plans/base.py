@@ -9,35 +9,35 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.plans.seeding import Permutation, hash_key, keyed_integers
 
-_BATCHES_PER_STAGE = 256
+_BATCHES_PER_SEGMENT = 256
 
 
-class Ticket(NamedTuple):
+class BatchKey(NamedTuple):
     """Names one training batch. With the seed it decides every value in that batch."""
 
     pass_index: int
-    lane: int
+    group: int
     number: int
 
 
 class Plan(ABC):
     """The batches of every pass, whatever the number of ranks.
 
-    Batches lie in *lanes*: one for each bucket, category or source. A lane's batches are numbered
-    from 0 and come up in that order. A pass interleaves the lanes in *stages*: `batches_before`
-    says how far each lane has come when a stage begins, and `interleave` orders the stage. So any
-    batch can be found without going through the earlier ones.
+    Batches lie in *groups*: one for each bucket, category or source. A group's batches are numbered
+    from 0 and come up in that order. A pass interleaves the groups in *segments*: `batches_before`
+    says how far each group has come when a segment begins, and `interleave` orders the segment. So
+    any batch can be found without going through the earlier ones.
 
-    By default every lane is spread evenly over the pass, in random turns. Override the stage
-    methods for strict turns, or to move all lanes through a window of shards together.
+    By default every group is spread evenly over the pass, in random turns. Override the segment
+    methods for strict turns, or to move all groups through a window of shards together.
 
     Args:
-        lengths: How many batches each lane has in a pass. It is the same for every pass.
+        lengths: How many batches each group has in a pass. It is the same for every pass.
         seed: The DataModule's seed.
-        synced: Whether all ranks must take from the same lane at each step.
+        synced: Whether all ranks must take from the same group at each step.
 
     Attributes:
-        steps_wait: Whether a synced step comes up in the stage of its last batch, not its first.
+        steps_wait: Whether a synced step comes up in the segment of its last batch, not its first.
             It then never needs a shard that the window has yet to reach.
     """
 
@@ -49,22 +49,22 @@ class Plan(ABC):
         self.synced = synced
 
     @abstractmethod
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch.
 
-        A synced lane with fewer batches than there are ranks is asked for numbers past its
+        A synced group with fewer batches than there are ranks is asked for numbers past its
         length, and repeats its records.
         """
 
     @abstractmethod
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
-        """Return up to `count` records of the same lane, to try in turn for a bad sample."""
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
+        """Return up to `count` records of the same group, to try in turn for a bad sample."""
 
-    def fields(self, ticket: Ticket) -> dict[str, Any]:
+    def fields(self, key: BatchKey) -> dict[str, Any]:
         """Return sample fields that only the plan knows, such as the name of a chunk."""
         return {}
 
-    def window(self, ticket: Ticket) -> Sequence[int]:
+    def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the shards in use when a batch comes up, and then those to fetch ahead.
 
         It is a hint for `RecordDataset.fetch_ahead`, and empty if there is nothing to tell.
@@ -72,38 +72,38 @@ class Plan(ABC):
         return ()
 
     def fingerprint(self) -> str:
-        """Return a text that changes when a position in this plan would mean another batch."""
+        """Return a string that changes when a position in this plan would mean another batch."""
         return f"{hash_key(self.synced, *self.lengths.tolist()):016x}"
 
-    def cautions(self, world_size: int) -> list[str]:
+    def warnings(self, world_size: int) -> list[str]:
         """Return what users should be warned of, such as records that are repeated."""
         return []
 
     @property
-    def stage_count(self) -> int:
-        """How many stages a pass has."""
-        return max(1, int(self.lengths.sum()) // max(_BATCHES_PER_STAGE, len(self.lengths)))
+    def segment_count(self) -> int:
+        """How many segments a pass has."""
+        return max(1, int(self.lengths.sum()) // max(_BATCHES_PER_SEGMENT, len(self.lengths)))
 
-    def batches_before(self, pass_index: int, stage: int) -> Array:
-        """Count each lane's batches in earlier stages: none at 0, all at `stage_count`."""
-        stages = self.stage_count
-        # The phase keeps short lanes from always coming up in the same stage.
-        phases = keyed_integers(len(self.lengths), self.seed, "phases", pass_index) % stages
-        return (self.lengths * stage + phases.astype(np.int64)) // stages
+    def batches_before(self, pass_index: int, segment: int) -> Array:
+        """Count each group's batches in earlier segments: none at 0, all at `segment_count`."""
+        segments = self.segment_count
+        # The phase keeps short groups from always coming up in the same segment.
+        phases = keyed_integers(len(self.lengths), self.seed, "phases", pass_index) % segments
+        return (self.lengths * segment + phases.astype(np.int64)) // segments
 
-    def interleave(self, pass_index: int, stage: int, counts: Array) -> Array:
-        """Order a stage: return a sequence of lanes, in which each occurs as `counts` says."""
-        lanes = np.repeat(np.arange(len(counts)), counts)
-        keys = keyed_integers(len(lanes), self.seed, "turns", pass_index, stage)
-        return lanes[np.argsort(keys, kind="stable")]
+    def interleave(self, pass_index: int, segment: int, counts: Array) -> Array:
+        """Order a segment: return a sequence of groups, in which each occurs as `counts` says."""
+        groups = np.repeat(np.arange(len(counts)), counts)
+        keys = keyed_integers(len(groups), self.seed, "turns", pass_index, segment)
+        return groups[np.argsort(keys, kind="stable")]
 
-    def _substitute_places(self, ticket: Ticket, slot: int, size: int, count: int) -> Array:
+    def _substitute_places(self, key: BatchKey, slot: int, size: int, count: int) -> Array:
         """Return up to `count` distinct places among `size` candidates, in a slot's own order."""
-        order = Permutation(size, self.seed, "substitutes", *ticket, slot)
+        order = Permutation(size, self.seed, "substitutes", *key, slot)
         return order.take(range(min(count, size)))
 
 
-def repeat_cautions(sizes: Mapping[str, int], needed: int) -> list[str]:
+def repeat_warnings(sizes: Mapping[str, int], needed: int) -> list[str]:
     """Name the buckets that have fewer records in a pass than one step needs."""
     small = [f"{name} ({size})" for name, size in sizes.items() if size < needed]
     if not small:

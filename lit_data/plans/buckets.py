@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lit_data.plans.base import Plan, Ticket, repeat_cautions
+from lit_data.plans.base import BatchKey, Plan, repeat_warnings
 from lit_data.plans.seeding import cycled_shuffle
 
 Groups = Mapping[str, Sequence[int]]
@@ -26,19 +26,19 @@ class BucketPlan(Plan):
         lengths = [max(1, len(bucket) // batch_size) for bucket in self.buckets]
         super().__init__(lengths, seed, synced)
 
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        bucket = self.buckets[ticket.lane]
-        positions = range(ticket.number * self.batch_size, (ticket.number + 1) * self.batch_size)
-        key = (self.seed, "order", ticket.pass_index, ticket.lane)
-        return [int(bucket[i]) for i in cycled_shuffle(len(bucket), positions, *key).tolist()]
+        bucket = self.buckets[key.group]
+        positions = range(key.number * self.batch_size, (key.number + 1) * self.batch_size)
+        shuffle = (self.seed, "order", key.pass_index, key.group)
+        return [int(bucket[i]) for i in cycled_shuffle(len(bucket), positions, *shuffle).tolist()]
 
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return distinct records from anywhere in the bucket."""
-        bucket = self.buckets[ticket.lane]
-        return [int(bucket[i]) for i in self._substitute_places(ticket, slot, len(bucket), count)]
+        bucket = self.buckets[key.group]
+        return [int(bucket[i]) for i in self._substitute_places(key, slot, len(bucket), count)]
 
-    def cautions(self, world_size: int) -> list[str]:
+    def warnings(self, world_size: int) -> list[str]:
         """Name the buckets whose records are repeated."""
         sizes = dict(zip(self.names, map(len, self.buckets), strict=True))
-        return repeat_cautions(sizes, self.batch_size * (world_size if self.synced else 1))
+        return repeat_warnings(sizes, self.batch_size * (world_size if self.synced else 1))

@@ -47,7 +47,7 @@ class EvaluationPlan:
         for group, start, stop in self._batches[rank :: self.world_size]:
             yield [int(self._groups[group][i]) for i in range(start, stop)]
 
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return what users should be warned of."""
         if self.even:
             return []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.base import BatchKey, Plan
 from lit_data.plans.schedule import Position, Schedule
 from lit_data.plans.seeding import hash_key
 
@@ -19,8 +19,8 @@ class MixturePlan(Plan):
     A source goes on where it stopped, so one with more than its natural share repeats its data
     within a pass, and one with less takes several passes to get through it.
 
-    A source is one lane, so that all ranks share it at a step. If it is synced itself, each of
-    its lanes is a lane here.
+    A source is one group, so that all ranks share it at a step. If it is synced itself, each of
+    its groups is a group here.
 
     Args:
         plans: Each source's own plan, by what messages call it.
@@ -44,49 +44,49 @@ class MixturePlan(Plan):
         self.names, self.first_records = list(plans), first_records
         stretches = [max(1, round(share * sum(natural))) for share in self.shares.tolist()]
         self.streams = list(map(_Stream, plans.values(), stretches))
-        self._lanes = [
-            (source, lane)
+        self._groups = [
+            (source, group)
             for source, stream in enumerate(self.streams)
-            for lane in range(len(stream.lengths))
+            for group in range(len(stream.lengths))
         ]
         super().__init__(np.concatenate([s.lengths for s in self.streams]), seed, synced=True)
 
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        source, own = self._source_ticket(ticket)
+        source, own = self._source_key(key)
         plan, first_record = self.streams[source].plan, self.first_records[source]
         return [first_record + record for record in plan.records(own)]
 
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return the substitutes that the batch's source would take."""
-        source, own = self._source_ticket(ticket)
+        source, own = self._source_key(key)
         plan, first_record = self.streams[source].plan, self.first_records[source]
         return [first_record + record for record in plan.substitutes(own, slot, count)]
 
-    def fields(self, ticket: Ticket) -> dict[str, Any]:
+    def fields(self, key: BatchKey) -> dict[str, Any]:
         """Return the fields that the source's plan gives the batch."""
-        source, own = self._source_ticket(ticket)
+        source, own = self._source_key(key)
         return self.streams[source].plan.fields(own)
 
-    def window(self, ticket: Ticket) -> Sequence[int]:
+    def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the source's window, each shard numbered `shard * sources + source`."""
-        source, own = self._source_ticket(ticket)
-        shards = self.streams[source].plan.window(own)
+        source, own = self._source_key(key)
+        shards = self.streams[source].plan.shard_window(own)
         return [shard * len(self.streams) + source for shard in shards]
 
     def fingerprint(self) -> str:
-        """Return a text that changes with the shares and with any source's plan or seed."""
+        """Return a string that changes with the shares and with any source's plan or seed."""
         plans = [stream.plan for stream in self.streams]
         parts = [f"{plan.seed}:{plan.fingerprint()}" for plan in plans]
         return f"{hash_key(super().fingerprint(), *parts):016x}"
 
-    def cautions(self, world_size: int) -> list[str]:
-        """Return the sources' own cautions, and name those that cannot get their share."""
+    def warnings(self, world_size: int) -> list[str]:
+        """Return the sources' own warnings, and name those that cannot get their share."""
         steps = np.array([stream.steps(world_size) for stream in self.streams])
-        cautions = []
+        warnings = []
         for source, (stream, got) in enumerate(zip(self.streams, steps / steps.sum(), strict=True)):
             name, asked = self.names[source], self.shares[source]
-            found = list(stream.plan.cautions(world_size))
+            found = list(stream.plan.warnings(world_size))
             if not stream.plan.synced and stream.cycle < world_size:
                 found.append(
                     f"It makes {stream.cycle} batches for {world_size} ranks, so a step repeats "
@@ -97,23 +97,23 @@ class MixturePlan(Plan):
                     f"It gets {got:.1%} of the steps and not {asked:.1%}, as a pass has only "
                     f"{steps.sum()}. Raise its weight, lower the batch sizes or add data."
                 )
-            cautions += [f"Source {name}: {caution}" for caution in found]
-        return cautions
+            warnings += [f"Source {name}: {warning}" for warning in found]
+        return warnings
 
-    def batches_before(self, pass_index: int, stage: int) -> Array:
-        """Spread the sources evenly, and keep the lanes of each in step with its own plan."""
-        counts = super().batches_before(pass_index, stage)
-        if 0 < stage < self.stage_count:
+    def batches_before(self, pass_index: int, segment: int) -> Array:
+        """Spread the sources evenly, and keep the groups of each in step with its own plan."""
+        counts = super().batches_before(pass_index, segment)
+        if 0 < segment < self.segment_count:
             for source, stream in enumerate(self.streams):
                 if len(stream.lengths) > 1:
-                    first = self._lanes.index((source, 0))
-                    progress = stream.batches_before(pass_index, stage, self.stage_count)
+                    first = self._groups.index((source, 0))
+                    progress = stream.batches_before(pass_index, segment, self.segment_count)
                     counts[first : first + len(progress)] = progress
         return counts
 
-    def _source_ticket(self, ticket: Ticket) -> tuple[int, Ticket]:
-        source, lane = self._lanes[ticket.lane]
-        return source, self.streams[source].ticket(ticket.pass_index, lane, ticket.number)
+    def _source_key(self, key: BatchKey) -> tuple[int, BatchKey]:
+        source, group = self._groups[key.group]
+        return source, self.streams[source].batch_key(key.pass_index, group, key.number)
 
 
 class _Stream:
@@ -122,7 +122,7 @@ class _Stream:
     Attributes:
         cycle: The batches in one of the source's own passes.
         stretch: The batches in one of the mixture's passes.
-        lengths: How the stretch divides among the lanes.
+        lengths: How the stretch divides among the groups.
     """
 
     def __init__(self, plan: Plan, stretch: int) -> None:
@@ -136,19 +136,20 @@ class _Stream:
     def steps(self, world_size: int) -> int:
         return int(np.maximum(self.lengths // world_size, self.lengths > 0).sum())
 
-    def ticket(self, pass_index: int, lane: int, number: int) -> Ticket:
-        """Translate a place in the mixture's pass into the source's own ticket."""
-        plan, count = self.plan, pass_index * int(self.lengths[lane]) + number
+    def batch_key(self, pass_index: int, group: int, number: int) -> BatchKey:
+        """Translate a place in the mixture's pass into the source's own key."""
+        plan, count = self.plan, pass_index * int(self.lengths[group]) + number
         if not plan.synced:
-            return self.schedule.ticket(Position(*divmod(count, self.cycle)), rank=0)
-        own_pass, own_number = divmod(count, int(plan.lengths[lane]))
-        return Ticket(own_pass, lane, own_number)
+            return self.schedule.batch_key(Position(*divmod(count, self.cycle)), rank=0)
+        own_pass, own_number = divmod(count, int(plan.lengths[group]))
+        return BatchKey(own_pass, group, own_number)
 
-    def batches_before(self, pass_index: int, stage: int, stages: int) -> Array:
-        """Count each lane's batches in a part of a pass, at the pace of the source's plan."""
+    def batches_before(self, pass_index: int, segment: int, segments: int) -> Array:
+        """Count each group's batches in a part of a pass, at the pace of the source's plan."""
         first = pass_index * self.stretch
         start, now, end = (
-            self._taken_before(first + self.stretch * part // stages) for part in (0, stage, stages)
+            self._taken_before(first + self.stretch * part // segments)
+            for part in (0, segment, segments)
         )
         return np.asarray((now - start) * self.lengths // np.maximum(end - start, 1))
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.base import BatchKey, Plan
 
 
-class Grouping(NamedTuple):
-    """From offset `start` on, a pass takes `size` batches in a row from one lane."""
+class StepSize(NamedTuple):
+    """From offset `start` on, a pass takes `size` batches in a row from one group."""
 
     start: int
     size: int
@@ -26,17 +26,17 @@ class Position:
     Attributes:
         pass_index: The pass through the data.
         offset: The batches that all ranks together have taken in this pass.
-        groupings: How this pass has been grouped so far. Only synced plans group; a resume on
-            another number of ranks may regroup what is left of the pass.
+        step_sizes: The sizes that this pass has had. Only synced plans have one above 1, which a
+            resume on another number of ranks may change for what is left of the pass.
     """
 
     pass_index: int = 0
     offset: int = 0
-    groupings: tuple[Grouping, ...] = (Grouping(0, 1),)
+    step_sizes: tuple[StepSize, ...] = (StepSize(0, 1),)
 
     def next_pass(self) -> "Position":
         """Return the start of the following pass."""
-        return Position(self.pass_index + 1, 0, (Grouping(0, self.groupings[-1].size),))
+        return Position(self.pass_index + 1, 0, (StepSize(0, self.step_sizes[-1].size),))
 
 
 class Schedule:
@@ -49,7 +49,7 @@ class Schedule:
     def __init__(self, plan: Plan, world_size: int) -> None:
         self.plan = plan
         self.world_size = world_size
-        self._order = _PassOrder(plan, 0, self.start().groupings)
+        self._order = _PassOrder(plan, 0, self.start().step_sizes)
         self.steps_per_pass = self._order.length // world_size
         if not self.steps_per_pass:
             raise LitDataError(
@@ -64,15 +64,15 @@ class Schedule:
     def adopt(self, position: Position) -> Position:
         """Continue from a position that another number of ranks may have left.
 
-        The order stays as it is wherever it can. If steps would straddle two lanes of a synced
-        plan, the batches not yet taken are regrouped.
+        The order stays as it is wherever it can. If steps would straddle two groups of a synced
+        plan, the batches not yet taken get a new step size.
         """
-        start, size = position.groupings[-1]
+        start, size = position.step_sizes[-1]
         taken = position.offset - start
         if not self.plan.synced or not (size % self.world_size or taken % self.world_size):
             return position
-        earlier = position.groupings if taken else position.groupings[:-1]
-        return replace(position, groupings=(*earlier, Grouping(position.offset, self.world_size)))
+        earlier = position.step_sizes if taken else position.step_sizes[:-1]
+        return replace(position, step_sizes=(*earlier, StepSize(position.offset, self.world_size)))
 
     def advance(self, position: Position, steps: int) -> Position:
         """Return the position some steps later, in constant time."""
@@ -87,20 +87,20 @@ class Schedule:
             offset=(last_step + 1) * self.world_size,
         )
 
-    def ticket(self, position: Position, rank: int) -> Ticket:
+    def batch_key(self, position: Position, rank: int) -> BatchKey:
         """Return a rank's batch for the step that starts at a position."""
         if not self._steps_left(position):
             position = position.next_pass()
-        return self._order_at(position).ticket(position.offset + rank)
+        return self._order_at(position).batch_key(position.offset + rank)
 
-    def tickets(self, position: Position, rank: int) -> Iterator[Ticket]:
+    def batch_keys(self, position: Position, rank: int) -> Iterator[BatchKey]:
         """Yield a rank's batches from a position on, through pass after pass."""
         while True:
-            yield self.ticket(position, rank)
+            yield self.batch_key(position, rank)
             position = self.advance(position, 1)
 
     def taken_before(self, position: Position) -> Array:
-        """Count each lane's batches that a pass holds before a position."""
+        """Count each group's batches that a pass holds before a position."""
         return self._order_at(position).taken_before(position.offset)
 
     def _steps_left(self, position: Position) -> int:
@@ -108,83 +108,83 @@ class Schedule:
 
     def _order_at(self, position: Position) -> "_PassOrder":
         order = self._order  # Read once: a prefetching thread may replace it.
-        if (order.pass_index, order.groupings) != (position.pass_index, position.groupings):
-            order = self._order = _PassOrder(self.plan, position.pass_index, position.groupings)
+        if (order.pass_index, order.step_sizes) != (position.pass_index, position.step_sizes):
+            order = self._order = _PassOrder(self.plan, position.pass_index, position.step_sizes)
         return order
 
 
-class _Stage(NamedTuple):
-    first_group: int
-    groups_before: Array
-    lanes: Array
+class _Segment(NamedTuple):
+    first_step: int
+    steps_before: Array
+    groups: Array
 
 
 class _PassOrder:
-    """The order of one pass from its latest grouping on, worked out a stage at a time."""
+    """The order of one pass from its latest step size on, worked out a segment at a time."""
 
-    def __init__(self, plan: Plan, pass_index: int, groupings: tuple[Grouping, ...]) -> None:
+    def __init__(self, plan: Plan, pass_index: int, step_sizes: tuple[StepSize, ...]) -> None:
         self.plan = plan
         self.pass_index = pass_index
-        self.groupings = groupings
-        self.start, self.size = groupings[-1]
-        if len(groupings) == 1:
+        self.step_sizes = step_sizes
+        self.start, self.size = step_sizes[-1]
+        if len(step_sizes) == 1:
             self.taken = np.zeros_like(plan.lengths)
-            # A lane too short for one group repeats records rather than vanish from the pass.
-            self.groups = np.maximum(plan.lengths // self.size, plan.lengths > 0)
+            # A group too short for one step repeats records rather than vanish from the pass.
+            self.steps = np.maximum(plan.lengths // self.size, plan.lengths > 0)
         else:
-            self.taken = _PassOrder(plan, pass_index, groupings[:-1]).taken_before(self.start)
-            self.groups = np.maximum(plan.lengths - self.taken, 0) // self.size
-        self.length = self.start + int(self.groups.sum()) * self.size
-        self._stage = _Stage(0, self.taken, np.empty(0, np.int64))
+            self.taken = _PassOrder(plan, pass_index, step_sizes[:-1]).taken_before(self.start)
+            self.steps = np.maximum(plan.lengths - self.taken, 0) // self.size
+        self.length = self.start + int(self.steps.sum()) * self.size
+        self._segment = _Segment(0, self.taken, np.empty(0, np.int64))
         self._counted: dict[int, Array] = {}
 
-    def ticket(self, offset: int) -> Ticket:
-        if len(self.groups) == 1:  # One lane has no turns to work out.
-            return Ticket(self.pass_index, 0, int(self.taken[0]) + offset - self.start)
-        lane, taken = self._locate(offset)
-        return Ticket(self.pass_index, lane, int(taken[lane]))
+    def batch_key(self, offset: int) -> BatchKey:
+        if len(self.steps) == 1:  # One group has no turns to work out.
+            return BatchKey(self.pass_index, 0, int(self.taken[0]) + offset - self.start)
+        group, taken = self._locate(offset)
+        return BatchKey(self.pass_index, group, int(taken[group]))
 
     def taken_before(self, offset: int) -> Array:
-        """Count each lane's batches before an offset."""
+        """Count each group's batches before an offset."""
         if offset >= self.length:
-            return np.asarray(self.taken + self.groups * self.size)
+            return np.asarray(self.taken + self.steps * self.size)
         return self._locate(offset)[1]
 
     def _locate(self, offset: int) -> tuple[int, Array]:
-        group, within_group = divmod(offset - self.start, self.size)
-        stage = self._stage_of(group)
-        turn = group - stage.first_group
-        groups = stage.groups_before + np.bincount(stage.lanes[:turn], minlength=len(self.groups))
-        taken = self.taken + groups * self.size
-        lane = int(stage.lanes[turn])
-        taken[lane] += within_group
-        return lane, taken
+        step, within_step = divmod(offset - self.start, self.size)
+        segment = self._segment_of(step)
+        turn = step - segment.first_step
+        steps = segment.steps_before + np.bincount(segment.groups[:turn], minlength=len(self.steps))
+        taken = self.taken + steps * self.size
+        group = int(segment.groups[turn])
+        taken[group] += within_step
+        return group, taken
 
-    def _stage_of(self, group: int) -> _Stage:
-        stage = self._stage
-        if not 0 <= group - stage.first_group < len(stage.lanes):
-            # With many ranks every step is in a new stage, but its search mostly repeats the last.
+    def _segment_of(self, step: int) -> _Segment:
+        segment = self._segment
+        if not 0 <= step - segment.first_step < len(segment.groups):
+            # With many ranks every step is in a new segment, whose search mostly repeats the last.
             known, counted = self._counted, {}
 
-            def groups_before(n: int) -> Array:
+            def steps_before(n: int) -> Array:
                 if n not in counted:
-                    counted[n] = known[n] if n in known else self._groups_before(n)
+                    counted[n] = known[n] if n in known else self._steps_before(n)
                 return counted[n]
 
-            numbers = range(self.plan.stage_count)
-            number = bisect_right(numbers, group, key=lambda n: groups_before(n).sum()) - 1
-            before = groups_before(number)
-            counts = groups_before(number + 1) - before
+            numbers = range(self.plan.segment_count)
+            number = bisect_right(numbers, step, key=lambda n: steps_before(n).sum()) - 1
+            before = steps_before(number)
+            counts = steps_before(number + 1) - before
             self._counted = counted
-            lanes = self.plan.interleave(self.pass_index, number, counts)
-            stage = self._stage = _Stage(int(before.sum()), before, lanes)
-        return stage
+            groups = self.plan.interleave(self.pass_index, number, counts)
+            segment = self._segment = _Segment(int(before.sum()), before, groups)
+        return segment
 
-    def _groups_before(self, stage: int) -> Array:
-        """Count each lane's groups in earlier stages. Each goes with its first or last batch."""
-        before = self.plan.batches_before(self.pass_index, stage)
+    def _steps_before(self, segment: int) -> Array:
+        """Count each group's steps in earlier segments. Each goes with its first or last batch."""
+        before = self.plan.batches_before(self.pass_index, segment)
         due = before - self.taken
         begun = -(-due // self.size)
         waiting = self.plan.steps_wait & (before < self.plan.lengths)
-        groups = np.where(waiting, due // self.size, begun)
-        return np.asarray(np.minimum(np.maximum(groups, 0), self.groups))
+        steps = np.where(waiting, due // self.size, begun)
+        return np.asarray(np.minimum(np.maximum(steps, 0), self.steps))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lit_data.plans.base import Plan, Ticket
+from lit_data.plans.base import BatchKey, Plan
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 
 DEFAULT_WINDOW = 16
@@ -57,34 +57,34 @@ class StreamingPlan(Plan):
         self.window_size = min(window or DEFAULT_WINDOW, shard_count)
         super().__init__([shard_count * self.batches_per_visit], seed)
 
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        visit, batch = self._turn(ticket)
-        shard, count = self.open_first(self._shards(ticket, visit))
+        visit, batch = self._turn(key)
+        shard, count = self.open_first(self._shards(key, visit))
         positions = range(batch * self.batch_size, (batch + 1) * self.batch_size)
-        rows = cycled_shuffle(count, positions, self.seed, "order", ticket.pass_index, visit)
+        rows = cycled_shuffle(count, positions, self.seed, "order", key.pass_index, visit)
         return list((rows * self.shard_count + shard).tolist())
 
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return distinct records of the batch's own shard."""
-        shard, size = self.open_first(self._shards(ticket, self._turn(ticket).visit))
-        rows = self._substitute_places(ticket, slot, size, count)
+        shard, size = self.open_first(self._shards(key, self._turn(key).visit))
+        rows = self._substitute_places(key, slot, size, count)
         return list((rows * self.shard_count + shard).tolist())
 
-    def window(self, ticket: Ticket) -> Sequence[int]:
+    def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the batch's shard and, late in its visit, the one that takes over its turns."""
-        visit, batch = self._turn(ticket)
+        visit, batch = self._turn(key)
         visits = [visit]
         if 2 * batch >= self.batches_per_visit and visit + self.window_size < self.shard_count:
             visits.append(visit + self.window_size)
-        return [self._shards(ticket, number)[0] for number in visits]
+        return [self._shards(key, number)[0] for number in visits]
 
     def fingerprint(self) -> str:
-        """Return a text that changes when a position in this plan would mean another batch."""
+        """Return a string that changes when a position in this plan would mean another batch."""
         shape = self.shard_count, self.batches_per_visit, self.window_size
         return f"{hash_key('streaming', *shape):016x}"
 
-    def cautions(self, world_size: int) -> list[str]:
+    def warnings(self, world_size: int) -> list[str]:
         """Say that a pass is not exact."""
         return [
             f"Streaming takes {self.batches_per_visit * self.batch_size} samples from each shard "
@@ -92,11 +92,11 @@ class StreamingPlan(Plan):
             "the shards once with `streaming=False` to get each sample exactly once."
         ]
 
-    def _turn(self, ticket: Ticket) -> _Turn:
-        window, within = divmod(ticket.number, self.window_size * self.batches_per_visit)
+    def _turn(self, key: BatchKey) -> _Turn:
+        window, within = divmod(key.number, self.window_size * self.batches_per_visit)
         first = window * self.window_size
         batch, column = divmod(within, min(self.window_size, self.shard_count - first))
         return _Turn(first + column, batch)
 
-    def _shards(self, ticket: Ticket, visit: int) -> list[int]:
-        return shards_to_try(self.shard_count, self.seed, ticket.pass_index, visit)
+    def _shards(self, key: BatchKey, visit: int) -> list[int]:
+        return shards_to_try(self.shard_count, self.seed, key.pass_index, visit)

@@ -1,9 +1,9 @@
 """The plan for sharded data: a window moves over the shards, and batches are drawn from it.
 
-Each pass shuffles the shards, and each stage moves the window on. A shard gives an equal part of
-its records to every stage that it is in the window for. A lane's batches are cut from its stages'
-records, shuffled within each stage and laid end to end. So a node needs few shards at a time and
-each for one stretch of the pass, and yet a batch mixes shards.
+Each pass shuffles the shards, and each segment moves the window on. A shard gives an equal share
+of its records to every segment that it is in the window for. A group's batches are cut from its
+segments' records, shuffled within each segment and laid end to end. So a node needs few shards at a
+time and each for one stretch of the pass, and yet a batch mixes shards.
 """
 
 import zlib
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Plan, Ticket, repeat_cautions
+from lit_data.plans.base import BatchKey, Plan, repeat_warnings
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
-from lit_data.plans.shard_groups import ShardRuns
+from lit_data.plans.shard_groups import ShardGroups
 from lit_data.storage.packed import starts_of
 
 _LARGEST_DEFAULT_WINDOW = 16
-_MOST_STAGES_PER_SHARD = 16
+_MOST_SEGMENTS_PER_SHARD = 16
 _KEPT_PASSES = 3
 
 
@@ -32,10 +32,10 @@ class WindowPlan(Plan):
     """Draws each record as often as its weight says, from a moving window of shards.
 
     Args:
-        runs: The records by lane, shard and weight.
-        batch_size: Records in a batch. A smaller lane is filled by repeating its records.
+        shard_groups: The records by group, shard and weight.
+        batch_size: Records in a batch. A smaller group is filled by repeating its records.
         seed: The DataModule's seed.
-        synced: Give all ranks the same lane at each step.
+        synced: Give all ranks the same group at each step.
         window: How many shards are mixed at a time. With all of them it is a full shuffle.
     """
 
@@ -43,190 +43,191 @@ class WindowPlan(Plan):
 
     def __init__(
         self,
-        runs: ShardRuns,
+        shard_groups: ShardGroups,
         batch_size: int,
         seed: int,
         *,
         synced: bool = False,
         window: int | None = None,
     ) -> None:
-        self.runs = runs
+        self.shard_groups = shard_groups
         self.batch_size = batch_size
-        used = runs["numerator"] > 0
-        self.shard_count = len(np.unique(runs["shard"][used]))
+        used = shard_groups["numerator"] > 0
+        self.shard_count = len(np.unique(shard_groups["shard"][used]))
         window = max(1, min(window or default_window(self.shard_count), self.shard_count))
         # A wide window moves by a block of shards, which bounds the work of laying out a pass.
-        self.block_size = -(-window // _MOST_STAGES_PER_SHARD)
+        self.block_size = -(-window // _MOST_SEGMENTS_PER_SHARD)
         self.window_blocks = -(-window // self.block_size)
-        self.draw_counts = runs.fewest_draws()
-        has_records = np.bincount(runs["lane"][used], minlength=len(self.draw_counts)) > 0
+        self.draw_counts = shard_groups.fewest_draws()
+        has_records = np.bincount(shard_groups["group"][used], minlength=len(self.draw_counts)) > 0
         super().__init__(np.maximum(self.draw_counts // batch_size, has_records), seed, synced)
-        self._passes: tuple[_Pass, ...] = ()
+        self._passes: tuple[_ShardPass, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_passes": ()}
 
-    def records(self, ticket: Ticket) -> list[int]:
+    def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        layout, lane = self._pass(ticket.pass_index), ticket.lane
-        places = range(ticket.number * self.batch_size, (ticket.number + 1) * self.batch_size)
-        if self.draw_counts[lane] < self.batch_size:
-            pool = layout.pool(lane)
-            key = (self.seed, "order", ticket.pass_index, lane)
-            return pool.records(cycled_shuffle(pool.size, places, *key))
-        return layout.records(lane, np.asarray(places))
+        shard_pass, group = self._pass(key.pass_index), key.group
+        places = range(key.number * self.batch_size, (key.number + 1) * self.batch_size)
+        if self.draw_counts[group] < self.batch_size:
+            pool = shard_pass.pool(group)
+            shuffle = (self.seed, "order", key.pass_index, group)
+            return pool.records(cycled_shuffle(pool.size, places, *shuffle))
+        return shard_pass.records(group, np.asarray(places))
 
-    def substitutes(self, ticket: Ticket, slot: int, count: int) -> list[int]:
-        """Return distinct records from the window; if it has too few, from the rest of the lane."""
-        layout, found = self._pass(ticket.pass_index), dict[int, None]()
-        for stage in (self._stage_of(ticket), None):
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
+        """Return distinct records from the window; if it has too few, from the whole group."""
+        shard_pass, found = self._pass(key.pass_index), dict[int, None]()
+        for segment in (self._segment_of(key), None):
             if len(found) < count:
-                pool = layout.pool(ticket.lane, stage)
-                places = self._substitute_places(ticket, slot, pool.size, count)
+                pool = shard_pass.pool(key.group, segment)
+                places = self._substitute_places(key, slot, pool.size, count)
                 found |= dict.fromkeys(pool.records(places))
         return list(found)[:count]
 
-    def window(self, ticket: Ticket) -> Sequence[int]:
+    def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the shards in a batch's window, and then those that enter it next."""
-        layout, stage = self._pass(ticket.pass_index), self._stage_of(ticket)
-        # A synced step of a rare lane gathers batches from stages that are long over.
-        if self.synced and ticket.lane != np.diff(layout.drawn[:, stage : stage + 2]).argmax():
+        shard_pass, segment = self._pass(key.pass_index), self._segment_of(key)
+        # A synced step of a rare group gathers batches from segments that are long over.
+        if self.synced and key.group != np.diff(shard_pass.drawn[:, segment:][:, :2]).argmax():
             return ()
-        first, end = stage * self.block_size, (stage + self.window_blocks + 1) * self.block_size
-        return [int(shard) for shard in layout.shards[first:end]]
+        first, end = segment * self.block_size, (segment + self.window_blocks + 1) * self.block_size
+        return [int(shard) for shard in shard_pass.shards[first:end]]
 
     def fingerprint(self) -> str:
-        """Return a text that changes with the runs and the window."""
-        columns = ("starts", "lane", "shard", "numerator", "denominator")
-        sums = [zlib.crc32(self.runs[column].astype("<i8").tobytes()) for column in columns]
+        """Return a string that changes with the parts and the window."""
+        columns = ("starts", "group", "shard", "numerator", "denominator")
+        sums = [zlib.crc32(self.shard_groups[column].astype("<i8").tobytes()) for column in columns]
         return f"{hash_key(super().fingerprint(), self.block_size, self.window_blocks, *sums):016x}"
 
-    def cautions(self, world_size: int) -> list[str]:
-        """Name the lanes whose records are repeated."""
-        lanes = np.flatnonzero(self.lengths).tolist()
-        sizes = {self.runs.lane_names[lane]: int(self.draw_counts[lane]) for lane in lanes}
-        return repeat_cautions(sizes, self.batch_size * (world_size if self.synced else 1))
+    def warnings(self, world_size: int) -> list[str]:
+        """Name the groups whose records are repeated."""
+        names, used = self.shard_groups.group_names, np.flatnonzero(self.lengths).tolist()
+        sizes = {names[group]: int(self.draw_counts[group]) for group in used}
+        return repeat_warnings(sizes, self.batch_size * (world_size if self.synced else 1))
 
     @property
-    def stage_count(self) -> int:
+    def segment_count(self) -> int:
         """How many places the window takes in a pass."""
         return max(1, -(-self.shard_count // self.block_size) - self.window_blocks + 1)
 
-    def batches_before(self, pass_index: int, stage: int) -> Array:
-        """Count each lane's batches whose records all belong to earlier stages."""
-        if stage >= self.stage_count:
+    def batches_before(self, pass_index: int, segment: int) -> Array:
+        """Count each group's batches whose records all belong to earlier segments."""
+        if segment >= self.segment_count:
             return self.lengths
-        whole = self._pass(pass_index).drawn[:, stage] // self.batch_size
+        whole = self._pass(pass_index).drawn[:, segment] // self.batch_size
         return np.asarray(np.minimum(whole, self.draw_counts // self.batch_size))
 
-    def _stage_of(self, ticket: Ticket) -> int:
-        """Return the stage of a batch's last record."""
-        if self.draw_counts[ticket.lane] < self.batch_size:
-            return self.stage_count - 1
-        drawn = self._pass(ticket.pass_index).drawn[ticket.lane]
-        stage = np.searchsorted(drawn, (ticket.number + 1) * self.batch_size) - 1
-        return min(int(stage), self.stage_count - 1)
+    def _segment_of(self, key: BatchKey) -> int:
+        """Return the segment of a batch's last record."""
+        if self.draw_counts[key.group] < self.batch_size:
+            return self.segment_count - 1
+        drawn = self._pass(key.pass_index).drawn[key.group]
+        segment = np.searchsorted(drawn, (key.number + 1) * self.batch_size) - 1
+        return min(int(segment), self.segment_count - 1)
 
-    def _pass(self, index: int) -> "_Pass":
+    def _pass(self, index: int) -> "_ShardPass":
         kept = self._passes  # Read once: a prefetching thread may replace it.
-        layout = next((layout for layout in kept if layout.index == index), None)
-        if layout is None:
-            layout = _Pass(self, index)
-            self._passes = (layout, *kept)[:_KEPT_PASSES]
-        return layout
+        shard_pass = next((each for each in kept if each.index == index), None)
+        if shard_pass is None:
+            shard_pass = _ShardPass(self, index)
+            self._passes = (shard_pass, *kept)[:_KEPT_PASSES]
+        return shard_pass
 
 
 class _Pool:
-    """The records of some runs, each once."""
+    """The records of some parts, each once."""
 
-    def __init__(self, runs: ShardRuns, chosen: Array) -> None:
-        self.runs, self.chosen = runs, chosen
-        self.starts = starts_of(runs["starts"][chosen + 1] - runs["starts"][chosen])
+    def __init__(self, shard_groups: ShardGroups, chosen: Array) -> None:
+        self.shard_groups, self.chosen = shard_groups, chosen
+        self.starts = starts_of(shard_groups["starts"][chosen + 1] - shard_groups["starts"][chosen])
         self.size = int(self.starts[-1])
 
     def records(self, places: Array) -> list[int]:
         which = np.searchsorted(self.starts, places, side="right") - 1
-        return list(self.runs.records(self.chosen[which], places - self.starts[which]).tolist())
+        rows = places - self.starts[which]
+        return list(self.shard_groups.records(self.chosen[which], rows).tolist())
 
 
-class _Pass:
-    """One pass's order of shards, and what each run gives to each stage.
+class _ShardPass:
+    """One pass's order of shards, and what each part gives to each segment.
 
     Attributes:
         shards: The shards in the order in which they enter the window.
-        drawn: `[lanes, stages + 1]`, each lane's draws before each stage.
+        drawn: `[groups, segments + 1]`, each group's draws before each segment.
     """
 
     def __init__(self, plan: WindowPlan, index: int) -> None:
-        self.runs, self.seed, self.index = plan.runs, plan.seed, index
-        self.width, self.stage_count = plan.window_blocks, plan.stage_count
-        used = np.flatnonzero(self.runs["numerator"])
-        shards, shard_of = np.unique(self.runs["shard"][used], return_inverse=True)
+        self.shard_groups, self.seed, self.index = plan.shard_groups, plan.seed, index
+        self.width, self.segment_count = plan.window_blocks, plan.segment_count
+        used = np.flatnonzero(self.shard_groups["numerator"])
+        shards, shard_of = np.unique(self.shard_groups["shard"][used], return_inverse=True)
         places = Permutation(len(shards), self.seed, "shards", index).take(np.arange(len(shards)))
         self.shards = shards[np.argsort(places)]
 
-        # From here on, the arrays list the runs by lane and then by their shard's place.
-        order = np.lexsort((places[shard_of], self.runs["lane"][used]))
-        self.run = used[order]
-        self.lane = self.runs["lane"][self.run]
+        # From here on, the arrays list the parts by group and then by their shard's place.
+        order = np.lexsort((places[shard_of], self.shard_groups["group"][used]))
+        self.part = used[order]
+        self.group = self.shard_groups["group"][self.part]
         self.block = places[shard_of][order] // plan.block_size
-        self.draws = self.runs.draws(index)[self.run]
+        self.draws = self.shard_groups.draws(index)[self.part]
         self.keys = (keyed_integers(len(used), self.seed, "runs", index) >> 1).astype(np.int64)
         self.drawn = self._count_draws(len(plan.lengths))
 
-    def records(self, lane: int, places: Array) -> list[int]:
-        """Return the records at some places of a lane, which starts again after its end."""
-        drawn = self.drawn[lane]
+    def records(self, group: int, places: Array) -> list[int]:
+        """Return the records at some places of a group, which starts again after its end."""
+        drawn = self.drawn[group]
         places = places % drawn[-1]
-        stages = np.searchsorted(drawn, places, side="right") - 1
+        segments = np.searchsorted(drawn, places, side="right") - 1
         records = np.empty_like(places)
-        for stage in np.unique(stages).tolist():
-            chosen = stages == stage
-            records[chosen] = self._records_of_stage(lane, stage, places[chosen] - drawn[stage])
+        for segment in np.unique(segments).tolist():
+            chosen = segments == segment
+            records[chosen] = self._records_in(group, segment, places[chosen] - drawn[segment])
         return list(records.tolist())
 
-    def pool(self, lane: int, stage: int | None = None) -> _Pool:
-        """Return a lane's records: those in a stage's window, or all."""
-        return _Pool(self.runs, self.run[self._span(lane, stage)])
+    def pool(self, group: int, segment: int | None = None) -> _Pool:
+        """Return a group's records: those in a segment's window, or all."""
+        return _Pool(self.shard_groups, self.part[self._span(group, segment)])
 
-    def _records_of_stage(self, lane: int, stage: int, places: Array) -> Array:
-        span = self._span(lane, stage)
-        given = self._given_before(span, stage)
-        starts = starts_of(self._given_before(span, stage + 1) - given)
-        order = Permutation(int(starts[-1]), self.seed, "order", self.index, lane, stage)
+    def _records_in(self, group: int, segment: int, places: Array) -> Array:
+        span = self._span(group, segment)
+        given = self._given_before(span, segment)
+        starts = starts_of(self._given_before(span, segment + 1) - given)
+        order = Permutation(int(starts[-1]), self.seed, "order", self.index, group, segment)
         places = order.take(places)
         which = np.searchsorted(starts, places, side="right") - 1
         turns = given[which] + places - starts[which]
         draws = _spread(turns, self.draws[span][which], self.keys[span][which])
-        return self.runs.drawn(self.run[span][which], draws, self.index, self.seed)
+        return self.shard_groups.drawn(self.part[span][which], draws, self.index, self.seed)
 
-    def _span(self, lane: int, stage: int | None) -> slice:
-        start, end = np.searchsorted(self.lane, [lane, lane + 1])
-        if stage is not None:
-            start, end = start + np.searchsorted(self.block[start:end], [stage, stage + self.width])
-        return slice(start, end)
+    def _span(self, group: int, segment: int | None) -> slice:
+        start, end = np.searchsorted(self.group, [group, group + 1])
+        if segment is None:
+            return slice(start, end)
+        return slice(*start + self.block[start:end].searchsorted([segment, segment + self.width]))
 
-    def _given_before(self, span: slice, stage: int | Array) -> Array:
-        """Count the draws that some runs give to earlier stages."""
+    def _given_before(self, span: slice, segment: int | Array) -> Array:
+        """Count the draws that some parts give to earlier segments."""
         first = np.maximum(self.block[span] - self.width + 1, 0)
-        stay = np.minimum(self.block[span] + 1, self.stage_count) - first
-        elapsed = np.clip(stage - first, 0, stay)
+        stay = np.minimum(self.block[span] + 1, self.segment_count) - first
+        elapsed = np.clip(segment - first, 0, stay)
         return np.asarray((self.draws[span] * elapsed + self.keys[span] % stay) // stay)
 
-    def _count_draws(self, lane_count: int) -> Array:
-        counts = np.zeros((lane_count, self.stage_count + 1), np.int64)
-        latest, every = np.minimum(self.block, self.stage_count - 1), slice(None)
+    def _count_draws(self, group_count: int) -> Array:
+        counts = np.zeros((group_count, self.segment_count + 1), np.int64)
+        latest, every = np.minimum(self.block, self.segment_count - 1), slice(None)
         after = self.draws
-        for back in range(min(self.width, self.stage_count)):
-            stage = np.maximum(latest - back, 0)
-            before = self._given_before(every, stage)
-            np.add.at(counts, (self.lane, stage + 1), after - before)
+        for back in range(min(self.width, self.segment_count)):
+            segment = np.maximum(latest - back, 0)
+            before = self._given_before(every, segment)
+            np.add.at(counts, (self.group, segment + 1), after - before)
             after = before
         return np.cumsum(counts, axis=1)
 
 
 def _spread(turns: Array, sizes: Array, keys: Array) -> Array:
-    """Map `range(size)` onto itself by a keyed stride, so that neighbours go to other stages."""
+    """Map `range(size)` onto itself by a keyed stride, so that neighbours go to other segments."""
     strides = (keys >> 32) % sizes
     while (shared := np.gcd(strides, sizes) > 1).any():
         strides += shared

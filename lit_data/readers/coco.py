@@ -14,7 +14,7 @@ from lit_data.errors import LitDataError
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index, with_progress
-from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 
 Id = int | float | str
 _EXPECTED = "a COCO or LVIS file with `images`, or a LLaVA list of objects with `image`"
@@ -89,11 +89,11 @@ class CocoIndex:
 
     def file_name(self, row: int) -> str:
         """Return the image's path below the image folder."""
-        return self.packed.text("file_names", row)
+        return self.packed.string("file_names", row)
 
     def image_id(self, row: int) -> int | str:
         """Return the image's id: an integer if all the file's ids are, else text."""
-        text = self.packed.text("ids", row)
+        text = self.packed.string("ids", row)
         return int(text) if self.packed.meta["integer_ids"] else text
 
     def size(self, row: int) -> Size | None:
@@ -115,12 +115,12 @@ class CocoIndex:
 
     def segment_file(self, row: int) -> str:
         """Return the name of the image's panoptic PNG, or nothing if it has none."""
-        return self.packed.text("segment_files", row)
+        return self.packed.string("segment_files", row)
 
     def captions(self, row: int) -> list[str]:
         """Return the image's captions in file order."""
         span = self.packed.span("caption_starts", row)
-        return [self.packed.text("captions", number) for number in range(span.start, span.stop)]
+        return [self.packed.string("captions", number) for number in range(span.start, span.stop)]
 
     def _per_box(self, name: str, row: int) -> Array:
         return self.packed[name][self.packed.span("box_starts", row)]
@@ -239,10 +239,10 @@ class _Builder:
         labels = [self.labels.get(id_text(box.category_id), -1) for box in boxes]
         segment_ids = [_segment_id(box.id) for box in boxes] if any(self.segment_files) else []
         arrays = {
-            **pack_texts("file_names", (image.file_name or "" for image in self.images)),
-            **pack_texts("ids", (id_text(image.id) for image in self.images)),
-            **pack_texts("segment_files", self.segment_files),
-            **pack_texts("captions", map(whole_characters, chain.from_iterable(self.captions))),
+            **pack_strings("file_names", (image.file_name or "" for image in self.images)),
+            **pack_strings("ids", (id_text(image.id) for image in self.images)),
+            **pack_strings("segment_files", self.segment_files),
+            **pack_strings("captions", map(whole_characters, chain.from_iterable(self.captions))),
             "caption_starts": starts_of(map(len, self.captions)),
             "sizes": np.array(self.sizes, np.int64).reshape(-1, 2),
             "box_starts": starts_of(map(len, self.boxes)),

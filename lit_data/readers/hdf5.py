@@ -37,15 +37,15 @@ class Hdf5Arrays:
         """Read one array whole, in its stored type."""
         if os.getpid() not in self._files:
             self._files[os.getpid()] = self._open()
-        source = f"{self.path}:{name}"
+        where = f"{self.path}:{name}"
         try:
             entry = self._files[os.getpid()][name]
             if fault := _fault_of(entry):
-                raise BadSampleError(source, "unreadable HDF5 entry", fault)
-            self.storage.check_member_size(entry.nbytes, source)
+                raise BadSampleError(where, "unreadable HDF5 entry", fault)
+            self.storage.check_member_size(entry.nbytes, where)
             array = np.asarray(entry[()])
         except _H5PY_ERRORS as error:
-            raise BadSampleError(source, "unreadable HDF5 entry", str(error)) from error
+            raise BadSampleError(where, "unreadable HDF5 entry", str(error)) from error
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def _open(self) -> Any:

@@ -12,13 +12,13 @@ from lit_data.readers.text import open_text
 _SHOWN_KEYS = 30
 
 
-def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
+def decode_json(data: bytes, schema: Any, name: str, expected: str) -> Any:
     """Decode JSON straight into a msgspec schema, skipping the fields that it does not name.
 
     Args:
         data: The file's content.
         schema: A type that msgspec understands. Numbers written as `"5"` or `5.0` are accepted.
-        source: The file's name, for messages.
+        name: The file's name, for messages.
         expected: What the file should be, for messages.
     """
     try:
@@ -32,14 +32,14 @@ def decode_json(data: bytes, schema: Any, source: str, expected: str) -> Any:
             return msgspec.convert(content, type=schema, strict=False)
     except msgspec.ValidationError as error:
         found = f" Its keys are {keys_in(data)}." if "missing required" in str(error) else ""
-        raise LitDataError(f"{source} is not {expected}: {error}.{found}") from error
+        raise LitDataError(f"{name} is not {expected}: {error}.{found}") from error
     except RecursionError as error:
         raise LitDataError(
-            f"{source} is nested deeper than Python's recursion limit. It should be {expected}."
+            f"{name} is nested deeper than Python's recursion limit. It should be {expected}."
         ) from error
     except ValueError as error:
         raise LitDataError(
-            f"{source} is not valid JSON: {error}. It should be {expected}, in UTF-8."
+            f"{name} is not valid JSON: {error}. It should be {expected}, in UTF-8."
         ) from error
 
 

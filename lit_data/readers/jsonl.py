@@ -51,21 +51,21 @@ def is_blank(line: bytes) -> bool:
     return not line.lstrip(_BLANK)
 
 
-def decode_line(line: bytes, schema: type[T], source: str) -> T:
+def decode_line(line: bytes, schema: type[T], where: str) -> T:
     """Decode one line into a msgspec schema. If it does not fit, only that sample is bad."""
     try:
-        return cast(T, decode_json(line, schema, source, "a JSON object"))
+        return cast(T, decode_json(line, schema, where, "a JSON object"))
     except LitDataError as error:
         cause = error.__cause__
         detail = getattr(cause, "msg", None) or str(cause)
         if isinstance(cause, RecursionError):
             detail = "it is nested deeper than Python's recursion limit"
-        raise BadSampleError(source, "broken line", detail) from cause
+        raise BadSampleError(where, "broken line", detail) from cause
 
 
-def line_too_long(source: str, limit: int) -> BadSampleError:
+def line_too_long(where: str, limit: int) -> BadSampleError:
     """Make the error for a line that is over the limit."""
-    return BadSampleError(source, "line too long", f"it is over `max_line_length`, {limit}")
+    return BadSampleError(where, "line too long", f"it is over `max_line_length`, {limit}")
 
 
 class LineScanner:
@@ -126,7 +126,7 @@ class LineIndex:
         self.paths = paths
         self.packed = packed
 
-    def source(self, row: int) -> str:
+    def where(self, row: int) -> str:
         """Return `<path>:<line number from 1>`."""
         file, first_row = self._file_of(row)
         return f"{self.paths[file]}:{row - first_row + 1}"
@@ -139,7 +139,7 @@ class LineIndex:
         mark = bytes.fromhex(mark_in_hex)
         start, stop = (starts[row : row + 2] - starts[first_row] + len(mark)).tolist()
         if stop - start > self.storage.max_line_length:
-            raise line_too_long(self.source(row), self.storage.max_line_length)
+            raise line_too_long(self.where(row), self.storage.max_line_length)
         try:
             stored = mark + read_range(self.storage, path, start, stop)
             line = stored.decode(encoding, _KEEP_BYTES).encode(errors=_KEEP_BYTES)

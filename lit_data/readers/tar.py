@@ -45,7 +45,7 @@ class TarReader:
         return partial(TarReader, allow_pipes=self._cache.allow_pipes), (self.storage,)
 
     def revision(self, tar: str) -> str:
-        """Return a text that changes when the tar does."""
+        """Return a string that changes when the tar does."""
         return self._cache.origin(tar).revision
 
     def index(self, tar: str, *, warn: bool = True) -> TarIndex:
@@ -67,12 +67,12 @@ class TarReader:
         """
         if isinstance(member, str):
             member = self._find(tar, member)
-        source = f"{tar}:{member.name}"
-        self.storage.check_member_size(member.size, source)
+        where = f"{tar}:{member.name}"
+        self.storage.check_member_size(member.size, where)
         data = self._content(tar, member)
         if len(data) < member.size:
-            raise BadSampleError(source, "truncated tar", "it ends inside this member")
-        return Blob(data, source, self.storage.max_pixels)
+            raise BadSampleError(where, "truncated tar", "it ends inside this member")
+        return Blob(data, where, self.storage.max_pixels)
 
     def fetch_ahead(self, tars: Sequence[str]) -> None:
         """Take note of the tars in use, and fetch the new ones among them in the background.

@@ -11,7 +11,7 @@ import numpy as np
 
 from lit_data.errors import LitDataError
 from lit_data.storage.folders import is_clutter
-from lit_data.storage.packed import PackedIndex, pack_texts
+from lit_data.storage.packed import PackedIndex, pack_strings
 
 _MAX_HEADER_SIZE = 2**20
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{513}")
@@ -42,7 +42,7 @@ class TarIndex:
     def __init__(self, packed: PackedIndex) -> None:
         self._packed = packed
         self.cut: str | None = packed.meta["cut"]
-        names = packed.text("names", 0).split("\0")[:-1]
+        names = packed.string("names", 0).split("\0")[:-1]
         self._row_of = {name: row for row, name in enumerate(names)}
 
     def count_replaced_samples(self) -> int:
@@ -82,7 +82,7 @@ def plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", "/".join(parts))
 
 
-def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
+def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
     """Read a tar's headers, and return what a `TarIndex` is made from.
 
     Raises:
@@ -100,11 +100,11 @@ def scan_tar(file: IO[bytes], source: str) -> PackedIndex:
     except _CutError as error:
         if error.foreign:
             raise LitDataError(
-                f"{source} is not a tar or a .tar.gz. Check the path, or download it again."
+                f"{path} is not a tar or a .tar.gz. Check the path, or download it again."
             ) from None
         cut, cut_member = str(error), error.member
     arrays = {"extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)}
-    arrays |= pack_texts("names", ["".join(f"{name}\0" for name in extents)])
+    arrays |= pack_strings("names", ["".join(f"{name}\0" for name in extents)])
     return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
 
 

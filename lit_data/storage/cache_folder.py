@@ -85,7 +85,7 @@ class CacheFolder:
             partial.touch()
         return partial
 
-    def spool(self, key: str, chunks: Iterable[bytes], tag: str) -> Path:
+    def write_growing(self, key: str, chunks: Iterable[bytes], tag: str) -> Path:
         """Write a partial file of unknown size, making room as it grows."""
         partial = self.path / f"{key}.0.{tag}.partial"
         with partial.open("wb") as file:

@@ -97,7 +97,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
 
 
 def revision_of(info: Mapping[str, Any]) -> str:
-    """Return a text that changes when the file that `Storage.info` described does."""
+    """Return a string that changes when the file that `Storage.info` described does."""
     return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
 
 
@@ -124,7 +124,7 @@ class Blob(NamedTuple):
         return BadSampleError(self.name, reason, detail)
 
     def check_pixel_count(self, height: int, width: int, kind: str = "image") -> None:
-        """Refuse a picture or a video frame that is over `max_pixels`."""
+        """Refuse an image or a video frame that is over `max_pixels`."""
         if height * width > self.max_pixels:
             detail = f"{width} x {height} is over `max_pixels`, {self.max_pixels}"
             raise self.fault(f"{kind} too large", detail)
@@ -217,7 +217,7 @@ class Storage:
             raise cannot_open(path, _cause_of(error)) from error
 
     def revision(self, path: str) -> str:
-        """Return a text that changes when the file does, without reading the file."""
+        """Return a string that changes when the file does, without reading the file."""
         return revision_of(self.info(path))
 
     def check_member_size(self, size: int, name: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Listing, walk
 from lit_data.storage.index_cache import cached_index, with_progress
-from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 
 Selection = Callable[[list[str]], list[str]]
 """Takes the sorted file names of a folder, and returns those to index, in the order wanted."""
@@ -60,7 +60,7 @@ class FolderIndex:
         def is_current(index: PackedIndex) -> bool:
             if any(map(is_remote, roots)):
                 return _same_listing(index, build())
-            stamps = [_stamp(folder) for folder in index.texts("folders")]
+            stamps = [_stamp(folder) for folder in index.strings("folders")]
             return np.array_equal(stamps, index["stamps"])
 
         self._packed = cached_index(storage, kind, [], build, list(roots), is_current)
@@ -70,12 +70,12 @@ class FolderIndex:
         starts, roots = self._packed["file_starts"], self._packed["roots"]
         for number in np.flatnonzero(np.diff(starts)).tolist():
             files = range(starts[number], starts[number + 1])
-            yield IndexedFolder(int(roots[number]), self._packed.text("folders", number), files)
+            yield IndexedFolder(int(roots[number]), self._packed.string("folders", number), files)
 
     def path(self, file: int) -> str:
         """Return a file's path."""
         folder = int(self._packed["file_starts"].searchsorted(file, "right")) - 1
-        return join(self._packed.text("folders", folder), self._packed.text("files", file))
+        return join(self._packed.string("folders", folder), self._packed.string("files", file))
 
 
 def _list_trees(storage: Storage, roots: Sequence[str], select: Selection) -> PackedIndex:
@@ -91,8 +91,8 @@ def _list_trees(storage: Storage, roots: Sequence[str], select: Selection) -> Pa
             "roots": np.array(root_numbers, np.int32),
             "stamps": np.array(stamps, np.int64),
             "file_starts": starts_of(map(len, files)),
-            **pack_texts("folders", folders),
-            **pack_texts("files", (name for names in files for name in names)),
+            **pack_strings("folders", folders),
+            **pack_strings("files", (name for names in files for name in names)),
         }
     )
 

@@ -39,7 +39,7 @@ class PackedIndex:
     every spawned worker.
 
     Args:
-        arrays: Plain numeric arrays. `pack_texts` turns strings into such.
+        arrays: Plain numeric arrays. `pack_strings` turns strings into such.
         meta: Small JSON values, such as counts and category names.
     """
 
@@ -61,14 +61,14 @@ class PackedIndex:
         bounds = self._arrays[starts]
         return slice(int(bounds[row]), int(bounds[row + 1]))
 
-    def text(self, name: str, row: int) -> str:
-        """Return one string of a column made by `pack_texts`."""
+    def string(self, name: str, row: int) -> str:
+        """Return one string of a column made by `pack_strings`."""
         encoded = self._arrays[name][self.span(f"{name}.starts", row)]
         return encoded.tobytes().decode(errors="surrogatepass")
 
-    def texts(self, name: str) -> Iterator[str]:
-        """Yield every string of a column made by `pack_texts`."""
-        return (self.text(name, row) for row in range(len(self._arrays[f"{name}.starts"]) - 1))
+    def strings(self, name: str) -> Iterator[str]:
+        """Yield every string of a column made by `pack_strings`."""
+        return (self.string(name, row) for row in range(len(self._arrays[f"{name}.starts"]) - 1))
 
     def write(self, file: IO[bytes]) -> int:
         """Write the index to a new, seekable file, and return its checksum."""
@@ -127,9 +127,9 @@ def starts_of(lengths: Iterable[int] | Array) -> Array:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def pack_texts(name: str, texts: Iterable[str]) -> dict[str, Array]:
-    """Pack strings into the two arrays that `PackedIndex.text` reads."""
-    encoded = [text.encode(errors="surrogatepass") for text in texts]
+def pack_strings(name: str, strings: Iterable[str]) -> dict[str, Array]:
+    """Pack strings into the two arrays that `PackedIndex.string` reads."""
+    encoded = [string.encode(errors="surrogatepass") for string in strings]
     return {
         name: np.frombuffer(b"".join(encoded), np.uint8),
         f"{name}.starts": starts_of(map(len, encoded)),
@@ -145,7 +145,7 @@ def _padded_chunks(array: Array) -> Iterator[memoryview | bytes]:
     for start in range(0, len(content), _CHUNK):
         yield content[start : start + _CHUNK]
         if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            array.base.madvise(mmap.MADV_DONTNEED)  # A spooled array may be larger than memory.
+            array.base.madvise(mmap.MADV_DONTNEED)  # A mapped column may be larger than memory.
     yield bytes(_aligned(array.nbytes) - array.nbytes)
 
 
@@ -162,7 +162,7 @@ def _reopen(path: Path, checksum: int) -> PackedIndex:
     return index
 
 
-class Spool:
+class BytesColumnWriter:
     """A ragged column of bytes that grows in a nameless file, or failing that in memory.
 
     Args:
@@ -188,7 +188,7 @@ class Spool:
         self._lengths.append(np.fromiter(map(len, rows), np.uint32, len(rows)))
 
     def arrays(self, name: str) -> dict[str, Array]:
-        """Return the column in the form that `pack_texts` gives. It outlives `close`."""
+        """Return the column in the form that `pack_strings` gives. It outlives `close`."""
         starts = starts_of(np.concatenate(self._lengths))
         content: Array
         if isinstance(self._file, io.BytesIO):

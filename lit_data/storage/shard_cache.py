@@ -162,7 +162,7 @@ class ShardCache:
         with original.open("rb") as file:
             if original != Path(shard) and not self._needs_inflating(file):
                 return original
-            return self.folder.spool(key, _inflated(file, shard), "inflated")
+            return self.folder.write_growing(key, _inflated(file, shard), "inflated")
 
     def _download(self, shard: str, key: str) -> Path:
         size = self.origin(shard).size
@@ -185,7 +185,7 @@ class ShardCache:
 
     def _download_stream(self, shard: str, key: str) -> Path:
         with closing(_output_of(shard) if is_pipe(shard) else self._stream(shard)) as chunks:
-            return self.folder.spool(key, chunks, "streamed")
+            return self.folder.write_growing(key, chunks, "streamed")
 
     def _stream(self, url: str) -> Generator[bytes, None, None]:
         filesystem, inner = self.storage.filesystem(url)

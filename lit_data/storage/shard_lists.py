@@ -10,7 +10,7 @@ from pathlib import Path
 from lit_data.errors import LitDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
 from lit_data.storage.folders import is_clutter, is_folder, walk
-from lit_data.storage.packed import PackedIndex, pack_texts
+from lit_data.storage.packed import PackedIndex, pack_strings
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -19,7 +19,7 @@ class Shards:
     """Numbered shards. Each has a path, and a short name that stays when the data is moved."""
 
     def __init__(self, paths: Sequence[str], names: Sequence[str]) -> None:
-        self._texts = PackedIndex(pack_texts("paths", paths) | pack_texts("names", names))
+        self._strings = PackedIndex(pack_strings("paths", paths) | pack_strings("names", names))
         self._count = len(paths)
 
     def __len__(self) -> int:
@@ -27,19 +27,19 @@ class Shards:
 
     def path(self, shard: int) -> str:
         """Return a shard's path, URL or `pipe:` command."""
-        return self._texts.text("paths", shard)
+        return self._strings.string("paths", shard)
 
     def name(self, shard: int) -> str:
         """Return a shard's path below the folder that all shards share."""
-        return self._texts.text("names", shard)
+        return self._strings.string("names", shard)
 
     def paths(self) -> list[str]:
         """Return every shard's path."""
-        return list(self._texts.texts("paths"))
+        return list(self._strings.strings("paths"))
 
     def names(self) -> list[str]:
         """Return every shard's name."""
-        return list(self._texts.texts("names"))
+        return list(self._strings.strings("names"))
 
 
 def as_patterns(shards: str | Path | Sequence[str | Path]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A drawn data set of each family, with the arguments of a DataModule that shows it well."""
+"""A synthetic data set of each family, with the arguments of a DataModule that shows it well."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A small drawn data set in the layout of `QuadrupedDataModule`."""
+"""A small synthetic data set in the layout of `QuadrupedDataModule`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,7 +67,7 @@ class _Folder:
         path.mkdir(parents=True, exist_ok=True)
 
     def write_sequence(self, rng: np.random.Generator, frames: int, label: int) -> None:
-        """Move a box to and fro over one picture, which makes the flow exact."""
+        """Move a box to and fro over one image, which makes the flow exact."""
         scene, image, mask, (x, y, side) = _draw_animal(rng)
         Image.fromarray(scene.image).save(self.path / "background_frame.jpg", quality=95)
         steps = np.abs((np.arange(frames) + 3) % 12 - 6) - 3
@@ -85,10 +85,10 @@ class _Folder:
         """Write a crop, its mask, its box, its features and its clusters."""
         x, y, side = box
         crop, crop_mask = (
-            Image.fromarray(picture)
+            Image.fromarray(whole)
             .crop((x, y, x + side, y + side))
             .resize((self.size, self.size), Image.Resampling.BILINEAR)
-            for picture in (image, mask)
+            for whole in (image, mask)
         )
         sharpness = round(float(cv2.Laplacian(np.asarray(crop), cv2.CV_32F).var()), 2)
         values = (number, x, y, side, side, *reversed(_FRAME_SIZE), sharpness, *label)
@@ -105,7 +105,7 @@ class _Folder:
 
 
 def _draw_animal(rng: np.random.Generator) -> tuple[Scene, Array, Array, tuple[int, int, int]]:
-    """Return a scene, its picture with an animal, the animal's mask, and a square box round it."""
+    """Return a scene, its image with an animal, the animal's mask, and a square box round it."""
     scene = draw_scene(rng, _FRAME_SIZE, shape_count=0)
     x, y, reach = int(rng.integers(35, 125)), int(rng.integers(40, 60)), int(rng.integers(14, 22))
     head = (x + int(rng.choice([-1, 1])) * reach, y - int(rng.integers(10, 22)))
@@ -120,7 +120,7 @@ def _draw_animal(rng: np.random.Generator) -> tuple[Scene, Array, Array, tuple[i
     return scene, image, mask, (x - 2 * reach, y - 2 * reach, 4 * reach)
 
 
-def _feature_tiles(picture: Array, channels: int) -> Iterator[Array]:
+def _feature_tiles(image: Array, channels: int) -> Iterator[Array]:
     """Yield stand-ins for learned features: the colours, blurred more and more."""
     for tile in range(-(-channels // 3)):
-        yield cv2.blur(picture, (2 * tile + 1, 2 * tile + 1))
+        yield cv2.blur(image, (2 * tile + 1, 2 * tile + 1))

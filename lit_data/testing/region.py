@@ -1,4 +1,4 @@
-"""A small drawn data set in the formats of `RegionDistillDataModule`."""
+"""A small synthetic data set in the formats of `RegionDistillDataModule`."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Drawn pictures of coloured shapes, with everything known about them."""
+"""Synthetic images of coloured shapes, with everything known about them."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A small drawn data set in the formats of `SubjectPromptDataModule`."""
+"""A small synthetic data set in the formats of `SubjectPromptDataModule`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from PIL import Image
 
 from lit_data.arrays import Size
 from lit_data.families.subject.annotations import parse_annotation
-from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.selection import (
     RejectedError,
     SubjectFilter,
@@ -25,7 +25,7 @@ from lit_data.testing.scenes import Scene, draw_scene
 
 Style = Literal["detector", "coco"]
 _SIZES = ((120, 160), (160, 120), (128, 128), (112, 160))
-_SMALLEST_FRAMING = Framing(64, center_crop=False, limits=SubjectFilter(min_cropped_area=250))
+_SMALLEST = SubjectFraming(64, center_crop=False, limits=SubjectFilter(min_cropped_area=250))
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class SubjectFiles:
 
     Attributes:
         shards: The folder of shards.
-        backgrounds: A folder of pictures.
+        backgrounds: A folder of images.
         accepted: The keys that the default filter accepts, at an `image_size` of 64 or more.
         rejected: The other keys.
     """
@@ -88,7 +88,7 @@ def write_subject_data(
 
 def _draw_usable(rng: np.random.Generator, size: Size, style: Style) -> tuple[Scene, Members]:
     """Draw until a scene has a subject, which most do."""
-    limits = _SMALLEST_FRAMING.limits
+    limits = _SMALLEST.limits
     while True:
         scene = draw_scene(rng, size, shape_count=2)
         members = annotation_members(scene.instances, _content(scene, style), scene.caption())
@@ -97,8 +97,8 @@ def _draw_usable(rng: np.random.Generator, size: Size, style: Style) -> tuple[Sc
             subjects = select(shortlist(annotation, size, limits), scene.instances, limits)
         except RejectedError:
             continue
-        frame = _SMALLEST_FRAMING.frame(size, bounds_of(annotation, size))
-        if _SMALLEST_FRAMING.survivors(frame, subjects):
+        frame = _SMALLEST.frame(size, bounds_of(annotation, size))
+        if _SMALLEST.survivors(frame, subjects):
             return scene, members
 
 

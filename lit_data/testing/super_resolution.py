@@ -1,4 +1,4 @@
-"""A small drawn data set for `TextToImageDataModule` and `SuperResolutionDataModule`."""
+"""A small synthetic data set for `TextToImageDataModule` and `SuperResolutionDataModule`."""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""A small drawn data set in the formats of `TarCaptionDataModule`."""
+"""A small synthetic data set in the formats of `TarCaptionDataModule`."""
 
 import io
 import json
@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
-from lit_data.families.tar_captions.buckets import Aspect, Framing
+from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 from lit_data.testing.videos import encode_video
@@ -80,12 +80,12 @@ def write_tar_caption_data(
         videos: How many training videos to draw. Each pans over a scene at 24 frames a second.
         val_videos: How many validation videos to draw.
         video_frames: How many frames each video has.
-        image_size: The pictures have about this many pixels, squared. Ask the DataModule for at
+        image_size: The images have about this many pixels, squared. Ask the DataModule for at
             most 1.4 times this, or it leaves them out.
         aspects: The buckets, which the rows take in turn.
         seed: Decides the drawings.
     """
-    writer = _Writer(Path(root).expanduser(), Framing(image_size, 2, buckets=True), aspects, seed)
+    writer = _Writer(Path(root).expanduser(), image_size, aspects, seed)
     video = partial(_video, frame_count=video_frames)
     numbers = [range(n * rows_per_tar, (n + 1) * rows_per_tar) for n in range(tars)]
     images = [writer.shard("images", n, rows, _image) for n, rows in enumerate(numbers)]
@@ -108,9 +108,9 @@ def write_tar_caption_data(
 
 
 class _Writer:
-    def __init__(self, root: Path, framing: Framing, aspects: Sequence[str], seed: int) -> None:
+    def __init__(self, root: Path, image_size: int, aspects: Sequence[str], seed: int) -> None:
         self.root = root
-        self.framing = framing
+        self.framing = BucketFraming(image_size, 2, buckets=True)
         self.aspects = aspects
         self.seed = seed
         (root / "shards").mkdir(parents=True, exist_ok=True)
@@ -178,9 +178,9 @@ def _pose(turn: float) -> list[list[float]]:
     return [[cos, 0, -sin, turn], [0, 1, 0, 0], [sin, 0, cos, 0], [0, 0, 0, 1]]
 
 
-def _jpeg(picture: Array) -> bytes:
+def _jpeg(image: Array) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(picture).save(file, "JPEG", quality=90)
+    Image.fromarray(image).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 

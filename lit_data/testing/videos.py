@@ -1,4 +1,4 @@
-"""Encoding drawn frames as a video."""
+"""Encoding synthetic frames as a video."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ def encode_video(
     """Return the content of a video file.
 
     Args:
-        frames: `[H, W, 3]` uint8 RGB pictures with even sides.
+        frames: `[H, W, 3]` uint8 RGB images with even sides.
         rate: Frames a second.
         container: FFmpeg's name for the file format.
         codec: FFmpeg's name for the encoder.

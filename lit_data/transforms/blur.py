@@ -44,7 +44,7 @@ class Blur(NamedTuple):
 
 
 def blur_and_shrink(image: Array, blur: Blur | None, size: Size) -> Array:
-    """Blur a picture with a reflected border, then shrink it bilinearly without antialiasing.
+    """Blur an image with a reflected border, then shrink it bilinearly without antialiasing.
 
     Returns:
         The float32 levels that `cv2.filter2D` and `cv2.resize` give, several times faster.

@@ -34,8 +34,8 @@ def overlaps_image(xywh: Array, size: Size) -> Array:
     return np.asarray((inside[:, 2:] > inside[:, :2]).all(axis=1))
 
 
-def pixel_windows(xyxy: Array, size: Size) -> Array:
-    """Round boxes, half to even, to integer windows inside an image, at least a pixel a side."""
+def pixel_boxes(xyxy: Array, size: Size) -> Array:
+    """Round boxes, half to even, to integer boxes inside an image, at least a pixel a side."""
     height, width = size
     rounded = np.rint(clip(xyxy, size)).astype(np.int64)
     starts = np.minimum(rounded[:, :2], [width - 1, height - 1])

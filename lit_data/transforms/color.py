@@ -29,19 +29,19 @@ class ColorShift:
         """Change the brightness, then the hue, of `[..., 3]` uint8 RGB pixels."""
         if not pixels.size:
             return pixels
-        picture = Image.fromarray(pixels.reshape(1, -1, 3))
-        picture = ImageEnhance.Brightness(picture).enhance(self.brightness)
+        image = Image.fromarray(pixels.reshape(1, -1, 3))
+        image = ImageEnhance.Brightness(image).enhance(self.brightness)
         if self.hue:  # The way through HSV rounds, so it is not taken for nothing.
             turn = int(self.hue * 255)
             table = [(level + turn) % 256 for level in range(256)] + 2 * list(range(256))
-            picture = picture.convert("HSV").point(table).convert("RGB")
-        return np.array(picture).reshape(pixels.shape)
+            image = image.convert("HSV").point(table).convert("RGB")
+        return np.array(image).reshape(pixels.shape)
 
 
 def shift_by_mask(
     image: Array, mask: Array, foreground: ColorShift, background: ColorShift
 ) -> Array:
-    """Shift the two parts of a picture differently, and blend them by an `[H, W]` uint8 mask."""
+    """Shift the two parts of an image differently, and blend them by an `[H, W]` uint8 mask."""
     pixels, levels = image.reshape(-1, 3), mask.reshape(-1)
     blend = np.zeros(pixels.shape, np.uint16)
     for shift, weights in ((foreground, levels), (background, 255 - levels)):

@@ -1,4 +1,4 @@
-"""Making a low-quality copy of a picture: blur, shrink, noise, JPEG, enlarge."""
+"""Making a low-quality copy of an image: blur, shrink, noise, JPEG, enlarge."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _RANGE_BOUNDS: dict[str, dict[str, Any]] = {
 
 
 class DrawnDegradation(NamedTuple):
-    """What is done to one picture. None leaves a stage out."""
+    """What is done to one image. None leaves a stage out."""
 
     blur: Blur | None = None
     scale: float | None = None
@@ -77,7 +77,7 @@ class Degradation:
             raise LitDataError(f"`blur_kernel_size` must be odd; got {self.blur_kernel_size}.")
 
     def draw(self, rng: np.random.Generator) -> DrawnDegradation:
-        """Draw one picture's values. Switching a stage off leaves the others' as they are."""
+        """Draw one image's values. Switching a stage off leaves the others' as they are."""
         coin, first, second, angle, scale, noise, quality = rng.random(7).tolist()
         blur = None
         if self.blur_sigma:
@@ -97,7 +97,7 @@ class Degradation:
 
 
 def degrade(image: Array, drawn: DrawnDegradation, rng: np.random.Generator) -> Array:
-    """Return a degraded picture of the same size. The generator serves only the noise."""
+    """Return a degraded image of the same size. The generator serves only the noise."""
     height, width = size_of(image)
     scale = drawn.scale or 1
     small_size = max(1, int(height // scale)), max(1, int(width // scale))
@@ -112,7 +112,7 @@ def degrade(image: Array, drawn: DrawnDegradation, rng: np.random.Generator) -> 
 
 
 def through_jpeg(image: Array, quality: int) -> Array:
-    """Compress a picture as a 4:2:0 JPEG and decode it again."""
+    """Compress an image as a 4:2:0 JPEG and decode it again."""
     # simplejpeg's encoder gives other pixels than OpenCV's, by a level on average.
     bgr = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
     _, encoded = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])

@@ -1,4 +1,4 @@
-"""Fitting, cropping, padding and mirroring `[H, W, C]` uint8 pictures."""
+"""Fitting, cropping, padding and mirroring `[H, W, C]` uint8 images."""
 
 import math
 from collections import defaultdict
@@ -22,13 +22,13 @@ def covering_size(size: Size, target: Size) -> Size:
 def cover_and_crop(
     image: Array, size: Size, method: Filter, place: tuple[float, float] = (0.5, 0.5)
 ) -> Array:
-    """Resize a picture so that it covers a size, and cut off what is left over.
+    """Resize an image so that it covers a size, and cut off what is left over.
 
     Args:
-        image: The picture.
+        image: The image.
         size: The result's height and width.
         method: The filter.
-        place: Where the window lies, from the top and from the left, each at least 0 and under 1.
+        place: Where the crop lies, from the top and from the left, each at least 0 and under 1.
             Uniform values give uniform offsets, and 0.5 gives the centre with floored offsets.
     """
     covering = resize(image, covering_size(size_of(image), size), method, planar=True)
@@ -36,7 +36,7 @@ def cover_and_crop(
 
 
 def crop_at(image: Array, size: Size, place: tuple[float, float]) -> Array:
-    """Return a view of a window, which is placed as in `cover_and_crop`."""
+    """Return a view of a crop, which is placed as in `cover_and_crop`."""
     top = _offset(image.shape[0] - size[0], place[0])
     left = _offset(image.shape[1] - size[1], place[1])
     return image[top : top + size[0], left : left + size[1]]
@@ -49,12 +49,12 @@ def fitted_size(size: tuple[int, ...], side: int) -> Size:
 
 
 def letterbox(image: Array, side: int, *, centered: bool = False) -> Array:
-    """Fit a picture bicubically into a black square: at its top left, or `centered`."""
+    """Fit an image bicubically into a black square: at its top left, or `centered`."""
     return np.asarray(letterbox_all([image], side, slots=1, centered=centered)[0])
 
 
 def letterbox_all(images: Sequence[Array], side: int, *, slots: int, centered: bool) -> Array:
-    """Fit RGB pictures into the first of `[slots, side, side, 3]` black squares."""
+    """Fit RGB images into the first of `[slots, side, side, 3]` black squares."""
     slots_by_size = defaultdict(list)
     for slot, image in enumerate(images):
         slots_by_size[size_of(image)].append(slot)
@@ -65,8 +65,8 @@ def letterbox_all(images: Sequence[Array], side: int, *, slots: int, centered: b
         top, left = ((side - height) // 2, (side - width) // 2) if centered else (0, 0)
         stack = np.stack([images[n] for n in alike]) if len(alike) > 1 else images[alike[0]][None]
         fitted = resize_all(stack, (height, width), "bicubic", planar=True)
-        for slot, picture in zip(alike, fitted, strict=True):
-            squares[slot, top : top + height, left : left + width] = picture
+        for slot, resized in zip(alike, fitted, strict=True):
+            squares[slot, top : top + height, left : left + width] = resized
     return squares
 
 

@@ -18,7 +18,7 @@ def extent(mask: Array) -> tuple[int, int, int, int]:
 
 
 def fill_outside(image: Array, mask: Array, level: int) -> Array:
-    """Return a copy of a picture with all pixels outside a boolean mask set to one grey level."""
+    """Return a copy of an image with all pixels outside a boolean mask set to one grey level."""
     return cv2.copyTo(image, mask.view(np.uint8), np.full(image.shape, level, np.uint8))
 
 

@@ -63,7 +63,7 @@ class Normalization:
 
 
 def write_normalized(normalization: Normalization, levels: Array, out: Array) -> None:
-    """Write what `apply` gives for one `[C, H, W]` picture straight into contiguous memory."""
+    """Write what `apply` gives for one `[C, H, W]` image straight into contiguous memory."""
     scale, shift = normalization._scale_and_shift
     for channel, plane in enumerate(planes_of(levels)):
         k = channel % len(scale)
@@ -71,19 +71,19 @@ def write_normalized(normalization: Normalization, levels: Array, out: Array) ->
         cv2.addWeighted(plane, scale[k], plane, 0, shift[k], out[channel], cv2.CV_32F)
 
 
-def planes_of(picture: Array) -> list[Array]:
-    """Return the channels of a `[C, H, W]` picture as arrays with contiguous rows."""
-    if picture.strides[-1] == picture.itemsize:
-        return list(picture)
-    pixels = picture.transpose(1, 2, 0)
-    if len(picture) <= 4 and pixels[:1].flags.c_contiguous:
+def planes_of(image: Array) -> list[Array]:
+    """Return the channels of a `[C, H, W]` image as arrays with contiguous rows."""
+    if image.strides[-1] == image.itemsize:
+        return list(image)
+    pixels = image.transpose(1, 2, 0)
+    if len(image) <= 4 and pixels[:1].flags.c_contiguous:
         return list(cv2.split(pixels))  # Ten times as fast as NumPy's strided copy.
-    return list(np.ascontiguousarray(picture))
+    return list(np.ascontiguousarray(image))
 
 
-def interleaved(picture: Array, *more_channels: Array) -> Array:
-    """Store an `[H, W, C]` picture pixel by pixel, as OpenCV wants it, with any `[H, W]` added."""
-    return cv2.merge([*planes_of(picture.transpose(2, 0, 1)), *more_channels])
+def interleaved(image: Array, *more_channels: Array) -> Array:
+    """Store an `[H, W, C]` image pixel by pixel, as OpenCV wants it, with any `[H, W]` added."""
+    return cv2.merge([*planes_of(image.transpose(2, 0, 1)), *more_channels])
 
 
 UNIT = Normalization()

@@ -1,7 +1,7 @@
 """Antialiased resizing: Pillow's result to within two levels, several times faster.
 
 Pillow filters along the rows, rounds, and filters along the columns. torch has both passes for
-bytes, but the first is three times as slow as the second. So the picture is transposed for it, and
+bytes, but the first is three times as slow as the second. So the image is transposed for it, and
 both run as the fast one. On the way back the channels can be pulled apart at no cost.
 """
 
@@ -17,14 +17,14 @@ from torch.nn.functional import interpolate
 from lit_data.arrays import Array, Size, size_of
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
-_FASTEST_LANES = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, or else of 3.
+_FAST_UNIT = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, or else of 3.
 
 
 def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) -> Array:
-    """Resize an `[H, W, C]` uint8 picture.
+    """Resize an `[H, W, C]` uint8 image.
 
     Args:
-        image: The picture. It is returned as it is if it has the size already.
+        image: The image. It is returned as it is if it has the size already.
         size: The new height and width.
         method: The filter.
         planar: Store the result channel by channel, as batches do. The shape stays `[H, W, C]`.
@@ -33,7 +33,7 @@ def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) ->
 
 
 def resize_all(images: Array, size: Size, method: Filter, planar: bool) -> Array:
-    """Resize `[N, H, W, C]` pictures. Small ones take half as long together as one by one."""
+    """Resize `[N, H, W, C]` images. Small ones take half as long together as one by one."""
     (count, height, width, channels), (new_height, new_width) = images.shape, size
     if method == "lanczos" and not _torch_has_lanczos():
         return np.stack([_lanczos_with_pillow(image, size) for image in images])
@@ -48,7 +48,7 @@ def resize_all(images: Array, size: Size, method: Filter, planar: bool) -> Array
     if not planar:
         rows = cv2.transpose(columns.reshape(new_width * channels, -1)).reshape(count, height, -1)
         return _resample(rows, new_height, method).reshape(count, *size, channels)
-    padded_width = new_width + -new_width % _FASTEST_LANES
+    padded_width = new_width + -new_width % _FAST_UNIT
     planes = np.empty((channels * count * height, padded_width), np.uint8)
     cv2.transpose(columns, planes[:, :new_width])
     planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
@@ -60,9 +60,9 @@ def _resample(stacks: Array, count: int, method: Filter) -> Array:
     depth, lines, length = stacks.shape
     if lines == count:
         return stacks
-    lanes = _FASTEST_LANES if length % _FASTEST_LANES == 0 else 3 if length % 3 == 0 else 1
-    pixels = torch.from_numpy(stacks.reshape(depth, lines, -1, lanes).transpose(0, 3, 1, 2))
-    resampled = interpolate(pixels, (count, length // lanes), mode=method, antialias=True)
+    unit = _FAST_UNIT if length % _FAST_UNIT == 0 else 3 if length % 3 == 0 else 1
+    pixels = torch.from_numpy(stacks.reshape(depth, lines, -1, unit).transpose(0, 3, 1, 2))
+    resampled = interpolate(pixels, (count, length // unit), mode=method, antialias=True)
     return resampled.numpy().transpose(0, 2, 3, 1).reshape(depth, count, length)
 
 
@@ -77,8 +77,8 @@ def _torch_has_lanczos() -> bool:
 
 
 def _lanczos_with_pillow(image: Array, size: Size) -> Array:
-    def resized(picture: Array) -> Array:
-        return np.array(Image.fromarray(picture).resize(size[::-1], Image.Resampling.LANCZOS))
+    def resized(pixels: Array) -> Array:
+        return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.LANCZOS))
 
     if image.shape[2] == 3:
         return resized(image)

@@ -33,7 +33,7 @@ class Warp:
         return cls(flip, rng.uniform(-max_degrees, max_degrees), insets if tilt else None)
 
     def apply(self, image: Array) -> Array:
-        """Warp a picture within its own size. What comes into view is black."""
+        """Warp an image within its own size. What comes into view is black."""
         if self == Warp():
             return image
         size = size_of(image)

@@ -16,7 +16,7 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_every_family_learns_and_leaves_a_picture_and_a_config(capsys, monkeypatch):
+def test_every_family_learns_and_leaves_an_image_and_a_config(capsys, monkeypatch):
     monkeypatch.setenv("LIT_DATA_CACHE", "cache")
     run_cli("demo", "--out", "a b")
     printed = capsys.readouterr().out
@@ -26,8 +26,8 @@ def test_every_family_learns_and_leaves_a_picture_and_a_config(capsys, monkeypat
     assert [path.name for path in Path().iterdir()] == ["a b"]
 
     for family in EXAMPLES:
-        with Image.open(f"a b/{family}.png") as picture:
-            assert picture.entropy() > 3
+        with Image.open(f"a b/{family}.png") as image:
+            assert image.entropy() > 3
         run_cli("fit", f"--config=a b/{family}.yaml", "--trainer.fast_dev_run=true")
 
 

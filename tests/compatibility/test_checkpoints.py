@@ -6,9 +6,9 @@ import torch
 
 import lit_data
 from tests.compatibility import fixtures, runs
-from tests.families.subject.support import STREAMING_CAUTION
+from tests.families.subject.support import STREAMING_WARNING
 
-pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
+pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING)
 RECORDED = fixtures.read(fixtures.CHECKPOINTS)
 
 

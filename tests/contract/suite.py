@@ -222,7 +222,7 @@ class LoaderContract:
             whole_steps = len(rest) // 2 * 2
             assert widened[: whole_steps + 2] == rest[:whole_steps] + epochs[1][:2]
             return
-        # What is left is regrouped. Only a lane's last batch may find no partner.
+        # What is left is regrouped. Only a group's last batch may find no partner.
         groups = ids_by_group(make(), "train")
         at_least = len(rest) - np.count_nonzero(make().train_dataloader().sampler.plan.lengths)
         assert at_least >= 2, "give the suite more batches for each bucket"

@@ -79,7 +79,7 @@ def test_a_mean_for_each_channel_is_required():
         collate({"image": noise(4, 4)}, layout=layout)
 
 
-def test_pictures_that_are_float_already_pass_unchanged():
+def test_images_that_are_float_already_pass_unchanged():
     assert collate({"image": np.full((2, 2, 3), 9, np.float32)})["image"].unique().tolist() == [9]
 
 

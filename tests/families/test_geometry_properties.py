@@ -1,4 +1,4 @@
-"""Boxes, masks and pictures stay aligned, at any size and under every crop and flip.
+"""Boxes, masks and images stay aligned, at any size and under every crop and flip.
 
 Each source shows where its pixels lie: red counts columns, green counts rows, and blue marks one
 object. So every served pixel says where it came from, and whether it belongs to the object.
@@ -51,7 +51,7 @@ class Scene(NamedTuple):
         return mask
 
     @property
-    def picture(self):
+    def image(self):
         rows, columns = np.indices(self.size, np.uint8)
         return np.dstack([columns * 2, rows * 2, self.mask])
 
@@ -83,19 +83,19 @@ def extent(mask):
     return np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
 
 
-def object_in(picture):
-    return picture[2] > 127
+def object_in(image):
+    return image[2] > 127
 
 
-def source_of(picture, x, y):
-    """The source's column and row at a point, given in fractions of a `[3, H, W]` picture."""
-    height, width = picture.shape[1:]
-    planes = np.ascontiguousarray(picture.transpose(1, 2, 0))
+def source_of(image, x, y):
+    """The source's column and row at a point, given in fractions of a `[3, H, W]` image."""
+    height, width = image.shape[1:]
+    planes = np.ascontiguousarray(image.transpose(1, 2, 0))
     return cv2.getRectSubPix(planes, (1, 1), (x * width - 0.5, y * height - 0.5))[0, 0, :2] / 2
 
 
-def is_mirrored(picture):
-    return picture[0, :, 0].mean() > picture[0, :, -1].mean()
+def is_mirrored(image):
+    return image[0, :, 0].mean() > image[0, :, -1].mean()
 
 
 def assert_close(ours, theirs, pixels):
@@ -107,7 +107,7 @@ def assert_close(ours, theirs, pixels):
 def test_a_region_box_frames_its_object_in_every_view(scene, side, mode):
     with new_folder() as folder:
         options = {"image_size": side, "mode": mode, "loader": BYTES}
-        data = one_image(folder, [scene.xywh], encode(scene.picture), scene.size, **options)
+        data = one_image(folder, [scene.xywh], encode(scene.image), scene.size, **options)
         sample = samples(data.train_dataloader())[0]
     for view in (sample[name] for name in ("image", "teacher_image") if name in sample):
         assert_close(extent(object_in(view)), sample["boxes"][0] * view.shape[-1], 1.1)
@@ -118,7 +118,7 @@ def test_a_region_box_frames_its_object_in_every_view(scene, side, mode):
 def test_a_grid_crop_shows_what_its_box_frames(scene, side, seed):
     with new_folder() as folder:
         options = {"image_size": side, "max_split": 4, "seed": seed, "loader": BYTES}
-        data = one_image(folder, (), encode(scene.picture), scene.size, **options)
+        data = one_image(folder, (), encode(scene.image), scene.size, **options)
         drawn = samples(data.train_dataloader())
     for sample in drawn:
         for slot in np.flatnonzero(sample["box_valid"]):
@@ -146,7 +146,7 @@ def test_a_panoptic_mask_and_box_cover_their_segment(scene, patches, is_thing):
         roots = {"val_image_root": folder, "val_segment_root": folder}
         options = {"image_size": 2 * patches, "patch_size": 2, "loader": BYTES, **roots}
         options["val_annotations"] = folder / "panoptic.json"
-        data = one_image(folder, (), encode(scene.picture), scene.size, **options)
+        data = one_image(folder, (), encode(scene.image), scene.size, **options)
         (sample,) = samples(data.val_dataloader())
     shown, source_pixel = extent(object_in(sample["image"])), 2 * patches / max(scene.size)
     # A cell is set if its bicubic kernel, which reaches two source pixels, meets the segment.
@@ -168,7 +168,7 @@ def test_a_subjects_mask_ids_and_box_follow_the_crop(scene, side, center_crop, s
         max_cropped_aspect=20,
     )
     options = {"image_size": side, "center_crop": center_crop, "filter": lenient, "seed": seed}
-    files = members(list(scene.box), jpg=encode(scene.picture), png=encode(scene.mask // 255))
+    files = members(list(scene.box), jpg=encode(scene.image), png=encode(scene.mask // 255))
     with new_folder() as folder:
         drawn = samples(one_sample(folder, files, loader=BYTES, **options).train_dataloader())
     for sample in drawn:
@@ -185,14 +185,14 @@ def test_a_subjects_mask_ids_and_box_follow_the_crop(scene, side, center_crop, s
 @given(scenes(least=64), st.integers(-20, 40), st.integers(-20, 40), st.integers(24, 60), seeds)
 def test_a_quadrupeds_maps_and_box_flip_together(scene, x0, y0, mask_side, seed):
     side, (height, width) = 48, scene.size
-    crop = cv2.warpAffine(scene.picture, np.float32([[1, 0, -x0], [0, 1, -y0]]), (side, side))
+    crop = cv2.warpAffine(scene.image, np.float32([[1, 0, -x0], [0, 1, -y0]]), (side, side))
     crop[..., 2] = 0
     crop[8:30, 4:20, 2] = 255
     rightwards = np.full((side, side, 3), 2**15, np.uint16)
     rightwards[8:30, 4:20, 2] = 2**16 - 1
     with new_folder() as folder:
         (frames := folder / "horse/train/a").mkdir(parents=True)
-        (frames / "background_frame.jpg").write_bytes(encode(scene.picture))
+        (frames / "background_frame.jpg").write_bytes(encode(scene.image))
         for frame in range(2):
             for name in ("rgb", "clusters", "feat3"):
                 (frames / f"{frame}_{name}.png").write_bytes(encode(crop))
@@ -223,12 +223,12 @@ def test_a_quadrupeds_maps_and_box_flip_together(scene, x0, y0, mask_side, seed)
 
 @examples
 @given(scenes(), st.sampled_from(["center", "random", "none"]), seeds)
-def test_a_degraded_picture_shows_the_same_crop_and_flip(scene, crop, seed):
+def test_a_degraded_image_shows_the_same_crop_and_flip(scene, crop, seed):
     only_smaller = Degradation(blur_sigma=None, noise_sigma=None, jpeg_quality=None, scale=(2, 2))
     options = {"crop": crop, "degradation": only_smaller, "seed": seed, "loader": BYTES}
     with new_folder() as folder:
         lines = [line(h_div_w=scene.height / scene.width)]
-        data = from_lines(folder, lines, scene.picture, SuperResolutionDataModule, **options)
+        data = from_lines(folder, lines, scene.image, SuperResolutionDataModule, **options)
         drawn = samples(data.train_dataloader())
     for sample in drawn:
         image, (height, width) = sample["image"], sample["image"].shape[1:]
@@ -245,8 +245,8 @@ def test_a_degraded_picture_shows_the_same_crop_and_flip(scene, crop, seed):
 @examples
 @given(scenes(), st.sampled_from(["1:1", "3:2", "9:16", "21:9"]), st.sampled_from([1, 2]), seeds)
 def test_an_edit_pair_shows_the_same_central_crop_and_flip(scene, aspect, zoom, seed):
-    edited = scene.picture.repeat(zoom, 0).repeat(zoom, 1)
-    files = {"a.png": encode(scene.picture), "b.png": encode(edited)}
+    edited = scene.image.repeat(zoom, 0).repeat(zoom, 1)
+    files = {"a.png": encode(scene.image), "b.png": encode(edited)}
     row = {
         "file": "a.png",
         "edited_file": "b.png",

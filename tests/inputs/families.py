@@ -1,4 +1,4 @@
-"""The same few pictures, written in each family's format and read through its DataModule."""
+"""The same few images, written in each family's format and read through its DataModule."""
 
 import json
 import zlib
@@ -13,7 +13,7 @@ from tests.support import digest, encode, noise
 from tests.tars import tar_bytes
 
 SIZE = (40, 100)
-PIXELS = noise(*SIZE) // 2  # Dark, as the subject family rejects white pictures.
+PIXELS = noise(*SIZE) // 2  # Dark, as the subject family rejects white images.
 
 
 def box_in(size):
@@ -29,7 +29,7 @@ def ids_in(size, value=1, dtype=np.uint8):
 
 @dataclass
 class Item:
-    """A picture's file, and what its annotations say."""
+    """An image's file, and what its annotations say."""
 
     image: bytes = field(default=encode(PIXELS), repr=False)
     stem: str = "odd"

@@ -25,7 +25,7 @@ from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.entries import choose_caption, parse_entry
 from lit_data.families.super_resolution.scan import UNMEASURED, scan_metadata
-from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.buckets import BucketFraming
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.manifest import CaptionRule
 from lit_data.families.tar_captions.records import CaptionRecords
@@ -132,7 +132,7 @@ def test_manifests_and_tables(stored):
             assert row.cells["file"]
             assert isinstance(row.rule.caption(row.cells, 0.5), str)
             assert row.size is None or min(row.size) > 0
-            assert max(Framing(64, 8, True).size(row.lane.aspect)) <= 640
+            assert max(BucketFraming(64, 8, True).size(row.group.aspect)) <= 640
         records.check_tars()
         return [(row.rule.caption(row.cells, 0.1), row.size) for row in rows]
 

@@ -99,7 +99,7 @@ def png_bomb(side, *chunks):
 
 
 def claiming(side, data, mark, offset, width, order="little"):
-    """A small picture or video whose header claims more."""
+    """A small image or video whose header claims more."""
     start = data.index(mark) + offset
     return data[:start] + side.to_bytes(width, order) * 2 + data[start + 2 * width :]
 
@@ -115,7 +115,7 @@ def test_a_mask_of_a_gigabyte(family, refusal):
     assert "`max_pixels`" in refusal(family, [Item(mask=png_bomb(18_900))])
 
 
-def test_other_pictures_that_claim_or_hide_gigabytes(refusal):
+def test_other_images_that_claim_or_hide_gigabytes(refusal):
     text = png_chunk(b"zTXt", b"a\0\0x\x9c" + deflated_zeros(1024))
     progressive = encode(PIXELS, "JPEG", progressive=True)
     for data, cause in [
@@ -133,7 +133,7 @@ def test_other_pictures_that_claim_or_hide_gigabytes(refusal):
 
 
 def test_the_pixel_limit_is_ours_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)  # In place of a very large picture.
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)  # In place of a very large image.
     item = Item(encode(PIXELS, "BMP"))
     assert contents(TEXT_TO_IMAGE.write(tmp_path, [item], max_pixels=4000))
     assert Image.MAX_IMAGE_PIXELS == 100

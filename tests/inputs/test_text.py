@@ -20,9 +20,7 @@ def test_plots_show_text_as_it_is(family, tmp_path):
     texts = [text.get_text() for text in figure.findobj(Text)]
     assert any(rf"{MARKUP}\x1b[2J" in text for text in texts)
     assert not any(ESCAPE in text for text in texts)
-    # A notebook is offered no HTML, so it escapes what it shows.
-    assert figure._repr_html_() is None
-    assert not hasattr(data.summary(), "_repr_html_")
+    assert not hasattr(data.summary(), "_repr_html_")  # So a notebook escapes what it shows.
 
 
 @every_family

@@ -15,6 +15,6 @@ def test_a_notebook_runs_and_shows_each_plot_once(path, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            pictures = [out for out in cell.outputs if "image/png" in out.get("data", {})]
-            assert len(pictures) == cell.source.count(".plot(") + cell.source.count(".preview(")
+            images = [out for out in cell.outputs if "image/png" in out.get("data", {})]
+            assert len(images) == cell.source.count(".plot(") + cell.source.count(".preview(")
     assert not list(tmp_path.iterdir())

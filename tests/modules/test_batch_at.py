@@ -133,7 +133,7 @@ def test_a_wrong_place_is_explained(arguments, message):
         toy().batch_at(**arguments)
 
 
-def test_a_family_without_a_plot_shows_its_pictures_fields_and_ids():
+def test_a_family_without_a_plot_shows_its_images_fields_and_ids():
     data = toy(loader=LoaderOptions(uint8=True), batch_size=3)
     batch, figure = data.batch_at(2), data.preview(2, max_samples=2)
     drawn = [image.get_array() for panel in figure.axes for image in panel.images]

@@ -24,23 +24,23 @@ def first_batch(sample, transform=None):
     return data.batch_at()
 
 
-def stored_in_each_way(pictures):
-    height, width = pictures.shape[-3:-1]
-    padded = planar_zeros(*pictures.shape[:-3], height, width + 3, 3)[..., :width, :]
-    padded[:] = pictures
-    return pictures, padded, np.asfortranarray(pictures)
+def stored_in_each_way(images):
+    height, width = images.shape[-3:-1]
+    padded = planar_zeros(*images.shape[:-3], height, width + 3, 3)[..., :width, :]
+    padded[:] = images
+    return images, padded, np.asfortranarray(images)
 
 
-@pytest.mark.parametrize("pictures", [noise(5, 6), np.stack([noise(5, 6, 1), noise(5, 6, 2)])])
-def test_a_transform_cannot_tell_how_its_pictures_were_stored(pictures):
+@pytest.mark.parametrize("images", [noise(5, 6), np.stack([noise(5, 6, 1), noise(5, 6, 2)])])
+def test_a_transform_cannot_tell_how_its_images_were_stored(images):
     def noisy(sample, rng):
         flat = {name: sample[name].view(-1) for name in ("image", "map")}
         # torch draws in the order of memory.
         return {"image": torch.rand_like(sample["image"].float()), "flat": flat}
 
-    batches = [first_batch({"image": p, "map": p}, noisy) for p in stored_in_each_way(pictures)]
+    batches = [first_batch({"image": p, "map": p}, noisy) for p in stored_in_each_way(images)]
     assert len(set(map(digest, batches))) == 1
-    assert batches[0]["flat"]["image"][0].tolist() == np.moveaxis(pictures, -1, -3).ravel().tolist()
+    assert batches[0]["flat"]["image"][0].tolist() == np.moveaxis(images, -1, -3).ravel().tolist()
 
 
 def test_a_transform_that_works_in_place_leaves_the_dataset_and_other_fields_alone():
@@ -49,17 +49,17 @@ def test_a_transform_that_works_in_place_leaves_the_dataset_and_other_fields_alo
         sample["boxes"] += 1
         return sample
 
-    picture, boxes = np.zeros((2, 2, 3), np.uint8), np.zeros(4)
-    batch = first_batch({"image": picture, "copy": picture, "boxes": boxes}, add_one)
+    image, boxes = np.zeros((2, 2, 3), np.uint8), np.zeros(4)
+    batch = first_batch({"image": image, "copy": image, "boxes": boxes}, add_one)
     assert batch["boxes"].unique().tolist() == [1]
     assert (batch["image"] * 255).round().unique().tolist() == [1]
-    assert not any(untouched.any() for untouched in (batch["copy"], picture, boxes))
+    assert not any(untouched.any() for untouched in (batch["copy"], image, boxes))
 
 
-@pytest.mark.parametrize("picture", [noise(4, 4)[..., 0], Image.fromarray(noise(4, 4))])
-def test_a_picture_in_another_form_is_explained(picture):
+@pytest.mark.parametrize("image", [noise(4, 4)[..., 0], Image.fromarray(noise(4, 4))])
+def test_an_image_in_another_form_is_explained(image):
     with pytest.raises(LitDataError, match=r"`image` of 'toy-.'.*\[\.\.\., H, W, C\]"):
-        first_batch({"image": picture})
+        first_batch({"image": image})
 
 
 def test_an_image_is_read_by_its_path_object(tmp_path):

@@ -142,7 +142,7 @@ def test_the_batch_size_finder_changes_the_batches_and_consumes_none(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:You have overridden `on_after_batch_transfer`")
 @pytest.mark.parametrize("uint8", [False, True])
-def test_the_models_transfer_hook_runs_on_pictures_of_the_trainers_precision(uint8):
+def test_the_models_transfer_hook_runs_on_images_of_the_trainers_precision(uint8):
     types = []
 
     class Hooked(Probe):

@@ -16,14 +16,14 @@ def test_ranks_take_disjoint_batches_in_equal_numbers(kind):
     plan = TRAINING_PLANS[kind](RECORDS)
     dealt = first_pass(plan, RANKS)
 
-    (steps,) = {len(tickets) for tickets in dealt}
+    (steps,) = {len(keys) for keys in dealt}
     groups = plan.lengths if plan.synced else plan.lengths.sum(keepdims=True)
     assert steps == (groups // RANKS).sum() >= 2
-    records = [record for ticket in chain(*dealt) for record in plan.records(ticket)]
+    records = [record for key in chain(*dealt) for record in plan.records(key)]
     assert len(set(records)) == len(records) == steps * RANKS * BATCH_SIZE
     assert set(records) <= set(range(RECORDS))
     if plan.synced:
-        assert len({tuple(ticket.lane for ticket in tickets) for tickets in dealt}) == 1
+        assert len({tuple(key.group for key in keys) for keys in dealt}) == 1
 
 
 def test_ranks_evaluate_each_record_once_in_equal_steps():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lit_data.loading.position import Bookmark
+from lit_data.loading.position import LoaderState
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan
@@ -45,13 +45,13 @@ def bucketed(draw):
 
 @st.composite
 def windowed(draw, weights=((1.0,), (0.5, 1.0, 2.5), (0.0, 0.1, 3.0))):
-    lanes = draw(st.sampled_from([(1.0,), (0.5, 0.5), (0.8, 0.0, 0.17, 0.03)]))
+    groups = draw(st.sampled_from([(1.0,), (0.5, 0.5), (0.8, 0.0, 0.17, 0.03)]))
     count, shards = draw(st.integers(1, 80)), draw(st.integers(1, 30))
-    data = rows(count, shards, lanes, draw(st.sampled_from(weights)), draw(seeds))
+    data = rows(count, shards, groups, draw(st.sampled_from(weights)), draw(seeds))
     assume(data.weight.any())
     options = {"synced": draw(st.booleans()), "window": draw(st.none() | st.integers(1, 40))}
     plan = data.plan(draw(batch_sizes), draw(seeds), **options)
-    return Case(plan, {r: lane for r, lane in enumerate(data.lane) if data.weight[r]})
+    return Case(plan, {r: group for r, group in enumerate(data.group) if data.weight[r]})
 
 
 @st.composite
@@ -101,7 +101,7 @@ def schedule_of(plan, world_size):
 
 
 def through_a_checkpoint(position):
-    return Bookmark.from_state(Bookmark(position).to_state()).position
+    return LoaderState.from_dict(LoaderState(position).to_dict()).position
 
 
 @settings(max_examples=120)
@@ -111,21 +111,21 @@ def test_a_pass_deals_out_each_batch_once_in_equal_steps(case, world_size, pass_
     schedule = schedule_of(plan, world_size)
     start = schedule.advance(schedule.start(), pass_index * schedule.steps_per_pass)
     *steps, following = steps_from(schedule, start, schedule.steps_per_pass + 1)
-    tickets = [ticket for step in steps for ticket in step]
+    keys = [key for step in steps for key in step]
 
-    assert {ticket.pass_index for ticket in tickets} == {pass_index}
-    assert {ticket.pass_index for ticket in following} == {pass_index + 1}
-    assert len(set(tickets)) == len(tickets)
-    taken = Counter(ticket.lane for ticket in tickets)
-    left = [length - taken[lane] for lane, length in enumerate(plan.lengths)]
+    assert {key.pass_index for key in keys} == {pass_index}
+    assert {key.pass_index for key in following} == {pass_index + 1}
+    assert len(set(keys)) == len(keys)
+    taken = Counter(key.group for key in keys)
+    left = [length - taken[group] for group, length in enumerate(plan.lengths)]
     if plan.synced:
-        assert all(len({ticket.lane for ticket in step}) == 1 for step in steps)
+        assert all(len({key.group for key in step}) == 1 for step in steps)
         assert max(left) < world_size
     else:
         assert min(left) >= 0
         assert sum(left) < world_size
-    for ticket in tickets[:: len(tickets) // 10 + 1]:
-        records = [*plan.records(ticket), *plan.substitutes(ticket, 0, 4)]
+    for key in keys[:: len(keys) // 10 + 1]:
+        records = [*plan.records(key), *plan.substitutes(key, 0, 4)]
         assert len({group_of[record] for record in records}) == 1
 
 
@@ -133,10 +133,10 @@ def test_a_pass_deals_out_each_batch_once_in_equal_steps(case, world_size, pass_
 @given(bucketed() | windowed(weights=[(1.0,)]), world_sizes)
 def test_ranks_share_no_record_and_leave_only_remainders(case, world_size):
     plan, group_of = case
-    assume(not plan.cautions(world_size))
+    assume(not plan.warnings(world_size))
     schedule = schedule_of(plan, world_size)
     steps = steps_from(schedule, schedule.start(), schedule.steps_per_pass)
-    batches = [plan.records(ticket) for step in steps for ticket in step]
+    batches = [plan.records(key) for step in steps for key in step]
     served = [record for batch in batches for record in batch]
 
     assert {len(batch) for batch in batches} == {plan.batch_size}
@@ -150,13 +150,13 @@ def test_ranks_share_no_record_and_leave_only_remainders(case, world_size):
 def test_another_process_resumes_with_the_next_batches(case, world_size, stop):
     unused = pickle.loads(pickle.dumps(case.plan))
     schedule, rank = schedule_of(case.plan, world_size), stop % world_size
-    expected = list(islice(schedule.tickets(schedule.start(), rank), stop, stop + 4))
+    expected = list(islice(schedule.batch_keys(schedule.start(), rank), stop, stop + 4))
     position = through_a_checkpoint(schedule.advance(schedule.start(), stop))
 
     resumed = Schedule(unused, world_size)
-    tickets = list(islice(resumed.tickets(resumed.adopt(position), rank), 4))
-    assert tickets == expected
-    assert list(map(unused.records, tickets)) == list(map(case.plan.records, expected))
+    keys = list(islice(resumed.batch_keys(resumed.adopt(position), rank), 4))
+    assert keys == expected
+    assert list(map(unused.records, keys)) == list(map(case.plan.records, expected))
 
 
 @settings(max_examples=60)
@@ -167,13 +167,13 @@ def test_changes_of_world_size_repeat_and_skip_no_batch(case, stints):
     for world_size, count in [*stints, (stints[-1][0], int(plan.lengths.sum()))]:
         schedule = schedule_of(plan, world_size)
         position = schedule.adopt(through_a_checkpoint(position))
-        taken += [ticket for step in steps_from(schedule, position, count) for ticket in step]
+        taken += [key for step in steps_from(schedule, position, count) for key in step]
         position = schedule.advance(position, count)
 
     assert len(set(taken)) == len(taken)
     most_ranks = max(world_size for world_size, _ in stints)
-    for lane, length in enumerate(plan.lengths):
-        numbers = [ticket.number for ticket in taken if ticket[:2] == (0, lane)]
+    for group, length in enumerate(plan.lengths):
+        numbers = [key.number for key in taken if key[:2] == (0, group)]
         assert numbers == list(range(len(numbers)))
         assert length - len(numbers) < most_ranks
 
@@ -185,5 +185,5 @@ def test_even_shards_are_streamed_exactly_once(shards, batches, batch_size, wind
     open_first = Shards([count] * shards).open_first
     schedule = Schedule(StreamingPlan(shards, count, open_first, batch_size, seed, window), 1)
     steps = steps_from(schedule, schedule.start(), schedule.steps_per_pass)
-    served = [record for (ticket,) in steps for record in schedule.plan.records(ticket)]
+    served = [record for (key,) in steps for record in schedule.plan.records(key)]
     assert sorted(served) == list(range(shards * count))

@@ -19,7 +19,9 @@ def buckets_of(sizes):
 
 
 def steps_from(schedule, position, count):
-    ranks = [islice(schedule.tickets(position, rank), count) for rank in range(schedule.world_size)]
+    ranks = [
+        islice(schedule.batch_keys(position, rank), count) for rank in range(schedule.world_size)
+    ]
     return list(zip(*ranks, strict=True))
 
 
@@ -29,14 +31,14 @@ def test_the_order_of_a_pass_does_not_depend_on_the_world_size(sizes, batch_size
     plan = BucketPlan(buckets_of(sizes), batch_size, seed=0)
     total = int(plan.lengths.sum())
     assume(total >= world_size)
-    alone = list(islice(Schedule(plan, 1).tickets(Position(), 0), total))
-    assert Counter(ticket.lane for ticket in set(alone)) == dict(enumerate(plan.lengths))
+    alone = list(islice(Schedule(plan, 1).batch_keys(Position(), 0), total))
+    assert Counter(key.group for key in set(alone)) == dict(enumerate(plan.lengths))
 
     *first_pass, following = steps_from(
         Schedule(plan, world_size), Position(), total // world_size + 1
     )
-    assert [ticket for step in first_pass for ticket in step] == alone[: total - total % world_size]
-    assert {ticket.pass_index for ticket in following} == {1}
+    assert [key for step in first_pass for key in step] == alone[: total - total % world_size]
+    assert {key.pass_index for key in following} == {1}
 
 
 @settings(max_examples=40)
@@ -60,20 +62,20 @@ def test_a_synced_pass_survives_any_changes_of_world_size(sizes, stints):
         schedule = Schedule(plan, world_size)
         position = schedule.adopt(position)
         steps = steps_from(schedule, position, count)
-        assert all(len({ticket.lane for ticket in step}) == 1 for step in steps)
-        taken += [ticket for step in steps for ticket in step if ticket.pass_index == 0]
+        assert all(len({key.group for key in step}) == 1 for step in steps)
+        taken += [key for step in steps for key in step if key.pass_index == 0]
         position = schedule.advance(position, count)
 
-    for lane, length in enumerate(plan.lengths):
-        numbers = [ticket.number for ticket in taken if ticket.lane == lane]
+    for group, length in enumerate(plan.lengths):
+        numbers = [key.number for key in taken if key.group == group]
         assert numbers == list(range(len(numbers)))  # None is skipped or repeated...
         assert len(numbers) > length - 6  # ...and only a remainder below one step is left.
 
 
 def test_buckets_are_spread_over_a_long_pass():
     plan = BucketPlan(buckets_of([9000, 1000]), 1, seed=0)
-    lanes = [ticket.lane for ticket in islice(Schedule(plan, 1).tickets(Position(), 0), 10_000)]
-    assert all(80 <= sum(lanes[start : start + 1000]) <= 120 for start in range(0, 10_000, 1000))
+    groups = [key.group for key in islice(Schedule(plan, 1).batch_keys(Position(), 0), 10_000)]
+    assert all(80 <= sum(groups[start : start + 1000]) <= 120 for start in range(0, 10_000, 1000))
 
 
 def test_a_position_deep_in_a_huge_plan_is_reached_directly():
@@ -81,15 +83,15 @@ def test_a_position_deep_in_a_huge_plan_is_reached_directly():
     schedule = Schedule(plan, 1024)
     position = schedule.advance(Position(), 10**9)
     records = [
-        r for rank in range(0, 1024, 64) for r in plan.records(schedule.ticket(position, rank))
+        r for rank in range(0, 1024, 64) for r in plan.records(schedule.batch_key(position, rank))
     ]
     assert len(set(records)) == 64
 
 
 def test_the_remainder_differs_from_pass_to_pass():
     plan = BucketPlan(buckets_of([11]), 4, seed=0)
-    tickets = Schedule(plan, 1).tickets(Position(), 0)
-    passes = [frozenset(r for t in islice(tickets, 2) for r in plan.records(t)) for _ in range(8)]
+    keys = Schedule(plan, 1).batch_keys(Position(), 0)
+    passes = [frozenset(r for t in islice(keys, 2) for r in plan.records(t)) for _ in range(8)]
     assert {len(records) for records in passes} == {8}
     assert len(set(passes)) > 4
     assert frozenset.union(*passes) == set(range(11))
@@ -114,10 +116,10 @@ def test_evaluation_gives_each_record_once_in_equal_steps_if_it_can(sizes, batch
     steps = [len(rank) for rank in ranks]
     assert steps == [plan.steps(rank) for rank in range(world_size)]
     assert min(steps) >= 1
-    if plan.cautions():
+    if plan.warnings():
         assert max(steps) - min(steps) == 1
         assert max(steps) * world_size > sum(sizes)
-        assert "sync_dist" in plan.cautions()[0]
+        assert "sync_dist" in plan.warnings()[0]
     else:
         assert len(set(steps)) == 1
 

@@ -9,33 +9,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_data.plans.base import Ticket
+from lit_data.plans.base import BatchKey
 from lit_data.plans.schedule import Position, Schedule
-from lit_data.plans.shard_groups import ShardRuns, pack_runs
+from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
 from lit_data.storage.packed import PackedIndex
 
 
 class Rows(NamedTuple):
-    lane: np.ndarray
+    group: np.ndarray
     shard: np.ndarray
     weight: np.ndarray
 
     def plan(self, batch_size, seed=0, **options):
-        runs = ShardRuns(PackedIndex(pack_runs(*self)), list("abcd"))
+        runs = ShardGroups(PackedIndex(pack_shard_groups(*self)), list("abcd"))
         return WindowPlan(runs, batch_size, seed, **options)
 
 
-def rows(count, shards, lanes=(1.0,), weights=(1.0,), seed=0):
+def rows(count, shards, groups=(1.0,), weights=(1.0,), seed=0):
     rng = np.random.default_rng(seed)
     shard = rng.integers(shards, size=count)
-    return Rows(rng.choice(len(lanes), count, p=lanes), shard, rng.choice(weights, count))
+    return Rows(rng.choice(len(groups), count, p=groups), shard, rng.choice(weights, count))
 
 
 def any_rows(weights=(1.0,)):
-    lanes = st.sampled_from([(1.0,), (0.5, 0.5), (0.8, 0.0, 0.17, 0.03)])
+    groups = st.sampled_from([(1.0,), (0.5, 0.5), (0.8, 0.0, 0.17, 0.03)])
     sizes = st.integers(20, 150), st.integers(1, 60)
-    return st.builds(rows, *sizes, lanes, st.just(weights), st.integers(0, 99))
+    return st.builds(rows, *sizes, groups, st.just(weights), st.integers(0, 99))
 
 
 windows = st.sampled_from([None, 1, 3, 20, 1000])
@@ -44,26 +44,26 @@ windows = st.sampled_from([None, 1, 3, 20, 1000])
 def steps_of(plan, pass_index=0, world_size=1):
     schedule = Schedule(plan, world_size)
     start = schedule.adopt(Position(pass_index))
-    ranks = [schedule.tickets(start, rank) for rank in range(world_size)]
+    ranks = [schedule.batch_keys(start, rank) for rank in range(world_size)]
     return list(islice(zip(*ranks, strict=True), schedule.steps_per_pass))
 
 
-def tickets_of(plan, pass_index=0):
-    return [ticket for (ticket,) in steps_of(plan, pass_index)]
+def keys_of(plan, pass_index=0):
+    return [key for (key,) in steps_of(plan, pass_index)]
 
 
 def visits(plan, pass_index=0):
-    return Counter(r for ticket in tickets_of(plan, pass_index) for r in plan.records(ticket))
+    return Counter(r for key in keys_of(plan, pass_index) for r in plan.records(key))
 
 
 @settings(max_examples=40)
 @given(any_rows(), st.integers(1, 6), windows, st.integers(0, 5))
-def test_a_pass_holds_each_record_once_in_batches_of_one_lane(data, size, window, pass_index):
+def test_a_pass_holds_each_record_once_in_batches_of_one_group(data, size, window, pass_index):
     plan = data.plan(size, window=window)
     counts = visits(plan, pass_index)
-    for ticket in tickets_of(plan, pass_index):
-        assert data.lane[plan.records(ticket)].tolist() == [ticket.lane] * size
-    for group in plan.runs.groups().values():
+    for key in keys_of(plan, pass_index):
+        assert data.group[plan.records(key)].tolist() == [key.group] * size
+    for group in plan.shard_groups.groups().values():
         seen = [counts[record] for record in group.tolist()]
         if len(group) < size:
             assert min(seen) >= 1
@@ -76,8 +76,8 @@ def test_a_pass_holds_each_record_once_in_batches_of_one_lane(data, size, window
 def test_a_record_comes_up_as_often_as_its_weight_says(data, window, pass_index):
     plan = data.plan(1, window=window)
     counts = visits(plan, pass_index)
-    for lane in np.flatnonzero(plan.draw_counts):
-        records = np.flatnonzero(data.lane == lane).tolist()
+    for group in np.flatnonzero(plan.draw_counts):
+        records = np.flatnonzero(data.group == group).tolist()
         assert all(counts[r] <= math.ceil(data.weight[r]) for r in records)
         # Each of the three fractional weights may round its total down.
         assert sum(max(0, math.floor(data.weight[r]) - counts[r]) for r in records) <= 3
@@ -110,79 +110,79 @@ def test_the_remainder_and_the_order_change_with_the_pass_and_the_seed():
 @given(any_rows((0.5, 1.0, 2.0)), st.integers(1, 4), windows)
 def test_the_window_never_returns_to_a_shard_and_no_batch_reaches_ahead_of_it(data, size, window):
     plan, met, behind = data.plan(size, window=window), set(), set()
-    for ticket in tickets_of(plan):
-        shards = set(plan.window(ticket))
+    for key in keys_of(plan):
+        shards = set(plan.shard_window(key))
         assert not shards & behind
-        met.update(shards, data.shard[plan.records(ticket)])
+        met.update(shards, data.shard[plan.records(key)])
         behind = met - shards
 
 
 def test_a_shard_is_announced_before_it_is_needed_and_batches_mix_shards():
     data = rows(4000, 40)
     plan = data.plan(8)
-    tickets = tickets_of(plan)
-    assert max(len(plan.window(ticket)) for ticket in tickets) == 40 // 8 + 1
-    for before, ticket in pairwise(tickets):
-        assert set(data.shard[plan.records(ticket)]) <= {*plan.window(before)}
-    assert np.mean([len(set(data.shard[plan.records(t)])) for t in tickets]) > 3.5
+    keys = keys_of(plan)
+    assert max(len(plan.shard_window(key)) for key in keys) == 40 // 8 + 1
+    for before, key in pairwise(keys):
+        assert set(data.shard[plan.records(key)]) <= {*plan.shard_window(before)}
+    assert np.mean([len(set(data.shard[plan.records(t)])) for t in keys]) > 3.5
 
 
 def test_rows_that_lie_side_by_side_are_spread_over_their_shards_stay():
-    plan = WindowPlan(ShardRuns.of_counts([200] * 20), 10, 0, window=10)
-    step_of = {r: step for step, t in enumerate(tickets_of(plan)) for r in plan.records(t)}
+    plan = WindowPlan(ShardGroups.of_counts([200] * 20), 10, 0, window=10)
+    step_of = {r: step for step, t in enumerate(keys_of(plan)) for r in plan.records(t)}
     steps = np.array([step_of[record] for record in range(4000)]).reshape(20, 200)
     assert np.median([abs(np.corrcoef(range(200), shard)[0, 1]) for shard in steps]) < 0.15
 
 
 @pytest.mark.parametrize("world_size", [2, 5])
-def test_synced_ranks_share_a_lane_and_stay_behind_the_window(world_size):
-    data = rows(3000, 40, lanes=(0.8, 0.17, 0.03))
+def test_synced_ranks_share_a_group_and_stay_behind_the_window(world_size):
+    data = rows(3000, 40, groups=(0.8, 0.17, 0.03))
     plan, entered, counts = data.plan(4, synced=True), set(), Counter()
     for step in steps_of(plan, world_size=world_size):
-        assert len({ticket.lane for ticket in step}) == 1
-        entered.update(*map(plan.window, step))
-        records = [record for ticket in step for record in plan.records(ticket)]
+        assert len({key.group for key in step}) == 1
+        entered.update(*map(plan.shard_window, step))
+        records = [record for key in step for record in plan.records(key)]
         assert len(set(data.shard[records]) - entered) <= 1  # The next may not be announced yet.
         counts.update(records)
     assert max(counts.values()) == 1
     assert len(counts) > 3000 - 3 * 4 * world_size
 
 
-def test_a_lane_too_small_for_a_step_is_repeated_with_a_caution():
-    data = rows(60, 4)._replace(lane=np.repeat([0, 1, 2], [52, 5, 3]))
+def test_a_group_too_small_for_a_step_is_repeated_with_a_warning():
+    data = rows(60, 4)._replace(group=np.repeat([0, 1, 2], [52, 5, 3]))
     plan = data.plan(4, synced=True)
-    assert "repeated: c (3)." in plan.cautions(1)[0]
-    assert "repeated: b (5), c (3)." in plan.cautions(2)[0]
-    tickets = [ticket for step in steps_of(plan, world_size=2) for ticket in step]
-    assert {r for t in tickets if t.lane for r in plan.records(t)} == set(range(52, 60))
+    assert "repeated: c (3)." in plan.warnings(1)[0]
+    assert "repeated: b (5), c (3)." in plan.warnings(2)[0]
+    keys = [key for step in steps_of(plan, world_size=2) for key in step]
+    assert {r for t in keys if t.group for r in plan.records(t)} == set(range(52, 60))
 
 
 @settings(max_examples=15)
 @given(any_rows((0.0, 1.0, 2.0)), windows)
-def test_substitutes_are_distinct_records_of_the_lane_and_the_window_comes_first(data, window):
+def test_substitutes_are_distinct_records_of_the_group_and_the_window_comes_first(data, window):
     plan = data.plan(2, window=window)
-    for ticket in tickets_of(plan)[::7]:
-        usable = np.flatnonzero((data.lane == ticket.lane) & (data.weight > 0))
-        found = plan.substitutes(ticket, 1, 8)
+    for key in keys_of(plan)[::7]:
+        usable = np.flatnonzero((data.group == key.group) & (data.weight > 0))
+        found = plan.substitutes(key, 1, 8)
         assert len(set(found)) == len(found) == min(8, len(usable))
         assert set(found) <= set(usable)
-        in_use = plan.window(ticket)[: plan.window_blocks * plan.block_size]
-        if len(plan.window(ticket)) > len(in_use):
+        in_use = plan.shard_window(key)[: plan.window_blocks * plan.block_size]
+        if len(plan.shard_window(key)) > len(in_use):
             near = min(8, np.isin(data.shard[usable], in_use).sum())
             assert set(data.shard[found[:near]]) <= set(in_use)
 
 
-def test_a_batch_depends_on_its_ticket_alone():
+def test_a_batch_depends_on_its_key_alone():
     plan = rows(300, 30, (0.5, 0.5), (0.5, 2.0)).plan(3)
-    tickets = [ticket for pass_index in range(5) for ticket in tickets_of(plan, pass_index)[::9]]
-    batches = [plan.records(ticket) for ticket in tickets]
+    keys = [key for pass_index in range(5) for key in keys_of(plan, pass_index)[::9]]
+    batches = [plan.records(key) for key in keys]
     copy = pickle.loads(pickle.dumps(plan))
-    assert [copy.records(ticket) for ticket in reversed(tickets)] == batches[::-1]
+    assert [copy.records(key) for key in reversed(keys)] == batches[::-1]
 
 
 def test_the_order_that_checkpoints_rely_on_is_fixed():
-    plan = WindowPlan(ShardRuns.of_counts([10] * 30), 4, 0)
-    assert [plan.records(Ticket(1, 0, number)) for number in (0, 40)] == [
+    plan = WindowPlan(ShardGroups.of_counts([10] * 30), 4, 0)
+    assert [plan.records(BatchKey(1, 0, number)) for number in (0, 40)] == [
         [148, 38, 95, 144],
         [199, 19, 169, 16],
     ]
@@ -202,9 +202,9 @@ def test_the_fingerprint_follows_the_window_the_shards_and_the_weights():
 
 
 def test_counts_need_no_array_the_size_of_the_data():
-    runs = ShardRuns.of_counts([10**6, 0] * 500)
+    runs = ShardGroups.of_counts([10**6, 0] * 500)
     plan = WindowPlan(runs, 4, 0)
     assert runs.groups() == {"all": range(500 * 10**6)}
-    assert len(set(plan.records(Ticket(3, 0, 10**8)))) == 4
-    assert all(shard % 2 == 0 for shard in plan.window(Ticket(3, 0, 10**8)))
+    assert len(set(plan.records(BatchKey(3, 0, 10**8)))) == 4
+    assert all(shard % 2 == 0 for shard in plan.shard_window(BatchKey(3, 0, 10**8)))
     assert len(pickle.dumps(plan)) < 50_000

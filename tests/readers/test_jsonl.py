@@ -34,7 +34,7 @@ def test_each_line_is_found_again_or_refused_for_its_length(tmp_path_factory, fi
             expected.append((f"{paths[-1]}:{n}", line.encode() if fits else None))
 
     lines, index = scanned(paths, max_line_length=limit)
-    assert [(index.source(row), line) for row, line in enumerate(lines)] == expected
+    assert [(index.where(row), line) for row, line in enumerate(lines)] == expected
     for row, line in enumerate(lines):
         if line is None:
             with pytest.raises(BadSampleError, match="max_line_length"):

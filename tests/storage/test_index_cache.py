@@ -10,7 +10,7 @@ import pytest
 from lit_data import LitDataError, LitDataWarning
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index
-from lit_data.storage.packed import PackedIndex, pack_texts
+from lit_data.storage.packed import PackedIndex, pack_strings
 
 WORDS = ["", "one", "zwölf", "\udcff"]
 
@@ -28,7 +28,7 @@ class Source:
                 log.write("x")
             during_build()
             numbers = np.full((5000, 2), int(self.path.read_text()))
-            arrays = {"numbers": numbers, **pack_texts("words", WORDS), "none": np.zeros((0, 4))}
+            arrays = {"numbers": numbers, **pack_strings("words", WORDS), "none": np.zeros((0, 4))}
             return PackedIndex(arrays, {"kind": "test"})
 
         return cached_index(self.storage, "test-1", [str(self.path)], build)
@@ -52,7 +52,7 @@ def test_an_index_is_built_once_and_pickles_as_its_path(source):
     index = pickle.loads(pickled)
     assert source.builds() == 1
     assert len(pickled) < 1000
-    assert list(index.texts("words")) == WORDS
+    assert list(index.strings("words")) == WORDS
     assert (index["numbers"] == 7).all()
     assert (index["none"].shape, index.meta["kind"]) == ((0, 4), "test")
 
@@ -108,4 +108,4 @@ def test_an_unusable_cache_folder_warns_and_the_index_stays_in_memory(source):
     source.storage.cache_dir.write_text("a file is in the way")
     with pytest.warns(LitDataWarning, match="Cannot write to the cache folder"):
         index = source.index()
-    assert list(pickle.loads(pickle.dumps(index)).texts("words")) == WORDS
+    assert list(pickle.loads(pickle.dumps(index)).strings("words")) == WORDS

@@ -1,3 +1,6 @@
+import runpy
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,10 +44,13 @@ def test_a_torch_without_lanczos_gives_the_same_pixels(channels, monkeypatch):
     def without_lanczos(*_, **__):
         raise ValueError("Anti-alias option is restricted to bilinear and bicubic modes")
 
-    monkeypatch.setattr(resizing, "interpolate", without_lanczos)
-    monkeypatch.setattr(resizing, "_torch_has_lanczos", resizing._torch_has_lanczos.__wrapped__)
-    assert_same_pixels(resize(image, (30, 44), "lanczos"), expected)
+    monkeypatch.setattr("torch.nn.functional.interpolate", without_lanczos)
+    afresh = runpy.run_path(resizing.__file__)  # The imported module remembers what torch has.
+    assert_same_pixels(afresh["resize"](image, (30, 44), "lanczos"), expected)
 
 
 def test_torchs_own_lanczos_is_used_where_there_is_one():
-    assert resizing._torch_has_lanczos() == ("lanczos" in resizing.interpolate.__doc__)
+    with mock.patch.object(Image.Image, "resize", autospec=True) as pillows:
+        pillows.side_effect = lambda image, size, _: Image.new("RGB", size)
+        resize(noise(50, 70), (30, 44), "lanczos")
+    assert pillows.called != ("lanczos" in resizing.interpolate.__doc__)

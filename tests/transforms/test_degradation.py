@@ -100,7 +100,7 @@ def test_noise_is_gaussian_in_levels_separate_for_each_channel_and_clipped():
     assert np.array_equal(noisy(0), np.maximum(noisy(128), 128) - 128)
 
 
-def test_a_picture_smaller_than_the_scale_shrinks_to_one_pixel():
+def test_an_image_smaller_than_the_scale_shrinks_to_one_pixel():
     drawn = DrawnDegradation(Blur(41, 1, 2, 0), 12, 5, 30)
     result = degrade(noise(5, 7), drawn, np.random.default_rng(0))
     assert result.shape == (5, 7, 3)

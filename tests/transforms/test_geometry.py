@@ -22,7 +22,7 @@ def test_resizing_agrees_with_pillow(height, width, new_height, new_width, metho
 
 
 @given(*[st.integers(1, 30)] * 4, st.integers(1, 5))
-def test_the_way_a_picture_is_stored_never_shows(height, width, new_height, new_width, channels):
+def test_the_way_an_image_is_stored_never_shows(height, width, new_height, new_width, channels):
     image = np.dstack([noise(height, width), noise(height, width, seed=1)])[..., :channels]
     size = new_height, new_width
     alone = np.dstack([resize(image[..., [n]], size, "bicubic") for n in range(channels)])

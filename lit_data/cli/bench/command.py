@@ -36,7 +36,7 @@ class _Speed:
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _Phase:
     name: str
     share: float
     milliseconds_per_sample: float
@@ -65,12 +65,12 @@ def bench(args: list[str]) -> None:
         for workers in counts:
             speeds.append(timer.speed(workers))
             bar.update()
-        stages = timer.stages()
+        phases = timer.phases()
     if options.json:
-        results = {"speeds": [*map(asdict, speeds)], "stages": [*map(asdict, stages)]}
+        results = {"speeds": [*map(asdict, speeds)], "stages": [*map(asdict, phases)]}
         show(*json.dumps({"cores": available_cpus()} | results, indent=2).splitlines())
     else:
-        show(*_speed_lines(speeds), "", *_stage_lines(stages))
+        show(*_speed_lines(speeds), "", *_phase_lines(phases))
 
 
 def _default_counts(configured: int) -> set[int]:
@@ -98,24 +98,24 @@ class _Timer:
             samples, count, seconds = self._consume(batches, max(1, workers))
         return _Speed(workers, samples / seconds, count / seconds, first_batch)
 
-    def stages(self) -> list[_Stage]:
+    def phases(self) -> list[_Phase]:
         with closing(self._batches(workers=0, background_prefetch=0)) as batches:
             next(batches)
             with time_by_place() as by_place:
                 samples, _, seconds = self._consume(batches, 1)
-        total, by_stage = sum(by_place.values()), dict[str, dict[str, float]]()
-        for (stage, function), spent in sorted(by_place.items(), key=lambda item: -item[1]):
-            by_stage.setdefault(stage, {})[function] = spent / total
-        stages = [
-            _Stage(
+        total, by_phase = sum(by_place.values()), dict[str, dict[str, float]]()
+        for (phase, function), spent in sorted(by_place.items(), key=lambda item: -item[1]):
+            by_phase.setdefault(phase, {})[function] = spent / total
+        phases = [
+            _Phase(
                 name,
                 share := sum(shares.values()),
                 1000 * share * seconds / samples,
                 {function: part for function, part in shares.items() if function},
             )
-            for name, shares in by_stage.items()
+            for name, shares in by_phase.items()
         ]
-        return sorted(stages, key=lambda stage: -stage.share)
+        return sorted(phases, key=lambda phase: -phase.share)
 
     def _batches(self, workers: int, background_prefetch: int) -> Generator[Batch, None, None]:
         data = splits_of(self.data).for_ranks(Ranks(0, 1)).data
@@ -160,20 +160,20 @@ def _speed_lines(speeds: list[_Speed]) -> list[str]:
     ]
 
 
-def _stage_lines(stages: list[_Stage]) -> list[str]:
-    if not stages:
+def _phase_lines(phases: list[_Phase]) -> list[str]:
+    if not phases:
         return ["That was too short to tell where the time goes. Raise --seconds."]
     rows = [("stage", "share", "ms/sample")] + [
-        (stage.name, f"{stage.share:.0%}", f"{stage.milliseconds_per_sample:.2f}")
-        for stage in stages
+        (phase.name, f"{phase.share:.0%}", f"{phase.milliseconds_per_sample:.2f}")
+        for phase in phases
     ]
     details = [""] + [
         ", ".join(
             f"{name} {share:.0%}"
-            for name, share in islice(stage.functions.items(), _FUNCTIONS_NAMED)
+            for name, share in islice(phase.functions.items(), _FUNCTIONS_NAMED)
             if share >= 0.01
         )
-        for stage in stages
+        for phase in phases
     ]
     lines = [f"{row}  {detail}".rstrip() for row, detail in zip(table(rows), details, strict=True)]
-    return [*lines, f"The largest part is {stages[0].name}. {ADVICE[stages[0].name]}"]
+    return [*lines, f"The largest part is {phases[0].name}. {ADVICE[phases[0].name]}"]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _INTERVAL = 0.001
 _DECODING_THREAD = "lit_data-decode"
-_READER = "lit_data.loading.batch_dataset"
+_BATCH_DATASET = "lit_data.loading.batch_dataset"
 _ITEMISED = ("decoding", "resizing and augmenting")
 _READING = (
     "lit_data.storage",
@@ -22,7 +22,7 @@ _READING = (
 ADVICE = {
     "reading": "Copy the data to a local disk, pack small files into shards, or add workers: "
     "more than there are cores help while they wait for a network.",
-    "decoding": "Store pictures and videos no larger than you train on, try `loader.reduced_jpeg`, "
+    "decoding": "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
     "or add workers.",
     "resizing and augmenting": "Lower the sizes, switch off fields that the model does not use, "
     "or add workers.",
@@ -30,13 +30,13 @@ ADVICE = {
     "normalising and collating": "Set `loader.uint8`, which leaves normalising to the device.",
     "planning and handing over": "Raise `batch_size`; the samples themselves cost little.",
 }
-"""What a user can do about each stage."""
+"""What a user can do about each phase."""
 
 
-class Place(NamedTuple):
-    """A stage of loading, and the function that is at work in it."""
+class CodePlace(NamedTuple):
+    """A phase of loading, and the function that is at work in it."""
 
-    stage: str
+    phase: str
     function: str
 
 
@@ -46,19 +46,19 @@ class _Call(NamedTuple):
 
 
 @contextmanager
-def time_by_place() -> Iterator[dict[Place, float]]:
+def time_by_place() -> Iterator[dict[CodePlace, float]]:
     """Count the seconds that this thread spends in each place during a block.
 
     Timers would have to be threaded through every family, and would miss a user's own.
     """
-    seconds: dict[Place, float] = defaultdict(float)
+    seconds: dict[CodePlace, float] = defaultdict(float)
     watched, done = threading.get_ident(), threading.Event()
 
     def watch() -> None:
         last = time.perf_counter()
         while not done.wait(_INTERVAL):
-            calls, now = _stack(watched), time.perf_counter()
-            seconds[_place_of(calls)] += now - last  # Native code may have held up this look.
+            place, now = place_of(watched), time.perf_counter()
+            seconds[place] += now - last  # Native code may have held up this look.
             last = now
 
     watcher, usual = threading.Thread(target=watch, daemon=True), sys.getswitchinterval()
@@ -85,13 +85,13 @@ def _calls(innermost: FrameType) -> list[_Call]:
     return [_Call(f.f_globals.get("__name__", ""), f.f_code.co_name) for f in reversed(frames)]
 
 
-def _place_of(calls: list[_Call]) -> Place:
-    """Name the innermost stage that the calls have entered, and the call that entered it."""
-    place = Place("planning and handing over", "")
-    for call in calls:
-        stage = _stage_of(call, place.stage)
-        if stage != place.stage or not place.function:
-            place = Place(stage, _name_of(call) if stage in _ITEMISED else "")
+def place_of(thread: int) -> CodePlace:
+    """Name the innermost phase that a thread has entered, and the call that entered it."""
+    place = CodePlace("planning and handing over", "")
+    for call in _stack(thread):
+        phase = _phase_of(call, place.phase)
+        if phase != place.phase or not place.function:
+            place = CodePlace(phase, _name_of(call) if phase in _ITEMISED else "")
     return place
 
 
@@ -103,17 +103,17 @@ def _name_of(call: _Call) -> str:
     return call.function if is_ours and call.function[0].isalpha() else ""
 
 
-def _stage_of(call: _Call, outer: str) -> str:
+def _phase_of(call: _Call, outer: str) -> str:
     if outer in ("your transform", "normalising and collating"):
         return outer
-    if call == (_READER, "_transformed"):
+    if call == (_BATCH_DATASET, "_transformed"):
         return "your transform"
-    if call == (_READER, "collate"):
+    if call == (_BATCH_DATASET, "collate"):
         return "normalising and collating"
     if call.module.startswith(_READING):
         return "reading"
     if call.module.startswith("lit_data.readers") or call.module == "PIL.ImageFile":
         return "decoding" if outer != "reading" else outer
-    if call.module.startswith("lit_data.transforms") or call == (_READER, "_try_load"):
+    if call.module.startswith("lit_data.transforms") or call == (_BATCH_DATASET, "_try_load"):
         return "resizing and augmenting"
     return outer

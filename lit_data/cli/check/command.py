@@ -21,7 +21,7 @@ from lit_data.cli.output import collected_warnings, counted, show, writing
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationReader
+from lit_data.loading.batch_dataset import EvaluationDataset
 from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import in_parallel
 from lit_data.modules.base import BaseDataModule
@@ -126,7 +126,7 @@ class _Checker:
             try:
                 sampler = self.splits.for_ranks(Ranks(0, size)).sampler(split)
                 report.steps[size] = len(sampler)
-                warnings += sampler.cautions()
+                warnings += sampler.warnings()
             except LitDataError as error:
                 report.steps[size] = None
                 self._note(report.errors, [str(error)])
@@ -137,7 +137,8 @@ class _Checker:
             tasks = tasks_for(records.groups(), records.batch_size_of)
         else:
             tasks = tasks_for(records.groups(), lambda _: report.batch_size)
-        inspector = Inspector(EvaluationReader(records, data.layout, data.transform, data.loader))
+        as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
+        inspector = Inspector(EvaluationDataset(records, data.layout, data.transform, as_bytes))
         bad, timeout = 0, data.loader.timeout
         with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
             for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):

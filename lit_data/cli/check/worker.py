@@ -10,7 +10,7 @@ from lit_data.cli.output import collected_warnings
 from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationReader
+from lit_data.loading.batch_dataset import EvaluationDataset
 from lit_data.plans.buckets import Groups
 
 _RECORDS_PER_TASK = 32
@@ -62,9 +62,9 @@ def _tasks_of(group: Sequence[int], batch_size_of: Callable[[int], int]) -> Iter
 
 @dataclass(frozen=True)
 class Inspector:
-    """Loads, transforms and collates records, through a reader that replaces none."""
+    """Loads, transforms and collates records, through a dataset that replaces none."""
 
-    reader: EvaluationReader
+    dataset: EvaluationDataset
 
     def __call__(self, task: Task) -> Findings:
         """Judge a task's records."""
@@ -74,9 +74,9 @@ class Inspector:
             for record in task.records:
                 started = time.monotonic()
                 try:
-                    samples = self.reader.samples([record], findings.skips)
+                    samples = self.dataset.samples([record], findings.skips)
                     if samples:
-                        self.reader.collate(companion + samples, uint8=True)
+                        self.dataset.collate(companion + samples)
                     if task.alike and not companion:
                         companion = samples
                 except LitDataError as error:
@@ -84,14 +84,14 @@ class Inspector:
                     lost += time.monotonic() - started
                     if lost > _SECONDS_LOST_TO_AN_OUTAGE:
                         raise
-                    findings.errors.append((self.reader.records.sample_id(record), str(error)))
+                    findings.errors.append((self.dataset.records.sample_id(record), str(error)))
                 except Exception as error:
-                    error.add_note(f"The sample is {self.reader.records.sample_id(record)!r}.")
+                    error.add_note(f"The sample is {self.dataset.records.sample_id(record)!r}.")
                     raise
         return findings
 
     def _companion(self, previous: list[int]) -> list[Sample]:
         try:
-            return self.reader.samples(previous, [])
+            return self.dataset.samples(previous, [])
         except LitDataError:  # Its own task reports that.
             return []

@@ -1,4 +1,4 @@
-"""`lit-data preview`: the picture and the sample ids of any batch of a run."""
+"""`lit-data preview`: the plot and the sample ids of any batch of a run."""
 
 import inspect
 from pathlib import Path
@@ -19,7 +19,7 @@ from lit_data.modules.plotting import add_caption
 from lit_data.modules.replay import describe_place
 from lit_data.modules.splits import Split, splits_of
 
-_DESCRIPTION = """Save a picture of a batch and print its sample ids: the first batch, the one at a
+_DESCRIPTION = """Save a plot of a batch and print its sample ids: the first batch, the one at a
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
 config.yaml and the logger's step as --optimizer_step."""
 _MAX_SAMPLES = 16
@@ -89,7 +89,7 @@ def _parser() -> Parser:
         "--out",
         type=str,
         default="preview.png",
-        help="The picture's file. Several pictures get the step and the rank in their names.",
+        help="The plot's file. Several plots get the step and the rank in their names.",
     )
     return parser
 
@@ -106,19 +106,19 @@ def _warn_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
     """Name what decided a run's batches, but cannot be read from its configuration."""
     if options.split != "train" or not (options.step or options.optimizer_step):
         return
-    cautions = []
+    warnings = []
     if options.world_size is None and takes_all_gpus(options.trainer):
-        cautions.append(
+        warnings.append(
             f"`trainer.devices` is left to the machine, so this is for a world size of "
             f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
         )
     choices = (member.streaming for member in splits_of(data).members())
     if not options.checkpoint and any(choice and choice.uses_index() for choice in choices):
-        cautions.append(
+        warnings.append(
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."
         )
-    warn(*cautions)
+    warn(*warnings)
 
 
 def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 class QuadrupedBatch(TypedDict):
     """B windows of F frames, all of one category. Fields that are switched off are absent.
 
-    S is `image_size` and M is `mask_size`. Pictures and masks are in 0..1.
+    S is `image_size` and M is `mask_size`. Images and masks are in 0..1.
 
     Attributes:
         image: `[B, F, 3, S, S]`.

@@ -69,7 +69,7 @@ class Category:
         return any(folder.is_sequence for folder in self.folders)
 
 
-class _Place(NamedTuple):
+class _FolderPlace(NamedTuple):
     """What a folder's path says about it. `split` is None if no part of it names one."""
 
     set_name: str
@@ -142,7 +142,7 @@ class Catalog:
         return kept
 
     def _categories_of(
-        self, root: Root, placed: list[tuple[IndexedFolder, _Place]]
+        self, root: Root, placed: list[tuple[IndexedFolder, _FolderPlace]]
     ) -> list[Category]:
         if root.category is not None:
             return [Category(root.category, [_folder(*pair) for pair in placed])]
@@ -166,19 +166,19 @@ class Catalog:
         return sorted(categories, key=lambda category: not category.has_sequences)
 
 
-def _place_of(path: str, root: Root, lone_sequence: bool) -> _Place:
+def _place_of(path: str, root: Root, lone_sequence: bool) -> _FolderPlace:
     parts, depth = ["", "", *path.split("/")], 2 + len(root.path.split("/"))
     below_root = len(parts) > depth
     if root.is_test_root:
-        return _Place("", parts[depth if below_root else -1], "test", False)
+        return _FolderPlace("", parts[depth if below_root else -1], "test", False)
     # The root itself may be a split's folder, or one sequence in such a folder.
     for at in [*range(depth, len(parts)), depth - 1, *([] if below_root else [depth - 2])]:
         if parts[at] in SPLITS:
-            return _Place(parts[at - 2], parts[at - 1], parts[at], at < len(parts) - 1)
-    return _Place("", parts[depth - 1], None, below_root or lone_sequence)
+            return _FolderPlace(parts[at - 2], parts[at - 1], parts[at], at < len(parts) - 1)
+    return _FolderPlace("", parts[depth - 1], None, below_root or lone_sequence)
 
 
-def _folder(found: IndexedFolder, place: _Place) -> Folder:
+def _folder(found: IndexedFolder, place: _FolderPlace) -> Folder:
     split, is_back = place.split or "train", place.set_name.endswith(_BACK)
     return Folder(found.path, found.files, found.root, split, place.is_sequence, is_back)
 

@@ -11,7 +11,7 @@ from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
 from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
-from lit_data.families.quadruped.dataset import PICTURES, Augmentation, Contents, QuadrupedDataset
+from lit_data.families.quadruped.dataset import IMAGES, Augmentation, Contents, QuadrupedDataset
 from lit_data.families.quadruped.selection import Mode, Selection, Windows
 from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
 from lit_data.modules.base import BaseDataModule
@@ -45,7 +45,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         background: Add the frame without the animal, cut at each box; in image mode, uncut.
         feature_channels: Add features with so many channels, from `*feat{C}.png`.
         feature_root: A tree parallel to `root` that has the feature files.
-        clusters: Add the cluster pictures.
+        clusters: Add the cluster images.
         windows: In sequence mode, train on `dense` windows from every start, `strided` ones from
             every `num_frames`-th, or one `random` window of each sequence in each pass.
         skip_start: In sequence mode, frames to drop from the start of each sequence.
@@ -63,11 +63,11 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            spans in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 
-    layout = BatchLayout(pixels=dict.fromkeys(PICTURES, UNIT))
+    layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT))
 
     def __init__(
         self,
@@ -171,7 +171,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         return original_tuple(self.to_float(batch), self._mode)
 
     def plot(self, batch: QuadrupedBatch, *, max_samples: int = 4, max_frames: int = 2) -> "Figure":
-        """Draw the first frames of a batch's first samples, with flow and features as pictures."""
+        """Draw the first frames of a batch's first samples, with flow and features as images."""
         from lit_data.families.quadruped.plot import plot_batch  # Spares training matplotlib.
 
         return plot_batch(batch, self.layout, max_samples, max_frames)

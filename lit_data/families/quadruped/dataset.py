@@ -30,7 +30,7 @@ from lit_data.transforms.distances import mask_distances
 from lit_data.transforms.geometry import mirror
 from lit_data.transforms.resizing import resize
 
-PICTURES = ("image", "mask", "background", "features", "clusters")
+IMAGES = ("image", "mask", "background", "features", "clusters")
 
 Planner = Callable[[int, int], Plan]
 """Makes a training plan from a batch size and a seed."""
@@ -68,7 +68,7 @@ class Jitter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draws:
+class QuadrupedDraws:
     """All that is random in a sample."""
 
     flip: bool = False
@@ -122,15 +122,16 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         """Draw the augmentation, and load a window with it."""
         return self.load_window(record, self.draw(rng))
 
-    def draw(self, rng: np.random.Generator) -> Draws:
+    def draw(self, rng: np.random.Generator) -> QuadrupedDraws:
         """Draw one flip and one pair of colour shifts for a whole window."""
         flip = self.draw_flip(rng)
         probability, brightness, hue = self.color_jitter or (0, 0, 0)
         if rng.random() >= probability:
-            return Draws(flip)
-        return Draws(flip, Jitter(*(ColorShift.draw(rng, brightness, hue) for _ in range(2))))
+            return QuadrupedDraws(flip)
+        shifts = (ColorShift.draw(rng, brightness, hue) for _ in range(2))
+        return QuadrupedDraws(flip, Jitter(*shifts))
 
-    def load_window(self, record: int, draws: Draws) -> Sample:
+    def load_window(self, record: int, draws: QuadrupedDraws) -> Sample:
         """Read each frame's maps, pad a short window at the front, and flip."""
         window, contents = self.windows.window(record), self.contents
         boxes = [self._read_box(files, self.labels[window.category]) for files in window.frames]
@@ -140,7 +141,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             self._add_backgrounds(frames, window.frames[0], boxes, draws.jitter)
         if draws.flip:
             boxes = [box.mirrored() for box in boxes]
-            frames = [self.mirrored(frame, (*PICTURES, "mask_valid")) for frame in frames]
+            frames = [self.mirrored(frame, (*IMAGES, "mask_valid")) for frame in frames]
 
         padding = contents.num_frames - len(frames)
         order = [0] * padding + list(range(len(frames)))
@@ -180,8 +181,8 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     def _add_backgrounds(
         self, frames: list[Sample], files: FrameFiles, boxes: list[CropBox], jitter: Jitter | None
     ) -> None:
-        def shifted(picture: Array) -> Array:
-            return jitter.background.apply(picture) if jitter else picture
+        def shifted(image: Array) -> Array:
+            return jitter.background.apply(image) if jitter else image
 
         if self.contents.image_mode:
             (frame,) = frames
@@ -222,7 +223,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
 
 
 def _same_shape(mask: Array, crop: Array) -> bool:
-    """Tell whether two pictures differ in scale alone."""
+    """Tell whether two images differ in scale alone."""
     (height, width), (crop_height, crop_width) = size_of(mask), size_of(crop)
     rounding = max(height, width, crop_height, crop_width)
     return abs(height * crop_width - width * crop_height) < rounding

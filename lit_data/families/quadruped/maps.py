@@ -48,12 +48,12 @@ def cut_box(frame: Array, box: CropBox) -> Array:
     return crop
 
 
-def untile(sheet: Array, channels: int, source: str) -> Array:
+def untile(sheet: Array, channels: int, path: str) -> Array:
     """Turn RGB tiles that lie side by side into one `[h, w, channels]` map."""
     tiles, width = -(-channels // 3), sheet.shape[1]
     if width % tiles:
         detail = f"its width, {width}, is not that of {tiles} tiles; check `feature_channels`"
-        raise BadSampleError(source, "wrong image size", detail)
+        raise BadSampleError(path, "wrong image size", detail)
     return np.concatenate(np.split(sheet, tiles, axis=1), axis=2)[..., :channels]
 
 

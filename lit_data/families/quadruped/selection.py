@@ -14,7 +14,7 @@ Windows = Literal["dense", "strided", "random"]
 STRAY_CATEGORY = "other"
 
 
-class Run(NamedTuple):
+class FrameSpan(NamedTuple):
     """Consecutive frames of one folder.
 
     Attributes:
@@ -35,13 +35,13 @@ class Chosen:
     """The frames of one split, category by category.
 
     Attributes:
-        runs: The frames. A category's back views come after its other frames.
+        spans: The frames. A category's back views come after its other frames.
         left_out: Frames that are not used, by reason.
         back_entries: How many entries of a balanced cycle each category's back views fill.
         unvalidated: The few-shot categories that are too small to spare validation images.
     """
 
-    runs: list[Run] = field(default_factory=list)
+    spans: list[FrameSpan] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     back_entries: dict[str, int] = field(default_factory=dict)
     unvalidated: list[str] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Selection:
             strays = sum(len(folder.frames) for folder in catalog.strays)
             chosen.left_out["crops outside the train, val and test folders"] = strays
         if split == "train" and self.sequence is not None:
-            chosen.runs = [_named_sequence(chosen.runs, self.sequence)]
+            chosen.spans = [_named_sequence(chosen.spans, self.sequence)]
         return chosen
 
     def _candidates(self, catalog: Catalog) -> list[Category]:
@@ -104,62 +104,63 @@ class Selection:
         used = []
         for folder in category.folders:
             if not (objection := self._objection(catalog, folder)):
-                used.append(Run(category.name, folder, folder.frames))
+                used.append(FrameSpan(category.name, folder, folder.frames))
             elif folder.split == split == "train":
                 chosen.left_out[objection] += len(folder.frames)
 
-        training = [run for run in used if run.folder.split == "train"]
-        sequences = [run for run in training if run.folder.is_sequence and not run.folder.is_back]
-        singles = [run for run in training if not (run.folder.is_sequence or run.folder.is_back)]
-        backs = [run for run in training if run.folder.is_back]
-        count = sum(len(run.frames) for run in singles)
+        training = [span for span in used if span.folder.split == "train"]
+        fronts = [span for span in training if not span.folder.is_back]
+        sequences = [span for span in fronts if span.folder.is_sequence]
+        singles = [span for span in fronts if not span.folder.is_sequence]
+        backs = [span for span in training if span.folder.is_back]
+        count = sum(len(span.frames) for span in singles)
 
-        has_val_folder = any(run.folder.split == "val" for run in used)
+        has_val_folder = any(span.folder.split == "val" for span in used)
         held_out = 0 if has_val_folder or self.mode == "image" else self.val_images
         if count <= held_out:
             chosen.unvalidated += [f"{category.name} ({count})"] if count else []
             held_out = 0
 
         if split == "train":
-            runs = [*sequences, *_stretch(singles, 0, count - held_out)]
-            entries = sum(len(run.frames) for run in (*sequences, *singles)) // 5 * 4
+            spans = [*sequences, *_stretch(singles, 0, count - held_out)]
+            entries = sum(len(span.frames) for span in fronts) // 5 * 4
             if backs and self.mode == "balanced" and not entries:
                 too_few = "back views of categories under 5 images"
-                chosen.left_out[too_few] += sum(len(run.frames) for run in backs)
+                chosen.left_out[too_few] += sum(len(span.frames) for span in backs)
             elif backs:
                 chosen.back_entries[category.name] = entries
-                runs += backs
+                spans += backs
         else:
-            runs = [run for run in used if run.folder.split == split]
-            runs += _stretch(singles, count - held_out, count) if split == "val" else []
-        chosen.runs += self._trimmed(runs, chosen.left_out) if self.mode == "sequence" else runs
+            spans = [span for span in used if span.folder.split == split]
+            spans += _stretch(singles, count - held_out, count) if split == "val" else []
+        chosen.spans += self._trimmed(spans, chosen.left_out) if self.mode == "sequence" else spans
 
-    def _trimmed(self, runs: list[Run], left_out: Counter[str]) -> Iterator[Run]:
+    def _trimmed(self, spans: list[FrameSpan], left_out: Counter[str]) -> Iterator[FrameSpan]:
         """Drop the ends of sequences, then the short sequences."""
-        for run in runs:
-            if not run.folder.is_sequence:
-                yield run
+        for span in spans:
+            if not span.folder.is_sequence:
+                yield span
                 continue
-            kept = run.frames[self.skip_start : max(0, len(run.frames) - self.skip_end)]
+            kept = span.frames[self.skip_start : max(0, len(span.frames) - self.skip_end)]
             if len(kept) < self.min_sequence_length:
-                left_out["frames of sequences under `min_sequence_length`"] += len(run.frames)
+                left_out["frames of sequences under `min_sequence_length`"] += len(span.frames)
             else:
-                left_out["frames at the ends of sequences"] += len(run.frames) - len(kept)
-                yield run._replace(frames=kept)
+                left_out["frames at the ends of sequences"] += len(span.frames) - len(kept)
+                yield span._replace(frames=kept)
 
 
-def _stretch(runs: list[Run], start: int, stop: int) -> Iterator[Run]:
-    """Yield the frames from `start` to `stop` of some runs that are laid end to end."""
-    for run in runs:
-        if frames := run.frames[max(start, 0) : max(stop, 0)]:
-            yield run._replace(frames=frames, first_index=max(start, 0))
-        start, stop = start - len(run.frames), stop - len(run.frames)
+def _stretch(spans: list[FrameSpan], start: int, stop: int) -> Iterator[FrameSpan]:
+    """Yield the frames from `start` to `stop` of some spans that are laid end to end."""
+    for span in spans:
+        if frames := span.frames[max(start, 0) : max(stop, 0)]:
+            yield span._replace(frames=frames, first_index=max(start, 0))
+        start, stop = start - len(span.frames), stop - len(span.frames)
 
 
-def _named_sequence(runs: list[Run], name: str) -> Run:
-    found = [run for run in runs if run.folder.path.endswith(f"/{name.strip('/')}")]
+def _named_sequence(spans: list[FrameSpan], name: str) -> FrameSpan:
+    found = [span for span in spans if span.folder.path.endswith(f"/{name.strip('/')}")]
     if len(found) != 1:
-        examples = ", ".join(run.folder.path for run in (found or runs)[:3]) or "none"
+        examples = ", ".join(span.folder.path for span in (found or spans)[:3]) or "none"
         raise LitDataError(
             f"`sequence` must be the end of one training sequence's path, but {name!r} matches "
             f"{len(found)}. Sequences that are long enough: {examples}."

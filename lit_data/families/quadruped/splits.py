@@ -10,11 +10,11 @@ from lit_data.errors import warn
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
-from lit_data.families.quadruped.records import Cut, OneWindowPlan, Window, WindowRecords
+from lit_data.families.quadruped.records import Cut, FrameWindow, OneWindowPlan, WindowRecords
 from lit_data.families.quadruped.selection import Chosen, Selection, Windows
 from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
 from lit_data.plans.buckets import BucketPlan
-from lit_data.readers.images.headers import picture_sizes
+from lit_data.readers.images.headers import image_sizes
 from lit_data.storage.files import Storage, join
 from lit_data.storage.locations import require_any
 
@@ -50,16 +50,16 @@ class SplitBuilder:
 
         self.names: list[str] = []
         self._labels = {}
-        lane_size = in_whole_batches(options.category_size or 1, batch_size)
+        group_size = in_whole_batches(options.category_size or 1, batch_size)
         for category in options.selection.categories_in(catalog):
             self._labels[category.name] = len(self.names)
             pool = self._pools.get(category.name)
-            self.names += pool.lane_names(lane_size) if pool else [category.name]
+            self.names += pool.group_names(group_size) if pool else [category.name]
 
     def training(self) -> QuadrupedDataset | None:
         """Return the training data, or None if the folders are all for evaluation."""
         options, chosen, windows = self._options, self._training, self._training_windows
-        if not chosen.runs and not chosen.left_out.total():
+        if not chosen.spans and not chosen.left_out.total():
             return None
         for name, records in windows.groups.items():
             self._require_files(windows, records, f"The category {name}")
@@ -79,7 +79,7 @@ class SplitBuilder:
     def evaluation(self, split: str) -> QuadrupedDataset | None:
         """Return the validation or test data, or None if there is none."""
         chosen = self._options.selection.choose(self._catalog, split)
-        if not chosen.runs and not chosen.left_out.total():
+        if not chosen.spans and not chosen.left_out.total():
             return None
         windows = self._windows(chosen, self._cut(training=False))
         self._require_files(windows, range(len(windows)), f"The {split} data")
@@ -104,27 +104,27 @@ class SplitBuilder:
     def _windows(self, chosen: Chosen, cut: Cut) -> WindowRecords:
         contents, feature_root = self._options.contents, self._options.feature_root
         records = partial(
-            WindowRecords, self._catalog, chosen.runs, cut, contents.num_frames, feature_root
+            WindowRecords, self._catalog, chosen.spans, cut, contents.num_frames, feature_root
         )
         if not (contents.background and contents.image_mode):
             return records()
         # Whole frames of different sizes could not be stacked, so they make groups of their own.
-        paths = [join(run.folder.path, BACKGROUND) for run in chosen.runs]
+        paths = [join(span.folder.path, BACKGROUND) for span in chosen.spans]
         with ThreadPoolExecutor() as pool:
-            found = picture_sizes(self._storage, paths, pool, upright=False)  # As they are read.
-            sizes = zip(chosen.runs, found, strict=True)
-            names = {run: f"{run.category} ({size[1]} x {size[0]})" for run, size in sizes if size}
-        return records(lambda run: names.get(run, run.category))
+            found = image_sizes(self._storage, paths, pool, upright=False)  # As they are read.
+            sizes = dict(zip(chosen.spans, found, strict=True))
+        suffixes = {span: f" ({size[1]} x {size[0]})" for span, size in sizes.items() if size}
+        return records(lambda span: span.category + suffixes.get(span, ""))
 
     def _balanced_pools(self) -> Iterator[Pool]:
         if self._options.selection.mode != "balanced":
             return
         windows, chosen = self._training_windows, self._training
         for name, records in windows.groups.items():
-            members = windows.runs_of[name]
-            runs = chosen.runs[members.start : members.stop]
-            fronts = sum(len(run.frames) for run in runs if not run.folder.is_back)
-            has_sequences = any(run.folder.is_sequence for run in runs)
+            members = windows.spans_of[name]
+            spans = chosen.spans[members.start : members.stop]
+            fronts = sum(len(span.frames) for span in spans if not span.folder.is_back)
+            has_sequences = any(span.folder.is_sequence for span in spans)
             yield Pool(
                 name,
                 records[:fronts],
@@ -143,7 +143,7 @@ class SplitBuilder:
             advice = f"{owner} needs them. {remedy}, or narrow `categories`."
             require_any(self._storage, paths, advice)
 
-    def _needed_files(self, window: Window) -> Iterator[tuple[str, str]]:
+    def _needed_files(self, window: FrameWindow) -> Iterator[tuple[str, str]]:
         """Yield what to do if a kind of file is missing, and the window's first such file."""
         contents, files = self._options.contents, window.frames[0]
         yield "Add the masks", files.beside("mask.png")

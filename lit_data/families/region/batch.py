@@ -28,9 +28,9 @@ class RegionBatch(TypedDict):
         is_thing: `[B, N]` bool, false for stuff.
         masks: `[B, N, m, m]` bool.
         masked_crops: `[B, N, 3, c, c]`, like `crops`, grey outside the segment.
-        caption: B texts.
+        caption: B strings.
         tokens: `[B, 77]` int64, padded with 0.
-        image_id: `[B]` int64, or B texts if the file's ids are not all integers.
+        image_id: `[B]` int64, or B strings if the file's ids are not all integers.
         sample_id: B file names.
     """
 

@@ -94,7 +94,7 @@ class DistillationDataset(RegionDataset):
 
         sample = self.views.student_and_teacher(image)
         sample |= self.views.boxes(regions.boxes, image, self.max_boxes)
-        sample["crops"] = self.views.crops(cut_out(image, regions.windows), self.max_boxes)
+        sample["crops"] = self.views.crops(cut_out(image, regions.crop_boxes), self.max_boxes)
         if self.views.diffusion:
             sample["diffusion_image"] = sample["image"]
         if self.neighbors:

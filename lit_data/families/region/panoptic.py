@@ -21,7 +21,7 @@ from lit_data.readers.images.maps import decode_panoptic_ids
 from lit_data.storage.files import Storage, join
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import starts_of
-from lit_data.transforms.boxes import overlaps_image, pixel_windows, to_corners
+from lit_data.transforms.boxes import overlaps_image, pixel_boxes, to_corners
 from lit_data.transforms.geometry import fitted_size
 from lit_data.transforms.masks import best_covered_cell, extent, fill_outside, shrink_segments
 
@@ -63,7 +63,7 @@ class PanopticDataset(RegionDataset):
         segments = self._segments(row, id_map)
         regions = _regions(segments, image)
 
-        cutouts, id_cutouts = cut_out(image, regions.windows), cut_out(id_map, regions.windows)
+        cutouts, id_cutouts = (cut_out(whole, regions.crop_boxes) for whole in (image, id_map))
         pairs: list[Array] = []  # Each has one size, so it is resized in one go.
         for cutout, ids, own in zip(cutouts, id_cutouts, segments.ids, strict=True):
             pairs += cutout, fill_outside(cutout, ids == own, OUTSIDE_LEVEL)
@@ -154,7 +154,7 @@ def _ids_in(id_map: Array) -> Array:
 def _regions(segments: _Segments, image: Array) -> Regions:
     """Things are cropped with their surroundings, stuff is not."""
     things = with_context(size_of(image), segments.xywh)
-    stuff_windows = pixel_windows(to_corners(segments.xywh), size_of(image))
+    stuff_boxes = pixel_boxes(to_corners(segments.xywh), size_of(image))
     return Regions(
-        things.boxes, np.where(segments.is_thing[:, None], things.windows, stuff_windows)
+        things.boxes, np.where(segments.is_thing[:, None], things.crop_boxes, stuff_boxes)
     )

@@ -14,7 +14,7 @@ from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import printable
 from lit_data.modules.plotting import draw_box, panel_grid, show, slot_color, tag
 
-_PICTURES = ("image", "crops", "masked_crops", "teacher_image", "neighbor_image")
+_IMAGES = ("image", "crops", "masked_crops", "teacher_image", "neighbor_image")
 _COLUMNS = 4
 _MOST_NAMED_BOXES = 8
 
@@ -23,12 +23,12 @@ def plot_batch(
     batch: Mapping[str, Any], layout: BatchLayout, class_names: Sequence[str], max_samples: int
 ) -> Figure:
     """Draw a row for each sample: the image with its numbered boxes, then its other views."""
-    pictures = {name: layout.to_levels(batch, name) for name in _PICTURES if name in batch}
+    images = {name: layout.to_levels(batch, name) for name in _IMAGES if name in batch}
     count = min(max_samples, len(batch["sample_id"]))
-    figure, rows = _panels_by_sample(count, len(pictures) + ("masks" in batch))
+    figure, rows = _panels_by_sample(count, len(images) + ("masks" in batch))
     for sample, row in enumerate(rows):
         valid = batch["box_valid"][sample].cpu().numpy() if "box_valid" in batch else None
-        for panel, (name, levels) in zip(row, pictures.items(), strict=False):
+        for panel, (name, levels) in zip(row, images.items(), strict=False):
             if name == "image":
                 show(panel, levels[sample], _title(batch, sample))
             elif levels[sample].ndim == 4:
@@ -53,7 +53,7 @@ def _panels_by_sample(count: int, each: int) -> tuple[Figure, Sequence[Sequence[
 
 
 def _draw_boxes(panel: Axes, boxes: Array, names: Sequence[str]) -> None:
-    """Number the boxes. Names that would cover each other are listed below the picture."""
+    """Number the boxes. Names that would cover each other are listed below the image."""
     crowded = len(names) > _MOST_NAMED_BOXES
     for slot, box in enumerate(boxes):
         draw_box(panel, box, f"{slot} {names[slot]}" if names and not crowded else str(slot), slot)

@@ -124,7 +124,7 @@ class Neighbors:
     def _build(self, storage: Storage, images: CocoIndex) -> PackedIndex:
         expected = "a JSON object from image ids to lists of image ids"
         listed = decode_json(storage.read(self.path), dict[str, list[Id]], self.path, expected)
-        ids = list(images.packed.texts("ids"))
+        ids = list(images.packed.strings("ids"))
         row_of = {image_id: row for row, image_id in enumerate(ids)}
         found = [[row_of.get(id_text(other)) for other in listed.get(own, ())] for own in ids]
         known = [[row for row in rows if row is not None] for rows in found]

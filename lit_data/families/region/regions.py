@@ -12,7 +12,7 @@ from lit_data.transforms.boxes import (
     clip,
     grown_corners,
     overlaps_image,
-    pixel_windows,
+    pixel_boxes,
     to_corner_and_size,
     to_corners,
 )
@@ -22,14 +22,14 @@ CONTEXT_SCALE = 1.5
 
 
 class Regions(NamedTuple):
-    """`[n, 4]` xyxy boxes in source pixels, and the integer windows to crop for them."""
+    """`[n, 4]` xyxy boxes in source pixels, and the integer boxes to crop for them."""
 
     boxes: Array
-    windows: Array
+    crop_boxes: Array
 
     def take(self, chosen: Array) -> "Regions":
         """Return some of the regions, in the given order."""
-        return Regions(self.boxes[chosen], self.windows[chosen])
+        return Regions(self.boxes[chosen], self.crop_boxes[chosen])
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ def grid_cells(size: Size, shape: Size, crop_scale: float) -> Regions:
     height, width = size
     boxes = (_unit_cells(shape) * np.array([width, height] * 2, np.float32)).astype(np.float64)
     crops = grown_corners(to_corner_and_size(boxes), crop_scale) if crop_scale > 1 else boxes
-    return Regions(boxes, pixel_windows(crops, size))
+    return Regions(boxes, pixel_boxes(crops, size))
 
 
 def with_context(size: Size, xywh: Array) -> Regions:
     """Return annotated boxes clipped to the image, with crops that show their surroundings."""
     crops = grown_corners(xywh, CONTEXT_SCALE)
-    return Regions(clip(to_corners(xywh), size), pixel_windows(crops, size))
+    return Regions(clip(to_corners(xywh), size), pixel_boxes(crops, size))
 
 
 def proposals(size: Size, xywh: Array, box_filter: BoxFilter) -> Regions:
@@ -75,7 +75,7 @@ def proposals(size: Size, xywh: Array, box_filter: BoxFilter) -> Regions:
     if len(xywh):
         return with_context(size, xywh)
     corner = np.array([[0, 0, size[1] / 4, size[0] / 4]])
-    return Regions(corner, pixel_windows(np.floor(corner), size))
+    return Regions(corner, pixel_boxes(np.floor(corner), size))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The pictures that student and teacher see."""
+"""The images that student and teacher see."""
 
 import numbers
 from collections.abc import Sequence
@@ -84,6 +84,6 @@ class Views:
         return letterbox_all(cutouts, self.crop_size, slots=slots, centered=True)
 
 
-def cut_out(array: Array, windows: Array) -> list[Array]:
-    """Return views of a picture or a map through integer xyxy windows."""
-    return [array[y0:y1, x0:x1] for x0, y0, x1, y1 in windows.tolist()]
+def cut_out(array: Array, crop_boxes: Array) -> list[Array]:
+    """Return views of an image or a map through integer xyxy boxes."""
+    return [array[y0:y1, x0:x1] for x0, y0, x1, y1 in crop_boxes.tolist()]

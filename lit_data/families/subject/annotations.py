@@ -50,65 +50,65 @@ class _Content(msgspec.Struct):
     cat_names: list[str | None] | None = None
 
 
-def parse_annotation(json_data: bytes, text_data: bytes | None, source: str) -> Annotation:
+def parse_annotation(json_data: bytes, text_data: bytes | None, where: str) -> Annotation:
     """Read a sample's `json` member, and its `txt` member if the caption comes from there.
 
     Raises:
         BadSampleError: If they are malformed.
         LitDataError: If a later release wrote them.
     """
-    content = _decode(json_data, source)
+    content = _decode(json_data, where)
     if content.mask is not None:
-        candidates, prefers_text = _detections(content.mask, source), content.caption is None
+        candidates, prefers_text = _detections(content.mask, where), content.caption is None
     elif content.bboxes is not None and content.cat_names is not None:
-        candidates, prefers_text = _instances(content.bboxes, content.cat_names, source), True
+        candidates, prefers_text = _instances(content.bboxes, content.cat_names, where), True
     else:
         detail = f"the json member should be {_EXPECTED}; its keys are {keys_in(json_data)}"
-        raise BadSampleError(source, "bad annotation", detail)
+        raise BadSampleError(where, "bad annotation", detail)
     if not all(math.isfinite(sum(candidate.box)) for candidate in candidates):
-        raise BadSampleError(source, "bad annotation", "a box is not four finite numbers")
+        raise BadSampleError(where, "bad annotation", "a box is not four finite numbers")
 
-    text = _decode_text(text_data, source) if prefers_text and text_data is not None else None
+    text = _decode_text(text_data, where) if prefers_text and text_data is not None else None
     caption = text if content.caption is None else text or content.caption
     if caption is None:
-        raise BadSampleError(source, "no caption", "add a txt member, or `caption` to the JSON")
+        raise BadSampleError(where, "no caption", "add a txt member, or `caption` to the JSON")
     return Annotation(_cleaned(caption), candidates)
 
 
-def _decode(data: bytes, source: str) -> _Content:
-    decode = partial(decode_sample_json, name=source, expected=_EXPECTED, reason="bad annotation")
+def _decode(data: bytes, where: str) -> _Content:
+    decode = partial(decode_sample_json, name=where, expected=_EXPECTED, reason="bad annotation")
     if (version := decode(data, _Version).lit_data_format) > FORMAT_VERSION:
         raise LitDataError(
-            f"{source} has format {version}, and this release reads up to format "
+            f"{where} has format {version}, and this release reads up to format "
             f"{FORMAT_VERSION}. Upgrade lit_data."
         )
     return cast(_Content, decode(data, _Content))
 
 
-def _detections(entries: list[_Detection], source: str) -> list[Candidate]:
+def _detections(entries: list[_Detection], where: str) -> list[Candidate]:
     if entries and (entries[0].box is None or entries[0].label == "background"):
         entries = entries[1:]
     candidates = []
     for entry in entries:
         if entry.box is None or entry.logit is None:
             detail = "each entry of `mask` after the background needs `box` and `logit`"
-            raise BadSampleError(source, "bad annotation", detail)
+            raise BadSampleError(where, "bad annotation", detail)
         candidates.append(Candidate(entry.box, _cleaned(entry.label), entry.logit))
     return candidates
 
 
-def _instances(boxes: list[Corners], names: list[str | None], source: str) -> list[Candidate]:
+def _instances(boxes: list[Corners], names: list[str | None], where: str) -> list[Candidate]:
     if len(boxes) != len(names):
         detail = f"it has {len(boxes)} `bboxes`, but {len(names)} `cat_names`"
-        raise BadSampleError(source, "bad annotation", detail)
+        raise BadSampleError(where, "bad annotation", detail)
     return [Candidate(box, _cleaned(name)) for box, name in zip(boxes, names, strict=True)]
 
 
-def _decode_text(data: bytes, source: str) -> str:
+def _decode_text(data: bytes, where: str) -> str:
     try:
         return open_text(data).read().strip()
     except UnicodeDecodeError as error:
-        raise BadSampleError(source, "bad caption", f"in the txt, {not_text(error)}") from error
+        raise BadSampleError(where, "bad caption", f"in the txt, {not_text(error)}") from error
 
 
 def _cleaned(text: str | None) -> str:

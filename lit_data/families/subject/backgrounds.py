@@ -1,15 +1,15 @@
-"""A folder of pictures to put subjects on."""
+"""A folder of images to put subjects on."""
 
 from lit_data.arrays import Array, size_of
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.families.subject.framing import Place
+from lit_data.families.subject.framing import CropPlace
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import walk
 from lit_data.storage.index_cache import cached_index
-from lit_data.storage.packed import PackedIndex, pack_texts
+from lit_data.storage.packed import PackedIndex, pack_strings
 from lit_data.transforms.geometry import covering_size, crop_at
 from lit_data.transforms.resizing import resize
 
@@ -20,7 +20,7 @@ _BYTES_PER_SQUARE_PIXEL = 4.5  # RGB at an aspect of 3:2.
 
 
 class Backgrounds(ImageReaderMixin):
-    """The pictures in a folder and below it, in the order of their names. Other files are ignored.
+    """The images in a folder and below it, in the order of their names. Other files are ignored.
 
     As many as fit in a tenth of `cache_size` are kept in the cache at their small size, once used.
 
@@ -28,7 +28,7 @@ class Backgrounds(ImageReaderMixin):
         storage: The DataModule's storage.
         folder: A resolved path or URL.
         side: The side of the squares to cut.
-        strict: Fail on a damaged picture, in place of naming it and taking the next.
+        strict: Fail on a damaged image, in place of naming it and taking the next.
     """
 
     def __init__(self, storage: Storage, folder: str, side: int, strict: bool) -> None:
@@ -43,20 +43,20 @@ class Backgrounds(ImageReaderMixin):
             if name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
         ]
         if not names:
-            raise LitDataError(f"{folder} holds no pictures. Check `backgrounds`.")
+            raise LitDataError(f"{folder} holds no images. Check `backgrounds`.")
         self.count = len(names)
         room = storage.cache_size * _SHARE_OF_CACHE
         self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))
-        self.names = PackedIndex(pack_texts("names", names))
+        self.names = PackedIndex(pack_strings("names", names))
         self._damaged: dict[int, BadSampleError] = {}
 
-    def square(self, choice: float, place: Place) -> Array:
-        """Return a square of one picture, chosen by a number from 0 to under 1."""
+    def square(self, choice: float, place: CropPlace) -> Array:
+        """Return a square of one image, chosen by a number from 0 to under 1."""
         first = int(choice * self.count)
         for step in range(min(_FILES_TRIED, self.count)):
             number = (first + step) % self.count
-            if (picture := self._usable(number)) is not None:
-                return crop_at(picture, (self.side, self.side), place)
+            if (image := self._usable(number)) is not None:
+                return crop_at(image, (self.side, self.side), place)
         raise LitDataError(
             f"None of the {step + 1} backgrounds tried can be read, such as "
             f"{self._damaged[first]}. Repair or remove them."
@@ -75,7 +75,7 @@ class Backgrounds(ImageReaderMixin):
             return None
 
     def _shrunk(self, number: int) -> Array:
-        path = join(self.folder, self.names.text("names", number))
+        path = join(self.folder, self.names.string("names", number))
         if number >= self.cached_count or not self.storage.exists(path):
             return self._shrink(path)
         # Each comes up many times, and decoding it is a third of a sample's cost.
@@ -88,7 +88,7 @@ class Backgrounds(ImageReaderMixin):
         )["pixels"]
 
     def _shrink(self, path: str) -> Array:
-        picture = self.read_image_for(path, (self.side, self.side))
-        longest = _MAX_ASPECT * min(size_of(picture))  # A thin strip would be enlarged to GBs.
-        picture = picture[:longest, :longest]
-        return resize(picture, covering_size(size_of(picture), (self.side,) * 2), "bilinear")
+        image = self.read_image_for(path, (self.side, self.side))
+        longest = _MAX_ASPECT * min(size_of(image))  # A thin strip would be enlarged to GBs.
+        image = image[:longest, :longest]
+        return resize(image, covering_size(size_of(image), (self.side,) * 2), "bilinear")

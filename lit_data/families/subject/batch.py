@@ -13,7 +13,7 @@ class SubjectBatch(TypedDict):
 
     Attributes:
         image: `[B, 3, S, S]` in 0..1.
-        prompt: B texts: the caption, then `, the {label} is {placeholder}` for each subject.
+        prompt: B strings: the caption, then `, the {label} is {placeholder}` for each subject.
         tokens: `[B, 77]` int64, padded with the end token.
         segmentation: `[B, 1, S, S]` int32 instance ids, 0 for the background.
         subject_images: `[B, K, 3, s, s]` with CLIP's statistics.
@@ -23,7 +23,7 @@ class SubjectBatch(TypedDict):
         subject_labels: For each sample, the labels of its used slots.
         subject_token_index: `[B, K]` int64 positions of the placeholders in `tokens`.
         subject_token_mask: `[B, 77]` bool, true at those positions.
-        sample_id: B texts: the shard's name, a slash and the sample's key.
+        sample_id: B strings: the shard's name, a slash and the sample's key.
     """
 
     image: Tensor

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, size_of
-from lit_data.families.subject.framing import MIDDLE, Place, offset_at
+from lit_data.families.subject.framing import MIDDLE, CropPlace, offset_at
 from lit_data.transforms.geometry import covering_size
 from lit_data.transforms.masks import fill_outside
 from lit_data.transforms.nearest import pick, torch_taps
@@ -22,25 +22,25 @@ _WHITE = 255
 
 
 @dataclass(frozen=True)
-class Staging:
-    """The random choices for one subject image. Places are as in `framing.Place`.
+class SubjectDraws:
+    """The random choices for one subject image. Places are as in `framing.CropPlace`.
 
     Attributes:
         background: Which background, from 0 to under 1.
         background_crop: Which square of it.
         position: Where the subject lies on that square.
         warp: The flip, rotation and perspective.
-        crop: Which square of the warped picture, which can be a pixel off square.
+        crop: Which square of the warped image, which can be a pixel off square.
     """
 
     background: float = 0.0
-    background_crop: Place = MIDDLE
-    position: Place = MIDDLE
+    background_crop: CropPlace = MIDDLE
+    position: CropPlace = MIDDLE
     warp: Warp = field(default_factory=Warp)
-    crop: Place = (0.0, 0.0)
+    crop: CropPlace = (0.0, 0.0)
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, augment: bool) -> "Staging":
+    def draw(cls, rng: np.random.Generator, augment: bool) -> "SubjectDraws":
         """Draw all choices. Without `augment`, those of the background stay the same."""
         background_crop, position, crop = map(tuple, rng.random((3, 2)).tolist())
         background, warp = rng.random(), Warp.draw(rng, MAX_DEGREES, DISTORTION)
@@ -57,7 +57,7 @@ def on_white(pixels: Array, mask: Array) -> Array:
     return cv2.copyMakeBorder(alone, *borders, cv2.BORDER_CONSTANT, value=(_WHITE,) * 3)
 
 
-def on_background(pixels: Array, mask: Array, background: Array, position: Place) -> Array:
+def on_background(pixels: Array, mask: Array, background: Array, position: CropPlace) -> Array:
     """Scale a box to half the area of a square background, and blend its masked part in."""
     side = len(background)
     scale = math.sqrt(SHARE_OF_BACKGROUND * side * side / mask.size)
@@ -75,13 +75,13 @@ def on_background(pixels: Array, mask: Array, background: Array, position: Place
     return scene
 
 
-def augmented(picture: Array, staging: Staging, side: int) -> Array:
-    """Warp a picture, resize its shorter side by nearest neighbour, and crop a square."""
-    picture = staging.warp.apply(picture)
-    if size_of(picture) == (side, side):
-        return picture
-    height, width = covering_size(size_of(picture), (side, side))
-    top = offset_at(staging.crop[0], 0, height - side)
-    left = offset_at(staging.crop[1], 0, width - side)
-    rows, columns = torch_taps(picture.shape[0], height), torch_taps(picture.shape[1], width)
-    return pick(picture, rows[top : top + side], columns[left : left + side])
+def augmented(image: Array, draws: SubjectDraws, side: int) -> Array:
+    """Warp an image, resize its shorter side by nearest neighbour, and crop a square."""
+    image = draws.warp.apply(image)
+    if size_of(image) == (side, side):
+        return image
+    height, width = covering_size(size_of(image), (side, side))
+    top = offset_at(draws.crop[0], 0, height - side)
+    left = offset_at(draws.crop[1], 0, width - side)
+    rows, columns = torch_taps(image.shape[0], height), torch_taps(image.shape[1], width)
+    return pick(image, rows[top : top + side], columns[left : left + side])

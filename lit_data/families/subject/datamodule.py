@@ -13,9 +13,14 @@ from lit_data.errors import LitDataError
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
 from lit_data.families.subject.dataset import Recipe, SubjectDataset
-from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import IndexedRecords, Records, Source, StreamedRecords
+from lit_data.families.subject.records import (
+    IndexedRecords,
+    ShardSet,
+    StreamedRecords,
+    SubjectRecords,
+)
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.splits import checked_splits, divide
@@ -40,7 +45,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         image_size: The side of the square image.
         subject_size: The side of each subject image.
         max_subjects: Slots for subjects in a sample.
-        backgrounds: A folder of pictures to put the subjects on; by default they are on white.
+        backgrounds: A folder of images to put the subjects on; by default they are on white.
         augment: Flip, rotate and tilt the subject images in training.
         center_crop: Always take the central square, not a random one that keeps the boxes whole.
         tokenizer: A Hugging Face tokenizer, or its name or folder; by default CLIP's.
@@ -56,7 +61,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         num_workers: Processes for each rank that load, and that scan. It never changes the batches.
         seed: Decides splits, order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 
@@ -95,7 +100,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             loader=loader,
         )
         self._patterns = as_patterns(shards)
-        self._framing = Framing(
+        self._framing = SubjectFraming(
             require_integer("image_size", image_size, least=1),
             bool(center_crop),
             as_options(SubjectFilter, filter),
@@ -121,15 +126,15 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
 
     def build_dataset(self, split: Split) -> SubjectDataset | None:
         """Find a split's shards and, unless they are streamed, scan them."""
-        source = self._sources[split]
-        if not len(source.shards):
+        shard_set = self._shard_sets[split]
+        if not len(shard_set.shards):
             return None
         recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
-        records: Records
+        records: SubjectRecords
         if training and (choice := self._lit_splits.streaming) and not choice.uses_index():
-            records = StreamedRecords(source, self._samples_per_shard, self.seed, self.loader)
+            records = StreamedRecords(shard_set, self._samples_per_shard, self.seed, self.loader)
         else:
-            records = IndexedRecords(source, self.num_workers, self.loader)
+            records = IndexedRecords(shard_set, self.num_workers, self.loader)
         return SubjectDataset(records, recipe, training=training, shard_window=self._shard_window)
 
     @property
@@ -150,11 +155,11 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         return plot_batch(batch, self.layout, max_samples)
 
     @cached_property
-    def _sources(self) -> dict[Split, Source]:
+    def _shard_sets(self) -> dict[Split, ShardSet]:
         scanner = Scanner(self.storage, self._framing.limits)
         splits = divide(find_shards(self.storage, self._patterns), self._shares, self.seed)
-        sources = (Source(shards, scanner, self._framing) for shards in splits)
-        return dict(zip(get_args(Split), sources, strict=True))
+        shard_sets = (ShardSet(shards, scanner, self._framing) for shards in splits)
+        return dict(zip(get_args(Split), shard_sets, strict=True))
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -166,4 +171,4 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
 
     def _is_indexed(self) -> bool:
-        return self._sources["train"].is_indexed()
+        return self._shard_sets["train"].is_indexed()

@@ -10,10 +10,10 @@ from lit_data.arrays import Array, in_slots
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.families.subject.backgrounds import Backgrounds
-from lit_data.families.subject.cutouts import Staging, augmented, on_background, on_white
-from lit_data.families.subject.framing import MIDDLE, Frame, Place
+from lit_data.families.subject.cutouts import SubjectDraws, augmented, on_background, on_white
+from lit_data.families.subject.framing import MIDDLE, CropPlace, Frame
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import Records
+from lit_data.families.subject.records import SubjectRecords
 from lit_data.families.subject.scan import Fault, Selected
 from lit_data.families.subject.selection import Box, Subject
 from lit_data.plans.base import Plan
@@ -35,11 +35,11 @@ class Recipe:
     augment: bool
 
 
-class Choices(NamedTuple):
-    """All that is random about a sample: where its square lies, and each slot's staging."""
+class SampleDraws(NamedTuple):
+    """All that is random about a sample: where its square lies, and each slot's own draws."""
 
-    place: Place
-    stagings: list[Staging]
+    place: CropPlace
+    subjects: list[SubjectDraws]
 
 
 class SubjectDataset(TarReaderMixin, RecordDataset):
@@ -48,12 +48,12 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
 
     def __init__(
-        self, records: Records, recipe: Recipe, *, training: bool, shard_window: int | None
+        self, records: SubjectRecords, recipe: Recipe, *, training: bool, shard_window: int | None
     ) -> None:
-        super().__init__(records.source.scanner.storage)
+        super().__init__(records.shard_set.scanner.storage)
         self.records = records
-        self.shards = records.source.shards
-        self.framing = records.source.framing
+        self.shards = records.shard_set.shards
+        self.framing = records.shard_set.framing
         self.recipe = recipe
         self.training = training
         self.shard_window = shard_window
@@ -77,7 +77,7 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def fingerprint(self) -> str:
         """Cover the shards' names and the filter. Unlike the default, it opens no shard."""
-        thresholds = map(str, self.records.source.scanner.thresholds)
+        thresholds = map(str, self.records.shard_set.scanner.thresholds)
         return f"{hash_key(*self.shards.names(), *thresholds):016x}"
 
     def faults(self) -> Iterable[tuple[str, str]]:
@@ -86,17 +86,17 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw the choices, and make the sample."""
-        place: Place = (rng.random(), rng.random()) if self.training else MIDDLE
+        place: CropPlace = (rng.random(), rng.random()) if self.training else MIDDLE
         augment = self.training and self.recipe.augment
-        stagings = [Staging.draw(rng, augment) for _ in range(self.recipe.max_subjects)]
-        return self.make(record, Choices(place, stagings))
+        subject_draws = [SubjectDraws.draw(rng, augment) for _ in range(self.recipe.max_subjects)]
+        return self.make(record, SampleDraws(place, subject_draws))
 
-    def make(self, record: int, choices: Choices) -> Sample:
+    def make(self, record: int, draws: SampleDraws) -> Sample:
         """Crop the square, write the prompt, then mask and cut out each subject."""
         shard, found = self.records.locate(record)
         if isinstance(found, Fault):
             raise found.error()
-        frame, subjects = self._frame(found, choices.place)
+        frame, subjects = self._frame(found, draws.place)
         image, ids = self._read(shard, found)
         image, ids = frame.image(image), frame.ids(ids)
 
@@ -106,10 +106,10 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
         subjects = subjects[: len(prompt.positions)]
 
         masks = np.zeros((slots, *ids.shape), bool)
-        pictures = np.zeros((slots, side, side, 3), np.uint8)
+        images = np.zeros((slots, side, side, 3), np.uint8)
         for slot, subject in enumerate(subjects):
             fill_holes(ids == subject.id, out=masks[slot])
-            pictures[slot] = self._cut_out(image, masks[slot], subject.box, choices.stagings[slot])
+            images[slot] = self._cut_out(image, masks[slot], subject.box, draws.subjects[slot])
 
         boxes = np.array([subject.box for subject in subjects], np.float32) / len(image)
         token_mask = np.zeros(len(prompt.tokens), bool)
@@ -119,7 +119,7 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
             "prompt": prompt.text,
             "tokens": prompt.tokens,
             "segmentation": ids[None].astype(np.int32),
-            "subject_images": pictures,
+            "subject_images": images,
             "subject_masks": masks,
             "subject_boxes": in_slots(boxes, slots),
             "subject_valid": np.arange(slots) < len(subjects),
@@ -128,7 +128,7 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
             "subject_token_mask": token_mask,
         }
 
-    def _frame(self, found: Selected, place: Place) -> tuple[Frame, list[Subject]]:
+    def _frame(self, found: Selected, place: CropPlace) -> tuple[Frame, list[Subject]]:
         frame = self.framing.frame(found.size, found.bounds, place)
         if subjects := self.framing.survivors(frame, found.subjects):
             return frame, subjects
@@ -138,17 +138,17 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def _read(self, shard: int, found: Selected) -> tuple[Array, Array]:
         tar = self.shard_path(shard)
-        if self.tars.revision(tar) != self.records.source.scanner.tars.revision(tar):
+        if self.tars.revision(tar) != self.records.shard_set.scanner.tars.revision(tar):
             raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
         return decode_image(image, size=found.size), decode_id_map(ids)
 
-    def _cut_out(self, image: Array, mask: Array, box: Box, staging: Staging) -> Array:
+    def _cut_out(self, image: Array, mask: Array, box: Box, draws: SubjectDraws) -> Array:
         x0, y0, x1, y1 = box
         pixels, mask = image[y0:y1, x0:x1], mask[y0:y1, x0:x1]
         if backgrounds := self.recipe.backgrounds:
-            background = backgrounds.square(staging.background, staging.background_crop)
-            picture = on_background(pixels, mask, background, staging.position)
+            background = backgrounds.square(draws.background, draws.background_crop)
+            cutout = on_background(pixels, mask, background, draws.position)
         else:
-            picture = on_white(pixels, mask)
-        return augmented(picture, staging, self.recipe.subject_size)
+            cutout = on_white(pixels, mask)
+        return augmented(cutout, draws, self.recipe.subject_size)

@@ -9,10 +9,10 @@ from lit_data.transforms.geometry import covering_size
 from lit_data.transforms.nearest import pick, pillow_taps
 from lit_data.transforms.resizing import resize
 
-Place = tuple[float, float]
+CropPlace = tuple[float, float]
 """A choice among offsets from the top and from the left, each at least 0 and under 1."""
 
-MIDDLE: Place = (0.5, 0.5)
+MIDDLE: CropPlace = (0.5, 0.5)
 
 
 def offset_at(place: float, low: int, high: int) -> int:
@@ -21,10 +21,10 @@ def offset_at(place: float, low: int, high: int) -> int:
 
 
 class Frame:
-    """A window of the source is resized, and the central square of that is kept."""
+    """A box of the source is resized, and the central square of that is kept."""
 
-    def __init__(self, window: Box, side: int) -> None:
-        x0, y0, x1, y1 = self.window = window
+    def __init__(self, crop_box: Box, side: int) -> None:
+        x0, y0, x1, y1 = self.crop_box = crop_box
         height, width = self.resized = covering_size((y1 - y0, x1 - x0), (side, side))
         top, left = round((height - side) / 2), round((width - side) / 2)
         self.square = slice(top, top + side), slice(left, left + side)
@@ -33,7 +33,7 @@ class Frame:
 
     def image(self, image: Array) -> Array:
         """Return the square of the image, resized bilinearly."""
-        x0, y0, x1, y1 = self.window
+        x0, y0, x1, y1 = self.crop_box
         return resize(image[y0:y1, x0:x1], self.resized, "bilinear", planar=True)[self.square]
 
     def ids(self, ids: Array) -> Array:
@@ -51,14 +51,14 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Framing:
+class SubjectFraming:
     """How frames are chosen, and what a box needs in order to outlast one."""
 
     side: int
     center_crop: bool
     limits: SubjectFilter
 
-    def frame(self, size: Size, bounds: Box, place: Place = MIDDLE) -> Frame:
+    def frame(self, size: Size, bounds: Box, place: CropPlace = MIDDLE) -> Frame:
         """Return a square of the shorter side that holds `bounds`, or else the central one."""
         (height, width), short = size, min(size)
         tops = max(0, bounds[3] - short), min(bounds[1], height - short)

@@ -42,7 +42,7 @@ class PromptWriter:
         self.room = CONTEXT_LENGTH - len(self.opening) - 1
         self.placeholder_id = self._single_token()
 
-    def write(self, caption: str, labels: Sequence[str], source: str) -> Prompt:
+    def write(self, caption: str, labels: Sequence[str], name: str) -> Prompt:
         """Return the prompt. To fit, it loses the caption's last words, then its last subjects."""
         clauses = [f", the {label} is {self.placeholder}" for label in labels]
         caption = caption[:_MAX_CAPTION_LENGTH]
@@ -57,7 +57,7 @@ class PromptWriter:
         ends = [len(self._encode(caption, *clauses[:n])) for n in range(1, len(clauses))]
         ends.append(len(ids))
         if not clauses or any(ids[end - 1 : end] != [self.placeholder_id] for end in ends):
-            raise BadSampleError(source, "bad prompt", f"no placeholder fits after {labels[0]!r}")
+            raise BadSampleError(name, "bad prompt", f"no placeholder fits after {labels[0]!r}")
         tokens = np.full(CONTEXT_LENGTH, self.end, np.int64)
         tokens[: len(self.opening) + len(ids)] = self.opening + ids
         positions = [len(self.opening) + end - 1 for end in ends]

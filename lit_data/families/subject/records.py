@@ -12,18 +12,18 @@ import numpy as np
 
 from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
 from lit_data.errors import LitDataError, printable, warn
-from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
 from lit_data.loading.workers import in_parallel
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
-from lit_data.plans.shard_groups import ShardRuns
+from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from lit_data.plans.windows import WindowPlan
 from lit_data.progress import progress_bar
 from lit_data.storage.files import changed_during_run
 from lit_data.storage.index_cache import cached_index, has_index
-from lit_data.storage.packed import PackedIndex, pack_texts, starts_of
+from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 from lit_data.storage.shard_lists import Shards
 
 _KIND = "subject-rows"
@@ -31,12 +31,12 @@ _REMEMBERED_VERDICTS = 1024
 
 
 @dataclass(frozen=True)
-class Source:
+class ShardSet:
     """A split's shards, and what decides which of their samples are accepted."""
 
     shards: Shards
     scanner: Scanner
-    framing: Framing
+    framing: SubjectFraming
 
     def is_indexed(self) -> bool:
         """Tell, without touching a shard, whether a scan of them all was once finished."""
@@ -73,11 +73,11 @@ class Source:
                 if verdict.cut:
                     cuts.append(self.describe_cut(shard, verdict.cut))
         arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
-        arrays |= pack_texts("revisions", revisions) | pack_texts("faults", faults)
+        arrays |= pack_strings("revisions", revisions) | pack_strings("faults", faults)
         return PackedIndex(arrays, {"rejected": rejected, "bad": bad, "cuts": cuts})
 
 
-class Records(ABC):
+class SubjectRecords(ABC):
     """Numbers a split's samples.
 
     Attributes:
@@ -86,11 +86,11 @@ class Records(ABC):
         notes: Other facts for the summary.
     """
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, shard_set: ShardSet) -> None:
+        self.shard_set = shard_set
         self.left_out: dict[str, int] = {}
         self.bad: dict[str, int] = {}
-        self.notes = {"shards": f"{len(source.shards):,}"}
+        self.notes = {"shards": f"{len(shard_set.shards):,}"}
 
     @abstractmethod
     def __len__(self) -> int:
@@ -109,12 +109,12 @@ class Records(ABC):
         return iter(())
 
 
-class IndexedRecords(Records):
+class IndexedRecords(SubjectRecords):
     """Exactly the accepted samples. Bad ones are named, counted and left out from the start."""
 
-    def __init__(self, source: Source, workers: int, options: LoaderOptions) -> None:
-        super().__init__(source)
-        self.index = source.index(workers, options)
+    def __init__(self, shard_set: ShardSet, workers: int, options: LoaderOptions) -> None:
+        super().__init__(shard_set)
+        self.index = shard_set.index(workers, options)
         self.bad = self.index.meta["bad"]
         self.left_out = _left_out(self.index.meta["rejected"], self.bad)
         if cuts := self.index.meta["cuts"]:
@@ -130,19 +130,19 @@ class IndexedRecords(Records):
     def locate(self, record: int) -> tuple[int, Selected]:
         """Return a record's shard, and what the scan found."""
         shard = int(self.index["starts"].searchsorted(record, side="right")) - 1
-        path, row = self.source.shards.path(shard), int(self.index["rows"][record])
-        if self.source.scanner.tars.revision(path) != self.index.text("revisions", shard):
+        path, row = self.shard_set.shards.path(shard), int(self.index["rows"][record])
+        if self.shard_set.scanner.tars.revision(path) != self.index.string("revisions", shard):
             raise changed_during_run(path)
-        return shard, self.source.scanner.selected(path, row)
+        return shard, self.shard_set.scanner.selected(path, row)
 
     def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
         """Return a plan that gives each record once a pass, mixing a window of shards."""
-        runs = ShardRuns.of_counts(np.diff(self.index["starts"]))
-        return WindowPlan(runs, batch_size, seed, window=window)
+        shard_groups = ShardGroups.of_counts(np.diff(self.index["starts"]))
+        return WindowPlan(shard_groups, batch_size, seed, window=window)
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """Yield a reason and a description for each bad sample and each cut shard."""
-        for fault in map(_unpack_fault, self.index.texts("faults")):
+        for fault in map(_unpack_fault, self.index.strings("faults")):
             yield f"bad sample ({fault.reason})", str(fault.error())  # The key in `left_out`.
         for cut in self.index.meta["cuts"]:
             yield "cut shards", cut
@@ -150,8 +150,8 @@ class IndexedRecords(Records):
     def _report_faults(self, options: LoaderOptions) -> None:
         if not self.bad:
             return
-        _name_faults(map(_unpack_fault, self.index.texts("faults")), options)
-        first = _unpack_fault(self.index.text("faults", 0)).error()
+        _name_faults(map(_unpack_fault, self.index.strings("faults")), options)
+        first = _unpack_fault(self.index.string("faults", 0)).error()
         self.notes["first bad sample"] = f"{first}. The log names them all"
         bad, total = sum(self.bad.values()), len(self) + sum(self.left_out.values())
         if bad == total:
@@ -159,46 +159,46 @@ class IndexedRecords(Records):
         require_few_bad(self.bad, total, first, options.max_bad_fraction)
 
 
-class StreamedRecords(Records):
+class StreamedRecords(SubjectRecords):
     """Scans a shard when it is first read. Its bad samples stay records, for the loader to count.
 
     Args:
-        source: The shards.
+        shard_set: The shards.
         samples_per_shard: What a visit takes; by default as many as the first shard accepts.
         seed: The DataModule's seed, which says what shard is first.
         options: Say whether a bad sample raises.
     """
 
     def __init__(
-        self, source: Source, samples_per_shard: int | None, seed: int, options: LoaderOptions
+        self, shard_set: ShardSet, samples_per_shard: int | None, seed: int, options: LoaderOptions
     ) -> None:
-        super().__init__(source)
+        super().__init__(shard_set)
         self.options = options
         self._verdicts: dict[int, Verdict] = {}
         self.notes["streaming"] = "the records are an estimate, and a pass drops or repeats some"
         if samples_per_shard is None:
-            shard, _ = self.open_first(shards_to_try(len(source.shards), seed))
+            shard, _ = self.open_first(shards_to_try(len(shard_set.shards), seed))
             verdict = self._verdict(shard)
             samples_per_shard = len(verdict.rows)
             self.left_out = _left_out(verdict.rejected, verdict.bad)
-            self.notes["left out"] = f"counted in {source.shards.name(shard)} alone"
+            self.notes["left out"] = f"counted in {shard_set.shards.name(shard)} alone"
         self.samples_per_shard = samples_per_shard
 
     def __len__(self) -> int:
-        return len(self.source.shards) * self.samples_per_shard
+        return len(self.shard_set.shards) * self.samples_per_shard
 
     def locate(self, record: int) -> tuple[int, Selected | Fault]:
         """Return a record's shard, and what the scan found. Rows past its last start over."""
-        row, shard = divmod(record, len(self.source.shards))
+        row, shard = divmod(record, len(self.shard_set.shards))
         shard, count = self.open_first([shard])
         rows, _, faults, _ = self._verdict(shard)
         if (row := row % count) >= len(rows):
             return shard, faults[row - len(rows)]
-        return shard, self.source.scanner.selected(self.source.shards.path(shard), rows[row])
+        return shard, self.shard_set.scanner.selected(self.shard_set.shards.path(shard), rows[row])
 
     def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
         """Return a plan that takes the same number of batches from each shard."""
-        shards, per_visit = len(self.source.shards), self.samples_per_shard
+        shards, per_visit = len(self.shard_set.shards), self.samples_per_shard
         return StreamingPlan(shards, per_visit, self.open_first, batch_size, seed, window)
 
     def open_first(self, shards: Sequence[int]) -> tuple[int, int]:
@@ -211,20 +211,20 @@ class StreamedRecords(Records):
             left_out.update(_left_out(verdict.rejected, verdict.bad))
         raise LitDataError(
             f"No sample is accepted in {len(shards)} shards in a row, such as "
-            f"{self.source.shards.name(shards[0])}. Left out: {dict(left_out)}. "
+            f"{self.shard_set.shards.name(shards[0])}. Left out: {dict(left_out)}. "
             "Check the files and `filter`."
         )
 
     def _verdict(self, shard: int) -> Verdict:
         if (verdict := self._verdicts.get(shard)) is None:
-            source = self.source
-            verdict = source.scanner.verdict(source.shards.path(shard), source.framing)
+            shard_set = self.shard_set
+            verdict = shard_set.scanner.verdict(shard_set.shards.path(shard), shard_set.framing)
             if verdict.cut:
-                _warn_cut(source.describe_cut(shard, verdict.cut))
+                _warn_cut(shard_set.describe_cut(shard, verdict.cut))
             if not verdict.rows:  # It has no records, so the loader never meets its bad samples.
                 _name_faults(verdict.faults, self.options)
                 left_out = _left_out(verdict.rejected, verdict.bad)
-                name = printable(source.shards.name(shard))
+                name = printable(shard_set.shards.name(shard))
                 logger.warning("Skipped shard %s, which accepts nothing: %s", name, left_out)
             if len(self._verdicts) >= _REMEMBERED_VERDICTS:
                 self._verdicts.clear()

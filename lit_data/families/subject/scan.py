@@ -11,7 +11,7 @@ import msgspec
 from lit_data.arrays import Size
 from lit_data.errors import BadSampleError
 from lit_data.families.subject.annotations import parse_annotation
-from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.selection import (
     Box,
     RejectedError,
@@ -32,7 +32,7 @@ from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import Member, TarReader, TarSample
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index
-from lit_data.storage.packed import PackedIndex, pack_texts
+from lit_data.storage.packed import PackedIndex, pack_strings
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
 _VERSION = 4  # Of the scans and of the index that is made from them.
@@ -101,13 +101,13 @@ class Scanner:
 
     def selected(self, tar: str, row: int) -> Selected:
         """Return one of a shard's samples that passed selection."""
-        return _unpack(_open_scan(self, tar).text("selected", row))
+        return _unpack(_open_scan(self, tar).string("selected", row))
 
-    def verdict(self, tar: str, framing: Framing) -> Verdict:
+    def verdict(self, tar: str, framing: SubjectFraming) -> Verdict:
         """Scan a shard if need be, and reject what the crop leaves without a subject."""
         scan = _open_scan(self, tar)
         rows, rejected = [], Counter[str](scan.meta["rejected"])
-        for row, sample in enumerate(map(_unpack, scan.texts("selected"))):
+        for row, sample in enumerate(map(_unpack, scan.strings("selected"))):
             if framing.survivors(framing.frame(sample.size, sample.bounds), sample.subjects):
                 rows.append(row)
             else:
@@ -130,7 +130,7 @@ class Scanner:
         if replaced := index.count_replaced_samples():
             rejected["replaced by a later namesake"] = replaced
         meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
-        return PackedIndex(pack_texts("selected", selected), meta)
+        return PackedIndex(pack_strings("selected", selected), meta)
 
     def _judge(self, tar: str, sample: TarSample) -> Selected:
         """Apply the tests from the cheapest to the dearest."""

@@ -134,7 +134,7 @@ def select(candidates: dict[int, Candidate], ids: Array, limits: SubjectFilter) 
 
 
 def is_too_white(image: Array, limits: SubjectFilter) -> bool:
-    """Tell whether too much of a picture is white, as in product shots and clip art."""
+    """Tell whether too much of an image is white, as in product shots and clip art."""
     darkest = float(np.count_nonzero(np.arange(256) / 255 <= limits.white_level))
     white = cv2.inRange(image, np.full(3, darkest), np.full(3, 256.0))
     return bool(np.count_nonzero(white) / white.size > limits.max_white_fraction)

@@ -25,11 +25,11 @@ _PALETTE = bytes(number * step % 256 for number in range(256) for step in (167, 
 
 def annotation_members(ids: Array, content: Mapping[str, Any], caption: str) -> Members:
     """Return a sample's `png`, `json` and `txt`. Ids above 255 make the PNG 16-bit grey."""
-    picture = Image.fromarray(ids.astype(np.uint8 if ids.max() <= 255 else np.uint16))
-    if picture.mode == "L":
-        picture.putpalette(_PALETTE)
+    image = Image.fromarray(ids.astype(np.uint8 if ids.max() <= 255 else np.uint16))
+    if image.mode == "L":
+        image.putpalette(_PALETTE)
     png = io.BytesIO()
-    picture.save(png, "PNG")
+    image.save(png, "PNG")
     versioned = json.dumps({"lit_data_format": FORMAT_VERSION, **content})
     return {
         "png": png.getvalue(),

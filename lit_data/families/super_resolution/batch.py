@@ -20,12 +20,12 @@ class TextToImageBatch(_Captioned):
     Attributes:
         image: `[B, 3, H, W]` RGB in -1..1.
         latents: In place of `image`: a `[B, h, w, ...]` tensor for each scale, as stored.
-        caption: B texts.
+        caption: B strings.
         text_features: `[B, max_text_length, D]` in their stored type, padded with 0.
         text_mask: `[B, max_text_length]` bool, false for the padding.
         bucket: The bucket's height / width.
         scale_schedule: Its `(t, h, w)` scales in tokens, coarse to fine.
-        sample_id: B texts, `<JSONL file name>:<line number from 1>`.
+        sample_id: B strings, `<JSONL file name>:<line number from 1>`.
     """
 
     image: NotRequired[Tensor]

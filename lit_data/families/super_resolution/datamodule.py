@@ -12,7 +12,7 @@ from lit_data.datasets.layout import BatchLayout
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset
-from lit_data.families.super_resolution.records import Records
+from lit_data.families.super_resolution.records import JsonlRecords
 from lit_data.families.super_resolution.settings import Crop, Settings
 from lit_data.modules.base import BaseDataModule, BatchT
 from lit_data.modules.splits import Split
@@ -38,7 +38,7 @@ class _AspectDataModule(BaseDataModule[BatchT]):
         settings = self._settings if split == "train" else self._settings.for_evaluation()
         if settings is None:
             return None
-        records = Records(self.storage, settings)
+        records = JsonlRecords(self.storage, settings)
         if records.first_fault:  # Now, and not days into the run.
             refuse_if_strict(self.loader, [records.first_fault])
         return AspectDataset(records, settings)
@@ -73,7 +73,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 
@@ -151,7 +151,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 

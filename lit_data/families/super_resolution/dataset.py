@@ -10,8 +10,8 @@ from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
-from lit_data.families.super_resolution.entries import Entry, choose_caption
-from lit_data.families.super_resolution.records import Records
+from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption
+from lit_data.families.super_resolution.records import JsonlRecords
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
@@ -23,7 +23,7 @@ from lit_data.transforms.resizing import resize
 _CENTER = (0.5, 0.5)
 
 
-class Draws(NamedTuple):
+class AspectDraws(NamedTuple):
     """A sample's random choices, but for its degradation.
 
     Attributes:
@@ -42,7 +42,7 @@ class Draws(NamedTuple):
 class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     """A captioned image at its bucket's size, with whatever else the settings ask for."""
 
-    def __init__(self, records: Records, settings: Settings) -> None:
+    def __init__(self, records: JsonlRecords, settings: Settings) -> None:
         super().__init__(records.storage)
         self.records = records
         self.settings = settings
@@ -106,20 +106,20 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             sample["scale_schedule"] = list(bucket.scales)
         return sample
 
-    def draw(self, rng: np.random.Generator) -> Draws:
+    def draw(self, rng: np.random.Generator) -> AspectDraws:
         """Make every draw, used or not, so that one option never changes another's outcome."""
         settings = self.settings
         top, left, coin, length = rng.random(4).tolist()
         # Stored features are those of whole captions.
         varies = settings.vary_caption_length and not self.text_features
-        return Draws(
+        return AspectDraws(
             place=(top, left) if settings.crop == "random" else _CENTER,
             flip=self.draw_flip(rng),
             short=coin < settings.short_caption_probability,
             length=length if varies else None,
         )
 
-    def _fitted_image(self, entry: Entry, bucket: Bucket, place: tuple[float, float]) -> Array:
+    def _fitted_image(self, entry: JsonlEntry, bucket: Bucket, place: tuple[float, float]) -> Array:
         path = self.records.images.of(entry.image_path)
         image = self.read_image_for(path, bucket.size)
         (height, width), table = size_of(image), self.records.buckets

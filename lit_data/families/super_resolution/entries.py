@@ -13,13 +13,13 @@ _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
 
 
-class Entry(NamedTuple):
+class JsonlEntry(NamedTuple):
     """A checked line. It has at least one of the two captions.
 
     Attributes:
         image_path: As written, with forward slashes.
         ratio: Height / width, or NaN if the line does not say.
-        long: The long caption, or an empty text.
+        long: The long caption, or an empty string.
         short: The short one, likewise.
         is_prompt: Whether a person wrote the long caption, so that it is never shortened.
     """
@@ -41,28 +41,28 @@ class _Line(msgspec.Struct, gc=False):
     long_caption_type: str | float | None = None
 
 
-def parse_entry(line: bytes, source: str) -> Entry:
+def parse_entry(line: bytes, where: str) -> JsonlEntry:
     """Check a line, or raise a `BadSampleError` that says what it lacks."""
-    fields = decode_line(line, _Line, source)
+    fields = decode_line(line, _Line, where)
     long, short = _as_text(fields.long_caption), _as_text(fields.text)
     ratio = math.nan if fields.h_div_w is None else fields.h_div_w
     if not fields.image_path:
-        raise _lacking(line, source, "no image path", "`image_path`")
+        raise _lacking(line, where, "no image path", "`image_path`")
     if not long and not short:
-        raise _lacking(line, source, "no caption", "`long_caption` or `text`")
+        raise _lacking(line, where, "no caption", "`long_caption` or `text`")
     if ratio <= 0 or ratio == math.inf:
-        raise BadSampleError(source, "bad aspect ratio", f"`h_div_w` is {ratio}")
+        raise BadSampleError(where, "bad aspect ratio", f"`h_div_w` is {ratio}")
     is_prompt = _as_text(fields.long_caption_type) in ("", _USER_PROMPT)
     path = fields.image_path.replace("\\", "/").removeprefix("./")
-    return Entry(path, ratio, long, short, is_prompt)
+    return JsonlEntry(path, ratio, long, short, is_prompt)
 
 
-def takes_short(entry: Entry, short: bool) -> bool:
+def takes_short(entry: JsonlEntry, short: bool) -> bool:
     """Tell whether the short caption is used whole: if it is wanted and there, or the only one."""
     return bool(entry.short) and (short or not entry.long)
 
 
-def choose_caption(entry: Entry, short: bool, length: float | None) -> str:
+def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
     """Return an entry's caption for given draws.
 
     Args:
@@ -99,6 +99,6 @@ def _as_text(value: str | float | None) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def _lacking(line: bytes, source: str, reason: str, wanted: str) -> BadSampleError:
-    detail = f"it needs a text as {wanted}; its keys are {keys_in(line)}"
-    return BadSampleError(source, reason, detail)
+def _lacking(line: bytes, where: str, reason: str, wanted: str) -> BadSampleError:
+    detail = f"it needs a string as {wanted}; its keys are {keys_in(line)}"
+    return BadSampleError(where, reason, detail)

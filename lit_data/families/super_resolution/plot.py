@@ -17,15 +17,15 @@ _COLUMNS = 4
 def plot_batch(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) -> Figure:
     """Draw each image under its caption, and below it its degraded copy under what was done."""
     count = min(max_samples, len(batch["sample_id"]))
-    pictures = layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch)
+    images = layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch)
     degraded = layout.to_levels(batch, "low_quality") if "low_quality" in batch else None
     rows_each = 1 if degraded is None else 2
     shape = rows_each * math.ceil(count / _COLUMNS), min(count, _COLUMNS)
-    figure, rows = panel_grid(*shape, ratio=pictures.shape[1] / pictures.shape[2])
+    figure, rows = panel_grid(*shape, ratio=images.shape[1] / images.shape[2])
     for sample in range(count):
         row, column = rows_each * (sample // _COLUMNS), sample % _COLUMNS
         caption = " ".join(batch["caption"][sample].split())
-        show(rows[row][column], pictures[sample], f"{batch['sample_id'][sample]}: {caption}")
+        show(rows[row][column], images[sample], f"{batch['sample_id'][sample]}: {caption}")
         if degraded is not None:
             show(rows[row + 1][column], degraded[sample], _describe(batch["degradation"], sample))
     return figure

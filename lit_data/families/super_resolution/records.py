@@ -9,11 +9,11 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
-from lit_data.families.super_resolution.entries import Entry, parse_entry
+from lit_data.families.super_resolution.entries import JsonlEntry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.plans.seeding import hash_key
-from lit_data.readers.images.headers import picture_sizes
+from lit_data.readers.images.headers import image_sizes
 from lit_data.readers.jsonl import LineIndex, jsonl_files
 from lit_data.storage.files import Storage, join
 from lit_data.storage.index_cache import cached_index, with_progress
@@ -24,7 +24,7 @@ _HEADER_THREADS = 16
 _HEADERS_AT_A_TIME = 256
 
 
-class Records:
+class JsonlRecords:
     """Every line that is not blank. A bad one is kept, to be met and counted as a bad sample."""
 
     def __init__(self, storage: Storage, settings: Settings) -> None:
@@ -67,7 +67,7 @@ class Records:
         fault: str | None = self.lines.packed.meta["first_fault"]
         return fault
 
-    def examples(self) -> list[Entry]:
+    def examples(self) -> list[JsonlEntry]:
         """Return a few good entries from all over the files, enough to tell a wrong folder."""
         return [self._entry_at(row) for row in self.lines.packed.meta["examples"]]
 
@@ -86,9 +86,9 @@ class Records:
 
     def name(self, record: int) -> str:
         """Return `<file name>:<line number from 1>`."""
-        return self.lines.source(int(self._sorted["rows"][record])).rpartition("/")[2]
+        return self.lines.where(int(self._sorted["rows"][record])).rpartition("/")[2]
 
-    def entry(self, record: int) -> Entry:
+    def entry(self, record: int) -> JsonlEntry:
         """Read a record's line."""
         return self._entry_at(int(self._sorted["rows"][record]))
 
@@ -108,8 +108,8 @@ class Records:
             notes["file names with a wrong count"] = f"{len(wrong):,}; {wrong[0]} lines"
         return notes
 
-    def _entry_at(self, row: int) -> Entry:
-        return parse_entry(self.lines.read(row), self.lines.source(row))
+    def _entry_at(self, row: int) -> JsonlEntry:
+        return parse_entry(self.lines.read(row), self.lines.where(row))
 
     def _fits(self, index: PackedIndex) -> bool:
         """Tell whether an order is of this very scan. A file may change while it is scanned."""
@@ -133,7 +133,7 @@ class Records:
             for start in with_progress(starts, "image headers", f"x {_HEADERS_AT_A_TIME}"):
                 some = rows[start : start + _HEADERS_AT_A_TIME]
                 paths = [self.images.of(e.image_path) for e in pool.map(self._entry_at, some)]
-                sizes = picture_sizes(self.storage, paths, pool, upright=True)
+                sizes = image_sizes(self.storage, paths, pool, upright=True)
                 # Loading meets a bad image again, and names and counts it.
                 ratios = np.array([size[0] / size[1] if size else BAD for size in sizes])
                 labels[some] = np.where(ratios > 0, nearest(self.buckets, ratios), BAD)

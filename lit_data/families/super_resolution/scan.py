@@ -74,12 +74,12 @@ class _Scan:
         self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
         return np.where(values > 0, nearest(self.buckets, values), values).astype(np.int16)
 
-    def _ratio_or_label(self, line: bytes | None, source: str) -> float:
+    def _ratio_or_label(self, line: bytes | None, where: str) -> float:
         if line is None:
-            raise line_too_long(source, self.limit)
+            raise line_too_long(where, self.limit)
         if is_blank(line):
             return BLANK
-        entry = parse_entry(line, source)
+        entry = parse_entry(line, where)
         name = entry.image_path.rpartition("/")[2]
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio

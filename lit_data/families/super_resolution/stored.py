@@ -9,7 +9,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Scale
-from lit_data.families.super_resolution.entries import Entry, takes_short
+from lit_data.families.super_resolution.entries import JsonlEntry, takes_short
 from lit_data.readers.npz import read_npz
 from lit_data.storage.files import Storage
 from lit_data.storage.locations import find_location, require_any
@@ -33,7 +33,7 @@ class TextFeatures:
         self,
         storage: Storage,
         folder: str,
-        examples: Sequence[Entry],
+        examples: Sequence[JsonlEntry],
         max_length: int,
         short_probability: float,
     ) -> None:
@@ -45,7 +45,7 @@ class TextFeatures:
         remedy = "Store the short captions' features too, or set `short_caption_probability=0`."
         require_any(storage, shorts if short_probability else [], remedy)
 
-    def read(self, entry: Entry, short: bool) -> dict[str, Array]:
+    def read(self, entry: JsonlEntry, short: bool) -> dict[str, Array]:
         """Return the padded features of one of an entry's captions, and their mask."""
         path = self.location.of(self._name(entry, short))
         stored = read_npz(self.storage, path, [_FEATURES])[_FEATURES]
@@ -59,7 +59,7 @@ class TextFeatures:
         return {"text_features": features, "text_mask": np.arange(self.max_length) < len(stored)}
 
     @staticmethod
-    def _name(entry: Entry, short: bool) -> str:
+    def _name(entry: JsonlEntry, short: bool) -> str:
         return f"{_stem(entry)}.{'short' if takes_short(entry, short) else 'long'}.npz"
 
 
@@ -72,12 +72,12 @@ class Latents:
         examples: A few entries, to check the folder with.
     """
 
-    def __init__(self, storage: Storage, folder: str, examples: Sequence[Entry]) -> None:
+    def __init__(self, storage: Storage, folder: str, examples: Sequence[JsonlEntry]) -> None:
         self.storage = storage
         names = [f"{_stem(entry)}.npz" for entry in examples]
         self.location = find_location(storage, [folder], names, "Check `latents`.")
 
-    def read(self, entry: Entry, scales: Sequence[Scale]) -> tuple[Array, ...]:
+    def read(self, entry: JsonlEntry, scales: Sequence[Scale]) -> tuple[Array, ...]:
         """Return an entry's tokens, coarse to fine. They must fit the scales, if any are given."""
         path = self.location.of(f"{_stem(entry)}.npz")
         stored = read_npz(self.storage, path)
@@ -96,6 +96,6 @@ class Latents:
         return tuple(stored[name] for name in names)
 
 
-def _stem(entry: Entry) -> str:
+def _stem(entry: JsonlEntry) -> str:
     """Return the image's path without its suffix, in a form that stays below a folder."""
     return posixpath.splitext(_START_OF_PATH.sub("", entry.image_path))[0]

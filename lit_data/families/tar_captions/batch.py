@@ -19,16 +19,16 @@ class TarCaptionBatch(TypedDict):
 
     Attributes:
         image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1.
-        caption: B texts.
+        caption: B strings.
         bucket: The batch's aspect as `width:height`.
         fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
         frame_index: `[B, T]` int64, each frame's number in its video.
         edited_image: Like `image`, after the edit.
-        edit_instruction: B texts.
+        edit_instruction: B strings.
         condition: Float32 with its channels last. A camera gives
             `[B, T, H / multiple, W / multiple, 6]`, and a force `[B, T, H, W, 3]`.
-        force_caption: B texts.
-        sample_id: B texts, `<tar as written>:<member>`.
+        force_caption: B strings.
+        sample_id: B strings, `<tar as written>:<member>`.
     """
 
     image: Tensor

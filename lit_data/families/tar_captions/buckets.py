@@ -1,4 +1,4 @@
-"""Aspect buckets: their names, their sizes, how a picture is fitted to one, and their lanes."""
+"""Aspect buckets: their names, their sizes, how an image is fitted to one, and their groups."""
 
 import math
 import re
@@ -42,8 +42,8 @@ class Aspect(NamedTuple):
         """The ratio as `width:height`."""
         return f"{self.width:g}:{self.height:g}"
 
-    def window(self, size: Size) -> Size:
-        """Return the height and width of the largest window of this aspect in a picture."""
+    def crop_size(self, size: Size) -> Size:
+        """Return the height and width of the largest crop of this aspect in an image."""
         height, width = size
         if width * self.height > height * self.width:
             return height, max(1, round(height * self.width / self.height))
@@ -66,7 +66,7 @@ def nearest_aspects(widths: Array, heights: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Framing:
+class BucketFraming:
     """The options that decide a sample's height and width."""
 
     image_size: int
@@ -78,19 +78,19 @@ class Framing:
         area, ratio = self.image_size**2, aspect.width / aspect.height
         return self._rounded(math.sqrt(area / ratio)), self._rounded(math.sqrt(area * ratio))
 
-    def fit(self, picture: Array, aspect: Aspect) -> Array:
-        """Cut the largest centred window of an aspect, and resize it to that bucket's size."""
-        height, width = size_of(picture)
-        rows, columns = aspect.window((height, width))
+    def fit(self, image: Array, aspect: Aspect) -> Array:
+        """Cut the largest centred crop of an aspect, and resize it to that bucket's size."""
+        height, width = size_of(image)
+        rows, columns = aspect.crop_size((height, width))
         top, left = round((height - rows) / 2), round((width - columns) / 2)
-        window = picture[top : top + rows, left : left + columns]
-        return resize(window, self.size(aspect), "bilinear", planar=True)
+        crop = image[top : top + rows, left : left + columns]
+        return resize(crop, self.size(aspect), "bilinear", planar=True)
 
     def _rounded(self, length: float) -> int:
         return max(1, round(length / self.multiple)) * self.multiple
 
 
-class Lane(NamedTuple):
+class SampleGroup(NamedTuple):
     """A bucket, and the fields that its samples have."""
 
     aspect: Aspect
@@ -104,11 +104,11 @@ class Lane(NamedTuple):
         return " ".join(filter(None, words))
 
 
-def all_lanes(aspects: list[Aspect]) -> list[Lane]:
-    """List the lanes of some buckets, in the order of `lane_numbers`."""
-    return [Lane(*traits) for traits in product(aspects, CONDITIONS, (False, True))]
+def all_groups(aspects: list[Aspect]) -> list[SampleGroup]:
+    """List the groups of some buckets, in the order of `group_numbers`."""
+    return [SampleGroup(*traits) for traits in product(aspects, CONDITIONS, (False, True))]
 
 
-def lane_numbers(aspects: Array, conditions: Array, is_edit: Array) -> Array:
-    """Number the lanes of some rows, given their places among the aspects and `CONDITIONS`."""
+def group_numbers(aspects: Array, conditions: Array, is_edit: Array) -> Array:
+    """Number the groups of some rows, given their places among the aspects and `CONDITIONS`."""
     return np.asarray((aspects * len(CONDITIONS) + conditions) * 2 + is_edit, np.int32)

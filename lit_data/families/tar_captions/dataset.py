@@ -16,7 +16,7 @@ from lit_data.datasets.mixins import (
     TarReaderMixin,
     VideoReaderMixin,
 )
-from lit_data.families.tar_captions.buckets import Framing
+from lit_data.families.tar_captions.buckets import BucketFraming
 from lit_data.families.tar_captions.clips import ClipDraw, ClipOptions
 from lit_data.families.tar_captions.conditions import (
     CameraPath,
@@ -35,13 +35,13 @@ from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip, Timeline
 from lit_data.storage.files import Blob
 
-PICTURES = ("image", "edited_image")
+IMAGES = ("image", "edited_image")
 
 
 class SampleOptions(NamedTuple):
     """The arguments that read and synthetic samples share. Without a `clip` they are images."""
 
-    framing: Framing
+    framing: BucketFraming
     clip: ClipOptions | None
     flip: bool
     sync_buckets: bool
@@ -54,15 +54,15 @@ class SampleOptions(NamedTuple):
         multiple = require_integer("multiple", multiple, least=1)
         image_size = require_integer("image_size", image_size, least=multiple)
         clips = None if clip is None else ClipOptions.parse(clip)
-        return cls(Framing(image_size, multiple, bool(buckets)), clips, flip, sync)
+        return cls(BucketFraming(image_size, multiple, bool(buckets)), clips, flip, sync)
 
 
 @dataclass(frozen=True)
-class Draws:
+class CaptionDraws:
     """All that is random about a sample.
 
     Attributes:
-        flip: Whether all its pictures and its condition are mirrored.
+        flip: Whether all its images and its condition are mirrored.
         caption: A uniform draw for the caption rule, or None for the likeliest caption.
         clip: Its clip, or None for an image.
     """
@@ -113,13 +113,12 @@ class TarCaptionDataset(
 
     def groups(self) -> Groups:
         """Return the records by bucket and kind of fields."""
-        return self.records.runs.groups()
+        return self.records.shard_groups.groups()
 
     def plan(self, batch_size: int, seed: int) -> Plan:
         """Return a plan that follows the weights and moves through a window of tars."""
-        return WindowPlan(
-            self.records.runs, batch_size, seed, synced=self.sync_buckets, window=self.shard_window
-        )
+        groups, synced = self.records.shard_groups, self.sync_buckets
+        return WindowPlan(groups, batch_size, seed, synced=synced, window=self.shard_window)
 
     def faults(self) -> Iterable[tuple[str, str]]:
         """Name the first row of each kind that is at fault."""
@@ -133,26 +132,27 @@ class TarCaptionDataset(
         """Draw, then read."""
         return self.load_drawn(record, self.draw(rng))
 
-    def draw(self, rng: np.random.Generator) -> Draws:
+    def draw(self, rng: np.random.Generator) -> CaptionDraws:
         """Draw all that is random about a sample."""
         if not self.augment:
-            return Draws(clip=self.clip.middle() if self.clip else None)
-        return Draws(self.draw_flip(rng), rng.random(), self.clip.draw(rng) if self.clip else None)
+            return CaptionDraws(clip=self.clip.middle() if self.clip else None)
+        flip, caption = self.draw_flip(rng), rng.random()
+        return CaptionDraws(flip, caption, self.clip.draw(rng) if self.clip else None)
 
-    def load_drawn(self, record: int, draws: Draws) -> Sample:
-        """Read a row's pictures and condition, choose its caption, and mirror it if so drawn."""
+    def load_drawn(self, record: int, draws: CaptionDraws) -> Sample:
+        """Read a row's images and condition, choose its caption, and mirror it if so drawn."""
         row = self.records.row(record)
         sample = self._clip_fields(row, draws.clip) if draws.clip else self._image_fields(row)
         sample["caption"] = row.rule.caption(row.cells, draws.caption)
-        sample["bucket"] = row.lane.aspect.name
-        if row.lane.is_edit:
+        sample["bucket"] = row.group.aspect.name
+        if row.group.is_edit:
             sample["edit_instruction"] = row.cells["edit_instruction"]
-        if row.lane.condition in FORCE_COLUMNS:
+        if row.group.condition in FORCE_COLUMNS:
             sample["force_caption"] = row.cells["force_caption"]
         if draws.flip:
-            sample = self.mirrored(sample, PICTURES)
-            if row.lane.condition:
-                sample["condition"] = mirror_condition(sample["condition"], row.lane.condition)
+            sample = self.mirrored(sample, IMAGES)
+            if row.group.condition:
+                sample["condition"] = mirror_condition(sample["condition"], row.group.condition)
         return sample
 
     def _index_tar(self, shard: int) -> None:
@@ -160,7 +160,7 @@ class TarCaptionDataset(
 
     def _image_fields(self, row: Row) -> Sample:
         sample = {"image": self._image(row, "file", row.size)}
-        if row.lane.is_edit:
+        if row.group.is_edit:
             sample["edited_image"] = self._image(row, "edited_file", None)
         return sample
 
@@ -174,34 +174,34 @@ class TarCaptionDataset(
             "fps": np.float32(draw.delivered_rate(clip.timeline)),
             "frame_index": clip.numbers,
         }
-        if row.lane.is_edit:
+        if row.group.is_edit:
             edited = self._member(row, "edited_file")
             sample["edited_image"] = self._clip(row, edited, lambda _: clip.numbers).frames
-        if row.lane.condition == "camera":
+        if row.group.condition == "camera":
             sample["condition"] = self._camera_rays(row, clip)
-        elif row.lane.condition:
-            sample["condition"] = self._force_map(row, row.lane.condition, draw.length)
+        elif row.group.condition:
+            sample["condition"] = self._force_map(row, row.group.condition, draw.length)
         return sample
 
     def _image(self, row: Row, column: str, size: Size | None) -> Array:
-        target = self.framing.size(row.lane.aspect)
-        picture = self._decode_image_for(self._member(row, column), target, size)
-        return self.framing.fit(picture, row.lane.aspect)
+        target = self.framing.size(row.group.aspect)
+        image = self._decode_image_for(self._member(row, column), target, size)
+        return self.framing.fit(image, row.group.aspect)
 
     def _clip(self, row: Row, video: Blob, choose: Callable[[Timeline], Array]) -> Clip:
-        return self.decode_clip(video, choose, partial(self.framing.fit, aspect=row.lane.aspect))
+        return self.decode_clip(video, choose, partial(self.framing.fit, aspect=row.group.aspect))
 
     def _camera_rays(self, row: Row, clip: Clip) -> Array:
         camera = CameraPath.decode(self._member(row, "camera_file"), clip.numbers)
-        (height, width), cell = self.framing.size(row.lane.aspect), self.framing.multiple
-        rows, columns = row.lane.aspect.window(clip.source_size)
+        (height, width), cell = self.framing.size(row.group.aspect), self.framing.multiple
+        rows, columns = row.group.aspect.crop_size(clip.source_size)
         shown = rows / clip.source_size[0], columns / clip.source_size[1]
         return camera.rays((height // cell, width // cell), shown)
 
     def _force_map(self, row: Row, kind: str, length: int) -> Array:
         force, degrees, *start = (parse_number(row.cells[c]) or 0.0 for c in FORCE_COLUMNS[kind])
         strength = share_of_range(force, *self.records.force_ranges[kind])
-        size = self.framing.size(row.lane.aspect)
+        size = self.framing.size(row.group.aspect)
         if kind == "wind":
             return wind_map(length, size, strength, degrees)
         return point_map(length, size, strength, degrees, (start[0], start[1]))

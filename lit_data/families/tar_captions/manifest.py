@@ -55,7 +55,7 @@ class CaptionRule:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """One shard TSV.
 
     Attributes:
@@ -71,7 +71,7 @@ class Entry:
     weight: float = 1.0
 
 
-def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Entry]:
+def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[ManifestEntry]:
     """Return a manifest's entries. A shard TSV counts as a manifest that lists only itself."""
     if path.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise LitDataError(
@@ -80,7 +80,7 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Ent
         )
     with open_table(storage, path, KEY_COLUMNS) as table:
         if table.names:
-            return [Entry(path, _homes(path, path, protocol, ""))]
+            return [ManifestEntry(path, _homes(path, path, protocol, ""))]
         entries = [
             _entry(storage, path, line, cells, protocol)
             for line, cells in _below_header(path, table.rows())
@@ -123,7 +123,9 @@ def _names_a_table(cells: list[str]) -> bool:
     return cells[0].lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
 
 
-def _entry(storage: Storage, path: str, line: int, cells: list[str], protocol: str | None) -> Entry:
+def _entry(
+    storage: Storage, path: str, line: int, cells: list[str], protocol: str | None
+) -> ManifestEntry:
     name, bucket, rule, weight_text = (*cells, "", "", "")[:4]
     where = f"{path}, line {line}"
     try:
@@ -141,7 +143,7 @@ def _entry(storage: Storage, path: str, line: int, cells: list[str], protocol: s
             f"{where}: found no shard TSV {name!r}. Tried {tried}. Correct the path."
         )
     homes = _homes(path, table, protocol, bucket)
-    return Entry(table, homes, caption_rule, 1.0 if weight is None else weight)
+    return ManifestEntry(table, homes, caption_rule, 1.0 if weight is None else weight)
 
 
 def _homes(manifest: str, table: str, protocol: str | None, bucket: str) -> tuple[str, ...]:

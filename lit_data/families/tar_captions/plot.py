@@ -38,8 +38,8 @@ def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
     figure, panels = panel_grid(len(rows), len(rows[0]), height / width)
     figure.set_figheight(figure.get_figheight() + _HEADING_INCHES)
     for row, row_panels in zip(rows, panels, strict=True):
-        for (picture, title), panel in zip(row, row_panels, strict=True):
-            show(panel, picture, title)
+        for (image, title), panel in zip(row, row_panels, strict=True):
+            show(panel, image, title)
     if "force_caption" in batch:
         for sample, row_panels in enumerate(panels[len(shown) - 1 :: len(shown)]):
             _draw_wind(row_panels[0], batch["condition"][sample, 0].float().cpu().numpy())

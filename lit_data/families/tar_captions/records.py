@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Size, evenly_spaced
-from lit_data.families.tar_captions.buckets import Aspect, Lane, all_lanes
+from lit_data.families.tar_captions.buckets import Aspect, SampleGroup, all_groups
 from lit_data.families.tar_captions.indexing import RowOptions, index_tables
 from lit_data.families.tar_captions.manifest import CaptionRule, places_for, read_manifest
 from lit_data.families.tar_captions.row_filter import parse_side
-from lit_data.plans.shard_groups import ShardRuns
+from lit_data.plans.shard_groups import ShardGroups
 from lit_data.storage.files import Storage, resolve
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.locations import require_any
@@ -23,10 +23,10 @@ _ROWS_TRIED = 64
 
 
 class Row(NamedTuple):
-    """One row of a shard TSV: its tar's number, its lane, its caption rule and its cells."""
+    """One row of a shard TSV: its tar's number, its group, its caption rule and its cells."""
 
     shard: int
-    lane: Lane
+    group: SampleGroup
     rule: CaptionRule
     cells: dict[str, str]
 
@@ -59,14 +59,14 @@ class CaptionRecords:
         self.storage = storage
         self.packed = cached_index(
             storage,
-            "tar-captions-1",
+            "tar-captions-2",
             [entry.table for entry in entries],
             lambda: index_tables(storage, manifest, entries, options),
             settings=[asdict(options), *map(asdict, entries)],
         )
         meta = self.packed.meta
-        self.lanes = all_lanes([Aspect(*sides) for sides in meta["aspects"]])
-        self.runs = ShardRuns(self.packed, [lane.name for lane in self.lanes])
+        self.groups = all_groups([Aspect(*sides) for sides in meta["aspects"]])
+        self.shard_groups = ShardGroups(self.packed, [group.name for group in self.groups])
         self.left_out: dict[str, int] = dict(meta["left_out"])
         self.faults: dict[str, str] = meta["faults"]
         self.force_ranges: dict[str, tuple[float, float]] = dict(meta["force_ranges"])
@@ -88,18 +88,18 @@ class CaptionRecords:
         cells = msgspec.msgpack.decode(packed["cells"][packed.span("cells.starts", record)].data)
         return Row(
             int(packed["shards"][record]),
-            self.lanes[packed["lanes"][record]],
+            self.groups[packed["groups"][record]],
             CaptionRule(*rule),
             dict(zip(columns, cells, strict=True)),
         )
 
     def has_edits(self) -> bool:
         """Tell whether any row is an edit pair."""
-        return any(self.lanes[lane].is_edit for lane in np.unique(self.packed["lanes"]))
+        return any(self.groups[group].is_edit for group in np.unique(self.packed["groups"]))
 
     def tar_name(self, shard: int) -> str:
         """Return a tar's name as it is written."""
-        return self.packed.text("tars", shard)
+        return self.packed.string("tars", shard)
 
     def tar_path(self, shard: int) -> str:
         """Return the first place that has a tar, or else the first that should."""

@@ -28,7 +28,7 @@ class Rejects:
         self.faults.setdefault(reason, f"{path}, line {line}: {detail}")
 
 
-class Sieve:
+class RowFilter:
     """Reads a block's columns as arrays, and tracks which rows are still in use.
 
     A column that the table lacks reads as one without values.

@@ -10,7 +10,7 @@ from lit_data.options import LoaderOptions
 
 
 class SyntheticCaptionDataModule(TarCaptionBase):
-    """Drawn batches with `TarCaptionDataModule`'s fields and sizes, to try or to time a model.
+    """Synthetic batches with `TarCaptionDataModule`'s fields and sizes, to try or to time a model.
 
     Args:
         num_samples: How many training samples there are. They take the buckets in turn.
@@ -26,7 +26,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 pictures, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 

@@ -1,4 +1,4 @@
-"""Samples that are drawn on the spot, cheaply enough to time a model with."""
+"""Samples that are painted on the spot, cheaply enough to time a model with."""
 
 import cv2
 import numpy as np
@@ -7,7 +7,7 @@ from lit_data.arrays import Array, Size
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS
-from lit_data.families.tar_captions.dataset import PICTURES, SampleOptions
+from lit_data.families.tar_captions.dataset import IMAGES, SampleOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import keyed_integers
@@ -34,7 +34,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         self, storage: Storage, count: int, options: SampleOptions, augment: bool, edit: bool
     ) -> None:
         super().__init__(storage)
-        self.name = "synthetic" if augment else "synthetic-val"  # It keeps their pictures apart.
+        self.name = "synthetic" if augment else "synthetic-val"  # It keeps their images apart.
         self.count, self.augment, self.edit = count, augment, edit
         self.framing, self.clip, flip, self.sync_buckets = options
         self.flip = flip and augment
@@ -57,7 +57,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         return BucketPlan(self.groups(), batch_size, seed, self.sync_buckets)
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Paint a record's picture, which is the same in every pass but for the flip."""
+        """Paint a record's image, which is the same in every pass but for the flip."""
         flip = self.draw_flip(rng)
         aspect = self.aspects[record % len(self.aspects)]
         size = self.framing.size(aspect)
@@ -82,7 +82,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         if self.edit:
             sample["edited_image"] = painted(new_disc)
             sample["edit_instruction"] = f"Make the disc {new_disc}."
-        return self.mirrored(sample, PICTURES) if flip else sample
+        return self.mirrored(sample, IMAGES) if flip else sample
 
 
 def _paint(size: Size, path: Array, disc: _Color, ground: _Color) -> Array:

@@ -1,4 +1,4 @@
-"""Decoding pictures. A damaged one is a bad sample, never grey filler."""
+"""Decoding images. A damaged one is a bad sample, never grey filler."""
 
 import io
 from collections.abc import Iterator
@@ -39,11 +39,11 @@ _PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A chunk, and the key
 
 
 def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -> Array:
-    """Decode a picture of any common format and colour mode into `[H, W, 3]` uint8 RGB.
+    """Decode an image of any common format and colour mode into `[H, W, 3]` uint8 RGB.
 
     Args:
         blob: The file.
-        size: The annotated size, which the picture must have as stored or once upright.
+        size: The annotated size, which the image must have as stored or once upright.
         upright: Apply the EXIF orientation. Without it that is done only to match `size`,
             because boxes and masks usually refer to the stored pixels.
     """
@@ -62,7 +62,7 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
 
 
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
-    """Decode a picture upright; a large JPEG at a fraction of its size, with sides rounded up.
+    """Decode an image upright; a large JPEG at a fraction of its size, with sides rounded up.
 
     Args:
         blob: The file.
@@ -82,14 +82,14 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
 
 
 def measure_image(blob: Blob, *, upright: bool = False) -> Size:
-    """Return a picture's height and width from its header, as stored or `upright`."""
-    with open_image(blob) as picture:
-        size = picture.height, picture.width
+    """Return an image's height and width from its header, as stored or `upright`."""
+    with open_image(blob) as image:
+        size = image.height, image.width
     return size[::-1] if upright and _orientation(blob) in _SIDEWAYS else size
 
 
 def turned(pixels: Array, transpose: bool, reverse_rows: bool, reverse_columns: bool) -> Array:
-    """Transpose an RGB picture, then reverse it, several times as fast as NumPy would."""
+    """Transpose an RGB image, then reverse it, several times as fast as NumPy would."""
     if transpose:
         pixels = cv2.transpose(pixels)
     code = _FLIP_CODES.get((reverse_rows, reverse_columns))
@@ -97,20 +97,20 @@ def turned(pixels: Array, transpose: bool, reverse_rows: bool, reverse_columns: 
 
 
 def size_mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> BadSampleError:
-    """Make the error for a picture whose height and width are not the expected ones."""
+    """Make the error for an image whose height and width are not the expected ones."""
     detail = f"it is {found[1]} x {found[0]}, but should be {expected[1]} x {expected[0]}"
     return BadSampleError(name, "wrong image size", detail)
 
 
 @contextmanager
 def open_image(blob: Blob) -> Iterator[Image.Image]:
-    """Open a picture with Pillow. Whatever fails inside the block makes the sample bad."""
+    """Open an image with Pillow. Whatever fails inside the block makes the sample bad."""
     Image.init()
     file, formats = io.BytesIO(blob.data), [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with pillow_settings(blob.max_pixels), Image.open(file, formats=formats) as picture:
-            blob.check_pixel_count(picture.height, picture.width)
-            yield picture
+        with pillow_settings(blob.max_pixels), Image.open(file, formats=formats) as image:
+            blob.check_pixel_count(image.height, image.width)
+            yield image
     except (BadSampleError, MemoryError):
         raise
     except UnidentifiedImageError as error:
@@ -174,27 +174,27 @@ def _require_whole_jpeg(blob: Blob, image: Array) -> None:
 
 
 def _decode_with_pillow(blob: Blob) -> Array:
-    with open_image(blob) as picture:
-        return _to_rgb(picture)
+    with open_image(blob) as image:
+        return _to_rgb(image)
 
 
-def _to_rgb(picture: Image.Image) -> Array:
-    if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        grey = (np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8)
+def _to_rgb(image: Image.Image) -> Array:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        grey = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
         return np.repeat(grey[..., None], 3, axis=2)
-    if picture.mode == "P":
-        picture = picture.convert("RGBA")  # Straight to RGB, a palette's transparency warns.
-    return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
+    if image.mode == "P":
+        image = image.convert("RGBA")  # Straight to RGB, a palette's transparency warns.
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def _orientation(blob: Blob) -> int:
     if blob.data.startswith(_PNG_START) and not any(key in blob.data for key in _PNG_METADATA):
         return 1  # Pillow would decode all of it to look.
     try:
-        with open_image(blob) as picture:
-            if picture.format == "TIFF":  # Pillow has turned it already.
+        with open_image(blob) as image:
+            if image.format == "TIFF":  # Pillow has turned it already.
                 return 1
-            return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
+            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
 

@@ -1,4 +1,4 @@
-"""Measuring a picture without decoding it."""
+"""Measuring an image without decoding it."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -13,10 +13,10 @@ from lit_data.storage.files import Blob, Storage, read_range
 _HEAD_BYTES = 2**16
 
 
-def picture_sizes(
+def image_sizes(
     storage: Storage, paths: Sequence[str], pool: Executor, *, upright: bool
 ) -> Iterator[Size | None]:
-    """Yield each picture's height and width, as stored or `upright`, or None if it is bad.
+    """Yield each image's height and width, as stored or `upright`, or None if it is bad.
 
     The pool only fetches, because `open_image` changes a setting of Pillow's that threads share.
     """

@@ -13,7 +13,7 @@ _HALF_OF_16_BITS = 2**15
 
 
 def decode_id_map(blob: Blob) -> Array:
-    """Decode a palette or grey picture into `[H, W]` ids: uint8, or uint16 if it has 16 bits.
+    """Decode a palette or grey image into `[H, W]` ids: uint8, or uint16 if it has 16 bits.
 
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
@@ -21,8 +21,8 @@ def decode_id_map(blob: Blob) -> Array:
     for decode in (decode_palette_png, decode_grey_png):
         if (ids := decode(blob)) is not None:
             return ids
-    with open_image(blob) as picture:
-        mode, ids = picture.mode, np.asarray(picture)
+    with open_image(blob) as image:
+        mode, ids = image.mode, np.asarray(image)
     if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
         return np.ascontiguousarray(ids[..., 0])
     if mode in ("P", "L"):
@@ -43,29 +43,29 @@ def decode_foreground(blob: Blob) -> Array:
     """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
 
     In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
-    label but 0 is foreground. In a picture of one colour, the shape is in the alpha channel.
+    label but 0 is foreground. In an image of one colour, the shape is in the alpha channel.
     """
     levels = decode_grey_png(blob)
     if levels is None:
-        with open_image(blob) as picture:
-            levels = _levels(picture)
+        with open_image(blob) as image:
+            levels = _levels(image)
     return _as_labels(levels) if levels.max() == 1 else levels
 
 
-def _levels(picture: Image.Image) -> Array:
-    if picture.mode == "L":
-        return np.array(picture)
-    if picture.mode.startswith("I"):
-        values = np.asarray(picture).clip(0, 65535)
+def _levels(image: Image.Image) -> Array:
+    if image.mode == "L":
+        return np.array(image)
+    if image.mode.startswith("I"):
+        values = np.asarray(image).clip(0, 65535)
         is_grey = values.max() >= _HALF_OF_16_BITS
         return (values >> 8).astype(np.uint8) if is_grey else _as_labels(values)
-    colors = np.asarray(picture.convert("RGBA"))
+    colors = np.asarray(image.convert("RGBA"))
     red, green, blue, alpha = np.moveaxis(colors, 2, 0)
-    if np.ptp(alpha) and not any(map(np.ptp, (red, green, blue))) and picture.mode != "P":
+    if np.ptp(alpha) and not any(map(np.ptp, (red, green, blue))) and image.mode != "P":
         return np.array(alpha)
     is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
-    if picture.mode == "P" and not (is_grey and red.any()):
-        return _as_labels(np.asarray(picture))
+    if image.mode == "P" and not (is_grey and red.any()):
+        return _as_labels(np.asarray(image))
     return red.copy() if is_grey else _as_labels(red | green | blue)
 
 
@@ -75,8 +75,8 @@ def _as_labels(values: Array) -> Array:
 
 def decode_flow(blob: Blob) -> Array:
     """Decode flow into `[2, H, W]` float32 in -1..1: x from the red channel, y from the green."""
-    with open_image(blob) as picture:
-        picture.verify()
+    with open_image(blob) as image:
+        image.verify()
     # Pillow would cut the values to 8 bits without a word.
     bgr = cv2.imdecode(np.frombuffer(blob.data, np.uint8), cv2.IMREAD_UNCHANGED)
     if bgr is None:

@@ -113,7 +113,7 @@ def _unfiltered(png: bytes, shape: tuple[int, int, int]) -> Array | None:
         decoder.thread_count = 1
         decoder.options = {"err_detect": "explode"}
     packet = av.Packet(png)
-    packet.is_keyframe = True  # Otherwise FFmpeg would add the last picture to this one.
+    packet.is_keyframe = True  # Otherwise FFmpeg would add the last image to this one.
     try:
         (frame,) = decoder.decode(packet)
     except (av.FFmpegError, ValueError):  # ValueError: no frame.

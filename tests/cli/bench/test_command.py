@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from lit_data import TarCaptionDataModule
-from lit_data.cli.bench import profiler as stages
+from lit_data.cli.bench import profiler
 from lit_data.testing import write_tar_caption_data
 
 
@@ -15,12 +15,12 @@ def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
     assert [speed["workers"] for speed in results["speeds"]] == [0, 2]
     for speed in results["speeds"]:
         assert speed["samples_per_second"] == pytest.approx(3 * speed["batches_per_second"])
-    assert sum(stage["share"] for stage in results["stages"]) == pytest.approx(1)
+    assert sum(phase["share"] for phase in results["stages"]) == pytest.approx(1)
     assert "The largest part is" in tool("bench", config, "--seconds=0.2", "--workers=0").out
 
 
 @pytest.mark.parametrize("video", [False, True], ids=["images", "clips"])
-def test_each_step_of_loading_is_counted_under_its_stage(tmp_path, video):
+def test_each_step_of_loading_is_counted_under_its_phase(tmp_path, video):
     files = write_tar_caption_data(tmp_path, tars=1, videos=2, val_videos=1, video_frames=4)
     manifest, clip = (files.videos, "2:8") if video else (files.manifest, None)
 
@@ -30,20 +30,19 @@ def test_each_step_of_loading_is_counted_under_its_stage(tmp_path, video):
     options = {"image_size": 32, "clip": clip, "batch_size": 1, "transform": users_transform}
     data, main, places = TarCaptionDataModule(manifest, **options), threading.get_ident(), {}
     data.batch_at()
-    decoder = "_read_clip" if video else "decode_image"
+    decoder = "frames" if video else "decode_image"
     expected = {
-        "_content": "reading",
+        "open_if_present": "reading",
         decoder: "decoding",
         "resize": "resizing and augmenting",
         "users_transform": "your transform",
-        "add_pictures": "normalising and collating",
-        "ticket": "planning and handing over",
+        "write_normalized": "normalising and collating",
+        "batch_key": "planning and handing over",
     }
 
     def look(frame, event, _):  # In place of the watcher, which looks at random moments.
         if event == "call" and frame.f_code.co_name in expected:
-            calls = [call for call in stages._stack(main) if call.module != stages.__name__]
-            places[frame.f_code.co_name] = stages._place_of(calls).stage
+            places[frame.f_code.co_name] = profiler.place_of(main).phase
 
     sys.setprofile(look)
     threading.setprofile(look)

@@ -48,20 +48,20 @@ def test_samples_that_could_not_share_a_batch_are_errors(configure, check, wide_
     check(config, "--data.batch_size=1", status=0)
 
 
-def test_bad_lines_and_pictures_are_named_with_file_and_line(configure, check):
+def test_bad_lines_and_images_are_named_with_file_and_line(configure, check):
     files = write_super_resolution_data("drawn", images=24, val_images=3, resolution="0.06M")
     lines = min(files.meta_folder.iterdir())
     first, _, *rest = lines.read_text().splitlines()
     lines.write_text("\n".join([first, "{", *rest]))
-    picture = files.image_root / json.loads(first)["image_path"]
-    picture.write_bytes(picture.read_bytes()[:900])
+    image = files.image_root / json.loads(first)["image_path"]
+    image.write_bytes(image.read_bytes()[:900])
     paths = {"meta_folder": files.meta_folder, "image_root": files.image_root}
     config = configure("TextToImageDataModule", resolution="0.06M", **paths)
     report = check(config, "--data.loader.on_error=raise")["train"]
     cases = sorted(case for found in report["faults"].values() for case in found["examples"])
     assert len(cases) == 2
     assert f"{lines.name}:2: " in cases[0]
-    assert cases[1].startswith(f"{lines.name}:1: {picture.absolute()}: damaged image")
+    assert cases[1].startswith(f"{lines.name}:1: {image.absolute()}: damaged image")
     assert sum(report["groups"].values()) == report["records"] == 24
     assert "`on_error` is raise" in report["errors"]["examples"][0]
 

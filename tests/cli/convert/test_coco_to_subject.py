@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import Blob
 from lit_data.testing.subject import write_subject_data
-from tests.families.subject.support import STREAMING_CAUTION, first_batch, make_subject, read_tar
+from tests.families.subject.support import STREAMING_WARNING, first_batch, make_subject, read_tar
 from tests.support import CONFIGS, encode, noise, run_cli
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
@@ -25,7 +25,7 @@ def convert(instances, captions, images, output, *more):
 
 
 def write_coco(folder, annotations, ids=(1,), uncaptioned=()):
-    """One picture under several ids. Annotations are dogs of image 1 unless they say otherwise."""
+    """One image under several ids. Annotations are dogs of image 1 unless they say otherwise."""
     (folder / "a.jpg").write_bytes(encode(IMAGE, "JPEG"))
     images = [{"id": each, "file_name": "a.jpg", "height": 80, "width": 100} for each in ids]
     instances = {
@@ -169,7 +169,7 @@ def test_real_coco_converted_trains(reference, tmp_path):
     assert losses[-4:].mean() < losses[:4].mean() / 2
 
 
-@pytest.mark.filterwarnings(STREAMING_CAUTION)
+@pytest.mark.filterwarnings(STREAMING_WARNING)
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("subject*.yaml")), ids=lambda p: p.stem)
 def test_each_config_trains(config, tmp_path):
     files = write_subject_data(tmp_path, shards=3, accepted=4)

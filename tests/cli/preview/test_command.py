@@ -95,15 +95,15 @@ def test_an_overfitting_run_repeats_its_batches(configure, ids_of):
 
 
 @pytest.mark.filterwarnings("always::lit_data.LitDataWarning")
-def test_it_saves_a_picture_and_says_what_it_had_to_guess(configure, tool):
+def test_it_saves_an_image_and_says_what_it_had_to_guess(configure, tool):
     config = configure(f"{OWN}.SquareData", {"accelerator": "auto"})
     printed = tool("preview", config, "--step=4", "--out=new/folder/batch.png")
     assert printed.err.startswith("lit-data: warning: `trainer.devices` is left to the machine")
     assert printed.out.splitlines()[1:3] == [
         f"  {i}" for i in SquareData().batch_at(4)["sample_id"]
     ]
-    with Image.open("new/folder/batch.png") as picture:
-        assert len(picture.getcolors(2**24)) > 32
+    with Image.open("new/folder/batch.png") as image:
+        assert len(image.getcolors(2**24)) > 32
 
 
 @pytest.mark.filterwarnings("always::lit_data.LitDataWarning")

@@ -2,7 +2,7 @@ import shutil
 from collections import Counter
 
 from lit_data import QuadrupedDataModule
-from lit_data.families.quadruped.dataset import Draws
+from lit_data.families.quadruped.dataset import QuadrupedDraws
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import as_tensors, collate
 from lit_data.testing.quadruped import write_quadruped_data
@@ -27,7 +27,9 @@ def make(root, **arguments):
 def load(data, record, split="train", **draws):
     """One record as a batch of one, with its draws pinned."""
     dataset = data.dataset(split)
-    sample = {"sample_id": dataset.sample_id(record)} | dataset.load_window(record, Draws(**draws))
+    sample = {"sample_id": dataset.sample_id(record)} | dataset.load_window(
+        record, QuadrupedDraws(**draws)
+    )
     allocate = BufferPool(max_lent=1).allocate_private
     return collate(data.layout, [as_tensors(data.layout, sample)], allocate, False).unpack()
 
@@ -41,11 +43,11 @@ def planned(data, pass_index=0):
     """The category and the records of each batch of a pass, without loading any."""
     sampler, dataset = data.train_dataloader().sampler, data.dataset("train")
     schedule = sampler.schedule
-    tickets = schedule.tickets(schedule.advance(schedule.start(), pass_index * len(sampler)), 0)
-    for _, ticket in zip(range(len(sampler)), tickets, strict=False):
-        records = sampler.plan.records(ticket)
+    keys = schedule.batch_keys(schedule.advance(schedule.start(), pass_index * len(sampler)), 0)
+    for _, key in zip(range(len(sampler)), keys, strict=False):
+        records = sampler.plan.records(key)
         own = dataset.windows.window(records[0]).category
-        yield sampler.plan.fields(ticket).get("category", own), records
+        yield sampler.plan.fields(key).get("category", own), records
 
 
 def visits(data, pass_index=0):

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from lit_data import LoaderOptions, QuadrupedDataModule
-from lit_data.families.quadruped.plot import feature_picture, flow_picture
+from lit_data.families.quadruped.plot import feature_image, flow_image
 from lit_data.testing.quadruped import write_quadruped_data
 from tests.families.quadruped.support import CAT, EVERY_MAP, make
 from tests.support import CONFIGS, run_cli
@@ -51,12 +51,12 @@ def test_plot_shows_every_map_of_each_frame(tree, uint8):
         figure.savefig(io.BytesIO(), dpi=20)
 
 
-def test_flow_and_features_as_pictures():
+def test_flow_and_features_as_images():
     rightwards_and_still = np.array([[[0.1, 0]], [[0, 0]]])
-    assert flow_picture(rightwards_and_still).tolist() == [[[1, 0, 0], [1, 1, 1]]]
-    assert flow_picture(np.zeros((2, 1, 1))).tolist() == [[[1, 1, 1]]]
-    assert sorted(feature_picture(np.uint8([[[9], [200]]]))[0].tolist()) == [[0, 0, 0], [1, 0, 0]]
-    assert not feature_picture(np.full((2, 2, 16), 7, np.uint8)).any()
+    assert flow_image(rightwards_and_still).tolist() == [[[1, 0, 0], [1, 1, 1]]]
+    assert flow_image(np.zeros((2, 1, 1))).tolist() == [[[1, 1, 1]]]
+    assert sorted(feature_image(np.uint8([[[9], [200]]]))[0].tolist()) == [[0, 0, 0], [1, 0, 0]]
+    assert not feature_image(np.full((2, 2, 16), 7, np.uint8)).any()
 
 
 @pytest.mark.slow

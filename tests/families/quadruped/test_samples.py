@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from benchmarks.baselines import quadruped as plain
 from lit_data import QuadrupedBatch
 from lit_data.families.quadruped.box_files import CropBox
-from lit_data.families.quadruped.dataset import PICTURES, Jitter
+from lit_data.families.quadruped.dataset import IMAGES, Jitter
 from lit_data.families.quadruped.maps import cut_box, untile, valid_region
 from lit_data.transforms.color import ColorShift
 from tests.families.quadruped.support import CAT, EVERY_MAP, HORSE, load, make
@@ -76,7 +76,7 @@ def test_features_are_read_from_their_tiles(channels):
 def test_a_flip_mirrors_every_map_and_negates_the_flows_x(tree):
     data = make(tree, **WINDOWS)
     plain_batch, flipped = load(data, 0), load(data, 0, flip=True)
-    for name in (*PICTURES, "mask_distance", "mask_valid"):
+    for name in (*IMAGES, "mask_distance", "mask_valid"):
         assert torch.equal(flipped[name], plain_batch[name].flip(-1))
     signs = torch.tensor([-1, 1])[:, None, None]
     assert torch.equal(flipped["flow"], plain_batch["flow"].flip(-1) * signs)
@@ -98,7 +98,7 @@ def test_a_box_of_8_columns_gets_a_label_and_flips(own_tree):
 def test_a_short_window_repeats_its_first_frame_at_the_front_with_no_flow(tree):
     data = make(tree, **WINDOWS)
     whole, short = load(data, 2), load(data, 3)
-    for name in (*PICTURES, "mask_distance", "mask_valid", "boxes", "frame_index"):
+    for name in (*IMAGES, "mask_distance", "mask_valid", "boxes", "frame_index"):
         assert torch.equal(short[name], whole[name][:, [1, 1, 2]])
     assert not short["flow"][0, 0].any()
     assert torch.equal(short["flow"][0, 1], whole["flow"][0, 1])

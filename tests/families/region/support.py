@@ -24,9 +24,9 @@ def edit_json(path, change):
     path.write_text(json.dumps(content))
 
 
-def one_image(folder, boxes=(), picture=None, size=(80, 100), **arguments):
+def one_image(folder, boxes=(), image=None, size=(80, 100), **arguments):
     """A DataModule of one image, given as encoded bytes, with some xywh boxes."""
-    (folder / "a.jpg").write_bytes(picture or encode(noise(*size)))
+    (folder / "a.jpg").write_bytes(image or encode(noise(*size)))
     content = {
         "images": [{"id": 1, "file_name": "a.jpg", "height": size[0], "width": size[1]}],
         "annotations": [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes],

@@ -50,8 +50,8 @@ def test_thin_and_outside_boxes_are_clipped_or_dropped(tmp_path, mode, sizes_kno
 
 @pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("P", "PNG")])
 def test_padding_is_black_whatever_the_colour_mode(tmp_path, mode, kind):
-    picture = Image.new("RGB", (100, 50), (250, 0, 0)).convert(mode, palette=Image.Palette.ADAPTIVE)
-    data = one_image(tmp_path, picture=encode(picture, kind), size=(50, 100))
+    image = Image.new("RGB", (100, 50), (250, 0, 0)).convert(mode, palette=Image.Palette.ADAPTIVE)
+    data = one_image(tmp_path, image=encode(image, kind), size=(50, 100))
     levels = data.layout.to_levels(first_batch(data), "image")[0]
     assert not levels[24:].any()
     assert levels[:24, :, 0].min() > 240

@@ -147,8 +147,8 @@ def test_only_caption_mode_turns_a_photo_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     photo = encode(np.full((40, 100, 3), 255, np.uint8), "JPEG", exif=exif)
-    as_stored = first_batch(one_image(tmp_path, picture=photo, size=(40, 100)))["image"][0, 0]
-    data = one_image(tmp_path, picture=photo, size=(40, 100), mode="caption")
+    as_stored = first_batch(one_image(tmp_path, image=photo, size=(40, 100)))["image"][0, 0]
+    data = one_image(tmp_path, image=photo, size=(40, 100), mode="caption")
     edit_json(tmp_path / "one.json", lambda content: content["images"][0].update(captions=["a"]))
     upright = first_batch(data)["image"][0, 0]
     assert (as_stored[0] > 0).all()

@@ -5,8 +5,8 @@ import tarfile
 import numpy as np
 
 from lit_data import SubjectPromptDataModule
-from lit_data.families.subject.cutouts import Staging
-from lit_data.families.subject.dataset import Choices
+from lit_data.families.subject.cutouts import SubjectDraws
+from lit_data.families.subject.dataset import SampleDraws
 from lit_data.loading.collation import as_tensors
 from lit_data.transforms.warps import Warp
 from tests.support import encode, noise
@@ -14,7 +14,7 @@ from tests.support import encode, noise
 SMALL = {"image_size": 64, "subject_size": 32, "batch_size": 2}
 LOW, HIGH = (0.0, 0.0), (0.999999, 0.999999)
 BOX = [20, 10, 60, 50]
-STREAMING_CAUTION = "ignore:Streaming takes:lit_data.errors.LitDataWarning"
+STREAMING_WARNING = "ignore:Streaming takes:lit_data.errors.LitDataWarning"
 
 
 def make_subject(shards, **arguments):
@@ -40,8 +40,8 @@ def records_by_key(dataset):
 def pinned_batch(data, record, **choices):
     """A batch of one record with chosen offsets, as the loader would collate it."""
     place = choices.pop("place", LOW)
-    staging = Staging(**{"background_crop": LOW, "position": place, "warp": Warp()} | choices)
-    sample = data.dataset("train").make(record, Choices(place, [staging] * 2))
+    draws = SubjectDraws(**{"background_crop": LOW, "position": place, "warp": Warp()} | choices)
+    sample = data.dataset("train").make(record, SampleDraws(place, [draws] * 2))
     tensors = as_tensors(data.layout, sample)
     return data.to_float({k: v[None] if hasattr(v, "shape") else [v] for k, v in tensors.items()})
 

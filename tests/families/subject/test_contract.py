@@ -6,9 +6,9 @@ import pytest
 from lit_data import LoaderOptions
 from lit_data.testing.subject import write_subject_data
 from tests.contract import loader_contract
-from tests.families.subject.support import STREAMING_CAUTION, make_subject
+from tests.families.subject.support import STREAMING_WARNING, make_subject
 
-pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
+pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING)
 SPLITS = (0.6, 0.2, 0.2)
 
 

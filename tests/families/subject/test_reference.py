@@ -77,8 +77,8 @@ def test_all_58_samples_agree_but_for_the_corrections(reference, expected):
         accepted = {key for key, sample in theirs.items() if sample["accepted"]}
         assert records.keys() == accepted | {"000000173350_flasks"}
 
-        scanner, tar = dataset.records.source.scanner, str(reference / shard)
-        count = len(list(scanner.scan(tar).texts("selected")))
+        scanner, tar = dataset.records.shard_set.scanner, str(reference / shard)
+        count = len(list(scanner.scan(tar).strings("selected")))
         scanned = (scanner.selected(tar, row) for row in range(count))
         selected = {each.key: [subject.number for subject in each.subjects] for each in scanned}
         assert selected == {

@@ -33,7 +33,7 @@ from tests.support import assert_same_pixels, digest, digests, encode, noise
 def test_samples_are_the_plain_ways(files, place, pick, with_backgrounds):
     backgrounds = files.backgrounds if with_backgrounds else None
     data = make_subject(files.shards, image_size=96, backgrounds=backgrounds)
-    plain = PlainSubjects(files.shards, backgrounds, 96, 32, pick, augment=lambda picture: picture)
+    plain = PlainSubjects(files.shards, backgrounds, 96, 32, pick, augment=lambda image: image)
     records = records_by_key(data.dataset("train"))
     assert [key for key in plain.keys if plain.load(key)] == list(records) == files.accepted
     for key, record in records.items():
@@ -123,8 +123,8 @@ def test_grey_rgba_stray_and_damaged_backgrounds(files, tmp_path, caplog):
     (tmp_path / "link.jpg").symlink_to("nowhere")
     data = make_subject(files.shards, backgrounds=tmp_path, augment=False, batch_size=24)
     batch = first_batch(data)
-    pictures = data.layout.to_levels(batch, "subject_images")[batch["subject_valid"].numpy()]
-    commonest = {tuple(np.median(picture, axis=(0, 1))) for picture in pictures}
+    images = data.layout.to_levels(batch, "subject_images")[batch["subject_valid"].numpy()]
+    commonest = {tuple(np.median(image, axis=(0, 1))) for image in images}
     assert commonest == {(77, 77, 77), (9, 99, 199)}
     assert sorted(keys_of([batch])) == files.accepted
     assert [caplog.text.count(name) for name in ("error.jpg", "link.jpg", "notes")] == [1, 1, 0]
@@ -135,7 +135,7 @@ def test_grey_rgba_stray_and_damaged_backgrounds(files, tmp_path, caplog):
 
 
 def test_a_folder_without_usable_backgrounds(files, tmp_path):
-    with pytest.raises(LitDataError, match="holds no pictures"):
+    with pytest.raises(LitDataError, match="holds no images"):
         make_subject(files.shards, backgrounds=tmp_path).setup("fit")
     (tmp_path / "a.jpg").touch()
     with pytest.raises(LitDataError, match=r"None of the 1 backgrounds.*a\.jpg"):

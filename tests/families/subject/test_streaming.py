@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, SubjectFilter
-from lit_data.plans.base import Ticket
+from lit_data.plans.base import BatchKey
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from tests.contract.ranks import on_ranks
 from tests.contract.training import SaveEverywhere, fit
 from tests.contract.two_ranks import DDP
 from tests.families.subject.support import (
-    STREAMING_CAUTION,
+    STREAMING_WARNING,
     first_batch,
     ids_of,
     keys_of,
@@ -23,7 +23,7 @@ from tests.families.subject.support import (
 )
 from tests.support import digests
 
-pytestmark = pytest.mark.filterwarnings(STREAMING_CAUTION)
+pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING)
 
 
 def streamed(shards, steps, options=(), **arguments):
@@ -41,7 +41,7 @@ def uneven(folder, counts=(4, 8, 2, 0)):
 
 
 def batches_of(plan, pass_index):
-    return [plan.records(Ticket(pass_index, 0, number)) for number in range(plan.lengths[0])]
+    return [plan.records(BatchKey(pass_index, 0, number)) for number in range(plan.lengths[0])]
 
 
 @settings(max_examples=20)
@@ -51,9 +51,9 @@ def test_a_pass_over_even_shards_has_each_record_once(shards, batches, window, s
     whole = batches_of(plan, seed)
     assert sorted(record for batch in whole for record in batch) == [*range(2 * batches * shards)]
     for number, batch in enumerate(whole):
-        ticket = Ticket(seed, 0, number)
-        kin = {record % shards for record in batch + plan.substitutes(ticket, 0, 9)}
-        assert kin == {plan.window(ticket)[0]}
+        key = BatchKey(seed, 0, number)
+        kin = {record % shards for record in batch + plan.substitutes(key, 0, 9)}
+        assert kin == {plan.shard_window(key)[0]}
 
 
 def test_each_shard_goes_to_one_worker_if_the_window_divides():

@@ -40,9 +40,9 @@ def line(**fields):
     return json.dumps({name: value for name, value in merged.items() if value is not ...})
 
 
-def from_lines(folder, lines, picture=None, kind=TextToImageDataModule, **arguments):
-    """A DataModule that trains and validates on some lines, beside one picture, `a.png`."""
-    (folder / "a.png").write_bytes(encode(noise(40, 40) if picture is None else picture))
+def from_lines(folder, lines, image=None, kind=TextToImageDataModule, **arguments):
+    """A DataModule that trains and validates on some lines, beside one image, `a.png`."""
+    (folder / "a.png").write_bytes(encode(noise(40, 40) if image is None else image))
     path = folder / "meta.jsonl"
     path.write_text("\n".join(lines) + "\n")
     defaults = {"val_meta_folder": path, "resolution": SMALL, "batch_size": 1}

@@ -35,14 +35,14 @@ def arrays_of(reference, case):
 
 
 def as_levels(stored):
-    picture = stored.transpose(1, 2, 0)
-    return picture if picture.dtype == np.uint8 else ((picture.astype(float) + 1) * 127.5)
+    image = stored.transpose(1, 2, 0)
+    return image if image.dtype == np.uint8 else ((image.astype(float) + 1) * 127.5)
 
 
 def module_for(reference, case, folder, **arguments):
     path, size = reference / case["inputs"]["image"], case["options"]["size"]
-    with Image.open(path) as picture:
-        lines = [line(image_path=str(path), h_div_w=picture.height / picture.width)]
+    with Image.open(path) as image:
+        lines = [line(image_path=str(path), h_div_w=image.height / image.width)]
     return from_lines(folder, lines, resolution=case["options"].get("pn", {1: size}), **arguments)
 
 

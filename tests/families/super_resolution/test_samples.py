@@ -71,30 +71,30 @@ def test_pairs_equal_the_plain_way_with_the_reported_degradation(files):
 
 
 def test_random_crops_reach_every_offset_and_evaluation_takes_the_centre(tmp_path):
-    picture = noise(32, 35)
-    data = from_lines(tmp_path, [line()] * 40, picture, crop="random")
-    windows = [picture[:, left : left + 32].tobytes() for left in range(4)]
+    image = noise(32, 35)
+    data = from_lines(tmp_path, [line()] * 40, image, crop="random")
+    windows = [image[:, left : left + 32].tobytes() for left in range(4)]
     assert {levels(data, b).tobytes() for b in data.train_dataloader()} == set(windows)
     assert {levels(data, b).tobytes() for b in data.val_dataloader()} == {windows[1]}
 
 
 def test_without_a_crop_the_image_is_stretched_in_every_split(tmp_path):
-    picture = noise(40, 90)
-    data = from_lines(tmp_path, [line()], picture, crop="none")
+    image = noise(40, 90)
+    data = from_lines(tmp_path, [line()], image, crop="none")
     for batch in (*data.train_dataloader(), *data.val_dataloader()):
-        assert_same_pixels(levels(data, batch)[0], Image.fromarray(picture).resize((32, 32), 1))
+        assert_same_pixels(levels(data, batch)[0], Image.fromarray(image).resize((32, 32), 1))
 
 
 def test_the_flip_comes_before_the_degradation_and_only_in_training(tmp_path):
-    picture = noise(32, 32)
+    image = noise(32, 32)
     options = {"kind": SuperResolutionDataModule, "degradation": Degradation(**OFF)}
-    data = from_lines(tmp_path, [line()] * 20, picture, **options)
+    data = from_lines(tmp_path, [line()] * 20, image, **options)
     batches = list(data.train_dataloader())
     assert all(torch.equal(batch["image"], batch["low_quality"]) for batch in batches)
     assert batches[0]["degradation"] == {}
-    both = {picture.tobytes(), picture[:, ::-1].tobytes()}
+    both = {image.tobytes(), image[:, ::-1].tobytes()}
     assert {levels(data, batch).tobytes() for batch in batches} == both
-    assert {levels(data, batch).tobytes() for batch in data.val_dataloader()} == {picture.tobytes()}
+    assert {levels(data, batch).tobytes() for batch in data.val_dataloader()} == {image.tobytes()}
 
 
 def test_a_photo_is_turned_upright_and_measured_so(tmp_path):
@@ -146,10 +146,10 @@ def test_one_caption_is_enough(tmp_path, fields, expected):
 def test_evaluation_gives_a_record_one_degradation_whatever_the_run(files):
     def by_id(**arguments):
         batches = list(make_super_resolution(files, **arguments).val_dataloader())
-        pictures = (picture.numpy().tobytes() for picture in column(batches, "low_quality"))
+        images = (image.numpy().tobytes() for image in column(batches, "low_quality"))
         scales = torch.cat([batch["degradation"]["scale"] for batch in batches])
         assert len(scales.unique()) == 7
-        return dict(zip(column(batches, "sample_id"), pictures, strict=True))
+        return dict(zip(column(batches, "sample_id"), images, strict=True))
 
     assert by_id() == by_id(seed=5, batch_size=3, crop="random", flip=False)
 
@@ -159,8 +159,8 @@ def test_no_two_ranks_or_passes_share_their_draws(tmp_path):
     loader = data.train_dataloader()
     schedule = Schedule(loader.sampler.plan, 2)
     positions = [schedule.advance(schedule.start(), step) for step in range(6)]
-    tickets = [schedule.ticket(position, rank) for position in positions for rank in (0, 1)]
-    scales = {loader.dataset[t].batch()["degradation"]["scale"].item() for t in tickets}
+    keys = [schedule.batch_key(position, rank) for position in positions for rank in (0, 1)]
+    scales = {loader.dataset[t].batch()["degradation"]["scale"].item() for t in keys}
     assert len(scales) == 12
 
 

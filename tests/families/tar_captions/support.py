@@ -5,7 +5,7 @@ import pytest
 
 from lit_data import TarCaptionDataModule
 from lit_data.families.tar_captions.clips import ClipDraw
-from lit_data.families.tar_captions.dataset import Draws
+from lit_data.families.tar_captions.dataset import CaptionDraws
 from lit_data.writers import write_tar, write_tsv
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
@@ -29,7 +29,7 @@ def members_of(dataset):
 
 
 def load(dataset, member, **draws):
-    return dataset.load_drawn(members_of(dataset).index(member), Draws(**draws))
+    return dataset.load_drawn(members_of(dataset).index(member), CaptionDraws(**draws))
 
 
 def clip_from(start, length, rate, timeline):
@@ -38,6 +38,6 @@ def clip_from(start, length, rate, timeline):
     return ClipDraw(length, rate, (start + 0.5) / starts)
 
 
-def levels(pictures):
+def levels(images):
     """Turn `[..., 3, H, W]` in -1..1 into `[..., H, W, 3]` in 0..255."""
-    return np.moveaxis((np.asarray(pictures, np.float64) + 1) * 127.5, -3, -1)
+    return np.moveaxis((np.asarray(images, np.float64) + 1) * 127.5, -3, -1)

@@ -12,11 +12,11 @@ from lit_data.writers import write_tar, write_tsv
 from tests.families.tar_captions.support import load, make, members_of, write_shard
 from tests.support import digests, encode, noise
 
-PICTURE = encode(noise(32, 32))
+IMAGE = encode(noise(32, 32))
 
 
 def shard_of(folder, count, name="a", **cells):
-    members = {f"{name}{number}.png": PICTURE for number in range(count)}
+    members = {f"{name}{number}.png": IMAGE for number in range(count)}
     return write_shard(folder, [{"file": member} | cells for member in members], members, name)
 
 
@@ -99,7 +99,7 @@ def test_a_forgotten_or_needless_clip_is_pointed_out_at_setup(files):
 def test_a_size_that_a_tool_did_not_know_drops_no_row(tmp_path, unknown):
     sizes = [(unknown, unknown), ("090", "60"), ("8", "8")]
     rows = [{"file": "a.png", "width": width, "height": height} for width, height in sizes]
-    data = make(write_shard(tmp_path, rows, {"a.png": PICTURE}), batch_size=1)
+    data = make(write_shard(tmp_path, rows, {"a.png": IMAGE}), batch_size=1)
     assert group_sizes(data) == {"1:1": 1, "3:2": 1}
 
 
@@ -160,7 +160,7 @@ def test_each_row_comes_once_though_tars_lack_buckets(tmp_path):
 @pytest.mark.parametrize("file", ["pets/cats/x.png", "pets\\cats\\x.png"])
 def test_caption_rules(tmp_path, file):
     rows = [{"file": file, "caption": "short", "Long Text": "long"}]
-    write_shard(tmp_path, rows, {"pets/cats/x.png": PICTURE})
+    write_shard(tmp_path, rows, {"pets/cats/x.png": IMAGE})
 
     def captions(rule, split="train"):
         manifest = manifest_of(tmp_path, f"tsv\tb\tc\tw\na.tsv\t\t{rule}\t200\n")
@@ -207,7 +207,8 @@ def test_faulty_rows_are_counted_and_named_even_from_the_cache(tmp_path):
             "rows without a file": 1,
             "rows with too many or too few cells": 1,
         }
-    with pytest.raises(LitDataError, match=r"line 5: image_bucket 'wide' is not width:height"):
+        assert "line 5: image_bucket 'wide' is not width:height" in str(list(dataset.faults()))
+    with pytest.raises(LitDataError, match="line 6: file is empty"):
         make(table, loader=LoaderOptions(on_error="raise")).setup()
 
 

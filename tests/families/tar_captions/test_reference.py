@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_data.families.tar_captions.buckets import Aspect, Framing
+from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.clips import ClipDraw
 from lit_data.readers.tar import TarReader
 from lit_data.readers.video.clips import ClipReader, Timeline
@@ -81,7 +81,7 @@ def test_every_case_has_a_test(cases):
 def test_bucket_sizes(cases):
     for image_size, by_multiple in cases["bucket_sizes"]["sizes"].items():
         for multiple, sizes in by_multiple.items():
-            framing = Framing(int(image_size), int(multiple), buckets=True)
+            framing = BucketFraming(int(image_size), int(multiple), buckets=True)
             assert {name: list(framing.size(Aspect.parse(name))) for name in sizes} == sizes
 
 

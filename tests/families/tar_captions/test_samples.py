@@ -1,4 +1,4 @@
-"""Pictures, clips and conditions, with the corrections to the original loader."""
+"""Images, clips and conditions, with the corrections to the original loader."""
 
 import json
 
@@ -67,9 +67,9 @@ def test_clips_equal_the_plain_loaders(tmp_path, backend):
 
 
 def test_a_photo_is_turned_upright(tmp_path):
-    exif, picture = Image.Exif(), np.zeros((32, 48, 3), np.uint8)
-    exif[0x0112], picture[:, :24] = 6, 255
-    members = {"x.JPG": encode(picture, "JPEG", exif=exif)}
+    exif, image = Image.Exif(), np.zeros((32, 48, 3), np.uint8)
+    exif[0x0112], image[:, :24] = 6, 255
+    members = {"x.JPG": encode(image, "JPEG", exif=exif)}
     table = write_shard(tmp_path, [{"file": "./x.JPG", "width": 32, "height": 48}], members)
     batch = evaluated(table)
     assert (batch["bucket"], batch["image"].shape) == ("2:3", (1, 3, 40, 24))

@@ -112,7 +112,7 @@ def test_a_jpeg_that_ends_at_a_restart_marker_is_cut():
         decode_image(Blob(data[: data.rindex(b"\xff\xd3")] + b"\xff\xd9", "a.jpg"))
 
 
-def test_a_second_picture_after_the_end_is_no_cut():
+def test_a_second_image_after_the_end_is_no_cut():
     for trailer in (JPEG, JPEG[: len(JPEG) // 2]):
         assert np.array_equal(
             decode_image(Blob(with_stray_bytes(JPEG) + trailer, "a")), pillow(JPEG)
@@ -156,7 +156,7 @@ def test_the_orientation_is_found_wherever_it_is_in_the_header(before):
     assert decode_image(Blob(data[:2] + before + data[2:], "a"), upright=True).shape == (100, 40, 3)
 
 
-def test_annotated_pictures_stay_as_stored_unless_their_size_says_otherwise():
+def test_annotated_images_stay_as_stored_unless_their_size_says_otherwise():
     data = with_orientation(6)
     assert (
         decode_image(Blob(data, "a")).shape

@@ -12,9 +12,9 @@ SOFT = np.uint8([[0, 128, 255]])
 
 
 def with_palette(indices, colors):
-    picture = Image.fromarray(indices).convert("P")
-    picture.putpalette([level for color in colors for level in color])
-    return picture
+    image = Image.fromarray(indices).convert("P")
+    image.putpalette([level for color in colors for level in color])
+    return image
 
 
 HARD_MASKS = {
@@ -36,15 +36,15 @@ def test_labels_are_foreground(kind):
 
 
 def test_grey_edges_are_kept():
-    pictures = [Image.fromarray(SOFT).convert(mode) for mode in ("L", "LA", "P", "RGB", "RGBA")]
-    for picture in (*pictures, Image.fromarray(np.uint16([[0, 32768, 65535]]))):
-        np.testing.assert_array_equal(decode_foreground(Blob(encode(picture), "a.png")), SOFT)
+    images = [Image.fromarray(SOFT).convert(mode) for mode in ("L", "LA", "P", "RGB", "RGBA")]
+    for image in (*images, Image.fromarray(np.uint16([[0, 32768, 65535]]))):
+        np.testing.assert_array_equal(decode_foreground(Blob(encode(image), "a.png")), SOFT)
 
 
 @pytest.mark.parametrize("color", [[0], [255], [0, 0, 0], [255, 0, 0]])
 def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
-    picture = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
-    np.testing.assert_array_equal(decode_foreground(Blob(encode(picture), "a.png")), SOFT)
+    image = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
+    np.testing.assert_array_equal(decode_foreground(Blob(encode(image), "a.png")), SOFT)
 
 
 def test_a_damaged_or_huge_mask_is_a_bad_sample():

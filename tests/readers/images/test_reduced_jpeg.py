@@ -20,10 +20,10 @@ from lit_data.writers import write_tar, write_tsv
 
 def photo(height, width, orientation=1, mode="RGB", format="JPEG"):
     blotches = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
-    picture = Image.fromarray(blotches).resize((width, height)).convert(mode)
+    image = Image.fromarray(blotches).resize((width, height)).convert(mode)
     exif, file = Image.Exif(), io.BytesIO()
     exif[ExifTags.Base.Orientation] = orientation
-    picture.save(file, format, exif=exif)
+    image.save(file, format, exif=exif)
     return file.getvalue()
 
 
@@ -41,7 +41,7 @@ def test_a_jpeg_is_reduced_as_far_as_leaves_enough(at_least, expected):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_reduced_jpeg_shows_the_upright_picture(orientation):
+def test_a_reduced_jpeg_shows_the_upright_image(orientation):
     data = photo(400, 800, orientation)
     whole = decode_image(Blob(data, "a.jpg"), upright=True)
     quarter = whole.shape[0] // 4, whole.shape[1] // 4
@@ -50,7 +50,7 @@ def test_a_reduced_jpeg_shows_the_upright_picture(orientation):
 
 
 @pytest.mark.parametrize("form", [{"mode": "CMYK"}, {"format": "PNG"}])
-def test_other_pictures_come_whole(form):
+def test_other_images_come_whole(form):
     data = photo(80, 120, **form)
     assert np.array_equal(decode_reduced(Blob(data, "a"), (8, 8)), decode_image(Blob(data, "a")))
 

@@ -108,10 +108,10 @@ def test_frames_that_a_cut_hides_are_not_counted(video, backend):
 @backends
 @pytest.mark.parametrize("rotation", [90, 180, -90])
 def test_rotation_metadata_is_applied(backend, rotation):
-    picture = np.zeros((32, 64, 3), np.uint8)
-    picture[:16, :16] = 255
-    (frame,) = read(encode_video([picture] * 2, rotation=rotation), backend).frames
-    assert np.array_equal(frame > 127, np.rot90(picture, rotation // 90) > 127)
+    image = np.zeros((32, 64, 3), np.uint8)
+    image[:16, :16] = 255
+    (frame,) = read(encode_video([image] * 2, rotation=rotation), backend).frames
+    assert np.array_equal(frame > 127, np.rot90(image, rotation // 90) > 127)
 
 
 @pytest.mark.parametrize(
@@ -120,12 +120,12 @@ def test_rotation_metadata_is_applied(backend, rotation):
     ids=["mirrored", "turned and mirrored", "zeros"],
 )
 def test_pyav_applies_the_whole_display_matrix(matrix, shown):
-    picture = np.zeros((32, 64, 3), np.uint8)
-    picture[:16, :16] = 255
-    data = bytearray(encode_video([picture]))
+    image = np.zeros((32, 64, 3), np.uint8)
+    image[:16, :16] = 255
+    data = bytearray(encode_video([image]))
     struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *(value << 16 for value in matrix))
     (frame,) = read(bytes(data), "pyav").frames
-    assert np.array_equal(frame[..., 0] > 127, shown(picture[..., 0]) > 127)
+    assert np.array_equal(frame[..., 0] > 127, shown(image[..., 0]) > 127)
 
 
 @backends

@@ -1,4 +1,4 @@
-"""Pictures, masks and videos as people have them, in every family that reads them."""
+"""Images, masks and videos as people have them, in every family that reads them."""
 
 import io
 
@@ -31,17 +31,17 @@ from tests.videos import sound_only
 
 every_backend = pytest.mark.parametrize("family", VIDEO_BACKENDS, ids=repr)
 
-PICTURE, JPEG = Image.fromarray(PIXELS), encode(PIXELS, "JPEG")
+IMAGE, JPEG = Image.fromarray(PIXELS), encode(PIXELS, "JPEG")
 TRANSLUCENT = Image.fromarray(np.dstack([PIXELS, noise(*SIZE, seed=1)[..., 0]]))
 SCAN = JPEG.index(b"\xff\xda")
 READABLE = {
-    "grey": Item(encode(PICTURE.convert("L"), "JPEG")),
-    "CMYK": Item(encode(PICTURE.convert("CMYK"), "JPEG")),
-    "palette": Item(encode(PICTURE.quantize(50))),
+    "grey": Item(encode(IMAGE.convert("L"), "JPEG")),
+    "CMYK": Item(encode(IMAGE.convert("CMYK"), "JPEG")),
+    "palette": Item(encode(IMAGE.quantize(50))),
     "RGBA": Item(encode(TRANSLUCENT)),
     "LA": Item(encode(TRANSLUCENT.convert("LA"))),
     **{
-        kind: Item(encode(PICTURE, kind), suffix=kind.lower())
+        kind: Item(encode(IMAGE, kind), suffix=kind.lower())
         for kind in ("WEBP", "BMP", "TIFF", "AVIF")
     },
     "upper-case suffix": Item(JPEG, suffix="JPG"),
@@ -98,7 +98,7 @@ def test_half_of_sixteen_bits_is_128(family, tmp_path):
 
 @every_family
 @pytest.mark.parametrize("fault", UNREADABLE)
-def test_a_damaged_picture_is_a_bad_sample(family, fault, tmp_path):
+def test_a_damaged_image_is_a_bad_sample(family, fault, tmp_path):
     data, reason = UNREADABLE[fault]
     assert_bad(family, tmp_path, Item(data), Item(stem="good"), reason)
 
@@ -130,9 +130,9 @@ def test_another_size_than_the_annotated_one_is_a_bad_sample(family, tmp_path):
 
 
 def with_palette(ids):
-    picture = Image.fromarray(ids)
-    picture.putpalette([0, 0, 0, 128, 0, 0])
-    return picture
+    image = Image.fromarray(ids)
+    image.putpalette([0, 0, 0, 128, 0, 0])
+    return image
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from PIL import Image
 from torchvision.transforms import functional as tf
 
 from lit_data import BadSampleError, SubjectFilter
-from lit_data.families.subject.cutouts import Staging
-from lit_data.families.subject.framing import Framing
+from lit_data.families.subject.cutouts import SubjectDraws
+from lit_data.families.subject.framing import SubjectFraming
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import Blob
 from lit_data.transforms.masks import fill_holes
@@ -51,9 +51,9 @@ def test_holes_are_filled_as_defined(mask):
     ],
 )
 def test_the_square_keeps_all_boxes_whole_or_is_central(bounds, center_crop, windows):
-    framing = Framing(40, center_crop, SubjectFilter())
+    framing = SubjectFraming(40, center_crop, SubjectFilter())
     places = np.linspace(0, 1, 100, endpoint=False).tolist()
-    assert {framing.frame((80, 100), bounds, (p, p)).window for p in places} == windows
+    assert {framing.frame((80, 100), bounds, (p, p)).crop_box for p in places} == windows
 
 
 def test_flip_and_rotation_are_torchvisions():
@@ -73,22 +73,22 @@ def test_perspective_is_torchvisions():
 
 def test_the_draws_follow_the_recipe():
     rng = np.random.default_rng(0)
-    warps = [Staging.draw(rng, augment=True).warp for _ in range(1000)]
+    warps = [SubjectDraws.draw(rng, augment=True).warp for _ in range(1000)]
     insets = np.array([warp.insets for warp in warps if warp.insets])
     degrees = [warp.degrees for warp in warps]
     assert 450 < sum(warp.flip for warp in warps) < 550
     assert 450 < len(insets) < 550
     assert (min(degrees), max(degrees)) == pytest.approx((-10, 10), abs=0.1)
     assert (insets.min(), insets.max()) == pytest.approx((0, 0.25), abs=0.01)
-    assert Staging.draw(rng, augment=False).warp == Warp()
+    assert SubjectDraws.draw(rng, augment=False).warp == Warp()
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "LA", "RGB", "RGBA"])
 def test_an_id_map_in_any_grey_form(mode):
-    picture = Image.fromarray(IDS).convert(mode)
+    image = Image.fromarray(IDS).convert(mode)
     if mode == "P":
-        picture.putpalette(noise(1, 256).tobytes())
-    assert decode_id_map(Blob(encode(picture), "a")).tolist() == IDS.tolist()
+        image.putpalette(noise(1, 256).tobytes())
+    assert decode_id_map(Blob(encode(image), "a")).tolist() == IDS.tolist()
 
 
 def test_id_maps_of_1_and_16_bits():
