@@ -10,7 +10,8 @@ import numpy as np
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Sample
 from lit_data.readers.images.decode import decode_image, decode_reduced
-from lit_data.readers.tar import Member, TarReader
+from lit_data.readers.tar import TarReader
+from lit_data.readers.tar_index import Member
 from lit_data.readers.video.clips import Clip, ClipReader, Timeline
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror

@@ -9,13 +9,11 @@ from functools import lru_cache, partial
 from typing import IO, Any
 
 from lit_data.errors import BadSampleError, LitDataError, warn
-from lit_data.readers.tar_index import Member, TarIndex, TarSample, plain_name, scan_tar
+from lit_data.readers.tar_index import Member, TarIndex, plain_name, scan_tar
 from lit_data.storage.files import Blob, Storage, cannot_open, is_pipe, is_remote, with_retries
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_cache import ShardCache
-
-__all__ = ["Member", "TarIndex", "TarReader", "TarSample"]
 
 _OPEN_INDEXES = 128
 

@@ -100,13 +100,10 @@ class ShardCache:
         revision = revision_of(info)
         if not (is_pipe(shard) or is_remote(shard)):
             with self.storage.open(shard) as file:
-                if not self._needs_inflating(file):
+                if not (self.inflate and is_gzip(file)):
                     return Origin(revision, info["size"], None)
         identity = ascii((shard, revision, self.inflate)).encode()
         return Origin(revision, info["size"], hashlib.blake2b(identity, digest_size=16).hexdigest())
-
-    def _needs_inflating(self, file: IO[bytes]) -> bool:
-        return self.inflate and is_gzip(file)
 
     def _open_in_place(self, shard: str) -> IO[bytes]:
         file = self.storage.open(shard)
@@ -132,7 +129,10 @@ class ShardCache:
                     if not suspect or copy.is_sound():
                         return copy
                     copy.close()
-                    _warn_damage(shard, self.folder.path)
+                    warn(
+                        f"The copy of {shard} in {self.folder.path} was damaged, and is fetched "
+                        "again. If this recurs, check the disk."
+                    )
                 return self._store_when_there_is_room(shard, key)
         except Timeout:
             raise
@@ -160,7 +160,7 @@ class ShardCache:
     def _uncompressed_copy(self, shard: str, key: str) -> Path:
         original = self._download(shard, key) if is_pipe(shard) or is_remote(shard) else Path(shard)
         with original.open("rb") as file:
-            if original != Path(shard) and not self._needs_inflating(file):
+            if original != Path(shard) and not (self.inflate and is_gzip(file)):
                 return original
             return self.folder.write_growing(key, _inflated(file, shard), "inflated")
 
@@ -191,13 +191,6 @@ class ShardCache:
         filesystem, inner = self.storage.filesystem(url)
         with filesystem.open(inner, "rb") as file:
             yield from _regrouped(iter(partial(file.read, _CHUNK_SIZE), b""))
-
-
-def _warn_damage(shard: str, folder: Path) -> None:
-    warn(
-        f"The copy of {shard} in {folder} was damaged, and is fetched again. If this "
-        "recurs, check the disk."
-    )
 
 
 def _output_of(pipe: str) -> Generator[bytes, None, None]:

@@ -3,9 +3,11 @@
 Pillow filters along the rows, rounds, and filters along the columns. torch has both passes for
 bytes, but the first is three times as slow as the second. So the image is transposed for it, and
 both run as the fast one. On the way back the channels can be pulled apart at no cost.
+
+Nearest-neighbour resizing is done by tables of source positions, which also carry boxes along.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 import cv2
@@ -84,3 +86,26 @@ def _lanczos_with_pillow(image: Array, size: Size) -> Array:
         return resized(image)
     # Pillow would take a second or fourth channel for alpha, and weight the others by it.
     return np.dstack([resized(image[..., channel]) for channel in range(image.shape[2])])
+
+
+@lru_cache(maxsize=1024)
+def pillow_taps(source: int, target: int) -> Array:
+    """Return the source pixel under the centre of each target pixel, as Pillow picks it."""
+    # Pillow adds the step up, and the rounding of that sum decides ties.
+    steps = np.full(target, source / target)
+    steps[0] /= 2
+    taps = np.cumsum(steps).astype(np.intp)
+    taps.flags.writeable = False
+    return taps
+
+
+def torch_taps(source: int, target: int) -> Array:
+    """Return the source pixel under the start of each target pixel, as torch's `nearest` does."""
+    starts = np.arange(target, dtype=np.float32) * (np.float32(source) / np.float32(target))
+    return np.asarray(np.minimum(starts.astype(np.intp), source - 1))
+
+
+def pick(array: Array, rows: Array, columns: Array) -> Array:
+    """Return the pixels of an `[H, W]` or `[H, W, 3]` array where some rows and columns cross."""
+    # Copying whole rows, twice, is several times as fast as picking columns.
+    return cv2.transpose(cv2.transpose(array.take(rows, axis=0)).take(columns, axis=0))

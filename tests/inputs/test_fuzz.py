@@ -31,7 +31,7 @@ from lit_data.families.tar_captions.manifest import CaptionRule
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images.decode import decode_image
-from lit_data.readers.images.png import decode_grey_png, decode_palette_png, decode_plain_png
+from lit_data.readers.images.png import decode_png
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.tar_index import TarIndex, scan_tar
 from lit_data.storage.files import Blob, Storage
@@ -305,12 +305,9 @@ def odd_pngs(draw):
     )
 
 
-FAST_PNG_PATHS = decode_plain_png, decode_grey_png, decode_palette_png
-
-
 def test_the_fast_png_paths_give_pillows_pixels_or_nothing():
     def read(data):
-        fast = [decode(Blob(data, "a.png", 10**6)) for decode in FAST_PNG_PATHS]
+        fast = [decode_png(Blob(data, "a.png", 10**6), mode) for mode in ("RGB", "L", "P")]
         taken = [pixels for pixels in fast if pixels is not None]
         assert all(np.array_equal(pixels, Image.open(io.BytesIO(data))) for pixels in taken)
         assert decode_image(Blob(data, "a.png", max_pixels=10**6), upright=True).shape[2] == 3

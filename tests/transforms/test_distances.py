@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from lit_data.transforms.distances import mask_distances
+from lit_data.transforms.masks import mask_distances
 
 
 def brute_force(targets):

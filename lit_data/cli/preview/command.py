@@ -40,7 +40,7 @@ def preview(args: list[str]) -> None:
     data.prepare_data()
     if options.split == "train":
         options.checkpoint = options.checkpoint or _resumed_from(options.ckpt_path)
-    _warn_guesses(options, data)
+    _warn_of_guesses(options, data)
     if options.world_size is None:
         options.world_size = world_size_of(options.trainer)
     require_integer("world_size", options.world_size, least=1)
@@ -102,7 +102,7 @@ def _resumed_from(ckpt_path: str | None) -> str | None:
     return None
 
 
-def _warn_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
+def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
     """Name what decided a run's batches, but cannot be read from its configuration."""
     if options.split != "train" or not (options.step or options.optimizer_step):
         return

@@ -26,8 +26,8 @@ from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.images.maps import decode_flow, decode_foreground
 from lit_data.storage.files import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
-from lit_data.transforms.distances import mask_distances
 from lit_data.transforms.geometry import mirror
+from lit_data.transforms.masks import mask_distances
 from lit_data.transforms.resizing import resize
 
 IMAGES = ("image", "mask", "background", "features", "clusters")
@@ -134,7 +134,8 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     def load_window(self, record: int, draws: QuadrupedDraws) -> Sample:
         """Read each frame's maps, pad a short window at the front, and flip."""
         window, contents = self.windows.window(record), self.contents
-        boxes = [self._read_box(files, self.labels[window.category]) for files in window.frames]
+        box_files = (self.storage.read_sample(files.beside("box.txt")) for files in window.frames)
+        boxes = [parse_box(file, self.labels[window.category]) for file in box_files]
         pairs = zip(window.frames, boxes, strict=True)
         frames = [self._frame(files, box, draws.jitter) for files, box in pairs]
         if contents.background:
@@ -207,9 +208,6 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             flow = mirror(flow[..., None])[..., 0]
             flow[padding:, 0] *= -1
         return flow
-
-    def _read_box(self, files: FrameFiles, label: int) -> CropBox:
-        return parse_box(self.storage.read_sample(files.beside("box.txt")), label)
 
     def _read_crop_and_mask(self, files: FrameFiles) -> tuple[Array, Array]:
         """Read a crop as stored, or upright if only that fits its mask."""

@@ -7,7 +7,7 @@ from PIL import Image
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
 from lit_data.families.quadruped.box_files import CropBox
-from lit_data.transforms.nearest import torch_taps
+from lit_data.transforms.resizing import torch_taps
 
 MARGIN_PERCENT = 2
 

@@ -10,9 +10,8 @@ from lit_data.arrays import Array, size_of
 from lit_data.families.subject.framing import MIDDLE, CropPlace, offset_at
 from lit_data.transforms.geometry import covering_size
 from lit_data.transforms.masks import fill_outside
-from lit_data.transforms.nearest import pick, torch_taps
 from lit_data.transforms.pixels import interleaved
-from lit_data.transforms.resizing import resize
+from lit_data.transforms.resizing import pick, resize, torch_taps
 from lit_data.transforms.warps import Warp
 
 MAX_DEGREES = 10

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from lit_data.arrays import Array, Size
 from lit_data.families.subject.selection import Box, Subject, SubjectFilter
 from lit_data.transforms.geometry import covering_size
-from lit_data.transforms.nearest import pick, pillow_taps
-from lit_data.transforms.resizing import resize
+from lit_data.transforms.resizing import pick, pillow_taps, resize
 
 CropPlace = tuple[float, float]
 """A choice among offsets from the top and from the left, each at least 0 and under 1."""

@@ -121,7 +121,7 @@ class IndexedRecords(SubjectRecords):
             more = f", and {len(cuts) - 1} more shards are" if len(cuts) > 1 else ""
             self.notes["cut"] = f"{cuts[0]}{more}"
             for cut in cuts:
-                _warn_cut(cut)
+                _warn_of_cut(cut)
         self._report_faults(options)
 
     def __len__(self) -> int:
@@ -220,7 +220,7 @@ class StreamedRecords(SubjectRecords):
             shard_set = self.shard_set
             verdict = shard_set.scanner.verdict(shard_set.shards.path(shard), shard_set.framing)
             if verdict.cut:
-                _warn_cut(shard_set.describe_cut(shard, verdict.cut))
+                _warn_of_cut(shard_set.describe_cut(shard, verdict.cut))
             if not verdict.rows:  # It has no records, so the loader never meets its bad samples.
                 _name_faults(verdict.faults, self.options)
                 left_out = _left_out(verdict.rejected, verdict.bad)
@@ -247,6 +247,6 @@ def _name_faults(faults: Iterable[Fault], options: LoaderOptions) -> None:
         log_skip(fault.error())
 
 
-def _warn_cut(description: str) -> None:
+def _warn_of_cut(description: str) -> None:
     message = f"{description}. The whole samples before that are used. Copy or download it again."
     warn(message)

@@ -29,7 +29,8 @@ from lit_data.readers.images.decode import (
     size_mismatch,
 )
 from lit_data.readers.images.maps import decode_id_map
-from lit_data.readers.tar import Member, TarReader, TarSample
+from lit_data.readers.tar import TarReader
+from lit_data.readers.tar_index import Member, TarSample
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex, pack_strings

@@ -1,5 +1,6 @@
 """Turning shard TSVs into one packed index. No tar is opened for it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from lit_data.families.tar_captions.buckets import (
     nearest_aspects,
 )
 from lit_data.families.tar_captions.manifest import KEY_COLUMNS, ManifestEntry
-from lit_data.families.tar_captions.row_filter import Rejects, RowFilter
+from lit_data.families.tar_captions.row_filter import RowFilter
 from lit_data.plans.shard_groups import pack_shard_groups
 from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
 from lit_data.storage.files import Storage
@@ -66,7 +67,7 @@ class _Indexer:
     def __init__(self, options: RowOptions, cell_writer: BytesColumnWriter) -> None:
         self.options = options
         self.cell_writer = cell_writer
-        self.rejects = Rejects()
+        self.left_out, self.faults = Counter[str](), dict[str, str]()
         self.aspects = _Numbering({aspect: n for n, aspect in enumerate(STANDARD_ASPECTS)})
         self.tars, self.homes, self.forms = _Numbering(), _Numbering(), _Numbering()
         self.force_ranges: dict[str, tuple[float, float]] = {}
@@ -86,11 +87,11 @@ class _Indexer:
             yield from table.blocks((*KEY_COLUMNS, *entry.rule.columns), self._columns_of(table))
         if table.misfits:
             reason, detail = "rows with too many or too few cells", "it does not fit the header"
-            self.rejects.counts[reason] += len(table.misfits)
-            self.rejects.add_fault(reason, entry.table, table.misfits[0], detail)
+            self.left_out[reason] += len(table.misfits)
+            self.faults.setdefault(reason, f"{entry.table}, line {table.misfits[0]}: {detail}")
 
     def add(self, entry: ManifestEntry, block: Block) -> None:
-        rows = RowFilter(entry.table, block, self.rejects)
+        rows = RowFilter(entry.table, block, self.left_out, self.faults)
         for column in KEY_COLUMNS:
             if not all(cells := block.columns[column]):
                 empty = np.array([not cell for cell in cells])
@@ -113,8 +114,8 @@ class _Indexer:
             "forms": list(self.forms),
             "force_ranges": self.force_ranges,
             "unused_conditions": self.unused_conditions,
-            "left_out": self.rejects.counts,
-            "faults": self.rejects.faults,
+            "left_out": self.left_out,
+            "faults": self.faults,
         }
         return PackedIndex(arrays, meta)
 

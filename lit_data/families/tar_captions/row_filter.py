@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -11,33 +10,18 @@ from lit_data.arrays import Array
 from lit_data.readers.tables import Block, has_value, parse_number
 
 
-@dataclass
-class Rejects:
-    """The rows that were left out.
-
-    Attributes:
-        counts: How many, by reason.
-        faults: The first example of each reason that is a fault in the files.
-    """
-
-    counts: Counter[str] = field(default_factory=Counter)
-    faults: dict[str, str] = field(default_factory=dict)
-
-    def add_fault(self, reason: str, path: str, line: int, detail: str) -> None:
-        """Keep an example of a fault, unless there is one already."""
-        self.faults.setdefault(reason, f"{path}, line {line}: {detail}")
-
-
 class RowFilter:
     """Reads a block's columns as arrays, and tracks which rows are still in use.
 
-    A column that the table lacks reads as one without values.
+    A column that the table lacks reads as one without values. `left_out` counts the dropped rows by
+    reason, and `faults` keeps the first example of each reason that is a fault in the file.
     """
 
-    def __init__(self, path: str, block: Block, rejects: Rejects) -> None:
-        self.path = path
-        self.block = block
-        self.rejects = rejects
+    def __init__(
+        self, path: str, block: Block, left_out: Counter[str], faults: dict[str, str]
+    ) -> None:
+        self.path, self.block = path, block
+        self.left_out, self.faults = left_out, faults
         self.kept = np.ones(len(block.lines), bool)
 
     def drop(self, rows: Array, reason: str, fault: str | None = None) -> None:
@@ -45,9 +29,10 @@ class RowFilter:
         dropped = np.flatnonzero(rows & self.kept)
         if len(dropped):
             self.kept[dropped] = False
-            self.rejects.counts[reason] += len(dropped)
+            self.left_out[reason] += len(dropped)
             if fault:
-                self.rejects.add_fault(reason, self.path, self.block.lines[dropped[0]], fault)
+                line = self.block.lines[dropped[0]]
+                self.faults.setdefault(reason, f"{self.path}, line {line}: {fault}")
 
     def filled(self, column: str) -> Array:
         """Tell which rows have a value in a column."""

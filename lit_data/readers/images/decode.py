@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
-from lit_data.readers.images.png import decode_plain_png
+from lit_data.readers.images.png import decode_png
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob
 
 IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
@@ -48,7 +48,7 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
             because boxes and masks usually refer to the stored pixels.
     """
     jpeg_size = _plain_jpeg_size(blob)
-    image = _decode_jpeg(blob, jpeg_size) if jpeg_size else decode_plain_png(blob)
+    image = _decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
     if image is None:
         image = _decode_with_pillow(blob)
         if blob.data.startswith(_JPEG_START):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.readers.images.decode import decode_image, open_image
-from lit_data.readers.images.png import decode_grey_png, decode_palette_png
+from lit_data.readers.images.png import decode_png
 from lit_data.storage.files import Blob
 
 _HALF_OF_16_BITS = 2**15
@@ -18,9 +18,8 @@ def decode_id_map(blob: Blob) -> Array:
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
     """
-    for decode in (decode_palette_png, decode_grey_png):
-        if (ids := decode(blob)) is not None:
-            return ids
+    if (ids := decode_png(blob, "P")) is not None or (ids := decode_png(blob, "L")) is not None:
+        return ids
     with open_image(blob) as image:
         mode, ids = image.mode, np.asarray(image)
     if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
@@ -45,7 +44,7 @@ def decode_foreground(blob: Blob) -> Array:
     In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
     label but 0 is foreground. In an image of one colour, the shape is in the alpha channel.
     """
-    levels = decode_grey_png(blob)
+    levels = decode_png(blob, "L")
     if levels is None:
         with open_image(blob) as image:
             levels = _levels(image)

@@ -1,13 +1,13 @@
-"""Fast paths for the commonest PNGs.
+"""A fast path for the commonest PNGs.
 
-Each gives Pillow's pixels, or None for a file that Pillow must read or find the fault in.
+It gives Pillow's pixels, or None for a file that Pillow must read or find the fault in.
 
 FFmpeg undoes the row filters with SIMD, but it inflates slowly, row by row, and passes over rows
 that are missing or malformed. So it gets the rows inflated and checked.
 """
 
 import struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import deflate
 import numpy as np
@@ -23,7 +23,7 @@ _START = _SIGNATURE + b"\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">II5s")
 # 8 bits, the colour type, the usual methods, and no interlacing.
-_GREY, _RGB, _PALETTE = (bytes([8, color_type, 0, 0, 0]) for color_type in (0, 2, 3))
+_FORMS = {mode: bytes([8, kind, 0, 0, 0]) for mode, kind in {"L": 0, "RGB": 2, "P": 3}.items()}
 _CHUNK = struct.Struct(">I4s")
 _CHECKSUM_SIZE = 4
 _HEAD_SIZE = len(_START) + _HEADER.size + _CHECKSUM_SIZE
@@ -34,31 +34,18 @@ _BLOCK, _BLOCK_SIZE = struct.Struct("<?HH"), 0xFFFF  # Uncompressed blocks of a 
 _idle_decoders: dict[int, "VideoCodecContext"] = {}
 
 
-def decode_plain_png(blob: Blob) -> Array | None:
-    """Decode a sound 8-bit RGB PNG into `[H, W, 3]`."""
-    return _decode(blob, _RGB)
+def decode_png(blob: Blob, mode: Literal["RGB", "L", "P"]) -> Array | None:
+    """Decode a sound 8-bit PNG that Pillow would open in a given mode.
 
-
-def decode_grey_png(blob: Blob) -> Array | None:
-    """Decode a sound 8-bit grey PNG into `[H, W]`."""
-    levels = _decode(blob, _GREY)
-    return None if levels is None else levels[..., 0]
-
-
-def decode_palette_png(blob: Blob) -> Array | None:
-    """Decode a sound 8-bit palette PNG without row filters, as is usual, into `[H, W]` indices."""
-    indices = _decode(blob, _PALETTE)
-    return None if indices is None else indices[..., 0]
-
-
-def _decode(blob: Blob, wanted_form: bytes) -> Array | None:
+    RGB gives `[H, W, 3]`, and the others `[H, W]`. One with a palette must have no row filters.
+    """
     data = blob.data
     if not (data.startswith(_START) and data.endswith(_END, _HEAD_SIZE)):
         return None
     width, height, form = _HEADER.unpack_from(data, len(_START))
-    if form != wanted_form or not 0 < width * height <= blob.max_pixels:
+    if form != _FORMS[mode] or not 0 < width * height <= blob.max_pixels:
         return None
-    channels = 3 if form == _RGB else 1
+    channels = 3 if mode == "RGB" else 1
     stream, stride = _pixel_stream(data), 1 + channels * width
     try:
         rows = deflate.zlib_decompress(stream, height * stride)  # Twice as fast as zlib.
@@ -67,10 +54,10 @@ def _decode(blob: Blob, wanted_form: bytes) -> Array | None:
     filters = rows[::stride]
     if len(rows) != height * stride or max(filters) > _LAST_FILTER:
         return None
-    shape = height, width, channels
+    shape = (height, width, 3) if mode == "RGB" else (height, width)
     if not any(filters):
         return np.frombuffer(rows, np.uint8).reshape(height, stride)[:, 1:].reshape(shape).copy()
-    return None if form == _PALETTE else _unfiltered(_uncompressed_png(data, stream, rows), shape)
+    return None if mode == "P" else _unfiltered(_uncompressed_png(data, stream, rows), shape)
 
 
 def _pixel_stream(data: bytes) -> bytes:
@@ -104,10 +91,10 @@ def _uncompressed_png(data: bytes, stream: bytes, rows: bytes | bytearray) -> by
     return b"".join([data[:_HEAD_SIZE], chunk, *parts, bytes(_CHECKSUM_SIZE), _END])
 
 
-def _unfiltered(png: bytes, shape: tuple[int, int, int]) -> Array | None:
+def _unfiltered(png: bytes, shape: tuple[int, ...]) -> Array | None:
     import av  # Loading FFmpeg waits until it is needed.
 
-    height, width, channels = shape
+    height, width, channels = (*shape, 1)[:3]
     if (decoder := _idle_decoders.pop(channels, None)) is None:
         decoder = av.CodecContext.create("png", "r")
         decoder.thread_count = 1

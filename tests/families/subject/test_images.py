@@ -15,7 +15,7 @@ from lit_data.families.subject.framing import SubjectFraming
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import Blob
 from lit_data.transforms.masks import fill_holes
-from lit_data.transforms.nearest import pillow_taps, torch_taps
+from lit_data.transforms.resizing import pillow_taps, torch_taps
 from lit_data.transforms.warps import Warp
 from tests.support import assert_same_pixels, encode, noise
 
