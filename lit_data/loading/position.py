@@ -173,13 +173,7 @@ class PositionTracker:
 
 
 class LoaderCursor:
-    """One training loader's way through the plan.
-
-    Args:
-        tracker: What the DataModule's loaders share.
-        sampler: The loader's sampler.
-        fingerprint: What a position means to this loader.
-    """
+    """One training loader's way through the plan."""
 
     def __init__(
         self, tracker: PositionTracker, sampler: TrainingSampler, fingerprint: Fingerprint

@@ -51,12 +51,8 @@ class BalancedPlan(Plan):
     sequence, so they are redrawn in each pass. All ranks take their turn in the same category,
     which keeps the counts equal on any number of them.
 
-    Args:
-        pools: The categories, in the order of their turns. Empty ones are ignored.
-        batch_size: Records in a batch.
-        seed: The DataModule's seed.
-        size: The entries that a category or chunk has in a pass; by default as many as the
-            longest category has. It is rounded down to whole batches.
+    The pools take turns in their order, and empty ones are ignored. In a pass each category or
+    chunk has `size` entries, rounded down to whole batches; by default as many as the longest has.
     """
 
     def __init__(

@@ -12,11 +12,7 @@ Groups = Mapping[str, Sequence[int]]
 class BucketPlan(Plan):
     """Shuffles each bucket anew in each pass, so the remainder that fills no batch differs.
 
-    Args:
-        buckets: The records of each bucket. Empty ones are ignored.
-        batch_size: Records in a batch. A smaller bucket is filled by repeating its records.
-        seed: The DataModule's seed.
-        synced: Give all ranks the same bucket at each step.
+    Empty buckets are ignored, and one that is smaller than a batch repeats its records.
     """
 
     def __init__(self, buckets: Groups, batch_size: int, seed: int, synced: bool = False) -> None:

@@ -24,10 +24,7 @@ def pack_shard_groups(
 ) -> dict[str, Array]:
     """Group records by their group, shard and weight. `ShardGroups` reads the result.
 
-    Args:
-        groups: Each record's group number.
-        shards: Each record's shard number.
-        weights: How often each record comes up in a pass; by default once.
+    Each array has a value for each record. The weights are 1 by default.
     """
     columns = [np.asarray(groups), np.asarray(shards)]
     columns.append(np.broadcast_to(1.0, len(groups)) if weights is None else np.asarray(weights))
@@ -43,12 +40,7 @@ def pack_shard_groups(
 
 
 class ShardGroups:
-    """The parts of a dataset, in order of group and then shard.
-
-    Args:
-        index: Holds what `pack_shard_groups` returned.
-        group_names: The name of each group number.
-    """
+    """The parts that `pack_shard_groups` put into an index, in order of group and then shard."""
 
     def __init__(self, index: PackedIndex, group_names: Sequence[str]) -> None:
         self.index = index

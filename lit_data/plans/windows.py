@@ -31,12 +31,7 @@ def default_window(shard_count: int) -> int:
 class WindowPlan(Plan):
     """Draws each record as often as its weight says, from a moving window of shards.
 
-    Args:
-        shard_groups: The records by group, shard and weight.
-        batch_size: Records in a batch. A smaller group is filled by repeating its records.
-        seed: The DataModule's seed.
-        synced: Give all ranks the same group at each step.
-        window: How many shards are mixed at a time. With all of them it is a full shuffle.
+    A `window` of all shards is a full shuffle. A group smaller than a batch repeats its records.
     """
 
     steps_wait = True

@@ -15,11 +15,7 @@ _SHOWN_KEYS = 30
 def decode_json(data: bytes, schema: Any, name: str, expected: str) -> Any:
     """Decode JSON straight into a msgspec schema, skipping the fields that it does not name.
 
-    Args:
-        data: The file's content.
-        schema: A type that msgspec understands. Numbers written as `"5"` or `5.0` are accepted.
-        name: The file's name, for messages.
-        expected: What the file should be, for messages.
+    Numbers written as `"5"` or `5.0` are accepted. `name` and `expected` are for messages.
     """
     try:
         try:

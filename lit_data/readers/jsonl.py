@@ -115,10 +115,7 @@ class LineScanner:
 class LineIndex:
     """The lines of some files as numbered rows, blank lines included. It holds no file open.
 
-    Args:
-        storage: How to reach the files.
-        paths: The files, in the order in which they were scanned.
-        packed: What `LineScanner.packed` returned.
+    `packed` is what a `LineScanner` made of these files, in this order.
     """
 
     def __init__(self, storage: Storage, paths: Sequence[str], packed: PackedIndex) -> None:

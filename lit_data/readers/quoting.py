@@ -16,10 +16,7 @@ _INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 class RowSplitter:
     """Takes rows from the lines of one table.
 
-    Args:
-        path: The file, for messages.
-        delimiter: What separates cells.
-        width: How many cells a row should have. It settles what a doubtful quote means.
+    `width`, the number of cells that a row should have, settles what a doubtful quote means.
     """
 
     def __init__(self, path: str, delimiter: str, width: int) -> None:

@@ -24,9 +24,7 @@ class TarReader:
     It keeps no tar open between reads, so it is safe to fork, to pickle and to share between
     threads, and a shard that leaves the cache frees its space at once.
 
-    Args:
-        storage: Says how to reach the tars and where to keep indexes and downloads.
-        allow_pipes: Run `pipe:` names as shell commands. Only for names that the user typed.
+    `allow_pipes` runs `pipe:` names as shell commands. It is only for names that the user typed.
     """
 
     def __init__(self, storage: Storage, *, allow_pipes: bool = False) -> None:

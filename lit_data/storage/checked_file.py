@@ -83,12 +83,7 @@ class CheckedCopy:
 
 
 class CheckedFile(io.BufferedIOBase):
-    """A copy as a binary file. On meeting damage, it goes on in a new copy.
-
-    Args:
-        copy: The copy.
-        renew: Returns a sound copy of the same content.
-    """
+    """A copy as a binary file. On meeting damage, it goes on in the one `renew` returns."""
 
     def __init__(self, copy: CheckedCopy, renew: Callable[[], CheckedCopy]) -> None:
         self._copy = copy

@@ -43,11 +43,7 @@ class FolderIndex:
     `stat` a folder, however many files there are. Object stores keep no such time, and are listed
     anew each time.
 
-    Args:
-        storage: Says how to reach the roots and where the cache is.
-        roots: Local folders or URLs.
-        kind: Names `select`, with a version to raise when it changes.
-        select: Chooses and orders a folder's files.
+    `kind` names `select`, with a version to raise when that changes.
     """
 
     def __init__(

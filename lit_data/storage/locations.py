@@ -35,11 +35,7 @@ def find_location(
 ) -> Location:
     """Return the first place that holds most of some files, or failing that the most of them.
 
-    Args:
-        storage: How to reach files.
-        folders: Where to look, in order. Leading folders are dropped only if all of these fail.
-        paths: A few paths from all over the metadata.
-        remedy: What to tell the user if none of them is found.
+    `folders` are tried in order, and the paths' leading folders are dropped only if all fail.
     """
     relative = [path for path in paths if _is_relative(path)]
     best, most_found = Location(folders[0]), 0

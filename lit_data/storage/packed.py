@@ -93,9 +93,7 @@ class PackedIndex:
     def open(cls, path: Path, known_checksum: int | None = None) -> "PackedIndex | None":
         """Map an index file, or return None if it is missing or damaged.
 
-        Args:
-            path: The file.
-            known_checksum: Its checksum, if the content has just been written or verified.
+        `known_checksum` spares reading content that has just been written or verified.
         """
         try:
             with path.open("rb") as file:
@@ -165,8 +163,7 @@ def _reopen(path: Path, checksum: int) -> PackedIndex:
 class BytesColumnWriter:
     """A ragged column of bytes that grows in a nameless file, or failing that in memory.
 
-    Args:
-        folder: Where to keep the file. The usual temporary folder may be RAM.
+    The file lies in `folder`, as the usual temporary folder may be RAM.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -24,12 +24,8 @@ def cover_and_crop(
 ) -> Array:
     """Resize an image so that it covers a size, and cut off what is left over.
 
-    Args:
-        image: The image.
-        size: The result's height and width.
-        method: The filter.
-        place: Where the crop lies, from the top and from the left, each at least 0 and under 1.
-            Uniform values give uniform offsets, and 0.5 gives the centre with floored offsets.
+    `place` is where the crop lies from the top and from the left, each from 0 to under 1. Uniform
+    values give uniform offsets, and 0.5 gives the centre with floored offsets.
     """
     covering = resize(image, covering_size(size_of(image), size), method, planar=True)
     return crop_at(covering, size, place)

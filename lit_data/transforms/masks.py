@@ -31,9 +31,7 @@ def fill_holes(mask: Array, out: Array) -> None:
     Enclosed means that the mask has a pixel at or before it and another after it, so each line
     loses its last pixel.
 
-    Args:
-        mask: `[H, W]` bool.
-        out: `[H, W]` bool, all false, to write to.
+    `out` must be all false, and of the mask's size.
     """
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     if width:
@@ -47,10 +45,7 @@ def shrink_segments(ids: Array, wanted: Array, size: Size) -> Array:
 
     Without antialiasing a cell depends on 16 pixels, so only those are looked at.
 
-    Args:
-        ids: `[H, W]` segment ids.
-        wanted: The n ids to make masks of.
-        size: The masks' size.
+    `ids` is the whole map, and `wanted` the n ids to make masks of.
     """
     rows, row_weights = _cubic_taps(ids.shape[0], size[0])
     columns, column_weights = _cubic_taps(ids.shape[1], size[1])

@@ -25,11 +25,8 @@ _FAST_UNIT = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, o
 def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) -> Array:
     """Resize an `[H, W, C]` uint8 image.
 
-    Args:
-        image: The image. It is returned as it is if it has the size already.
-        size: The new height and width.
-        method: The filter.
-        planar: Store the result channel by channel, as batches do. The shape stays `[H, W, C]`.
+    One that has the size already is returned as it is. `planar` stores the result channel by
+    channel, as batches do; the shape stays `[H, W, C]`.
     """
     return image if size_of(image) == size else resize_all(image[None], size, method, planar)[0]
 

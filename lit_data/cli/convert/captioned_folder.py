@@ -48,11 +48,7 @@ class _Pair(NamedTuple):
 class CaptionedFolder:
     """Pairs each `a.jpg` below a folder with the `a.jpg.txt` or `a.txt` beside it.
 
-    Args:
-        storage: How to reach the files.
-        root: The folder.
-        caption_suffix: How the captions' names end, in any case.
-        kinds: The kinds of file that the output can hold.
+    `caption_suffix` matches in any case. `kinds` are the kinds of file that the output can hold.
 
     Attributes:
         left_out: Every file that cannot be used. Reading adds those that do not decode.

@@ -99,10 +99,8 @@ def resolve_roots(roots: Roots, option: str) -> list[Root]:
 class Catalog:
     """The categories below some roots.
 
-    Args:
-        storage: Says how to reach the folders.
-        roots: The folders of `root`, then those of `test_root`.
-        lone_sequence: Whether crops that lie in a root itself are a video, or single images.
+    `roots` are those of `root`, then of `test_root`. `lone_sequence` says whether crops that lie in
+    a root itself are a video, or single images.
 
     Attributes:
         index: Every crop.

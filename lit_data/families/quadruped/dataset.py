@@ -78,13 +78,7 @@ class QuadrupedDraws:
 class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     """A record is a window of consecutive frames, or a single image.
 
-    Args:
-        storage: The DataModule's `storage`.
-        windows: The records.
-        contents: What to load.
-        augmentation: What to draw.
-        labels: The label of each category, for box files without one.
-        planner: Makes the mode's training plan.
+    `labels` has each category's label, for box files without one.
     """
 
     def __init__(

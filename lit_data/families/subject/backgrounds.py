@@ -24,11 +24,7 @@ class Backgrounds(ImageReaderMixin):
 
     As many as fit in a tenth of `cache_size` are kept in the cache at their small size, once used.
 
-    Args:
-        storage: The DataModule's storage.
-        folder: A resolved path or URL.
-        side: The side of the squares to cut.
-        strict: Fail on a damaged image, in place of naming it and taking the next.
+    A damaged one is named and the next is taken, unless `strict` is set.
     """
 
     def __init__(self, storage: Storage, folder: str, side: int, strict: bool) -> None:

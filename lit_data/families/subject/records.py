@@ -162,11 +162,7 @@ class IndexedRecords(SubjectRecords):
 class StreamedRecords(SubjectRecords):
     """Scans a shard when it is first read. Its bad samples stay records, for the loader to count.
 
-    Args:
-        shard_set: The shards.
-        samples_per_shard: What a visit takes; by default as many as the first shard accepts.
-        seed: The DataModule's seed, which says what shard is first.
-        options: Say whether a bad sample raises.
+    A visit takes `samples_per_shard`; by default as many as the seed's first shard accepts.
     """
 
     def __init__(

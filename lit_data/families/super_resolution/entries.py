@@ -65,11 +65,7 @@ def takes_short(entry: JsonlEntry, short: bool) -> bool:
 def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
     """Return an entry's caption for given draws.
 
-    Args:
-        entry: The line.
-        short: Whether the short caption is wanted.
-        length: At least 0 and under 1: picks how many sentences of the long caption are kept.
-            None keeps it whole.
+    `length`, from 0 to under 1, picks how many of the long one's sentences stay. None keeps all.
     """
     if takes_short(entry, short):
         caption = entry.short

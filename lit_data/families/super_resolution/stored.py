@@ -21,12 +21,8 @@ _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
 class TextFeatures:
     """A folder of `<image stem>.short.npz` and `<image stem>.long.npz` files.
 
-    Args:
-        storage: How to reach files.
-        folder: It mirrors the images' subfolders.
-        examples: A few entries, to check the folder with.
-        max_length: What every sample's features are cut or padded to.
-        short_probability: How often the short caption is wanted, which says what files are needed.
+    It mirrors the images' subfolders, and is checked with a few `examples`. `short_probability`
+    says which of their files are needed.
     """
 
     def __init__(
@@ -66,10 +62,7 @@ class TextFeatures:
 class Latents:
     """A folder of `<image stem>.npz` files, with arrays `scale_0`, `scale_1` and so on.
 
-    Args:
-        storage: How to reach files.
-        folder: It mirrors the images' subfolders.
-        examples: A few entries, to check the folder with.
+    It mirrors the images' subfolders, and is checked with a few `examples`.
     """
 
     def __init__(self, storage: Storage, folder: str, examples: Sequence[JsonlEntry]) -> None:

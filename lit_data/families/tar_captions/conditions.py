@@ -93,11 +93,7 @@ def share_of_range(force: float, least: float, greatest: float) -> float:
 def wind_map(length: int, size: Size, strength: float, degrees: float) -> Array:
     """Fill every pixel with the speed in -1..1, and the angle's cosine and sine.
 
-    Args:
-        length: The clip's number of frames.
-        size: Its height and width.
-        strength: The speed's `share_of_range`.
-        degrees: The wind's angle.
+    `strength` is the speed's `share_of_range`, and `length` the number of frames.
     """
     angle = math.radians(degrees)
     pixel = np.array([2 * strength - 1, math.cos(angle), math.sin(angle)], np.float32)

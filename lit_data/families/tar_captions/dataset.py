@@ -77,12 +77,7 @@ class TarCaptionDataset(
 ):
     """Reads each row's members from its tar.
 
-    Args:
-        records: The rows.
-        options: What is made of them.
-        augment: Draw at random. Otherwise take the likeliest caption and the middle clip at the
-            first rate, unflipped.
-        shard_window: How many tars to mix at a time.
+    Without `augment` it takes the likeliest caption and the middle clip, and never flips.
     """
 
     def __init__(

@@ -40,11 +40,7 @@ class Row(NamedTuple):
 class CaptionRecords:
     """The usable rows of a manifest, in the order of its files.
 
-    Args:
-        storage: The DataModule's `storage`.
-        manifest: A manifest or a shard TSV.
-        protocol: The fsspec protocol of the tars, if the manifest's buckets are to be used.
-        options: Decide which rows and columns are used.
+    With an fsspec `protocol`, the tars lie in the manifest's storage buckets.
 
     Attributes:
         left_out: Counts of the other rows, by reason.

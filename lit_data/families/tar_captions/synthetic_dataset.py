@@ -22,12 +22,7 @@ _GROUNDS = {"blue": (140, 190, 235), "green": (70, 150, 80), "grey": (120, 120, 
 class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
     """A coloured disc on a plain ground. In a clip it moves, and an edit recolours it.
 
-    Args:
-        storage: The DataModule's `storage`.
-        count: How many records there are. They take the buckets in turn.
-        options: What is made of them.
-        augment: Draw the flip and the rate at random.
-        edit: Whether each sample is an edit pair.
+    The records take the buckets in turn. With `augment` the flip and the rate are random.
     """
 
     def __init__(

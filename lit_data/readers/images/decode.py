@@ -64,10 +64,7 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
     """Decode an image upright; a large JPEG at a fraction of its size, with sides rounded up.
 
-    Args:
-        blob: The file.
-        at_least: The height and width that must be left.
-        size: The annotated size, as for `decode_image`.
+    At least the given height and width are left. `size` is as for `decode_image`.
     """
     if stored := _plain_jpeg_size(blob):
         orientation = _orientation(blob)
