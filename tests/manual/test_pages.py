@@ -105,3 +105,12 @@ def test_a_notebook_has_no_outputs_and_one_line_to_change(path):
     code = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     assert not any(cell["outputs"] or cell["execution_count"] for cell in code)
     assert sum("# Your data here." in line for cell in code for line in cell["source"]) == 1
+
+
+def test_the_files_that_the_architecture_names_exist_and_it_names_every_layer():
+    named = set(re.findall(r"`([\w/]+(?:\.pyi?|/))`", prose(DOCS / "architecture.md")))
+    package = ROOT / "lit_data"
+    folders = ROOT, package, package / "loading", package / "families/tar_captions"
+    assert [name for name in named if not any((f / name).exists() for f in folders)] == []
+    layers = (path for path in package.iterdir() if path.name[0] != "_" and path.suffix != ".typed")
+    assert {path.name + "/" * path.is_dir() for path in layers} <= named
