@@ -1,4 +1,4 @@
-"""Draw the README's image: two panels from the plot of each family's drawn data."""
+"""Draw the README's image: two panels from the plot of each family's synthetic data."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

@@ -5,11 +5,13 @@ use, so that a spawned worker never pays for importing Lightning.
 """
 
 import sys
+from types import ModuleType
 
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # Saved configs and checkpoints may name `MixedDataModule` and `TinyAutoencoder` by these modules.
-for _former in ("core", "core.mixed", "cli.model"):
-    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]
+for _former in ("lit_data.core", "lit_data.core.mixed", "lit_data.cli.model"):
+    sys.modules[_former] = ModuleType(_former)
+    vars(sys.modules[_former]).update(__getattr__=__getattr__, __path__=[])

@@ -24,7 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     torch.set_num_threads(1)
     print_heading()
-    print(f"Tiny drawn images, {options.workers} workers, batches of {options.batch_size}.")
+    print(f"Tiny synthetic images, {options.workers} workers, batches of {options.batch_size}.")
     for name in options.parts:
         PARTS[name].report(options)
 

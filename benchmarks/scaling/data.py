@@ -1,4 +1,4 @@
-"""Data sets of any size in each family's format, made of a few drawn images.
+"""Data sets of any size in each family's format, made of a few synthetic images.
 
 The images are tiny, so that decoding does not hide the cost of finding a record.
 """

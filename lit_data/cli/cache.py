@@ -8,7 +8,7 @@ from typing import get_args
 
 from lit_data.cli.output import counted, in_bytes, show, table
 from lit_data.cli.parser import Parser
-from lit_data.storage.cache_contents import CachedFile, Part, cached_files, remove
+from lit_data.storage.cache_contents import CachedFile, CachePart, cached_files, remove
 from lit_data.storage.files import default_cache_dir, resolve
 
 _DESCRIPTION = """Show the cached indexes and shards, or clear them. Only files that lit_data made
@@ -46,7 +46,7 @@ def _with_options(parser: Parser) -> Parser:
         "--clear",
         nargs="?",
         const="all",
-        choices=["all", *get_args(Part)],
+        choices=["all", *get_args(CachePart)],
         help="Remove all cached files, or one part of them.",
     )
     parser.add_argument(

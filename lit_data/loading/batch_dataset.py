@@ -1,4 +1,4 @@
-"""What a worker does: it turns a key into a batch, and remembers nothing."""
+"""What a worker does: it turns a batch key into a batch, and remembers nothing."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ _MAX_SUBSTITUTES = 32
 
 @dataclass(frozen=True)
 class BatchResult:
-    """A worker's answer to a key.
+    """A worker's answer to a batch key.
 
     Attributes:
         content: The batch, or None if there is an error or every sample was dropped.

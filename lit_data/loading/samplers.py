@@ -1,4 +1,4 @@
-"""The samplers that hand keys to workers."""
+"""The samplers that hand batch keys to workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

@@ -1,10 +1,11 @@
 """The base of every family's DataModule."""
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.parsing import collect_init_args
@@ -73,6 +74,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
         self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
+
+    def __copy__(self) -> Self:
+        data = object.__new__(type(self))
+        vars(data).update(vars(self), _lit_splits=copy.copy(self._lit_splits))
+        data._lit_splits.data = data  # So that the copy's own options count.
+        return data
 
     @abstractmethod
     def build_dataset(self, split: Split) -> RecordDataset | None:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset
@@ -148,8 +148,8 @@ class Splits:
 
     def for_ranks(self, ranks: Ranks) -> Self:
         """Copy the DataModule with its built datasets, to play a rank in a run of its own."""
-        splits, data = copy.copy(self), copy.copy(self.data)
-        data.trainer, data._lit_splits, splits.data = None, splits, data
+        data = copy.copy(self.data)
+        data.trainer, splits = None, cast(Self, splits_of(data))
         splits.built, splits.streaming = dict(self.built), copy.copy(self.streaming)
         splits._begin_run(TrainerLink(data, ranks))
         return splits

@@ -26,8 +26,8 @@ class Position:
     Attributes:
         pass_index: The pass through the data.
         offset: The batches that all ranks together have taken in this pass.
-        step_sizes: The sizes that this pass has had. Only synced plans have one above 1, which a
-            resume on another number of ranks may change for what is left of the pass.
+        step_sizes: Those that this pass has had. Only synced plans have one above 1, and a resume
+            on another number of ranks may add one for the rest of the pass.
     """
 
     pass_index: int = 0
@@ -120,7 +120,7 @@ class _Segment(NamedTuple):
 
 
 class _PassOrder:
-    """The order of one pass from its latest step size on, worked out a segment at a time."""
+    """The order of one pass since its step size last changed, worked out a segment at a time."""
 
     def __init__(self, plan: Plan, pass_index: int, step_sizes: tuple[StepSize, ...]) -> None:
         self.plan = plan

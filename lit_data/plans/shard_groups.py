@@ -22,7 +22,7 @@ _MAX_DENOMINATOR = 10**6
 def pack_shard_groups(
     groups: Array, shards: Array, weights: Array | None = None
 ) -> dict[str, Array]:
-    """Group records by their group, shard and weight. `ShardGroups` reads the result.
+    """Sort records into parts by group, shard and weight. `ShardGroups` reads the result.
 
     Each array has a value for each record. The weights are 1 by default.
     """

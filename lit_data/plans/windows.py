@@ -131,7 +131,7 @@ class WindowPlan(Plan):
         return shard_pass
 
 
-class _Pool:
+class _PartRecords:
     """The records of some parts, each once."""
 
     def __init__(self, shard_groups: ShardGroups, chosen: Array) -> None:
@@ -181,9 +181,9 @@ class _ShardPass:
             records[chosen] = self._records_in(group, segment, places[chosen] - drawn[segment])
         return list(records.tolist())
 
-    def pool(self, group: int, segment: int | None = None) -> _Pool:
+    def pool(self, group: int, segment: int | None = None) -> _PartRecords:
         """Return a group's records: those in a segment's window, or all."""
-        return _Pool(self.shard_groups, self.part[self._span(group, segment)])
+        return _PartRecords(self.shard_groups, self.part[self._span(group, segment)])
 
     def _records_in(self, group: int, segment: int, places: Array) -> Array:
         span = self._span(group, segment)

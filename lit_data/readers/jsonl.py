@@ -4,7 +4,6 @@ import codecs
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -27,7 +26,6 @@ from lit_data.storage.packed import PackedIndex
 T = TypeVar("T")
 
 _SHOWN_NAMES = 5
-_KEEP_BYTES = "surrogateescape"  # So that bytes that are not UTF-8 spoil only their line.
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
 
@@ -81,11 +79,10 @@ class LineScanner:
     def scan(self, path: str) -> Iterator[bytes | None]:
         """Yield each line of a file in UTF-8, or None for one over the limit, which is not held."""
         with self.storage.open(path) as file:
-            text = open_text(
-                RetriedReads(file, path) if is_remote(path) else file, _KEEP_BYTES, "\n"
-            )
+            content = RetriedReads(file, path) if is_remote(path) else file
             try:
-                yield from self._lines_of(text)
+                with open_text(content, newline="\n") as text:
+                    yield from self._lines_of(text)
             except UnicodeDecodeError as error:
                 raise LitDataError(f"{path}: {not_text(error)}.") from error
         self._first_rows.append(len(self._starts) - 1)
@@ -97,19 +94,20 @@ class LineScanner:
         return PackedIndex(offsets | arrays, {"encodings": self._encodings} | meta)
 
     def _lines_of(self, text: Any) -> Iterator[bytes | None]:
-        limit, encoding = self.storage.max_line_length, text.encoding
-        mark = text.buffer.peek(4)[: len("".encode(encoding))]
+        limit, encoding, position = self.storage.max_line_length, text.encoding, self._starts[-1]
+        mark, size = text.buffer.peek(4)[: len("".encode(encoding))], 0
         self._encodings.append((encoding, mark.hex()))
-        pieces = iter(partial(text.readline, limit + 1), "")
-        for line in pieces:
-            size, piece = 0, line
-            while piece:  # A line over the limit comes in several.
-                size += len(piece.encode(encoding, _KEEP_BYTES)) - len(mark)
-                piece = "" if piece.endswith("\n") else next(pieces, "")
-            content = line.encode(errors=_KEEP_BYTES) if size <= limit else None
-            self._starts.append(self._starts[-1] + size)
-            self._checksums.append(zlib.crc32(content or b""))
-            yield content
+        if is_utf8 := "utf-8" in encoding:  # It stays bytes, so that a bad one spoils one line.
+            text.buffer.read(len(mark))
+        readline = text.buffer.readline if is_utf8 else text.readline
+        while (piece := readline(limit + 1)) or size:  # A line over the limit has several.
+            line = piece if is_utf8 else piece.encode()
+            size += len(line) if is_utf8 else len(piece.encode(encoding)) - len(mark)
+            if len(piece) <= limit or line.endswith(b"\n"):
+                self._starts.append(position := position + size)
+                self._checksums.append(zlib.crc32(line))
+                yield line if size <= limit else None
+                size = 0
 
 
 class LineIndex:
@@ -138,15 +136,14 @@ class LineIndex:
         if stop - start > self.storage.max_line_length:
             raise line_too_long(self.where(row), self.storage.max_line_length)
         try:
-            stored = mark + read_range(self.storage, path, start, stop)
-            line = stored.decode(encoding, _KEEP_BYTES).encode(errors=_KEEP_BYTES)
-        except UnicodeDecodeError:
-            raise changed_during_run(path) from None
+            line = read_range(self.storage, path, start, stop)
         except OSError as error:
             raise LitDataError(
                 f"Cannot read {path} any more: {error.strerror or 'no such file'}. "
                 "Leave the files in place while they are in use."
             ) from error
+        if "utf-8" not in encoding:
+            line = (mark + line).decode(encoding, errors="replace").encode()
         if zlib.crc32(line) != self.packed["checksums"][row]:
             raise changed_during_run(path)
         return line

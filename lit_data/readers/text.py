@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from lit_data.errors import LitDataError
 
@@ -64,7 +64,8 @@ class LineQueue:
 
 
 def _chunks_of_lines(file: IO[bytes], path: str, max_length: int, size: int) -> Iterator[list[str]]:
-    reader, number, unfinished = open_text(file, newline=""), 1, ""
+    reader: Any = open_text(file, newline="")
+    number, unfinished = 1, ""
     try:
         chunk = reader.read(size)
         # Scraped captions hold stray carriage returns, which end lines only if nothing else does.
@@ -82,10 +83,10 @@ def _chunks_of_lines(file: IO[bytes], path: str, max_length: int, size: int) -> 
             number += len(lines)
             yield lines
     except UnicodeDecodeError as error:
-        line = _line_at(
-            file, cast(IO[bytes], reader.buffer).tell() - len(error.object) + error.start
-        )
+        line = _line_at(file, reader.buffer.tell() - len(error.object) + error.start)
         raise LitDataError(f"{path}, line {line}: {not_text(error)}.") from error
+    finally:
+        reader.close()
 
 
 def _line_at(file: IO[bytes], offset: int) -> int:

@@ -13,10 +13,10 @@ from lit_data.errors import LitDataError
 from lit_data.storage.cache_folder import CacheFolder
 from lit_data.storage.packed import remove_unless_held
 
-Part = Literal["indexes", "shards"]
+CachePart = Literal["indexes", "shards"]
 
-_NAMES: dict[Part, re.Pattern[str]] = {
-    "indexes": re.compile(r"(?P<kind>[\w.-]+)-[0-9a-f]{24}\.(index|(index\.)?partial)"),
+_NAMES: dict[CachePart, re.Pattern[str]] = {
+    "indexes": re.compile(r"(?P<kind>[\w-]+)-[0-9a-f]{24}\.(index|(index\.)?partial)"),
     "shards": re.compile(r"[0-9a-f]{32}\.(tar|\d+\.(\w+\.)?partial)"),
 }
 
@@ -32,7 +32,7 @@ class CachedFile(NamedTuple):
         modified: When it was written or, for a shard, last read.
     """
 
-    part: Part
+    part: CachePart
     kind: str
     path: Path
     size: int
@@ -74,6 +74,7 @@ def remove(file: CachedFile) -> bool:
 
 
 def _writers_lock(file: CachedFile) -> BaseFileLock:
+    key = file.path.name.partition(".")[0]
     if file.part == "indexes":
-        return FileLock(re.sub(r"(\.index)?(\.partial)?$", ".lock", str(file.path), count=1))
-    return CacheFolder(file.path.parent, limit=0).lock(file.path.name.partition(".")[0])
+        return FileLock(file.path.with_name(f"{key}.lock"))
+    return CacheFolder(file.path.parent, limit=0).lock(key)

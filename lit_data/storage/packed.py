@@ -206,7 +206,7 @@ class BytesColumnWriter:
 
 
 def hold(file: IO[bytes]) -> bool:
-    """Keep a file for as long as it is open or mapped. Return False if it is being removed."""
+    """Keep `lit-data cache` off a file while it is open or mapped. False if that comes too late."""
     if sys.platform != "win32":
         with suppress(OSError):  # Not every file system has locks.
             if not _try_lock(file, fcntl.LOCK_SH):

@@ -35,7 +35,7 @@ def overlaps_image(xywh: Array, size: Size) -> Array:
 
 
 def pixel_boxes(xyxy: Array, size: Size) -> Array:
-    """Round boxes, half to even, to integer boxes inside an image, at least a pixel a side."""
+    """Round boxes, half to even, to whole pixels inside an image, at least a pixel a side."""
     height, width = size
     rounded = np.rint(clip(xyxy, size)).astype(np.int64)
     starts = np.minimum(rounded[:, :2], [width - 1, height - 1])

@@ -16,7 +16,7 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_every_family_learns_and_leaves_an_image_and_a_config(capsys, monkeypatch):
+def test_every_family_learns_and_leaves_a_plot_and_a_config(capsys, monkeypatch):
     monkeypatch.setenv("LIT_DATA_CACHE", "cache")
     run_cli("demo", "--out", "a b")
     printed = capsys.readouterr().out

@@ -6,6 +6,7 @@ Its configuration and its checkpoint name classes by the modules that they lay i
 import json
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -46,3 +47,9 @@ def test_a_users_own_lightning_cli_reads_the_config_before_it_has_imported_the_l
     config = (RUN / "config.yaml").read_text().partition("\nckpt_path:")[0]  # Only `fit` has it.
     command = [sys.executable, "-c", script, "--config", config]
     assert subprocess.check_output(command, text=True).strip() == "MixedDataModule"
+
+
+def test_the_former_modules_lead_to_no_second_copy_of_a_present_one():
+    assert import_module("lit_data.core.mixed").MixedDataModule is MixedDataModule
+    with pytest.raises(ModuleNotFoundError):
+        import_module("lit_data.core.options")

@@ -158,7 +158,7 @@ def video(frames=6, **options):
 
 
 @every_backend
-def test_a_damaged_or_pictureless_video_is_a_bad_sample(family, fresh):
+def test_a_damaged_or_sound_only_video_is_a_bad_sample(family, fresh):
     good = Item(video(), "good", "mp4")
     for data, reason in [
         (halved(video()), "damaged video"),

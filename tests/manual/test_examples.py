@@ -12,7 +12,7 @@ from tests.manual.pages import PAGES, ROOT, blocks, commands
 from tests.manual.workspace import write_workspace
 from tests.support import quiet_trainer, run_cli
 
-# The drawn sets are smaller than some of the examples' batches.
+# The synthetic sets are smaller than some of the examples' batches.
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lit_data.errors.LitDataWarning",
     "ignore:This DataLoader will create",

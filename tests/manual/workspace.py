@@ -1,4 +1,4 @@
-"""A working directory with drawn data at the paths that the manual and the configs name."""
+"""A working directory with synthetic data at the paths that the manual and the configs name."""
 
 import shutil
 

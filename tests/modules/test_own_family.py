@@ -1,5 +1,7 @@
 """What the base classes do with the samples, paths and arguments of a user's own family."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -90,3 +92,13 @@ def test_a_subclass_may_use_the_private_names_that_come_to_mind():
     data = ToyData()
     data._splits = data._datasets = data._records = data._sampler = (0.8, 0.1, 0.1)
     assert digests(data.train_dataloader()) == digests(ToyData().train_dataloader())
+
+
+def test_a_shallow_copy_has_options_of_its_own():
+    data = ToyData()
+    other = copy.copy(data)
+    other.batch_size, other.seed = 3, 5
+    assert digests(other.train_dataloader()) == digests(
+        ToyData(batch_size=3, seed=5).train_dataloader()
+    )
+    assert len(data.batch_at()["sample_id"]) == 2

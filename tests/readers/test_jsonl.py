@@ -50,9 +50,12 @@ def test_bytes_that_are_not_utf8_spoil_only_their_line(tmp_path):
     assert lines == [index.read(row) for row in range(4)] == expected
 
 
-def test_a_utf16_file_that_ends_in_half_a_character_is_named(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes("{}\n{}".encode("utf-16")[:-1])
-    with pytest.raises(LitDataError, match=r"a\.jsonl: b'}' is not UTF-16"):
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("half", [0xD83D, 0xDCA9], ids=hex)
+def test_a_utf16_file_with_half_a_character_is_named(tmp_path, encoding, half):
+    text = f'\ufeff"{chr(half)}"\n{{}}'
+    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding, "surrogatepass"))
+    with pytest.raises(LitDataError, match=r"a\.jsonl: .* save the file as UTF-8"):
         scanned([tmp_path / "a.jsonl"])
 
 

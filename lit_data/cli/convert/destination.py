@@ -19,9 +19,8 @@ def new_folder(output: Path) -> Iterator[Path]:
     """Yield a folder to fill, which takes the name `output` only if the block ends well."""
     output = output.resolve()
     with blaming_output(output):
-        _require_unused(output)
+        _claim(output)
         with whole_or_absent(output) as partial:
-            partial.mkdir(parents=True)
             yield partial
             if output.exists():
                 output.rmdir()
@@ -46,7 +45,7 @@ def describe(left_out: Sequence[BadSampleError], examples: int) -> list[str]:
     return lines
 
 
-def _require_unused(output: Path) -> None:
+def _claim(output: Path) -> None:
     if (partial := Path(f"{output}.partial")).exists():
         raise LitDataError(
             f"{partial} exists: another conversion is running, or one was killed. "
@@ -59,3 +58,5 @@ def _require_unused(output: Path) -> None:
             f"{output} is a mount point or the working directory. Choose an "
             "output folder within it."
         )
+
+    partial.mkdir(parents=True)  # Of two that race, one fails here and removes nothing.

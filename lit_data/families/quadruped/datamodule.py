@@ -63,7 +63,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
-            spans in every split, on uint8 images, before they are normalised.
+            runs in every split, on uint8 images, before they are normalised.
         loader: The rarer options.
     """
 

@@ -22,7 +22,7 @@ CONTEXT_SCALE = 1.5
 
 
 class Regions(NamedTuple):
-    """`[n, 4]` xyxy boxes in source pixels, and the integer boxes to crop for them."""
+    """`[n, 4]` xyxy boxes in source pixels, and their integer crop boxes."""
 
     boxes: Array
     crop_boxes: Array

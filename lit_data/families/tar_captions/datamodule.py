@@ -68,7 +68,7 @@ class TarCaptionDataModule(TarCaptionBase):
             last half of the loader's `timeout`.
         edit: Also read each row's `edited_file` and `edit_instruction`.
         storage: An fsspec protocol such as `s3`, which makes a tar `<storage>://<bucket>/<tar>`.
-            The attribute of this name is something else, as on every DataModule.
+            `data.storage` is not this string, but the `Storage` that every DataModule has.
         sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
         shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
             16. For remote tars, `cache_size` should hold a few more than that.

@@ -16,6 +16,7 @@ _UNKNOWN_RIFF_SIZE = 2**32 - 1
 
 def declared_length(data: bytes) -> int:
     """Return the bytes that a file says it has, or 0 if it does not say, as when it was piped."""
+    # FFmpeg takes a Matroska or AVI file that is cut for a shorter video.
     if data.startswith(b"RIFF"):
         size = int.from_bytes(data[4:8], "little")
         return 0 if size == _UNKNOWN_RIFF_SIZE else 8 + size

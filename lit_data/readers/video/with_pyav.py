@@ -34,7 +34,7 @@ class PyAvVideo(Video):
         """List the packets, which tells each frame's number without decoding it."""
         with self._blaming_the_file():
             container = self._cleanup.enter_context(self._open_container())
-            stream = self._image_stream(container)
+            stream = self._video_stream(container)
             codec = stream.codec_context
             self.blob.check_pixel_count(codec.height, codec.width, kind="video")
             self._packets = [packet for packet in container.demux(stream) if packet.size]
@@ -73,7 +73,7 @@ class PyAvVideo(Video):
         options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
         return av.open(io.BytesIO(self.blob.data), "r", options=options, metadata_errors="ignore")
 
-    def _image_stream(self, container: Any) -> Any:
+    def _video_stream(self, container: Any) -> Any:
         for stream in container.streams.video:
             if stream.codec_context is None:
                 raise self.damaged("PyAV has no decoder for it")

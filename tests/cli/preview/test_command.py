@@ -95,7 +95,7 @@ def test_an_overfitting_run_repeats_its_batches(configure, ids_of):
 
 
 @pytest.mark.filterwarnings("always::lit_data.LitDataWarning")
-def test_it_saves_an_image_and_says_what_it_had_to_guess(configure, tool):
+def test_it_saves_a_plot_and_says_what_it_had_to_guess(configure, tool):
     config = configure(f"{OWN}.SquareData", {"accelerator": "auto"})
     printed = tool("preview", config, "--step=4", "--out=new/folder/batch.png")
     assert printed.err.startswith("lit-data: warning: `trainer.devices` is left to the machine")

@@ -8,11 +8,11 @@ from tests.servers import s3_server  # noqa: F401
 
 @pytest.fixture(scope="session")
 def tree(tmp_path_factory):
-    """Drawn data that no test changes."""
+    """Synthetic data that no test changes."""
     return write_small(tmp_path_factory.mktemp("quadruped"))
 
 
 @pytest.fixture
 def own_tree(tree, tmp_path):
-    """Drawn data to spoil."""
+    """Synthetic data to spoil."""
     return shutil.copytree(tree, tmp_path / "data")

@@ -7,7 +7,7 @@ SMALL = {"image_size": 48, "crop_size": 16, "patch_size": 8}
 
 
 def make_region(files, **arguments):
-    """A DataModule with small views of drawn data."""
+    """A DataModule with small views of synthetic data."""
     defaults = SMALL | {
         "annotations": files.captions if arguments.get("mode") == "caption" else files.annotations,
         "image_root": files.image_root,

@@ -8,7 +8,7 @@ __all__ = ["http_server", "s3_server"]
 
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
-    """Drawn data that no test changes: four shards that accept six samples of eight."""
+    """Synthetic data that no test changes: four shards that accept six samples of eight."""
     return write_subject_data(tmp_path_factory.mktemp("subject"))
 
 

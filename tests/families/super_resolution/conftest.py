@@ -5,11 +5,11 @@ from tests.families.super_resolution.support import write
 
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
-    """Drawn data that no test changes."""
+    """Synthetic data that no test changes."""
     return write(tmp_path_factory.mktemp("aspects"))
 
 
 @pytest.fixture
 def own_files(tmp_path):
-    """Drawn data to spoil: two training records and one for validation in each bucket."""
+    """Synthetic data to spoil: two training records and one for validation in each bucket."""
     return write(tmp_path / "data", images=6, val_images=3)
