@@ -20,6 +20,7 @@ IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif p
 # Raster formats only: some of Pillow's other plugins hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _JPEG_START, _JPEG_PIXELS, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_JPEG_METADATA = b"\xff\xe1"  # The marker of both EXIF and XMP.
 _JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
 _SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 _REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
@@ -185,8 +186,8 @@ def _to_rgb(image: Image.Image) -> Array:
 
 
 def _orientation(blob: Blob) -> int:
-    if blob.data.startswith(_PNG_START) and not any(key in blob.data for key in _PNG_METADATA):
-        return 1  # Pillow would decode all of it to look.
+    if _lacks_metadata(blob):
+        return 1
     try:
         with open_image(blob) as image:
             if image.format == "TIFF":  # Pillow has turned it already.
@@ -194,6 +195,14 @@ def _orientation(blob: Blob) -> int:
             return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
+
+
+def _lacks_metadata(blob: Blob) -> bool:
+    """Tell cheaply where that is certain. To look, Pillow would decode all of a PNG."""
+    if blob.data.startswith(_PNG_START):
+        return not any(key in blob.data for key in _PNG_METADATA)
+    head = blob._replace(data=blob.data[:8192])  # It has a size only if it holds the whole header.
+    return _JPEG_METADATA not in head.data and _plain_jpeg_size(head) is not None
 
 
 def _turned_upright(pixels: Array, orientation: int) -> Array:

@@ -156,6 +156,14 @@ def test_the_orientation_is_found_wherever_it_is_in_the_header(before):
     assert decode_image(Blob(data[:2] + before + data[2:], "a"), upright=True).shape == (100, 40, 3)
 
 
+def test_an_orientation_is_found_long_after_the_size():
+    data = with_orientation(6)
+    exif = data[data.index(b"\xff\xe1") : data.index(b"\xff\xdb")]
+    long_comment = b"\xff\xfe\xea\x62" + bytes(60_000)
+    data = JPEG.replace(b"\xff\xda", long_comment + exif + b"\xff\xda", 1)
+    assert decode_image(Blob(data, "a"), upright=True).shape == (100, 40, 3)
+
+
 def test_annotated_images_stay_as_stored_unless_their_size_says_otherwise():
     data = with_orientation(6)
     assert (
