@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
+from torch.utils.data._utils import signal_handling
 
 from lit_data import LitDataError, LoaderOptions
 from tests.faults.support import FORK, PATIENCE, Job, SmallDisk, in_child, nothing_leaks
@@ -70,7 +70,9 @@ def test_a_worker_killed_in_mid_message_is_an_error_and_the_next_epoch_goes_on(
     def work():
         options = {"persistent_workers": persistent, "background_prefetch": background}
         loader, seen = loader_of(2, with_long_text, **options), []
-        _set_SIGCHLD_handler()  # As any DataLoader does that starts in the main thread.
+        # As the first DataLoader does. An earlier Trainer may have removed it behind torch's back.
+        signal_handling._SIGCHLD_handler_set = False
+        signal_handling._set_SIGCHLD_handler()
 
         def train():
             for batch in loader:
