@@ -1,6 +1,9 @@
 from .datasets.base import RecordDataset as RecordDataset
 from .datasets.layout import BatchLayout as BatchLayout
 from .datasets.mixins import ImageReaderMixin as ImageReaderMixin
+from .datasets.mixins import PairedTransformMixin as PairedTransformMixin
+from .datasets.mixins import TarReaderMixin as TarReaderMixin
+from .datasets.mixins import VideoReaderMixin as VideoReaderMixin
 from .errors import BadSampleError as BadSampleError
 from .errors import LitDataError as LitDataError
 from .errors import LitDataWarning as LitDataWarning
@@ -17,7 +20,9 @@ from .families.super_resolution.datamodule import (
     SuperResolutionDataModule as SuperResolutionDataModule,
 )
 from .families.super_resolution.datamodule import TextToImageDataModule as TextToImageDataModule
+from .families.tar_captions.batch import CaptionedBatch as CaptionedBatch
 from .families.tar_captions.batch import TarCaptionBatch as TarCaptionBatch
+from .families.tar_captions.captioned import CaptionedDataModule as CaptionedDataModule
 from .families.tar_captions.datamodule import TarCaptionDataModule as TarCaptionDataModule
 from .families.tar_captions.synthetic import (
     SyntheticCaptionDataModule as SyntheticCaptionDataModule,

@@ -1,6 +1,10 @@
 """The exceptions and the warning that lit_data raises."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class LitDataError(Exception):
@@ -38,6 +42,15 @@ class LitDataWarning(UserWarning):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+def or_error(function: Callable[..., T], *arguments: Any) -> T | BadSampleError:
+    """Return what a function returns, or the `BadSampleError` that it raises."""
+    try:
+        return function(*arguments)
+    except BadSampleError as error:
+        # A copy, as the traceback would keep the file's content alive.
+        return BadSampleError(error.source, error.reason, error.detail)
 
 
 def printable(text: str) -> str:

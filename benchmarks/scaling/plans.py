@@ -66,7 +66,8 @@ TRAINING_PLANS: dict[str, Callable[[int], Plan]] = {
 
 def evaluation(count: int, world_size: int) -> EvaluationPlan:
     """The three buckets again."""
-    return EvaluationPlan(_buckets(count), BATCH_SIZE, world_size)
+    buckets = _buckets(count)
+    return EvaluationPlan(buckets, dict.fromkeys(buckets, BATCH_SIZE), world_size)
 
 
 def keys_of(plan: Plan, world_size: int, rank: int) -> Iterator[BatchKey]:

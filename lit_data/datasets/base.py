@@ -1,16 +1,21 @@
 """The base of every family's dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lit_data.arrays import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
+from lit_data.checks import optional_count
+from lit_data.errors import LitDataError
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import hash_key
+from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
+from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import Storage
+from lit_data.storage.packed import PackedIndex
 
 Sample = dict[str, Any]
 """One sample: the fields of a batch, without the batch dimension."""
@@ -68,12 +73,49 @@ class RecordDataset(ABC):
         """Return the records by bucket or category. A batch never spans two."""
         return {"all": range(len(self))}
 
+    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
+        """Return the size of each group's evaluation batches. By default all have `batch_size`."""
+        return dict.fromkeys(self.groups(), batch_size)
+
     def plan(self, batch_size: int, seed: int) -> Plan:
         """Return the training plan. By default each record comes up once a pass."""
         return BucketPlan(self.groups(), batch_size, seed)
 
-    def fetch_ahead(self, shards: Sequence[int]) -> None:  # noqa: B027 (optional)
+    def make_plan(
+        self,
+        batch_size: int,
+        seed: int,
+        *,
+        shards: Sequence[int] | Array | None = None,
+        shard_window: int | None = None,
+        sync_buckets: bool = False,
+    ) -> Plan:
+        """Make a plan for `plan` to return. Each record comes up once a pass.
+
+        Args:
+            batch_size: As `plan` was given it.
+            seed: Likewise.
+            shards: The number of each record's shard. Batches are then drawn from a moving window
+                of shards, and remote ones are fetched ahead.
+            shard_window: How many shards that holds; by default an eighth of them, from 2 to 16.
+            sync_buckets: Give all ranks the same one of `groups` at each step.
+        """
+        groups, window = self.groups(), optional_count("shard_window", shard_window)
+        if shards is None and window is None:
+            return BucketPlan(groups, batch_size, seed, sync_buckets)
+        if shards is None or len(shards) != len(self):
+            raise LitDataError(f"`shards` needs a number for each of the {len(self)} records.")
+        numbers, weights = np.zeros(len(self), np.int32), np.zeros(len(self))
+        for number, records in enumerate(map(np.asarray, groups.values())):
+            numbers[records.astype(int)], weights[records.astype(int)] = number, 1
+        packed = PackedIndex(pack_shard_groups(numbers, np.asarray(shards), weights))
+        parts = ShardGroups(packed, list(groups))
+        return WindowPlan(parts, batch_size, seed, synced=sync_buckets, window=window)
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Hear which shards the plan is drawing from and will draw from next. It must not block."""
+        if later_base := getattr(super(), "fetch_ahead", None):  # A mixin listed after this class.
+            later_base(shards)
 
     def faults(self) -> Iterable[tuple[str, str]]:
         """Name what indexing left out because the files are at fault, for `lit-data check`.
@@ -94,10 +136,3 @@ class RecordDataset(ABC):
         """
         records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
         return f"{hash_key(*map(self.sample_id, records)):016x}"
-
-
-def require_sample(result: Any) -> Mapping[str, Any]:
-    """Return what a user's transform returned, if that is a sample."""
-    if not isinstance(result, Mapping):
-        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
-    return result

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lit_data.arrays import Array
+from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import Normalization
 
 Batch = dict[str, Any]
@@ -26,11 +27,20 @@ class BatchLayout:
         valid: For an image field with unused slots, the boolean field that marks the used ones.
             Unused slots are 0 in both uint8 and float batches.
         shared: Fields with one plain value for the whole batch, such as its bucket.
+        ragged: Fields whose shape varies, such as boxes. Each becomes a list of tensors.
     """
 
     pixels: Mapping[str, Normalization]
     valid: Mapping[str, str] = field(default_factory=dict)
     shared: Collection[str] = ()
+    ragged: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ragged, str) or self.pixels.keys() & set(self.ragged):
+            raise LitDataError(
+                "`ragged` must be a tuple of fields that are not in `pixels`; got "
+                f"{self.ragged!r}. Images of several sizes go into buckets, with `groups()`."
+            )
 
     def for_fields(self, fields: Mapping[str, Any]) -> "BatchLayout":
         """Return the layout of a given sample or batch. Only a mixture has more than one."""

@@ -1,20 +1,24 @@
-"""Abilities that datasets share. Each mixin has no `__init__` and inherits no other."""
+"""Abilities that datasets share. No mixin has an `__init__`, so they go in any order."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Sample
-from lit_data.readers.images.decode import decode_image, decode_reduced
+from lit_data.options import LoaderOptions
+from lit_data.readers.images.decode import decode_for, decode_image
 from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_index import Member
-from lit_data.readers.video.clips import Clip, ClipReader, Timeline
+from lit_data.readers.tar_index import Member, TarSample
+from lit_data.readers.video.clips import Clip, ClipReader
+from lit_data.readers.video.draws import ClipDraw
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
+from lit_data.transforms.resizing import Filter, resize
 
 
 class ImageReaderMixin:
@@ -42,16 +46,22 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
-        return self._decode_image_for(self.storage.read_sample(os.fspath(path)), target, size)
+        return decode_for(self.storage, self.storage.read_sample(os.fspath(path)), target, size)
 
-    def _decode_image_for(self, blob: Blob, target: Size, size: Size | None) -> Array:
-        if self.storage.reduced_jpeg:
-            return decode_reduced(blob, target, size=size)
-        return decode_image(blob, size=size, upright=True)
+    def decode_image(
+        self, content: Blob | bytes, *, size: Size | None = None, upright: bool = False
+    ) -> Array:
+        """Do as `read_image` does, for a file's bytes or what `read_member` returned."""
+        return decode_image(_as_blob(self.storage, content), size=size, upright=upright)
+
+    @staticmethod
+    def resize(image: Array, size: Size, method: Filter = "bilinear") -> Array:
+        """Resize an `[H, W, C]` uint8 image to a height and width, with antialiasing."""
+        return resize(image, (size[0], size[1]), method)
 
 
 class TarReaderMixin:
-    """Reads members of numbered shards. List it before `RecordDataset` among the bases.
+    """Reads members of numbered tars: local, remote or gzipped.
 
     Attributes:
         allow_pipes: Whether `pipe:` shards are run. Only for names that the user typed.
@@ -61,39 +71,66 @@ class TarReaderMixin:
     allow_pipes: bool = False
 
     @cached_property
-    def tars(self) -> TarReader:
-        """The reader of this dataset's shards."""
+    def _tars(self) -> TarReader:
         return TarReader(self.storage, allow_pipes=self.allow_pipes)
 
-    def shard_path(self, shard: int) -> str:
+    def shard_path(self, shard: int) -> str | Path:
         """Return a shard's path or URL. The dataset supplies this."""
         raise NotImplementedError
 
+    def list_samples(self, shard: int) -> list[TarSample]:
+        """Return a shard's samples, each with a `key` and its `members` by extension."""
+        return self._tars.index(self._tar_of(shard)).samples()
+
     def read_member(self, shard: int, member: str | Member) -> Blob:
-        """Return a member's content. One that is missing or cut raises `BadSampleError`."""
-        return self.tars.read(self.shard_path(shard), member)
+        """Return a member, with its bytes as `data`. One that is missing or cut is a bad sample."""
+        return self._tars.read(self._tar_of(shard), member)
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Start to download those of the shards that are remote."""
-        self.tars.fetch_ahead([self.shard_path(shard) for shard in shards])
+        self._tars.fetch_ahead(list(map(self._tar_of, shards)))
+
+    def _tar_of(self, shard: int) -> str:
+        return os.fspath(self.shard_path(shard))
 
 
 class VideoReaderMixin:
     """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`."""
 
-    clip_reader = ClipReader()
+    storage: Storage
 
     def decode_clip(
-        self, blob: Blob, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
+        self,
+        content: Blob | bytes,
+        length: int,
+        *,
+        fps: float | None = None,
+        place: float = 0.5,
+        size: Size | None = None,
     ) -> Clip:
-        """Return the frames that `choose` numbers, upright and each passed through `fit`."""
-        return self.clip_reader.read(blob, choose, fit)
+        """Return upright `frames`, `[length, H, W, 3]` uint8, and their `numbers` in the video.
+
+        Args:
+            content: A file's bytes, or what `read_member` returned.
+            length: How many frames. A video that is too short is spread over them.
+            fps: How many of them a second; by default every frame is taken.
+            place: Where the clip lies in the video, from 0 to under 1.
+            size: The height and width that each frame is resized to.
+        """
+        draw = ClipDraw(length, fps or math.inf, place)
+        fit = partial(ImageReaderMixin.resize, size=size) if size else np.asarray
+        reader = ClipReader.within("auto", LoaderOptions())
+        return reader.read(_as_blob(self.storage, content), draw.frame_numbers, fit)
 
 
 class PairedTransformMixin:
-    """Flips all the maps of a sample on one coin, so that they stay aligned."""
+    """Flips all the maps of a sample on one coin, so that they stay aligned.
 
-    flip: bool
+    Attributes:
+        flip: Whether the coin counts. Switch it off for evaluation.
+    """
+
+    flip: bool = True
 
     def draw_flip(self, rng: np.random.Generator) -> bool:
         """Toss the coin. It is tossed even with `flip` off, so later draws stay the same."""
@@ -103,3 +140,7 @@ class PairedTransformMixin:
     def mirrored(sample: Sample, maps: Iterable[str]) -> Sample:
         """Return the sample with those of the named `[..., H, W, C]` maps that it has mirrored."""
         return sample | {name: mirror(sample[name]) for name in maps if name in sample}
+
+
+def _as_blob(storage: Storage, content: Blob | bytes) -> Blob:
+    return content if isinstance(content, Blob) else Blob(content, "the bytes", storage.max_pixels)

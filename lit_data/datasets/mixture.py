@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
+from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
@@ -28,6 +28,10 @@ class MixtureSource(NamedTuple):
     batch_size: int
     seed: int
     weight: float | None
+
+    def group_name(self, own: str) -> str:
+        """Return the mixture's name for one of this source's groups."""
+        return str(self.key) if own == "all" else f"{self.key}: {own}"
 
 
 class MixedDataset(RecordDataset):
@@ -57,14 +61,18 @@ class MixedDataset(RecordDataset):
 
     def groups(self) -> Groups:
         """Return each source's groups."""
-        return {name: group for _, name, group in self._groups()}
-
-    def evaluation_batches(self) -> Groups:
-        """Return the groups, cut into batches of their source's size."""
         return {
-            f"{name} from {start}": group[start : start + source.batch_size]
-            for source, name, group in self._groups()
-            for start in range(0, len(group), source.batch_size)
+            source.group_name(name): _Shifted(own, start)
+            for source, start in zip(self.sources, self.starts, strict=False)
+            for name, own in source.records.groups().items()
+        }
+
+    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
+        """Return the sizes that each source gives its own groups."""
+        return {
+            source.group_name(name): size
+            for source in self.sources
+            for name, size in source.records.group_batch_sizes(source.batch_size).items()
         }
 
     def plan(self, batch_size: int, seed: int) -> Plan:
@@ -91,10 +99,6 @@ class MixedDataset(RecordDataset):
         """Return every source's jobs."""
         return [job for source in self.sources for job in source.records.indexing_jobs()]
 
-    def batch_size_of(self, record: int) -> int:
-        """Return the batch size of a record's source."""
-        return self._locate(record)[0].batch_size
-
     def fingerprint(self) -> str:
         """Return a string that changes with any source's records or batch size."""
         texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
@@ -103,17 +107,6 @@ class MixedDataset(RecordDataset):
     def _locate(self, record: int) -> tuple[MixtureSource, int]:
         number = bisect_right(self.starts, record) - 1
         return self.sources[number], record - self.starts[number]
-
-    def _groups(self) -> list[tuple[MixtureSource, str, Sequence[int]]]:
-        return [
-            (
-                source,
-                str(source.key) if name == "all" else f"{source.key}: {name}",
-                _Shifted(own, start),
-            )
-            for source, start in zip(self.sources, self.starts, strict=False)
-            for name, own in source.records.groups().items()
-        ]
 
 
 @dataclass(frozen=True)
@@ -130,16 +123,13 @@ class MixedLayout(BatchLayout):
 
 @dataclass(frozen=True)
 class MixedTransform:
-    """Applies the transforms of a sample's source in turn."""
+    """Applies the transforms of a sample's source."""
 
-    transforms: Mapping[SourceKey, Sequence[Transform]]
+    transforms: Mapping[SourceKey, Transform]
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        """Transform a sample, which keeps its name and source whatever the transforms return."""
-        identity = {"sample_id": sample["sample_id"], "source": sample["source"]}
-        for transform in self.transforms[sample["source"]]:
-            sample = {**identity, **require_sample(transform(sample, rng))}
-        return sample
+        """Transform a sample."""
+        return self.transforms[sample["source"]](sample, rng)
 
 
 class _Shifted(Sequence[int]):

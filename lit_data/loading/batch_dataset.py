@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
-from lit_data.datasets.base import RecordDataset, Sample, Transform, require_sample
+from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
+from lit_data.datasets.user_transforms import require_sample
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields

@@ -58,6 +58,8 @@ def collate(
         values = [sample[name] for sample in samples]
         if name in layout.shared:
             fields[name] = values[0]
+        elif name in layout.ragged:
+            fields[name] = [packer.add_single(value) for value in values]
         elif name in layout.pixels and _holds_bytes(values[0]):
             values = [_as_tensor(value) for value in values]  # A transform may return arrays.
             _require_channels(name, values[0], layout.pixels[name])
@@ -121,6 +123,7 @@ class _Packer:
         self.sample_ids = sample_ids
         self.size = 0
         self.stacks: list[tuple[_Extent, list[Tensor]]] = []
+        self.singles: list[tuple[_Extent, Tensor]] = []
         self.images: list[tuple[_Extent, list[Array | None], Normalization | None]] = []
 
     def common_keys(self, name: str, values: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -145,6 +148,15 @@ class _Packer:
         self.stacks.append((extent, tensors))
         return extent
 
+    def add_single(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self.add_single(item) for key, item in value.items()}
+        if not isinstance(tensor := _as_tensor(value), Tensor):
+            return value
+        extent = self._extent(tuple(tensor.shape), tensor.dtype)
+        self.singles.append((extent, tensor))
+        return extent
+
     def add_images(
         self,
         name: str,
@@ -161,6 +173,8 @@ class _Packer:
         buffer = allocate(self.size)
         for extent, tensors in self.stacks:
             torch.stack([tensor.detach() for tensor in tensors], out=extent.view(buffer))
+        for extent, tensor in self.singles:
+            extent.view(buffer).copy_(tensor.detach())
         for extent, images, normalization in self.images:
             _write_images(images, normalization, extent.view(buffer))
         return buffer
@@ -168,7 +182,10 @@ class _Packer:
     def _reserve(self, name: str, tensors: list[Tensor], dtype: torch.dtype) -> _Extent:
         forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
         self._require_equal(f"The shape and type of `{name}`", forms)
-        extent = _Extent(self.size, (len(tensors), *tensors[0].shape), dtype)
+        return self._extent((len(tensors), *tensors[0].shape), dtype)
+
+    def _extent(self, shape: tuple[int, ...], dtype: torch.dtype) -> _Extent:
+        extent = _Extent(self.size, shape, dtype)
         self.size += extent.size + -extent.size % ALIGNMENT
         return extent
 

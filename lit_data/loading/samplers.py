@@ -1,7 +1,7 @@
 """The samplers that hand batch keys to workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -92,17 +92,17 @@ class TrainingSampler(BatchKeySampler):
 class EvaluationSampler(BatchKeySampler):
     """Deals evaluation batches out to the ranks."""
 
-    def __init__(self, link: TrainerLink, groups: Groups, batch_size: int) -> None:
+    def __init__(self, link: TrainerLink, groups: Groups, batch_sizes: Mapping[str, int]) -> None:
         super().__init__(link)
         self.groups = groups
-        self.batch_size = batch_size
+        self.batch_sizes = batch_sizes
         self._plan: EvaluationPlan | None = None
 
     @property
     def plan(self) -> EvaluationPlan:
         """The batches, cut for as many ranks as there are now."""
         if self._plan is None or self._plan.world_size != self.num_replicas:
-            self._plan = EvaluationPlan(self.groups, self.batch_size, self.num_replicas)
+            self._plan = EvaluationPlan(self.groups, self.batch_sizes, self.num_replicas)
         return self._plan
 
     def __len__(self) -> int:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lit_data.checks import as_options, require_choice, require_integer
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.trainer_link import Ranks
@@ -41,6 +42,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     """Sharding, seeding, resuming and the bad-sample policy, for any `RecordDataset`.
 
     A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed.
+    Its arguments can be read back as attributes.
 
     Args:
         batch_size: Samples in a batch, on each rank.
@@ -48,10 +50,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
     """
 
     layout: BatchLayout
+    _takes_torchvision = False  # True where no box or mask has to move with the images.
 
     def __init__(
         self,
@@ -60,6 +64,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__()
@@ -74,6 +79,11 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
         self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
+        self._lit_splits.train_transform = self._as_transform(train_transform)
+        for arguments in calls:  # For LightningCLI's `link_arguments`.
+            for name, value in arguments.items():
+                if not hasattr(type(self), name):
+                    vars(self).setdefault(name, value)
 
     def __copy__(self) -> Self:
         data = object.__new__(type(self))
@@ -216,3 +226,14 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved place, with any number of ranks and workers."""
         self._lit_splits.load_state_dict(state_dict)
+
+    def _as_transform(self, transform: Transform | None) -> Transform | None:
+        """Turn a torchvision transform into a function of a sample."""
+        if transform is None or not is_torchvision(transform):
+            return transform
+        if not self._takes_torchvision:
+            raise LitDataError(
+                f"A {type(self).__name__} cannot tell which fields a torchvision transform should "
+                "change. Give `train_transform` a function of a sample and its random generator."
+            )
+        return ImageTransform(transform, tuple(self.layout.pixels))

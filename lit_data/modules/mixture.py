@@ -17,12 +17,12 @@ from lit_data.datasets.mixture import (
     MixtureSource,
     SourceKey,
 )
+from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, Splits, splits_of
 from lit_data.options import LoaderOptions, storage_for
-from lit_data.plans.buckets import Groups
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,12 +36,14 @@ class MixedDataModule(BaseDataModule[Batch]):
 
     Args:
         sources: The DataModules, by name or in a list; `sources[batch["source"]]` made the batch.
-            Each keeps its `batch_size`, `transform` and `sync_buckets`.
+            Each keeps its `batch_size`, transforms and `sync_buckets`.
         weights: Each source's share of the steps, by name or in order. By default the shares are
             such that an epoch is one pass through every source.
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
         transform: A function of a sample and its random generator, run after the source's own.
+        train_transform: The same for training only, run last. It may be a torchvision v2 transform
+            if every source takes one.
         loader: The rarer options. A source's own decide how it reaches and indexes its files, and
             its `eval_batch_size`. It is given these in place of those that it left unset.
     """
@@ -54,21 +56,18 @@ class MixedDataModule(BaseDataModule[Batch]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(num_workers=num_workers, seed=seed, transform=transform, loader=loader)
         given = _by_key("sources", sources)
         built = {key: _as_source(key, value) for key, value in given.items()}
-        self._lit_splits = MixedSplits(self, built)
+        self._lit_splits = MixedSplits(self, built, train_transform)
+        self.train_transform = train_transform
         if not self._sources:
             raise LitDataError("`sources` is empty. Give at least one DataModule.")
         self._weights = _checked_weights(weights, list(self._sources))
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
-        transforms = {
-            key: [step for step in (source.transform, transform) if step is not None]
-            for key, source in self._sources.items()
-        }
-        self.transform = MixedTransform(transforms) if any(transforms.values()) else None
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
         for source in self._sources.values():  # Each finds, checks and indexes its own files.
@@ -128,10 +127,14 @@ class MixedSplits(Splits):
     """A mixture's machinery, which passes on to its `sources` what is theirs to decide."""
 
     def __init__(
-        self, data: MixedDataModule, sources: dict[SourceKey, BaseDataModule[Any]]
+        self,
+        data: MixedDataModule,
+        sources: dict[SourceKey, BaseDataModule[Any]],
+        train_transform: Transform | None,
     ) -> None:
         super().__init__(data)
         self.sources = sources
+        self._train_transforms = {k: s._as_transform(train_transform) for k, s in sources.items()}
         self._unused_batch_size = data.batch_size
 
     def batch_size(self, split: Split) -> int:
@@ -140,9 +143,14 @@ class MixedSplits(Splits):
             raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
-    def evaluation_groups(self, split: Split) -> Groups:
-        """Return the sources' groups, cut at each one's own batch size."""
-        return cast(MixedDataset, self.records(split)).evaluation_batches()
+    def transform(self, split: Split) -> Transform | None:
+        """Return, as one, each source's transforms followed by the mixture's."""
+        chains = {}
+        for key, source in self.sources.items():
+            last = self._train_transforms[key] if split == "train" else None
+            given = splits_of(source).transform(split), self.data.transform, last
+            chains[key] = TransformChain([step for step in given if step is not None])
+        return MixedTransform(chains) if any(chain.steps for chain in chains.values()) else None
 
     def state_dict(self) -> dict[str, Any]:
         """Add what each source's plan rests on."""

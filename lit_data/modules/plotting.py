@@ -111,10 +111,7 @@ def plot_fields(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int)
     for sample, panels in enumerate(rows):
         for panel, (label, levels) in zip(panels, images, strict=False):
             show(panel, _as_rgb(levels[sample]), label)
-        facts = [
-            f"{name}: {batch[name] if name in layout.shared else _describe(batch[name], sample)}"
-            for name in others
-        ]
+        facts = [f"{name}: {_describe_field(batch, layout, name, sample)}" for name in others]
         lines = [line for fact in facts for line in textwrap.wrap(printable(fact), 42, max_lines=4)]
         panels[-1].text(0, 0.5, "\n".join(lines), va="center", fontsize=9, parse_math=False)
     return figure
@@ -144,6 +141,14 @@ def _slots(name: str, levels: Array) -> list[tuple[str, Array]]:
 
 def _as_rgb(image: Array) -> Array:
     return image[..., :3] if image.shape[-1] >= 3 else np.repeat(image[..., :1], 3, axis=-1)
+
+
+def _describe_field(batch: Mapping[str, Any], layout: BatchLayout, name: str, sample: int) -> str:
+    if name in layout.shared:
+        return str(batch[name])
+    if name in layout.ragged and isinstance(own := batch[name][sample], Tensor):
+        return _describe(own[None], 0)
+    return _describe(batch[name], sample)
 
 
 def _describe(field: Any, sample: int) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from lit_data.datasets.bad_samples import SkipCounter
-from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import EvaluationDataset, TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
@@ -15,7 +16,6 @@ from lit_data.loading.position import LoaderCursor, LoaderState, PositionTracker
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
-from lit_data.plans.buckets import Groups
 
 if TYPE_CHECKING:
     from lit_data.modules.base import BaseDataModule
@@ -53,6 +53,7 @@ class Splits:
         built: The datasets that have been needed so far.
         advice: What to tell users about a split that is needed but absent.
         streaming: Set by a DataModule whose training shards may be streamed.
+        train_transform: Kept here, as users' subclasses often have an attribute of that name.
     """
 
     def __init__(self, data: "BaseDataModule[Any]") -> None:
@@ -60,6 +61,7 @@ class Splits:
         self.built: dict[Split, RecordDataset | None] = {}
         self.advice = "See its arguments."
         self.streaming: StreamingChoice | None = None
+        self.train_transform: Transform | None = None
         self._begin_run(TrainerLink(data))
 
     def records(self, split: Split) -> RecordDataset:
@@ -80,31 +82,39 @@ class Splits:
         return records
 
     def batch_size(self, split: Split) -> int:
-        """Return the size of a split's batches."""
-        return int((split != "train" and self.data.loader.eval_batch_size) or self.data.batch_size)
+        """Return the size of a split's largest batches."""
+        own = split != "train" and self.data.loader.eval_batch_size
+        return _largest(own or self.data.batch_size)
 
-    def evaluation_groups(self, split: Split) -> Groups:
-        """Return the lists of records that evaluation cuts its batches from."""
-        return self.records(split).groups()
+    def batch_sizes(self, split: Split) -> dict[str, int]:
+        """Return the size of each group's batches."""
+        return self.records(split).group_batch_sizes(self.batch_size(split))
+
+    def transform(self, split: Split) -> Transform | None:
+        """Return the user's transforms of a split as one, if there are any."""
+        given = self.data.transform, self.train_transform if split == "train" else None
+        steps = [step for step in given if step is not None]
+        return TransformChain(steps) if steps else None
 
     def sampler(self, split: Split) -> BatchKeySampler:
         """Return a new sampler of a split."""
         if split == "train":
             return self._training_sampler()
-        return EvaluationSampler(self.link, self.evaluation_groups(split), self.batch_size(split))
+        return EvaluationSampler(self.link, self.records(split).groups(), self.batch_sizes(split))
 
     def training_loader(self) -> TrainingLoader:
         """Return a new loader that goes on where the run stands."""
         data, records, sampler = self.data, self.records("train"), self._training_sampler()
+        transform = self.transform("train")
         fingerprint: dict[str, int | str] = {
             "seed": data.seed,
-            "batch_size": int(data.batch_size),
+            "batch_size": _largest(data.batch_size),
             "records": len(records),
             "data": records.fingerprint(),
             "plan": sampler.plan.fingerprint(),
         }
         return TrainingLoader(
-            TrainingDataset(records, data.layout, data.transform, data.loader, sampler.plan),
+            TrainingDataset(records, data.layout, transform, data.loader, sampler.plan),
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, fingerprint),
             skip_counter=self.skip_counters["train"],
@@ -115,7 +125,7 @@ class Splits:
         """Return a new loader of the validation or test data."""
         data = self.data
         return EvaluationLoader(
-            EvaluationDataset(self.records(split), data.layout, data.transform, data.loader),
+            EvaluationDataset(self.records(split), data.layout, self.transform(split), data.loader),
             sampler=self.sampler(split),
             skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),
@@ -174,6 +184,10 @@ class Splits:
     def _training_sampler(self) -> TrainingSampler:
         plan = self.records("train").plan(self.batch_size("train"), self.data.seed)
         return TrainingSampler(self.link, plan, self.data.loader.steps_per_epoch)
+
+
+def _largest(batch_size: int | Mapping[Any, int]) -> int:
+    return int(max(batch_size.values()) if isinstance(batch_size, Mapping) else batch_size)
 
 
 def splits_of(data: "BaseDataModule[Any]") -> Splits:

@@ -1,7 +1,7 @@
 """Evaluation batches: each record once, in order, in as many steps on every rank."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from lit_data.errors import LitDataError
 from lit_data.plans.buckets import Groups
@@ -19,7 +19,7 @@ class EvaluationPlan:
         LitDataError: If there are fewer records than ranks.
     """
 
-    def __init__(self, groups: Groups, batch_size: int, world_size: int) -> None:
+    def __init__(self, groups: Groups, batch_sizes: Mapping[str, int], world_size: int) -> None:
         self.world_size = world_size
         self._groups = list(groups.values())
         record_count = sum(map(len, self._groups))
@@ -29,9 +29,9 @@ class EvaluationPlan:
                 "Use fewer devices or add data."
             )
         self._batches = [
-            (group, start, min(start + batch_size, len(records)))
-            for group, records in enumerate(self._groups)
-            for start in range(0, len(records), batch_size)
+            (group, start, min(start + batch_sizes[name], len(records)))
+            for group, (name, records) in enumerate(groups.items())
+            for start in range(0, len(records), batch_sizes[name])
         ]
         missing = -len(self._batches) % world_size
         self.even = len(self._batches) + missing <= record_count

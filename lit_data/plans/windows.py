@@ -7,6 +7,7 @@ time and each for one stretch of the pass, and yet a batch mixes shards.
 """
 
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def default_window(shard_count: int) -> int:
 class WindowPlan(Plan):
     """Draws each record as often as its weight says, from a moving window of shards.
 
-    A `window` of all shards is a full shuffle. A group smaller than a batch repeats its records.
+    `batch_size` may have a number for each group. A group smaller than a batch repeats its records.
     """
 
     steps_wait = True
@@ -39,23 +40,27 @@ class WindowPlan(Plan):
     def __init__(
         self,
         shard_groups: ShardGroups,
-        batch_size: int,
+        batch_size: int | Sequence[int],
         seed: int,
         *,
         synced: bool = False,
         window: int | None = None,
     ) -> None:
         self.shard_groups = shard_groups
-        self.batch_size = batch_size
+        self.batch_sizes = np.broadcast_to(batch_size, len(shard_groups.group_names)).tolist()
         used = shard_groups["numerator"] > 0
         self.shard_count = len(np.unique(shard_groups["shard"][used]))
         window = max(1, min(window or default_window(self.shard_count), self.shard_count))
         # A wide window moves by a block of shards, which bounds the work of laying out a pass.
         self.block_size = -(-window // _MOST_SEGMENTS_PER_SHARD)
         self.window_blocks = -(-window // self.block_size)
+        self.window_places = max(
+            1, -(-self.shard_count // self.block_size) - self.window_blocks + 1
+        )
         self.draw_counts = shard_groups.fewest_draws()
         has_records = np.bincount(shard_groups["group"][used], minlength=len(self.draw_counts)) > 0
-        super().__init__(np.maximum(self.draw_counts // batch_size, has_records), seed, synced)
+        self.full_batches = self.draw_counts // self.batch_sizes
+        super().__init__(np.maximum(self.full_batches, has_records), seed, synced)
         self._passes: tuple[_ShardPass, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,8 +69,9 @@ class WindowPlan(Plan):
     def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
         shard_pass, group = self._pass(key.pass_index), key.group
-        places = range(key.number * self.batch_size, (key.number + 1) * self.batch_size)
-        if self.draw_counts[group] < self.batch_size:
+        size = self.batch_sizes[group]
+        places = range(key.number * size, (key.number + 1) * size)
+        if not self.full_batches[group]:
             pool = shard_pass.pool(group)
             shuffle = (self.seed, "order", key.pass_index, group)
             return pool.records(cycled_shuffle(pool.size, places, *shuffle))
@@ -94,33 +100,40 @@ class WindowPlan(Plan):
         """Return a string that changes with the parts and the window."""
         columns = ("starts", "group", "shard", "numerator", "denominator")
         sums = [zlib.crc32(self.shard_groups[column].astype("<i8").tobytes()) for column in columns]
+        if len(set(self.batch_sizes)) > 1:  # A checkpoint itself holds only the largest.
+            sums += self.batch_sizes
         return f"{hash_key(super().fingerprint(), self.block_size, self.window_blocks, *sums):016x}"
 
     def warnings(self, world_size: int) -> list[str]:
         """Name the groups whose records are repeated."""
         names, used = self.shard_groups.group_names, np.flatnonzero(self.lengths).tolist()
-        sizes = {names[group]: int(self.draw_counts[group]) for group in used}
-        return repeat_warnings(sizes, self.batch_size * (world_size if self.synced else 1))
+        by_need: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        for group in used:
+            needed = self.batch_sizes[group] * (world_size if self.synced else 1)
+            by_need[needed][names[group]] = int(self.draw_counts[group])
+        return [
+            text for needed, sizes in by_need.items() for text in repeat_warnings(sizes, needed)
+        ]
 
     @property
     def segment_count(self) -> int:
         """How many places the window takes in a pass."""
-        return max(1, -(-self.shard_count // self.block_size) - self.window_blocks + 1)
+        return self.window_places
 
     def batches_before(self, pass_index: int, segment: int) -> Array:
         """Count each group's batches whose records all belong to earlier segments."""
         if segment >= self.segment_count:
             return self.lengths
-        whole = self._pass(pass_index).drawn[:, segment] // self.batch_size
-        return np.asarray(np.minimum(whole, self.draw_counts // self.batch_size))
+        whole = self._pass(pass_index).drawn[:, segment] // self.batch_sizes
+        return np.asarray(np.minimum(whole, self.full_batches))
 
     def _segment_of(self, key: BatchKey) -> int:
         """Return the segment of a batch's last record."""
-        if self.draw_counts[key.group] < self.batch_size:
-            return self.segment_count - 1
+        if not self.full_batches[key.group]:
+            return self.window_places - 1
         drawn = self._pass(key.pass_index).drawn[key.group]
-        segment = np.searchsorted(drawn, (key.number + 1) * self.batch_size) - 1
-        return min(int(segment), self.segment_count - 1)
+        segment = np.searchsorted(drawn, (key.number + 1) * self.batch_sizes[key.group]) - 1
+        return min(int(segment), self.window_places - 1)
 
     def _pass(self, index: int) -> "_ShardPass":
         kept = self._passes  # Read once: a prefetching thread may replace it.
@@ -129,6 +142,22 @@ class WindowPlan(Plan):
             shard_pass = _ShardPass(self, index)
             self._passes = (shard_pass, *kept)[:_KEPT_PASSES]
         return shard_pass
+
+
+class FullShufflePlan(WindowPlan):
+    """Draws each record as often as its weight says, from all shards at once."""
+
+    steps_wait = False
+    # The window never moves, so the groups take turns in short segments, as in any other plan.
+    segment_count = Plan.segment_count
+    batches_before = Plan.batches_before
+    shard_window = Plan.shard_window
+
+    def __init__(
+        self, shard_groups: ShardGroups, batch_size: int | Sequence[int], seed: int, synced: bool
+    ) -> None:
+        window = len(shard_groups["shard"])
+        super().__init__(shard_groups, batch_size, seed, synced=synced, window=window)
 
 
 class _PartRecords:
@@ -155,7 +184,7 @@ class _ShardPass:
 
     def __init__(self, plan: WindowPlan, index: int) -> None:
         self.shard_groups, self.seed, self.index = plan.shard_groups, plan.seed, index
-        self.width, self.segment_count = plan.window_blocks, plan.segment_count
+        self.width, self.segment_count = plan.window_blocks, plan.window_places
         used = np.flatnonzero(self.shard_groups["numerator"])
         shards, shard_of = np.unique(self.shard_groups["shard"][used], return_inverse=True)
         places = Permutation(len(shards), self.seed, "shards", index).take(np.arange(len(shards)))

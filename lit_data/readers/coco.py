@@ -1,8 +1,10 @@
 """COCO, LVIS, COCO panoptic and LLaVA annotation files, as one packed index."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -63,12 +65,21 @@ class CocoIndex:
     """The images of an annotation file in file order, with their boxes and captions.
 
     The format is told from the content. Images are addressed by their row; ids are opaque.
+
+    Given `files`, `path` is a folder that holds those images, and their names are their ids.
     """
 
-    def __init__(self, storage: Storage, path: str) -> None:
+    def __init__(self, storage: Storage, path: str, files: Sequence[str] | None = None) -> None:
         self.storage = storage
         self.path = path
-        self.packed = cached_index(storage, "coco-2", [path], lambda: _build(storage, path))
+        if files is None:
+            self.packed = cached_index(storage, "coco-2", [path], lambda: _build(storage, path))
+        else:
+            listed = zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
+            build = partial(_build_of_files, files, listed)
+            self.packed = cached_index(
+                storage, "coco-2", [], build, path, lambda index: index.meta["listed"] == listed
+            )
 
     def __len__(self) -> int:
         return len(self.packed["sizes"])
@@ -160,6 +171,12 @@ def _build(storage: Storage, path: str) -> PackedIndex:
             "needs `file_name` or `coco_url`, and each row of a LLaVA list `image`."
         )
     return builder.pack()
+
+
+def _build_of_files(files: Sequence[str], listed: int) -> PackedIndex:
+    index = _Builder([_Image(name, name) for name in files], []).pack()
+    index.meta["listed"] = listed
+    return index
 
 
 def _gather(storage: Storage, path: str) -> "_Builder":

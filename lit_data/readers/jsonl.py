@@ -17,31 +17,13 @@ from lit_data.storage.files import (
     Storage,
     changed_during_run,
     is_remote,
-    join,
     read_range,
 )
-from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.packed import PackedIndex
 
 T = TypeVar("T")
 
-_SHOWN_NAMES = 5
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
-
-
-def jsonl_files(storage: Storage, path: str) -> list[str]:
-    """Return a folder's `.jsonl` files in sorted order, or the one file that the path names."""
-    if path.lower().endswith(".jsonl") or not is_folder(storage, path):
-        return [path]
-    listing = list_folder(storage, path)
-    files = [join(path, name) for name in listing.files if name.lower().endswith(".jsonl")]
-    if not files:
-        found = ([f"{name}/" for name in listing.folders] + listing.files)[:_SHOWN_NAMES]
-        raise LitDataError(
-            f"{path} holds no .jsonl file. Its first entries are {found}. "
-            "Give the folder that holds the files, uncompressed, or one such file."
-        )
-    return files
 
 
 def is_blank(line: bytes) -> bool:

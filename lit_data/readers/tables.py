@@ -4,9 +4,9 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 from lit_data.errors import LitDataError
 from lit_data.readers.quoting import RowSplitter
@@ -25,12 +25,12 @@ class Block(NamedTuple):
     """Some consecutive rows of a table.
 
     Attributes:
-        lines: The line on which each row starts.
-        columns: The cells by column, without the spaces round them.
+        lines: The line on which each row starts, or its number.
+        columns: The cells by column. Those of a text file come without the spaces round them.
     """
 
     lines: Sequence[int]
-    columns: dict[str, list[str]]
+    columns: dict[str, list[Any]]
 
 
 class Table:
@@ -42,13 +42,13 @@ class Table:
         misfits: The lines that `blocks` has passed over for having too many or too few cells.
     """
 
-    def __init__(self, path: str, lines: LineQueue, header_has: Collection[str]) -> None:
+    def __init__(self, path: str, lines: LineQueue, is_header: Callable[[set[str]], bool]) -> None:
         self.path = path
         self.names: list[str] = []
         self.misfits: list[int] = []
         self._lines = lines
         head = [text for place in range(_HEAD_LINES) if (text := lines.peek(place)) is not None]
-        self._delimiter, self._width = self._find_header(head, header_has) or _guess_format(head)
+        self._delimiter, self._width = self._find_header(head, is_header) or _guess_format(head)
         self._splitter = RowSplitter(path, self._delimiter, self._width)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
@@ -126,29 +126,35 @@ class Table:
             return None
         return cells[:width] + [""] * (width - len(cells))  # Editors trim the last, empty cells.
 
-    def _find_header(self, head: list[str], wanted: Collection[str]) -> tuple[str, int] | None:
+    def _find_header(
+        self, head: list[str], is_header: Callable[[set[str]], bool]
+    ) -> tuple[str, int] | None:
         for place, text in enumerate(head):
             for delimiter in _DELIMITERS:
                 cells = text.rstrip(delimiter).split(delimiter)
                 names = [column_name(cell.strip(' "')) for cell in cells]
-                if set(wanted) <= set(names):
+                if is_header(set(names)):
                     self.names, self._header_line = names, self._lines.take(place + 1)[-1]
                     return delimiter, len(names)
         return None
 
 
 @contextmanager
-def open_table(storage: Storage, path: str, header_has: Collection[str]) -> Iterator[Table]:
-    """Open a table. Its header is the first line near the top that has the given columns.
+def open_table(
+    storage: Storage, path: str, header_has: Collection[str], *, any_of: bool = False
+) -> Iterator[Table]:
+    """Open a table. Its header is the first line near the top with all, or `any_of`, some columns.
 
     Title rows above the header are passed over. If there is no such line, `Table.names` is empty
     and `Table.rows` starts at the top.
     """
+    wanted = set(header_has)
+    is_header = (lambda names: not wanted.isdisjoint(names)) if any_of else wanted.issubset
     with ShardCache(storage, inflate=False).open(path) as file:  # A remote one is fetched whole.
         # Decompressed while it is read, so an overlong line is refused before the rest is unpacked.
         content = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip(file) else file
         try:
-            yield Table(path, LineQueue(content, path, storage.max_line_length), header_has)
+            yield Table(path, LineQueue(content, path, storage.max_line_length), is_header)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise cannot_decompress(path, error) from error
 

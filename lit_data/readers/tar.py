@@ -1,18 +1,17 @@
 """Reading tar members by offset, from disk, from the shard cache or from the server."""
 
-import os
 import tarfile
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import IO, Any
 
-from lit_data.errors import BadSampleError, LitDataError, warn
+from lit_data.errors import BadSampleError, warn
 from lit_data.readers.tar_index import Member, TarIndex, plain_name, scan_tar
 from lit_data.storage.files import Blob, Storage, cannot_open, is_pipe, is_remote, with_retries
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.prefetch import Prefetcher
 from lit_data.storage.shard_cache import ShardCache
 
 _OPEN_INDEXES = 128
@@ -24,21 +23,30 @@ class TarReader:
     It keeps no tar open between reads, so it is safe to fork, to pickle and to share between
     threads, and a shard that leaves the cache frees its space at once.
 
-    `allow_pipes` runs `pipe:` names as shell commands. It is only for names that the user typed.
+    Args:
+        storage: Says where the cache is and how to reach URLs.
+        allow_pipes: Run `pipe:` names as shell commands. Only for names that the user typed.
+        singly: Ask the server for single members of any tar that is neither cached nor in a
+            window. That suits a full shuffle, which would fetch each tar again and again.
     """
 
-    def __init__(self, storage: Storage, *, allow_pipes: bool = False) -> None:
+    def __init__(
+        self, storage: Storage, *, allow_pipes: bool = False, singly: bool = False
+    ) -> None:
         self.storage = storage
+        self.singly = singly
         self._cache = ShardCache(storage, allow_pipes=allow_pipes)
         self._index_of = lru_cache(_OPEN_INDEXES)(self._load_index)
         self._reported: set[str] = set()
         self._ranges_work = True
-        self._process = os.getpid()
-        self._window: tuple[str, ...] = ()
-        self._unfetched: set[str] = set()
+        self._ahead = Prefetcher(
+            self._cache, lambda tar: is_remote(tar) or is_pipe(tar), daemon=True
+        )
+        self._verified: dict[str, tuple[Path, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(TarReader, allow_pipes=self._cache.allow_pipes), (self.storage,)
+        make = partial(TarReader, allow_pipes=self._cache.allow_pipes, singly=self.singly)
+        return make, (self.storage,)
 
     def revision(self, tar: str) -> str:
         """Return a string that changes when the tar does."""
@@ -75,30 +83,20 @@ class TarReader:
 
         From then on a member of any other tar is asked of the server by itself, if it allows.
         """
-        known = set(self._window if self._process == os.getpid() else ())
-        self._process, self._window = os.getpid(), tuple(tars)
-        if new := [tar for tar in tars if tar not in known and (is_remote(tar) or is_pipe(tar))]:
-            self._unfetched = self._unfetched.intersection(tars).union(new)
-            threading.Thread(target=self._prefetch, args=(self._window,), daemon=True).start()
-
-    def _prefetch(self, window: Sequence[str]) -> None:
-        # Any fault comes up again, and is reported, when a member is read.
-        with suppress(LitDataError):
-            for tar in window:
-                if file := self._cache.open_if_present(tar):  # So that none of these makes way.
-                    file.close()
-                    self._unfetched.discard(tar)
-            for tar in window:
-                if tar in self._unfetched:
-                    self._cache.prefetch(tar)
+        self._ahead.move_to(tars)
 
     def _load_index(self, tar: str) -> TarIndex:
         def scan() -> PackedIndex:
             with self._cache.open(tar) as file:
                 return scan_tar(file, tar)
 
+        # A shuffle of many tars opens an index for nearly every sample, so each is checked once.
+        packed = PackedIndex.open(*self._verified[tar]) if tar in self._verified else None
         # The revision goes in as a setting, which spares a second look-up on the server.
-        return TarIndex(cached_index(self.storage, "tar-3", [], scan, [tar, self.revision(tar)]))
+        packed = packed or cached_index(self.storage, "tar-4", [], scan, [tar, self.revision(tar)])
+        if packed.stored:
+            self._verified[tar] = packed.stored
+        return TarIndex(packed)
 
     def _find(self, tar: str, name: str) -> Member:
         index = self.index(tar)
@@ -108,16 +106,17 @@ class TarReader:
         raise BadSampleError(f"{tar}:{name}", reason, index.cut or "")
 
     def _content(self, tar: str, member: Member) -> bytes:
-        in_use = not self._window or tar in self._window
+        window, unfetched = self._ahead.window, self._ahead.unfetched
+        in_use = not window or tar in window
         file = self._cache.open_if_present(tar, refresh=in_use)
-        if file is None and self._window and tar not in self._unfetched:
+        if file is None and (window or self.singly) and tar not in unfetched:
             # A rare bucket's batch reaches back to shards that have left the cache.
             if in_use:
                 self._check_cache_size(tar)
             if (data := self._ask_server(tar, member)) is not None:
                 return data
         with file or self._cache.open(tar) as opened:
-            self._unfetched.discard(tar)
+            unfetched.discard(tar)
             return _read_at(opened, member)
 
     def _ask_server(self, tar: str, member: Member) -> bytes | None:
@@ -138,7 +137,7 @@ class TarReader:
         return data[tarfile.BLOCKSIZE :] if self._ranges_work else None
 
     def _check_cache_size(self, tar: str) -> None:
-        if (self._cache.origin(tar).size or 0) * len(self._window) > self.storage.cache_size:
+        if (self._cache.origin(tar).size or 0) * len(self._ahead.window) > self.storage.cache_size:
             self._warn_once(
                 f"The cache of {self.storage.cache_size:,} bytes cannot hold the shards in use, so "
                 "data is fetched more than once. Raise `cache_size` or lower `shard_window`."

@@ -4,11 +4,13 @@ import os
 import re
 import tarfile
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple, cast
 
 import numpy as np
 
+from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.storage.folders import is_clutter
 from lit_data.storage.packed import PackedIndex, pack_strings
@@ -42,25 +44,27 @@ class TarIndex:
     def __init__(self, packed: PackedIndex) -> None:
         self._packed = packed
         self.cut: str | None = packed.meta["cut"]
-        names = packed.string("names", 0).split("\0")[:-1]
-        self._row_of = {name: row for row, name in enumerate(names)}
 
     def count_replaced_samples(self) -> int:
         """Count the samples of which some member is hidden by a later one of the same name."""
         return len({_split_name(name)[0] for name in self._packed.meta["replaced"]})
 
     def __len__(self) -> int:
-        return len(self._row_of)
+        return len(self._packed["extents"])
 
     def members(self) -> Iterator[Member]:
         """Yield the members in the tar's order."""
-        return map(Member, self._row_of, *self._packed["extents"].T.tolist())
+        return map(Member, self._packed.strings("names"), *self._packed["extents"].T.tolist())
 
     def find(self, name: str) -> Member | None:
         """Return the member of a name, with or without `./` before it."""
         name = plain_name(name)
-        row = self._row_of.get(name)
-        return None if row is None else Member(name, *self._packed["extents"][row].tolist())
+        return next((each for each in self._near(_split_name(name)[0]) if each.name == name), None)
+
+    def sample(self, key: str) -> TarSample:
+        """Return the sample of a key. It has no members if the tar has none."""
+        named = ((_split_name(member.name), member) for member in self._near(key))
+        return TarSample(key, {extension: each for (own, extension), each in named if own == key})
 
     def samples(self) -> list[TarSample]:
         """Group the members as WebDataset samples, wherever in the tar they lie.
@@ -74,6 +78,13 @@ class TarIndex:
         if cut_member := self._packed.meta["cut_member"]:
             grouped.pop(_split_name(cut_member)[0], None)
         return [TarSample(key, members) for key, members in grouped.items()]
+
+    def _near(self, key: str) -> Iterator[Member]:
+        """Yield the members whose key hashes alike. A dictionary would be built in every worker."""
+        packed, wanted = self._packed, np.uint32(_hash_of(key))
+        start, stop = (packed["hashes"].searchsorted(wanted, side) for side in ("left", "right"))
+        for row in packed["hash_rows"][start:stop].tolist():
+            yield Member(packed.string("names", row), *packed["extents"][row].tolist())
 
 
 def plain_name(name: str) -> str:
@@ -103,8 +114,12 @@ def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
                 f"{path} is not a tar or a .tar.gz. Check the path, or download it again."
             ) from None
         cut, cut_member = str(error), error.member
-    arrays = {"extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)}
-    arrays |= pack_strings("names", ["".join(f"{name}\0" for name in extents)])
+    arrays: dict[str, Array] = {
+        "extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)
+    }
+    hashes = np.array([_hash_of(_split_name(name)[0]) for name in extents], np.uint32)
+    order = hashes.argsort(kind="stable").astype(np.uint32)
+    arrays |= pack_strings("names", extents) | {"hashes": hashes[order], "hash_rows": order}
     return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
 
 
@@ -189,6 +204,10 @@ def _has_tar_magic(file: IO[bytes]) -> bool:
 
 def _is_data(name: str) -> bool:
     return bool(name) and ".." not in name.split("/") and not is_clutter(name)
+
+
+def _hash_of(key: str) -> int:
+    return zlib.crc32(key.encode(errors="surrogatepass"))
 
 
 def _split_name(name: str) -> tuple[str, str]:

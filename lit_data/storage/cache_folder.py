@@ -33,7 +33,7 @@ class CacheFullError(LitDataError):
 class _Entry(NamedTuple):
     last_used: int
     key: str
-    path: Path
+    name: str
     size: int
 
 
@@ -129,18 +129,20 @@ class CacheFolder:
             yield
 
     def _entries(self, kind: str) -> Iterator[_Entry]:
-        for path in self.path.glob(f"*.{kind}"):
+        with os.scandir(self.path) as listed:  # Paths would take longer than the system does.
+            files = [file for file in listed if file.name.endswith(f".{kind}")]
+        for file in files:
             with suppress(FileNotFoundError):
-                status = path.stat()
-                key, claim, *_ = path.name.split(".")
+                status = file.stat()
+                key, claim, *_ = file.name.split(".")
                 size = max(status.st_size, int(claim) if claim.isdecimal() else 0)
-                yield _Entry(status.st_mtime_ns, key, path, size)
+                yield _Entry(status.st_mtime_ns, key, file.name, size)
 
     def _is_live(self, partial: _Entry) -> bool:
         """Tell whether a partial file is still being written, and remove it if not."""
         try:
             with self.lock(partial.key).acquire(blocking=False):
-                partial.path.unlink(missing_ok=True)
+                (self.path / partial.name).unlink(missing_ok=True)
         except Timeout:
             return True
         return False

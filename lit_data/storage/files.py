@@ -32,6 +32,7 @@ _REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modi
 _HTTP_ABSENT = (404, 410)
 _HTTP_REFUSED = (401, 403)
 _GZIP_MAGIC = b"\x1f\x8b\x08"
+_RANGE_SIZE = 2**16
 
 
 def is_remote(path: str) -> bool:
@@ -321,6 +322,40 @@ class RetriedReads(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         """Move to a position, and return it."""
         return int(self.file.seek(offset, whence))
+
+
+class _RangeFile(io.RawIOBase):
+    """A remote file, of which each read is one request."""
+
+    def __init__(self, storage: Storage, url: str, size: int) -> None:
+        self._storage, self._url, self._size = storage, url, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._position, min(self._position + len(buffer), self._size)
+        data = read_range(self._storage, self._url, start, stop) if start < stop else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_in_ranges(storage: Storage, path: str) -> IO[bytes]:
+    """Open a file of which only parts are read. A server is asked for little more than those."""
+    if not is_remote(path):
+        return storage.open(path)
+    if (size := storage.info(path)["size"]) is None:
+        return io.BytesIO(storage.read(path))
+    return io.BufferedReader(_RangeFile(storage, path, size), _RANGE_SIZE)
 
 
 def is_gzip(file: IO[bytes]) -> bool:

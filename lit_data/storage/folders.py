@@ -1,11 +1,13 @@
 """Listing folders, without the clutter that laptops leave in them."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError
-from lit_data.storage.files import Storage, is_remote, join, with_retries
+from lit_data.storage.files import Storage, is_remote, join, revision_of, with_retries
 
 _CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
 
@@ -55,6 +57,35 @@ def walk(storage: Storage, root: str) -> Iterator[tuple[str, Listing]]:
             yield folder, listing
             below = (join(folder, name) for name in reversed(listing.folders))
             pending += [(path, ancestors | {identity}) for path in below]
+
+
+def files_below(storage: Storage, root: str) -> list[str]:
+    """Return the relative paths of all files below a folder, in `walk`'s order."""
+    start = len(join(root, ""))
+    folders = ((join(folder, "")[start:], listing) for folder, listing in walk(storage, root))
+    return [prefix + name for prefix, listing in folders for name in listing.files]
+
+
+def revision_of_files(storage: Storage, root: str, names: Sequence[str]) -> str:
+    """Return a string that changes with any of some files below a folder."""
+    if is_remote(root):  # One listing, in place of a request for each file.
+        filesystem, inner = storage.filesystem(root)
+        listed = with_retries(root, lambda: filesystem.find(inner, detail=True))
+        stamps = (revision_of(listed[path]) for path in sorted(listed))
+    else:
+        stamps = (_local_stamp(f"{root}/{name}") for name in names)
+    digest = hashlib.blake2b(digest_size=16)
+    for text in chain(names, stamps):
+        digest.update(f"{text}\0".encode(errors="surrogatepass"))
+    return digest.hexdigest()
+
+
+def _local_stamp(path: str) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (making a Path would take longer than the call)
+    except OSError:  # A link to nothing.
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def _local_entries(folder: str) -> list[tuple[str, bool]]:

@@ -41,7 +41,7 @@ def cached_index(
         is_current: A further test of a cached index, for sources that only the index knows.
     """
     path = _path(storage, kind, sources, settings)
-    revision = _digest(_revisions(storage, sources))
+    revision = _digest(revisions(storage, sources))
     if (index := _open_current(path, revision)) and is_current(index):
         return index
 
@@ -77,15 +77,21 @@ def with_progress(items: Iterable[T], path: str, unit: str) -> Iterable[T]:
     return bar
 
 
+def revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
+    """Return each file's `Storage.revision`."""
+    return look_up_all(storage.revision, paths)
+
+
+def look_up_all(look_up: Callable[[str], T], paths: Sequence[str]) -> list[T]:
+    """Ask something about each of some files, and about remote ones side by side."""
+    if sum(map(is_remote, paths)) < 2:
+        return list(map(look_up, paths))
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(look_up, paths))
+
+
 def _path(storage: Storage, kind: str, sources: Sequence[str], settings: Any) -> Path:
     return storage.cache_dir / "indexes" / f"{kind}-{_digest([sources, settings])}.index"
-
-
-def _revisions(storage: Storage, sources: Sequence[str]) -> list[str]:
-    if sum(map(is_remote, sources)) < 2:
-        return [storage.revision(source) for source in sources]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        return list(pool.map(storage.revision, sources))
 
 
 def _digest(value: Any) -> str:

@@ -1,11 +1,14 @@
 """Finding and checking the folder that the paths in a user's annotations start from."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, is_remote, join
+
+_START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
 
 
 class Location(NamedTuple):
@@ -39,7 +42,7 @@ def find_location(
     """
     relative = [path for path in paths if _is_relative(path)]
     best, most_found = Location(folders[0]), 0
-    for dropped in _leading_folders(relative):
+    for dropped in leading_folders(relative):
         for location in (Location(folder, dropped) for folder in folders):
             found = sum(storage.exists(location.of(path)) for path in relative)
             if 2 * found > len(relative):
@@ -51,7 +54,17 @@ def find_location(
     return best
 
 
-def folder_and_parents(file: str) -> Iterator[str]:
+def find_images(storage: Storage, start: str, table: str, paths: Sequence[str]) -> Location:
+    """Look for some of a table's images in the folder `start`, then beside and above the table."""
+    folders = [start, *_folder_and_parents(table)]
+    remedy = (
+        f"Relative paths were also tried in {folders[1]} and its parents. "
+        "Set `image_root` to the folder that `image_path` starts from."
+    )
+    return find_location(storage, list(dict.fromkeys(folders)), paths, remedy)
+
+
+def _folder_and_parents(file: str) -> Iterator[str]:
     """Yield the folders that hold a file, up to the root of its disk, bucket or host."""
     scheme, separator, path = file.rpartition("://")
     while "/" in path:
@@ -59,11 +72,21 @@ def folder_and_parents(file: str) -> Iterator[str]:
         yield f"{scheme}{separator}{path or '/'}"
 
 
+def plain_path(path: str) -> str:
+    """Spell a path from a table with forward slashes, and without a leading `./`."""
+    return path.replace("\\", "/").removeprefix("./")
+
+
+def below_any_folder(path: str) -> str:
+    """Drop a path's root or scheme, so that it stays below the folder that it is joined to."""
+    return _START_OF_PATH.sub("", path)
+
+
 def _is_relative(path: str) -> bool:
     return not is_remote(path) and not path.startswith("/")
 
 
-def _leading_folders(paths: Sequence[str]) -> Iterable[str]:
+def leading_folders(paths: Sequence[str]) -> Iterable[str]:
     """Return the beginnings that most of the paths share, from the empty one to the longest."""
     counts = Counter(path[: i + 1] for path in paths for i, c in enumerate(path) if c == "/")
     return ["", *sorted((start for start, n in counts.items() if 2 * n > len(paths)), key=len)]

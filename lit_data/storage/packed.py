@@ -41,20 +41,23 @@ class PackedIndex:
     Args:
         arrays: Plain numeric arrays. `pack_strings` turns strings into such.
         meta: Small JSON values, such as counts and category names.
+
+    Attributes:
+        stored: Its file and checksum, for `open`, if it is on disk.
     """
 
     def __init__(self, arrays: Mapping[str, Array], meta: Mapping[str, Any] | None = None) -> None:
         self._arrays = dict(arrays)
         self.meta = dict(meta or {})
-        self._file: tuple[Path, int] | None = None
+        self.stored: tuple[Path, int] | None = None
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._file is None:
+        if self.stored is None:
             return PackedIndex, (self._arrays, self.meta)
-        return _reopen, self._file
+        return _reopen, self.stored
 
     def span(self, starts: str, row: int) -> slice:
         """Return a row's part of a ragged array, given the name of its `starts_of` array."""
@@ -115,7 +118,7 @@ class PackedIndex:
         except (OSError, ValueError, OverflowError, struct.error):
             return None
         index = cls(arrays, header["meta"])
-        index._file = (path, checksum)
+        index.stored = (path, checksum)
         return index
 
 

@@ -190,7 +190,7 @@ class ShardCache:
     def _stream(self, url: str) -> Generator[bytes, None, None]:
         filesystem, inner = self.storage.filesystem(url)
         with filesystem.open(inner, "rb") as file:
-            yield from _regrouped(iter(partial(file.read, _CHUNK_SIZE), b""))
+            yield from regrouped(iter(partial(file.read, _CHUNK_SIZE), b""))
 
 
 def _output_of(pipe: str) -> Generator[bytes, None, None]:
@@ -211,17 +211,17 @@ def _inflated(file: IO[bytes], shard: str) -> Iterator[bytes]:
             yield from iter(partial(stream.read1, _CHUNK_SIZE), b"")
 
     try:
-        yield from _regrouped(pieces())
+        yield from regrouped(pieces())
     except (gzip.BadGzipFile, zlib.error) as error:
         raise cannot_decompress(shard, error) from error
 
 
-def _regrouped(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def regrouped(pieces: Iterator[bytes], size: int = _CHUNK_SIZE) -> Iterator[bytes]:
     """Join small pieces, as the cache counts its files before each write."""
     chunk = bytearray()
     for piece in pieces:
         chunk += piece
-        if len(chunk) >= _CHUNK_SIZE:
+        if len(chunk) >= size:
             yield bytes(chunk)
             chunk.clear()
     yield bytes(chunk)

@@ -1,15 +1,15 @@
-"""From the `shards` argument to a list of shards."""
+"""From paths, globs and brace ranges to a list of shards or other files."""
 
 import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lit_data.errors import LitDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
-from lit_data.storage.folders import is_clutter, is_folder, walk
+from lit_data.storage.folders import files_below, is_clutter, is_folder
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -53,13 +53,46 @@ def as_patterns(shards: str | Path | Sequence[str | Path]) -> list[str]:
 
 def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
     """Expand braces, globs and folders. A name that ends like a tar is not looked up."""
-    found = Counter(path for pattern in patterns for path in _expand(storage, pattern))
+    paths = (path for pattern in patterns for path in matches(storage, pattern))
+    return once_each([tar for path in paths for tar in _tars_at(storage, path)], "shards")
+
+
+def matches(storage: Storage, pattern: str) -> list[str]:
+    """Expand braces and globs. A glob that catches tars gives only those."""
+    if is_pipe(pattern):
+        return _expand_braces(pattern)
+    literal, rest = _split_at_pattern(pattern)
+    return [
+        path
+        for name in _expand_braces(rest)
+        for path in (_glob(storage, literal, name) if _is_glob(literal, name) else [literal + name])
+    ]
+
+
+def once_each(paths: Sequence[str], what: str) -> list[str]:
+    """Drop repeats, with a warning."""
+    found = Counter(paths)
     if found.total() > len(found):
         named = zip(short_names(list(found)), found.values(), strict=True)
         repeated = [name for name, count in named if count > 1]
-        message = f"{len(repeated)} shards are listed twice, such as {repeated[0]}."
-        warn(f"{message} Each is used once.")
+        warn(f"{len(repeated)} {what} are listed twice, such as {repeated[0]}. Each is used once.")
     return list(found)
+
+
+def is_tar(path: str) -> bool:
+    """Tell whether a path or URL ends like a tar."""
+    return without_query(path).lower().endswith(_SUFFIXES)
+
+
+def without_query(path: str) -> str:
+    """Return a URL up to its `?`, and a local path as it is."""
+    return path.partition("?")[0] if is_remote(path) else path
+
+
+def sibling_of(tar: str, suffix: str) -> str | None:
+    """Return the file that has a tar's name and another suffix. A signed URL has no siblings."""
+    ending = next((each for each in _SUFFIXES if tar.lower().endswith(each)), None)
+    return tar[: -len(ending)] + suffix if ending and tar == without_query(tar) else None
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
@@ -73,18 +106,6 @@ def short_names(paths: Sequence[str]) -> list[str]:
     names = [plain[n][start:] if n in plain else f"pipe-{n}" for n in range(len(paths))]
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name}-{n}" for n, name in enumerate(names)]
-
-
-def _expand(storage: Storage, pattern: str) -> Iterator[str]:
-    if is_pipe(pattern):
-        yield from _expand_braces(pattern)
-        return
-    literal, rest = _split_at_pattern(pattern)
-    for name in _expand_braces(rest):
-        matches = _glob(storage, literal, name) if _is_glob(literal, name) else [literal + name]
-        for path in matches:
-            is_file = _is_tar(path) or not is_folder(storage, path)
-            yield from [path] if is_file else _tars_below(storage, path)
 
 
 def _split_at_pattern(pattern: str) -> tuple[str, str]:
@@ -107,7 +128,7 @@ def _expand_braces(pattern: str) -> list[str]:
     try:
         return list(expand_urls(pattern))
     except (ValueError, AssertionError) as error:  # The latter for an unset ${VARIABLE}.
-        raise LitDataError(f"Cannot expand the braces in `shards`: {error}") from error
+        raise LitDataError(f"Cannot expand the braces in a path: {error}") from error
 
 
 def _is_glob(literal: str, name: str) -> bool:
@@ -121,23 +142,18 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
         filesystem, inner = storage.filesystem(literal + name)
         filesystem.invalidate_cache()
         found = with_retries(inner, lambda: filesystem.glob(inner))
-        matches = sorted(filesystem.unstrip_protocol(p) for p in found if not is_clutter(p))
+        paths = sorted(filesystem.unstrip_protocol(p) for p in found if not is_clutter(p))
     else:
         found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207
-        matches = sorted(literal + path for path in found if not is_clutter(path))
-    if not matches:
-        raise LitDataError(f"Nothing matches {literal + name}. Check `shards`.")
-    return [path for path in matches if _is_tar(path)] or matches  # Tools put statistics beside.
+        paths = sorted(literal + path for path in found if not is_clutter(path))
+    if not paths:
+        raise LitDataError(f"Nothing matches {literal + name}. Check the pattern.")
+    return [path for path in paths if is_tar(path)] or paths  # Tools put statistics beside.
 
 
-def _tars_below(storage: Storage, root: str) -> list[str]:
-    files = (
-        join(folder, name) for folder, listing in walk(storage, root) for name in listing.files
-    )
-    if tars := [path for path in files if _is_tar(path)]:
+def _tars_at(storage: Storage, path: str) -> list[str]:
+    if is_pipe(path) or is_tar(path) or not is_folder(storage, path):
+        return [path]
+    if tars := [join(path, name) for name in files_below(storage, path) if is_tar(name)]:
         return tars
-    raise LitDataError(f"{root} holds no {', '.join(_SUFFIXES)} files. Check `shards`.")
-
-
-def _is_tar(path: str) -> bool:
-    return (path.partition("?")[0] if is_remote(path) else path).lower().endswith(_SUFFIXES)
+    raise LitDataError(f"{path} holds no {', '.join(_SUFFIXES)} files. Check `shards`.")

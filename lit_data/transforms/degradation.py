@@ -96,8 +96,10 @@ class Degradation:
         )
 
 
-def degrade(image: Array, drawn: DrawnDegradation, rng: np.random.Generator) -> Array:
-    """Return a degraded image of the same size. The generator serves only the noise."""
+def degrade(
+    image: Array, drawn: DrawnDegradation, rng: np.random.Generator, enlarge: bool = True
+) -> Array:
+    """Return a degraded image, by default of the same size. The generator serves only the noise."""
     height, width = size_of(image)
     scale = drawn.scale or 1
     small_size = max(1, int(height // scale)), max(1, int(width // scale))
@@ -107,6 +109,8 @@ def degrade(image: Array, drawn: DrawnDegradation, rng: np.random.Generator) -> 
         small.clip(0, 255, out=small)
     if drawn.jpeg_quality:
         small = through_jpeg(_rounded(small), drawn.jpeg_quality).astype(np.float32)
+    if not enlarge:
+        return _rounded(small)
     # In floats, because OpenCV's bilinear filter for bytes rounds down too often.
     return _rounded(cv2.resize(small, (width, height), interpolation=cv2.INTER_LINEAR))
 

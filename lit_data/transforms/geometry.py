@@ -10,6 +10,11 @@ import numpy as np
 from lit_data.arrays import Array, Size, is_planar, planar_zeros, size_of
 from lit_data.transforms.resizing import Filter, resize, resize_all
 
+Place = tuple[float, float]
+"""Where a crop lies from the top and from the left, each from 0 to under 1."""
+
+CENTER = (0.5, 0.5)
+
 _OPENCV_MAX_CHANNELS = 128
 
 
@@ -19,23 +24,24 @@ def covering_size(size: Size, target: Size) -> Size:
     return max(rows, height * columns // width), max(columns, width * rows // height)
 
 
-def cover_and_crop(
-    image: Array, size: Size, method: Filter, place: tuple[float, float] = (0.5, 0.5)
-) -> Array:
+def cover_and_crop(image: Array, size: Size, method: Filter, place: Place = CENTER) -> Array:
     """Resize an image so that it covers a size, and cut off what is left over.
 
-    `place` is where the crop lies from the top and from the left, each from 0 to under 1. Uniform
-    values give uniform offsets, and 0.5 gives the centre with floored offsets.
+    A uniform `place` gives uniform offsets, and 0.5 gives the centre with floored offsets.
     """
     covering = resize(image, covering_size(size_of(image), size), method, planar=True)
     return crop_at(covering, size, place)
 
 
-def crop_at(image: Array, size: Size, place: tuple[float, float]) -> Array:
+def crop_at(image: Array, size: Size, place: Place) -> Array:
     """Return a view of a crop, which is placed as in `cover_and_crop`."""
-    top = _offset(image.shape[0] - size[0], place[0])
-    left = _offset(image.shape[1] - size[1], place[1])
+    top, left = crop_offsets(size_of(image), size, place)
     return image[top : top + size[0], left : left + size[1]]
+
+
+def crop_offsets(whole: Size, size: Size, place: Place) -> tuple[int, int]:
+    """Return the top and the left of the crop that `crop_at` takes."""
+    return _offset(whole[0] - size[0], place[0]), _offset(whole[1] - size[1], place[1])
 
 
 def fitted_size(size: tuple[int, ...], side: int) -> Size:

@@ -11,6 +11,8 @@ from lit_data.errors import LitDataError
 
 CONTEXT_LENGTH = 77
 
+_LONGEST_OWN_LENGTH = 4096  # Beyond it lie language models' contexts, and the mark for no limit.
+
 
 def load_tokenizer(tokenizer: Any) -> Any:
     """Return CLIP's tokenizer for None, Hugging Face's for a name or folder, or the object."""
@@ -41,6 +43,34 @@ def padded_tokens(tokenizer: Any, text: str) -> Array:
         return np.asarray(tokenizer([text])[0], np.int64)
     ids = tokenizer(text, truncation=True, max_length=CONTEXT_LENGTH)["input_ids"]
     return np.pad(np.array(ids, np.int64), (0, CONTEXT_LENGTH - len(ids)))
+
+
+class FixedLengthTokenizer:
+    """Cuts or pads a text's ids to one length, on the side and with the id that a tokenizer uses.
+
+    `tokenizer` is what `load_tokenizer` takes, and `length` is by default the tokenizer's own.
+    """
+
+    def __init__(self, tokenizer: Any, length: int | None) -> None:
+        self.tokenizer = load_tokenizer(tokenizer)
+        own = "model_max_length" if is_hugging_face(self.tokenizer) else "context_length"
+        self.length: int = length or getattr(self.tokenizer, own, CONTEXT_LENGTH)
+        if length is None and self.length > _LONGEST_OWN_LENGTH:
+            raise LitDataError("The tokenizer has no usable length. Set `max_text_length`.")
+        if is_hugging_face(self.tokenizer) and self.tokenizer.pad_token is None:
+            raise LitDataError("The tokenizer cannot pad. Pass one whose `pad_token` is set.")
+
+    def __call__(self, text: str) -> tuple[Array, Array]:
+        """Return the int64 ids, and a mask that is false for the padding."""
+        if is_hugging_face(self.tokenizer):
+            options = {"padding": "max_length", "truncation": True, "return_attention_mask": True}
+            encoded = self.tokenizer(text, max_length=self.length, **options)
+            return np.array(encoded["input_ids"], np.int64), np.array(
+                encoded["attention_mask"], bool
+            )
+        ids = np.asarray(self.tokenizer([text], context_length=self.length)[0], np.int64)
+        # It pads with 0, which before the end token is an exclamation mark.
+        return ids, np.arange(self.length) < len(np.trim_zeros(ids, "b"))
 
 
 def plain_tokens(tokenizer: Any, text: str) -> list[int]:

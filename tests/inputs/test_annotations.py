@@ -111,7 +111,7 @@ def test_a_gzipped_table_that_is_cut_loses_no_row_in_silence(tmp_path):
         (TAR_CAPTIONS, "rows.tsv", "caption"),
         (TAR_CAPTIONS, "rows.tsv", "file"),
         (TEXT_TO_IMAGE, "meta/lines.jsonl", "image_path"),
-        (SUPER_RESOLUTION, "meta/lines.jsonl", "text"),
+        (TEXT_TO_IMAGE, "meta/lines.jsonl", "text"),
         (REGION, "coco.json", "images"),
         (REGION, "coco.json", "file_name"),
         (REGION, "coco.json", "image_id"),

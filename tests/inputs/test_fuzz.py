@@ -27,13 +27,13 @@ from lit_data.families.super_resolution.entries import choose_caption, parse_ent
 from lit_data.families.super_resolution.scan import UNMEASURED, scan_metadata
 from lit_data.families.tar_captions.buckets import BucketFraming
 from lit_data.families.tar_captions.indexing import RowOptions
-from lit_data.families.tar_captions.manifest import CaptionRule
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.png import decode_png
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.tar_index import TarIndex, scan_tar
+from lit_data.sources.captions import CaptionRule
 from lit_data.storage.files import Blob, Storage
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
@@ -128,13 +128,15 @@ def test_manifests_and_tables(stored):
         storage, path = stored(manifest=files[0], rows=files[1], **{"a.tar": b""})
         records = CaptionRecords(storage, path, None, RowOptions(8, True, False, True))
         rows = list(map(records.row, range(len(records))))
+        groups = records.grouping.sample_groups()
         for row in rows:
-            assert row.cells["file"]
-            assert isinstance(row.rule.caption(row.cells, 0.5), str)
-            assert row.size is None or min(row.size) > 0
-            assert max(BucketFraming(64, 8, True).size(row.group.aspect)) <= 640
-        records.check_tars()
-        return [(row.rule.caption(row.cells, 0.1), row.size) for row in rows]
+            assert row.file
+            assert isinstance(records.caption(row, 0.5), str)
+            assert min(records.size(row) or [1]) > 0
+            aspect = groups[records.packed["groups"][row.number]].aspect
+            assert max(BucketFraming(64, 8, True).size(aspect)) <= 640
+        records.check_files()
+        return [(records.caption(row, 0.1), records.size(row)) for row in rows]
 
     tables, alone = [TABLE.encode(), TABLE.replace("\t", ",").encode()], TABLE.encode("utf-16")
     fuzz(
@@ -150,8 +152,7 @@ def test_manifests_and_tables(stored):
 def test_caption_rules():
     def read(case):
         rule = CaptionRule.parse(case[0].decode(errors="replace"))
-        cells = {name: name for name in rule.sources} | {"file": "folder/file"}
-        chosen = rule.caption(cells, case[1])
+        chosen = rule.source(case[1])
         assert any(w > 0 for n, w in zip(rule.sources, rule.weights, strict=True) if n == chosen)
         return chosen
 

@@ -138,11 +138,12 @@ def test_ranks_share_no_record_and_leave_only_remainders(case, world_size):
     steps = steps_from(schedule, schedule.start(), schedule.steps_per_pass)
     batches = [plan.records(key) for step in steps for key in step]
     served = [record for batch in batches for record in batch]
+    batch_size = plan.batch_size if hasattr(plan, "batch_size") else plan.batch_sizes[0]
 
-    assert {len(batch) for batch in batches} == {plan.batch_size}
+    assert {len(batch) for batch in batches} == {batch_size}
     assert len(set(served)) == len(served)
     left = Counter(group for record, group in group_of.items() if record not in served)
-    assert max(left.values(), default=0) < plan.batch_size * world_size
+    assert max(left.values(), default=0) < batch_size * world_size
 
 
 @settings(max_examples=80)

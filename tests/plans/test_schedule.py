@@ -106,7 +106,7 @@ def test_fewer_batches_than_ranks_is_an_error_with_the_numbers():
 def test_evaluation_gives_each_record_once_in_equal_steps_if_it_can(sizes, batch_size, world_size):
     assume(sum(sizes) >= world_size)
     buckets = buckets_of(sizes)
-    plan = EvaluationPlan(buckets, batch_size, world_size)
+    plan = EvaluationPlan(buckets, dict.fromkeys(buckets, batch_size), world_size)
     ranks = [list(plan.batches(rank)) for rank in range(world_size)]
     batches = [batch for rank in ranks for batch in rank]
 
@@ -126,4 +126,4 @@ def test_evaluation_gives_each_record_once_in_equal_steps_if_it_can(sizes, batch
 
 def test_fewer_evaluation_samples_than_ranks_is_an_error_with_the_numbers():
     with pytest.raises(LitDataError, match="3 samples, too few for 4 ranks"):
-        EvaluationPlan(buckets_of([3]), 2, 4)
+        EvaluationPlan({"all": range(3)}, {"all": 2}, 4)

@@ -18,7 +18,9 @@ ROWS = [("a.jpg", "A café", "512"), ("b.jpg", "Two dogs", "64")]
 
 def table_of(content, names=NAMES, chunk=2**18):
     content = content.encode() if isinstance(content, str) else content
-    return Table("t.tsv", LineQueue(io.BytesIO(content), "t.tsv", 2**20, chunk), names[:1])
+    return Table(
+        "t.tsv", LineQueue(io.BytesIO(content), "t.tsv", 2**20, chunk), set(names[:1]).issubset
+    )
 
 
 def rows_in(table, names=NAMES):

@@ -16,7 +16,7 @@ _BATCH_DATASET = "lit_data.loading.batch_dataset"
 _ITEMISED = ("decoding", "resizing and augmenting")
 _READING = (
     "lit_data.storage",
-    *(f"lit_data.readers.{name}" for name in ("tar", "jsonl", "hdf5", "coco")),
+    *(f"lit_data.readers.{name}" for name in ("tar", "parquet", "jsonl", "hdf5", "coco")),
 )
 
 ADVICE = {

@@ -19,7 +19,6 @@ from lit_data.cli.config import (
 )
 from lit_data.cli.output import collected_warnings, counted, show, writing
 from lit_data.datasets.base import RecordDataset
-from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import EvaluationDataset
 from lit_data.loading.trainer_link import Ranks
@@ -133,12 +132,10 @@ class _Checker:
 
     def _read(self, split: Split, report: SplitReport) -> None:
         data, records = self.data, self.splits.records(split)
-        if isinstance(records, MixedDataset):
-            tasks = tasks_for(records.groups(), records.batch_size_of)
-        else:
-            tasks = tasks_for(records.groups(), lambda _: report.batch_size)
+        tasks = tasks_for(records.groups(), self.splits.batch_sizes(split))
+        transform = self.splits.transform(split)
         as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
-        inspector = Inspector(EvaluationDataset(records, data.layout, data.transform, as_bytes))
+        inspector = Inspector(EvaluationDataset(records, data.layout, transform, as_bytes))
         bad, timeout = 0, data.loader.timeout
         with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
             for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,15 +48,14 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-def tasks_for(groups: Groups, batch_size_of: Callable[[int], int]) -> Iterator[Task]:
+def tasks_for(groups: Groups, batch_sizes: Mapping[str, int]) -> Iterator[Task]:
     """Go through all groups side by side, so that a remote shard is needed for one stretch."""
-    return heapq.merge(*(_tasks_of(group, batch_size_of) for group in groups.values()))
+    return heapq.merge(*(_tasks_of(groups[name], batch_sizes[name] > 1) for name in groups))
 
 
-def _tasks_of(group: Sequence[int], batch_size_of: Callable[[int], int]) -> Iterator[Task]:
+def _tasks_of(group: Sequence[int], alike: bool) -> Iterator[Task]:
     for start in range(0, len(group), _RECORDS_PER_TASK):
         records = [int(record) for record in group[start : start + _RECORDS_PER_TASK]]
-        alike = batch_size_of(records[0]) > 1
         yield Task(records, alike, [int(group[start - 1])] if start and alike else [])
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,21 +13,23 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
 from lit_data.progress import progress_bar
-from lit_data.readers.images.decode import IMAGE_EXTENSIONS, decode_image, pillow_settings
-from lit_data.readers.text import not_text, open_text
-from lit_data.readers.video.clips import VIDEO_EXTENSIONS, ClipReader
+from lit_data.readers.images.decode import decode_image, pillow_settings
+from lit_data.readers.media import (
+    MediaKind,
+    caption_file_of,
+    caption_files,
+    decode_caption,
+    media_kind,
+)
+from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Blob, Storage, join
 from lit_data.storage.folders import walk
 
-Kind = Literal["images", "videos"]
-
-_EXTENSIONS: dict[Kind, tuple[str, ...]] = {"images": IMAGE_EXTENSIONS, "videos": VIDEO_EXTENSIONS}
-_KIND_OF = {f".{name}": kind for kind, names in _EXTENSIONS.items() for name in names}
 # What would not come back from a JSONL line or a TSV cell as it was written.
 _UNUSABLE_NAME = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^\s")
 _VIDEO_SECONDS = 3600
 _THREADS = min(8, available_cpus())
-_FILES_AT_A_TIME: dict[Kind, int] = {"images": 8 * _THREADS, "videos": _THREADS}
+_FILES_AT_A_TIME: dict[MediaKind, int] = {"images": 8 * _THREADS, "videos": _THREADS}
 
 
 class Captioned(NamedTuple):
@@ -56,7 +57,7 @@ class CaptionedFolder:
     """
 
     def __init__(
-        self, storage: Storage, root: str, caption_suffix: str, kinds: Collection[Kind]
+        self, storage: Storage, root: str, caption_suffix: str, kinds: Collection[MediaKind]
     ) -> None:
         self.storage = storage
         self.root = root.removesuffix("/")
@@ -64,12 +65,12 @@ class CaptionedFolder:
         self.caption_suffix = dot + caption_suffix.lower()
         self.left_out: list[BadSampleError] = []
         self.count = 0
-        self._pairs: dict[Kind, list[_Pair]] = {kind: [] for kind in kinds}
+        self._pairs: dict[MediaKind, list[_Pair]] = {kind: [] for kind in kinds}
         for folder, listing in walk(storage, root):
             prefix = join(folder, "").removeprefix(f"{self.root}/")
             self._pair_up([prefix + name for name in listing.files])
 
-    def read(self, kind: Kind) -> Iterator[Captioned]:
+    def read(self, kind: MediaKind) -> Iterator[Captioned]:
         """Yield the sound files of a kind, in a fixed shuffle, so that no shard is of one class."""
         pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
         step = _FILES_AT_A_TIME[kind]
@@ -105,12 +106,11 @@ class CaptionedFolder:
 
     def _pair_up(self, names: list[str]) -> None:
         """Sort out the files of one folder."""
-        length = len(self.caption_suffix)
-        captions = {n[:-length]: n for n in names if n.lower().endswith(self.caption_suffix)}
+        captions = caption_files(names, self.caption_suffix)
         unused = set(names)
         for name in names:
-            if kind := _KIND_OF.get(PurePosixPath(name).suffix.lower()):
-                caption_name = captions.get(name) or captions.get(name.rpartition(".")[0])
+            if kind := media_kind(name):
+                caption_name = caption_file_of(name, captions)
                 unused -= {name, caption_name}
                 if kind not in self._pairs:
                     self._leave_out(name, f"this format holds no {kind}")
@@ -127,7 +127,7 @@ class CaptionedFolder:
     def _leave_out(self, name: str, reason: str, detail: str = "") -> None:
         self.left_out.append(BadSampleError(name.removeprefix(f"{self.root}/"), reason, detail))
 
-    def _read(self, kind: Kind, pair: _Pair) -> Captioned:
+    def _read(self, kind: MediaKind, pair: _Pair) -> Captioned:
         caption = self._caption(pair)
         blob = self._content(pair.name, self.storage.max_member_size)
         size = size_of(decode_image(blob, upright=True)) if kind == "images" else _video_size(blob)
@@ -137,10 +137,10 @@ class CaptionedFolder:
         """Return a caption file's text on one line."""
         blob = self._content(pair.caption_name, self.storage.max_line_length)
         try:
-            words = open_text(blob.data).read().split()
-        except UnicodeDecodeError as error:
-            detail = f"in {pair.caption_name}, {not_text(error)}"
-            raise BadSampleError(pair.name, "unreadable caption", detail) from error
+            words = decode_caption(blob).split()
+        except BadSampleError as error:
+            detail = f"in {pair.caption_name}, {error.detail}"
+            raise BadSampleError(pair.name, error.reason, detail) from error
         if not words:
             raise BadSampleError(pair.name, "empty caption")
         return " ".join(words)

@@ -5,7 +5,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
-from lit_data.cli.convert.captioned_folder import Captioned, CaptionedFolder, Kind
+from lit_data.cli.convert.captioned_folder import Captioned, CaptionedFolder
+from lit_data.readers.media import MediaKind
 from lit_data.writers import write_tar, write_tsv
 
 _FULL_TAR_BYTES = 2**30  # So that a window of video shards fits into the default cache.
@@ -15,7 +16,7 @@ def write_tars(source: CaptionedFolder, folder: Path, shard_size: int) -> None:
     """Write `images.tsv` and `videos.tsv`, each only if there are such files, and `shards/`."""
     (folder / "shards").mkdir()
     manifests: dict[str, list[dict[str, Any]]] = {}
-    for kind in get_args(Kind):
+    for kind in get_args(MediaKind):
         samples = source.read(kind)
         for number, first in enumerate(samples):
             stem = f"shards/{kind}-{number:05}"

@@ -64,6 +64,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
     """
 
@@ -99,6 +100,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -106,6 +108,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._roots = resolve_roots(root, "root")

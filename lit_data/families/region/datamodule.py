@@ -28,6 +28,7 @@ from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
 from lit_data.storage.files import resolve, resolve_optional
+from lit_data.storage.folders import is_folder
 from lit_data.transforms.pixels import CLIP_MEAN, CLIP_STD, IMAGENET, UNIT, Normalization
 from lit_data.transforms.tokens import load_tokenizer
 
@@ -44,7 +45,8 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
 
     Args:
         annotations: A COCO, LVIS, COCO captions or LLaVA JSON file, told apart by its content.
-        image_root: The folder that its file names start from.
+            Grid mode also takes a plain folder of images.
+        image_root: The folder that the file's names start from.
         mode: The regions: cells of a random `grid`, annotated boxes as `proposal`s, labelled boxes
             without crops for `region_clip`, or the whole image with a `caption`.
         image_size: The side of the student's view.
@@ -74,13 +76,14 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
     """
 
     def __init__(
         self,
         annotations: str | Path,
-        image_root: str | Path,
+        image_root: str | Path | None = None,
         *,
         mode: Mode = "grid",
         image_size: int = 560,
@@ -106,6 +109,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -113,10 +117,11 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._annotations = resolve(annotations)
-        self._image_root = resolve(image_root)
+        self._image_root = resolve_optional(image_root)
         self._mode = require_choice("mode", mode, get_args(Mode))
         self._views = Views.of(image_size, crop_size, patch_size, teacher)
         self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
@@ -131,7 +136,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         self._attention_cache = resolve_optional(attention_cache)
         self._tokenizer = tokenizer
         self._val_annotations = resolve_optional(val_annotations)
-        self._val_image_root = resolve(val_image_root or image_root)
+        self._val_image_root = resolve(val_image_root or image_root or annotations)
         self._val_segment_root = resolve_optional(val_segment_root)
         self._class_embeddings = resolve_optional(class_embeddings)
         self.layout = _layout(Normalization(tuple(mean), tuple(std)))
@@ -140,6 +145,8 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
             raise LitDataError(
                 f"`neighbors` and `attention_cache` go with grid and proposal mode, not {mode!r}."
             )
+        if image_root is None and mode != "grid":
+            raise LitDataError(f"{mode!r} mode needs an annotation file and its `image_root`.")
         if (val_image_root or val_segment_root) and not val_annotations:
             raise LitDataError("Validation folders are given, but `val_annotations` is not.")
 
@@ -162,11 +169,13 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
     @property
     def class_names(self) -> list[str]:
         """The names of the validation labels, or without validation of the training labels."""
-        return self._categories.class_names
+        return self._categories.class_names if self._val_annotations else self.train_class_names
 
     @cached_property
     def train_class_names(self) -> list[str]:
         """The names of the training labels, which `region_clip` mode has."""
+        if self._image_root is None:
+            return []
         return CocoIndex(self.storage, self._annotations).class_names
 
     @cached_property
@@ -202,6 +211,11 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         return CocoIndex(self.storage, self._val_annotations or self._annotations)
 
     def _training_dataset(self) -> RegionDataset:
+        if self._image_root is None and not is_folder(self.storage, self._annotations):
+            raise LitDataError(
+                f"{self._annotations} is no folder. Give a folder of images, or an annotation "
+                "file and its `image_root`."
+            )
         images = ImageRecords(self.storage, self._annotations, self._image_root)
         images.check_image_root("image_root")
         dataset = self._dataset_of_mode(images)

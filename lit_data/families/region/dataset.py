@@ -49,10 +49,11 @@ class RegionDataset(ImageReaderMixin, RecordDataset):
         """Read a row's image, which must have its annotated size and not be tiny.
 
         One that is needed whole and `only_at` one size has no boxes to match, so it comes upright.
+        Nor has one from a plain folder.
         """
         path, size = self.images.image_path(row), self.index.size(row)
         if only_at is None:
-            image = self.read_image(path, size=size)
+            image = self.read_image(path, size=size, upright=self.images.is_folder)
         else:
             image = self.read_image_for(path, (max(only_at, MIN_IMAGE_SIDE),) * 2, size=size)
         height, width = size_of(image)

@@ -1,5 +1,7 @@
 """Which images of an annotation file a split uses, and what goes with them."""
 
+from functools import partial
+
 import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
@@ -8,7 +10,10 @@ from lit_data.plans.seeding import Permutation
 from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
+from lit_data.readers.media import media_kind
+from lit_data.sources.finding import require_one_split
 from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import files_below
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
@@ -19,18 +24,26 @@ _FILES_TRIED = 32
 class ImageRecords:
     """The images of an annotation file, narrowed down step by step.
 
+    Without an `image_root`, `annotations` is itself a folder of images.
+
     Attributes:
         index: The whole file.
         rows: The rows of the index that are still in use.
         left_out: Counts of what is not, by reason.
     """
 
-    def __init__(self, storage: Storage, annotations: str, image_root: str) -> None:
+    def __init__(self, storage: Storage, annotations: str, image_root: str | None) -> None:
         self.storage = storage
-        self.index = CocoIndex(storage, annotations)
-        self.image_root = image_root
+        self.is_folder = image_root is None
+        files = files_below(storage, annotations) if self.is_folder else []
+        images = [name for name in files if media_kind(name) == "images"]
+        require_one_split(annotations, {name.rpartition("/")[0] for name in images})
+        self.index = CocoIndex(storage, annotations, images if self.is_folder else None)
+        self.image_root = image_root or annotations
         self.rows: Array = np.arange(len(self.index))
         self.left_out = self.index.left_out
+        if len(files) > len(images):
+            self.left_out["files of other kinds"] = len(files) - len(images)
 
     def image_path(self, row: int) -> str:
         """Return where a row's image lies."""
@@ -108,9 +121,8 @@ class Neighbors:
 
     def __init__(self, storage: Storage, path: str, images: CocoIndex) -> None:
         self.path = path
-        self.packed = cached_index(
-            storage, "neighbors-1", [path, images.path], lambda: self._build(storage, images)
-        )
+        build, listed = partial(self._build, storage, images), images.packed.meta.get("listed")
+        self.packed = cached_index(storage, "neighbors-1", [path, images.path], build, listed)
 
     def covered(self) -> Array:
         """Tell which rows have a neighbour."""

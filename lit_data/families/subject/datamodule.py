@@ -62,6 +62,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         seed: Decides splits, order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
     """
 
@@ -90,6 +91,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -97,6 +99,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._patterns = as_patterns(shards)

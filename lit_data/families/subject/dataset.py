@@ -138,7 +138,7 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
 
     def _read(self, shard: int, found: Selected) -> tuple[Array, Array]:
         tar = self.shard_path(shard)
-        if self.tars.revision(tar) != self.records.shard_set.scanner.tars.revision(tar):
+        if self._tars.revision(tar) != self.records.shard_set.scanner.tars.revision(tar):
             raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
         return decode_image(image, size=found.size), decode_id_map(ids)

@@ -20,12 +20,12 @@ class TextToImageBatch(_Captioned):
     Attributes:
         image: `[B, 3, H, W]` RGB in -1..1.
         latents: In place of `image`: a `[B, h, w, ...]` tensor for each scale, as stored.
-        caption: B strings.
+        caption: B strings. They are empty if the data has no captions.
         text_features: `[B, max_text_length, D]` in their stored type, padded with 0.
         text_mask: `[B, max_text_length]` bool, false for the padding.
         bucket: The bucket's height / width.
         scale_schedule: Its `(t, h, w)` scales in tokens, coarse to fine.
-        sample_id: B strings, `<JSONL file name>:<line number from 1>`.
+        sample_id: B strings; for Infinity's lines `<file name>:<line number from 1>`.
     """
 
     image: NotRequired[Tensor]
@@ -37,9 +37,9 @@ class SuperResolutionBatch(_Captioned):
 
     Attributes:
         image: `[B, 3, H, W]` RGB in -1..1.
-        low_quality: Likewise.
+        low_quality: Likewise, or with `enlarge=False` smaller by the scale.
         degradation: A `[B]` tensor for each value drawn: `sigma_x`, `sigma_y`, `angle`, `scale`,
-            `noise_sigma` and `jpeg_quality`, less those of stages that are off.
+            `noise_sigma` and `jpeg_quality`, less those of stages that are off. Pairs have none.
     """
 
     image: Tensor

@@ -9,6 +9,7 @@ import numpy as np
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import LitDataError
+from lit_data.plans.merging import Group
 
 Scale = tuple[int, int, int]
 
@@ -74,6 +75,11 @@ def nearest(buckets: Sequence[Bucket], ratios: Sequence[float] | Array) -> Array
         numbers[distance < least] = number
         np.minimum(least, distance, out=least)
     return numbers
+
+
+def as_groups(buckets: Sequence[Bucket]) -> list[Group]:
+    """Describe buckets for merging."""
+    return [Group(str(bucket.ratio), bucket.ratio) for bucket in buckets]
 
 
 def _users_buckets(table: Mapping[Any, Any]) -> tuple[Bucket, ...]:

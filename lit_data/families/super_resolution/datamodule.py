@@ -1,7 +1,9 @@
 """The DataModules for text-to-image and super-resolution training."""
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -11,13 +13,17 @@ from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
-from lit_data.families.super_resolution.dataset import AspectDataset
-from lit_data.families.super_resolution.records import JsonlRecords
-from lit_data.families.super_resolution.settings import Crop, Settings
+from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrouping, JsonlDataset
+from lit_data.families.super_resolution.records import JsonlRecords, infinity_files
+from lit_data.families.super_resolution.settings import Crop, Fit, Settings
 from lit_data.modules.base import BaseDataModule, BatchT
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
-from lit_data.storage.files import resolve, resolve_optional
+from lit_data.sources.base import Window
+from lit_data.sources.options import SourceOptions
+from lit_data.sources.selection import Selection
+from lit_data.sources.splits import SourceSplits, as_window
+from lit_data.storage.files import resolve_optional
 from lit_data.transforms.degradation import Degradation
 from lit_data.transforms.pixels import SYMMETRIC
 
@@ -26,22 +32,37 @@ if TYPE_CHECKING:
 
 
 class _AspectDataModule(BaseDataModule[BatchT]):
-    """The two DataModules differ only in the `_settings` that they can make."""
+    """The two DataModules differ only in the settings that they can make."""
 
     layout = BatchLayout(
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
+    _takes_torchvision = True
     _settings: Settings
+    _sources: SourceSplits
+    _window: Window
 
-    def build_dataset(self, split: Split) -> AspectDataset | None:
+    def build_dataset(self, split: Split) -> JsonlDataset | AspectDataset | None:
         """Index and check one split."""
-        settings = self._settings if split == "train" else self._settings.for_evaluation()
-        if settings is None:
+        training = split == "train"
+        settings = self._settings if training else self._settings.for_evaluation()
+        if paths := self._whole_jsonl_files(self._sources.patterns[training]):
+            records = JsonlRecords(self.storage, paths, settings)
+            if records.first_fault:  # Now, and not days into the run.
+                refuse_if_strict(self.loader, [records.first_fault])
+            return JsonlDataset(records, settings)
+        if not (
+            opened := self._sources.open(training, self.storage, self.num_workers, self.loader)
+        ):
             return None
-        records = JsonlRecords(self.storage, settings)
-        if records.first_fault:  # Now, and not days into the run.
-            refuse_if_strict(self.loader, [records.first_fault])
-        return AspectDataset(records, settings)
+        grouping = AspectGrouping(settings.buckets, settings.crop == "patch")
+        selection = Selection(*opened, grouping, self._window, settings.min_bucket_size)
+        return AspectDataset(selection, settings)
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """The bad samples that indexing left out and that this rank has met since, by reason."""
+        return self._sources.skipped + super().skipped
 
     def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
         """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
@@ -49,15 +70,25 @@ class _AspectDataModule(BaseDataModule[BatchT]):
 
         return plot_batch(batch, self.layout, max_samples)
 
+    def _whole_jsonl_files(self, patterns: Sequence[str]) -> list[str]:
+        """Return Infinity's files if every line of them is a record, as checkpoints expect."""
+        options = self._sources.options
+        if len(patterns) != 1 or options.columns or options.caption or options.filters.all():
+            return []
+        return [] if options.needs_sizes else infinity_files(self.storage, patterns[0])
+
 
 class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
     """Captioned images in batches of one aspect ratio, as Infinity trains on.
 
     Args:
-        meta_folder: A folder of JSONL files, or one such file.
-        image_root: The folder that relative image paths start from. By default it is looked for
-            in the working directory, then beside and above the metadata.
-        val_meta_folder: The metadata for validation, test and prediction.
+        meta_folder: A folder of Infinity's JSONL files or one such file, or any other data that
+            `CaptionedDataModule` opens.
+        image_root: The folder that relative image paths start from. For Infinity's lines it is by
+            default looked for in the working directory, then beside and above the metadata.
+        val_meta_folder: The same for validation, test and prediction.
+        columns: The columns that have unusual names, as for `CaptionedDataModule`.
+        filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
         resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, or a table from height / width to
             `(height, width)` or to `{"pixel": (height, width), "scales": [(t, h, w), ...]}`.
         crop: Keep the `center` or a `random` part of what overhangs the bucket's size, or with
@@ -66,6 +97,8 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
         sync_buckets: Give all ranks the same bucket at each step.
+        min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
+        shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
         latents: A folder of `<image stem>.npz` files with tokens, to give in place of `image`.
@@ -74,21 +107,27 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
+            It may be a torchvision v2 transform.
         loader: The rarer options.
     """
 
     def __init__(
         self,
-        meta_folder: str | Path,
+        meta_folder: str | Path | Sequence[str | Path],
         *,
         image_root: str | Path | None = None,
-        val_meta_folder: str | Path | None = None,
+        val_meta_folder: str | Path | Sequence[str | Path] | None = None,
+        columns: dict[str, Any] | None = None,
+        filters: Sequence[Any] | None = None,
         resolution: str | dict[Any, Any] = "0.25M",
         crop: Crop = "center",
         flip: bool = False,
         short_caption_probability: float = 0.2,
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
+        min_bucket_size: int | None = None,
+        shard_window: int | Literal["all"] = "all",
         text_features: str | Path | None = None,
         max_text_length: int = 512,
         latents: str | Path | None = None,
@@ -96,6 +135,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -103,13 +143,13 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._settings = Settings(
-            meta_folder=resolve(meta_folder),
             image_root=resolve_optional(image_root),
-            val_meta_folder=resolve_optional(val_meta_folder),
             buckets=buckets_of(resolution),
+            min_bucket_size=min_bucket_size,
             crop=crop,
             flip=flip,
             short_caption_probability=short_caption_probability,
@@ -119,6 +159,9 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             max_text_length=max_text_length,
             latents=resolve_optional(latents),
         )
+        options = SourceOptions.of(image_root, columns, filters, needs_sizes=False)
+        self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
+        self._window = as_window(shard_window)
 
     def as_original(self, batch: TextToImageBatch) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
@@ -127,53 +170,73 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
 
 
 class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
-    """Captioned images with degraded copies, in batches of one aspect ratio.
+    """Images with low-quality copies, in batches of one aspect ratio. Captions are optional.
 
     In validation, test and prediction a record gets the same degradation in every run.
 
     Args:
-        meta_folder: A folder of JSONL files, or one such file.
-        image_root: The folder that relative image paths start from. By default it is looked for
-            in the working directory, then beside and above the metadata.
-        val_meta_folder: The metadata for validation, test and prediction.
+        meta_folder: A folder of Infinity's JSONL files or one such file, or any other data that
+            `CaptionedDataModule` opens.
+        image_root: The folder that relative image paths start from. For Infinity's lines it is by
+            default looked for in the working directory, then beside and above the metadata.
+        val_meta_folder: The same for validation, test and prediction.
+        columns: The columns that have unusual names, as for `CaptionedDataModule`.
+        filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
         resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, or a table from height / width to
             `(height, width)` or to `{"pixel": (height, width), "scales": [(t, h, w), ...]}`.
         crop: Keep the `center` or a `random` part of what overhangs the bucket's size, or with
-            `none` stretch the whole image to it.
+            `none` stretch the whole image to it. `patch` cuts that size out without resizing, at
+            random in training, and leaves out smaller images.
         flip: Mirror half of the training images.
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
         sync_buckets: Give all ranks the same bucket at each step.
+        min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
+        shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
         degradation: The ranges of blur, shrinking, noise and JPEG quality.
+        low_quality_root: Read low-quality images in place of making them, from a folder that
+            mirrors the targets' names, with or without a suffix such as `x4`.
+        val_low_quality_root: The same for `val_meta_folder`; by default `low_quality_root`.
+        enlarge: Bring the low-quality image to the target's size. Without it the scale is fixed.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
+            It may be a torchvision v2 transform.
         loader: The rarer options.
     """
 
     def __init__(
         self,
-        meta_folder: str | Path,
+        meta_folder: str | Path | Sequence[str | Path],
         *,
         image_root: str | Path | None = None,
-        val_meta_folder: str | Path | None = None,
+        val_meta_folder: str | Path | Sequence[str | Path] | None = None,
+        columns: dict[str, Any] | None = None,
+        filters: Sequence[Any] | None = None,
         resolution: str | dict[Any, Any] = "0.25M",
-        crop: Crop = "center",
+        crop: Fit = "center",
         flip: bool = True,
         short_caption_probability: float = 0.2,
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
+        min_bucket_size: int | None = None,
+        shard_window: int | Literal["all"] = "all",
         text_features: str | Path | None = None,
         max_text_length: int = 512,
         degradation: Degradation = Degradation(),
+        low_quality_root: str | Path | None = None,
+        val_low_quality_root: str | Path | None = None,
+        enlarge: bool = True,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -181,13 +244,13 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._settings = Settings(
-            meta_folder=resolve(meta_folder),
             image_root=resolve_optional(image_root),
-            val_meta_folder=resolve_optional(val_meta_folder),
             buckets=buckets_of(resolution),
+            min_bucket_size=min_bucket_size,
             crop=crop,
             flip=flip,
             short_caption_probability=short_caption_probability,
@@ -196,7 +259,15 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             text_features=resolve_optional(text_features),
             max_text_length=max_text_length,
             degradation=as_options(Degradation, degradation),
+            low_quality_root=resolve_optional(low_quality_root),
+            val_low_quality_root=resolve_optional(val_low_quality_root),
+            enlarge=bool(enlarge),
         )
+        options = SourceOptions.of(
+            image_root, columns, filters, needs_captions=False, needs_sizes=crop == "patch"
+        )
+        self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
+        self._window = as_window(shard_window)
 
     def as_original(self, batch: SuperResolutionBatch) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""

@@ -1,66 +1,43 @@
-"""The dataset of both DataModules."""
+"""The datasets of both DataModules: on Infinity's lines as they are, and on any source's rows."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from lit_data.arrays import Array, size_of
 from lit_data.datasets.base import RecordDataset, Sample
-from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
-from lit_data.errors import BadSampleError
-from lit_data.families.super_resolution.buckets import Bucket, nearest
-from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
+from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
+from lit_data.families.super_resolution.recipe import AspectDraws, AspectRecipe
 from lit_data.families.super_resolution.records import JsonlRecords
 from lit_data.families.super_resolution.settings import Settings
-from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
-from lit_data.transforms.degradation import degrade
-from lit_data.transforms.geometry import cover_and_crop, covering_size
-from lit_data.transforms.resizing import resize
-
-_CENTER = (0.5, 0.5)
-
-
-class AspectDraws(NamedTuple):
-    """A sample's random choices, but for its degradation.
-
-    Attributes:
-        place: Where the crop lies, as `cover_and_crop` takes it.
-        flip: Whether the image is mirrored.
-        short: Whether the short caption is wanted.
-        length: How much of the long caption is kept, as `choose_caption` takes it.
-    """
-
-    place: tuple[float, float]
-    flip: bool
-    short: bool
-    length: float | None
+from lit_data.plans.merging import Group
+from lit_data.sources.base import Row, Source
+from lit_data.sources.dataset import SourceDataset
+from lit_data.sources.loose import InfinitySource, LooseSource
+from lit_data.sources.selection import Grouping, Selection
 
 
-class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
-    """A captioned image at its bucket's size, with whatever else the settings ask for."""
+class JsonlDataset(RecordDataset):
+    """Every line of Infinity's JSONL is a record. They are numbered bucket by bucket."""
 
     def __init__(self, records: JsonlRecords, settings: Settings) -> None:
         super().__init__(records.storage)
         self.records = records
         self.settings = settings
-        self.flip = settings.flip
-        self.latents: Latents | None = None
-        self.text_features: TextFeatures | None = None
-        if settings.latents:
-            self.latents = Latents(self.storage, settings.latents, records.examples())
-            self.notes["latents"] = str(self.latents.location)
-        else:
+        if not settings.latents:
             self.notes["images"] = str(records.images)
-        if folder := settings.text_features:
-            length, odds = settings.max_text_length, settings.short_caption_probability
-            self.text_features = TextFeatures(
-                self.storage, folder, records.examples(), length, odds
-            )
-            self.notes["text features"] = str(self.text_features.location)
-        self.notes |= records.notes()
+        examples = records.examples()
+        self.recipe = AspectRecipe(
+            self.storage, settings, examples, lambda n: records.images.of(examples[n].image_path)
+        )
+        self.notes |= self.recipe.notes | records.notes()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -82,57 +59,92 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         return f"{super().fingerprint()}{self.records.checksum():016x}"
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Return the image or its latents, a degraded copy, the caption and the bucket."""
+        """Make a sample of a line."""
         entry, bucket = self.records.entry(record), self.records.bucket(record)
-        draws = self.draw(rng)
+        read, caption = partial(self._image, entry, bucket), partial(_infinity_caption, entry)
+        return self.recipe.make(entry, bucket, read, caption, rng)
 
-        sample: Sample
-        if self.latents:
-            sample = {"latents": self.latents.read(entry, bucket.scales)}
-        else:
-            sample = {"image": self._fitted_image(entry, bucket, draws.place)}
-        if draws.flip:
-            sample = self.mirrored(sample, ["image"])
-        if self.settings.degradation:
-            drawn = self.settings.degradation.draw(rng)
-            sample["low_quality"] = degrade(sample["image"], drawn, rng)
-            sample["degradation"] = drawn.as_fields()
-
-        sample["caption"] = choose_caption(entry, draws.short, draws.length)
-        if self.text_features:
-            sample |= self.text_features.read(entry, draws.short)
-        sample["bucket"] = bucket.ratio
-        if bucket.scales:
-            sample["scale_schedule"] = list(bucket.scales)
-        return sample
-
-    def draw(self, rng: np.random.Generator) -> AspectDraws:
-        """Make every draw, used or not, so that one option never changes another's outcome."""
-        settings = self.settings
-        top, left, coin, length = rng.random(4).tolist()
-        # Stored features are those of whole captions.
-        varies = settings.vary_caption_length and not self.text_features
-        return AspectDraws(
-            place=(top, left) if settings.crop == "random" else _CENTER,
-            flip=self.draw_flip(rng),
-            short=coin < settings.short_caption_probability,
-            length=length if varies else None,
-        )
-
-    def _fitted_image(self, entry: JsonlEntry, bucket: Bucket, place: tuple[float, float]) -> Array:
+    def _image(self, entry: JsonlEntry, bucket: Bucket) -> Array:
         path = self.records.images.of(entry.image_path)
-        image = self.read_image_for(path, bucket.size)
-        (height, width), table = size_of(image), self.records.buckets
+        image = self.recipe.decode(self.storage.read_sample(path), bucket)
+        height, width = size_of(image)
         ratios = [height / width]
         if self.storage.reduced_jpeg:  # It rounds each side up.
             ratios += [(height - 1) / width, height / max(width - 1, 1)]
-        if math.isnan(entry.ratio) and bucket not in [table[n] for n in nearest(table, ratios)]:
+        if math.isnan(entry.ratio) and bucket not in self.records.buckets_for(ratios):
             remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
             raise BadSampleError(path, "image changed since indexing", remedy)
-        if self.settings.crop == "none":
-            return resize(image, bucket.size, "lanczos", planar=True)
-        # Enlarging a sliver until it covers the bucket could take all the memory there is.
-        if math.prod(covering_size((height, width), bucket.size)) > self.storage.max_pixels:
-            detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"
-            raise BadSampleError(path, "image too large for its bucket", detail)
-        return cover_and_crop(image, bucket.size, "lanczos", place)
+        return image
+
+
+@dataclass(frozen=True)
+class AspectGrouping(Grouping):
+    """Gives each row the nearest bucket. With `patches` it must be at least as large as that."""
+
+    buckets: tuple[Bucket, ...]
+    patches: bool
+
+    def groups(self) -> Sequence[Group]:
+        """List the buckets."""
+        return as_groups(self.buckets)
+
+    def assign(self, source: Source) -> Array:
+        """Return each row's bucket."""
+        return nearest(self.buckets, source.packed["ratios"])
+
+    def misfits(self, source: Source, numbers: Array) -> Iterator[tuple[str, Array]]:
+        """Mark the images that hold no patch."""
+        if self.patches:
+            sizes = [bucket.size for bucket in self.buckets]
+            yield "images smaller than their patch", source.smaller_than(sizes, numbers)
+
+
+class AspectDataset(SourceDataset):
+    """The rows of any source."""
+
+    def __init__(self, selection: Selection, settings: Settings) -> None:
+        super().__init__(selection, settings.sync_buckets)
+        source, self.buckets = self.source, settings.buckets
+        self._is_infinity = isinstance(source, InfinitySource) and not source.options.caption
+        if not settings.latents:
+            source.check_files()
+        if isinstance(source, LooseSource):
+            rows = source.examples()
+            examples, path_of = list(map(self._entry, rows)), lambda n: source.path(rows[n])
+            self.recipe = AspectRecipe(self.storage, settings, examples, path_of)
+        elif settings.latents or settings.text_features or settings.low_quality_root:
+            raise LitDataError(
+                "`latents`, `text_features` and `low_quality_root` go by the images' paths, which "
+                f"the rows of {source} ({source.kind}) do not have. Give a folder or a table."
+            )
+        else:
+            self.recipe = AspectRecipe(self.storage, settings, [], str)
+        self.notes |= self.recipe.notes
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Make a sample of a row."""
+        row, bucket = self.row(record), self.buckets[self.group_number(record)]
+        entry, source = self._entry(row), self.source
+
+        def read() -> Array:
+            return self.recipe.decode(source.read(row), bucket, source.size(row))
+
+        def caption(draws: AspectDraws) -> str:
+            if self._is_infinity:
+                return _infinity_caption(entry, draws)
+            return source.caption(row, draws.caption)
+
+        return self.recipe.make(entry, bucket, read, caption, rng)
+
+    def _entry(self, row: Row) -> JsonlEntry:
+        if self._is_infinity:
+            return entry_of(
+                row.file,
+                math.nan,
+                *map(row.cells.get, ("long_caption", "text", "long_caption_type")),
+            )
+        return JsonlEntry(self.source.name_of(row), math.nan, long="", short="", is_prompt=True)
+
+
+def _infinity_caption(entry: JsonlEntry, draws: AspectDraws) -> str:
+    return choose_caption(entry, draws.short, draws.length)

@@ -1,13 +1,14 @@
 """One line of the metadata, and the captions that can be drawn from it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from lit_data.errors import BadSampleError
 from lit_data.readers.json_files import keys_in, whole_characters
 from lit_data.readers.jsonl import decode_line
+from lit_data.storage.locations import plain_path
 
 _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
@@ -44,17 +45,23 @@ class _Line(msgspec.Struct, gc=False):
 def parse_entry(line: bytes, where: str) -> JsonlEntry:
     """Check a line, or raise a `BadSampleError` that says what it lacks."""
     fields = decode_line(line, _Line, where)
-    long, short = _as_text(fields.long_caption), _as_text(fields.text)
     ratio = math.nan if fields.h_div_w is None else fields.h_div_w
     if not fields.image_path:
         raise _lacking(line, where, "no image path", "`image_path`")
-    if not long and not short:
+    entry = entry_of(
+        fields.image_path, ratio, fields.long_caption, fields.text, fields.long_caption_type
+    )
+    if not entry.long and not entry.short:
         raise _lacking(line, where, "no caption", "`long_caption` or `text`")
     if ratio <= 0 or ratio == math.inf:
         raise BadSampleError(where, "bad aspect ratio", f"`h_div_w` is {ratio}")
-    is_prompt = _as_text(fields.long_caption_type) in ("", _USER_PROMPT)
-    path = fields.image_path.replace("\\", "/").removeprefix("./")
-    return JsonlEntry(path, ratio, long, short, is_prompt)
+    return entry
+
+
+def entry_of(path: str, ratio: float, long: Any, short: Any, long_type: Any) -> JsonlEntry:
+    """Make an entry of a line's `image_path`, `h_div_w`, captions and `long_caption_type`."""
+    is_prompt = _as_text(long_type) in ("", _USER_PROMPT)
+    return JsonlEntry(plain_path(path), ratio, _as_text(long), _as_text(short), is_prompt)
 
 
 def takes_short(entry: JsonlEntry, short: bool) -> bool:

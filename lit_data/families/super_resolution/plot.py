@@ -33,7 +33,7 @@ def plot_batch(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) 
 
 def _describe(degradation: Mapping[str, Any], sample: int) -> str:
     values = (f"{name}={float(column[sample]):.3g}" for name, column in degradation.items())
-    return ", ".join(values) or "not degraded"
+    return ", ".join(values) or "low quality"
 
 
 def _finest_tokens(batch: Mapping[str, Any]) -> Array:

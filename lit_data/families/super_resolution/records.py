@@ -1,6 +1,8 @@
 """The lines of a metadata folder as numbered records, bucket by bucket."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -8,41 +10,57 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.families.super_resolution.buckets import Bucket, nearest
+from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
+from lit_data.plans.merging import merge_rare
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.headers import image_sizes
-from lit_data.readers.jsonl import LineIndex, jsonl_files
+from lit_data.readers.jsonl import LineIndex
+from lit_data.sources.formats import format_by_name
+from lit_data.sources.loose import INFINITY_CAPTIONS, is_infinity
 from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.index_cache import cached_index, with_progress
-from lit_data.storage.locations import Location, find_location, folder_and_parents, require_any
+from lit_data.storage.locations import Location, find_images, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _HEADER_THREADS = 16
 _HEADERS_AT_A_TIME = 256
 
 
+def infinity_files(storage: Storage, path: str) -> list[str]:
+    """Return a folder's `.jsonl` files, or the file that a path names, if they are Infinity's."""
+    if format_by_name(path) in ("tar", "parquet"):
+        return []
+    with suppress(LitDataError):  # Whatever else it is taken for says what is wrong.
+        paths = [path]
+        if format_by_name(path) != "jsonl" and is_folder(storage, path):
+            names = list_folder(storage, path).files
+            paths = [join(path, name) for name in names if name.lower().endswith(".jsonl")]
+        if paths and is_infinity(storage, paths, list(INFINITY_CAPTIONS)):
+            return paths
+    return []
+
+
 class JsonlRecords:
     """Every line that is not blank. A bad one is kept, to be met and counted as a bad sample."""
 
-    def __init__(self, storage: Storage, settings: Settings) -> None:
+    def __init__(self, storage: Storage, paths: Sequence[str], settings: Settings) -> None:
         self.storage = storage
         self.settings = settings
         self.buckets = settings.buckets
-        paths = jsonl_files(storage, settings.meta_folder)
 
         key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
         scan = partial(scan_metadata, storage, paths, self.buckets)
         scanned = cached_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
-        if not scanned.meta["examples"]:
-            raise LitDataError(f"{settings.meta_folder} has no lines. Check the path.")
         # A second index, so that another `image_root` never means a second pass through the text.
         if scanned.meta["unmeasured"]:
             key += [self.images, storage.max_pixels]
-        self._sorted = cached_index(storage, "aspect-buckets-2", paths, self._sort, key, self._fits)
+        key.append(settings.min_bucket_size)
+        self._sorted = cached_index(storage, "aspect-buckets-3", paths, self._sort, key, self._fits)
 
     def __len__(self) -> int:
         return len(self._sorted["rows"])
@@ -54,12 +72,9 @@ class JsonlRecords:
         if root := self.settings.image_root:
             require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
             return Location(root)
-        folders = [self.settings.working_directory, *folder_and_parents(self.lines.paths[0])]
-        remedy = (
-            f"Relative paths were also tried in {folders[1]} and its parents. "
-            "Set `image_root` to the folder that `image_path` starts from."
+        return find_images(
+            self.storage, self.settings.working_directory, self.lines.paths[0], paths
         )
-        return find_location(self.storage, list(dict.fromkeys(folders)), paths, remedy)
 
     @property
     def first_fault(self) -> str | None:
@@ -84,6 +99,10 @@ class JsonlRecords:
         """Return a record's bucket."""
         return self.buckets[int(self._sorted["bucket_starts"].searchsorted(record, "right")) - 1]
 
+    def buckets_for(self, ratios: Sequence[float]) -> list[Bucket]:
+        """Return the buckets that images of some ratios would be in."""
+        return [self.buckets[n] for n in self._sorted["targets"][nearest(self.buckets, ratios)]]
+
     def name(self, record: int) -> str:
         """Return `<file name>:<line number from 1>`."""
         return self.lines.where(int(self._sorted["rows"][record])).rpartition("/")[2]
@@ -98,7 +117,7 @@ class JsonlRecords:
 
     def notes(self) -> dict[str, str]:
         """Report the faults that indexing found."""
-        meta, notes = self.lines.packed.meta, {}
+        meta, notes = self.lines.packed.meta, dict(self._sorted.meta["notes"])
         if faults := meta["faults"]:
             counts = ", ".join(f"{reason}: {count:,}" for reason, count in faults.items())
             notes["bad lines"] = f"{counts}; the first is {self.first_fault}"
@@ -120,10 +139,17 @@ class JsonlRecords:
         self._measure(labels)
         # A bad line has no bucket of its own. The largest has the most replacements to offer.
         labels[labels == BAD] = np.bincount(labels[labels >= 0], minlength=1).argmax()
+        counts = np.bincount(labels[labels >= 0], minlength=len(self.buckets))
+        targets, notes = merge_rare(
+            as_groups(self.buckets), counts, self.settings.min_bucket_size or 0
+        )
+        if notes:
+            labels[labels >= 0] = targets[labels[labels >= 0]]
         kind = np.min_scalar_type(len(labels))
         rows = [np.flatnonzero(labels == n).astype(kind) for n in range(len(self.buckets))]
         arrays = {"rows": np.concatenate(rows), "bucket_starts": starts_of(map(len, rows))}
-        return PackedIndex(arrays, {"scan": self.lines.packed.meta.get("revision")})
+        meta = {"scan": self.lines.packed.meta.get("revision"), "notes": notes}
+        return PackedIndex(arrays | {"targets": targets}, meta)
 
     def _measure(self, labels: Array) -> None:
         """Label the lines that have no `h_div_w` by their images' headers."""

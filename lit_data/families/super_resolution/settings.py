@@ -4,23 +4,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from lit_data.checks import require_choice, require_integer, require_number
+from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket
 from lit_data.transforms.degradation import Degradation
 
 Crop = Literal["center", "random", "none"]
+Fit = Literal[Crop, "patch"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The DataModules' arguments of the same names, with paths resolved."""
 
-    meta_folder: str
     image_root: str | None
-    val_meta_folder: str | None
     buckets: tuple[Bucket, ...]
-    crop: Crop
+    min_bucket_size: int | None
+    crop: Fit
     flip: bool
     short_caption_probability: float
     vary_caption_length: bool
@@ -29,26 +29,48 @@ class Settings:
     max_text_length: int
     latents: str | None = None
     degradation: Degradation | None = None
+    low_quality_root: str | None = None
+    val_low_quality_root: str | None = None
+    enlarge: bool = True
+    training: bool = True
     working_directory: str = field(default_factory=lambda: str(Path.cwd()))
 
     def __post_init__(self) -> None:
-        require_choice("crop", self.crop, get_args(Crop))
+        require_choice("crop", self.crop, get_args(Fit if self.degradation else Crop))
+        optional_count("min_bucket_size", self.min_bucket_size)
         require_number("short_caption_probability", self.short_caption_probability, 0, most=1)
         require_integer("max_text_length", self.max_text_length, least=1)
         if self.latents and (self.flip or self.crop == "random"):
             raise LitDataError(
                 "Stored `latents` cannot be flipped or cropped. Leave out `flip` and `crop`."
             )
+        if self.training and self.low_quality_root and self.degradation != Degradation():
+            raise LitDataError("`low_quality_root` takes the place of `degradation`. Give one.")
+        if self.degradation and not (self.enlarge or self.low_quality_root):
+            low, high = self.degradation.scale or (0, 1)
+            if low != high or not float(low).is_integer():
+                raise LitDataError(
+                    "`enlarge=False` needs one whole scale, such as `Degradation(scale=(4, 4))`; "
+                    f"got {self.degradation.scale}."
+                )
+            self.require_multiples_of(int(low))
 
-    def for_evaluation(self) -> "Settings | None":
+    def require_multiples_of(self, scale: int) -> None:
+        """Fail unless every bucket has a whole number of low-quality pixels."""
+        if odd := [b.size for b in self.buckets if b.size[0] % scale or b.size[1] % scale]:
+            raise LitDataError(
+                f"The size {odd[0]} is no multiple of the scale, {scale}. Give a `resolution` "
+                f"such as {{1.0: ({64 * scale}, {64 * scale})}}."
+            )
+
+    def for_evaluation(self) -> "Settings":
         """Return the settings of the validation data, in which only the degradation is drawn."""
-        if not self.val_meta_folder:
-            return None
         return replace(
             self,
-            meta_folder=self.val_meta_folder,
-            crop="none" if self.crop == "none" else "center",
+            training=False,
+            min_bucket_size=None,
             flip=False,
             short_caption_probability=0.0,
             vary_caption_length=False,
+            low_quality_root=self.val_low_quality_root or self.low_quality_root,
         )

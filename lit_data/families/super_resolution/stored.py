@@ -1,7 +1,6 @@
 """Text features and latents that were computed beforehand, in a file for each image."""
 
 import posixpath
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,10 +11,9 @@ from lit_data.families.super_resolution.buckets import Scale
 from lit_data.families.super_resolution.entries import JsonlEntry, takes_short
 from lit_data.readers.npz import read_npz
 from lit_data.storage.files import Storage
-from lit_data.storage.locations import find_location, require_any
+from lit_data.storage.locations import below_any_folder, find_location, require_any
 
 _FEATURES = "t5_feat"
-_START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
 
 
 class TextFeatures:
@@ -91,4 +89,4 @@ class Latents:
 
 def _stem(entry: JsonlEntry) -> str:
     """Return the image's path without its suffix, in a form that stays below a folder."""
-    return posixpath.splitext(_START_OF_PATH.sub("", entry.image_path))[0]
+    return posixpath.splitext(below_any_folder(entry.image_path))[0]

@@ -1,4 +1,4 @@
-"""The fields of a tar caption batch, and the original loader's tuple."""
+"""The fields of the family's batches, and the original loader's tuple."""
 
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
@@ -40,6 +40,40 @@ class TarCaptionBatch(TypedDict):
     edit_instruction: NotRequired[list[str]]
     condition: NotRequired[Tensor]
     force_caption: NotRequired[list[str]]
+    sample_id: list[str]
+
+
+class CaptionedBatch(TypedDict):
+    """B images, or clips of T frames, from one bucket. Fields that are switched off are absent.
+
+    Attributes:
+        image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1.
+        caption: B strings.
+        bucket: The batch's aspect as `width:height`.
+        original_size: `[B, 2]` int64, the height and width of each upright image or video.
+        crop_top_left: `[B, 2]` int64, where each crop lies in its resized and mirrored image.
+        flipped: `[B]` bool.
+        caption_dropped: `[B]` bool.
+        tokens: `[B, L]` int64.
+        token_mask: `[B, L]` bool, false for the padding.
+        fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
+        frame_index: `[B, T]` int64, each frame's number in its video.
+        meta: For each column of `keep`, a `[B]` tensor if it holds numbers, else a list.
+        sample_id: B strings.
+    """
+
+    image: Tensor
+    caption: list[str]
+    bucket: str
+    original_size: Tensor
+    crop_top_left: Tensor
+    flipped: Tensor
+    caption_dropped: Tensor
+    tokens: NotRequired[Tensor]
+    token_mask: NotRequired[Tensor]
+    fps: NotRequired[Tensor]
+    frame_index: NotRequired[Tensor]
+    meta: NotRequired[dict[str, Any]]
     sample_id: list[str]
 
 

@@ -1,21 +1,21 @@
-"""Aspect buckets: their names, their sizes, how an image is fitted to one, and their groups."""
+"""Aspect buckets: their names, their sizes, and how an image is fitted to one."""
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
-from lit_data.families.tar_captions.conditions import Condition
+from lit_data.errors import LitDataError
+from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.resizing import resize
 
 # Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.
 _RATIO = re.compile(r"(\d+(?:\.\d+)?) *[:x/] *(\d+(?:\.\d+)?)(?::00)?")
 _MAX_RATIO = 100
-CONDITIONS: tuple[Condition | None, ...] = (None, "camera", "wind", "point")
 
 
 class Aspect(NamedTuple):
@@ -42,6 +42,11 @@ class Aspect(NamedTuple):
         """The ratio as `width:height`."""
         return f"{self.width:g}:{self.height:g}"
 
+    @property
+    def ratio(self) -> float:
+        """The width divided by the height."""
+        return self.width / self.height
+
     def crop_size(self, size: Size) -> Size:
         """Return the height and width of the largest crop of this aspect in an image."""
         height, width = size
@@ -56,59 +61,66 @@ STANDARD_ASPECTS = tuple(
 """The buckets of rows that name none. The square comes first."""
 
 
-def nearest_aspects(widths: Array, heights: Array) -> Array:
-    """Return each size's place in `STANDARD_ASPECTS`. An unknown size, NaN, gets the square."""
-    standard = np.log([aspect.width / aspect.height for aspect in STANDARD_ASPECTS])
-    order = standard.argsort()
-    borders = (standard[order[:-1]] + standard[order[1:]]) / 2
+def aspects_of(buckets: bool | Sequence[str]) -> tuple[Aspect, ...]:
+    """Check a `buckets` argument that may list its ratios."""
+    if not isinstance(buckets, Sequence):
+        return STANDARD_ASPECTS if buckets else STANDARD_ASPECTS[:1]
+    try:
+        aspects = [
+            Aspect.parse(str(each))
+            for each in ([buckets] if isinstance(buckets, str) else buckets or [""])
+        ]
+    except ValueError as error:
+        raise LitDataError(f"`buckets`: {error}. In YAML, put each ratio in quotes.") from None
+    return tuple(dict.fromkeys(aspects))
+
+
+def nearest_aspects(
+    widths: Array, heights: Array, aspects: Sequence[Aspect] = STANDARD_ASPECTS
+) -> Array:
+    """Return each size's place among some aspects. An unknown size, NaN, gets the first."""
+    logs = np.log([aspect.ratio for aspect in aspects])
+    order = logs.argsort()
+    borders = (logs[order[:-1]] + logs[order[1:]]) / 2
     ratios = np.log(widths / heights)
     return np.where(np.isnan(ratios), 0, order[borders.searchsorted(ratios)])
 
 
 @dataclass(frozen=True)
 class BucketFraming:
-    """The options that decide a sample's height and width."""
+    """The options that decide a sample's height and width.
+
+    A bucket's size is rounded, so its ratio is not quite the aspect's. STARFlow crops to the aspect
+    and lets the resizing `stretch` the difference away. Otherwise the crop has the size's ratio.
+    """
 
     image_size: int
     multiple: int
     buckets: bool
+    stretch: bool = True
 
     def size(self, aspect: Aspect) -> Size:
         """Return a bucket's height and width, which give about `image_size` squared pixels."""
-        area, ratio = self.image_size**2, aspect.width / aspect.height
+        area, ratio = self.image_size**2, aspect.ratio
         return self._rounded(math.sqrt(area / ratio)), self._rounded(math.sqrt(area * ratio))
 
-    def fit(self, image: Array, aspect: Aspect) -> Array:
-        """Cut the largest centred crop of an aspect, and resize it to that bucket's size."""
-        height, width = size_of(image)
-        rows, columns = aspect.crop_size((height, width))
-        top, left = round((height - rows) / 2), round((width - columns) / 2)
+    def fit(self, image: Array, aspect: Aspect, place: Place = CENTER) -> Array:
+        """Cut the largest crop for an aspect, and resize it to that bucket's size."""
+        top, left, rows, columns = self._crop(size_of(image), aspect, place)
         crop = image[top : top + rows, left : left + columns]
         return resize(crop, self.size(aspect), "bilinear", planar=True)
 
+    def resized_offsets(self, size: Size, aspect: Aspect, place: Place, flip: bool) -> Size:
+        """Return where `fit`'s result lies in the whole image, resized and mirrored as it is."""
+        top, left, rows, columns = self._crop(size, aspect, place)
+        left, (height, width) = size[1] - columns - left if flip else left, self.size(aspect)
+        return round(top * height / rows), round(left * width / columns)
+
+    def _crop(self, size: Size, aspect: Aspect, place: Place) -> tuple[int, int, int, int]:
+        shape = aspect if self.stretch else Aspect(*self.size(aspect)[::-1])
+        rows, columns = shape.crop_size(size)
+        top, left = round((size[0] - rows) * place[0]), round((size[1] - columns) * place[1])
+        return top, left, rows, columns
+
     def _rounded(self, length: float) -> int:
         return max(1, round(length / self.multiple)) * self.multiple
-
-
-class SampleGroup(NamedTuple):
-    """A bucket, and the fields that its samples have."""
-
-    aspect: Aspect
-    condition: Condition | None
-    is_edit: bool
-
-    @property
-    def name(self) -> str:
-        """The name in `summary()`, such as `16:9` or `16:9 camera`."""
-        words = self.aspect.name, self.condition, "edit" if self.is_edit else None
-        return " ".join(filter(None, words))
-
-
-def all_groups(aspects: list[Aspect]) -> list[SampleGroup]:
-    """List the groups of some buckets, in the order of `group_numbers`."""
-    return [SampleGroup(*traits) for traits in product(aspects, CONDITIONS, (False, True))]
-
-
-def group_numbers(aspects: Array, conditions: Array, is_edit: Array) -> Array:
-    """Number the groups of some rows, given their places among the aspects and `CONDITIONS`."""
-    return np.asarray((aspects * len(CONDITIONS) + conditions) * 2 + is_edit, np.int32)

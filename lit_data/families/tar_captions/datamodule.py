@@ -13,9 +13,10 @@ from lit_data.families.tar_captions.batch import (
     TarCaptionBatch,
     original_tuple,
 )
-from lit_data.families.tar_captions.dataset import SampleOptions, TarCaptionDataset
+from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
+from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
@@ -26,6 +27,7 @@ from lit_data.readers.video.clips import (
     VideoBackend,
     installed_backend,
 )
+from lit_data.sources.selection import Selection, Share
 from lit_data.storage.files import resolve, resolve_optional
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ class TarCaptionBase(BaseDataModule[TarCaptionBatch]):
     """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
 
     layout = LAYOUT
+    _takes_torchvision = True
 
     def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
         """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
@@ -72,11 +75,14 @@ class TarCaptionDataModule(TarCaptionBase):
         sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
         shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
             16. For remote tars, `cache_size` should hold a few more than that.
+        min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
+            It may be a torchvision v2 transform.
         loader: The rarer options.
     """
 
@@ -95,10 +101,12 @@ class TarCaptionDataModule(TarCaptionBase):
         storage: str | None = None,
         sync_buckets: bool = False,
         shard_window: int | None = None,
+        min_bucket_size: int | None = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -106,6 +114,7 @@ class TarCaptionDataModule(TarCaptionBase):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._manifest = resolve(manifest)
@@ -115,6 +124,7 @@ class TarCaptionDataModule(TarCaptionBase):
         self._edit = edit
         self._protocol = storage.removesuffix("://") if storage else None
         self._shard_window = optional_count("shard_window", shard_window)
+        self._min_bucket_size = optional_count("min_bucket_size", min_bucket_size)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
         """Index and check one split. It looks for a few tars, and opens none."""
@@ -128,14 +138,18 @@ class TarCaptionDataModule(TarCaptionBase):
             for reason, case in records.faults.items()
         ]:
             warn(f"{' '.join(faults)} Repair them.")
-        records.check_tars()
+        records.check_files()
         self._check_media(records)
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
-        dataset = TarCaptionDataset(records, self._samples, split == "train", self._shard_window)
-        # Sooner than the loader's own time-out, which cannot tell what a worker is stuck on.
-        dataset.clip_reader = ClipReader(self._video_backend, self.loader.timeout / 2)
-        dataset.notes = self._notes_on(records)
+        least = self._min_bucket_size if split == "train" else None
+        selection = Selection(records, Share(), records.grouping, self._shard_window, least)
+        options = self._samples._replace(
+            clip_reader=ClipReader.within(self._video_backend, self.loader)
+        )
+        dataset = TarCaptionDataset(selection, options, augment=split == "train")
+        if options.clip:
+            dataset.notes["video backend"] = installed_backend(self._video_backend)
         return dataset
 
     def _rows_of(self, manifest: str) -> CaptionRecords:
@@ -162,13 +176,3 @@ class TarCaptionDataModule(TarCaptionBase):
                 f"{name} seems to be {cause}, or such rows will be bad samples. "
                 "`MixedDataModule` trains on both kinds."
             )
-
-    def _notes_on(self, records: CaptionRecords) -> dict[str, str]:
-        notes = {"tars": str(records.tar_count)}
-        if self._samples.clip:
-            notes["video backend"] = installed_backend(self._video_backend)
-        for kind, (least, greatest) in records.force_ranges.items():
-            notes[f"{kind} range"] = f"{least:g} to {greatest:g}"
-        if records.packed.meta["unused_conditions"]:
-            notes["conditions"] = "not used, as they need `clip`"
-        return notes

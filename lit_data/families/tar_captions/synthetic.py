@@ -27,6 +27,8 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
+        train_transform: The same for training only, run after `transform`.
+            It may be a torchvision v2 transform.
         loader: The rarer options.
     """
 
@@ -46,6 +48,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
+        train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
@@ -53,6 +56,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
             num_workers=num_workers,
             seed=seed,
             transform=transform,
+            train_transform=train_transform,
             loader=loader,
         )
         self._num_samples = require_integer("num_samples", num_samples, least=1)

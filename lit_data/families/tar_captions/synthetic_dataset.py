@@ -6,7 +6,7 @@ import numpy as np
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
-from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS
+from lit_data.families.tar_captions.buckets import aspects_of
 from lit_data.families.tar_captions.dataset import IMAGES, SampleOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
@@ -31,9 +31,10 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         super().__init__(storage)
         self.name = "synthetic" if augment else "synthetic-val"  # It keeps their images apart.
         self.count, self.augment, self.edit = count, augment, edit
-        self.framing, self.clip, flip, self.sync_buckets = options
-        self.flip = flip and augment
-        self.aspects = STANDARD_ASPECTS if self.framing.buckets else STANDARD_ASPECTS[:1]
+        self.framing, self.clip = options.framing, options.clip
+        self.sync_buckets = options.sync_buckets
+        self.flip = options.flip and augment
+        self.aspects = aspects_of(self.framing.buckets)
 
     def __len__(self) -> int:
         return self.count

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.png import decode_png
-from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob
+from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
 
 IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
 """What makes a file an image when folders and tars are listed. Of namesakes the earlier is used."""
@@ -76,6 +76,13 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
             image = _decode_jpeg(blob, stored, reduction)
             if image is not None:
                 return _turned_upright(image, orientation)
+    return decode_image(blob, size=size, upright=True)
+
+
+def decode_for(storage: Storage, blob: Blob, target: Size, size: Size | None = None) -> Array:
+    """Decode an upright image that is to be resized. With `reduced_jpeg` it may come smaller."""
+    if storage.reduced_jpeg:
+        return decode_reduced(blob, target, size=size)
     return decode_image(blob, size=size, upright=True)
 
 

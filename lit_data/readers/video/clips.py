@@ -6,12 +6,13 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal, NamedTuple, TypeVar
+from typing import IO, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import LitDataError
+from lit_data.options import LoaderOptions
 from lit_data.readers.video.base import Video
 from lit_data.storage.files import Blob
 
@@ -56,6 +57,11 @@ class ClipReader:
     backend: VideoBackend = "auto"
     timeout: float = 0
 
+    @classmethod
+    def within(cls, backend: VideoBackend, loader: LoaderOptions) -> "ClipReader":
+        """Give up sooner than the loader does, which cannot tell what a worker is stuck on."""
+        return cls(backend, loader.timeout / 2)
+
     def read(
         self,
         blob: Blob,
@@ -85,6 +91,19 @@ class ClipReader:
             ) from None
 
 
+def measure_video(file: IO[bytes], blob: Blob) -> tuple[Size, Timeline]:
+    """Return a video's upright size and its length, from its header and first frame.
+
+    `blob` gives the file's name and limits. The count of frames may be off by a few.
+    """
+    from lit_data.readers.video.with_pyav import PyAvVideo
+
+    _refuse_text(blob._replace(data=file.read(256)))
+    file.seek(0)
+    with closing(PyAvVideo(blob)) as video:
+        return video.open_header(file), _timeline_of(video)
+
+
 def installed_backend(backend: VideoBackend) -> str:
     """Return a back end's name, without importing it. PyAV is the faster, and is always there."""
     if backend == "decord" and not find_spec("decord"):
@@ -112,14 +131,18 @@ def _refuse_text(blob: Blob) -> None:
         raise blob.fault("not a video", detail)
 
 
+def _timeline_of(video: Video) -> Timeline:
+    if not (video.frame_count > 0 and 0 < video.rate < np.inf):
+        raise video.damaged(f"it has {video.frame_count} frames at {video.rate} a second")
+    return Timeline(video.frame_count, video.rate)
+
+
 def _read_clip(
     video: Video, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
 ) -> Clip:
     with closing(video):
         video.open()
-        timeline = Timeline(video.frame_count, video.rate)
-        if not (timeline.frame_count and 0 < timeline.rate < np.inf):
-            raise video.damaged(f"it has {timeline.frame_count} frames at {timeline.rate} a second")
+        timeline = _timeline_of(video)
         numbers = np.asarray(choose(timeline), np.int64)
         if numbers.max() >= timeline.frame_count:
             detail = f"it has {timeline.frame_count} frames, but frame {numbers.max()} is needed"

@@ -1,9 +1,11 @@
 """The PyAV back end. It decodes only the packets that the wanted frames depend on."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from itertools import chain
+from typing import IO, Any, cast
 
 import av
 import numpy as np
@@ -11,7 +13,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, Size
 from lit_data.readers.images.decode import turned
 from lit_data.readers.video.base import Video, declared_length
 from lit_data.storage.files import Blob
@@ -33,12 +35,9 @@ class PyAvVideo(Video):
     def open(self) -> None:
         """List the packets, which tells each frame's number without decoding it."""
         with self._blaming_the_file():
-            container = self._cleanup.enter_context(self._open_container())
-            stream = self._video_stream(container)
-            codec = stream.codec_context
-            self.blob.check_pixel_count(codec.height, codec.width, kind="video")
+            container, stream = self._open_stream(io.BytesIO(self.blob.data))
             self._packets = [packet for packet in container.demux(stream) if packet.size]
-            self._decoder = _opened(codec, self.blob.max_pixels)
+            self._decoder = _opened(stream.codec_context, self.blob.max_pixels)
         if (
             len(self._packets) < len(stream.index_entries)
             or len(self.blob.data) < declared_length(self.blob.data)
@@ -52,7 +51,26 @@ class PyAvVideo(Video):
         self._is_timed = len(times) == len(shown) and container.format.name not in _UNTIMED_FORMATS
         self._places = sorted(shown, key=lambda p: self._packets[p].pts) if self._is_timed else []
         self.frame_count = len(shown)
-        self.rate = float(stream.average_rate or stream.guessed_rate or 0)
+
+    def open_header(self, file: IO[bytes]) -> Size:
+        """Take `frame_count` from a file's header, and return the first frame's upright size."""
+        with self._blaming_the_file():
+            container, stream = self._open_stream(file)
+            self._decoder = _opened(stream.codec_context, self.blob.max_pixels)
+            packets = (packet for packet in container.demux(stream) if packet.size)
+            read, frames = 0, []
+            for packet in chain(packets, [None]):
+                read += packet is not None
+                if frames := self._decode(packet):
+                    break
+            if not frames:
+                raise self.damaged("no frame could be decoded")
+            # Only a container's own count is exact, and only if it hides no frames at the start.
+            seconds = float(stream.duration * stream.time_base) if stream.duration else math.inf
+            counted = stream.frames or read + sum(1 for _ in packets)
+        self.frame_count = round(min(counted, seconds * self.rate + 0.25)) if self.rate else 0
+        size = frames[0].height, frames[0].width
+        return size[::-1] if round(frames[0].rotation / 90) % 2 else size
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
         """Yield upright RGB frames, given their distinct, rising numbers."""
@@ -68,10 +86,16 @@ class PyAvVideo(Video):
         """Close the container."""
         self._cleanup.close()
 
-    def _open_container(self) -> Any:
+    def _open_stream(self, file: IO[bytes]) -> tuple[Any, Any]:
         # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
         options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
-        return av.open(io.BytesIO(self.blob.data), "r", options=options, metadata_errors="ignore")
+        container = av.open(file, "r", options=options, metadata_errors="ignore")
+        stream = self._video_stream(self._cleanup.enter_context(container))
+        self.blob.check_pixel_count(
+            stream.codec_context.height, stream.codec_context.width, "video"
+        )
+        self.rate = float(stream.average_rate or stream.guessed_rate or 0)
+        return container, stream
 
     def _video_stream(self, container: Any) -> Any:
         for stream in container.streams.video:

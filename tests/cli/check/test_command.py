@@ -106,5 +106,5 @@ def test_a_bug_in_a_transform_keeps_its_traceback_and_names_the_sample(configure
 
 def test_tasks_are_made_lazily_and_keep_to_the_order_of_the_files():
     groups = {"even": range(0, 10**12, 2), "odd": range(1, 10**12, 2)}
-    tasks = tasks_for(groups, lambda record: 2)
+    tasks = tasks_for(groups, dict.fromkeys(groups, 2))
     assert [next(tasks).records[0] for _ in range(4)] == [0, 1, 64, 65]

@@ -99,7 +99,7 @@ def test_super_resolution_pairs_from_file_to_batch(reference, cases, tmp_path, m
         drawn = DrawnDegradation(blur, pinned["scale"], None, pinned["jpeg_quality"])
         monkeypatch.setattr(Degradation, "draw", lambda self, rng, drawn=drawn: drawn)
         data = module_for(reference, case, tmp_path, kind=SuperResolutionDataModule)
-        data.dataset("train").draw_flip = lambda rng, flip=pinned["flip"]: flip
+        data.dataset("train").recipe.draw_flip = lambda rng, flip=pinned["flip"]: flip
         batch = first_batch(data)
         assert_same_pixels(levels(data, batch)[0], as_levels(expected["hq"]))
         ours, theirs = levels(data, batch, "low_quality")[0], as_levels(expected["lq"])

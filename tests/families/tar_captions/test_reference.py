@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
-from lit_data.families.tar_captions.clips import ClipDraw
 from lit_data.readers.tar import TarReader
 from lit_data.readers.video.clips import ClipReader, Timeline
+from lit_data.readers.video.draws import ClipDraw
 from lit_data.storage.files import Storage
 from tests.families.tar_captions.support import BACKENDS, clip_from, levels, load, make, members_of
 from tests.support import assert_same_pixels
@@ -96,8 +96,8 @@ def test_captions(cases, samples):
     dataset = make(samples / "images.tsv").dataset("train")
     found = {}
     for record, member in enumerate(members_of(dataset)):
-        row = dataset.records.row(record)
-        texts = Counter(row.rule.caption(row.cells, (n + 0.5) / 20) for n in range(20))
+        row = dataset.row(record)
+        texts = Counter(dataset.source.caption(row, (n + 0.5) / 20) for n in range(20))
         found[member] = [{"text": text, "probability": n / 20} for text, n in texts.items()]
     assert found == cases["captions"]["captions"]
 
@@ -161,7 +161,7 @@ def test_cameras(cases, reference, timelines, video):
 def test_forces(cases, reference, kind, tolerance):
     case = cases[kind]  # The points were recorded as float16.
     dataset = module_of(case, reference).dataset("train")
-    assert list(dataset.records.force_ranges[kind]) == [case["min_force"], case["max_force"]]
+    assert list(dataset.source.force_ranges[kind]) == [case["min_force"], case["max_force"]]
     for video, expected in case["arrays"].items():
         condition = load(dataset, f"clips/{video}.mp4", clip=ClipDraw(5, 8, 0))["condition"]
         assert (condition.shape, condition.dtype) == (expected.shape, np.float32)

@@ -1,57 +1,18 @@
-"""The manifest: which shard TSVs there are, where their tars lie, and how they are used."""
+"""STARFlow's manifest: which shard TSVs there are, where their tars lie, and how they are used."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, dropwhile
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import dropwhile
+from pathlib import Path
 
 from lit_data.errors import LitDataError
-from lit_data.readers.tables import column_name, open_table, parse_number
+from lit_data.readers.tables import open_table, parse_number
+from lit_data.sources.captions import CaptionRule
 from lit_data.storage.files import Storage, join
 
 KEY_COLUMNS = ("tar", "file")
-FOLDER_RULE = "folder"
 
 _TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
-
-
-@dataclass(frozen=True)
-class CaptionRule:
-    """Where a row's caption comes from: some columns or `folder`, each with a weight."""
-
-    sources: Sequence[str] = ("caption",)
-    weights: Sequence[float] = (1.0,)
-
-    @classmethod
-    def parse(cls, text: str) -> "CaptionRule":
-        """Read `a`, `a:b` (the first) or `a:b|0.25:0.75`, or raise `ValueError`."""
-        names, is_drawn, listed = (text or "caption").partition("|")
-        sources = [column_name(name) for name in names.split(":")]
-        if not is_drawn:
-            return cls(sources[:1], [1.0])
-        weights = [parse_number(weight.strip()) or 0.0 for weight in listed.split(":")]
-        if len(weights) != len(sources) or min(weights) < 0 or not sum(weights):
-            raise ValueError(
-                f"the caption rule {text!r} needs a weight for each column, such as a:b|0.25:0.75"
-            )
-        return cls(sources, weights)
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that the rule reads."""
-        return [source for source in self.sources if source != FOLDER_RULE]
-
-    def caption(self, cells: Mapping[str, str], draw: float | None) -> str:
-        """Return the caption for a uniform draw in 0..1, or without a draw the likeliest one."""
-        if draw is None:
-            source = self.sources[self.weights.index(max(self.weights))]
-        else:
-            bounds = list(accumulate(self.weights))
-            source = self.sources[bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)]
-        if source == FOLDER_RULE:
-            return PurePosixPath(cells["file"].replace("\\", "/")).parent.name
-        return cells[source]
 
 
 @dataclass(frozen=True)
@@ -67,7 +28,7 @@ class ManifestEntry:
 
     table: str
     homes: tuple[str, ...]
-    rule: CaptionRule = CaptionRule()
+    rule: CaptionRule = field(default_factory=CaptionRule)
     weight: float = 1.0
 
 
@@ -104,10 +65,10 @@ def _below_header(
 ) -> Iterable[tuple[int, list[str]]]:
     """Pass over titles and the header, whose names are free. Without a header, lose no row."""
     stripped = ((line, [cell.strip() for cell in cells]) for line, cells in rows)
-    remaining = dropwhile(lambda row: not (any(row[1][1:]) or _names_a_table(row[1])), stripped)
+    remaining = dropwhile(lambda row: not (any(row[1][1:]) or names_a_table(row[1])), stripped)
     header: list[str] = []
     for place, (line, cells) in enumerate(remaining):
-        is_entry = _names_a_table(cells)
+        is_entry = names_a_table(cells)
         if place == 0 and not is_entry:
             header = cells
         elif not is_entry and any(".tar" in Path(cell).suffixes[-2:] for cell in cells):
@@ -119,7 +80,8 @@ def _below_header(
             yield line, cells
 
 
-def _names_a_table(cells: list[str]) -> bool:
+def names_a_table(cells: list[str]) -> bool:
+    """Tell whether a row is one of a manifest."""
     return cells[0].lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
 
 

@@ -1,0 +1,84 @@
+"""Running users' transforms: several in turn, and torchvision's on a sample's images."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_data.datasets.base import Sample, Transform
+from lit_data.errors import LitDataError
+
+
+def require_sample(result: Any) -> Mapping[str, Any]:
+    """Return what a user's transform returned, if that is a sample."""
+    if not isinstance(result, Mapping):
+        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
+    return result
+
+
+def is_torchvision(transform: object) -> bool:
+    """Tell a torchvision transform from a function of a sample, without importing torchvision."""
+    return any(kind.__module__.startswith("torchvision.") for kind in type(transform).__mro__)
+
+
+@dataclass(frozen=True)
+class TransformChain:
+    """Applies transforms in turn."""
+
+    steps: Sequence[Transform]
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Transform a sample, which keeps its name and source whatever the transforms return."""
+        identity: Sample = {
+            name: sample[name] for name in ("sample_id", "source") if name in sample
+        }
+        for transform in self.steps:
+            sample = {**identity, **require_sample(transform(sample, rng))}
+        return sample
+
+
+@dataclass(frozen=True)
+class ImageTransform:
+    """Calls a torchvision transform once on all of a sample's images, so they share its draws."""
+
+    transform: Callable[..., Any]
+    fields: Collection[str]
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Return the sample with its images transformed."""
+        names = [name for name in self.fields if name in sample]
+        images = [torch.as_tensor(sample[name]) for name in names]
+        if not images:
+            raise LitDataError("`train_transform` takes images, and these samples have none.")
+        if len(images) == 1:
+            results = [_require_tensor(self.transform(images[0]))]
+        elif images[0].shape == images[1].shape:
+            results = list(_require_tensor(self.transform(torch.stack(images))))
+        else:
+            results = self._transform_unequal(*images)
+        return sample | dict(zip(names, results, strict=True))
+
+    def _transform_unequal(self, large: Tensor, small: Tensor) -> list[Tensor]:
+        from torchvision.tv_tensors import Image  # Of plain tensors only the first is transformed.
+
+        remedy = (
+            "With `enlarge=False`, `train_transform` gets images of two sizes. Use v2 transforms "
+            "that neither crop, pad nor resize, or write a function of the sample."
+        )
+        scale = large.shape[-1] // small.shape[-1]
+        try:
+            large, small = map(_require_tensor, self.transform(Image(large), Image(small)))
+        except (TypeError, ValueError) as error:
+            raise LitDataError(f"{error}. {remedy}") from error
+        if list(large.shape[-2:]) != [side * scale for side in small.shape[-2:]]:
+            raise LitDataError(f"The two images no longer match. {remedy}")
+        return [large, small]
+
+
+def _require_tensor(result: Any) -> Tensor:
+    if not isinstance(result, Tensor):
+        raise LitDataError(f"`train_transform` must give a tensor, not {type(result).__name__}.")
+    return result.as_subclass(Tensor)

@@ -1,0 +1,119 @@
+"""Low-quality images that are read from a folder, in place of being made."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.families.super_resolution.settings import Fit
+from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.headers import measure_image_file
+from lit_data.readers.media import media_kind
+from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import is_folder, list_folder
+from lit_data.storage.locations import Location, below_any_folder, leading_folders
+from lit_data.transforms.geometry import Place, covering_size, crop_offsets
+from lit_data.transforms.resizing import resize
+
+_SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*\.[^.]+|\.[^.]+")  # Such as `x4.png` or `_lr.jpg`.
+
+
+class Pairs:
+    """A folder that mirrors the targets' names, perhaps with a suffix, as in `0001x4.png`.
+
+    The suffix and the scale are found from a few `examples`: each a target's name and its path.
+
+    Attributes:
+        scale: How many times as high and wide a target is.
+    """
+
+    def __init__(self, storage: Storage, folder: str, examples: Sequence[tuple[str, str]]) -> None:
+        self.storage = storage
+        names = [below_any_folder(name) for name, _ in examples]
+        self.location, self.ending = _find_naming(storage, folder, names)
+        found = [or_error(self._scale_of, name, path) for name, path in examples]
+        if not (scales := Counter(each for each in found if isinstance(each, int))):
+            raise LitDataError(
+                f"No pair that was tried fits, such as {found[0]}. Check `low_quality_root`."
+            )
+        self.scale = scales.most_common(1)[0][0]
+
+    def __str__(self) -> str:
+        named = f", named *{self.ending}" if self.ending else ""
+        return f"{self.location}{named}, at 1/{self.scale} of the size"
+
+    def read(self, name: str, target: Array) -> tuple[Array, Array]:
+        """Return a target and its low-quality image, both cut to what they have in common."""
+        path = self._path_of(name)
+        low = decode_image(self.storage.read_sample(path), upright=True)
+        _require_scale(path, size_of(target), size_of(low), self.scale)
+        height, width = (
+            min(a // self.scale, b) for a, b in zip(size_of(target), size_of(low), strict=True)
+        )
+        return target[: height * self.scale, : width * self.scale], low[:height, :width]
+
+    def cut(
+        self, target: Array, low: Array, size: Size, fit: Fit, place: Place
+    ) -> tuple[Array, Array]:
+        """Fit both to a bucket. All goes by the small one's pixels, so they stay aligned."""
+        scale = self.scale
+        rows, columns = small = size[0] // scale, size[1] // scale
+        if fit != "patch":
+            grid = small if fit == "none" else covering_size(size_of(low), small)
+            target = resize(target, (grid[0] * scale, grid[1] * scale), "lanczos")
+            low = resize(low, grid, "lanczos")
+        top, left = crop_offsets(size_of(low), small, place)
+        target = target[top * scale :, left * scale :][: size[0], : size[1]]
+        return target, low[top : top + rows, left : left + columns]
+
+    def _path_of(self, name: str) -> str:
+        name = below_any_folder(name)
+        return self.location.of(posixpath.splitext(name)[0] + self.ending if self.ending else name)
+
+    def _scale_of(self, name: str, target_path: str) -> int:
+        path = self._path_of(name)
+        large, small = (
+            measure_image_file(self.storage, p, upright=True) for p in (target_path, path)
+        )
+        scale = max(1, round(large[1] / small[1]))
+        _require_scale(path, large, small, scale)
+        return scale
+
+
+def _require_scale(path: str, large: Size, small: Size, scale: int) -> None:
+    if any(abs(a - b * scale) >= scale for a, b in zip(large, small, strict=True)):
+        detail = f"it is {small[1]} x {small[0]}, not 1/{scale} of {large[1]} x {large[0]}"
+        raise BadSampleError(path, "low-quality image of another scale", detail)
+
+
+def _find_naming(storage: Storage, folder: str, names: Sequence[str]) -> tuple[Location, str]:
+    """Return where some targets' low-quality images lie, and any other ending that they have."""
+    files_in = cache(
+        lambda path: list_folder(storage, path).files if is_folder(storage, path) else []
+    )
+    for location in (Location(folder, dropped) for dropped in leading_folders(names)):
+        paths = list(map(location.of, names))
+        if 2 * sum(map(storage.exists, paths)) > len(paths):
+            return location, ""
+        counts: Counter[str] = Counter()
+        for parent, _, name in (path.rpartition("/") for path in paths):
+            stem = posixpath.splitext(name)[0]
+            alike = (
+                n[len(stem) :] for n in files_in(parent) if n.startswith(stem) and media_kind(n)
+            )
+            counts.update(filter(_SUFFIX.fullmatch, alike))
+        endings = [ending for ending, count in counts.items() if 2 * count > len(paths)]
+        if len(endings) > 1:
+            raise LitDataError(
+                f"{folder} has several images for each target, ending in {endings}. Give "
+                "`low_quality_root` a folder with one of them."
+            )
+        if endings:
+            return location, endings[0]
+    raise LitDataError(
+        f"Found no low-quality images, such as {join(folder, names[0])} or that name with a suffix "
+        f"like x4. The folder's first files are {files_in(folder)[:5]}. Check `low_quality_root`."
+    )

@@ -1,0 +1,74 @@
+"""What holds for images and videos alike: their names, their caption files and their headers."""
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from lit_data.errors import BadSampleError
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
+from lit_data.readers.images.headers import measure_image_file
+from lit_data.readers.text import not_text, open_text
+from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
+from lit_data.storage.files import Blob, Storage, open_in_ranges
+
+MediaKind = Literal["images", "videos"]
+
+KIND_OF_EXTENSION: dict[str, MediaKind] = dict.fromkeys(IMAGE_EXTENSIONS, "images")
+KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
+
+
+class Measures(NamedTuple):
+    """An upright image's size, and for a video also its frames and how many of them a second."""
+
+    height: int
+    width: int
+    frame_count: int = 1
+    rate: float = 0.0
+
+
+def extension_of(name: str) -> str:
+    """Return what follows a file name's last dot, in lower case."""
+    _, dot, extension = name.rpartition(".")
+    return extension.lower() if dot and "/" not in extension else ""
+
+
+def media_kind(name: str) -> MediaKind | None:
+    """Tell by its name whether a file is an image or a video."""
+    return KIND_OF_EXTENSION.get(extension_of(name))
+
+
+def caption_files(names: Iterable[str], suffix: str) -> dict[str, str]:
+    """Return the files that end in a lower-case suffix, by what comes before it."""
+    return {name[: -len(suffix)]: name for name in names if name.lower().endswith(suffix)}
+
+
+def caption_file_of(name: str, captions: Mapping[str, str]) -> str | None:
+    """Pair `a.jpg` with `a.jpg.txt`, or else with `a.txt`, given what `caption_files` returned."""
+    return captions.get(name) or captions.get(name.rpartition(".")[0])
+
+
+def decode_caption(blob: Blob) -> str:
+    """Return a caption file's text, or raise `BadSampleError`."""
+    try:
+        return open_text(blob.data).read().strip()
+    except UnicodeDecodeError as error:
+        raise blob.fault("unreadable caption", not_text(error)) from error
+
+
+def measure(blob: Blob, kind: MediaKind) -> Measures:
+    """Measure a file from its header, or raise `BadSampleError`."""
+    if kind == "images":
+        return Measures(*measure_image(blob, upright=True))
+    size, timeline = measure_video(io.BytesIO(blob.data), blob)
+    return Measures(*size, *timeline)
+
+
+def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
+    """Do as `measure` does, and read no more of the file than that takes."""
+    if kind == "images":
+        return Measures(*measure_image_file(storage, path, upright=True))
+    if not storage.exists(path):
+        raise BadSampleError(path, "missing file")
+    with open_in_ranges(storage, path) as file:
+        size, timeline = measure_video(file, Blob(b"", path, storage.max_pixels))
+    return Measures(*size, *timeline)

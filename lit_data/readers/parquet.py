@@ -1,0 +1,190 @@
+"""Reading Parquet: its columns in blocks, and the files inside it one by one."""
+
+import hashlib
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.readers.rows import BLOCK_ROWS, RowFile
+from lit_data.readers.tables import Block
+from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote, open_in_ranges
+from lit_data.storage.prefetch import Prefetcher
+from lit_data.storage.shard_cache import Origin, ShardCache, regrouped
+
+MAGIC = b"PAR1"
+
+_BUFFER_SIZE = 4 * 2**20  # Without one, pyarrow reads a row group of any size into memory.
+_FILES_AT_A_TIME = 16
+_WRITE_SIZE = 32 * 2**20
+_EXTENT = struct.Struct("<qq")
+
+
+class ParquetRows(RowFile):
+    """A Parquet file. Hugging Face's `{bytes, path}` columns read as their paths."""
+
+    @property
+    def names(self) -> list[str]:
+        """The columns."""
+        return list(self._schema.names)
+
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        """Yield some columns. Rows are numbered from 0."""
+        if not names:
+            count = self._metadata.num_rows
+            yield from (
+                Block(range(count)[n:][:BLOCK_ROWS], {}) for n in range(0, count, BLOCK_ROWS)
+            )
+            return
+        leaves = [f"{name}.path" if self._is_struct(name) else name for name in names]
+        first = 0
+        with self._opened() as file:
+            for batch in file.iter_batches(BLOCK_ROWS, columns=leaves, use_threads=False):
+                columns = {name: self._values(batch, name) for name in names}
+                yield Block(range(first, first + len(batch)), columns)
+                first += len(batch)
+
+    def where(self, block: Block, row: int) -> str:
+        """Name a row by its number."""
+        return f"{self.path}, row {block.lines[row]}"
+
+    def columns_with_bytes(self) -> list[str]:
+        """Return the columns that can hold files."""
+        return [field.name for field in self._schema if self._holds_bytes(field)]
+
+    @cached_property
+    def row_groups(self) -> tuple[list[int], list[int]]:
+        """The row groups' counts of rows, and of bytes."""
+        groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
+        return [group.num_rows for group in groups], [group.total_byte_size for group in groups]
+
+    def contents(self, group: int, name: str) -> Iterator[bytes | None]:
+        """Yield the files of a row group. If it cannot be decoded, its rows are bad samples."""
+        leaves = [f"{name}.bytes" if self._is_struct(name) else name]
+        with self._opened(group) as file:
+            for batch in file.iter_batches(_FILES_AT_A_TIME, [group], leaves, use_threads=False):
+                yield from self._values(batch, name)
+
+    @cached_property
+    def _metadata(self) -> Any:
+        with self._opened() as file:
+            return file.metadata
+
+    @cached_property
+    def _schema(self) -> Any:
+        return self._metadata.schema.to_arrow_schema()
+
+    @contextmanager
+    def _opened(self, group: int | None = None) -> Iterator[Any]:
+        import pyarrow.parquet  # Slow to import, and other data never needs it.
+
+        with open_in_ranges(self.storage, self.path) as content:
+            try:
+                yield pyarrow.parquet.ParquetFile(
+                    content,
+                    metadata=vars(self).get("_metadata"),
+                    buffer_size=_BUFFER_SIZE,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+            except MemoryError:
+                raise
+            except (pyarrow.ArrowException, OSError, ValueError) as error:
+                if group is not None:
+                    where = f"{self.path}, row group {group}"
+                    raise BadSampleError(where, "damaged row group", str(error)) from error
+                raise LitDataError(
+                    f"{self.path} is cut, damaged or no Parquet file ({str(error).rstrip('.')}). "
+                    "Copy or download it again."
+                ) from error
+
+    def _values(self, batch: Any, name: str) -> list[Any]:
+        column = batch[name].flatten()[0] if self._is_struct(name) else batch[name]
+        return list(column.to_pylist())
+
+    def _is_struct(self, name: str) -> bool:
+        kind = self._schema.field(name).type
+        return {kind.field(n).name for n in range(kind.num_fields)} == {"bytes", "path"}
+
+    def _holds_bytes(self, field: Any) -> bool:
+        if not self._is_struct(field.name):
+            return str(field.type) in ("binary", "large_binary", "binary_view")
+        if not self._metadata.num_row_groups:
+            return True
+        # `datasets` leaves the bytes out when it refers to loose files.
+        first = self._metadata.row_group(0)
+        chunks = map(first.column, range(first.num_columns))
+        chunk = next(each for each in chunks if each.path_in_schema == f"{field.name}.bytes")
+        return not (chunk.statistics and chunk.statistics.null_count == chunk.num_values > 0)
+
+
+class RowGroup(NamedTuple):
+    """The files in one column of a row group, as they were in one revision of the Parquet file."""
+
+    path: str
+    revision: str
+    column: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, row group {self.number}"
+
+
+class RowGroupReader(ShardCache):
+    """Reads single rows. Parquet cannot, so a node decodes each row group into its shard cache.
+
+    A copy holds the files end to end, and then their extents, with the first row's last.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._groups: dict[str, RowGroup] = {}
+        # Not a daemon, as a thread that Python ends inside pyarrow aborts the process.
+        self._ahead = Prefetcher(self, is_remote, daemon=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowGroupReader, (self.storage,)
+
+    def read(self, group: RowGroup, place: int, name: str) -> Blob:
+        """Return the file in one of a group's rows."""
+        with self.open(self._name_of(group)) as file:
+            file.seek(-_EXTENT.size * (place + 1), io.SEEK_END)
+            offset, size = _EXTENT.unpack(file.read(_EXTENT.size))
+            self.storage.check_member_size(size, name)
+            file.seek(offset)
+            return Blob(file.read(size), name, self.storage.max_pixels)
+
+    def fetch_ahead(self, groups: Sequence[RowGroup]) -> None:
+        """Start to fetch those of some groups that are remote."""
+        self._ahead.move_to(list(map(self._name_of, groups)))
+
+    def _name_of(self, group: RowGroup) -> str:
+        self._groups[name := str(group)] = group
+        return name
+
+    def _look_up(self, shard: str) -> Origin:
+        group = self._groups[shard]
+        key = hashlib.blake2b(ascii(tuple(group)).encode(), digest_size=16).hexdigest()
+        return Origin(group.revision, None, key)
+
+    def _require_unchanged(self, shard: str) -> None:
+        group = self._groups[shard]
+        if self.storage.revision(group.path) != group.revision:
+            raise changed_during_run(group.path)
+
+    def _uncompressed_copy(self, shard: str, key: str) -> Path:
+        self._require_unchanged(shard)
+        chunks = regrouped(self._pieces(self._groups[shard]), _WRITE_SIZE)
+        return self.folder.write_growing(key, chunks, "decoded")
+
+    def _pieces(self, group: RowGroup) -> Iterator[bytes]:
+        offset, extents = 0, []
+        for content in ParquetRows(self.storage, group.path).contents(group.number, group.column):
+            yield content or b""
+            extents.append(_EXTENT.pack(offset, len(content or b"")))
+            offset += len(content or b"")
+        yield from reversed(extents)

@@ -1,0 +1,151 @@
+"""Folders of images or videos, with a caption file beside each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from lit_data.arrays import evenly_spaced
+from lit_data.errors import BadSampleError, or_error
+from lit_data.readers.media import (
+    caption_file_of,
+    caption_files,
+    decode_caption,
+    extension_of,
+    media_kind,
+)
+from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
+from lit_data.readers.tables import Block
+from lit_data.sources.base import Row
+from lit_data.sources.captions import CaptionRule
+from lit_data.sources.columns import SIDES, ColumnError, ColumnFinder, Columns
+from lit_data.sources.loose import LooseSource
+from lit_data.sources.options import SourceOptions
+from lit_data.storage.files import Blob, Storage, is_remote, join
+from lit_data.storage.folders import files_below, list_folder, revision_of_files
+from lit_data.storage.locations import Location
+
+_FILE = "file"
+_REMOTE_THREADS = 16
+_JSON_FILES_TRIED = 256
+
+
+class FolderSource(LooseSource):
+    """A row is a file below one of some folders. Its columns come from the files beside it.
+
+    `chosen` names, for the folders that a glob has picked files from, those files.
+    """
+
+    kind = "folder"
+
+    def __init__(
+        self,
+        storage: Storage,
+        paths: Sequence[str],
+        options: SourceOptions,
+        chosen: Mapping[str, Sequence[str]],
+    ) -> None:
+        super().__init__(storage, paths, options)
+        self._chosen = {folder: "\0".join(names) for folder, names in chosen.items()}
+
+    def location(self, file: int) -> Location:
+        """Return one of the folders."""
+        return Location(self.paths[file])
+
+    def name_of(self, row: Row) -> str:
+        """Return a file's path below its folder, or among several below the one that holds all."""
+        folder = self.short_names[self.file_of(row.shard)]
+        return f"{folder}/{row.file}" if len(self.paths) > 1 else row.file
+
+    def settings(self) -> Any:
+        """Add the files that were picked."""
+        return [self.paths, self._chosen]
+
+    def home_of(self, file: int) -> str:
+        """Return the files that were picked from a folder, if any were."""
+        return self._chosen.get(self.paths[file], "")
+
+    def revisions(self) -> list[str]:
+        """Cover every file, as captions are edited in place."""
+        return [revision_of_files(self.storage, path, self._files_in(path)) for path in self.paths]
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """List a folder."""
+        folder = self.paths[file]
+        chosen = self._chosen[folder].split("\0") if folder in self._chosen else None
+        table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
+        finder, rule = ColumnFinder(table, self.options), None
+        if "txt" in table.names:  # As in a tar, it comes before a `caption` in the JSON.
+            rule = CaptionRule(["txt"])
+        with suppress(ColumnError):
+            return table, finder.columns({"media": _FILE}, rule)
+        table.add_json_keys()
+        return table, finder.columns({"media": _FILE}, rule)
+
+    def _files_in(self, folder: str) -> list[str]:
+        if folder in self._chosen:
+            return list_folder(self.storage, folder).files
+        return files_below(self.storage, folder)
+
+
+class FolderRows(RowFile):
+    """The images and videos among a folder's `files`, or the `chosen` ones."""
+
+    def __init__(
+        self, storage: Storage, path: str, files: Sequence[str], chosen: Sequence[str] | None = None
+    ) -> None:
+        super().__init__(storage, path)
+        self.media = list(filter(media_kind, files if chosen is None else chosen))
+        others = [name for name in files if not media_kind(name)]
+        stems = {*self.media, *(name.rpartition(".")[0] for name in self.media)}
+        beside = [name for name in others if name.rpartition(".")[0] in stems]
+        extensions = sorted(set(map(extension_of, beside)) - {_FILE})
+        self._beside = {each: caption_files(beside, f".{each}") for each in extensions}
+        self._json_keys: list[str] = []
+        if chosen is None and len(others) > len(beside):
+            self.left_out["files of other kinds"] = len(others) - len(beside)
+
+    @property
+    def names(self) -> list[str]:
+        """`file`, the extensions of the files beside the images or videos, and any JSON keys."""
+        return list(dict.fromkeys([_FILE, *self._beside, *self._json_keys]))
+
+    def add_json_keys(self) -> None:
+        """Make columns of the keys that some of the `.json` files have. Sizes stay measured."""
+        some = (self.media[n] for n in evenly_spaced(len(self.media), _JSON_FILES_TRIED))
+        found = (or_error(self._json_of, name) for name in some)
+        keys = (key for record in found if isinstance(record, dict) for key in record)
+        self._json_keys = [key for key in dict.fromkeys(keys) if key not in SIDES]
+
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        """Yield the files, each with what is in those beside it."""
+        self.faults = []
+        read = partial(or_error, self._row, names)
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            for start in range(0, len(self.media), BLOCK_ROWS):
+                some = self.media[start : start + BLOCK_ROWS]
+                found = list(pool.map(read, some) if is_remote(self.path) else map(read, some))
+                self.faults += [row for row in found if isinstance(row, BadSampleError)]
+                if rows := {n: row for n, row in enumerate(found, start) if isinstance(row, list)}:
+                    columns = map(list, zip(*rows.values(), strict=True))
+                    yield Block(list(rows), dict(zip(names, columns, strict=True)))
+
+    def where(self, block: Block, row: int) -> str:
+        """Return a file's path."""
+        return join(self.path, block.columns[_FILE][row])
+
+    def _row(self, columns: Sequence[str], name: str) -> list[Any]:
+        texts = [column for column in columns if column in self._beside]
+        record = self._json_of(name) if len(texts) + 1 < len(columns) else {}
+        for column in texts:
+            blob = self._read_beside(name, column)
+            record[column] = blob and decode_caption(blob)
+        return list(map((record | {_FILE: name}).get, columns))
+
+    def _json_of(self, name: str) -> Record:
+        return decode_json_member(blob) if (blob := self._read_beside(name, "json")) else {}
+
+    def _read_beside(self, name: str, extension: str) -> Blob | None:
+        other = caption_file_of(name, self._beside.get(extension, {}))
+        return self.storage.read_sample(join(self.path, other)) if other else None

@@ -1,0 +1,61 @@
+"""Telling what kind of file a path is."""
+
+import gzip
+import io
+import zlib
+from contextlib import suppress
+from typing import Literal
+
+from lit_data.readers import parquet
+from lit_data.readers.media import extension_of, media_kind
+from lit_data.readers.text import open_text
+from lit_data.storage.files import Storage, is_gzip, is_pipe, open_in_ranges
+from lit_data.storage.shard_lists import is_tar, without_query
+
+Format = Literal["tar", "parquet", "jsonl", "csv", "media", "unknown"]
+
+_HEAD_BYTES = 2**14
+_TAR_MAGIC = slice(257, 262)
+_BY_EXTENSION: dict[str, Format] = {
+    "parquet": "parquet",
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "csv": "csv",
+    "tsv": "csv",
+}
+
+
+def format_by_name(path: str) -> Format | None:
+    """Return the format that a name stands for. Its reader says if the content is another."""
+    if is_pipe(path) or is_tar(path):
+        return "tar"
+    name = without_query(path)
+    if name.lower().endswith((".csv.gz", ".tsv.gz")):
+        return "csv"
+    return "media" if media_kind(name) else _BY_EXTENSION.get(extension_of(name))
+
+
+def format_of(storage: Storage, path: str) -> Format:
+    """Return a file's format, from its content if its name does not tell."""
+    return format_by_name(path) or _format_by_content(head_of(storage, path))
+
+
+def head_of(storage: Storage, path: str) -> bytes:
+    """Return a file's first bytes."""
+    with open_in_ranges(storage, path) as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _format_by_content(head: bytes) -> Format:
+    if compressed := is_gzip(io.BytesIO(head)):
+        with suppress(EOFError, gzip.BadGzipFile, zlib.error):
+            head = gzip.GzipFile(fileobj=io.BytesIO(head)).read1(_HEAD_BYTES)
+    if head[_TAR_MAGIC] == b"ustar":
+        return "tar"
+    if head.startswith(parquet.MAGIC) and not compressed:
+        return "parquet"
+    line = open_text(head, errors="replace").read().lstrip().partition("\n")[0].rstrip()
+    if line.startswith("{"):  # A JSON document that spans lines has no whole object on its first.
+        return "jsonl" if len(line) > 1 and not compressed else "unknown"
+    is_text = line.replace("\t", "").isprintable() and "\ufffd" not in line
+    return "csv" if line and is_text and not line.startswith(("[", "<")) else "unknown"

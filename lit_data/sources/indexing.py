@@ -1,0 +1,211 @@
+"""Turning any source's files into its index: filtered, measured, and cached."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataError
+from lit_data.loading.workers import in_parallel
+from lit_data.options import LoaderOptions
+from lit_data.readers.tables import Block
+from lit_data.sources.base import FILE, Source
+from lit_data.sources.captions import FOLDER, folder_of
+from lit_data.sources.columns import SIDES, Columns
+from lit_data.sources.filters import Filter, extreme_values
+from lit_data.sources.measuring import Measured, given_sizes, measure_rows, stamps_of, still_current
+from lit_data.sources.packing import RowWriter
+from lit_data.sources.row_filter import RowFilter
+from lit_data.sources.values import ValueKind, captions_of, common_kind, kinds_of, number_of
+from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.packed import PackedIndex, pack_strings
+
+_MAX_WEIGHT = 10**6
+
+
+def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
+    """Give a source its index, which `workers` processes help to build if it is not cached.
+
+    Raises:
+        LitDataError: If a column is missing or no row is left.
+    """
+    storage, revisions = source.storage, source.revisions()
+
+    def build() -> PackedIndex:
+        if workers and len(revisions) > 1 and source.is_slow_to_index():
+            jobs = in_parallel(partial(_prepare, source), enumerate(revisions), workers, loader)
+            for _ in with_progress(jobs, source.paths[0], "files"):
+                pass
+        with closing(RowWriter(storage)) as writer:
+            indexer = _Indexer(source, writer)
+            for file in with_progress(range(len(revisions)), source.paths[0], "files"):
+                indexer.add_file(file, revisions[file])
+            return indexer.finish(revisions)
+
+    def is_current(index: PackedIndex) -> bool:
+        return list(index.strings("revisions")) == revisions and still_current(storage, index)
+
+    limits = storage.max_pixels, storage.max_line_length, storage.max_member_size
+    settings = [source.kind, source.settings(), repr(source.options), limits]
+    source.packed = cached_index(storage, "rows-1", [], build, settings, is_current)
+
+
+def _prepare(source: Source, job: tuple[int, str]) -> None:
+    """Fill the caches of one file."""
+    measure_rows(source, *job)
+
+
+class _Indexer:
+    def __init__(self, source: Source, writer: RowWriter) -> None:
+        self.source, self.options, self.writer = source, source.options, writer
+        self.kinds: dict[str, set[ValueKind]] = {name: set() for name in self.options.keep}
+        self.seen: defaultdict[Filter, list[Any]] = defaultdict(list)
+        self.hashes: list[Array] = []
+        self.kept: list[Array] = []
+        self.unread: list[str] = []
+        self.weight_column: str | None = None
+
+    def add_file(self, file: int, revision: str) -> None:
+        table, columns = self.source.open_file(file)
+        if columns:
+            self.weight_column = columns.roles.get("weight", self.weight_column)
+            measured = cache(partial(measure_rows, self.source, file, revision))
+            for block in table.blocks(columns.all()):
+                rows = RowFilter(table, block, self.writer.left_out, self.writer.faults)
+                self._add_block(file, rows, columns, measured)
+        self.writer.left_out.update(table.left_out)
+        for fault in table.faults:
+            self.writer.add_fault(fault)
+
+    def finish(self, revisions: Sequence[str]) -> PackedIndex:
+        if not self.writer.count:
+            raise self._nothing_left()
+        arrays = pack_strings("revisions", revisions)
+        if self.source.names_repeat:  # Counted among all rows, so that no filter changes an id.
+            arrays["repeats"] = _earlier_equals(np.concatenate(self.hashes))[
+                np.concatenate(self.kept)
+            ]
+        meta = {
+            "kinds": {name: common_kind(kinds) for name, kinds in self.kinds.items()},
+            "weight_column": self.weight_column,
+            "stamps": stamps_of(self.source.storage, self.unread),
+        }
+        return self.writer.finish(arrays, meta)
+
+    def _add_block(
+        self, file: int, rows: RowFilter, columns: Columns, measured: Callable[[], Measured | None]
+    ) -> None:
+        source = self.source
+        names = source.file_names(rows, columns)
+        arrays, lacking = given_sizes(source, rows, columns)
+        found = measured() if lacking.any() else None
+        errors = found.fill_in(arrays, rows.block, lacking) if found else {}
+        rows.block = self._by_asked_names(rows.block, columns, names, arrays)
+        arrays |= self._numbers(file, rows, columns)
+
+        self._filter(rows)
+        cells = {FILE: names} | {
+            name: rows.block.columns[name] for name in source.stored if name in columns.read
+        }
+        cells |= self._captions(rows, columns)
+        for row, error in errors.items():
+            if rows.kept[row]:
+                rows.kept[row] = False
+                self.writer.add_fault(error)
+                self.unread += [error.source] * source.is_loose
+        for name, kinds in self.kinds.items():
+            cells[f"\0{name}"] = values = rows.block.columns[name]
+            kept = (value for value, is_kept in zip(values, rows.kept, strict=True) if is_kept)
+            kinds |= kinds_of(kept, rows.table.is_text and name not in SIDES)
+
+        hashes = _hashes_of(source.split_keys(file, rows.block, names))
+        shards = source.shards_of(file, rows, columns)
+        arrays["lines"] = np.asarray(rows.block.lines, np.uint32)
+        self.writer.add(rows, cells, columns.rule, shards, hashes=hashes, **arrays)
+        if source.names_repeat:
+            self.hashes.append(hashes)
+            self.kept.append(rows.kept)
+
+    def _by_asked_names(
+        self, block: Block, columns: Columns, names: list[str], sizes: dict[str, Array]
+    ) -> Block:
+        """Add the columns under the user's names for them, and those that are worked out."""
+        asked = {*columns.rule.sources, *self.kinds}
+        asked |= {each.column for each in self.options.filters.all()}
+        added = {name: block.columns[own] for name, own in columns.named.items()}
+        for side in asked.intersection(SIDES):
+            added[side] = [length or None for length in sizes[f"{side}s"].tolist()]
+        if FOLDER in asked - added.keys():
+            added[FOLDER] = list(map(folder_of, names))
+        return Block(block.lines, block.columns | added)
+
+    def _numbers(self, file: int, rows: RowFilter, columns: Columns) -> dict[str, Array]:
+        """Read the weights, and where each video starts and ends."""
+
+        def numbers(role: str, default: float) -> Array:
+            values = rows.parsed(columns.roles.get(role), number_of)
+            return np.where(np.isnan(values), default, values)
+
+        weights = numbers("weight", 1) * self.source.weight_of(file)
+        is_odd = (weights < 0) | (weights > _MAX_WEIGHT)
+        rows.drop(is_odd, "rows with a bad weight", f"a weight is from 0 to {_MAX_WEIGHT:,}")
+        rows.drop(weights == 0, "rows of weight 0")
+        if self.options.kind == "images":
+            return {"weights": weights}
+        starts, ends = numbers("start", 0), numbers("end", math.inf)
+        is_odd = (starts < 0) | (ends <= starts)
+        rows.drop(is_odd, "rows with a bad start or end", "they are seconds, and end comes later")
+        return {"weights": weights, "starts": starts, "ends": ends}
+
+    def _filter(self, rows: RowFilter) -> None:
+        self.options.filters.apply(rows)
+        if not (self.writer.count or rows.kept.any()):  # For the message, if it stays that way.
+            for each in self.options.filters.all():
+                values = [*self.seen[each], *rows.block.columns[each.column]]
+                self.seen[each] = extreme_values(values, each.read)
+
+    def _captions(self, rows: RowFilter, columns: Columns) -> dict[str, list[Any]]:
+        captions = {}
+        for name in columns.rule.sources:
+            cells = rows.block.columns[name]
+            is_plain = set(map(type, cells)) == {str}
+            captions[name] = (
+                list(map(str.strip, cells)) if is_plain else rows.converted(name, captions_of)
+            )
+        if captions and self.options.needs_captions:
+            has_one = np.fromiter(map(any, zip(*captions.values(), strict=True)), bool)
+            rows.drop(~has_one, "rows without a caption")
+        return captions
+
+    def _nothing_left(self) -> LitDataError:
+        writer, facts = self.writer, []
+        if writer.left_out:
+            facts.append(f"Left out: {dict(writer.left_out)}.")
+        facts += [f"The first fault is {case}." for case in list(writer.faults.values())[:1]]
+        facts += [
+            f"The least and greatest values of {each.column!r} are {values}."
+            for each, values in self.seen.items()
+        ]
+        remedy = "Check `filters`." if self.seen else "Check the path, `columns` and `frames`."
+        return LitDataError(" ".join([f"No row of {self.source} is left.", *facts, remedy]))
+
+
+def _hashes_of(keys: Sequence[str]) -> Array:
+    """Hash each key. Checkpoints rest on the values, as they decide which rows are trained on."""
+    encoded = (key.encode(errors="surrogatepass") for key in keys)
+    digests = [hashlib.blake2b(key, digest_size=8).digest() for key in encoded]
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _earlier_equals(values: Array) -> Array:
+    """Count for each value how many before it are equal to it."""
+    order = values.argsort(kind="stable")
+    counts = np.empty(len(values), np.int32)
+    counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return counts

@@ -1,0 +1,161 @@
+"""Tables that list loose files: plain ones, and Infinity's JSONL."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from lit_data.arrays import evenly_spaced
+from lit_data.readers.media import Measures, measure_file, media_kind
+from lit_data.readers.parquet import ParquetRows
+from lit_data.readers.rows import CsvRows, JsonlRows, Record, RowFile
+from lit_data.readers.tables import Block
+from lit_data.sources.base import Row, Source
+from lit_data.sources.captions import CaptionRule
+from lit_data.sources.columns import USUAL_NAMES, ColumnFinder, Columns
+from lit_data.sources.formats import format_of
+from lit_data.sources.options import SourceOptions
+from lit_data.sources.row_filter import RowFilter
+from lit_data.storage.files import Blob, Storage
+from lit_data.storage.locations import Location, find_images, plain_path, require_any
+from lit_data.storage.shard_lists import without_query
+
+INFINITY_CAPTIONS = {"long_caption": 0.8, "text": 0.2}
+
+_FILES_TRIED = 16
+_LINES_TRIED = 1000
+
+
+class LooseSource(Source):
+    """A source whose rows name files by their paths."""
+
+    is_loose = True
+
+    def location(self, file: int) -> Location:
+        """Return where the paths of one of the source's own `paths` start from."""
+        return Location(self.options.root or without_query(self.paths[file]).rpartition("/")[0])
+
+    def path(self, row: Row) -> str:
+        """Return where a row's file lies."""
+        return self.location(self.file_of(row.shard)).of(row.file)
+
+    def name_of(self, row: Row) -> str:
+        """Return a file's path as it is written."""
+        return row.file
+
+    def read(self, row: Row) -> Blob:
+        """Return a row's file."""
+        return self.storage.read_sample(self.path(row))
+
+    def examples(self) -> list[Row]:
+        """Return a few rows from all over, enough to tell a wrong folder."""
+        return list(map(self.row, evenly_spaced(len(self), _FILES_TRIED)))
+
+    def check_files(self) -> None:
+        """Fail if none of a few files exists."""
+        paths = list(map(self.path, self.examples()))
+        require_any(self.storage, paths, "Check the folder that the paths start from.")
+
+    def home_of(self, file: int) -> str:
+        """Return the folder in which a file's rows are looked for."""
+        return str(self.location(file))
+
+    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+        """Return the paths, and drop the videos among images or the images among videos."""
+        names = list(map(plain_path, rows.names(columns.roles["media"])))
+        other, state = ("videos", "not set") if self.options.kind == "images" else ("images", "set")
+        is_other = np.array([media_kind(name) == other for name in names])
+        rows.drop(is_other, f"{other}, as `frames` is {state}")
+        return names
+
+    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
+        """Measure a file by its path."""
+        location = self.location(file)
+        return lambda _, name: measure_file(self.storage, location.of(name), self.options.kind)
+
+
+class TableSource(LooseSource):
+    """CSV, TSV, JSONL or Parquet files with a column of paths."""
+
+    kind = "table of loose files"
+    names_repeat = True
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a table."""
+        table = open_rows(self.storage, self.paths[file], self.options)
+        if not table.names:
+            return table, None
+        finder = ColumnFinder(table, self.options)
+        return table, finder.columns({"media": finder.media()}, cuts=True)
+
+
+class InfinitySource(LooseSource):
+    """JSONL files with `image_path`, and `h_div_w`, `long_caption` or `text`."""
+
+    kind = "Infinity's JSONL"
+    stored = ("long_caption_type",)
+
+    def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:
+        super().__init__(storage, paths, options)
+        self._working_directory = str(Path.cwd())
+
+    def location(self, file: int) -> Location:
+        """Return the `root`, or else the folder that the images are found in."""
+        return Location(self.options.root) if self.options.root else self._found_location
+
+    def name_of(self, row: Row) -> str:
+        """Return `<file name>:<line number from 1>`."""
+        name = self.short_names[self.file_of(row.shard)]
+        return f"{name}:{self.packed['lines'][row.number]}"
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a file. Its captions are drawn as Infinity's are by default."""
+        table = JsonlRows(self.storage, self.paths[file])
+        if not table.names:
+            return table, None
+        finder = ColumnFinder(table, self.options)
+        roles = {"media": finder.media() if "media" in self.options.columns else "image_path"}
+        if "h_div_w" in table.names and not self.options.needs_sizes:
+            roles["ratio"] = "h_div_w"
+        present = {name: odds for name, odds in INFINITY_CAPTIONS.items() if name in table.names}
+        rule = CaptionRule(list(present), list(present.values())) if present else None
+        return table, finder.columns(roles, rule, read=self.stored)
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the ids without the file's folders."""
+        own = self.short_names[file].rpartition("/")[2]
+        return [f"{own}:{line}" for line in block.lines]
+
+    @cached_property
+    def _found_location(self) -> Location:
+        lines = (line for path in self.paths for line in first_records(self.storage, path))
+        written = (line.get("image_path") for line in lines)
+        paths = islice(
+            (plain_path(path) for path in written if isinstance(path, str)), _FILES_TRIED
+        )
+        return find_images(self.storage, self._working_directory, self.paths[0], list(paths))
+
+
+def open_rows(storage: Storage, path: str, options: SourceOptions) -> RowFile:
+    """Open a table of any format."""
+    match format_of(storage, path):
+        case "parquet":
+            return ParquetRows(storage, path)
+        case "jsonl":
+            return JsonlRows(storage, path)
+    media = options.columns.get("media")
+    return CsvRows(storage, path, [media] if media else USUAL_NAMES["media"])
+
+
+def first_records(storage: Storage, path: str) -> Iterator[Record]:
+    """Yield the sound ones among the first lines of a JSONL file."""
+    lines = islice(JsonlRows(storage, path).records(), _LINES_TRIED)
+    return (record for _, record in lines if isinstance(record, dict))
+
+
+def is_infinity(storage: Storage, paths: Sequence[str], keys: Sequence[str]) -> bool:
+    """Tell whether an early line of some JSONL files has `image_path` and one of some keys."""
+    lines = (line for path in paths[:_FILES_TRIED] for line in first_records(storage, path))
+    return any("image_path" in line and not line.keys().isdisjoint(keys) for line in lines)

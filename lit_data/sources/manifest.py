@@ -1,0 +1,125 @@
+"""STARFlow's manifest: TSVs whose rows name members of tars."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lit_data.arrays import evenly_spaced
+from lit_data.readers.media import Measures, measure
+from lit_data.readers.rows import CsvRows, RowFile
+from lit_data.readers.tables import Block
+from lit_data.sources.base import Row
+from lit_data.sources.columns import ColumnFinder, Columns
+from lit_data.sources.manifest_file import places_for, read_manifest
+from lit_data.sources.options import SourceOptions
+from lit_data.sources.row_filter import RowFilter
+from lit_data.sources.tars import TarSource
+from lit_data.storage.files import Blob, Storage, resolve
+from lit_data.storage.locations import require_any
+
+_TARS_TRIED = 4
+
+
+class ManifestSource(TarSource):
+    """The rows of some manifests' shard TSVs, which are its `paths`.
+
+    With an fsspec `protocol`, the tars lie in the manifests' storage buckets.
+    """
+
+    kind = "STARFlow manifest"
+    names_repeat = True
+
+    def __init__(
+        self,
+        storage: Storage,
+        manifests: Sequence[str],
+        options: SourceOptions,
+        protocol: str | None = None,
+    ) -> None:
+        entries = [entry for path in manifests for entry in read_manifest(storage, path, protocol)]
+        super().__init__(storage, [entry.table for entry in entries], options)
+        self.entries = [replace(e, homes=(options.root,)) if options.root else e for e in entries]
+        self._first_with = {e.homes: n for n, e in reversed(list(enumerate(self.entries)))}
+        self._last_homes = [] if protocol or options.root else [str(Path.cwd())]
+        self._found: dict[int, str] = {}
+
+    def name_of(self, row: Row) -> str:
+        """Return `<tar as written>:<member>`."""
+        return f"{self.tar_name(row.shard)}:{row.file}"
+
+    def read(self, row: Row, column: str | None = None) -> Blob:
+        """Return a row's file, or the member that another of its cells names."""
+        return self.tars.read(self.tar_path(row.shard), row.cells[column] if column else row.file)
+
+    def tar_name(self, shard: int) -> str:
+        """Return a tar's name as it is written."""
+        return self.shard_name(shard)
+
+    def tar_path(self, shard: int) -> str:
+        """Return the first place that has a tar, or else the first that should."""
+        if shard not in self._found:
+            self._found[shard] = self._find_tar(self.file_of(shard), self.tar_name(shard))
+        return self._found[shard]
+
+    def check_files(self) -> None:
+        """Fail if none of a few tars from all over the manifest exists."""
+        if shards := evenly_spaced(self.shard_count, _TARS_TRIED):
+            places = self._places_of(self.file_of(0), self.tar_name(0))
+            remedy = (
+                f"{self.tar_name(0)!r} was looked for at {' or '.join(places)}. Check "
+                "the `tar` column, and for object storage `storage` and the bucket column."
+            )
+            require_any(self.storage, list(map(self.tar_path, shards)), remedy)
+
+    def settings(self) -> Any:
+        """Return what the manifests say."""
+        return list(map(asdict, self.entries))
+
+    def is_slow_to_index(self) -> bool:
+        """Tell whether the first TSV's members have to be measured."""
+        return self._lacks_sizes(self.open_file(0)[1])
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a shard TSV."""
+        table = CsvRows(self.storage, self.paths[file], ["tar"])
+        finder = ColumnFinder(table, self.options)
+        media = finder.require(self.options.columns.get("media") or "file")
+        roles = {"media": media, "tar": finder.require("tar")}
+        return table, finder.columns(roles, self.entries[file].rule)
+
+    def weight_of(self, file: int) -> float:
+        """Return the manifest's weight of a TSV."""
+        return self.entries[file].weight
+
+    def home_of(self, file: int) -> str:
+        """Return the folders in which a TSV's tars are looked for."""
+        return str(self.entries[file].homes)
+
+    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+        """Return the members, and drop the rows that name no tar or no member."""
+        rows.names("tar")
+        return super().file_names(rows, columns)
+
+    def shards_of(
+        self, file: int, rows: RowFilter, columns: Columns | None = None
+    ) -> tuple[int, Sequence[str]]:
+        """Name the tars. TSVs that look for them in the same places share them."""
+        return self._first_with[self.entries[file].homes], rows.block.columns["tar"]
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the ids."""
+        return list(map(":".join, zip(block.columns["tar"], names, strict=True)))
+
+    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
+        """Measure a member of a tar."""
+        find = cache(lambda tar: self._find_tar(file, tar))
+        return lambda tar, name: measure(self.tars.read(find(tar), name), self.options.kind)
+
+    def _find_tar(self, file: int, name: str) -> str:
+        places = self._places_of(file, name)
+        return next(filter(self.storage.exists, places if len(places) > 1 else ()), places[0])
+
+    def _places_of(self, file: int, name: str) -> list[str]:
+        return list(map(resolve, places_for(name, [*self.entries[file].homes, *self._last_homes])))

@@ -1,0 +1,116 @@
+"""Parquet files with the images or videos inside, as Hugging Face's `datasets` writes them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, cast
+
+import numpy as np
+
+from lit_data.errors import BadSampleError, or_error
+from lit_data.plans.windows import default_window
+from lit_data.readers.media import Measures, measure
+from lit_data.readers.parquet import ParquetRows, RowGroup, RowGroupReader
+from lit_data.readers.rows import RowFile
+from lit_data.readers.tables import Block
+from lit_data.sources.base import Row, Source, Window
+from lit_data.sources.columns import ColumnFinder, Columns
+from lit_data.sources.row_filter import STATUS, RowFilter
+from lit_data.storage.files import Blob, is_remote
+from lit_data.storage.packed import starts_of
+
+_WINDOW_BYTES = 2 * 2**30
+_WIDEST_WINDOW = 128
+
+
+class ParquetSource(Source):
+    """Row groups are the shards. One is named by its number, first row, bytes and column."""
+
+    kind = "Parquet with the files inside"
+
+    def name_of(self, row: Row) -> str:
+        """Return `<file>:<row from 0>`."""
+        return f"{self.short_names[self.file_of(row.shard)]}:{row.file}"
+
+    def read(self, row: Row) -> Blob:
+        """Return a row's image or video."""
+        group, first_row = self._group_of(row.shard)
+        return self._reader.read(group, int(row.file) - first_row, f"{group.path}, row {row.file}")
+
+    def window(self, asked: Window) -> Window:
+        """Never mix all row groups by default, but about 2 GiB of them, as they may be tiny."""
+        if isinstance(asked, int):
+            return asked
+        sizes = [int(name.split(" ")[2]) for name in self.packed.strings("shard_names")]
+        fitting = _WINDOW_BYTES * len(sizes) // max(sum(sizes), 1)
+        return max(default_window(len(sizes)), min(fitting, _WIDEST_WINDOW))
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
+        """Start to download those of the row groups that are remote."""
+        if self._is_remote:
+            self._reader.fetch_ahead([self._group_of(shard)[0] for shard in shards])
+
+    def is_slow_to_index(self) -> bool:
+        """Tell whether the first file's images or videos have to be measured."""
+        return self._lacks_sizes(self.open_file(0)[1])
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a file, to read all its columns that are needed but the large one."""
+        table = ParquetRows(self.storage, self.paths[file])
+        finder = ColumnFinder(table, self.options)
+        inside = finder.media(table.columns_with_bytes())
+        return table, finder.columns({}, read=[STATUS])._replace(inside=inside)
+
+    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+        """Return the rows' numbers, and drop failed downloads."""
+        rows.drop_failed_downloads()
+        return list(map(str, rows.block.lines))
+
+    def shards_of(self, file: int, rows: RowFilter, columns: Columns) -> tuple[int, Sequence[str]]:
+        """Name each row's group."""
+        counts, sizes = cast(ParquetRows, rows.table).row_groups
+        starts = starts_of(counts)
+        groups = (starts.searchsorted(np.asarray(rows.block.lines), "right") - 1).tolist()
+        names = {n: f"{n} {starts[n]} {sizes[n]} {columns.inside}" for n in set(groups)}
+        return file, list(map(names.__getitem__, groups))
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the ids without the file's folders, which adding a file may lengthen."""
+        own = self.short_names[file].rpartition("/")[2]
+        return [f"{own}:{name}" for name in names]
+
+    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
+        """Measure a row group at a time."""
+        table = ParquetRows(self.storage, self.paths[file])
+
+        def measure_group(number: str, first: str, _: str, column: str) -> dict[int, Any]:
+            contents = enumerate(table.contents(int(number), column), int(first))
+            return {row: or_error(self._measure, table.path, row, data) for row, data in contents}
+
+        outcome_of = lru_cache(1)(lambda shard: or_error(measure_group, *shard.split(" ", 3)))
+
+        def measure_row(shard: str, row: str) -> Measures:
+            outcome = outcome_of(shard)
+            found = outcome[int(row)] if isinstance(outcome, dict) else outcome
+            if isinstance(found, BadSampleError):
+                raise found.with_traceback(None)
+            return cast(Measures, found)
+
+        return measure_row
+
+    @cached_property
+    def _is_remote(self) -> bool:
+        return any(map(is_remote, self.paths))
+
+    @cached_property
+    def _reader(self) -> RowGroupReader:
+        return RowGroupReader(self.storage)
+
+    def _measure(self, path: str, row: int, content: bytes | None) -> Measures:
+        blob = Blob(content or b"", f"{path}, row {row}", self.storage.max_pixels)
+        return measure(blob, self.options.kind)
+
+    def _group_of(self, shard: int) -> tuple[RowGroup, int]:
+        file = self.file_of(shard)
+        number, first_row, _, column = self.shard_name(shard).split(" ", 3)
+        revision = self.packed.string("revisions", file)
+        return RowGroup(self.paths[file], revision, column, int(number)), int(first_row)

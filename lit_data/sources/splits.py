@@ -1,0 +1,94 @@
+"""A DataModule's sources: one for training, and another or a share of it for evaluation."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lit_data.checks import optional_count, require_number
+from lit_data.datasets.bad_samples import log_skip, refuse_if_strict, require_few_bad
+from lit_data.errors import LitDataError, warn
+from lit_data.options import LoaderOptions
+from lit_data.sources.base import Source, Window
+from lit_data.sources.finding import find_source
+from lit_data.sources.indexing import index_source
+from lit_data.sources.options import SourceOptions
+from lit_data.sources.selection import Share
+from lit_data.storage.files import Storage, is_pipe, resolve
+
+Paths = str | Path | Sequence[str | Path]
+"""A path, folder, glob, brace range or URL, or a list of them."""
+
+
+class SourceSplits:
+    """Finds and indexes each source on first use.
+
+    Attributes:
+        patterns: What was given for training (True) and for evaluation, in absolute form.
+    """
+
+    def __init__(
+        self, data: Paths, val_data: Paths | None, val_fraction: float, options: SourceOptions
+    ) -> None:
+        self.patterns = {True: _resolved(data), False: _resolved(val_data) if val_data else ()}
+        self.fraction = require_number("val_fraction", val_fraction, least=0, most=1)
+        self.options = options
+        self._opened: dict[tuple[str, ...], Source] = {}
+        if self.fraction and val_data:
+            raise LitDataError("Give `val_data` or `val_fraction`, not both.")
+
+    def open(
+        self, training: bool, storage: Storage, workers: int, loader: LoaderOptions
+    ) -> tuple[Source, Share] | None:
+        """Return a split's source and its share of that, or None if it has none."""
+        if not (patterns := self.patterns[training or bool(self.fraction)]):
+            return None
+        if patterns not in self._opened:
+            source = find_source(storage, patterns, self.options)
+            index_source(source, workers, loader)
+            _report(source, loader)
+            self._opened[patterns] = source
+        source, share = (
+            self._opened[patterns],
+            Share(self.fraction, bool(self.fraction) and not training),
+        )
+        if share.is_held_out and not share.holds(source).any():
+            raise LitDataError(
+                f"`val_fraction` of {self.fraction} takes none of {len(source):,} rows. Raise it."
+            )
+        return source, share
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """The bad samples that indexing has left out, by reason."""
+        return sum((Counter(source.bad) for source in self._opened.values()), Counter())
+
+
+def as_window(shard_window: Any) -> Window:
+    """Check a `shard_window`."""
+    return "all" if shard_window == "all" else optional_count("shard_window", shard_window)
+
+
+def _resolved(paths: Paths) -> tuple[str, ...]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given or "" in given:
+        raise LitDataError("The data is empty. Give a path, folder, glob or URL, or a list.")
+    return tuple(text if is_pipe(text := os.fspath(each)) else resolve(each) for each in given)
+
+
+def _report(source: Source, loader: LoaderOptions) -> None:
+    """Treat the faults that indexing found as bad samples, now and not days into the run."""
+    bad, faults = source.bad, source.faults
+    refuse_if_strict(loader, faults.values())
+    example = next(iter(faults.values()), None)
+    require_few_bad(
+        bad, len(source) + sum(source.left_out.values()), example, loader.max_bad_fraction
+    )
+    for reason, case in faults.items():
+        log_skip(f"{case}, and {bad[reason] - 1:,} more like it" if bad[reason] > 1 else case)
+    if (column := source.packed.meta["weight_column"]) and "weight" not in source.options.columns:
+        warn(
+            f"The column {column!r} is taken to say how often each row comes up in a pass. Confirm "
+            f'that with `columns={{"weight": "{column}"}}`, or ignore it with None.'
+        )

@@ -1,0 +1,46 @@
+"""What the sources whose files lie in tars have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+from lit_data.readers.tar import TarReader
+from lit_data.sources.base import Source, Window
+from lit_data.storage.files import is_pipe
+
+
+class TarSource(Source):
+    """A source whose shards are tars."""
+
+    allow_pipes = False
+    singly = True
+
+    @cached_property
+    def tars(self) -> TarReader:
+        """The reader of the tars."""
+        return TarReader(self.storage, allow_pipes=self.allow_pipes, singly=self.singly)
+
+    @abstractmethod
+    def tar_path(self, shard: int) -> str:
+        """Return a shard's path or URL."""
+
+    @abstractmethod
+    def tar_name(self, shard: int) -> str:
+        """Return a shard's name, which stays when the data is moved."""
+
+    def window(self, asked: Window) -> Window:
+        """Keep to the default window if tars have to be unpacked or piped whole."""
+        names = map(self.tar_name, range(self.shard_count))
+        whole = (name.lower().endswith((".gz", ".tgz")) for name in names)
+        return None if asked == "all" and (any(whole) or any(map(is_pipe, self.paths))) else asked
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
+        """Start to download those of the shards that are remote."""
+        self.tars.fetch_ahead(list(map(self.tar_path, shards)))
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return a call for each tar, which lists its members."""
+        return [partial(self._index_tar, shard) for shard in range(self.shard_count)]
+
+    def _index_tar(self, shard: int) -> None:
+        self.tars.index(self.tar_path(shard))

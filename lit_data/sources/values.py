@@ -1,0 +1,106 @@
+"""What a cell stands for: a number, a truth value, a caption or something for `batch["meta"]`."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from lit_data.readers.tables import has_value, parse_number
+
+ValueKind = Literal["missing", "bool", "int", "float", "other"]
+
+_TRUTHS = {"true": True, "false": False}
+_INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
+_CODE = re.compile(r"0[0-9]+|.*_.*")  # Such as 000017, which Python would read as a number.
+_KIND_OF_TYPE: dict[type, ValueKind] = {
+    type(None): "missing",
+    bool: "bool",
+    int: "int",
+    float: "float",
+}
+
+
+def number_of(value: Any) -> float | None:
+    """Return a cell as a number, None if it has no value, or raise `ValueError`."""
+    if isinstance(value, int | float):
+        return value if value == value else None
+    if value is None:
+        return None
+    text = str(value)
+    return int(text) if _INTEGER.fullmatch(text) else parse_number(text)  # Long ids stay exact.
+
+
+def truth_of(value: Any) -> bool | None:
+    """Return a cell as true or false, None if it has no value, or raise `ValueError`."""
+    if isinstance(value, str) and value.lower() in _TRUTHS:
+        return _TRUTHS[value.lower()]
+    if (number := number_of(value)) not in (None, 0, 1):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return None if number is None else bool(number)
+
+
+def text_of(value: Any) -> str | None:
+    """Return a cell as text, or None if it is empty."""
+    if isinstance(value, bytes):
+        value = value.decode()
+    return None if value is None or value != value else str(value).strip() or None
+
+
+def captions_of(value: Any) -> str | list[str] | None:
+    """Return a cell's caption or list of captions, or None if it has none."""
+    if isinstance(value, dict):
+        raise ValueError(f"is no text, but an object with the keys {list(value)}")
+    if isinstance(value, list):
+        return list(filter(None, map(text_of, value))) or None
+    return text_of(value)
+
+
+def kinds_of(values: Iterable[Any], is_text: bool) -> set[ValueKind]:
+    """Return the kinds among some cells."""
+    if is_text:
+        return set(map(_kind_of_text, set(values)))
+    distinct = list(values)
+    kinds = {_KIND_OF_TYPE.get(kind, "other") for kind in set(map(type, distinct))}
+    if "int" in kinds and not all(_fits(value) for value in distinct if isinstance(value, int)):
+        kinds.add("other")
+    return kinds
+
+
+def common_kind(kinds: set[ValueKind]) -> ValueKind:
+    """Return the one kind that holds all of a column's values."""
+    if kinds in ({"bool"}, {"int"}):
+        return next(iter(kinds))
+    return "other" if "other" in kinds or kinds == {"missing"} else "float"
+
+
+def as_kind(value: Any, kind: ValueKind) -> Any:
+    """Return a cell such that its column collates alike in every batch."""
+    if kind == "other":
+        if value is None or isinstance(value, str | list | bytes):
+            return value
+        return None if value != value else msgspec.json.encode(value).decode()
+    if isinstance(value, str):
+        value = _TRUTHS[value.lower()] if value.lower() in _TRUTHS else number_of(value)
+    numpy_type = {"bool": np.bool, "int": np.int64, "float": np.float64}[kind]
+    return numpy_type(math.nan if value is None else value)
+
+
+def _kind_of_text(cell: str) -> ValueKind:
+    if not has_value(cell):
+        return "missing"
+    if cell.lower() in _TRUTHS:
+        return "bool"
+    try:
+        number = None if _CODE.fullmatch(cell) else number_of(cell)
+    except ValueError:
+        number = None
+    if isinstance(number, int):
+        return "int" if _fits(number) else "other"
+    return "other" if number is None else "float"
+
+
+def _fits(number: int) -> bool:
+    return -(2**63) <= number < 2**63

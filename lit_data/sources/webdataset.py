@@ -1,0 +1,220 @@
+"""WebDataset shards, as img2dataset and video2dataset write them."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure
+from lit_data.readers.parquet import ParquetRows
+from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
+from lit_data.readers.tables import Block
+from lit_data.readers.tar import TarReader
+from lit_data.readers.tar_index import TarSample
+from lit_data.sources.base import Row
+from lit_data.sources.captions import CaptionRule
+from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
+from lit_data.sources.row_filter import STATUS, RowFilter
+from lit_data.sources.tars import TarSource
+from lit_data.storage.files import Blob, changed_during_run, is_pipe
+from lit_data.storage.index_cache import cached_index, look_up_all
+from lit_data.storage.packed import BytesColumnWriter, PackedIndex
+from lit_data.storage.shard_lists import sibling_of
+
+_KEY, _EXTENSIONS = "key", "__extensions__"
+_TEXT_MEMBERS = ("txt", "cls")
+_SAMPLES_TRIED = 8
+
+
+class WebDatasetSource(TarSource):
+    """A row is a sample: one image or video, a `txt` caption, and the keys of a `json` as columns.
+
+    With a sidecar, `00000.parquet` beside `00000.tar`, the rows come from that, if it has `key`
+    and every column that is needed. Only then is indexing spared a pass through the tar.
+    """
+
+    kind = "WebDataset shards"
+    allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
+
+    def name_of(self, row: Row) -> str:
+        """Return `<shard>:<key>`."""
+        return f"{self.tar_name(row.shard)}:{row.file}"
+
+    def read(self, row: Row) -> Blob:
+        """Return a sample's image or video."""
+        file = self.file_of(row.shard)
+        tar = self.paths[file]
+        if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
+            raise changed_during_run(tar)  # Its keys may now go with other captions.
+        return self._read_key(tar, row.file)
+
+    def tar_path(self, shard: int) -> str:
+        """Return a shard's path, URL or command."""
+        return self.paths[self.file_of(shard)]
+
+    def tar_name(self, shard: int) -> str:
+        """Return a shard's path below the folder that all share."""
+        return self.short_names[self.file_of(shard)]
+
+    def check_files(self) -> None:
+        """Fail unless the first tar has what its first rows say."""
+        faults = []
+        for row in map(self.row, range(min(len(self), _SAMPLES_TRIED))):
+            try:
+                tar = self.tar_path(row.shard)
+                self._media_in(tar, self.tars.index(tar, warn=False).sample(row.file))
+                return
+            except BadSampleError as error:
+                faults.append(error)
+        raise LitDataError(
+            f"The first {len(faults)} rows name no {self.options.kind} in their tar, such as "
+            f"{faults[0]}. Check `frames`, and that each sidecar belongs to its tar."
+        )
+
+    def revisions(self) -> list[str]:
+        """Cover each tar and its sidecar."""
+        return look_up_all(self._revision_of, self.paths)
+
+    def is_slow_to_index(self) -> bool:
+        """Tell whether the first shard has to be read."""
+        table, columns = self.open_file(0)
+        return isinstance(table, _TarRows) or self._lacks_sizes(columns)
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a shard's sidecar, or else the shard."""
+        tar, lacks = self.paths[file], None
+        sidecar = self._sidecar_of(tar)
+        if sidecar and _KEY in (table := ParquetRows(self.storage, sidecar)).names:
+            try:
+                finder = ColumnFinder(table, self.options)
+                return table, finder.columns({"media": _KEY}, read=[STATUS])
+            except ColumnError as error:
+                lacks = error
+        samples = _TarRows(self.tars, tar)
+        if not samples.names:
+            return samples, None
+        try:
+            rule = CaptionRule(["txt"]) if "txt" in samples.names else None
+            columns = ColumnFinder(samples, self.options).columns({"media": _KEY}, rule)
+        except ColumnError as error:
+            raise lacks or error from None
+        return samples, columns._replace(read=[_EXTENSIONS])
+
+    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+        """Return the keys, and drop failed downloads and samples without an image or a video."""
+        cells = rows.block.columns
+        if STATUS in columns.read:
+            rows.drop_failed_downloads()
+        if _EXTENSIONS in cells:
+            where = rows.table.path
+            found = {each: self._media_of(where, each.split()) for each in set(cells[_EXTENSIONS])}
+            for extensions in (each for each, media in found.items() if not media):
+                reason = f"samples of {extensions} without {self._wanted}"
+                rows.drop(np.array(cells[_EXTENSIONS]) == extensions, reason)
+        return rows.names(_KEY)
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the ids without the shard's folders, which adding a shard may lengthen."""
+        shard = self.short_names[file].rpartition("/")[2]
+        return [f"{shard}:{key}" for key in names]
+
+    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
+        """Measure a sample by its key."""
+        return lambda _, key: measure(self._read_key(self.paths[file], key), self.options.kind)
+
+    @cached_property
+    def _wanted(self) -> str:
+        return self.options.columns.get("media") or self.options.kind
+
+    def _read_key(self, tar: str, key: str) -> Blob:
+        sample = self.tars.index(tar).sample(key)
+        return self.tars.read(tar, sample.members[self._media_in(tar, sample)])
+
+    def _media_in(self, tar: str, sample: TarSample) -> str:
+        if extension := self._media_of(f"{tar}:{sample.key}", sample.members):
+            return extension
+        cut = self.tars.index(tar, warn=False).cut
+        detail = cut or f"it has {list(sample.members)}, but no {self._wanted}"
+        raise BadSampleError(
+            f"{tar}:{sample.key}", "truncated tar" if cut else "missing member", detail
+        )
+
+    def _media_of(self, where: str, extensions: Collection[str]) -> str | None:
+        found = [e for e in extensions if self._wanted.lower() in (e, KIND_OF_EXTENSION.get(e))]
+        if len(found) > 1:
+            raise LitDataError(
+                f"{where} has several {self._wanted} in one sample: {found}. "
+                f'Name one with `columns={{"media": "{found[0]}"}}`.'
+            )
+        return found[0] if found else None
+
+    def _sidecar_of(self, tar: str) -> str | None:
+        sidecar = None if is_pipe(tar) else sibling_of(tar, ".parquet")
+        return sidecar if sidecar and self.storage.exists(sidecar) else None
+
+    def _revision_of(self, tar: str) -> str:
+        sidecar = self._sidecar_of(tar)
+        return f"{self.storage.revision(tar)}|{sidecar and self.storage.revision(sidecar)}"
+
+
+class _TarRows(RecordRows):
+    """A tar's samples with their text and JSON, which a node reads once."""
+
+    def __init__(self, tars: TarReader, path: str) -> None:
+        super().__init__(tars.storage, path)
+        self.tars = tars
+        settings = [path, tars.revision(path), self.storage.max_member_size]
+        self.packed = cached_index(self.storage, "tar-rows-1", [], self._scan, settings)
+        self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.packed.meta["names"])
+
+    def records(self) -> Iterator[tuple[int, Record | BadSampleError]]:
+        yield from ((-1, BadSampleError(*parts)) for parts in self.packed.meta["faults"])
+        for number in range(len(self.packed["records.starts"]) - 1):
+            content = self.packed["records"][self.packed.span("records.starts", number)]
+            yield number, msgspec.msgpack.decode(content.data)
+
+    def where(self, block: Block, row: int) -> str:
+        return f"{self.path}:{block.columns[_KEY][row]}"
+
+    def _scan(self) -> PackedIndex:
+        index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
+        faults = [(self.path, "truncated tar", index.cut)] if index.cut else []
+        hidden = (self.path, "samples hidden by a later one of the same key", "")
+        faults += [hidden] * index.count_replaced_samples()
+        for sample in index.samples():
+            try:
+                record = self._record_of(sample)
+                encoded.append(
+                    _encoded(record | {_EXTENSIONS: " ".join(sample.members)}, self.path)
+                )
+                names |= record
+            except BadSampleError as error:
+                faults.append((error.source, error.reason, error.detail))
+        with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
+            writer.extend(encoded)
+            return PackedIndex(writer.arrays("records"), {"names": list(names), "faults": faults})
+
+    def _record_of(self, sample: TarSample) -> Record:
+        member = sample.members.get("json")
+        record = decode_json_member(self.tars.read(self.path, member)) if member else {}
+        for extension in _TEXT_MEMBERS:
+            if member := sample.members.get(extension):
+                text = decode_caption(self.tars.read(self.path, member))
+                record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
+        return record | {_KEY: sample.key}
+
+
+def _encoded(record: dict[str, Any], tar: str) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except (UnicodeEncodeError, OverflowError, RecursionError) as error:
+        where = f"{tar}:{record[_KEY]}"
+        raise BadSampleError(where, "rows with an unusable value", str(error)) from error
