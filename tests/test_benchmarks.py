@@ -10,7 +10,7 @@ from PIL import Image
 
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
-from benchmarks import large_photos
+from benchmarks import large_photos, sources
 from benchmarks.job import repeated
 from benchmarks.scaling.data import FAMILIES
 from benchmarks.scaling.plans import TRAINING_PLANS
@@ -100,6 +100,15 @@ def test_the_scaling_command_prints_its_three_tables(capsys):
     assert [row["Family"] for row in batches] == ["quadruped"]
     assert [row["Plan"] for row in ranks] == [*TRAINING_PLANS, "evaluation"]
     assert {row["Repeated"] for row in ranks} == {"0"}
+
+
+@pytest.mark.slow
+def test_the_sources_command_compares_each_with_the_tar_image_job(photo, capsys, monkeypatch):
+    monkeypatch.setattr(sources, "ROWS", 20)
+    sources.main([str(photo.parent), *ONE_SHORT_TURN])
+    (rows,) = tables_in(capsys.readouterr().out)
+    assert [row["Source"] for row in rows][:3] == ["tar image", "WebDataset", "Parquet"]
+    assert all(float(row["Samples/s"]) > 0 for row in rows)
 
 
 @pytest.mark.slow

@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import simplejpeg
 
 from lit_data import (
     BaseDataModule,
+    CaptionedDataModule,
     QuadrupedDataModule,
     RegionDistillDataModule,
     SubjectPromptDataModule,
@@ -33,6 +36,8 @@ SIDE = 64
 SIZES = ((80, 80), (64, 96), (96, 64), (64, 112), (112, 64))
 BOXES_AN_IMAGE = 7  # As in COCO.
 SUBJECTS_A_SHARD, ROWS_A_TAR, LINES_A_FILE = 50, 1000, 500_000
+ROWS_A_PARQUET_FILE, ROWS_A_GROUP = 10_000, 100
+SELECTION = {"filters": [("aesthetic", ">", 4.5)], "keep": ["aesthetic"]}  # Every row passes.
 CATEGORIES, FRAMES_A_SEQUENCE = 8, 40
 FRAME_FILES = ("rgb.png", "mask.png", "box.txt", "feat16.png")
 LINKS_A_FILE = 20_000  # File systems limit them.
@@ -137,6 +142,41 @@ def tar_video(folder: Path, count: int) -> Data:
     return Data(partial(TarCaptionDataModule, manifest, image_size=SIDE, clip="2:4"))
 
 
+def webdataset(folder: Path, count: int) -> Data:
+    """Shards with sidecars, as img2dataset writes them."""
+    files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
+    members = ((f"{n:09}.jpg", files[size]) for n, size in zip(range(ROWS_A_TAR), cycle(SIZES)))
+    write_tar(folder / "original", members)
+    for shard, columns in enumerate(_columns(count, ROWS_A_TAR)):
+        (folder / f"{shard:05}.tar").symlink_to("original")
+        keys = [f"{n:09}" for n in range(len(columns["caption"]))]
+        table = pa.table(columns | {"key": keys, "status": ["success"] * len(keys)})
+        pq.write_table(table, folder / f"{shard:05}.parquet")
+    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
+
+
+def parquet(folder: Path, count: int) -> Data:
+    """Files with the images inside and their sizes in columns, in Hugging Face's row groups."""
+    files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
+    for number, columns in enumerate(_columns(count, ROWS_A_PARQUET_FILE)):
+        images = [files[size] for size in zip(columns["height"], columns["width"], strict=True)]
+        table = pa.table(columns | {"image": images})
+        pq.write_table(table, folder / f"{number:05}.parquet", ROWS_A_GROUP)
+    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
+
+
+def _columns(count: int, step: int) -> Iterator[dict[str, list]]:
+    captions = _captions()
+    for start in range(0, count, step):
+        sizes = list(islice(cycle(SIZES), min(step, count - start)))
+        yield {
+            "caption": [f"{next(captions)} {next(captions)}" for _ in sizes],
+            "height": [height for height, _ in sizes],
+            "width": [width for _, width in sizes],
+            "aesthetic": [5 + n % 97 / 100 for n in range(len(sizes))],
+        }
+
+
 def _draw(size: Size) -> Array:
     return draw_scene(np.random.default_rng(0), size).image
 
@@ -191,4 +231,6 @@ FAMILIES = {
     "super-resolution": Family(super_resolution, 100_000),
     "tar-image": Family(tar_image, 100_000),
     "tar-video": Family(tar_video, 10_000),
+    "webdataset": Family(webdataset, 100_000),
+    "parquet": Family(parquet, 100_000),
 }

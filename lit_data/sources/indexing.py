@@ -192,7 +192,7 @@ class _Indexer:
             f"The least and greatest values of {each.column!r} are {values}."
             for each, values in self.seen.items()
         ]
-        remedy = "Check `filters`." if self.seen else "Check the path, `columns` and `frames`."
+        remedy = "Check `filters`." if self.seen else "Check `root`, `columns` and `frames`."
         return LitDataError(" ".join([f"No row of {self.source} is left.", *facts, remedy]))
 
 

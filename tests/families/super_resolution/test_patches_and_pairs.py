@@ -1,0 +1,194 @@
+"""Super-resolution without captions, on native patches and on stored pairs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torchvision.transforms import v2
+
+from lit_data import (
+    Degradation,
+    LitDataError,
+    LoaderOptions,
+    SuperResolutionDataModule,
+    TextToImageDataModule,
+)
+from lit_data.testing import write_super_resolution_data
+from lit_data.testing.captioned import draw_items, write_webdataset
+from tests.support import digest, encode, noise
+
+SIZE = {1.0: (16, 16)}
+
+
+def make(folder, **arguments):
+    options = {"resolution": SIZE, "batch_size": 1, "loader": LoaderOptions(uint8=True)}
+    return SuperResolutionDataModule(folder, **options | arguments)
+
+
+def write(folder, images):
+    for name, image in images.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(encode(image))
+    return folder
+
+
+def write_pairs(root, ending="x4.png", scale=4, count=3):
+    """Each target is its low-quality image with every pixel repeated, and a row and column more."""
+    lows = {f"{n + 1}": noise(8, 12, n) for n in range(count)}
+    highs = {f"{n}.png": low.repeat(scale, 0).repeat(scale, 1) for n, low in lows.items()}
+    write(root / "hr", {n: np.pad(high, ((0, 1), (0, 1), (0, 0))) for n, high in highs.items()})
+    return root / "hr", write(root / "lr", {f"{n}{ending}": low for n, low in lows.items()})
+
+
+def test_a_patch_is_cut_from_the_images_own_pixels_and_small_images_are_left_out(tmp_path):
+    image = noise(18, 19)
+    folder = write(tmp_path, {"a.png": image, "b.png": noise(15, 40)})
+    data = make(folder, val_meta_folder=folder, crop="patch", flip=False)
+    places = {
+        digest(torch.tensor(image[y : y + 16, x : x + 16]).permute(2, 0, 1)): (y, x)
+        for y in range(3)
+        for x in range(4)
+    }
+    assert len({places[digest(data.batch_at(step)["image"][0])] for step in range(80)}) == 12
+    batch = data.batch_at(split="val")
+    assert (places[digest(batch["image"][0])], batch["caption"]) == ((1, 1), [""])
+    assert data.summary()["train"].left_out == {"images smaller than their patch": 1}
+    assert data.summary()["train"].notes["captions"] == "none"
+
+
+def test_without_enlarge_the_degraded_image_stays_small(tmp_path):
+    folder = write(tmp_path, {"a.png": np.full((32, 32, 3), 90, np.uint8)})
+    plain = Degradation(scale=(4, 4), noise_sigma=None, jpeg_quality=None)
+    batch = make(folder, enlarge=False, degradation=plain).batch_at()
+    assert (batch["low_quality"].shape, batch["low_quality"].unique().tolist()) == (
+        (1, 3, 4, 4),
+        [90],
+    )
+    with pytest.raises(LitDataError, match="one whole scale"):
+        make(folder, enlarge=False)
+    with pytest.raises(LitDataError, match="no multiple of the scale, 3"):
+        make(folder, enlarge=False, degradation=Degradation(scale=(3, 3)))
+
+
+@pytest.mark.parametrize("ending", [".png", "x4.png", "x4m.png", "_lr.bmp"])
+def test_pairs_stay_aligned_through_patches_and_flips(ending, tmp_path):
+    high, low = write_pairs(tmp_path, ending, count=12)
+    data = make(high, low_quality_root=low, crop="patch", enlarge=False, batch_size=12)
+    batches = list(map(data.batch_at, range(3)))
+    for batch in batches:
+        assert torch.equal(
+            batch["low_quality"].repeat_interleave(4, 2).repeat_interleave(4, 3), batch["image"]
+        )
+    assert len({digest(image) for batch in batches for image in batch["image"]}) > 30
+    assert len(data.plot(batches[0]).axes) == 8
+
+
+@pytest.mark.parametrize("crop", ["center", "random", "none"])
+@pytest.mark.parametrize("enlarge", [False, True])
+def test_resized_pairs_show_the_same_part(crop, enlarge, tmp_path):
+    ramp = np.broadcast_to(np.arange(0, 256, 2, np.uint8)[:, None], (64, 128, 3))
+    write(tmp_path, {"hr/a.png": ramp.copy(), "lr/a.png": ramp[::2, ::2] + 1})
+    data = make(tmp_path / "hr", low_quality_root=tmp_path / "lr", crop=crop, enlarge=enlarge)
+    for batch in map(data.batch_at, range(5)):
+        image, low = batch["image"].float(), batch["low_quality"].float()
+        assert low.shape[-1] == (16 if enlarge else 8)
+        expected = image if enlarge else torch.nn.functional.avg_pool2d(image, 2)
+        assert (low - expected)[..., 1:-1].abs().max() <= 2
+
+
+def test_validation_pairs_may_have_a_folder_of_their_own(tmp_path):
+    (high, low), (val_high, val_low) = (
+        write_pairs(tmp_path / "a"),
+        write_pairs(tmp_path / "b", "x2.png", 2),
+    )
+    options = {"val_meta_folder": val_high, "val_low_quality_root": val_low, "enlarge": False}
+    data = make(high, low_quality_root=low, **options)
+    assert [data.batch_at(split=split)["low_quality"].shape[-1] for split in ("train", "val")] == [
+        4,
+        8,
+    ]
+
+
+def test_a_missing_or_misfitting_half_is_a_bad_sample(tmp_path):
+    high, low = write_pairs(tmp_path, count=6)
+    (low / "1x4.png").unlink()
+    write(low, {"2x4.png": noise(12, 8)})
+    data = make(high, val_meta_folder=high, low_quality_root=low)
+    assert len(list(data.val_dataloader())) == 4
+    assert data.skipped == {"missing file": 1, "low-quality image of another scale": 1}
+
+
+def test_pairs_that_cannot_be_told_fail_at_setup(tmp_path):
+    def fails(message, folder, **arguments):
+        with pytest.raises(LitDataError, match=message):
+            make(folder, **arguments).setup("fit")
+
+    high, low = write_pairs(tmp_path)
+    fails("Found no low-quality images", high, low_quality_root=tmp_path)
+    fails(
+        "takes the place of `degradation`",
+        high,
+        low_quality_root=low,
+        degradation=Degradation(scale=None),
+    )
+    fails(
+        "go by the images' paths",
+        write_webdataset(tmp_path / "tars", draw_items(2)),
+        low_quality_root=low,
+    )
+    write_pairs(tmp_path, "x2.png", 2)
+    fails(
+        r"several images for each target, ending in \['x2.png', 'x4.png'\]",
+        high,
+        low_quality_root=low,
+    )
+
+
+@pytest.mark.parametrize("enlarge", [False, True])
+def test_both_halves_get_a_torchvision_transforms_one_draw(enlarge, tmp_path):
+    high, low = write_pairs(tmp_path)
+    options = {"low_quality_root": low, "crop": "patch", "enlarge": enlarge}
+    plain, flipped = (
+        make(high, **options),
+        make(high, train_transform=v2.RandomVerticalFlip(), **options),
+    )
+    outcomes = set()
+    for step in range(12):
+        before, after = plain.batch_at(step), flipped.batch_at(step)
+        outcomes.add(
+            tuple(torch.equal(before[n].flip(-2), after[n]) for n in ("image", "low_quality"))
+        )
+    assert outcomes == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("transform", [v2.RandomCrop(2), v2.Resize(8)], ids=["crop", "resize"])
+def test_a_transform_that_would_part_halves_of_two_sizes_is_refused(transform, tmp_path):
+    high, low = write_pairs(tmp_path)
+    with pytest.raises(LitDataError, match="images of two sizes"):
+        make(high, low_quality_root=low, enlarge=False, train_transform=transform).batch_at()
+
+
+@pytest.mark.parametrize("stored", [None, "latents", "text_features"])
+def test_filtered_lines_keep_their_ids_captions_and_stored_files(stored, tmp_path):
+    files = write_super_resolution_data(tmp_path, resolution="0.06M")
+    options = {"resolution": "0.06M", "batch_size": 1, "val_meta_folder": files.meta_folder}
+    options |= {stored: getattr(files, stored)} if stored else {}
+    if stored == "latents":
+        (tmp_path / "images").rename(tmp_path / "elsewhere")
+    whole = TextToImageDataModule(files.meta_folder, **options)
+    filtered = TextToImageDataModule(files.meta_folder, filters=[("h_div_w", ">", 0.9)], **options)
+    expected = [batch for batch in whole.val_dataloader() if batch["bucket"] >= 1]
+    assert sorted(map(digest, filtered.val_dataloader())) == sorted(map(digest, expected))
+    assert len({len(batch["caption"][0].split(".")) for batch in filtered.train_dataloader()}) > 1
+
+
+@pytest.mark.parametrize("filters", [None, [("width", ">", 0)]])
+def test_rare_buckets_merge_only_if_asked(filters, tmp_path):
+    write(tmp_path, {"a.png": noise(20, 20), "b.png": noise(20, 60)})
+    lines = [json.dumps({"image_path": name, "text": "A"}) for name in ("a.png", "a.png", "b.png")]
+    (tmp_path / "lines.jsonl").write_text("\n".join(lines))
+    options = {"resolution": "0.06M", "filters": filters, "batch_size": 3}
+    assert len(TextToImageDataModule(tmp_path, **options).summary()["train"].groups) == 2
+    merged = TextToImageDataModule(tmp_path, min_bucket_size=2, **options)
+    assert (len(set(merged.batch_at()["sample_id"])), merged.skipped) == (3, {})

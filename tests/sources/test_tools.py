@@ -1,0 +1,56 @@
+"""The command line on every kind of source."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.sources.support import KINDS, LAYOUTS, make
+
+CLASS = "lit_data.CaptionedDataModule"
+
+
+@pytest.mark.parametrize("layout", KINDS)
+def test_every_tool_works(layout, items, configure, tool):
+    path = LAYOUTS[layout](Path("data"), items)
+    config = configure(
+        CLASS, data=path, image_size=32, val_fraction=0.4, filters=[["width", ">", 90]]
+    )
+    assert "train: " in tool("index", config, "--workers=0").out
+    report = json.loads(tool("check", config, "--workers=0", "--json").out)["splits"]
+    assert report["train"]["records"] + report["val"]["records"] == 16
+    tool("preview", config, "--out=batch.png")
+    assert Path("batch.png").stat().st_size
+    data = make(path)
+    assert len(data.plot(data.batch_at()).axes) == 2
+    assert data.dataset("train").source.kind in repr(data.summary())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", KINDS)
+def test_bench_works(layout, items, configure, tool):
+    config = configure(CLASS, data=LAYOUTS[layout](Path("data"), items), image_size=32)
+    assert "decoding" in tool("bench", config, "--workers=0", "--seconds=0.2").out
+
+
+def test_check_names_every_row_that_could_not_be_measured(items, configure, tool):
+    folder = LAYOUTS["folder"](Path("data"), items)
+    for item in items[:2]:
+        (folder / item.name).write_bytes(b"")
+    config = configure(CLASS, data=folder, image_size=32, val_fraction=0.2)
+    printed = tool("check", config, "--workers=0", status=1).out
+    assert [printed.count(item.name) for item in items[:3]] == [1, 1, 0]
+
+
+def test_arguments_come_through_yaml_and_flags_and_are_saved(videos, configure, tool):
+    path = LAYOUTS["table"](Path("data"), videos)
+    flip = {"class_path": "torchvision.transforms.v2.RandomHorizontalFlip", "init_args": {"p": 1.0}}
+    options = {"frames": [2, 8], "fps": 8, "batch_size": {2: 3, 8: 1}, "buckets": ["3:2", "1:1"]}
+    options |= {"columns": {"caption": {"caption": 1.0}, "width": None}, "train_transform": flip}
+    config = configure(CLASS, data=[str(path)], image_size=16, keep=["shapes"], **options)
+    filters = '--data.filters=[[aesthetic, ">", 1], [shapes, "!=", 9], [path, ">=", "-"]]'
+    tool("fit", config, filters, "--trainer.max_steps=2")
+    saved = next(Path().glob("lightning_logs/*/config.yaml"))
+    report = json.loads(tool("check", f"--config={saved}", "--workers=0", "--json").out)
+    assert report["splits"]["train"]["groups"] == {"3:2 2 frames": 3, "3:2 8 frames": 3}
+    assert report["splits"]["train"]["steps"] == {"1": 4}
