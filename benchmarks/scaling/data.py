@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import simplejpeg
+from webdataset import TarWriter
 
 from lit_data import (
     BaseDataModule,
@@ -36,7 +37,7 @@ SIDE = 64
 SIZES = ((80, 80), (64, 96), (96, 64), (64, 112), (112, 64))
 BOXES_AN_IMAGE = 7  # As in COCO.
 SUBJECTS_A_SHARD, ROWS_A_TAR, LINES_A_FILE = 50, 1000, 500_000
-ROWS_A_PARQUET_FILE, ROWS_A_GROUP = 10_000, 100
+ROWS_A_SHARD, ROWS_A_GROUP = 10_000, 100
 SELECTION = {"filters": [("aesthetic", ">", 4.5)], "keep": ["aesthetic"]}  # Every row passes.
 CATEGORIES, FRAMES_A_SEQUENCE = 8, 40
 FRAME_FILES = ("rgb.png", "mask.png", "box.txt", "feat16.png")
@@ -145,9 +146,10 @@ def tar_video(folder: Path, count: int) -> Data:
 def webdataset(folder: Path, count: int) -> Data:
     """Shards with sidecars, as img2dataset writes them."""
     files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
-    members = ((f"{n:09}.jpg", files[size]) for n, size in zip(range(ROWS_A_TAR), cycle(SIZES)))
-    write_tar(folder / "original", members)
-    for shard, columns in enumerate(_columns(count, ROWS_A_TAR)):
+    with TarWriter(str(folder / "original")) as tar:
+        for n, size in zip(range(min(count, ROWS_A_SHARD)), cycle(SIZES)):
+            tar.write({"__key__": f"{n:09}", "jpg": files[size], "txt": b"", "json": b"{}"})
+    for shard, columns in enumerate(_columns(count, ROWS_A_SHARD)):
         (folder / f"{shard:05}.tar").symlink_to("original")
         keys = [f"{n:09}" for n in range(len(columns["caption"]))]
         table = pa.table(columns | {"key": keys, "status": ["success"] * len(keys)})
@@ -158,7 +160,7 @@ def webdataset(folder: Path, count: int) -> Data:
 def parquet(folder: Path, count: int) -> Data:
     """Files with the images inside and their sizes in columns, in Hugging Face's row groups."""
     files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
-    for number, columns in enumerate(_columns(count, ROWS_A_PARQUET_FILE)):
+    for number, columns in enumerate(_columns(count, ROWS_A_SHARD)):
         images = [files[size] for size in zip(columns["height"], columns["width"], strict=True)]
         table = pa.table(columns | {"image": images})
         pq.write_table(table, folder / f"{number:05}.parquet", ROWS_A_GROUP)

@@ -2,7 +2,9 @@
 
 Cold s, Peak MB:    a setup with an empty cache, and the most memory that it adds to the process.
 Warm s:             a setup with the index cached.
-Start s, Resume s:  from the constructor to the first batch, at the start of a pass and at 99%.
+First s:            from the constructor to the very first batch, which lists the tars that it reads.
+Listing s:          what `lit-data index` adds to a setup: listing the members of all other tars.
+Start s, Resume s:  to the first batch after that, at the start of a pass and at 99%.
 Step ms, CPU ms:    the time between batches, and the CPU time of all processes for each.
 Main MB, Worker MB: what the main process has added by then, and a worker's own memory.
 Grown s:            a setup after one frame or shard was added.
@@ -22,12 +24,15 @@ from benchmarks.processes import in_fork, own_mb
 from benchmarks.report import Table
 from benchmarks.scaling.data import FAMILIES, Data, Family
 from lit_data import BaseDataModule, LoaderOptions
+from lit_data.loading.workers import call_job, in_parallel
 
 FIGURES = (
     "   Records",
     "Cold s",
     "Peak MB",
     "Warm s",
+    "First s",
+    "Listing s",
     "Start s",
     "Resume s",
     "Step ms",
@@ -69,12 +74,14 @@ def _row(family: Family, folder: Path, count: int, options: Namespace) -> list[s
 
     cold_s, peak_mb, records = in_fork(partial(_set_up, module))
     warm_s = typical(lambda: _set_up(module)[0])
+    first_s = in_fork(partial(_seconds_to_first_batch, module, None))
+    listing_s = in_fork(partial(_seconds_to_list_tars, module))
     start_s = typical(partial(_seconds_to_first_batch, module, None))
     state = in_fork(partial(_late_state, module))
     resume_s = typical(partial(_seconds_to_first_batch, module, state))
     steps = in_fork(partial(_steps, module, options))
     row = [f"{records:,}", f"{cold_s:.2f}", f"{peak_mb:.0f}", f"{warm_s:.2f}"]
-    row += [f"{start_s:.2f}", f"{resume_s:.2f}", *steps]
+    row += [f"{seconds:.2f}" for seconds in (first_s, listing_s, start_s, resume_s)] + steps
     if not data.grow:
         return [*row, ""]
     data.grow()
@@ -99,6 +106,14 @@ def _seconds_to_first_batch(module: Callable[..., BaseDataModule], state: Any) -
         data.load_state_dict(state)
     batches = iter(data.train_dataloader())
     next(batches)
+    return time.perf_counter() - started
+
+
+def _seconds_to_list_tars(module: Callable[..., BaseDataModule]) -> float:
+    data = module()
+    jobs, started = data.dataset("train").indexing_jobs(), time.perf_counter()
+    workers = min(data.num_workers, len(jobs))
+    list(in_parallel(partial(call_job, jobs), range(len(jobs)), workers, data.loader))
     return time.perf_counter() - started
 
 

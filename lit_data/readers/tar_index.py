@@ -1,22 +1,17 @@
 """Finding where a tar's members lie. Nothing is ever extracted, and no link is followed."""
 
-import os
-import re
-import tarfile
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
+from lit_data.readers.tar_headers import CutError, regular_files
 from lit_data.storage.folders import is_clutter
 from lit_data.storage.packed import PackedIndex, pack_strings
-
-_MAX_HEADER_SIZE = 2**20
-_LONG_NUMBER = re.compile(rb"(?<!\d)\d{513}")
 
 
 class Member(NamedTuple):
@@ -89,6 +84,8 @@ class TarIndex:
 
 def plain_name(name: str) -> str:
     """Drop `./` and doubled slashes, turn backslashes, and compose the accents that macOS parts."""
+    if name.isascii() and "/" not in name and "\\" not in name and name != ".":
+        return name
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
     return unicodedata.normalize("NFC", "/".join(parts))
 
@@ -102,18 +99,17 @@ def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
     extents: dict[str, tuple[int, int]] = {}
     cut, cut_member, replaced = None, None, set()
     try:
-        for header in _headers(file):
-            name = plain_name(header.name)
-            if header.isreg() and not header.issparse() and _is_data(name):
+        for written, offset, size in regular_files(file):
+            if _is_data(name := plain_name(written)):
                 if name in extents:
                     replaced.add(name)
-                extents[name] = (header.offset_data, header.size)
-    except _CutError as error:
+                extents[name] = offset, size
+    except CutError as error:
         if error.foreign:
             raise LitDataError(
                 f"{path} is not a tar or a .tar.gz. Check the path, or download it again."
             ) from None
-        cut, cut_member = str(error), error.member
+        cut, cut_member = str(error), error.member and plain_name(error.member)
     arrays: dict[str, Array] = {
         "extents": np.array(list(extents.values()), np.int64).reshape(-1, 2)
     }
@@ -121,85 +117,6 @@ def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
     order = hashes.argsort(kind="stable").astype(np.uint32)
     arrays |= pack_strings("names", extents) | {"hashes": hashes[order], "hash_rows": order}
     return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
-
-
-class _CutError(Exception):
-    """The tar cannot be read to its end. `foreign` says that it never was a tar."""
-
-    def __init__(self, where: str, member: str | None = None, foreign: bool = False) -> None:
-        super().__init__(where)
-        self.member = member
-        self.foreign = foreign
-
-
-class _HeaderFile:
-    """Keeps `tarfile` from reading or skipping whatever size a damaged header claims."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file = file
-        self._size = size
-        self.tell = file.tell
-
-    def seek(self, offset: int) -> int:
-        return self._file.seek(min(offset, self._size))
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_HEADER_SIZE:
-            raise tarfile.ReadError(f"a header of {size} bytes")
-        data = self._file.read(size)
-        # Older releases of `tarfile` take quadratic time over a run of digits.
-        if size > tarfile.BLOCKSIZE and _LONG_NUMBER.search(data):
-            raise tarfile.ReadError("a number that is longer than a block")
-        return data
-
-
-def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """Yield each whole member's header. Unlike `tarfile`, never take a cut for the end."""
-    size, offset = file.seek(0, os.SEEK_END), 0
-    while True:  # One round for each of the tars that `cat` may have joined.
-        for header, end in _headers_from(file, offset, size):
-            if header.isreg() and not header.issparse() and header.offset_data + header.size > size:
-                raise _CutError(f"it ends inside {header.name}", plain_name(header.name))
-            offset = end
-            yield header
-        if offset >= size:
-            raise _CutError(f"it ends at byte {size:,} with no end mark")
-        following = _skip_zeros(file, offset)
-        if following is None:
-            return
-        if following == offset:
-            foreign = offset == 0 and not _has_tar_magic(file)
-            raise _CutError(f"the header at byte {offset:,} is cut or damaged", foreign=foreign)
-        offset = following
-
-
-def _headers_from(file: IO[bytes], start: int, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Yield headers, each with the offset of the next, for as long as they can be read."""
-    file.seek(start)
-    try:
-        guarded = cast(IO[bytes], _HeaderFile(file, size))
-        archive = tarfile.TarFile(fileobj=guarded, encoding="utf-8")
-        for header in archive:
-            # A negative size would send `tarfile` round in circles.
-            if header.size < 0 or archive.offset < header.offset_data or "\0" in header.name:
-                return
-            yield header, archive.offset
-    except (tarfile.TarError, ValueError, IndexError, RecursionError):
-        return
-
-
-def _skip_zeros(file: IO[bytes], offset: int) -> int | None:
-    """Return the offset of the first block that is not all zeros, if there is one."""
-    file.seek(offset)
-    while chunk := file.read(_MAX_HEADER_SIZE):
-        if rest := chunk.lstrip(b"\0"):
-            return (file.tell() - len(rest)) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
-    return None
-
-
-def _has_tar_magic(file: IO[bytes]) -> bool:
-    file.seek(257)
-    return file.read(5) == b"ustar"
 
 
 def _is_data(name: str) -> bool:

@@ -99,7 +99,7 @@ class Selection:
         kept = self.share.holds(source)
         if not self.share.is_held_out:
             left_out["rows held out for validation"] = int((~kept).sum())
-        numbers = self.grouping.assign(source).astype(np.int32)
+        numbers = self.grouping.assign(source).astype(np.int32, copy=False)
         weights = self._weights(notes)
 
         def drop_misfits() -> None:
@@ -116,11 +116,11 @@ class Selection:
             drop_misfits()
 
         rows = np.flatnonzero(kept).astype(np.min_scalar_type(len(kept)))
-        shards = (
-            np.zeros(len(rows), np.int8) if self.window == "all" else source.packed["shards"][rows]
-        )
-        arrays = {"rows": rows, "groups": numbers[rows]}
-        arrays |= pack_shard_groups(arrays["groups"], shards, weights[rows])
+        chosen = slice(None) if kept.all() else kept  # Copies would double the peak of memory.
+        is_full = self.window == "all"
+        shards = np.zeros(len(rows), np.int8) if is_full else source.packed["shards"][chosen]
+        arrays = {"rows": rows, "groups": numbers[chosen]}
+        arrays |= pack_shard_groups(arrays["groups"], shards, weights[chosen])
         counted = {reason: count for reason, count in left_out.items() if count}
         return PackedIndex(arrays, {"left_out": counted, "notes": notes})
 

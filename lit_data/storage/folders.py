@@ -21,7 +21,7 @@ class Listing(NamedTuple):
 
 def is_clutter(path: str) -> bool:
     """Tell whether a relative path, in a folder or a tar, is an operating system's own file."""
-    return any(part.startswith("._") or part.lower() in _CLUTTER for part in path.split("/"))
+    return "/._" in f"/{path}" or not _CLUTTER.isdisjoint(path.lower().split("/"))
 
 
 def is_folder(storage: Storage, path: str) -> bool:

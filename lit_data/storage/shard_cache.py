@@ -218,10 +218,10 @@ def _inflated(file: IO[bytes], shard: str) -> Iterator[bytes]:
 
 def regrouped(pieces: Iterator[bytes], size: int = _CHUNK_SIZE) -> Iterator[bytes]:
     """Join small pieces, as the cache counts its files before each write."""
-    chunk = bytearray()
+    held, total = [], 0
     for piece in pieces:
-        chunk += piece
-        if len(chunk) >= size:
-            yield bytes(chunk)
-            chunk.clear()
-    yield bytes(chunk)
+        held.append(piece)
+        if (total := total + len(piece)) >= size:
+            yield b"".join(held)
+            held, total = [], 0
+    yield b"".join(held)

@@ -1,4 +1,5 @@
 import gzip
+import io
 import pickle
 import tarfile
 import unicodedata
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.tar import TarReader
+from lit_data.readers.tar_headers import regular_files
 from lit_data.storage.files import Storage
 from tests.tars import content_of, overwrite_header, tar_bytes
 
@@ -219,3 +221,25 @@ def test_local_tars_need_no_writable_cache(write):
     tar = write(TWO_SAMPLES)
     with warnings.catch_warnings(action="ignore", category=LitDataWarning):
         assert TarReader(Storage(cache_dir=Path(tar) / "cache")).read(tar, "a.json").data == b"{}"
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+    st.lists(
+        st.tuples(
+            st.sampled_from(["a.jpg", "b/\u00e9.txt", "c" * 100, "d" * 90 + "/" + "e" * 90]),
+            st.sampled_from([0, 1, 512, 700]),
+            st.sampled_from([0, 1.5]),
+        )
+    ),
+)
+def test_the_quick_way_through_simple_headers_finds_what_tarfile_finds(form, members):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as archive:
+        for name, size, mtime in members:
+            header = tarfile.TarInfo(name)
+            header.size, header.mtime = size, mtime
+            archive.addfile(header, io.BytesIO(bytes(size)))
+    with tarfile.open(fileobj=io.BytesIO(file.getvalue())) as archive:
+        expected = [(member.name, member.offset_data, member.size) for member in archive]
+    assert list(regular_files(file)) == expected
