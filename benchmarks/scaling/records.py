@@ -2,7 +2,7 @@
 
 Cold s, Peak MB:    a setup with an empty cache, and the most memory that it adds to the process.
 Warm s:             a setup with the index cached.
-First s:            from the constructor to the very first batch, which lists the tars that it reads.
+First s:            from the constructor to the very first batch, which lists the tars it reads.
 Listing s:          what `lit-data index` adds to a setup: listing the members of all other tars.
 Start s, Resume s:  to the first batch after that, at the start of a pass and at 99%.
 Step ms, CPU ms:    the time between batches, and the CPU time of all processes for each.

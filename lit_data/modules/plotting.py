@@ -158,7 +158,7 @@ def _describe(field: Any, sample: int) -> str:
         # A list of tensors has one for each item of a tuple, not for each sample.
         of_tensors = any(isinstance(item, Tensor) for item in field)
         return f"{len(field)} tensors" if of_tensors else str(field[sample])
-    if field[sample].numel() > _MAX_NUMBERS:
+    if not 0 < field[sample].numel() <= _MAX_NUMBERS:
         return f"{str(field.dtype).removeprefix('torch.')} {list(field.shape[1:])}"
     numbers = field[sample].flatten().tolist()
     return ", ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in numbers)

@@ -184,15 +184,16 @@ class _Indexer:
         return captions
 
     def _nothing_left(self) -> LitDataError:
-        writer, facts = self.writer, []
-        if writer.left_out:
-            facts.append(f"Left out: {dict(writer.left_out)}.")
+        writer = self.writer
+        if not writer.left_out:
+            return LitDataError(f"{self.source} has no rows. Check the path.")
+        facts = [f"Left out: {dict(writer.left_out)}."]
         facts += [f"The first fault is {case}." for case in list(writer.faults.values())[:1]]
         facts += [
             f"The least and greatest values of {each.column!r} are {values}."
             for each, values in self.seen.items()
         ]
-        remedy = "Check `filters`." if self.seen else "Check `root`, `columns` and `frames`."
+        remedy = "Check `filters`." if self.seen else "Check the files, `root` and `frames`."
         return LitDataError(" ".join([f"No row of {self.source} is left.", *facts, remedy]))
 
 

@@ -16,7 +16,7 @@ from lit_data.sources.base import Row, Source
 from lit_data.sources.captions import CaptionRule
 from lit_data.sources.columns import USUAL_NAMES, ColumnFinder, Columns
 from lit_data.sources.formats import format_of
-from lit_data.sources.options import SourceOptions
+from lit_data.sources.options import OF_THE_OTHER_KIND, SourceOptions
 from lit_data.sources.row_filter import RowFilter
 from lit_data.storage.files import Blob, Storage
 from lit_data.storage.locations import Location, find_images, plain_path, require_any
@@ -65,9 +65,9 @@ class LooseSource(Source):
     def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
         """Return the paths, and drop the videos among images or the images among videos."""
         names = list(map(plain_path, rows.names(columns.roles["media"])))
-        other, state = ("videos", "not set") if self.options.kind == "images" else ("images", "set")
-        is_other = np.array([media_kind(name) == other for name in names])
-        rows.drop(is_other, f"{other}, as `frames` is {state}")
+        kind = self.options.kind
+        is_other = np.array([media_kind(name) not in (kind, None) for name in names])
+        rows.drop(is_other, OF_THE_OTHER_KIND[kind])
         return names
 
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:

@@ -15,6 +15,11 @@ from lit_data.sources.filters import Filters
 from lit_data.storage.files import resolve_optional
 
 ROLES = ("media", "caption", "width", "height", "start", "end", "weight")
+OF_THE_OTHER_KIND = {
+    "images": "videos, which need `frames`",
+    "videos": "images, as `frames` is set",
+}
+"""Why rows are left out, by the kind that is wanted."""
 
 
 @dataclass(frozen=True, kw_only=True)

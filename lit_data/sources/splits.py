@@ -87,6 +87,12 @@ def _report(source: Source, loader: LoaderOptions) -> None:
     )
     for reason, case in faults.items():
         log_skip(f"{case}, and {bad[reason] - 1:,} more like it" if bad[reason] > 1 else case)
+    for name, kind in source.packed.meta["kinds"].items():
+        if kind == "unclear":
+            warn(
+                f"The column {name!r} of {source} is kept as text, as it has numbers such as "
+                "1,024. Save it without thousands separators to get a tensor."
+            )
     if (column := source.packed.meta["weight_column"]) and "weight" not in source.options.columns:
         warn(
             f"The column {column!r} is taken to say how often each row comes up in a pass. Confirm "

@@ -10,11 +10,13 @@ import numpy as np
 
 from lit_data.readers.tables import has_value, parse_number
 
-ValueKind = Literal["missing", "bool", "int", "float", "other"]
+ValueKind = Literal["missing", "bool", "int", "float", "unclear", "other"]
+"""`unclear` is text such as `1,024`, whose mark may part thousands or decimals."""
 
 _TRUTHS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
 _CODE = re.compile(r"0[0-9]+|.*_.*")  # Such as 000017, which Python would read as a number.
+_THOUSANDS = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 _KIND_OF_TYPE: dict[type, ValueKind] = {
     type(None): "missing",
     bool: "bool",
@@ -73,12 +75,14 @@ def common_kind(kinds: set[ValueKind]) -> ValueKind:
     """Return the one kind that holds all of a column's values."""
     if kinds in ({"bool"}, {"int"}):
         return next(iter(kinds))
-    return "other" if "other" in kinds or kinds == {"missing"} else "float"
+    if "other" in kinds or kinds == {"missing"}:
+        return "other"
+    return "unclear" if "unclear" in kinds else "float"
 
 
 def as_kind(value: Any, kind: ValueKind) -> Any:
     """Return a cell such that its column collates alike in every batch."""
-    if kind == "other":
+    if kind in ("unclear", "other"):
         if value is None or isinstance(value, str | list | bytes):
             return value
         return None if value != value else msgspec.json.encode(value).decode()
@@ -96,7 +100,7 @@ def _kind_of_text(cell: str) -> ValueKind:
     try:
         number = None if _CODE.fullmatch(cell) else number_of(cell)
     except ValueError:
-        number = None
+        return "unclear" if _THOUSANDS.fullmatch(cell) else "other"
     if isinstance(number, int):
         return "int" if _fits(number) else "other"
     return "other" if number is None else "float"

@@ -18,6 +18,7 @@ from lit_data.readers.tar_index import TarSample
 from lit_data.sources.base import Row
 from lit_data.sources.captions import CaptionRule
 from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
+from lit_data.sources.options import OF_THE_OTHER_KIND
 from lit_data.sources.row_filter import STATUS, RowFilter
 from lit_data.sources.tars import TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe
@@ -110,10 +111,12 @@ class WebDatasetSource(TarSource):
         if STATUS in columns.read:
             rows.drop_failed_downloads()
         if _EXTENSIONS in cells:
-            where = rows.table.path
+            where, kind = rows.table.path, self.options.kind
             found = {each: self._media_of(where, each.split()) for each in set(cells[_EXTENSIONS])}
             for extensions in (each for each, media in found.items() if not media):
                 reason = f"samples of {extensions} without {self._wanted}"
+                if any(KIND_OF_EXTENSION.get(e, kind) != kind for e in extensions.split()):
+                    reason = OF_THE_OTHER_KIND[kind]
                 rows.drop(np.array(cells[_EXTENSIONS]) == extensions, reason)
         return rows.names(_KEY)
 

@@ -14,7 +14,7 @@ SIZES = [(40, 40), (60, 40), (40, 40), (40, 60)]
 
 
 def write_all(folder):
-    for write in (_coco, _subjects, _quadrupeds, _lines, _tar_captions):
+    for write in (_coco, _subjects, _quadrupeds, _lines, _tar_captions, _webdataset):
         for name, content in write():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -81,3 +81,13 @@ def _tar_captions():
         yield f"tars/{shard}.tsv", "\n".join(["tar\tfile\tcaption\theight\twidth", *rows])
         manifest.append(f"{shard}.tsv\tnone\tcaption\t{weight}")
     yield "tars/manifest.tsv", "\n".join(manifest)
+
+
+def _webdataset():
+    for shard in range(4):
+        members = {}
+        for n in range(8):
+            size = SIZES[(n + shard) % 4] if n or shard else (20, 60)
+            columns = json.dumps({"score": n, "often": 1 + n % 2}).encode()
+            members |= {f"{n}.png": _grey(size), f"{n}.txt": b"grey", f"{n}.json": columns}
+        yield f"shards/{shard}.tar", tar_bytes(members)

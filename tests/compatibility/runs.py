@@ -5,6 +5,7 @@ import json
 import torch
 
 from lit_data import (
+    CaptionedDataModule,
     Degradation,
     LoaderOptions,
     MixedDataModule,
@@ -48,6 +49,10 @@ def tar_captions(**arguments):
     return TarCaptionDataModule("tars/manifest.tsv", image_size=16, **COMMON | arguments)
 
 
+def captioned(data="shards", **arguments):
+    return CaptionedDataModule(data, image_size=16, val_fraction=0.2, **COMMON | arguments)
+
+
 RUNS = {
     "region": region,
     "region, a fraction": lambda: region(mode="proposal", train_fraction=0.5),
@@ -74,6 +79,13 @@ RUNS = {
         {"region": 1.0, "tars": 2.0},
         seed=3,
         loader=COMMON["loader"],
+    ),
+    "captioned": lambda: captioned(filters=[["score", "<", 7]]),
+    "captioned, window": lambda: captioned(shard_window=2, columns={"weight": "often"}),
+    "captioned, lines": lambda: captioned("lines", sync_buckets=True),
+    "captioned, folder": lambda: captioned("coco", columns={"caption": None}),
+    "super resolution, patches": lambda: SuperResolutionDataModule(
+        "shards", resolution=RESOLUTION, crop="patch", **COMMON
     ),
 }
 

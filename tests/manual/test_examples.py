@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create",
     "ignore::DeprecationWarning:pycocotools",
 )
-(NEW_FAMILY,) = (code for kind, code in blocks(ROOT / "docs/new_family.md") if kind == "python")
+NEW_FAMILY = next(code for kind, code in blocks(ROOT / "docs/new_family.md") if kind == "python")
 SHORT_RUN = [
     "--trainer.accelerator=cpu",
     "--trainer.devices=1",

@@ -13,6 +13,7 @@ from tests.manual.pages import NOTEBOOKS, PAGES, ROOT, names, prose, table
 DOCS = ROOT / "docs"
 COMMON = set(inspect.signature(lit_data.BaseDataModule).parameters)
 FAMILIES = {
+    "captioned": (["CaptionedDataModule"], ["CaptionedBatch"]),
     "region": (["RegionDistillDataModule"], ["RegionBatch"]),
     "subject": (["SubjectPromptDataModule"], ["SubjectBatch"]),
     "quadruped": (["QuadrupedDataModule"], ["QuadrupedBatch"]),

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 
 from lit_data.testing import (
+    write_captioned_data,
     write_quadruped_data,
     write_region_data,
     write_subject_data,
@@ -36,6 +37,7 @@ def write_workspace(root):
     for file in (root / "data/infinity_toy_data/splits/train").iterdir():
         file.rename(file.parent.parent / file.name)
     write_tar_caption_data(root / "data/tars", image_size=192, videos=4, aspects=["3:2"])
+    write_captioned_data(root / "data/captioned")
     _write_photos(root / "photos")
     example = EXAMPLES["region"](root / "demo/region")
     (root / "demo/region.yaml").write_text(example.config(max_steps=30))

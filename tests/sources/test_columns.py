@@ -24,7 +24,7 @@ ROWS = [
 
 
 def table_of(folder, rows, form="jsonl"):
-    """Write a table whose rows show `0.png`, `1.png` and so on, and have those numbers as captions."""
+    """Write a table of `0.png`, `1.png` and so on, with those numbers as captions."""
     rows = [{"file_name": f"{n}.png", "text": str(n)} | row for n, row in enumerate(rows)]
     rows = [{name: value for name, value in row.items() if value is not ...} for row in rows]
     for n in range(len(rows)):
@@ -131,6 +131,15 @@ def test_a_kept_column_has_one_type_in_every_batch(tmp_path):
         '{"a":1}',
         [1, 2],
     ]
+
+
+def test_numbers_with_thousands_separators_stay_text_with_a_warning(tmp_path):
+    table = table_of(tmp_path, [{"views": "800"}, {"views": "1,200"}], "tsv")
+    with pytest.warns(LitDataWarning, match="'views' of rows.tsv is kept as text"):
+        assert [s["meta"]["views"] for s in evaluate(table, keep=["views"]).values()] == [
+            "800",
+            "1,200",
+        ]
 
 
 def test_unusual_columns_are_named(tmp_path):

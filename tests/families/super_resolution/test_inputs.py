@@ -157,7 +157,7 @@ def test_wrong_folders_fail_at_setup_with_what_was_tried(own_files, tmp_path):
     fails("nowhere: No such file", meta_folder=tmp_path / "nowhere")
     fails("several splits.*'train/.*'val/", meta_folder=own_files.meta_folder.parent)
     (tmp_path / "blank.jsonl").write_text("\n")
-    fails("No row of blank.jsonl is left", val_meta_folder=tmp_path / "blank.jsonl")
+    fails("blank.jsonl has no rows", val_meta_folder=tmp_path / "blank.jsonl")
     shutil.rmtree(own_files.image_root / "images")
     fails(
         f"tried in {own_files.meta_folder} and its parents. Set `image_root`", val_meta_folder=None

@@ -71,7 +71,7 @@ def test_buckets_may_be_listed_or_square(tmp_path):
     folder = folder_of(tmp_path, [(20, 22), (20, 50)] * 2)
     assert groups_of(make(folder, buckets=["1:1", "2:1", "1:2"])) == {"1:1": 2, "2:1": 2}
     assert groups_of(make(folder, buckets=False)) == {"1:1": 4}
-    with pytest.raises(LitDataError, match="'182' is not width:height.*quotes"):
+    with pytest.raises(LitDataError, match=r"'182' is not width:height.*quotes"):
         make(folder, buckets=[182])  # What YAML makes of 3:2.
 
 
