@@ -15,12 +15,17 @@ from lit_data.errors import LitDataError
 def require_sample(result: Any) -> Mapping[str, Any]:
     """Return what a user's transform returned, if that is a sample."""
     if not isinstance(result, Mapping):
-        raise TypeError(f"`transform` must return the sample, not {type(result).__name__}.")
+        raise TypeError(
+            f"`transform` must return the sample, not {type(result).__name__}. "
+            "A torchvision transform goes into `train_transform`."
+        )
     return result
 
 
 def is_torchvision(transform: object) -> bool:
     """Tell a torchvision transform from a function of a sample, without importing torchvision."""
+    if type(transform) is torch.nn.Sequential:
+        return True
     return any(kind.__module__.startswith("torchvision.") for kind in type(transform).__mro__)
 
 
@@ -59,6 +64,12 @@ class ImageTransform:
             results = list(_require_tensor(self.transform(torch.stack(images))))
         else:
             results = self._transform_unequal(*images)
+        made_floats = results[0].is_floating_point() and not images[0].is_floating_point()
+        if made_floats and "Normalize" not in repr(self.transform):
+            raise LitDataError(
+                "`train_transform` gave floats that it has not normalised, and floats are passed "
+                "on as they are. End it with `v2.ToDtype(torch.uint8, scale=True)` or `Normalize`."
+            )
         return sample | dict(zip(names, results, strict=True))
 
     def _transform_unequal(self, large: Tensor, small: Tensor) -> list[Tensor]:

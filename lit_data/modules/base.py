@@ -42,7 +42,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     """Sharding, seeding, resuming and the bad-sample policy, for any `RecordDataset`.
 
     A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed.
-    Its arguments can be read back as attributes.
+    The arguments of the library's own DataModules can be read back as attributes.
 
     Args:
         batch_size: Samples in a batch, on each rank.
@@ -80,10 +80,13 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.storage = storage_for(self.loader)
         self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
         self._lit_splits.train_transform = self._as_transform(train_transform)
-        for arguments in calls:  # For LightningCLI's `link_arguments`.
-            for name, value in arguments.items():
+        # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
+        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
+        names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+        for arguments in calls:
+            for name in names.intersection(arguments):
                 if not hasattr(type(self), name):
-                    vars(self).setdefault(name, value)
+                    vars(self).setdefault(name, arguments[name])
 
     def __copy__(self) -> Self:
         data = object.__new__(type(self))
@@ -229,6 +232,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def _as_transform(self, transform: Transform | None) -> Transform | None:
         """Turn a torchvision transform into a function of a sample."""
+        if not (transform is None or callable(transform)):
+            raise LitDataError(f"`train_transform` must be one callable; got {transform!r}.")
         if transform is None or not is_torchvision(transform):
             return transform
         if not self._takes_torchvision:

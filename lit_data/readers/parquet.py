@@ -104,6 +104,10 @@ class ParquetRows(RowFile):
 
     def _values(self, batch: Any, name: str) -> list[Any]:
         column = batch[name].flatten()[0] if self._is_struct(name) else batch[name]
+        if getattr(column.type, "unit", None) == "ns" and hasattr(column.type, "tz"):
+            import pyarrow  # Python's own times end at microseconds.
+
+            column = column.cast(pyarrow.timestamp("us", column.type.tz), safe=False)
         return list(column.to_pylist())
 
     def _is_struct(self, name: str) -> bool:

@@ -34,15 +34,13 @@ class TarIndex:
 
     Attributes:
         cut: Where the tar is cut or damaged, if it is.
+        repeated_keys: The samples of which some member is hidden by a later one of the same name.
     """
 
     def __init__(self, packed: PackedIndex) -> None:
         self._packed = packed
         self.cut: str | None = packed.meta["cut"]
-
-    def count_replaced_samples(self) -> int:
-        """Count the samples of which some member is hidden by a later one of the same name."""
-        return len({_split_name(name)[0] for name in self._packed.meta["replaced"]})
+        self.repeated_keys = {_split_name(name)[0] for name in packed.meta["replaced"]}
 
     def __len__(self) -> int:
         return len(self._packed["extents"])

@@ -12,7 +12,7 @@ from lit_data.arrays import Array, Size
 from lit_data.readers.media import Measures
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
-from lit_data.sources.captions import CaptionRule
+from lit_data.sources.captions import CaptionRule, folder_of
 from lit_data.sources.columns import SIDES, Columns
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.row_filter import RowFilter
@@ -63,9 +63,6 @@ class Source(ABC):
 
     names_repeat: ClassVar[bool] = False
     """Whether several rows may name one file. Their ids are then numbered."""
-
-    is_loose: ClassVar[bool] = False
-    """Whether each row's file has a path of its own."""
 
     stored: ClassVar[tuple[str, ...]] = ()
     """Which of the columns that it reads for itself stay in the rows' cells."""
@@ -216,8 +213,16 @@ class Source(ABC):
         return ""
 
     def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
-        """Return what decides each row's split: its id, less what other files could change."""
-        return names
+        """Return what decides each row's split: its id, less the folders of its shard.
+
+        Those are left out because adding a shard elsewhere may lengthen them.
+        """
+        shard = self.short_names[file].rpartition("/")[2]
+        return [f"{shard}:{name}" for name in names]
+
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        """Return the name of the folder that each row's file lies in."""
+        return list(map(folder_of, names))
 
     @abstractmethod
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:

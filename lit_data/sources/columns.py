@@ -38,6 +38,8 @@ class Columns(NamedTuple):
         rule: Where captions come from.
         named: The column for each name in `rule`, the filters and `keep`. It leaves out `folder`
             and the sides, which are worked out if the file lacks them.
+        absent: The error for each name in the filters and `keep` that this file lacks. Its rows
+            then have no value there, as long as other files have the column.
         read: Further columns that the source wants for itself.
         inside: The column that holds the files themselves. Indexing passes over it.
     """
@@ -45,6 +47,7 @@ class Columns(NamedTuple):
     roles: Mapping[str, str]
     rule: CaptionRule
     named: Mapping[str, str]
+    absent: Mapping[str, ColumnError]
     read: Sequence[str] = ()
     inside: str | None = None
 
@@ -85,13 +88,20 @@ class ColumnFinder:
             if (tries_usual or role in options.columns) and (name := self.for_role(role)):
                 found[role] = name
         rule = options.caption or rule or self._usual_caption()
-        asked = [*rule.sources, *(each.column for each in options.filters.all()), *options.keep]
-        named = {
-            name: self.require(name)
-            for name in asked
-            if name not in SIDES and (name != FOLDER or self.find(name))
-        }
-        return Columns(found, rule, named, [name for name in read if name in self.file.names])
+        named, absent = {}, {}
+        for name in (
+            *rule.sources,
+            *(each.column for each in options.filters.all()),
+            *options.keep,
+        ):
+            if name in SIDES or (name == FOLDER and not self.find(name)):
+                continue
+            if name in rule.sources or self.find(name):
+                named[name] = self.require(name)
+            else:
+                absent[name] = self._no_such(name)
+        present = [name for name in read if name in self.file.names]
+        return Columns(found, rule, named, absent, present)
 
     def media(self, among: Sequence[str] | None = None) -> str:
         """Return the column of the files or their paths. `among` narrows the candidates down."""
@@ -120,9 +130,12 @@ class ColumnFinder:
     def require(self, name: str) -> str:
         """Return the column of a name, or fail."""
         if (found := self.find(name)) is None:
-            remedy = "Correct the name in `columns`, `filters` or `keep`."
-            raise self._error(f"has no column {name!r}", remedy)
+            raise self._no_such(name)
         return found
+
+    def _no_such(self, name: str) -> ColumnError:
+        remedy = "Correct the name in `columns`, `filters` or `keep`."
+        return self._error(f"has no column {name!r}", remedy)
 
     def _usual_caption(self) -> CaptionRule:
         if name := self.for_role("caption"):

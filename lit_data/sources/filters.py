@@ -3,6 +3,7 @@
 import datetime
 import numbers
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 
 from lit_data.errors import LitDataError
 from lit_data.sources.row_filter import RowFilter
-from lit_data.sources.values import number_of, text_of, truth_of
+from lit_data.sources.values import number_of, text_of, time_of, truth_of
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MEMBERSHIPS: dict[str, Callable[[Any, Any], bool]] = {
@@ -22,12 +23,13 @@ _MEMBERSHIPS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _OPERATORS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne} | _ORDERINGS | _MEMBERSHIPS
 _EXAMPLE = '[("aesthetic", ">", 5.5), ("language", "in", ["en", "de"])]'
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _SHOWN_VALUES = 5
 
 
 @dataclass(frozen=True)
 class Filter:
-    """A test of one column. Its value says whether cells are read as numbers, truths or text."""
+    """A test of one column. Its value says whether cells are read as numbers, times or text."""
 
     column: str
     op: str
@@ -41,6 +43,9 @@ class Filter:
         column, op, value = given
         if not isinstance(op, str) or op not in _OPERATORS:
             raise LitDataError(f"The filter {given!r} needs one of {', '.join(_OPERATORS)}.")
+        if op in _ORDERINGS and isinstance(value, str) and _ISO_DATE.match(value):
+            with suppress(ValueError):
+                value = time_of(value)
         is_list = isinstance(value, Collection) and not isinstance(value, str)
         values = list(map(_plain, value if is_list else [value]))
         readers = set(map(_reader_for, values))
@@ -53,7 +58,8 @@ class Filter:
 
     def __str__(self) -> str:
         if self.op not in _MEMBERSHIPS:
-            return f"{self.column} {self.op} {self.value!r}"
+            shown = self.value if isinstance(self.value, datetime.datetime) else repr(self.value)
+            return f"{self.column} {self.op} {shown}"
         listed = [
             *map(repr, self.value[:_SHOWN_VALUES]),
             *["..."] * (len(self.value) > _SHOWN_VALUES),
@@ -128,8 +134,8 @@ def _is_triple(given: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, datetime.date):  # Its text sorts as it does.
-        return str(value)
+    if isinstance(value, datetime.date):
+        return time_of(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -138,6 +144,8 @@ def _reader_for(value: Any) -> Callable[[Any], Any] | None:
         return truth_of
     if isinstance(value, numbers.Real):
         return number_of if value == value else None
+    if isinstance(value, datetime.datetime):
+        return time_of
     return text_of if isinstance(value, str) else None
 
 

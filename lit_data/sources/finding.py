@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, warn
 from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.tables import open_table
@@ -14,19 +14,26 @@ from lit_data.sources.base import Source
 from lit_data.sources.columns import USUAL_NAMES, ColumnError, ColumnFinder
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.formats import Format, format_by_name, format_of, head_of
-from lit_data.sources.loose import InfinitySource, TableSource, is_infinity, open_rows
+from lit_data.sources.loose import (
+    InfinitySource,
+    TableSource,
+    first_records,
+    has_image_path,
+    open_rows,
+)
 from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.manifest_file import KEY_COLUMNS, names_a_table
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.parquet import ParquetSource
 from lit_data.sources.webdataset import WebDatasetSource
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Storage, is_http, is_remote, join
 from lit_data.storage.folders import files_below, is_folder
-from lit_data.storage.shard_lists import matches, once_each
+from lit_data.storage.shard_lists import matches, once_each, without_query
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
 _IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
+_SPLIT_NAME = re.compile(r"train(?:ing)?|test(?:ing)?|eval(?:uation)?|val(?:idation|id)?|dev")
+_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+|\..*")
 _ROWS_TRIED = 8
 _WHAT_OPENS = (
     "Give WebDataset tars, Parquet files, a CSV, TSV or JSONL table of files, a STARFlow manifest, "
@@ -44,18 +51,20 @@ def find_source(storage: Storage, patterns: Sequence[str], options: SourceOption
     """
     found: list[_Found] = []
     chosen: defaultdict[str, list[str]] = defaultdict(list)
-    finder = _Finder(storage, options)
+    finder = _Finder(storage, patterns, options)
     paths = [path for pattern in patterns for path in finder.data_among(matches(storage, pattern))]
     for path in once_each(paths, "files"):
         if format_by_name(path) == "media":
             folder, _, name = path.rpartition("/")
             chosen[folder].append(name)
-        elif not format_by_name(path) and is_folder(storage, path):
+        elif finder.is_folder(path):
             found += finder.in_folder(path.removesuffix("/"))
         else:
-            found.append(finder.of_file(path))
+            found += finder.of_file(path)
     found += [(FolderSource, folder) for folder in chosen]
 
+    if not found:
+        raise LitDataError(f"{paths[0]} has no rows. Check the path.")
     kinds = dict(reversed(found))
     if len(kinds) > 1:
         listed = " and ".join(f"{path} ({kind.kind})" for kind, path in kinds.items())
@@ -71,15 +80,26 @@ def find_source(storage: Storage, patterns: Sequence[str], options: SourceOption
 class _Finder:
     """Opens the first file of each format, and takes the others to be like it."""
 
-    def __init__(self, storage: Storage, options: SourceOptions) -> None:
-        self.storage, self.options = storage, options
+    def __init__(self, storage: Storage, patterns: Sequence[str], options: SourceOptions) -> None:
+        self.storage, self.patterns, self.options = storage, patterns, options
         self._kinds: dict[Format, type[Source]] = {"tar": WebDatasetSource}
 
     def data_among(self, paths: list[str]) -> list[str]:
         """Pass over what a glob has caught beside the data, such as captions or a README."""
-        return [path for path in paths if format_by_name(path)] or paths
+        return [path for path in paths if format_by_name(path) or self.is_folder(path)] or paths
 
-    def of_file(self, path: str) -> _Found:
+    def is_folder(self, path: str) -> bool:
+        """Tell a folder, even Spark's `name.parquet`, but ask a server only where it is likely."""
+        has_extension = is_remote(path) and extension_of(without_query(path))
+        is_likely = not has_extension or (path in self.patterns and not is_http(path))
+        return (
+            is_likely
+            and format_by_name(path) in (None, "parquet")
+            and is_folder(self.storage, path)
+        )
+
+    def of_file(self, path: str) -> list[_Found]:
+        """Return a file with its kind, or nothing if it is empty and shows none."""
         form = format_of(self.storage, path)
         if form == "unknown":
             raise LitDataError(
@@ -87,8 +107,10 @@ class _Finder:
                 f"{head_of(self.storage, path)[:16]!r}. {_WHAT_OPENS}"
             )
         if form not in self._kinds:
+            if form == "parquet" and not ParquetRows(self.storage, path).names:
+                return []
             self._kinds[form] = self._kind_of_table(path, form)
-        return self._kinds[form], path
+        return [(self._kinds[form], path)]
 
     def in_folder(self, folder: str) -> list[_Found]:
         names = files_below(self.storage, folder)
@@ -97,7 +119,7 @@ class _Finder:
             by_format[format_by_name(name)].append(name)
         if data := self._data_files(folder, names, by_format):
             require_one_split(folder, data)
-            return [self.of_file(join(folder, name)) for name in data]
+            return [each for name in data for each in self.of_file(join(folder, name))]
         if not by_format["media"]:
             kinds = Counter(f".{extension_of(name)}" for name in names).most_common(10)
             raise LitDataError(
@@ -112,11 +134,13 @@ class _Finder:
         """Return a folder's shards or tables, or none if its images or videos stand alone."""
         described = [name for name in names if name.rpartition("/")[2] in _IMAGEFOLDER_TABLES]
         if described and (by_format["media"] or not by_format["tar"]):
+            _require_one_table_each(folder, described, by_format["media"])
             return described
         if by_format["tar"]:
             return ["manifest.tsv"] if "manifest.tsv" in by_format["csv"] else by_format["tar"]
         inside = by_format["parquet"]
-        if inside and ParquetRows(self.storage, join(folder, inside[0])).columns_with_bytes():
+        first = (ParquetRows(self.storage, join(folder, name)) for name in inside)
+        if any(table.columns_with_bytes() for table in islice(first, 2)):  # One may be empty.
             return inside
         forms = [form for form in _TABLES if by_format[form]]
         if by_format["media"]:  # A table beside them may be about something else.
@@ -125,10 +149,7 @@ class _Finder:
         beside = FolderRows(self.storage, folder, names).names if tables else []
         has_captions = not set(USUAL_NAMES["caption"]).isdisjoint(beside)
         if len(forms) + has_captions > 1:
-            raise LitDataError(
-                f"{folder} can be read in several ways, as it has {tables[:5]}"
-                f"{' and caption files' * has_captions}. Give the table, or a glob of the files."
-            )
+            raise _ambiguous(folder, f"{tables[:5]}{' and caption files' * has_captions}")
         return tables
 
     def _lists_files(self, path: str) -> bool:
@@ -148,8 +169,12 @@ class _Finder:
             lists_files = not finder.for_role("media", inside) and finder.for_role("media")
             return ParquetSource if inside and not lists_files else TableSource
         if form == "jsonl":
-            keys = ("h_div_w", "long_caption", "text")
-            return InfinitySource if is_infinity(self.storage, [path], keys) else TableSource
+            lines = first_records(self.storage, path)
+            return (
+                InfinitySource
+                if has_image_path(lines, ("h_div_w", "long_caption"))
+                else TableSource
+            )
         with open_table(self.storage, path, KEY_COLUMNS) as rows:
             first = [] if rows.names else list(islice(rows.rows(), _ROWS_TRIED))
         is_manifest = rows.names or any(names_a_table([cells[0].strip()]) for _, cells in first)
@@ -157,12 +182,41 @@ class _Finder:
 
 
 def require_one_split(folder: str, names: Collection[str]) -> None:
-    """Refuse to train on a test set that happens to lie beside the training set."""
-    splits = {
-        match[1]: name for name in sorted(names) if (match := _SPLIT_NAME.search(name.lower()))
-    }
-    if "train" in splits and len(splits) > 1:
-        raise LitDataError(
-            f"{folder} holds several splits, such as {sorted(splits.values())}. Give one of them "
-            "by its folder or a glob, or list all that are meant."
+    """Refuse to train on a test set that happens to lie beside the training set.
+
+    Two splits are names in one folder that differ only in such a word, numbers and extension.
+    """
+    siblings: defaultdict[tuple[str, ...], dict[bool, str]] = defaultdict(dict)
+    for name in sorted(names):
+        parts = name.lower().split("/")
+        for depth, part in enumerate(parts):
+            if match := _SPLIT_NAME.search(part):
+                rest = _NUMBERING.sub("", part.replace(match[0], "", 1))
+                pair = siblings[(*parts[:depth], rest)]
+                pair[match[0].startswith("train")] = name
+                if len(pair) == 2:
+                    raise LitDataError(
+                        f"{folder} holds several splits, such as {pair[True]!r} and "
+                        f"{pair[False]!r}. Give one of them by its folder or a glob, or list all "
+                        "that are meant."
+                    )
+
+
+def _require_one_table_each(folder: str, tables: Sequence[str], media: Sequence[str]) -> None:
+    """Check that an `imagefolder`'s tables list no image twice, and that none has been missed."""
+    homes = Counter(name[: name.rfind("/") + 1] for name in tables)
+    if len(homes) < len(tables):
+        raise _ambiguous(folder, f"{tables[:5]}")
+    described = tuple(homes)
+    if others := [name for name in media if not name.startswith(described)]:
+        warn(
+            f"{len(others):,} files in {folder}, such as {others[0]}, have no metadata file "
+            "above them, and are not used."
         )
+
+
+def _ambiguous(folder: str, contents: str) -> LitDataError:
+    return LitDataError(
+        f"{folder} can be read in several ways, as it has {contents}. Give the table, or a glob "
+        "of the files."
+    )

@@ -17,7 +17,6 @@ from lit_data.readers.media import (
 )
 from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
 from lit_data.readers.tables import Block
-from lit_data.sources.base import Row
 from lit_data.sources.captions import CaptionRule
 from lit_data.sources.columns import SIDES, ColumnError, ColumnFinder, Columns
 from lit_data.sources.loose import LooseSource
@@ -47,24 +46,23 @@ class FolderSource(LooseSource):
         chosen: Mapping[str, Sequence[str]],
     ) -> None:
         super().__init__(storage, paths, options)
-        self._chosen = {folder: "\0".join(names) for folder, names in chosen.items()}
+        self.chosen = {folder: "\0".join(names) for folder, names in chosen.items()}
 
     def location(self, file: int) -> Location:
         """Return one of the folders."""
         return Location(self.paths[file])
 
-    def name_of(self, row: Row) -> str:
-        """Return a file's path below its folder, or among several below the one that holds all."""
-        folder = self.short_names[self.file_of(row.shard)]
-        return f"{folder}/{row.file}" if len(self.paths) > 1 else row.file
+    def relative_path(self, file: int, name: str) -> str:
+        """Return a path below its folder, or among several below the one that holds all."""
+        return f"{self.short_names[file]}/{name}" if len(self.paths) > 1 else name
 
     def settings(self) -> Any:
         """Add the files that were picked."""
-        return [self.paths, self._chosen]
+        return [self.paths, self.chosen]
 
     def home_of(self, file: int) -> str:
         """Return the files that were picked from a folder, if any were."""
-        return self._chosen.get(self.paths[file], "")
+        return self.chosen.get(self.paths[file], "")
 
     def revisions(self) -> list[str]:
         """Cover every file, as captions are edited in place."""
@@ -73,18 +71,19 @@ class FolderSource(LooseSource):
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """List a folder."""
         folder = self.paths[file]
-        chosen = self._chosen[folder].split("\0") if folder in self._chosen else None
+        chosen = self.chosen[folder].split("\0") if folder in self.chosen else None
         table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
         finder, rule = ColumnFinder(table, self.options), None
         if "txt" in table.names:  # As in a tar, it comes before a `caption` in the JSON.
             rule = CaptionRule(["txt"])
         with suppress(ColumnError):
-            return table, finder.columns({"media": _FILE}, rule)
+            if not (columns := finder.columns({"media": _FILE}, rule)).absent:
+                return table, columns
         table.add_json_keys()
         return table, finder.columns({"media": _FILE}, rule)
 
     def _files_in(self, folder: str) -> list[str]:
-        if folder in self._chosen:
+        if folder in self.chosen:
             return list_folder(self.storage, folder).files
         return files_below(self.storage, folder)
 

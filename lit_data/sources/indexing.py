@@ -16,10 +16,16 @@ from lit_data.loading.workers import in_parallel
 from lit_data.options import LoaderOptions
 from lit_data.readers.tables import Block
 from lit_data.sources.base import FILE, Source
-from lit_data.sources.captions import FOLDER, folder_of
-from lit_data.sources.columns import SIDES, Columns
+from lit_data.sources.captions import FOLDER
+from lit_data.sources.columns import SIDES, ColumnError, Columns
 from lit_data.sources.filters import Filter, extreme_values
-from lit_data.sources.measuring import Measured, given_sizes, measure_rows, stamps_of, still_current
+from lit_data.sources.measuring import (
+    Measured,
+    given_sizes,
+    measure_rows,
+    some_stamps,
+    still_current,
+)
 from lit_data.sources.packing import RowWriter
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import ValueKind, captions_of, common_kind, kinds_of, number_of
@@ -27,6 +33,7 @@ from lit_data.storage.index_cache import cached_index, with_progress
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _MAX_WEIGHT = 10**6
+_FILES_TRIED = 8
 
 
 def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
@@ -38,6 +45,7 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
     storage, revisions = source.storage, source.revisions()
 
     def build() -> PackedIndex:
+        _require_columns(source)
         if workers and len(revisions) > 1 and source.is_slow_to_index():
             jobs = in_parallel(partial(_prepare, source), enumerate(revisions), workers, loader)
             for _ in with_progress(jobs, source.paths[0], "files"):
@@ -51,9 +59,20 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
     def is_current(index: PackedIndex) -> bool:
         return list(index.strings("revisions")) == revisions and still_current(storage, index)
 
-    limits = storage.max_pixels, storage.max_line_length, storage.max_member_size
-    settings = [source.kind, source.settings(), repr(source.options), limits]
+    settings = [source.kind, source.settings(), repr(source.options), storage.limits]
     source.packed = cached_index(storage, "rows-1", [], build, settings, is_current)
+
+
+def _require_columns(source: Source) -> None:
+    """Fail if the first files all lack a column. A single one may, as JSON leaves keys out."""
+    files = range(min(len(source.paths), _FILES_TRIED))
+    lacking: dict[str, ColumnError] | None = None
+    for columns in filter(None, (source.open_file(file)[1] for file in files)):
+        so_far = columns.absent if lacking is None else lacking
+        if not (lacking := {name: so_far[name] for name in so_far if name in columns.absent}):
+            return
+    if lacking:
+        raise next(iter(lacking.values()))
 
 
 def _prepare(source: Source, job: tuple[int, str]) -> None:
@@ -68,7 +87,7 @@ class _Indexer:
         self.seen: defaultdict[Filter, list[Any]] = defaultdict(list)
         self.hashes: list[Array] = []
         self.kept: list[Array] = []
-        self.unread: list[str] = []
+        self.stamps: dict[str, str] = {}
         self.weight_column: str | None = None
 
     def add_file(self, file: int, revision: str) -> None:
@@ -79,6 +98,8 @@ class _Indexer:
             for block in table.blocks(columns.all()):
                 rows = RowFilter(table, block, self.writer.left_out, self.writer.faults)
                 self._add_block(file, rows, columns, measured)
+            if measured.cache_info().currsize and (found := measured()):
+                self.stamps |= found.packed.meta["stamps"]
         self.writer.left_out.update(table.left_out)
         for fault in table.faults:
             self.writer.add_fault(fault)
@@ -88,13 +109,12 @@ class _Indexer:
             raise self._nothing_left()
         arrays = pack_strings("revisions", revisions)
         if self.source.names_repeat:  # Counted among all rows, so that no filter changes an id.
-            arrays["repeats"] = _earlier_equals(np.concatenate(self.hashes))[
-                np.concatenate(self.kept)
-            ]
+            repeats = _earlier_equals(np.concatenate(self.hashes))
+            arrays["repeats"] = repeats[np.concatenate(self.kept)]
         meta = {
             "kinds": {name: common_kind(kinds) for name, kinds in self.kinds.items()},
             "weight_column": self.weight_column,
-            "stamps": stamps_of(self.source.storage, self.unread),
+            "stamps": some_stamps(self.stamps),
         }
         return self.writer.finish(arrays, meta)
 
@@ -106,7 +126,7 @@ class _Indexer:
         arrays, lacking = given_sizes(source, rows, columns)
         found = measured() if lacking.any() else None
         errors = found.fill_in(arrays, rows.block, lacking) if found else {}
-        rows.block = self._by_asked_names(rows.block, columns, names, arrays)
+        rows.block = self._by_asked_names(file, rows.block, columns, names, arrays)
         arrays |= self._numbers(file, rows, columns)
 
         self._filter(rows)
@@ -118,11 +138,10 @@ class _Indexer:
             if rows.kept[row]:
                 rows.kept[row] = False
                 self.writer.add_fault(error)
-                self.unread += [error.source] * source.is_loose
         for name, kinds in self.kinds.items():
             cells[f"\0{name}"] = values = rows.block.columns[name]
             kept = (value for value, is_kept in zip(values, rows.kept, strict=True) if is_kept)
-            kinds |= kinds_of(kept, rows.table.is_text and name not in SIDES)
+            kinds |= kinds_of(kept, rows.table.is_text and name in columns.named)
 
         hashes = _hashes_of(source.split_keys(file, rows.block, names))
         shards = source.shards_of(file, rows, columns)
@@ -133,16 +152,17 @@ class _Indexer:
             self.kept.append(rows.kept)
 
     def _by_asked_names(
-        self, block: Block, columns: Columns, names: list[str], sizes: dict[str, Array]
+        self, file: int, block: Block, columns: Columns, names: list[str], sizes: dict[str, Array]
     ) -> Block:
         """Add the columns under the user's names for them, and those that are worked out."""
         asked = {*columns.rule.sources, *self.kinds}
         asked |= {each.column for each in self.options.filters.all()}
         added = {name: block.columns[own] for name, own in columns.named.items()}
+        added |= {name: [None] * len(names) for name in columns.absent}
         for side in asked.intersection(SIDES):
             added[side] = [length or None for length in sizes[f"{side}s"].tolist()]
         if FOLDER in asked - added.keys():
-            added[FOLDER] = list(map(folder_of, names))
+            added[FOLDER] = self.source.folders_of(file, names)
         return Block(block.lines, block.columns | added)
 
     def _numbers(self, file: int, rows: RowFilter, columns: Columns) -> dict[str, Array]:

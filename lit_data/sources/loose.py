@@ -1,7 +1,6 @@
 """Tables that list loose files: plain ones, and Infinity's JSONL."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -13,13 +12,19 @@ from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import CsvRows, JsonlRows, Record, RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.base import Row, Source
-from lit_data.sources.captions import CaptionRule
+from lit_data.sources.captions import CaptionRule, folder_of
 from lit_data.sources.columns import USUAL_NAMES, ColumnFinder, Columns
 from lit_data.sources.formats import format_of
 from lit_data.sources.options import OF_THE_OTHER_KIND, SourceOptions
 from lit_data.sources.row_filter import RowFilter
-from lit_data.storage.files import Blob, Storage
-from lit_data.storage.locations import Location, find_images, plain_path, require_any
+from lit_data.storage.files import Blob, Storage, join
+from lit_data.storage.locations import (
+    Location,
+    find_images,
+    folder_and_parents,
+    plain_path,
+    require_any,
+)
 from lit_data.storage.shard_lists import without_query
 
 INFINITY_CAPTIONS = {"long_caption": 0.8, "text": 0.2}
@@ -31,8 +36,6 @@ _LINES_TRIED = 1000
 class LooseSource(Source):
     """A source whose rows name files by their paths."""
 
-    is_loose = True
-
     def location(self, file: int) -> Location:
         """Return where the paths of one of the source's own `paths` start from."""
         return Location(self.options.root or without_query(self.paths[file]).rpartition("/")[0])
@@ -42,8 +45,13 @@ class LooseSource(Source):
         return self.location(self.file_of(row.shard)).of(row.file)
 
     def name_of(self, row: Row) -> str:
-        """Return a file's path as it is written."""
-        return row.file
+        """Return a file's `relative_path`."""
+        return self.relative_path(self.file_of(row.shard), row.file)
+
+    def relative_path(self, file: int, name: str) -> str:
+        """Return a path as it is written, below its table's folder if tables lie in several."""
+        folder = "" if self.options.root else self.short_names[file].rpartition("/")[0]
+        return join(folder, name) if folder else name
 
     def read(self, row: Row) -> Blob:
         """Return a row's file."""
@@ -70,6 +78,14 @@ class LooseSource(Source):
         rows.drop(is_other, OF_THE_OTHER_KIND[kind])
         return names
 
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the paths, so that all rows of one file share a split."""
+        return [self.relative_path(file, name) for name in names]
+
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        """Count the folders of `relative_path` too."""
+        return [folder_of(self.relative_path(file, name)) for name in names]
+
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a file by its path."""
         location = self.location(file)
@@ -92,7 +108,7 @@ class TableSource(LooseSource):
 
 
 class InfinitySource(LooseSource):
-    """JSONL files with `image_path`, and `h_div_w`, `long_caption` or `text`."""
+    """JSONL files with `image_path`, and `h_div_w` or `long_caption`."""
 
     kind = "Infinity's JSONL"
     stored = ("long_caption_type",)
@@ -100,15 +116,24 @@ class InfinitySource(LooseSource):
     def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:
         super().__init__(storage, paths, options)
         self._working_directory = str(Path.cwd())
+        self._found: dict[str, Location] = {}
 
     def location(self, file: int) -> Location:
         """Return the `root`, or else the folder that the images are found in."""
-        return Location(self.options.root) if self.options.root else self._found_location
+        if self.options.root:
+            return Location(self.options.root)
+        if (folder := self.paths[file].rpartition("/")[0]) not in self._found:
+            self._found[folder] = self._find_images(self.paths[file])
+        return self._found[folder]
 
     def name_of(self, row: Row) -> str:
         """Return `<file name>:<line number from 1>`."""
         name = self.short_names[self.file_of(row.shard)]
         return f"{name}:{self.packed['lines'][row.number]}"
+
+    def relative_path(self, file: int, name: str) -> str:
+        """Return a path as it is written, as several files usually share one folder of images."""
+        return name
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file. Its captions are drawn as Infinity's are by default."""
@@ -116,26 +141,22 @@ class InfinitySource(LooseSource):
         if not table.names:
             return table, None
         finder = ColumnFinder(table, self.options)
-        roles = {"media": finder.media() if "media" in self.options.columns else "image_path"}
+        roles = {
+            "media": finder.media()
+            if "media" in self.options.columns
+            else finder.require("image_path")
+        }
         if "h_div_w" in table.names and not self.options.needs_sizes:
             roles["ratio"] = "h_div_w"
         present = {name: odds for name, odds in INFINITY_CAPTIONS.items() if name in table.names}
         rule = CaptionRule(list(present), list(present.values())) if present else None
         return table, finder.columns(roles, rule, read=self.stored)
 
-    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
-        """Return the ids without the file's folders."""
-        own = self.short_names[file].rpartition("/")[2]
-        return [f"{own}:{line}" for line in block.lines]
-
-    @cached_property
-    def _found_location(self) -> Location:
-        lines = (line for path in self.paths for line in first_records(self.storage, path))
-        written = (line.get("image_path") for line in lines)
-        paths = islice(
-            (plain_path(path) for path in written if isinstance(path, str)), _FILES_TRIED
-        )
-        return find_images(self.storage, self._working_directory, self.paths[0], list(paths))
+    def _find_images(self, table: str) -> Location:
+        written = (line.get("image_path") for line in first_records(self.storage, table))
+        paths = [plain_path(path) for path in written if isinstance(path, str)][:_FILES_TRIED]
+        folders = [*folder_and_parents(table), self._working_directory]
+        return find_images(self.storage, folders, table, paths)
 
 
 def open_rows(storage: Storage, path: str, options: SourceOptions) -> RowFile:
@@ -155,7 +176,7 @@ def first_records(storage: Storage, path: str) -> Iterator[Record]:
     return (record for _, record in lines if isinstance(record, dict))
 
 
-def is_infinity(storage: Storage, paths: Sequence[str], keys: Sequence[str]) -> bool:
-    """Tell whether an early line of some JSONL files has `image_path` and one of some keys."""
-    lines = (line for path in paths[:_FILES_TRIED] for line in first_records(storage, path))
-    return any("image_path" in line and not line.keys().isdisjoint(keys) for line in lines)
+def has_image_path(lines: Iterable[object], keys: Collection[str]) -> bool:
+    """Tell whether any of some lines is an object with `image_path` and one of some keys."""
+    objects = (line for line in lines if isinstance(line, dict) and "image_path" in line)
+    return any(not line.keys().isdisjoint(keys) for line in objects)

@@ -1,7 +1,7 @@
 """Taking the sizes that a file's rows lack from headers, once, whatever the filters."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -16,16 +16,18 @@ from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.base import Source
 from lit_data.sources.columns import SIDES, Columns
+from lit_data.sources.loose import LooseSource
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import number_of
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.index_cache import cached_index, look_up_all
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _THREADS = 16  # On a network the wait dominates.
-_WATCHED_FILES = 32
+_WATCHED_FILES, _WATCHED_BAD_FILES = 16, 256
 _MISSING_BEFORE_GIVING_UP = 1000
 _LONGEST_SIDE = 2**31 - 1
+_MEASURES = ("heights", "widths", "frame_counts", "rates")
 _ERROR_PARTS = ("source", "reason", "detail")
 
 
@@ -62,9 +64,7 @@ class Measured:
         packed, rows = self.packed, np.flatnonzero(lacking)
         places = packed["lines"].searchsorted(np.asarray(block.lines)[rows])
         values = packed["values"][places]
-        for name, column in zip(
-            ("heights", "widths", "frame_counts", "rates"), values.T, strict=True
-        ):
+        for name, column in zip(_MEASURES, values.T, strict=True):
             if name in arrays:
                 arrays[name][rows] = column
         arrays["ratios"][rows] = values[:, 0] / np.maximum(values[:, 1], 1)
@@ -83,22 +83,25 @@ def measure_rows(source: Source, file: int, revision: str) -> Measured | None:
     def is_current(index: PackedIndex) -> bool:
         return index.meta["of"] == revision and still_current(storage, index)
 
-    media = source.options.columns.get("media")
-    roles = {role: columns.roles.get(role) for role in ("media", "ratio", *SIDES)}
-    limits = storage.max_pixels, storage.max_line_length, storage.max_member_size
-    settings = [table.path, source.home_of(file), source.options.kind, media, roles, limits]
+    asked = source.options.kind, source.options.columns.get("media"), list(columns.roles)
+    settings = [table.path, source.home_of(file), asked, columns.for_measuring(), storage.limits]
     build = partial(_measure, source, file, revision, table, columns)
     return Measured(cached_index(storage, "sizes-1", [], build, settings, is_current))
 
 
-def stamps_of(storage: Storage, paths: Sequence[str]) -> dict[str, str]:
-    """Note the state of a few of the loose files that could not be read, for `still_current`."""
-    return {paths[n]: _stamp(storage, paths[n]) for n in evenly_spaced(len(paths), _WATCHED_FILES)}
+def some_stamps(stamps: Mapping[str, str]) -> dict[str, str]:
+    """Thin out the `stamps` of several indexes, as each setup looks all of them up."""
+    return {path: stamps[path] for path in _some(list(stamps), 2 * _WATCHED_BAD_FILES)}
 
 
 def still_current(storage: Storage, index: PackedIndex) -> bool:
-    """Tell whether none of the files in an index's `stamps` has been added or repaired since."""
-    return all(_stamp(storage, path) == stamp for path, stamp in index.meta["stamps"].items())
+    """Tell whether none of the loose files in an index's `stamps` has changed since."""
+    stamps = index.meta["stamps"]
+    return look_up_all(partial(_stamp, storage), list(stamps)) == list(stamps.values())
+
+
+def _some(paths: Sequence[str], count: int) -> list[str]:
+    return [paths[n] for n in evenly_spaced(len(paths), count)]
 
 
 def _stamp(storage: Storage, path: str) -> str:
@@ -110,22 +113,24 @@ def _measure(
 ) -> PackedIndex:
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
+    examples: list[str] = []
     attempt = partial(or_error, source.measurer(file, columns))
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
     with bar, pillow_settings(source.storage.max_pixels), ThreadPoolExecutor(_THREADS) as pool:
         for block in table.blocks(columns.for_measuring()):
             rows = RowFilter(table, block, Counter(), {})
-            names, shards = (
-                source.file_names(rows, columns),
-                source.shards_of(file, rows, columns)[1],
-            )
+            names = source.file_names(rows, columns)
+            shards = source.shards_of(file, rows, columns)[1]
             wanted = np.flatnonzero(given_sizes(source, rows, columns)[1]).tolist()
             jobs = [shards[row] for row in wanted], [names[row] for row in wanted]
-            found = list(pool.map(attempt, *jobs) if source.is_loose else map(attempt, *jobs))
+            found = list(
+                pool.map(attempt, *jobs) if isinstance(source, LooseSource) else map(attempt, *jobs)
+            )
             errors += [each for each in found if isinstance(each, BadSampleError)]
             measures = [each if isinstance(each, Measures) else Measures(0, 0) for each in found]
             values.append(np.array(measures).reshape(-1, len(Measures._fields)))
             lines.append(np.asarray(block.lines)[wanted])
+            examples += _some(jobs[1], _WATCHED_FILES)
             bar.update(len(found))
             _require_right_root(errors, sum(map(len, lines)))
 
@@ -133,8 +138,13 @@ def _measure(
     arrays["bad"] = np.flatnonzero(arrays["values"][:, 0] == 0)
     for part in _ERROR_PARTS:
         arrays |= pack_strings(part, (getattr(error, part) for error in errors))
-    unread = [error.source for error in errors] if source.is_loose else []
-    return PackedIndex(arrays, {"of": revision, "stamps": stamps_of(source.storage, unread)})
+    watched: list[str] = []
+    if isinstance(source, LooseSource):  # Its revision does not cover the files that it names.
+        watched += map(source.location(file).of, _some(examples, _WATCHED_FILES))
+        watched += _some([error.source for error in errors], _WATCHED_BAD_FILES)
+    stamps = look_up_all(partial(_stamp, source.storage), watched)
+    meta = {"of": revision, "stamps": dict(zip(watched, stamps, strict=True))}
+    return PackedIndex(arrays, meta)
 
 
 def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:

@@ -64,7 +64,7 @@ class SourceOptions:
             require_choice("a key of `columns`", role, ROLES)
             if not (isinstance(name, str) or (name is None and role != "media")):
                 raise LitDataError(f"`columns` must name a column for {role!r}; got {name!r}.")
-        kept = [keep] if isinstance(keep, str) else list(keep)
+        kept = [keep] if isinstance(keep, str) else list(keep or ())
         if not all(isinstance(name, str) for name in kept):
             raise LitDataError(f"`keep` must list the names of columns; got {keep!r}.")
         return cls(

@@ -28,21 +28,22 @@ class Numbering(dict[Any, int]):
 class RowWriter:
     """Stores the cells of the rows that are kept, and numbers their shards. Close it after use.
 
-    A shard is the number of one of the source's files, and a name within that.
+    A shard is the number of one of the source's files, and a name within that. `arrays` names
+    further ones that `add` will be given.
 
     Attributes:
         left_out: The other rows, by reason.
         faults: The first case of each reason that is a fault in the files.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, arrays: Sequence[str] = ()) -> None:
         self.left_out, self.faults = Counter[str](), dict[str, str]()
         self.count = 0
         self._cells = BytesColumnWriter(storage.cache_dir)
         self._bad: list[BadSampleError] = []
         self._shards, self._forms = Numbering(), Numbering()
         self._arrays: defaultdict[str, list[Array]] = defaultdict(list)
-        for name in ("shards", "groups", "weights"):  # So that a source may be empty.
+        for name in ("shards", "weights", *arrays):  # So that a source may be empty.
             self._arrays[name].append(np.empty(0, np.int32))
 
     def add(

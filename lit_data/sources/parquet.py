@@ -11,7 +11,6 @@ from lit_data.plans.windows import default_window
 from lit_data.readers.media import Measures, measure
 from lit_data.readers.parquet import ParquetRows, RowGroup, RowGroupReader
 from lit_data.readers.rows import RowFile
-from lit_data.readers.tables import Block
 from lit_data.sources.base import Row, Source, Window
 from lit_data.sources.columns import ColumnFinder, Columns
 from lit_data.sources.row_filter import STATUS, RowFilter
@@ -56,6 +55,8 @@ class ParquetSource(Source):
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file, to read all its columns that are needed but the large one."""
         table = ParquetRows(self.storage, self.paths[file])
+        if not sum(table.row_groups[0]):
+            return table, None
         finder = ColumnFinder(table, self.options)
         inside = finder.media(table.columns_with_bytes())
         return table, finder.columns({}, read=[STATUS])._replace(inside=inside)
@@ -72,11 +73,6 @@ class ParquetSource(Source):
         groups = (starts.searchsorted(np.asarray(rows.block.lines), "right") - 1).tolist()
         names = {n: f"{n} {starts[n]} {sizes[n]} {columns.inside}" for n in set(groups)}
         return file, list(map(names.__getitem__, groups))
-
-    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
-        """Return the ids without the file's folders, which adding a file may lengthen."""
-        own = self.short_names[file].rpartition("/")[2]
-        return [f"{own}:{name}" for name in names]
 
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a row group at a time."""

@@ -12,10 +12,12 @@ from lit_data.errors import LitDataError, warn
 from lit_data.options import LoaderOptions
 from lit_data.sources.base import Source, Window
 from lit_data.sources.finding import find_source
+from lit_data.sources.folder import FolderSource
 from lit_data.sources.indexing import index_source
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
 from lit_data.storage.files import Storage, is_pipe, resolve
+from lit_data.storage.locations import folder_and_parents
 
 Paths = str | Path | Sequence[str | Path]
 """A path, folder, glob, brace range or URL, or a list of them."""
@@ -49,10 +51,10 @@ class SourceSplits:
             index_source(source, workers, loader)
             _report(source, loader)
             self._opened[patterns] = source
-        source, share = (
-            self._opened[patterns],
-            Share(self.fraction, bool(self.fraction) and not training),
-        )
+            if len(self._opened) == 2:
+                _warn_of_overlap(*(self._opened[self.patterns[side]] for side in (True, False)))
+        source = self._opened[patterns]
+        share = Share(self.fraction, bool(self.fraction) and not training)
         if share.is_held_out and not share.holds(source).any():
             raise LitDataError(
                 f"`val_fraction` of {self.fraction} takes none of {len(source):,} rows. Raise it."
@@ -71,10 +73,18 @@ def as_window(shard_window: Any) -> Window:
 
 
 def _resolved(paths: Paths) -> tuple[str, ...]:
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
     if not given or "" in given:
         raise LitDataError("The data is empty. Give a path, folder, glob or URL, or a list.")
     return tuple(text if is_pipe(text := os.fspath(each)) else resolve(each) for each in given)
+
+
+def _warn_of_overlap(train: Source, val: Source) -> None:
+    whole = set(train.paths).difference(train.chosen if isinstance(train, FolderSource) else ())
+    if shared := [path for path in val.paths if whole & {path, *folder_and_parents(path)}]:
+        warn(
+            f"{shared[0]} is validation data, but is trained on too. Narrow the training data down."
+        )
 
 
 def _report(source: Source, loader: LoaderOptions) -> None:

@@ -1,5 +1,6 @@
 """What a cell stands for: a number, a truth value, a caption or something for `batch["meta"]`."""
 
+import datetime
 import math
 import re
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ _KIND_OF_TYPE: dict[type, ValueKind] = {
 
 def number_of(value: Any) -> float | None:
     """Return a cell as a number, None if it has no value, or raise `ValueError`."""
-    if isinstance(value, int | float):
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300):
         return value if value == value else None
     if value is None:
         return None
@@ -45,16 +46,26 @@ def truth_of(value: Any) -> bool | None:
 
 
 def text_of(value: Any) -> str | None:
-    """Return a cell as text, or None if it is empty."""
+    """Return a cell as text, None if it is empty, or raise `ValueError`."""
+    if isinstance(value, list | dict | datetime.date):
+        raise ValueError(f"is no text, but a {type(value).__name__}")
     if isinstance(value, bytes):
         value = value.decode()
     return None if value is None or value != value else str(value).strip() or None
 
 
+def time_of(value: Any) -> datetime.datetime | None:
+    """Return a date, a time or its ISO text as a time, in UTC if it names no zone."""
+    if not isinstance(value, datetime.datetime):
+        if not (text := str(value) if isinstance(value, datetime.date) else text_of(value)):
+            return None
+        value = datetime.datetime.fromisoformat(text)
+    time: datetime.datetime = value if value.tzinfo else value.replace(tzinfo=datetime.UTC)
+    return time
+
+
 def captions_of(value: Any) -> str | list[str] | None:
     """Return a cell's caption or list of captions, or None if it has none."""
-    if isinstance(value, dict):
-        raise ValueError(f"is no text, but an object with the keys {list(value)}")
     if isinstance(value, list):
         return list(filter(None, map(text_of, value))) or None
     return text_of(value)
@@ -85,6 +96,8 @@ def as_kind(value: Any, kind: ValueKind) -> Any:
     if kind in ("unclear", "other"):
         if value is None or isinstance(value, str | list | bytes):
             return value
+        if isinstance(value, datetime.date):
+            return value.isoformat()
         return None if value != value else msgspec.json.encode(value).decode()
     if isinstance(value, str):
         value = _TRUTHS[value.lower()] if value.lower() in _TRUTHS else number_of(value)

@@ -1,6 +1,6 @@
 """WebDataset shards, as img2dataset and video2dataset write them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
 from lit_data.readers.tables import Block
 from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_index import TarSample
+from lit_data.readers.tar_index import TarIndex, TarSample
 from lit_data.sources.base import Row
 from lit_data.sources.captions import CaptionRule
 from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
@@ -86,24 +86,24 @@ class WebDatasetSource(TarSource):
         return isinstance(table, _TarRows) or self._lacks_sizes(columns)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
-        """Open a shard's sidecar, or else the shard."""
-        tar, lacks = self.paths[file], None
-        sidecar = self._sidecar_of(tar)
-        if sidecar and _KEY in (table := ParquetRows(self.storage, sidecar)).names:
+        """Open a shard's sidecar, or the shard if that has more of the columns."""
+        options, choices, errors = self.options, [], []
+        for table in self._tables_of(self.paths[file]):
+            is_tar = isinstance(table, _TarRows)
+            if is_tar and not table.names:
+                return table, None
+            rule = CaptionRule(["txt"]) if is_tar and "txt" in table.names else None
             try:
-                finder = ColumnFinder(table, self.options)
-                return table, finder.columns({"media": _KEY}, read=[STATUS])
+                columns = ColumnFinder(table, options).columns({"media": _KEY}, rule, [STATUS])
             except ColumnError as error:
-                lacks = error
-        samples = _TarRows(self.tars, tar)
-        if not samples.names:
-            return samples, None
-        try:
-            rule = CaptionRule(["txt"]) if "txt" in samples.names else None
-            columns = ColumnFinder(samples, self.options).columns({"media": _KEY}, rule)
-        except ColumnError as error:
-            raise lacks or error from None
-        return samples, columns._replace(read=[_EXTENSIONS])
+                errors.append(error)
+                continue
+            choices.append((table, columns._replace(read=[_EXTENSIONS]) if is_tar else columns))
+            if not columns.absent:
+                break
+        if not choices:
+            raise errors[0]
+        return min(choices, key=lambda choice: len(choice[1].absent))
 
     def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
         """Return the keys, and drop failed downloads and samples without an image or a video."""
@@ -120,11 +120,6 @@ class WebDatasetSource(TarSource):
                 rows.drop(np.array(cells[_EXTENSIONS]) == extensions, reason)
         return rows.names(_KEY)
 
-    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
-        """Return the ids without the shard's folders, which adding a shard may lengthen."""
-        shard = self.short_names[file].rpartition("/")[2]
-        return [f"{shard}:{key}" for key in names]
-
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a sample by its key."""
         return lambda _, key: measure(self._read_key(self.paths[file], key), self.options.kind)
@@ -133,8 +128,16 @@ class WebDatasetSource(TarSource):
     def _wanted(self) -> str:
         return self.options.columns.get("media") or self.options.kind
 
+    def _tables_of(self, tar: str) -> Iterator[RowFile]:
+        sidecar = self._sidecar_of(tar)
+        if sidecar and _KEY in (table := ParquetRows(self.storage, sidecar)).names:
+            yield table
+        yield _TarRows(self.tars, tar)
+
     def _read_key(self, tar: str, key: str) -> Blob:
-        sample = self.tars.index(tar).sample(key)
+        index = self.tars.index(tar)
+        _require_one_sample(tar, index, key)
+        sample = index.sample(key)
         return self.tars.read(tar, sample.members[self._media_in(tar, sample)])
 
     def _media_in(self, tar: str, sample: TarSample) -> str:
@@ -190,10 +193,9 @@ class _TarRows(RecordRows):
     def _scan(self) -> PackedIndex:
         index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
         faults = [(self.path, "truncated tar", index.cut)] if index.cut else []
-        hidden = (self.path, "samples hidden by a later one of the same key", "")
-        faults += [hidden] * index.count_replaced_samples()
         for sample in index.samples():
             try:
+                _require_one_sample(self.path, index, sample.key)
                 record = self._record_of(sample)
                 encoded.append(
                     _encoded(record | {_EXTENSIONS: " ".join(sample.members)}, self.path)
@@ -213,6 +215,11 @@ class _TarRows(RecordRows):
                 text = decode_caption(self.tars.read(self.path, member))
                 record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
         return record | {_KEY: sample.key}
+
+
+def _require_one_sample(tar: str, index: TarIndex, key: str) -> None:
+    if key in index.repeated_keys:
+        raise BadSampleError(f"{tar}:{key}", "repeated key", "no caption can be matched with it")
 
 
 def _encoded(record: dict[str, Any], tar: str) -> bytes:

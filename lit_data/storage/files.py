@@ -146,10 +146,15 @@ class Storage:
     max_line_length: int = 2**24
     reduced_jpeg: bool = False
 
+    @property
+    def limits(self) -> tuple[int, ...]:
+        """The limits that decide which samples are bad, for the key of a cache."""
+        return self.max_pixels, self.max_member_size, self.max_line_length
+
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
         try:
-            options = _with_http_timeouts(self.options) if _is_http(url) else self.options
+            options = _with_http_timeouts(self.options) if is_http(url) else self.options
             filesystem, path = fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise LitDataError(f"Cannot open {url}: {error}") from error
@@ -198,7 +203,7 @@ class Storage:
         filesystem, inner = self.filesystem(path)
         filesystem.invalidate_cache(inner)
         # Over HTTP, fsspec's `exists` starts a download, and answers no during an outage.
-        look_up = filesystem.info if _is_http(path) else filesystem.exists
+        look_up = filesystem.info if is_http(path) else filesystem.exists
         try:
             return bool(with_retries(path, lambda: look_up(inner)))
         except _ABSENT:
@@ -267,7 +272,8 @@ def _in_one_request(filesystem: type) -> Mapping[str, int]:
     return {"max_concurrency": 1} if splits else {}
 
 
-def _is_http(url: str) -> bool:
+def is_http(url: str) -> bool:
+    """Tell whether a URL is a web server's."""
     return url.startswith(("http://", "https://"))
 
 
@@ -282,7 +288,7 @@ def _with_http_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
 def _real_fault(url: str, error: Exception) -> BaseException:
     """See through fsspec's HTTP back end, which reports any failed look-up as a missing file."""
     cause = error.__cause__
-    disguised = _is_http(url) and isinstance(error, FileNotFoundError)
+    disguised = is_http(url) and isinstance(error, FileNotFoundError)
     if disguised and cause and getattr(cause, "status", None) not in _HTTP_ABSENT:
         return cause
     return error

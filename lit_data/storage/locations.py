@@ -54,17 +54,18 @@ def find_location(
     return best
 
 
-def find_images(storage: Storage, start: str, table: str, paths: Sequence[str]) -> Location:
-    """Look for some of a table's images in the folder `start`, then beside and above the table."""
-    folders = [start, *_folder_and_parents(table)]
+def find_images(
+    storage: Storage, folders: Sequence[str], table: str, paths: Sequence[str]
+) -> Location:
+    """Look for some of the images that one of Infinity's files names."""
     remedy = (
-        f"Relative paths were also tried in {folders[1]} and its parents. "
-        "Set `image_root` to the folder that `image_path` starts from."
+        f"Relative paths were also tried in {table.rpartition('/')[0]} and its parents. "
+        "Set `image_root`, or `root`, to the folder that `image_path` starts from."
     )
     return find_location(storage, list(dict.fromkeys(folders)), paths, remedy)
 
 
-def _folder_and_parents(file: str) -> Iterator[str]:
+def folder_and_parents(file: str) -> Iterator[str]:
     """Yield the folders that hold a file, up to the root of its disk, bucket or host."""
     scheme, separator, path = file.rpartition("://")
     while "/" in path:

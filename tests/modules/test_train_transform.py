@@ -1,5 +1,6 @@
 """`train_transform`, and reading arguments back."""
 
+import pickle
 import sys
 from functools import partial
 from unittest import mock
@@ -91,3 +92,23 @@ def test_lightning_cli_links_an_argument_to_the_model():
 
     with mock.patch.object(sys, "argv", ["train.py", "--data.data=photos", "--data.image_size=24"]):
         assert Linked(TinyAutoencoder, CaptionedDataModule, run=False).model.hparams.width == 24
+
+
+def test_floats_must_be_normalised_by_the_transform_that_makes_them():
+    to_float = v2.ToDtype(torch.float32, scale=True)
+    with pytest.raises(LitDataError, match="gave floats that it has not normalised"):
+        synthetic(train_transform=to_float).batch_at()
+    whole = torch.nn.Sequential(to_float, v2.Normalize([0.5], [0.5]))
+    torch.testing.assert_close(
+        synthetic(train_transform=whole).batch_at()["image"], synthetic().batch_at()["image"]
+    )
+
+
+class WithALambda(SyntheticCaptionDataModule):
+    def __init__(self, choose=lambda count: count):
+        super().__init__(choose(36))
+
+
+def test_a_subclasss_own_arguments_are_not_kept():
+    data = pickle.loads(pickle.dumps(WithALambda()))
+    assert (data.num_samples, hasattr(data, "choose")) == (36, False)

@@ -79,10 +79,23 @@ def test_the_summary_counts_each_filter(table):
     assert summary["train"].notes["source"] == f"table of loose files, {table.name}"
 
 
-def test_dates_are_compared(tmp_path):
-    rows = [{"day": datetime.date(2024, month, 1)} for month in (2, 11)]
-    filters = [("day", ">", datetime.date(2024, 3, 1))]
-    assert captions_of(table_of(tmp_path, rows, "parquet"), filters=filters) == ["1"]
+@pytest.mark.parametrize(
+    "kind", [pa.timestamp("ns"), pa.timestamp("s", "UTC"), pa.date32(), pa.string()], ids=str
+)
+def test_times_are_compared_as_times(kind, tmp_path):
+    path = table_of(tmp_path, [{}] * 3, "parquet")
+    days = pa.array([datetime.datetime(2024, 1, day) for day in (1, 2, 3)]).cast(kind)
+    pq.write_table(pq.read_table(path).append_column("day", days), path)
+    assert captions_of(path, filters=[("day", "<=", datetime.date(2024, 1, 2))]) == ["0", "1"]
+    assert captions_of(path, filters=[("day", ">=", "2024-01-02T00:00:00")]) == ["1", "2"]
+    assert evaluate(path, keep=["day"])["0.png"]["meta"]["day"].startswith("2024-01-01")
+
+
+def test_a_list_or_an_object_never_passes_for_text(tmp_path):
+    rows = [{"tags": "b"}, {"tags": ["a"]}, {"tags": "b", "text": [{"value": "hi"}]}]
+    data = make(table_of(tmp_path, rows), filters=[("tags", "not in", ["a"])])
+    assert ids_of(data) == ["0.png"]
+    assert data.skipped == {"rows with a bad tags": 1, "rows with a bad text": 1}
 
 
 @pytest.mark.parametrize(

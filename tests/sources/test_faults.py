@@ -3,12 +3,14 @@
 import json
 import os
 import zipfile
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lit_data import LitDataError, LoaderOptions
+from lit_data import LitDataError, LitDataWarning, LoaderOptions
+from lit_data.sources.finding import require_one_split
 from lit_data.testing.captioned import (
     draw_items,
     write_folder,
@@ -221,3 +223,83 @@ def test_shards_that_are_rewritten_during_a_run_never_meet_the_old_captions(writ
         os.utime(path, (1, 1))
     with pytest.raises(LitDataError, match="has changed since this run indexed it"):
         next(iter(data.train_dataloader()))
+
+
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [
+        (["train", "eval"], True),
+        (["trainA", "testA"], True),
+        (["my_train_set/train", "my_train_set/test"], True),
+        (["DIV2K_train_HR", "DIV2K_valid_HR"], True),
+        (
+            ["train-00000-of-00009-9564e8b05b.parquet", "test-00000-of-00001-77ab12cd34.parquet"],
+            True,
+        ),
+        (["bullet_train", "test_tube"], False),
+        (["val", "test"], False),
+    ],
+)
+def test_splits_are_told_from_other_names(names, refused):
+    with (
+        pytest.raises(LitDataError, match="several splits") if refused else nullcontext() as caught
+    ):
+        require_one_split("data", names)
+    assert bool(caught) == refused
+
+
+def test_validation_data_inside_the_training_data_is_warned_of(items, tmp_path):
+    write_folder(tmp_path, items[:12])
+    write_folder(tmp_path / "held", items[12:])
+    with pytest.warns(LitDataWarning, match="held is validation data, but is trained on too"):
+        make(tmp_path, val_data=tmp_path / "held").setup("fit")
+    assert make(tmp_path / "*.jpg", val_data=tmp_path / "held").summary()["train"].records == 12
+
+
+def test_an_imagefolder_neither_doubles_nor_loses_images_in_silence(items, tmp_path):
+    write_imagefolder(tmp_path / "a", items)
+    write_folder(tmp_path / "b", items[:2])
+    with pytest.warns(LitDataWarning, match="2 files .* b/000000000.jpg, have no metadata"):
+        make(tmp_path).setup("fit")
+    (tmp_path / "a/metadata.csv").touch()
+    fails("several ways.*metadata.csv", tmp_path)
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+def test_a_key_that_a_tar_has_twice_gets_no_caption(sidecars, items, tmp_path):
+    write_webdataset(
+        tmp_path, [*items[:6], items[9]._replace(name=items[0].name)], sidecars=sidecars
+    )
+    data = make(tmp_path, val_data=tmp_path)
+    assert [s["caption"] for _, s in sorted(samples_of(data).items())] == [
+        i.caption for i in items[1:6]
+    ]
+    assert list(data.skipped) == ["repeated key"]
+
+
+def test_resized_and_restored_files_of_a_table_are_measured_again(items, tmp_path):
+    table = write_table(tmp_path, items)
+    (tmp_path / items[4].name).unlink()
+    assert len(evaluate(table)) == len(items) - 1
+    (tmp_path / items[4].name).write_bytes(items[4].content)
+    assert len(evaluate(table)) == len(items)
+    for item in items:
+        (tmp_path / item.name).write_bytes(items[1].content)
+    assert [sample["bucket"] for sample in evaluate(table).values()] == ["3:2"] * len(items)
+
+
+def test_a_column_that_only_some_shards_lack_is_a_missing_value(items, tmp_path):
+    bare = [item._replace(columns={}) for item in items[:12]]
+    data = make(
+        write_webdataset(tmp_path, bare + items[12:]),
+        filters=[("shapes", ">", 0)],
+        keep=["aesthetic"],
+    )
+    assert data.summary()["train"].left_out["rows that fail shapes > 0"] == 12
+
+
+def test_empty_parquet_files_and_a_folder_named_like_one_do_no_harm(items, tmp_path):
+    folder = write_parquet(tmp_path / "all.parquet", items)
+    for name in ("a.parquet", "z.parquet"):
+        pq.write_table(pa.table({}), folder / name)
+    assert len(evaluate(folder)) == len(items)

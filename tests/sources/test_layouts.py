@@ -1,18 +1,19 @@
 """The same files give the same samples, however they are stored and wherever they lie."""
 
 import io
+import json
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from lit_data import LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
+from lit_data import LitDataWarning, LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
 from lit_data.plans.base import BatchKey
 from lit_data.readers import media
 from lit_data.readers.parquet import ParquetRows
 from lit_data.testing.captioned import Item, write_folder, write_parquet, write_webdataset
-from tests.sources.support import KINDS, LAYOUTS, WITH_COLUMNS, evaluate, ids_of, make
+from tests.sources.support import KINDS, LAYOUTS, WITH_COLUMNS, evaluate, ids_of, make, samples_of
 from tests.support import assert_same_pixels, digest, digests, encode, noise
 
 RESOLUTION = {1.0: (32, 32), 1.5: (48, 32), 0.666: (32, 48)}
@@ -228,3 +229,41 @@ def test_a_full_shuffle_asks_for_single_members_of_tars_that_are_not_cached(
     http_server.reset()
     assert batches_of(url, tmp_path / "cache") == first
     assert (http_server.downloads.total(), http_server.ranges.total()) == (0, len(items))
+
+
+@pytest.mark.parametrize("extra", [{}, {"h_div_w": 1.0}], ids=["table", "infinity"])
+def test_jsonl_files_in_two_folders_each_find_their_own_images(extra, items, tmp_path, monkeypatch):
+    for name, item in zip("ab", items, strict=False):
+        write_folder(tmp_path / name / "images", [item._replace(name="0.jpg")])
+        line = {"image_path": "images/0.jpg", "text": str(item.size)} | extra
+        (tmp_path / name / "data.jsonl").write_text(json.dumps(line))
+    monkeypatch.chdir(tmp_path / "a")
+    found = evaluate(tmp_path / "*/data.jsonl").values()
+    assert [str(tuple(s["original_size"].tolist())) for s in found] == [s["caption"] for s in found]
+    assert len(found) == 2
+
+
+def test_a_folder_and_globs_of_it_agree_on_ids_splits_and_folder_captions(items, tmp_path):
+    write_folder(tmp_path, [item._replace(name=f"{n}/image.jpg") for n, item in enumerate(items)])
+
+    def held_out(path):
+        data = make(path, val_fraction=0.4, columns={"caption": "folder"})
+        return {name: sample["caption"] for name, sample in samples_of(data).items()}
+
+    expected = held_out(tmp_path)
+    assert 3 < len(expected) < 18
+    assert all(name == f"{caption}/image.jpg" for name, caption in expected.items())
+    assert held_out(tmp_path / "*") == held_out(tmp_path / "*/*.jpg") == expected
+    write_folder(tmp_path, items[:1])
+    assert len(ids_of(make(tmp_path / "*"))) == len(items) + 1
+
+
+def test_a_turned_photo_with_its_stored_size_in_a_table_is_warned_of(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    write_webdataset(
+        tmp_path, [Item("a.jpg", encode(noise(40, 60), "JPEG", exif=exif), "A", (40, 60), {})]
+    )
+    with pytest.warns(LitDataWarning, match="00000.tar:a is turned"):
+        evaluate(tmp_path)
+    assert [s["bucket"] for s in evaluate(tmp_path, columns={"width": None}).values()] == ["2:3"]

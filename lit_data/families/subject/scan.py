@@ -128,7 +128,7 @@ class Scanner:
                 rejected[str(rejection)] += 1
             except BadSampleError as error:
                 faults.append(Fault(sample.key, error.source, error.reason, error.detail))
-        if replaced := index.count_replaced_samples():
+        if replaced := len(index.repeated_keys):
             rejected["replaced by a later namesake"] = replaced
         meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
         return PackedIndex(pack_strings("selected", selected), meta)

@@ -11,6 +11,7 @@ from lit_data.checks import as_options
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
+from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrouping, JsonlDataset
@@ -198,7 +199,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         degradation: The ranges of blur, shrinking, noise and JPEG quality.
         low_quality_root: Read low-quality images in place of making them, from a folder that
             mirrors the targets' names, with or without a suffix such as `x4`.
-        val_low_quality_root: The same for `val_meta_folder`; by default `low_quality_root`.
+        val_low_quality_root: The same for `val_meta_folder`, if that is other data.
         enlarge: Bring the low-quality image to the target's size. Without it the scale is fixed.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
@@ -268,6 +269,11 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         )
         self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
         self._window = as_window(shard_window)
+        has_own_val = self._sources.patterns[False] not in ((), self._sources.patterns[True])
+        if has_own_val and low_quality_root and not val_low_quality_root:
+            raise LitDataError(  # Namesakes in the training folder would pass for its pairs.
+                "Give `val_low_quality_root` too, even if it is the same folder."
+            )
 
     def as_original(self, batch: SuperResolutionBatch) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""

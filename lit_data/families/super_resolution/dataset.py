@@ -20,7 +20,7 @@ from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.merging import Group
 from lit_data.sources.base import Row, Source
 from lit_data.sources.dataset import SourceDataset
-from lit_data.sources.loose import InfinitySource, LooseSource
+from lit_data.sources.loose import INFINITY_CAPTIONS, InfinitySource, LooseSource
 from lit_data.sources.selection import Grouping, Selection
 
 
@@ -105,7 +105,6 @@ class AspectDataset(SourceDataset):
     def __init__(self, selection: Selection, settings: Settings) -> None:
         super().__init__(selection, settings.sync_buckets)
         source, self.buckets = self.source, settings.buckets
-        self._is_infinity = isinstance(source, InfinitySource) and not source.options.caption
         if not settings.latents:
             source.check_files()
         if isinstance(source, LooseSource):
@@ -130,20 +129,20 @@ class AspectDataset(SourceDataset):
             return self.recipe.decode(source.read(row), bucket, source.size(row))
 
         def caption(draws: AspectDraws) -> str:
-            if self._is_infinity:
+            if entry.long or entry.short:
                 return _infinity_caption(entry, draws)
             return source.caption(row, draws.caption)
 
         return self.recipe.make(entry, bucket, read, caption, rng)
 
     def _entry(self, row: Row) -> JsonlEntry:
-        if self._is_infinity:
-            return entry_of(
-                row.file,
-                math.nan,
-                *map(row.cells.get, ("long_caption", "text", "long_caption_type")),
-            )
-        return JsonlEntry(self.source.name_of(row), math.nan, long="", short="", is_prompt=True)
+        """Describe a row as a line. Only one with Infinity's own captions has any here."""
+        source, texts = self.source, [None] * 3
+        if isinstance(source, InfinitySource) and not source.options.caption:
+            texts = list(map(row.cells.get, (*INFINITY_CAPTIONS, "long_caption_type")))
+        if not isinstance(source, LooseSource):
+            return entry_of(source.name_of(row), math.nan, *texts)
+        return entry_of(source.relative_path(source.file_of(row.shard), row.file), math.nan, *texts)
 
 
 def _infinity_caption(entry: JsonlEntry, draws: AspectDraws) -> str:

@@ -18,12 +18,13 @@ from lit_data.plans.merging import merge_rare
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.headers import image_sizes
 from lit_data.readers.jsonl import LineIndex
-from lit_data.sources.formats import format_by_name
-from lit_data.sources.loose import INFINITY_CAPTIONS, is_infinity
+from lit_data.readers.rows import JsonlRows
+from lit_data.sources.formats import format_by_name, format_of
+from lit_data.sources.loose import INFINITY_CAPTIONS, first_records, has_image_path
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.index_cache import cached_index, with_progress
-from lit_data.storage.locations import Location, find_images, require_any
+from lit_data.storage.locations import Location, find_images, folder_and_parents, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _HEADER_THREADS = 16
@@ -32,16 +33,27 @@ _HEADERS_AT_A_TIME = 256
 
 def infinity_files(storage: Storage, path: str) -> list[str]:
     """Return a folder's `.jsonl` files, or the file that a path names, if they are Infinity's."""
-    if format_by_name(path) in ("tar", "parquet"):
-        return []
     with suppress(LitDataError):  # Whatever else it is taken for says what is wrong.
-        paths = [path]
+        paths = [path] if format_by_name(path) not in ("tar", "parquet") else []
         if format_by_name(path) != "jsonl" and is_folder(storage, path):
             names = list_folder(storage, path).files
             paths = [join(path, name) for name in names if name.lower().endswith(".jsonl")]
-        if paths and is_infinity(storage, paths, list(INFINITY_CAPTIONS)):
+        if paths and _has_a_usable_line(storage, paths):
             return paths
     return []
+
+
+def _has_a_usable_line(storage: Storage, paths: Sequence[str]) -> bool:
+    if has_image_path(first_records(storage, paths[0]), INFINITY_CAPTIONS):
+        return True
+    if format_of(storage, paths[0]) != "jsonl":
+        return False
+
+    def search() -> PackedIndex:
+        lines = (line for path in paths for _, line in JsonlRows(storage, path).records())
+        return PackedIndex({}, {"found": has_image_path(lines, INFINITY_CAPTIONS)})
+
+    return bool(cached_index(storage, "infinity-1", paths, search).meta["found"])
 
 
 class JsonlRecords:
@@ -72,9 +84,9 @@ class JsonlRecords:
         if root := self.settings.image_root:
             require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
             return Location(root)
-        return find_images(
-            self.storage, self.settings.working_directory, self.lines.paths[0], paths
-        )
+        table = self.lines.paths[0]
+        folders = [self.settings.working_directory, *folder_and_parents(table)]
+        return find_images(self.storage, folders, table, paths)
 
     @property
     def first_fault(self) -> str | None:

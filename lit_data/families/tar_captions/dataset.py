@@ -11,6 +11,7 @@ from lit_data.arrays import Array, Size, size_of
 from lit_data.checks import require_integer
 from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
+from lit_data.errors import warn
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.grouping import CaptionGrouping, SampleGroup
 from lit_data.readers.images.decode import decode_for, size_mismatch
@@ -83,6 +84,7 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         super().__init__(selection, options.sync_buckets)
         self.options, self.framing, self.flip = options, options.framing, options.flip
         self.augment = augment
+        self._has_warned = False
         self.sample_groups = cast(CaptionGrouping, selection.grouping).sample_groups()
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
@@ -138,6 +140,12 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         height, width = decoded = fitted.source_size
         rows, columns = self.source.size(row) or decoded  # `reduced_jpeg` decodes fewer.
         is_sideways = (rows - columns) * (height - width) < 0
+        if is_sideways and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{self.source.sample_id(row)} is turned by its EXIF data, but was bucketed by its "
+                'unturned `width` and `height`. Have all measured with `columns={"width": None}`.'
+            )
         offsets = self.framing.resized_offsets(decoded, group.aspect, draws.place, draws.flip)
         fields = {
             "original_size": np.array(

@@ -38,7 +38,7 @@ class RowOptions:
 
 def index_tables(source: ManifestSource, manifest: str, options: RowOptions) -> PackedIndex:
     """Index the rows of a manifest's TSVs, with each one's place in `StoredGrouping`."""
-    with closing(RowWriter(source.storage)) as writer:
+    with closing(RowWriter(source.storage, ["groups"])) as writer:
         indexer, files = _Indexer(source, options, writer), range(len(source.entries))
         blocks = ((file, block) for file in files for block in indexer.read(file))
         for file, block in with_progress(blocks, manifest, "blocks"):

@@ -192,3 +192,33 @@ def test_rare_buckets_merge_only_if_asked(filters, tmp_path):
     assert len(TextToImageDataModule(tmp_path, **options).summary()["train"].groups) == 2
     merged = TextToImageDataModule(tmp_path, min_bucket_size=2, **options)
     assert (len(set(merged.batch_at()["sample_id"])), merged.skipped) == (3, {})
+
+
+def test_tables_in_several_folders_pair_by_those_folders(tmp_path):
+    for level, name in ((10, "a"), (200, "b")):
+        flat = {
+            "hr": np.full((16, 16, 3), level, np.uint8),
+            "lr": np.full((8, 8, 3), level, np.uint8),
+        }
+        write(tmp_path, {f"{side}/{name}/0.png": image for side, image in flat.items()})
+        (tmp_path / f"hr/{name}/metadata.jsonl").write_text('{"file_name": "0.png"}')
+    batch = make(tmp_path / "hr", low_quality_root=tmp_path / "lr", batch_size=2).batch_at()
+    assert torch.equal(batch["image"], batch["low_quality"])
+    assert sorted(batch["sample_id"]) == ["a/0.png", "b/0.png"]
+    with pytest.raises(LitDataError, match="Give `val_low_quality_root` too"):
+        make(
+            tmp_path / "hr/a", low_quality_root=tmp_path / "lr/a", val_meta_folder=tmp_path / "hr/b"
+        )
+
+
+def test_lines_with_a_ratio_may_have_their_caption_under_a_usual_name(tmp_path):
+    write(tmp_path, {"a.png": noise(20, 20)})
+    (tmp_path / "a.jsonl").write_text('{"image_path": "a.png", "h_div_w": 1, "caption": "A -- b."}')
+    assert make(tmp_path).batch_at()["caption"] == ["A -- b."]
+
+
+def test_lines_stay_infinitys_however_late_their_first_caption_comes(tmp_path):
+    write(tmp_path, {"a.png": noise(20, 20)})
+    lines = ['{"image_path": "a.png"}'] * 1001 + ['{"image_path": "a.png", "text": "A"}']
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert "no caption: 1,001" in make(tmp_path).summary()["train"].notes["bad lines"]
