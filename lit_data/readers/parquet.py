@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
@@ -134,8 +134,17 @@ class RowGroup(NamedTuple):
     column: str
     number: int
 
-    def __str__(self) -> str:
-        return f"{self.path}, row group {self.number}"
+
+class _Shard(str):
+    """A row group as the shard cache names it. A table of them would grow in every worker."""
+
+    group: RowGroup
+
+    @classmethod
+    def of(cls, group: RowGroup) -> "_Shard":
+        shard = cls(f"{group.path}, row group {group.number}")
+        shard.group = group
+        return shard
 
 
 class RowGroupReader(ShardCache):
@@ -146,7 +155,6 @@ class RowGroupReader(ShardCache):
 
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
-        self._groups: dict[str, RowGroup] = {}
         # Not a daemon, as a thread that Python ends inside pyarrow aborts the process.
         self._ahead = Prefetcher(self, is_remote, daemon=False)
 
@@ -155,7 +163,7 @@ class RowGroupReader(ShardCache):
 
     def read(self, group: RowGroup, place: int, name: str) -> Blob:
         """Return the file in one of a group's rows."""
-        with self.open(self._name_of(group)) as file:
+        with self.open(_Shard.of(group)) as file:
             file.seek(-_EXTENT.size * (place + 1), io.SEEK_END)
             offset, size = _EXTENT.unpack(file.read(_EXTENT.size))
             self.storage.check_member_size(size, name)
@@ -164,25 +172,22 @@ class RowGroupReader(ShardCache):
 
     def fetch_ahead(self, groups: Sequence[RowGroup]) -> None:
         """Start to fetch those of some groups that are remote."""
-        self._ahead.move_to(list(map(self._name_of, groups)))
+        self._ahead.move_to(list(map(_Shard.of, groups)))
 
-    def _name_of(self, group: RowGroup) -> str:
-        self._groups[name := str(group)] = group
-        return name
-
-    def _look_up(self, shard: str) -> Origin:
-        group = self._groups[shard]
+    def origin(self, shard: str) -> Origin:
+        """Name a row group's copy after the revision that was indexed."""
+        group = cast(_Shard, shard).group
         key = hashlib.blake2b(ascii(tuple(group)).encode(), digest_size=16).hexdigest()
         return Origin(group.revision, None, key)
 
     def _require_unchanged(self, shard: str) -> None:
-        group = self._groups[shard]
+        group = cast(_Shard, shard).group
         if self.storage.revision(group.path) != group.revision:
             raise changed_during_run(group.path)
 
     def _uncompressed_copy(self, shard: str, key: str) -> Path:
         self._require_unchanged(shard)
-        chunks = regrouped(self._pieces(self._groups[shard]), _WRITE_SIZE)
+        chunks = regrouped(self._pieces(cast(_Shard, shard).group), _WRITE_SIZE)
         return self.folder.write_growing(key, chunks, "decoded")
 
     def _pieces(self, group: RowGroup) -> Iterator[bytes]:

@@ -1,18 +1,18 @@
 """From paths, folders, globs and URLs to the source that reads them."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from lit_data.errors import LitDataError, warn
+from lit_data.errors import LitDataError
 from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.tables import open_table
 from lit_data.sources.base import Source
 from lit_data.sources.columns import USUAL_NAMES, ColumnError, ColumnFinder
 from lit_data.sources.folder import FolderRows, FolderSource
+from lit_data.sources.folder_checks import ambiguous, require_one_split, require_one_table_each
 from lit_data.sources.formats import Format, format_by_name, format_of, head_of
 from lit_data.sources.loose import (
     InfinitySource,
@@ -32,8 +32,7 @@ from lit_data.storage.shard_lists import matches, once_each, without_query
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
 _IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_SPLIT_NAME = re.compile(r"train(?:ing)?|test(?:ing)?|eval(?:uation)?|val(?:idation|id)?|dev")
-_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+|\..*")
+_INFINITY_KEYS = ("h_div_w", "long_caption")
 _ROWS_TRIED = 8
 _WHAT_OPENS = (
     "Give WebDataset tars, Parquet files, a CSV, TSV or JSONL table of files, a STARFlow manifest, "
@@ -134,7 +133,7 @@ class _Finder:
         """Return a folder's shards or tables, or none if its images or videos stand alone."""
         described = [name for name in names if name.rpartition("/")[2] in _IMAGEFOLDER_TABLES]
         if described and (by_format["media"] or not by_format["tar"]):
-            _require_one_table_each(folder, described, by_format["media"])
+            require_one_table_each(folder, described, by_format["media"])
             return described
         if by_format["tar"]:
             return ["manifest.tsv"] if "manifest.tsv" in by_format["csv"] else by_format["tar"]
@@ -149,14 +148,13 @@ class _Finder:
         beside = FolderRows(self.storage, folder, names).names if tables else []
         has_captions = not set(USUAL_NAMES["caption"]).isdisjoint(beside)
         if len(forms) + has_captions > 1:
-            raise _ambiguous(folder, f"{tables[:5]}{' and caption files' * has_captions}")
+            raise ambiguous(folder, f"{tables[:5]}{' and caption files' * has_captions}")
         return tables
 
     def _lists_files(self, path: str) -> bool:
+        table = open_rows(self.storage, path, self.options)
         with suppress(ColumnError):
-            return bool(
-                ColumnFinder(open_rows(self.storage, path, self.options), self.options).media()
-            )
+            return bool(ColumnFinder(table, self.options).media())
         return False
 
     def _kind_of_table(self, path: str, form: Format) -> type[Source]:
@@ -169,54 +167,9 @@ class _Finder:
             lists_files = not finder.for_role("media", inside) and finder.for_role("media")
             return ParquetSource if inside and not lists_files else TableSource
         if form == "jsonl":
-            lines = first_records(self.storage, path)
-            return (
-                InfinitySource
-                if has_image_path(lines, ("h_div_w", "long_caption"))
-                else TableSource
-            )
+            is_infinity = has_image_path(first_records(self.storage, path), _INFINITY_KEYS)
+            return InfinitySource if is_infinity else TableSource
         with open_table(self.storage, path, KEY_COLUMNS) as rows:
             first = [] if rows.names else list(islice(rows.rows(), _ROWS_TRIED))
         is_manifest = rows.names or any(names_a_table([cells[0].strip()]) for _, cells in first)
         return ManifestSource if is_manifest else TableSource
-
-
-def require_one_split(folder: str, names: Collection[str]) -> None:
-    """Refuse to train on a test set that happens to lie beside the training set.
-
-    Two splits are names in one folder that differ only in such a word, numbers and extension.
-    """
-    siblings: defaultdict[tuple[str, ...], dict[bool, str]] = defaultdict(dict)
-    for name in sorted(names):
-        parts = name.lower().split("/")
-        for depth, part in enumerate(parts):
-            if match := _SPLIT_NAME.search(part):
-                rest = _NUMBERING.sub("", part.replace(match[0], "", 1))
-                pair = siblings[(*parts[:depth], rest)]
-                pair[match[0].startswith("train")] = name
-                if len(pair) == 2:
-                    raise LitDataError(
-                        f"{folder} holds several splits, such as {pair[True]!r} and "
-                        f"{pair[False]!r}. Give one of them by its folder or a glob, or list all "
-                        "that are meant."
-                    )
-
-
-def _require_one_table_each(folder: str, tables: Sequence[str], media: Sequence[str]) -> None:
-    """Check that an `imagefolder`'s tables list no image twice, and that none has been missed."""
-    homes = Counter(name[: name.rfind("/") + 1] for name in tables)
-    if len(homes) < len(tables):
-        raise _ambiguous(folder, f"{tables[:5]}")
-    described = tuple(homes)
-    if others := [name for name in media if not name.startswith(described)]:
-        warn(
-            f"{len(others):,} files in {folder}, such as {others[0]}, have no metadata file "
-            "above them, and are not used."
-        )
-
-
-def _ambiguous(folder: str, contents: str) -> LitDataError:
-    return LitDataError(
-        f"{folder} can be read in several ways, as it has {contents}. Give the table, or a glob "
-        "of the files."
-    )

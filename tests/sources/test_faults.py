@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.sources.finding import require_one_split
+from lit_data.sources.folder_checks import require_one_split
 from lit_data.testing.captioned import (
     draw_items,
     write_folder,

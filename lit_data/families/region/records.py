@@ -11,7 +11,7 @@ from lit_data.readers.coco import CocoIndex, Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.media import media_kind
-from lit_data.sources.finding import require_one_split
+from lit_data.sources.folder_checks import require_one_split
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import files_below
 from lit_data.storage.index_cache import cached_index

@@ -52,9 +52,8 @@ class _AspectDataModule(BaseDataModule[BatchT]):
             if records.first_fault:  # Now, and not days into the run.
                 refuse_if_strict(self.loader, [records.first_fault])
             return JsonlDataset(records, settings)
-        if not (
-            opened := self._sources.open(training, self.storage, self.num_workers, self.loader)
-        ):
+        opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
+        if opened is None:
             return None
         grouping = AspectGrouping(settings.buckets, settings.crop == "patch")
         selection = Selection(*opened, grouping, self._window, settings.min_bucket_size)

@@ -149,14 +149,13 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
     def build_dataset(self, split: Split) -> CaptionedDataset | None:
         """Find, index and check one split."""
         training, options = split == "train", self._sample_options()
-        if not (
-            opened := self._sources.open(training, self.storage, self.num_workers, self.loader)
-        ):
+        opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
+        if opened is None:
             return None
-        opened[0].check_files()
-        selection = Selection(
-            *opened, self._grouping, self._window, self._min_sizes() if training else None
-        )
+        source, share = opened
+        source.check_files()
+        min_sizes = self._min_sizes() if training else None
+        selection = Selection(source, share, self._grouping, self._window, min_sizes)
         dataset = CaptionedDataset(selection, options, augment=training)
         if isinstance(self.batch_size, dict):
             dataset.batch_limits = {
@@ -201,7 +200,10 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
 
     def _min_sizes(self) -> list[int]:
         size = self._min_bucket_size or self._first_batch_size or self.batch_size
-        by_length = size if isinstance(size, dict) else {0: int(size)}
+        sizes = size if isinstance(size, dict) else {0: size}
+        by_length = {
+            int(length): int(own) for length, own in sizes.items()
+        }  # JSON's keys are text.
         lengths = (group.frames or 0 for group in self._grouping.sample_groups())
         return [by_length.get(length, min(by_length.values())) for length in lengths]
 
