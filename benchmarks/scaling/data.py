@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import simplejpeg
 from webdataset import TarWriter
 
+from benchmarks.processes import in_fork
 from lit_data import (
     BaseDataModule,
     CaptionedDataModule,
@@ -143,7 +144,13 @@ def tar_video(folder: Path, count: int) -> Data:
     return Data(partial(TarCaptionDataModule, manifest, image_size=SIDE, clip="2:4"))
 
 
-def webdataset(folder: Path, count: int) -> Data:
+def captioned(write: Callable[[Path, int], None], folder: Path, count: int) -> Data:
+    """Captioned images that are filtered and have a kept column."""
+    in_fork(partial(write, folder, count))  # Else indexing would reuse the writer's memory unseen.
+    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
+
+
+def _write_webdataset(folder: Path, count: int) -> None:
     """Shards with sidecars, as img2dataset writes them."""
     files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
     with TarWriter(str(folder / "original")) as tar:
@@ -154,17 +161,15 @@ def webdataset(folder: Path, count: int) -> Data:
         keys = [f"{n:09}" for n in range(len(columns["caption"]))]
         table = pa.table(columns | {"key": keys, "status": ["success"] * len(keys)})
         pq.write_table(table, folder / f"{shard:05}.parquet")
-    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
 
 
-def parquet(folder: Path, count: int) -> Data:
+def _write_parquet(folder: Path, count: int) -> None:
     """Files with the images inside and their sizes in columns, in Hugging Face's row groups."""
     files = {size: simplejpeg.encode_jpeg(_draw(size)) for size in SIZES}
     for number, columns in enumerate(_columns(count, ROWS_A_SHARD)):
         images = [files[size] for size in zip(columns["height"], columns["width"], strict=True)]
         table = pa.table(columns | {"image": images})
         pq.write_table(table, folder / f"{number:05}.parquet", ROWS_A_GROUP)
-    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
 
 
 def _columns(count: int, step: int) -> Iterator[dict[str, list]]:
@@ -233,6 +238,6 @@ FAMILIES = {
     "super-resolution": Family(super_resolution, 100_000),
     "tar-image": Family(tar_image, 100_000),
     "tar-video": Family(tar_video, 10_000),
-    "webdataset": Family(webdataset, 100_000),
-    "parquet": Family(parquet, 100_000),
+    "webdataset": Family(partial(captioned, _write_webdataset), 100_000),
+    "parquet": Family(partial(captioned, _write_parquet), 100_000),
 }

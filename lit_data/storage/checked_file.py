@@ -5,11 +5,12 @@ read checks only the blocks that it touches, so opening a shard of any size cost
 """
 
 import io
-import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import deflate
 
 from lit_data.errors import LitDataError
 
@@ -149,4 +150,5 @@ def _encoded_size(size: int) -> bytes:
 
 
 def _sum_of(block: bytes | memoryview) -> bytes:
-    return zlib.crc32(block).to_bytes(_SUM_BYTES, "little")
+    """Return zlib's CRC-32, which libdeflate computes several times as fast."""
+    return int(deflate.crc32(block)).to_bytes(_SUM_BYTES, "little")
