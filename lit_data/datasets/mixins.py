@@ -20,6 +20,8 @@ from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
 from lit_data.transforms.resizing import Filter, resize
 
+_CLIP_READER = ClipReader.within("auto", LoaderOptions())
+
 
 class ImageReaderMixin:
     """Reads image files. A file that is missing or damaged raises `BadSampleError`."""
@@ -119,8 +121,7 @@ class VideoReaderMixin:
         """
         draw = ClipDraw(length, fps or math.inf, place)
         fit = partial(ImageReaderMixin.resize, size=size) if size else np.asarray
-        reader = ClipReader.within("auto", LoaderOptions())
-        return reader.read(_as_blob(self.storage, content), draw.frame_numbers, fit)
+        return _CLIP_READER.read(_as_blob(self.storage, content), draw.frame_numbers, fit)
 
 
 class PairedTransformMixin:

@@ -12,7 +12,7 @@ from lit_data.datasets.base import Sample, Transform
 from lit_data.errors import LitDataError
 
 
-def require_sample(result: Any) -> Mapping[str, Any]:
+def _require_sample(result: Any) -> Mapping[str, Any]:
     """Return what a user's transform returned, if that is a sample."""
     if not isinstance(result, Mapping):
         raise TypeError(
@@ -41,7 +41,7 @@ class TransformChain:
             name: sample[name] for name in ("sample_id", "source") if name in sample
         }
         for transform in self.steps:
-            sample = {**identity, **require_sample(transform(sample, rng))}
+            sample = {**identity, **_require_sample(transform(sample, rng))}
         return sample
 
 

@@ -11,7 +11,6 @@ from torch.utils.data import Dataset, get_worker_info
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
 from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
-from lit_data.datasets.user_transforms import require_sample
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
@@ -167,7 +166,5 @@ class EvaluationDataset(BatchDataset):
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:
-    sample_id = sample["sample_id"]
     with seeded_global_generators(int(rng.integers(2**63))):
-        result = transform(sample, rng)
-    return {"sample_id": sample_id, **require_sample(result)}
+        return transform(sample, rng)

@@ -41,6 +41,11 @@ class TrainerLink:
         return self.running is not None and self.running.state.fn == "fit"
 
     @property
+    def may_resume(self) -> bool:
+        """Whether a state loaded now is for training. Lightning also loads one to evaluate it."""
+        return self.running is None or self.fitting
+
+    @property
     def validates(self) -> bool:
         """Whether fitting involves validation. Without a Trainer to ask, it may."""
         return self.running is None or self.running.enable_validation

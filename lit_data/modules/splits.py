@@ -138,8 +138,7 @@ class Splits:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
-        # Lightning also loads it to evaluate a checkpoint, which must not move a later fit.
-        if self.link.running is None or self.link.fitting:
+        if self.link.may_resume:
             self.tracker.load(LoaderState.from_dict(state))
         if state.get("true_counts") is not None:
             self.decide_streaming(use_index=state["true_counts"])

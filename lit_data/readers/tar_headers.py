@@ -65,7 +65,7 @@ def regular_files(file: IO[bytes]) -> Iterator[Extent]:
         if following is None:
             return
         if following == offset:
-            foreign = offset == 0 and not _has_tar_magic(file)
+            foreign = offset == 0 and not has_tar_magic(file)
             raise CutError(f"the header at byte {offset:,} is cut or damaged", foreign=foreign)
         offset = following
 
@@ -130,6 +130,7 @@ def _skip_zeros(file: IO[bytes], offset: int) -> int | None:
     return None
 
 
-def _has_tar_magic(file: IO[bytes]) -> bool:
+def has_tar_magic(file: IO[bytes]) -> bool:
+    """Tell whether a file starts with a tar header, sound or not."""
     file.seek(257)
     return file.read(5) == b"ustar"

@@ -228,10 +228,7 @@ class Source(ABC):
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Return a function from a shard's name and a file's to its measures, for rising rows."""
 
-    def is_slow_to_index(self) -> bool:
-        """Tell whether the files take so long that several should be prepared side by side."""
-        return False
-
-    def _lacks_sizes(self, columns: Columns | None) -> bool:
+    def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
+        """Tell by the first file whether several should be measured side by side."""
         has_sides = columns and all(side in columns.roles for side in SIDES)
         return self.options.kind == "videos" or not has_sides

@@ -8,6 +8,7 @@ from typing import Literal
 
 from lit_data.readers import parquet
 from lit_data.readers.media import extension_of, media_kind
+from lit_data.readers.tar_headers import has_tar_magic
 from lit_data.readers.text import open_text
 from lit_data.storage.files import Storage, is_gzip, is_pipe, open_in_ranges
 from lit_data.storage.shard_lists import is_tar, without_query
@@ -15,7 +16,6 @@ from lit_data.storage.shard_lists import is_tar, without_query
 Format = Literal["tar", "parquet", "jsonl", "csv", "media", "unknown"]
 
 _HEAD_BYTES = 2**14
-_TAR_MAGIC = slice(257, 262)
 _BY_EXTENSION: dict[str, Format] = {
     "parquet": "parquet",
     "jsonl": "jsonl",
@@ -50,7 +50,7 @@ def _format_by_content(head: bytes) -> Format:
     if compressed := is_gzip(io.BytesIO(head)):
         with suppress(EOFError, gzip.BadGzipFile, zlib.error):
             head = gzip.GzipFile(fileobj=io.BytesIO(head)).read1(_HEAD_BYTES)
-    if head[_TAR_MAGIC] == b"ustar":
+    if has_tar_magic(io.BytesIO(head)):
         return "tar"
     if head.startswith(parquet.MAGIC) and not compressed:
         return "parquet"

@@ -3,9 +3,10 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.loading.workers import in_parallel
 from lit_data.options import LoaderOptions
+from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.base import FILE, Source
 from lit_data.sources.captions import FOLDER
@@ -45,15 +47,17 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
     storage, revisions = source.storage, source.revisions()
 
     def build() -> PackedIndex:
-        _require_columns(source)
-        if workers and len(revisions) > 1 and source.is_slow_to_index():
+        open_file = lru_cache(1)(source.open_file)  # It may read a whole table or walk a folder.
+        _require_columns(open_file(file)[1] for file in range(len(revisions)))
+        if workers and len(revisions) > 1 and source.is_slow_to_index(*open_file(0)):
             jobs = in_parallel(partial(_prepare, source), enumerate(revisions), workers, loader)
             for _ in with_progress(jobs, source.paths[0], "files"):
                 pass
         with closing(RowWriter(storage)) as writer:
             indexer = _Indexer(source, writer)
             for file in with_progress(range(len(revisions)), source.paths[0], "files"):
-                indexer.add_file(file, revisions[file])
+                indexer.add_file(file, revisions[file], *open_file(file))
+            open_file.cache_clear()  # Memory peaks in what follows.
             return indexer.finish(revisions)
 
     def is_current(index: PackedIndex) -> bool:
@@ -63,11 +67,10 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
     source.packed = cached_index(storage, "rows-1", [], build, settings, is_current)
 
 
-def _require_columns(source: Source) -> None:
+def _require_columns(of_files: Iterable[Columns | None]) -> None:
     """Fail if the first files all lack a column. A single one may, as JSON leaves keys out."""
-    files = range(min(len(source.paths), _FILES_TRIED))
     lacking: dict[str, ColumnError] | None = None
-    for columns in filter(None, (source.open_file(file)[1] for file in files)):
+    for columns in filter(None, islice(of_files, _FILES_TRIED)):
         so_far = columns.absent if lacking is None else lacking
         if not (lacking := {name: so_far[name] for name in so_far if name in columns.absent}):
             return
@@ -77,7 +80,9 @@ def _require_columns(source: Source) -> None:
 
 def _prepare(source: Source, job: tuple[int, str]) -> None:
     """Fill the caches of one file."""
-    measure_rows(source, *job)
+    table, columns = source.open_file(job[0])
+    if columns:
+        measure_rows(source, *job, table, columns)
 
 
 class _Indexer:
@@ -90,16 +95,13 @@ class _Indexer:
         self.stamps: dict[str, str] = {}
         self.weight_column: str | None = None
 
-    def add_file(self, file: int, revision: str) -> None:
-        table, columns = self.source.open_file(file)
+    def add_file(self, file: int, revision: str, table: RowFile, columns: Columns | None) -> None:
         if columns:
             self.weight_column = columns.roles.get("weight", self.weight_column)
-            measured = cache(partial(measure_rows, self.source, file, revision))
+            measured = cache(partial(measure_rows, self.source, file, revision, table, columns))
             for block in table.blocks(columns.all()):
                 rows = RowFilter(table, block, self.writer.left_out, self.writer.faults)
                 self._add_block(file, rows, columns, measured)
-            if measured.cache_info().currsize and (found := measured()):
-                self.stamps |= found.packed.meta["stamps"]
         self.writer.left_out.update(table.left_out)
         for fault in table.faults:
             self.writer.add_fault(fault)
@@ -119,13 +121,15 @@ class _Indexer:
         return self.writer.finish(arrays, meta)
 
     def _add_block(
-        self, file: int, rows: RowFilter, columns: Columns, measured: Callable[[], Measured | None]
+        self, file: int, rows: RowFilter, columns: Columns, measured: Callable[[], Measured]
     ) -> None:
         source = self.source
         names = source.file_names(rows, columns)
         arrays, lacking = given_sizes(source, rows, columns)
-        found = measured() if lacking.any() else None
-        errors = found.fill_in(arrays, rows.block, lacking) if found else {}
+        errors = {}
+        if lacking.any():
+            errors = measured().fill_in(arrays, rows.block, lacking)
+            self.stamps |= measured().packed.meta["stamps"]
         rows.block = self._by_asked_names(file, rows.block, columns, names, arrays)
         arrays |= self._numbers(file, rows, columns)
 

@@ -45,10 +45,6 @@ class ManifestSource(TarSource):
         self._last_homes = [] if protocol or options.root else [str(Path.cwd())]
         self._found: dict[int, str] = {}
 
-    def name_of(self, row: Row) -> str:
-        """Return `<tar as written>:<member>`."""
-        return f"{self.tar_name(row.shard)}:{row.file}"
-
     def read(self, row: Row, column: str | None = None) -> Blob:
         """Return a row's file, or the member that another of its cells names."""
         return self.tars.read(self.tar_path(row.shard), row.cells[column] if column else row.file)
@@ -76,10 +72,6 @@ class ManifestSource(TarSource):
     def settings(self) -> Any:
         """Return what the manifests say."""
         return list(map(asdict, self.entries))
-
-    def is_slow_to_index(self) -> bool:
-        """Tell whether the first TSV's members have to be measured."""
-        return self._lacks_sizes(self.open_file(0)[1])
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a shard TSV."""

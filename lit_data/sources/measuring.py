@@ -1,5 +1,6 @@
 """Taking the sizes that a file's rows lack from headers, once, whatever the filters."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -74,11 +75,12 @@ class Measured:
         return dict(zip(rows[bad].tolist(), errors, strict=True))
 
 
-def measure_rows(source: Source, file: int, revision: str) -> Measured | None:
-    """Measure those of a file's rows that need it, unless that is cached or it has no rows."""
-    storage, (table, columns) = source.storage, source.open_file(file)
-    if columns is None:
-        return None
+def measure_rows(
+    source: Source, file: int, revision: str, table: RowFile, columns: Columns
+) -> Measured:
+    """Measure those of an opened file's rows that need it, unless that is cached."""
+    storage = source.storage
+    table = copy.copy(table)  # A pass resets `faults`, and the caller may be in the middle of one.
 
     def is_current(index: PackedIndex) -> bool:
         return index.meta["of"] == revision and still_current(storage, index)

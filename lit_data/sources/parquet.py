@@ -48,10 +48,6 @@ class ParquetSource(Source):
         if self._is_remote:
             self._reader.fetch_ahead([self._group_of(shard)[0] for shard in shards])
 
-    def is_slow_to_index(self) -> bool:
-        """Tell whether the first file's images or videos have to be measured."""
-        return self._lacks_sizes(self.open_file(0)[1])
-
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file, to read all its columns that are needed but the large one."""
         table = ParquetRows(self.storage, self.paths[file])

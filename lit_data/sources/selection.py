@@ -74,9 +74,8 @@ class Selection:
         self.packed = self._cached() if source.packed.stored else self._select()
         self.shard_groups = ShardGroups(self.packed, [group.name for group in grouping.groups()])
         # A source's own are counted once, with its training side.
-        self.left_out = ({} if share.is_held_out else source.left_out) | self.packed.meta[
-            "left_out"
-        ]
+        of_source = {} if share.is_held_out else source.left_out
+        self.left_out = of_source | self.packed.meta["left_out"]
         self.notes: dict[str, str] = source.notes() | self.packed.meta["notes"]
 
     def _cached(self) -> PackedIndex:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from lit_data.readers.tar import TarReader
-from lit_data.sources.base import Source, Window
+from lit_data.sources.base import Row, Source, Window
 from lit_data.storage.files import is_pipe
 
 
@@ -27,6 +27,10 @@ class TarSource(Source):
     @abstractmethod
     def tar_name(self, shard: int) -> str:
         """Return a shard's name, which stays when the data is moved."""
+
+    def name_of(self, row: Row) -> str:
+        """Return `<tar>:<member or key>`."""
+        return f"{self.tar_name(row.shard)}:{row.file}"
 
     def window(self, asked: Window) -> Window:
         """Keep to the default window if tars have to be unpacked or piped whole."""

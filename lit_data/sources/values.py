@@ -75,9 +75,9 @@ def kinds_of(values: Iterable[Any], is_text: bool) -> set[ValueKind]:
     """Return the kinds among some cells."""
     if is_text:
         return set(map(_kind_of_text, set(values)))
-    distinct = list(values)
-    kinds = {_KIND_OF_TYPE.get(kind, "other") for kind in set(map(type, distinct))}
-    if "int" in kinds and not all(_fits(value) for value in distinct if isinstance(value, int)):
+    cells = list(values)
+    kinds = {_KIND_OF_TYPE.get(kind, "other") for kind in set(map(type, cells))}
+    if "int" in kinds and not all(_fits(value) for value in cells if isinstance(value, int)):
         kinds.add("other")
     return kinds
 

@@ -41,10 +41,6 @@ class WebDatasetSource(TarSource):
     kind = "WebDataset shards"
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
 
-    def name_of(self, row: Row) -> str:
-        """Return `<shard>:<key>`."""
-        return f"{self.tar_name(row.shard)}:{row.file}"
-
     def read(self, row: Row) -> Blob:
         """Return a sample's image or video."""
         file = self.file_of(row.shard)
@@ -80,10 +76,9 @@ class WebDatasetSource(TarSource):
         """Cover each tar and its sidecar."""
         return look_up_all(self._revision_of, self.paths)
 
-    def is_slow_to_index(self) -> bool:
-        """Tell whether the first shard has to be read."""
-        table, columns = self.open_file(0)
-        return isinstance(table, _TarRows) or self._lacks_sizes(columns)
+    def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
+        """Count a shard without a sidecar too, as it has to be read."""
+        return isinstance(table, _TarRows) or super().is_slow_to_index(table, columns)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a shard's sidecar, or the shard if that has more of the columns."""

@@ -152,6 +152,17 @@ def test_a_damaged_row_group_spoils_only_its_rows(sizes, items, tmp_path):
     assert data.skipped == {"damaged row group": 2}
 
 
+def test_measuring_between_a_tables_blocks_counts_no_broken_line_twice(
+    items, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("lit_data.readers.rows.BLOCK_ROWS", 5)
+    lines = write_imagefolder(tmp_path, items) / "metadata.jsonl"
+    lines.write_text(lines.read_text() + '{"file_name": ')
+    data = make(lines)
+    assert len(ids_of(data)) == len(items)
+    assert data.skipped.total() == 1
+
+
 def test_broken_lines_cells_and_members_are_counted(items, tmp_path):
     lines = write_imagefolder(tmp_path / "a", items) / "metadata.jsonl"
     odd = [

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Size, size_of
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
 from lit_data.progress import progress_bar
@@ -73,25 +74,19 @@ class CaptionedFolder:
     def read(self, kind: MediaKind) -> Iterator[Captioned]:
         """Yield the sound files of a kind, in a fixed shuffle, so that no shard is of one class."""
         pairs = sorted(self._pairs[kind], key=lambda pair: hash_key(pair.name))
-        step = _FILES_AT_A_TIME[kind]
+        read, step = partial(or_error, self._read, kind), _FILES_AT_A_TIME[kind]
         bar = progress_bar("Converting", kind, total=len(pairs))
         # Held throughout, or each thread would put back Pillow's settings under the others.
         settings = pillow_settings(self.storage.max_pixels)
         with closing(bar), settings, ThreadPoolExecutor(_THREADS) as pool:
             for start in range(0, len(pairs), step):
-                reads = [
-                    pool.submit(self._read, kind, pair) for pair in pairs[start : start + step]
-                ]
-                for read in reads:
+                for found in pool.map(read, pairs[start : start + step]):
                     bar.update()
-                    try:
-                        sample = read.result()
-                    except BadSampleError as error:
-                        # A copy, as the traceback would keep the file's content alive.
-                        self._leave_out(error.source, error.reason, error.detail)
+                    if isinstance(found, BadSampleError):
+                        self._leave_out(found.source, found.reason, found.detail)
                     else:
                         self.count += 1
-                        yield sample
+                        yield found
 
     def require_samples(self) -> None:
         """Fail, saying why, if nothing could be read."""

@@ -17,7 +17,7 @@ from lit_data.families.tar_captions.grouping import NearestGrouping
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
-from lit_data.readers.video.clips import ClipReader, VideoBackend, installed_backend
+from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.draws import ClipOptions
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection
@@ -161,8 +161,6 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             dataset.batch_limits = {
                 each.name: self.batch_size[each.frames] for each in dataset.sample_groups
             }
-        if options.clip:
-            dataset.notes["video backend"] = installed_backend(self._video_backend)
         return dataset
 
     def dataset(self, split: Split) -> RecordDataset | None:
@@ -195,15 +193,14 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved place, with any number of ranks and workers."""
         super().load_state_dict(state_dict)
-        if self._lit_splits.link.running is None or self._lit_splits.link.fitting:
+        if self._lit_splits.link.may_resume:
             self._first_batch_size = state_dict.get("first_batch_size")
 
     def _min_sizes(self) -> list[int]:
         size = self._min_bucket_size or self._first_batch_size or self.batch_size
         sizes = size if isinstance(size, dict) else {0: size}
-        by_length = {
-            int(length): int(own) for length, own in sizes.items()
-        }  # JSON's keys are text.
+        # JSON's keys are text.
+        by_length = {int(length): int(own) for length, own in sizes.items()}
         lengths = (group.frames or 0 for group in self._grouping.sample_groups())
         return [by_length.get(length, min(by_length.values())) for length in lengths]
 

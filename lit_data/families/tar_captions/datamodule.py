@@ -25,7 +25,6 @@ from lit_data.readers.video.clips import (
     VIDEO_EXTENSIONS,
     ClipReader,
     VideoBackend,
-    installed_backend,
 )
 from lit_data.sources.selection import Selection, Share
 from lit_data.storage.files import resolve, resolve_optional
@@ -147,10 +146,7 @@ class TarCaptionDataModule(TarCaptionBase):
         options = self._samples._replace(
             clip_reader=ClipReader.within(self._video_backend, self.loader)
         )
-        dataset = TarCaptionDataset(selection, options, augment=split == "train")
-        if options.clip:
-            dataset.notes["video backend"] = installed_backend(self._video_backend)
-        return dataset
+        return TarCaptionDataset(selection, options, augment=split == "train")
 
     def _rows_of(self, manifest: str) -> CaptionRecords:
         framing, clip = self._samples.framing, self._samples.clip

@@ -15,7 +15,7 @@ from lit_data.errors import warn
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.grouping import CaptionGrouping, SampleGroup
 from lit_data.readers.images.decode import decode_for, size_mismatch
-from lit_data.readers.video.clips import Clip, ClipReader, Timeline
+from lit_data.readers.video.clips import Clip, ClipReader, Timeline, installed_backend
 from lit_data.readers.video.draws import ClipDraw, ClipOptions
 from lit_data.sources.base import Row
 from lit_data.sources.dataset import SourceDataset
@@ -86,6 +86,8 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         self.augment = augment
         self._has_warned = False
         self.sample_groups = cast(CaptionGrouping, selection.grouping).sample_groups()
+        if options.clip:
+            self.notes["video backend"] = installed_backend(options.clip_reader.backend)
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw, then read."""
