@@ -31,15 +31,14 @@ def is_torchvision(transform: object) -> bool:
 
 @dataclass(frozen=True)
 class TransformChain:
-    """Applies transforms in turn."""
+    """Applies transforms in turn, and puts back the `kept` fields where one drops them."""
 
     steps: Sequence[Transform]
+    kept: Sequence[str] = ("sample_id",)
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        """Transform a sample, which keeps its name and source whatever the transforms return."""
-        identity: Sample = {
-            name: sample[name] for name in ("sample_id", "source") if name in sample
-        }
+        """Transform a sample."""
+        identity = {name: sample[name] for name in self.kept}
         for transform in self.steps:
             sample = {**identity, **_require_sample(transform(sample, rng))}
         return sample

@@ -148,8 +148,9 @@ class MixedSplits(Splits):
         chains = {}
         for key, source in self.sources.items():
             last = self._train_transforms[key] if split == "train" else None
-            given = splits_of(source).transform(split), self.data.transform, last
-            chains[key] = TransformChain([step for step in given if step is not None])
+            given = *splits_of(source).transform_steps(split), self.data.transform, last
+            steps = [step for step in given if step is not None]
+            chains[key] = TransformChain(steps, kept=("sample_id", "source"))
         return MixedTransform(chains) if any(chain.steps for chain in chains.values()) else None
 
     def state_dict(self) -> dict[str, Any]:

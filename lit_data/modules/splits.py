@@ -90,11 +90,14 @@ class Splits:
         """Return the size of each group's batches."""
         return self.records(split).group_batch_sizes(self.batch_size(split))
 
-    def transform(self, split: Split) -> Transform | None:
-        """Return the user's transforms of a split as one, if there are any."""
+    def transform_steps(self, split: Split) -> list[Transform]:
+        """Return the user's transforms of a split, in order."""
         given = self.data.transform, self.train_transform if split == "train" else None
-        steps = [step for step in given if step is not None]
-        return TransformChain(steps) if steps else None
+        return [step for step in given if step is not None]
+
+    def transform(self, split: Split) -> Transform | None:
+        """Return them as one, if there are any."""
+        return TransformChain(steps) if (steps := self.transform_steps(split)) else None
 
     def sampler(self, split: Split) -> BatchKeySampler:
         """Return a new sampler of a split."""

@@ -65,6 +65,22 @@ def test_the_mixtures_transform_follows_the_sources_own():
     assert trails == {("unit", "own common"), ("signed", "common")}
 
 
+def test_a_transform_can_drop_a_field_named_source_unless_it_is_a_mixtures():
+    class Tagged(ToyData):
+        def build_dataset(self, split):
+            records = super().build_dataset(split)
+            load = records.load
+            records.load = lambda record, rng: load(record, rng) | {"source": "camera"}
+            return records
+
+    assert "source" in Tagged().batch_at()
+    assert "source" not in Tagged(transform=add_trail("")).batch_at()
+
+    toy = ToyData(transform=add_trail(""), train_transform=lambda s, rng: s | {"saw": s["source"]})
+    batch = MixedDataModule({"toy": toy}).batch_at()
+    assert (batch["source"], batch["saw"][0]) == ("toy", "toy")
+
+
 def test_evaluation_gives_the_batches_of_each_source_that_has_the_split():
     options = {"loader": LoaderOptions(eval_batch_size=3)}
     batches = list(two_sources(second=options).val_dataloader())
