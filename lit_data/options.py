@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
-from lit_data.storage.files import Storage, default_cache_dir, is_remote, resolve
+from lit_data.storage.files import Storage, default_cache_dir, is_remote, resolve, resolve_optional
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,10 @@ class LoaderOptions:
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
         cache_size: Bytes of downloaded shards to keep.
+        fetch: Download remote tars whole (`shards`), or ask for single members (`ranges`). `auto`
+            takes what moves fewer bytes. It never changes the batches.
+        index_dir: A folder or URL that all nodes see. They divide the indexing of tars and tables
+            among themselves, and share the results there.
         storage_options: Passed to fsspec for URLs. They are never written to checkpoints.
     """
 
@@ -59,6 +63,8 @@ class LoaderOptions:
     max_line_length: int = Storage.max_line_length
     cache_dir: str | Path | None = None
     cache_size: int = Storage.cache_size
+    fetch: Literal["auto", "shards", "ranges"] = "auto"
+    index_dir: str | Path | None = None
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +79,7 @@ class LoaderOptions:
         require_number("timeout", self.timeout, least=0)
         require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
         require_choice("on_error", self.on_error, ("skip", "raise"))
+        require_choice("fetch", self.fetch, ("auto", "shards", "ranges"))
         start_methods = (None, *multiprocessing.get_all_start_methods())
         require_choice("multiprocessing_context", self.multiprocessing_context, start_methods)
         if self.cache_dir is not None and is_remote(resolve(self.cache_dir)):
@@ -85,6 +92,8 @@ def storage_for(options: LoaderOptions) -> Storage:
         options=options.storage_options or {},
         cache_dir=Path(resolve(options.cache_dir or default_cache_dir())),
         cache_size=options.cache_size,
+        fetch=options.fetch,
+        index_dir=resolve_optional(options.index_dir),
         max_pixels=options.max_pixels,
         max_member_size=options.max_member_size,
         max_line_length=options.max_line_length,

@@ -141,6 +141,8 @@ class Storage:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: Path = field(default_factory=default_cache_dir)
     cache_size: int = 50 * 2**30
+    fetch: str = "auto"
+    index_dir: str | None = None
     max_pixels: int = DEFAULT_MAX_PIXELS
     max_member_size: int = 2 * 2**30
     max_line_length: int = 2**24
