@@ -20,6 +20,8 @@ class LoaderOptions:
             Epochs follow on from each other, whatever their length.
         eval_batch_size: The batch size for validation, test and prediction; by default
             `batch_size`.
+        pad_evaluation: Give every rank as many evaluation steps, with filler batches that have
+            `is_padding`; by default, if the Trainer's strategy shards the weights.
         pin_memory: Copy batches to page-locked memory; by default, if CUDA is in use.
         persistent_workers: Keep workers between epochs, and let them read ahead into the next.
         prefetch_factor: Batches that each worker prepares ahead.
@@ -48,6 +50,7 @@ class LoaderOptions:
 
     steps_per_epoch: int | None = None
     eval_batch_size: int | None = None
+    pad_evaluation: bool | None = None
     pin_memory: bool | None = None
     persistent_workers: bool = True
     prefetch_factor: int = 2
@@ -78,6 +81,7 @@ class LoaderOptions:
         require_integer("cache_size", self.cache_size, least=1)
         require_number("timeout", self.timeout, least=0)
         require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
+        require_choice("pad_evaluation", self.pad_evaluation, (None, False, True))
         require_choice("on_error", self.on_error, ("skip", "raise"))
         require_choice("fetch", self.fetch, ("auto", "shards", "ranges"))
         start_methods = (None, *multiprocessing.get_all_start_methods())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -12,6 +12,16 @@ from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import Normalization
 
 Batch = dict[str, Any]
+
+
+class MaybePadding(TypedDict):
+    """The field that any family's evaluation batch may have.
+
+    Attributes:
+        is_padding: True in a batch that only keeps the ranks in step, and absent from all others.
+    """
+
+    is_padding: NotRequired[bool]
 
 
 @dataclass(frozen=True)
@@ -28,18 +38,25 @@ class BatchLayout:
             Unused slots are 0 in both uint8 and float batches.
         shared: Fields with one plain value for the whole batch, such as its bucket.
         ragged: Fields whose shape varies, such as boxes. Each becomes a list of tensors.
+        full_precision: Float fields that 16 bits would spoil, such as ids and source pixels. A
+            Trainer's `precision` does not cast them down.
     """
 
     pixels: Mapping[str, Normalization]
     valid: Mapping[str, str] = field(default_factory=dict)
     shared: Collection[str] = ()
     ragged: Collection[str] = ()
+    full_precision: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.ragged, str) or self.pixels.keys() & set(self.ragged):
             raise LitDataError(
                 "`ragged` must be a tuple of fields that are not in `pixels`; got "
                 f"{self.ragged!r}. Images of several sizes go into buckets, with `groups()`."
+            )
+        if isinstance(self.full_precision, str):
+            raise LitDataError(
+                f"`full_precision` must be a tuple of fields; got {self.full_precision!r}."
             )
 
     def for_fields(self, fields: Mapping[str, Any]) -> "BatchLayout":

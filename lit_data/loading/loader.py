@@ -4,8 +4,9 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice, tee
+from operator import methodcaller
 from typing import Any, cast
 
 from torch.utils.data import DataLoader
@@ -13,10 +14,16 @@ from torch.utils.data import DataLoader
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
+from lit_data.loading.background import fetched_ahead
 from lit_data.loading.batch_dataset import BatchDataset, BatchResult
 from lit_data.loading.position import LoaderCursor, LoaderState
-from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
-from lit_data.loading.workers import Workers, fetched_ahead, one_torch_thread
+from lit_data.loading.samplers import (
+    BatchKeySampler,
+    BatchSizeLabel,
+    EvaluationSampler,
+    TrainingSampler,
+)
+from lit_data.loading.workers import Workers, one_torch_thread, should_pin
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
 _Results = Generator[BatchResult, None, None]
@@ -37,20 +44,38 @@ class _Loader(DataLoader[Any]):
         self.skip_counter = skip_counter
         self._read_ahead: Iterator[Any] = iter(())
 
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Refuse `Accelerator.prepare`, which asks this before it takes a loader apart."""
+        raise LitDataError(
+            "Leave the loader out of `accelerator.prepare`: it is already split among the ranks, "
+            "and Accelerate would split it again. Move each batch with "
+            "`accelerate.utils.send_to_device(batch, accelerator.device)`."
+        )
+
     def _batches(self, keys: Iterator[Any], steps: int) -> Iterator[Batch | None]:
         """Yield the batches of the first `steps` keys. Workers may begin on later ones."""
         read = self._read_with_persistent_workers if self.persistent_workers else self._read_once
         depth = self.dataset.options.background_prefetch
+        self._pin_once_cuda_is_in_use()
         try:
             with (
                 closing(read(keys, steps)) as source,
-                fetched_ahead(source, depth) as results,
+                fetched_ahead(source, depth, self.pin_memory) as results,
             ):
-                yield from map(partial(BatchResult.accept, skip_counter=self.skip_counter), results)
+                yield from map(methodcaller("accept", self.skip_counter), results)
         except LitDataError:
             with self._workers_lock:
                 self._stop_workers()
             raise
+
+    def _pin_once_cuda_is_in_use(self) -> None:
+        """A loader may be built, and even looked at, before the model is moved to its device."""
+        options = self.dataset.options
+        if options.pin_memory is None and should_pin(options) and not self.pin_memory:
+            self.pin_memory = True
+            with self._workers_lock:
+                self._stop_workers()
 
     def _read_once(self, keys: Iterator[Any], steps: int) -> _Results:
         results = self._start_reading(islice(keys, steps)) if steps else iter(())
@@ -140,13 +165,22 @@ class EvaluationLoader(_Loader):
 
 
 class TrainingLoader(_Loader):
-    """Yields one epoch at each iteration, going on where the last one stopped."""
+    """Yields one epoch at each iteration, going on where the last one stopped.
+
+    Attributes:
+        samples_yielded: How many samples its batches have held so far.
+    """
 
     sampler: TrainingSampler
+    _auto_collation = False  # Whatever `batch_sampler` is, the dataset makes whole batches.
 
-    def __init__(self, dataset: BatchDataset, *, cursor: LoaderCursor, **options: Any) -> None:
+    def __init__(
+        self, dataset: BatchDataset, *, cursor: LoaderCursor, largest_batch: int, **options: Any
+    ) -> None:
         super().__init__(dataset, **options)
         self.cursor = cursor
+        self.samples_yielded = 0
+        vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch)  # torch refuses `setattr`.
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next batch, as plain values. It is the same on every rank."""
@@ -159,7 +193,7 @@ class TrainingLoader(_Loader):
         self.cursor.tracker.load(LoaderState.from_dict(state_dict))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = self._run_epoch(lambda: self.sampler.link.drives(itself()))
+        batches = self._run_epoch(lambda: self.sampler.link.drives(self, itself()))
         itself: weakref.ref[Any] = weakref.ref(batches)
         return batches
 
@@ -171,4 +205,5 @@ class TrainingLoader(_Loader):
         keys = epoch.schedule.batch_keys(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
+            self.samples_yielded += len(batch["sample_id"]) if batch else 0
             yield batch

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
+from lit_data.errors import LitDataError
 from lit_data.loading.trainer_link import TrainerLink
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
@@ -86,32 +88,50 @@ class TrainingSampler(BatchKeySampler):
 
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
-        return self.plan.warnings(self.schedule.world_size)
+        return self.link.warnings() + self.plan.warnings(self.schedule.world_size)
+
+
+@dataclass(frozen=True)
+class BatchSizeLabel:
+    """Lightning's DeepSpeed strategy reads the batch size from a loader's `batch_sampler`."""
+
+    batch_size: int
+
+    def __iter__(self) -> Iterator[list[int]]:
+        raise LitDataError(
+            "A lit_data loader cannot be built again from its `batch_sampler`, which only states "
+            "the batch size. Iterate over the loader itself, and resume with `load_state_dict`."
+        )
 
 
 class EvaluationSampler(BatchKeySampler):
     """Deals evaluation batches out to the ranks."""
 
-    def __init__(self, link: TrainerLink, groups: Groups, batch_sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, link: TrainerLink, groups: Groups, batch_sizes: Mapping[str, int], pad: bool | None
+    ) -> None:
         super().__init__(link)
         self.groups = groups
         self.batch_sizes = batch_sizes
+        self.pad = pad
         self._plan: EvaluationPlan | None = None
 
     @property
     def plan(self) -> EvaluationPlan:
         """The batches, cut for as many ranks as there are now."""
-        if self._plan is None or self._plan.world_size != self.num_replicas:
-            self._plan = EvaluationPlan(self.groups, self.batch_sizes, self.num_replicas)
+        ranks = self.num_replicas
+        padded = ranks > 1 and self.link.shards_weights if self.pad is None else self.pad
+        if self._plan is None or (self._plan.world_size, self._plan.padded) != (ranks, padded):
+            self._plan = EvaluationPlan(self.groups, self.batch_sizes, ranks, padded)
         return self._plan
 
     def __len__(self) -> int:
         return self.plan.steps(self.rank)
 
     def batch_keys(self) -> Iterator[Any]:
-        """Yield the records of each of this rank's batches."""
-        return self.plan.batches(self.rank)
+        """Yield the records of each of this rank's batches, with fillers if it pads."""
+        return (self.plan.padded_batches if self.plan.padded else self.plan.batches)(self.rank)
 
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
-        return self.plan.warnings()
+        return self.link.warnings() + self.plan.warnings()

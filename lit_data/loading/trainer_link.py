@@ -1,10 +1,20 @@
-"""Everything that the loaders read from a Trainer, semi-private parts included."""
+"""Everything that the loaders read from a Trainer, semi-private parts included.
 
+Lightning's classes are known by name, as `pytorch_lightning` has its own copy of each.
+"""
+
+import math
 from typing import Any, NamedTuple, cast
 
 import torch.distributed
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from torch.utils.data import DataLoader
+
+_SHARDING_STRATEGIES = "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"
+_PEERS_DIFFER = (
+    "This job is tensor-parallel, but the data is split among all its processes, so peers get "
+    "different batches. Call `data.set_ranks(**fabric.strategy.distributed_sampler_kwargs)`."
+)
 
 
 class Ranks(NamedTuple):
@@ -17,12 +27,13 @@ class Ranks(NamedTuple):
 class TrainerLink:
     """Looks at the Trainer that a DataModule is attached to, if any, at the moment it is asked.
 
-    With `fixed_ranks` it plays one rank of a run that is not there.
+    Attributes:
+        fixed_ranks: Overrules the Trainer and the process group, which need not even be there.
     """
 
     def __init__(self, datamodule: LightningDataModule, fixed_ranks: Ranks | None = None) -> None:
         self._datamodule = datamodule
-        self._fixed_ranks = fixed_ranks
+        self.fixed_ranks = fixed_ranks
 
     @property
     def trainer(self) -> Trainer | None:
@@ -50,30 +61,42 @@ class TrainerLink:
         """Whether fitting involves validation. Without a Trainer to ask, it may."""
         return self.running is None or self.running.enable_validation
 
+    @property
+    def shards_weights(self) -> bool:
+        """Whether each forward pass of the running Trainer is a collective of all ranks."""
+        strategy = self.running and self.running.strategy
+        return _is_a(strategy, *_SHARDING_STRATEGIES) or getattr(strategy, "zero_stage_3", False)
+
     def ranks(self) -> Ranks:
         """Return the rank as it is now. A loader may be built before the processes are launched."""
-        if self._fixed_ranks:
-            return self._fixed_ranks
+        if self.fixed_ranks:
+            return self.fixed_ranks
         # The strategy knows best: under model parallelism several processes share one rank, and a
         # single device works alone even if an earlier run has left its process group behind.
         if self.running is not None:
             kwargs = self.running.distributed_sampler_kwargs
             return Ranks(kwargs["rank"], kwargs["num_replicas"]) if kwargs else Ranks(0, 1)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _is_distributed():
             return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return Ranks(0, 1)
 
+    def warnings(self) -> list[str]:
+        """Return what users should be warned of."""
+        is_guessed = not self.fixed_ranks and self.running is None
+        return [_PEERS_DIFFER] if is_guessed and _has_tensor_parallel_peers() else []
+
     def train_loaders(self) -> list[Any]:
         """Return the loaders that the Trainer trains on, or last trained on."""
-        combined = None if self.trainer is None else self.trainer.fit_loop._combined_loader
-        return [] if combined is None else combined.flattened
+        return [] if self.trainer is None else train_loaders_of(self.trainer)
 
     def trains_on(self, loader: object) -> bool:
         """Tell whether this very loader is the Trainer's, even if it has finished or crashed."""
         return any(loader is other for other in self.train_loaders())
 
-    def drives(self, iterator: object) -> bool:
+    def drives(self, loader: object, iterator: object) -> bool:
         """Tell whether a running Trainer takes its training batches from this very iterator."""
+        if self.running is not None and _wraps_loaders(self.running):
+            return self.fitting and self.trains_on(loader)  # The wrapper hides its iterator.
         combined = None if self.running is None else self.running.fit_loop._combined_loader
         mode = None if combined is None else combined._iterator
         return mode is not None and any(iterator is other for other in mode.iterators)
@@ -89,10 +112,13 @@ class StepCounter:
         self._progress = _batch_progress(trainer)
         self.steps_before: int = self._progress.total.processed
         # `training_step(dataloader_iter)` takes any number of batches in a step.
-        self._model_fetches = isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
+        self._model_fetches = _is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
         self.overfitting = bool(cast(Any, trainer).overfit_batches)
         self.step_in_epoch: int = self._progress.current.processed
         self.steps_left = max(0, trainer.num_training_batches - self.step_in_epoch)
+        if _wraps_loaders(trainer):
+            # The wrapper may read before Lightning has set up the epoch, which Lightning then ends.
+            self.steps_left = math.inf
 
     def follows(self, trainer: Trainer) -> bool:
         """Tell whether it is this Trainer that is being counted."""
@@ -104,6 +130,45 @@ class StepCounter:
             return handed_out
         processed: int = self._progress.total.processed
         return processed - self.steps_before
+
+
+def train_loaders_of(trainer: Trainer) -> list[Any]:
+    """Return a Trainer's training loaders, without any wrapper that its strategy has added."""
+    combined = trainer.fit_loop._combined_loader
+    loaders = [] if combined is None else combined.flattened
+    return list(map(_unwrapped, loaders)) if _wraps_loaders(trainer) else loaders
+
+
+def logs_this_step(trainer: Trainer) -> bool:
+    """Tell whether the Trainer will pass this training batch's metrics to its loggers."""
+    return (
+        trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+    )
+
+
+def _wraps_loaders(trainer: Trainer) -> bool:
+    """Tell whether the strategy may put a loader in a wrapper that reads ahead, as XLA's does."""
+    return sum("process_dataloader" in vars(kind) for kind in type(trainer.strategy).__mro__) > 1
+
+
+def _unwrapped(wrapper: Any) -> Any:
+    candidates = wrapper, *getattr(wrapper, "__dict__", {}).values()
+    return next((each for each in candidates if isinstance(each, DataLoader)), wrapper)
+
+
+def _is_a(value: object, *class_names: str) -> bool:
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _has_tensor_parallel_peers() -> bool:
+    """Tell from the process groups of Lightning's device mesh, as Fabric cannot be reached."""
+    groups = torch.distributed.distributed_c10d._world.pg_map if _is_distributed() else {}
+    sizes = (group.size() for group in groups if group.group_desc == "mesh_data_parallel")
+    return any(size < torch.distributed.get_world_size() for size in sizes)
 
 
 def _batch_progress(trainer: Trainer) -> Any:

@@ -1,16 +1,17 @@
-"""Worker processes and the thread that fetches ahead, started and stopped so that none hangs."""
+"""Worker processes, started and stopped so that none hangs."""
 
+import copy
 import errno
 import gc
 import multiprocessing
 import os
-import queue
 import select
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -18,11 +19,11 @@ from typing import Any, TypeVar
 import cv2
 import numpy as np
 import torch
-from prefetch_generator import BackgroundGenerator
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lit_data.errors import LitDataError
+from lit_data.loading.signals import Signals, held_back, outlive, signals_to_outlive
 from lit_data.options import LoaderOptions
 
 T = TypeVar("T")
@@ -35,8 +36,12 @@ class Workers(_MultiProcessingDataLoaderIter):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._workers, self._shutdown = [], True  # What `stop` needs if starting fails.
+        signals, loader = signals_to_outlive(), copy.copy(loader)
+        loader.worker_init_fn = partial(_start_worker, signals, loader.worker_init_fn)
+        context = loader.multiprocessing_context or multiprocessing
         try:
-            super().__init__(loader)
+            with held_back(signals, context.get_start_method()):
+                super().__init__(loader)
         except OSError as error:
             self._shutdown = True
             for worker in self._workers:
@@ -76,6 +81,11 @@ class Workers(_MultiProcessingDataLoaderIter):
             except (ConnectionError, EOFError, FileNotFoundError) as error:
                 # It was handing over a segment, and is not yet listed as dead.
                 raise RuntimeError("A DataLoader worker exited unexpectedly") from error
+            if not arrived and self._pin_memory and not self._pin_memory_thread.is_alive():
+                raise LitDataError(
+                    "The thread that pins batches has died. Mend the error that it printed, or "
+                    "set `pin_memory=False`."
+                )
             if arrived or not self._timeout:
                 return arrived, data
             if time.monotonic() >= deadline:
@@ -104,15 +114,19 @@ class _ResultPipe(Connection):  # type: ignore[type-arg, unused-ignore]
         return os.read(descriptor, size)
 
 
+def should_pin(options: LoaderOptions) -> bool:
+    """Tell whether batches should be pinned, as things stand now."""
+    return torch.cuda.is_initialized() if options.pin_memory is None else options.pin_memory
+
+
 def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
     """Return the arguments of `torch.utils.data.DataLoader` that the options stand for."""
-    pin_memory = torch.cuda.is_initialized() if options.pin_memory is None else options.pin_memory
-    arguments = {
+    arguments: dict[str, Any] = {
         "batch_size": None,  # The dataset returns whole batches.
         "collate_fn": _unchanged,
         "generator": torch.Generator(),  # Else starting workers would draw from the global one.
         "num_workers": num_workers,
-        "pin_memory": pin_memory,
+        "pin_memory": should_pin(options),
     }
     if num_workers:
         arguments |= {
@@ -123,6 +137,12 @@ def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
             "worker_init_fn": _prepare_worker,
         }
     return arguments
+
+
+def _start_worker(signals: Signals, prepare: Callable[[int], None] | None, worker_id: int) -> None:
+    outlive(signals)
+    if prepare:
+        prepare(worker_id)
 
 
 def _prepare_worker(worker_id: int) -> None:
@@ -161,32 +181,6 @@ def _end_with_parent() -> None:
 
     if parent := multiprocessing.parent_process():
         threading.Thread(target=watch, args=(parent,), daemon=True).start()
-
-
-@contextmanager
-def fetched_ahead(items: Iterator[T], depth: int) -> Iterator[Iterator[T]]:
-    """Run an iterator up to `depth` items ahead of its consumer, for the length of a block."""
-    if not depth:
-        yield items
-        return
-    stopped = threading.Event()
-
-    def until_stopped() -> Iterator[T]:
-        for item in items:
-            yield item
-            if stopped.is_set():
-                return
-
-    thread = BackgroundGenerator(until_stopped(), max_prefetch=int(depth))
-    try:
-        yield thread
-    finally:
-        # Left alone after a `break`, the thread would wait on its full queue for ever.
-        stopped.set()
-        while thread.is_alive() and thread is not threading.current_thread():
-            with suppress(queue.Empty):
-                thread.queue.get_nowait()
-            thread.join(0.001)
 
 
 def available_cpus() -> int:

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from lightning.pytorch import LightningDataModule
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
@@ -17,12 +18,14 @@ from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.loader import TrainingLoader
+from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.checkpoints import Checkpoint, read_run
 from lit_data.modules.hyperparameters import plain_arguments
 from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
 from lit_data.modules.splits import SPLITS, Split, Splits
 from lit_data.modules.summary import SplitSummary, Summary
+from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
 
 if TYPE_CHECKING:
@@ -132,6 +135,35 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """Return a loader of the test data."""
         return self._lit_splits.evaluation_loader("test")
 
+    def set_ranks(self, *, rank: int, num_replicas: int) -> None:
+        """Say which share of the data is this process's, for new and existing loaders alike.
+
+        It is needed without a Trainer wherever that is not the global rank, as under tensor
+        parallelism: `data.set_ranks(**fabric.strategy.distributed_sampler_kwargs)`.
+
+        Args:
+            rank: The data-parallel rank. Processes with the same one get the same batches.
+            num_replicas: How many such ranks there are.
+        """
+        self._lit_splits.link.fixed_ranks = _checked_ranks(rank, num_replicas, "num_replicas")
+
+    def keep_full_precision(self, runner: Fabric | Trainer) -> None:
+        """Stop Fabric from casting the layout's `full_precision` fields of a batch to 16 bits.
+
+        A Trainer needs this only if it is given a loader in place of the DataModule.
+        """
+        plugin = (
+            runner.strategy.precision if isinstance(runner, Fabric) else runner.precision_plugin
+        )
+        keep_full_precision(plugin, self.layout)
+
+    def for_pytorch_lightning(self) -> Self:
+        """Return this DataModule in the form that a `pytorch_lightning.Trainer` accepts.
+
+        The two share their attributes, and so their place in the data.
+        """
+        return pytorch_lightning_twin(self, LightningDataModule)
+
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that this rank has met so far, by reason, from all its workers."""
@@ -164,18 +196,18 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
                 the first step, or the first after `checkpoint`.
             rank: The global rank that takes the batch.
             world_size: How many ranks the run has.
-            checkpoint: Its path, URL or content, or what `state_dict` returned. Together with
-                `step` it is needed if the world size or the data changed when a run was resumed.
+            checkpoint: Its path, URL or content, a sharded one's folder, or what `state_dict`
+                returned. Together with `step` it is needed if the world size or the data changed
+                when a run was resumed.
             split: Where the batch is from.
         """
         step = None if step is None else require_integer("step", step, least=0)
-        if require_integer("rank", rank, 0) >= require_integer("world_size", world_size, 1):
-            raise LitDataError(f"`rank` must be less than `world_size`, {world_size}; got {rank}.")
+        ranks = _checked_ranks(rank, world_size, "world_size")
         if require_choice("split", split, SPLITS) != "train" and checkpoint is not None:
             raise LitDataError("`checkpoint` goes with the train split. Evaluation never changes.")
         saved = None if checkpoint is None else read_run(checkpoint, self.storage)
         self._lit_splits.records(split)  # Built here, so that it outlives the copy.
-        splits = self._lit_splits.for_ranks(Ranks(int(rank), int(world_size)))
+        splits = self._lit_splits.for_ranks(ranks)
         if split != "train":
             return cast(BatchT, evaluation_batch(splits.evaluation_loader(split), step or 0))
         if saved:
@@ -242,3 +274,10 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
                 "change. Give `train_transform` a function of a sample and its random generator."
             )
         return ImageTransform(transform, tuple(self.layout.pixels))
+
+
+def _checked_ranks(rank: int, count: int, count_name: str) -> Ranks:
+    ranks = Ranks(require_integer("rank", rank, 0), require_integer(count_name, count, 1))
+    if ranks.rank >= ranks.world_size:
+        raise LitDataError(f"`rank` must be less than `{count_name}`, {count}; got {rank}.")
+    return ranks

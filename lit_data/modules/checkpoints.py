@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_data.errors import LitDataError
-from lit_data.storage.files import Storage, resolve
+from lit_data.storage.files import Storage, is_http, join, resolve
+from lit_data.storage.folders import is_folder
 
 Checkpoint = str | Path | Mapping[str, Any]
 """A checkpoint's path or URL, its content, or what a DataModule's `state_dict` returned."""
+
+# Where the folder of a sharded checkpoint has everything but the weights.
+_STATE_FILES = (
+    "meta.pt",  # FSDP and model parallelism, under a Trainer or Fabric.
+    "checkpoint/mp_rank_00_model_states.pt",  # DeepSpeed.
+    "checkpoint/zero_pp_rank_0_mp_rank_00_model_states.pt",  # DeepSpeed at stage 3.
+)
 
 
 class TrainerCounts(NamedTuple):
@@ -43,7 +51,8 @@ def read_run(checkpoint: Checkpoint, storage: Storage) -> SavedRun:
     if isinstance(checkpoint, Mapping):
         name, content = "The checkpoint", checkpoint
     else:
-        name, content = str(checkpoint), _plain_values(resolve(checkpoint), storage)
+        path = _state_file(resolve(checkpoint), storage)
+        name, content = str(checkpoint), _plain_values(path, storage)
     states = [value for value in (content, *content.values()) if _is_state(value)]
     if len(states) != 1:
         raise LitDataError(
@@ -68,6 +77,18 @@ def _counts_in(content: Mapping[str, Any]) -> TrainerCounts | None:
 
 def _is_state(value: Any) -> bool:
     return isinstance(value, Mapping) and {"pass", "offset", "fingerprint"} <= value.keys()
+
+
+def _state_file(path: str, storage: Storage) -> str:
+    if is_http(path) or not is_folder(storage, path):  # Over HTTP, asking would download it.
+        return path
+    for name in _STATE_FILES:
+        if storage.exists(file := join(path, name)):
+            return file
+    raise LitDataError(
+        f"The folder {path} is not a sharded checkpoint: it has none of {', '.join(_STATE_FILES)}. "
+        "Give the file that holds the DataModule's state."
+    )
 
 
 def _plain_values(path: str, storage: Storage) -> Mapping[str, Any]:

@@ -10,9 +10,11 @@ from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationDataset, TrainingDataset
+from lit_data.loading.batch_dataset import TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
+from lit_data.loading.padding import PaddingDataset
 from lit_data.loading.position import LoaderCursor, LoaderState, PositionTracker
+from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
@@ -103,7 +105,8 @@ class Splits:
         """Return a new sampler of a split."""
         if split == "train":
             return self._training_sampler()
-        return EvaluationSampler(self.link, self.records(split).groups(), self.batch_sizes(split))
+        groups, pad = self.records(split).groups(), self.data.loader.pad_evaluation
+        return EvaluationSampler(self.link, groups, self.batch_sizes(split), pad)
 
     def training_loader(self) -> TrainingLoader:
         """Return a new loader that goes on where the run stands."""
@@ -116,10 +119,12 @@ class Splits:
             "data": records.fingerprint(),
             "plan": sampler.plan.fingerprint(),
         }
+        self._keep_full_precision()
         return TrainingLoader(
             TrainingDataset(records, data.layout, transform, data.loader, sampler.plan),
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, fingerprint),
+            largest_batch=self.batch_size("train"),
             skip_counter=self.skip_counters["train"],
             **torch_arguments(data.loader, data.num_workers),
         )
@@ -127,8 +132,9 @@ class Splits:
     def evaluation_loader(self, split: Split) -> EvaluationLoader:
         """Return a new loader of the validation or test data."""
         data = self.data
+        self._keep_full_precision()
         return EvaluationLoader(
-            EvaluationDataset(self.records(split), data.layout, self.transform(split), data.loader),
+            PaddingDataset(self.records(split), data.layout, self.transform(split), data.loader),
             sampler=self.sampler(split),
             skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),
@@ -182,6 +188,10 @@ class Splits:
         self.link, self.tracker = link, PositionTracker(link)
         limit = self.data.loader.max_bad_fraction
         self.skip_counters = {split: SkipCounter(limit) for split in SPLITS}
+
+    def _keep_full_precision(self) -> None:
+        if self.link.running is not None:
+            keep_full_precision(self.link.running.precision_plugin, self.data.layout)
 
     def _training_sampler(self) -> TrainingSampler:
         plan = self.records("train").plan(self.batch_size("train"), self.data.seed)

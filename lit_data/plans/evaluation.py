@@ -1,32 +1,55 @@
 """Evaluation batches: each record once, in order, in as many steps on every rank."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import accumulate, chain, repeat
+from typing import NamedTuple
 
+from lit_data.arrays import evenly_spaced
 from lit_data.errors import LitDataError
 from lit_data.plans.buckets import Groups
 
 UNEVEN_STEPS_RISK = (
     "Epoch-level logging and torchmetrics are safe, but `self.log(on_step=True, sync_dist=True)` "
-    "or any other collective call in each step will fail or hang."
+    "or any other collective call in each step will fail or hang. `pad_evaluation=True` evens them."
 )
+_FILLERS_TO_TRY = 32
+
+
+class PaddedKey(NamedTuple):
+    """A step that must have a batch.
+
+    Attributes:
+        records: Its own. There are none where a rank has run out.
+        fillers: The records to try in turn if none of those can be read.
+    """
+
+    records: list[int]
+    fillers: list[int]
 
 
 class EvaluationPlan:
     """Cuts each group into batches, then halves the largest until they divide among the ranks.
 
+    A `padded` plan gives a rank that still falls short one more step, without records.
+
     Raises:
-        LitDataError: If there are fewer records than ranks.
+        LitDataError: If there are fewer records than ranks, and it is not padded.
     """
 
-    def __init__(self, groups: Groups, batch_sizes: Mapping[str, int], world_size: int) -> None:
+    def __init__(
+        self, groups: Groups, batch_sizes: Mapping[str, int], world_size: int, padded: bool = False
+    ) -> None:
         self.world_size = world_size
+        self.padded = padded
         self._groups = list(groups.values())
         record_count = sum(map(len, self._groups))
-        if record_count < world_size:
+        if record_count < world_size and not padded:
             raise LitDataError(
                 f"The evaluation data has {record_count} samples, too few for {world_size} ranks. "
-                "Use fewer devices or add data."
+                "Use fewer devices, add data, or set `pad_evaluation=True`."
             )
         self._batches = [
             (group, start, min(start + batch_sizes[name], len(records)))
@@ -40,21 +63,39 @@ class EvaluationPlan:
 
     def steps(self, rank: int) -> int:
         """Count a rank's batches."""
-        return len(range(rank, len(self._batches), self.world_size))
+        return len(range(0 if self.padded else rank, len(self._batches), self.world_size))
 
     def batches(self, rank: int) -> Iterator[list[int]]:
         """Yield the records of each of a rank's batches."""
         for group, start, stop in self._batches[rank :: self.world_size]:
             yield [int(self._groups[group][i]) for i in range(start, stop)]
 
+    def padded_batches(self, rank: int) -> Iterator[PaddedKey]:
+        """Yield a key for each of a rank's steps."""
+        fillers, last = cache(self._fillers), len(self._batches) - 1
+        own = chain(self.batches(rank), repeat([]))
+        for step, records in zip(range(self.steps(rank)), own, strict=False):
+            group, _, _ = self._batches[min(step * self.world_size + rank, last)]
+            yield PaddedKey(records, fillers(group))
+
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
-        if self.even:
+        if self.even or self.padded:
             return []
         return [
             f"{len(self._batches)} evaluation batches cannot be split evenly among "
             f"{self.world_size} ranks, so the ranks differ by one step. {UNEVEN_STEPS_RISK}"
         ]
+
+    def _fillers(self, group: int) -> list[int]:
+        """Return records from all over a group, so as to suit its step, and then from any."""
+        starts = [0, *accumulate(map(len, self._groups))]
+        near = (starts[group] + i for i in evenly_spaced(len(self._groups[group]), _FILLERS_TO_TRY))
+        fillers = []
+        for place in dict.fromkeys(chain(near, evenly_spaced(starts[-1], _FILLERS_TO_TRY))):
+            number = bisect_right(starts, place) - 1
+            fillers.append(int(self._groups[number][place - starts[number]]))
+        return fillers
 
     def _halve_largest(self, times: int) -> None:
         heap = [(start - stop, group, start, stop) for group, start, stop in self._batches]

@@ -59,16 +59,19 @@ class TinyAutoencoder(LightningModule):
         self._score(batch, "test_loss")
 
     def predict_step(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Return each sample's id and reconstruction error."""
+        """Return each sample's id and reconstruction error. A filler batch gives none."""
         output, target = self(batch)
         errors = (output - target).square()
         per_sample = errors.reshape(len(batch["image"]), -1).mean(dim=1)
-        return {"sample_id": batch["sample_id"], "error": per_sample}
+        kept = slice(0 if batch.get("is_padding") else None)
+        return {"sample_id": batch["sample_id"][kept], "error": per_sample[kept]}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return Adam."""
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
 
     def _score(self, batch: Mapping[str, Any], name: str) -> None:
-        self.evaluation_error.update(*self(batch))
+        output, target = self(batch)  # Even for a filler, as sharded weights need every rank.
+        if not batch.get("is_padding"):
+            self.evaluation_error.update(output, target)
         self.log(name, self.evaluation_error, prog_bar=True, batch_size=len(batch["image"]))

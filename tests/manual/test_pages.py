@@ -81,7 +81,8 @@ def test_a_familys_batch_table_has_the_fields_of_its_batch(family):
         name for row in table(DOCS / f"{family}.md", "## Batch") for name in names(row[0])
     }
     kinds = [getattr(lit_data, name) for name in FAMILIES[family][1]]
-    assert documented == {field for kind in kinds for field in kind.__annotations__}
+    fields = {field for kind in kinds for field in kind.__annotations__}
+    assert documented == fields - {"is_padding"}  # Every family's, so it is in strategies.md.
 
 
 @pytest.mark.parametrize(

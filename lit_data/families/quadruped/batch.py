@@ -1,13 +1,15 @@
 """The fields of a quadruped batch, and the original loaders' tuples."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import torch
 from torch import Tensor
 
+from lit_data.datasets.layout import MaybePadding
 
-class QuadrupedBatch(TypedDict):
+
+class QuadrupedBatch(MaybePadding):
     """B windows of F frames, all of one category. Fields that are switched off are absent.
 
     S is `image_size` and M is `mask_size`. Images and masks are in 0..1.

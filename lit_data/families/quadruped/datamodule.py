@@ -68,7 +68,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         loader: The rarer options.
     """
 
-    layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT))
+    layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))
 
     def __init__(
         self,

@@ -1,13 +1,15 @@
 """The fields of a region batch, and the original loaders' tuples."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import torch
 from torch import Tensor
 
+from lit_data.datasets.layout import MaybePadding
 
-class RegionBatch(TypedDict):
+
+class RegionBatch(MaybePadding):
     """B images with N slots for regions each. Fields that are switched off are absent.
 
     S is `image_size`, c is `crop_size`, T is the teacher's size and m is `S // patch_size`.

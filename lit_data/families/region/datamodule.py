@@ -252,4 +252,5 @@ def _layout(student: Normalization) -> BatchLayout:
             "diffusion_image": UNIT,
         },
         valid={"crops": "box_valid", "masked_crops": "box_valid"},
+        full_precision=("areas",),
     )

@@ -1,12 +1,14 @@
 """The fields of a subject batch, and the original loader's dictionary."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_data.datasets.layout import MaybePadding
 
-class SubjectBatch(TypedDict):
+
+class SubjectBatch(MaybePadding):
     """B images with K slots for subjects each. Used slots come first, and unused ones are 0.
 
     S is `image_size`, s is `subject_size` and K is `max_subjects`.

@@ -1,11 +1,13 @@
 """The fields of the two batches."""
 
-from typing import NotRequired, TypedDict
+from typing import NotRequired
 
 from torch import Tensor
 
+from lit_data.datasets.layout import MaybePadding
 
-class _Captioned(TypedDict):
+
+class _Captioned(MaybePadding):
     caption: list[str]
     text_features: NotRequired[Tensor]
     text_mask: NotRequired[Tensor]

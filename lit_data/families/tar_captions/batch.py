@@ -1,20 +1,24 @@
 """The fields of the family's batches, and the original loader's tuple."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.layout import BatchLayout, MaybePadding
 from lit_data.transforms.pixels import SYMMETRIC
 
-LAYOUT = BatchLayout(pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC}, shared=("bucket",))
+LAYOUT = BatchLayout(
+    pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC},
+    shared=("bucket",),
+    full_precision=("fps", "meta"),
+)
 
 OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
 
 
-class TarCaptionBatch(TypedDict):
+class TarCaptionBatch(MaybePadding):
     """B images, or clips of T frames, from one bucket. Fields that do not apply are absent.
 
     Attributes:
@@ -43,7 +47,7 @@ class TarCaptionBatch(TypedDict):
     sample_id: list[str]
 
 
-class CaptionedBatch(TypedDict):
+class CaptionedBatch(MaybePadding):
     """B images, or clips of T frames, from one bucket. Fields that are switched off are absent.
 
     Attributes:
