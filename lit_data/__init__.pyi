@@ -29,6 +29,7 @@ from .families.tar_captions.synthetic import (
 )
 from .modules.base import BaseDataModule as BaseDataModule
 from .modules.mixture import MixedDataModule as MixedDataModule
+from .modules.monitor import LoaderMonitor as LoaderMonitor
 from .options import LoaderOptions as LoaderOptions
 from .testing.tiny_model import TinyAutoencoder as TinyAutoencoder
 from .transforms.degradation import Degradation as Degradation
