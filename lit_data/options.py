@@ -32,8 +32,7 @@ class LoaderOptions:
         reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
             would only be shrunk. It is faster, and changes pixels slightly.
         on_error: Whether a bad sample is skipped and counted, or raises.
-        max_bad_fraction: Raise when more than this share of samples is bad, judged once 100 have
-            been read.
+        max_bad_fraction: Raise when more than this share of the data as a whole is bad.
         max_pixels: Larger images are bad samples, refused before they are decoded.
         max_member_size: Tar members, HDF5 arrays and unpacked npz files of more bytes are bad
             samples, refused before they are read.

@@ -1,6 +1,7 @@
 """A real HTTP server and a real S3 server on loopback, which count requests and fail on demand."""
 
 import threading
+import time
 import uuid
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -26,6 +27,9 @@ class Server:
         downloads: GETs of whole objects, by file name.
         ranges: GETs of byte ranges.
         look_ups: HEADs.
+        sent: The bytes of the answers to GETs.
+        most_at_once: The most requests that were being held at one time.
+        delay: Seconds for which each request is held.
         stalled: Set once a download that `stall` named has stopped half way.
     """
 
@@ -41,6 +45,7 @@ class Server:
         self.downloads, self.ranges, self.look_ups = Counter(), Counter(), Counter()
         self.stalled, self._released = threading.Event(), threading.Event()
         self._faults = defaultdict(list)
+        self.sent, self.delay, self.most_at_once, self._held = Counter(), 0, 0, 0
 
     def drop(self, name, times=1):
         """Close the connection half way through the next downloads of a file."""
@@ -49,6 +54,14 @@ class Server:
     def stall(self, name):
         """Stop half way through the next download of a file, until `release`."""
         self._faults[name, "GET"].append("stall")
+
+    def hang(self, name, method="GET"):
+        """Leave the next request for a file unanswered, until `release`."""
+        self._faults[name, method].append("hang")
+
+    def garble(self, name):
+        """Send the next answer about a file with its bytes in reverse."""
+        self._faults[name, "GET"].append("garble")
 
     def release(self):
         """Drop the stalled downloads, as the end of a test does."""
@@ -77,8 +90,32 @@ class Server:
             fault = faults.pop(0) if faults else None
         if isinstance(fault, int):
             return Response(status=fault)(environment, start_response)
+        self._hold(fault == "hang")
         body = self._application(environment, start_response)
-        return self._first_half(b"".join(body), fault == "stall") if fault else body
+        if fault in ("drop", "stall"):
+            return self._first_half(b"".join(body), fault == "stall")
+        return self._counted([b"".join(body)[::-1]] if fault == "garble" else body, name)
+
+    def _hold(self, until_released):
+        released = self._released
+        if until_released:
+            self.stalled.set()
+            released.wait()
+        elif self.delay:
+            with self._counting:
+                self._held += 1
+                self.most_at_once = max(self.most_at_once, self._held)
+            time.sleep(self.delay)
+            with self._counting:
+                self._held -= 1
+
+    def _counted(self, body, name):
+        sent = self.sent
+        for chunk in body:
+            with self._counting:
+                sent[name] += len(chunk)
+            yield chunk
+        getattr(body, "close", lambda: None)()
 
     def _first_half(self, content, stall):
         released = self._released
@@ -90,7 +127,10 @@ class Server:
 
 
 class HttpServer(Server):
-    """Serves folders. With `seekable` off it sends neither lengths nor ranges."""
+    """Serves folders. With `seekable` off it sends neither lengths nor ranges.
+
+    With `takes_ranges` off it sends lengths, and the whole file whatever was asked for.
+    """
 
     storage_options: ClassVar[dict] = {}
 
@@ -100,7 +140,7 @@ class HttpServer(Server):
 
     def reset(self):
         super().reset()
-        self.seekable = True
+        self.seekable = self.takes_ranges = True
 
     def serve(self, folder):
         """Return the URL of a folder."""
@@ -112,7 +152,8 @@ class HttpServer(Server):
         name, _, path = Request(environment).path[1:].partition("/")
         try:
             folder = self._folders[name]
-            response = send_from_directory(folder, path, environment, conditional=self.seekable)
+            conditional = self.seekable and self.takes_ranges
+            response = send_from_directory(folder, path, environment, conditional=conditional)
             if not self.seekable:
                 del response.headers["Content-Length"]
         except (KeyError, NotFound):

@@ -39,39 +39,57 @@ def require_few_bad(
     by_reason: Mapping[str, int], total: int, example: object, max_bad_fraction: float
 ) -> None:
     """Fail if the share of bad samples is over the limit, among enough to judge it."""
-    bad = sum(by_reason.values())
-    if total >= _JUDGED_AFTER and bad > max_bad_fraction * total:
-        raise LitDataError(
-            f"{bad} of {total} samples read were bad, more than `max_bad_fraction` "
-            f"({max_bad_fraction}): {dict(by_reason)}. One is {example}. Repair the data or raise "
-            "the limit."
-        )
+    if total >= _JUDGED_AFTER and sum(by_reason.values()) > max_bad_fraction * total:
+        raise too_many_bad(by_reason, total, example, max_bad_fraction)
+
+
+def too_many_bad(
+    by_reason: Mapping[str, int], total: int, example: object, max_bad_fraction: float
+) -> LitDataError:
+    """Return the error for data that is over the limit."""
+    return LitDataError(
+        f"{sum(by_reason.values())} of {total} samples are bad, more than `max_bad_fraction` "
+        f"({max_bad_fraction}): {dict(by_reason)}. One is {example}. Repair the data or raise "
+        "the limit."
+    )
 
 
 class SkipCounter:
-    """Tallies one split's bad samples in the main process, as their batches are handed out."""
+    """Tallies one split's bad samples in the main process, as their batches are handed out.
+
+    Attributes:
+        by_reason: Counts each time that one is met.
+        distinct: Counts each of them once, up to a limit.
+        read: The samples since `judge_afresh`, good or bad.
+    """
 
     def __init__(self, max_bad_fraction: float) -> None:
         self.max_bad_fraction = max_bad_fraction
-        self.by_reason: Counter[str] = Counter()
+        self.by_reason, self.distinct = Counter[str](), Counter[str]()
         self._named: set[str] = set()
         self.latest: Skip | None = None
         self.judge_afresh()
 
     def judge_afresh(self) -> None:
         """Start the share of bad samples from zero, as each round of evaluation does."""
-        self._read, self._bad = 0, Counter[str]()
+        self.read, self._bad, self._next_audit = 0, 0, _JUDGED_AFTER
 
     def record(self, good: int, skips: Sequence[Skip]) -> None:
-        """Add a batch: log each bad sample once, and fail if there have been too many."""
-        self._read += good + len(skips)
+        """Add a batch, and log each bad sample once."""
+        self.read += good + len(skips)
+        self._bad += len(skips)
         for skip in skips:
             self.by_reason[skip.error.reason] += 1
-            self._bad[skip.error.reason] += 1
             if skip.sample_id not in self._named:
                 log_skip(skip)
                 if len(self._named) < _REMEMBERED_NAMES:
                     self._named.add(skip.sample_id)
+                    self.distinct[skip.error.reason] += 1
             self.latest = skip
 
-        require_few_bad(self._bad, self._read, self.latest, self.max_bad_fraction)
+    def calls_for_audit(self) -> bool:
+        """Tell whether the share so far is over the limit, at most once in twice as many reads."""
+        if self.read < self._next_audit or self._bad <= self.max_bad_fraction * self.read:
+            return False
+        self._next_audit = 2 * self.read
+        return True

@@ -15,6 +15,7 @@ from lit_data.plans.seeding import hash_key
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import Storage
+from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
 
 Sample = dict[str, Any]
@@ -38,7 +39,12 @@ class RecordDataset(ABC):
     Attributes:
         left_out: How many entries of the files are not used, by reason, for `summary()`.
         notes: Other facts for `summary()`, such as a folder that was found by searching.
+        overlaps_reads: Whether the next samples of a batch may be begun, on other threads, while
+            `load` waits for a remote file. Only one runs at a time. Set it unless `load` keeps a
+            lock, a seeded global generator or a thread's own handle across a read.
     """
+
+    overlaps_reads = False
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -136,3 +142,7 @@ class RecordDataset(ABC):
         """
         records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
         return f"{hash_key(*map(self.sample_id, records)):016x}"
+
+    def _lit_overlap_width(self, record: int) -> int:
+        """Return how many samples of a record's batch may wait for a server at once."""
+        return IN_FLIGHT if self.overlaps_reads else 1

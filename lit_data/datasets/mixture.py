@@ -104,6 +104,14 @@ class MixedDataset(RecordDataset):
         texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
         return f"{hash_key(*texts):016x}"
 
+    def fingerprint_of_sources(self) -> str:
+        """Return a string that changes with any source's records alone."""
+        return f"{hash_key(*(source.records.fingerprint() for source in self.sources)):016x}"
+
+    def _lit_overlap_width(self, record: int) -> int:
+        source, own = self._locate(record)
+        return source.records._lit_overlap_width(own)
+
     def _locate(self, record: int) -> tuple[MixtureSource, int]:
         number = bisect_right(self.starts, record) - 1
         return self.sources[number], record - self.starts[number]

@@ -1,8 +1,10 @@
 """What a worker does: it turns a batch key into a batch, and remembers nothing."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -11,14 +13,15 @@ from torch.utils.data import Dataset, get_worker_info
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
 from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.loading.batch_filler import BatchFiller, Draw
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
 from lit_data.options import LoaderOptions
-from lit_data.plans.base import BatchKey, Plan
+from lit_data.plans.base import Plan
+from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
-
-_MAX_SUBSTITUTES = 32
+from lit_data.storage.overlap import overlapped
 
 
 @dataclass(frozen=True)
@@ -96,21 +99,34 @@ class BatchDataset(Dataset[BatchResult], ABC):
     def samples(self, key: Any, skips: list[Skip]) -> list[Sample]:
         """Return the samples of a batch, adding the bad ones to `skips`."""
 
-    def _try_load(
-        self, record: int, rng: np.random.Generator, skips: list[Skip], /, **fields: Any
-    ) -> Sample | None:
+    def read(self, draws: Sequence[Draw], fields: dict[str, Any]) -> list[Sample | Skip]:
+        """Load some records, their requests side by side, and transform each on this thread."""
+        loads = [partial(or_error, self._load, *draw) for draw in draws]
+        width = self.records._lit_overlap_width(draws[0][0]) if draws else 1
+        with overlapped(loads, width) as loaded:
+            return [self._finish(*pair, fields) for pair in zip(draws, loaded, strict=True)]
+
+    def _load(self, record: int, rng: np.random.Generator) -> Sample:
+        return self.records.load(record, rng)
+
+    def _finish(
+        self, draw: Draw, loaded: Sample | BadSampleError, fields: dict[str, Any]
+    ) -> Sample | Skip:
+        record, rng = draw
         sample_id = self.records.sample_id(record)
-        try:
-            loaded = {"sample_id": sample_id} | self.records.load(record, rng) | fields
-            layout = self.layout.for_fields(loaded)
-            sample = as_tensors(layout, loaded)
-            if self.transform is None:
-                return sample
-            return _transformed(contiguous_copy(layout, sample), self.transform, rng)
-        except BadSampleError as error:
-            refuse_if_strict(self.options, [Skip(sample_id, error)])
-            skips.append(Skip(sample_id, error))
-            return None
+        if not isinstance(loaded, BadSampleError):
+            loaded = or_error(self._as_sample, {"sample_id": sample_id} | loaded | fields, rng)
+        if not isinstance(loaded, BadSampleError):
+            return loaded
+        refuse_if_strict(self.options, [skip := Skip(sample_id, loaded)])
+        return skip
+
+    def _as_sample(self, loaded: Sample, rng: np.random.Generator) -> Sample:
+        layout = self.layout.for_fields(loaded)
+        sample = as_tensors(layout, loaded)
+        if self.transform is None:
+            return sample
+        return _transformed(contiguous_copy(layout, sample), self.transform, rng)
 
 
 @dataclass(eq=False)
@@ -119,39 +135,17 @@ class TrainingDataset(BatchDataset):
 
     plan: Plan
 
-    def samples(self, key: BatchKey, skips: list[Skip]) -> list[Sample]:
-        """Return a sample for each slot of a key's batch."""
-        if self.fetches_ahead and (shards := self.plan.shard_window(key)):
-            self.records.fetch_ahead(shards)
-        chosen = self.plan.records(key)
-        bad: set[int] = set()
-        return [self._fill_slot(key, slot, chosen, bad, skips) for slot in range(len(chosen))]
-
-    def _fill_slot(
-        self, key: BatchKey, slot: int, chosen: list[int], bad: set[int], skips: list[Skip]
-    ) -> Sample:
-        fields = self.plan.fields(key)
-
-        def attempt(record: int) -> Sample | None:
-            rng = keyed_generator(self.plan.seed, "sample", *key, slot, record)
-            sample = None if record in bad else self._try_load(record, rng, skips, **fields)
-            if sample is None:
-                bad.add(record)
-            else:
-                chosen[slot] = record
-            return sample
-
-        if sample := attempt(chosen[slot]):
-            return sample
-        # Records that the batch holds already are the last resort.
-        substitutes = self.plan.substitutes(key, slot, _MAX_SUBSTITUTES)
-        for record in sorted(substitutes, key=chosen.__contains__):
-            if sample := attempt(record):
-                return sample
-        raise LitDataError(
-            f"Found no replacement for a bad sample: all {len(bad)} records tried are bad, "
-            f"such as {skips[-1]}. Repair or remove them."
-        )
+    def samples(self, key: BatchPart, skips: list[Skip]) -> list[Sample]:
+        """Return a sample for each slot of a key's part of a batch."""
+        plan = self.plan
+        if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
+            plan = self.plan = cast(Plan, plan.rebatched(key.batching))
+        filler = BatchFiller(self.read, plan, key.batch, skips)
+        if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
+            # What is worth fetching depends on how the samples will be read.
+            with overlapped([], self.records._lit_overlap_width(filler.chosen[0])):
+                self.records.fetch_ahead(shards)
+        return filler.samples(key.part, key.parts)
 
 
 class EvaluationDataset(BatchDataset):
@@ -160,9 +154,10 @@ class EvaluationDataset(BatchDataset):
     def samples(self, key: list[int], skips: list[Skip]) -> list[Sample]:
         """Return the good samples among some records."""
         # Keyed by name and without the seed, so that all runs are scored on the same inputs.
-        generators = (keyed_generator("evaluation", self.records.sample_id(r)) for r in key)
-        pairs = zip(key, generators, strict=True)
-        return [sample for record, rng in pairs if (sample := self._try_load(record, rng, skips))]
+        draws = [(r, keyed_generator("evaluation", self.records.sample_id(r))) for r in key]
+        outcomes = self.read(draws, {})
+        skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
+        return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from functools import cached_property
 from itertools import islice, tee
-from operator import methodcaller
 from typing import Any, cast
 
 from torch.utils.data import DataLoader
@@ -14,15 +13,17 @@ from torch.utils.data import DataLoader
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
+from lit_data.loading.audit import Audit
 from lit_data.loading.background import fetched_ahead
 from lit_data.loading.batch_dataset import BatchDataset, BatchResult
-from lit_data.loading.position import LoaderCursor, LoaderState
+from lit_data.loading.position import LoaderCursor
 from lit_data.loading.samplers import (
     BatchKeySampler,
     BatchSizeLabel,
     EvaluationSampler,
     TrainingSampler,
 )
+from lit_data.loading.state import LoaderState
 from lit_data.loading.workers import Workers, one_torch_thread, should_pin
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
@@ -42,6 +43,7 @@ class _Loader(DataLoader[Any]):
     def __init__(self, dataset: BatchDataset, *, skip_counter: SkipCounter, **options: Any) -> None:
         super().__init__(dataset, **options)
         self.skip_counter = skip_counter
+        self._audit = Audit(dataset)
         self._read_ahead: Iterator[Any] = iter(())
 
     @property
@@ -58,16 +60,24 @@ class _Loader(DataLoader[Any]):
         read = self._read_with_persistent_workers if self.persistent_workers else self._read_once
         depth = self.dataset.options.background_prefetch
         self._pin_once_cuda_is_in_use()
+        self.sampler.link.locate(self.dataset.records.storage.cluster)
         try:
             with (
                 closing(read(keys, steps)) as source,
                 fetched_ahead(source, depth, self.pin_memory) as results,
             ):
-                yield from map(methodcaller("accept", self.skip_counter), results)
+                yield from map(self._accept, results)
         except LitDataError:
             with self._workers_lock:
                 self._stop_workers()
             raise
+
+    def _accept(self, result: BatchResult) -> Batch | None:
+        batch = result.accept(self.skip_counter)
+        if self.skip_counter.calls_for_audit():
+            with one_torch_thread():
+                self._audit.judge(self.skip_counter)
+        return batch
 
     def _pin_once_cuda_is_in_use(self) -> None:
         """A loader may be built, and even looked at, before the model is moved to its device."""
@@ -155,13 +165,24 @@ class EvaluationLoader(_Loader):
             if batch is not None:
                 yield batch
             elif empty == len(self):
-                raise LitDataError(
-                    f"Every evaluation sample of rank {self.sampler.rank} is bad, such as "
-                    f"{self.skip_counter.latest}. Repair or remove them."
-                )
+                yield self._only_batch()
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
                 warn(f"{message} {UNEVEN_STEPS_RISK}")
+
+    def _only_batch(self) -> Batch | None:
+        """Keep a rank whose own samples are all bad in the job, as the others' may be good."""
+        sampler = self.sampler
+        message = (
+            f"Every evaluation sample of rank {sampler.rank} is bad, such as "
+            f"{self.skip_counter.latest}. Repair or remove them."
+        )
+        if sampler.num_replicas == 1 or sampler.pad is False:
+            raise LitDataError(message)
+        warn(f"{message} Meanwhile it takes one filler, with `is_padding`. {UNEVEN_STEPS_RISK}")
+        key = next(sampler.plan.padded_batches(sampler.rank))._replace(records=[])
+        with one_torch_thread():
+            return self.dataset[key].accept(self.skip_counter)
 
 
 class TrainingLoader(_Loader):
@@ -181,6 +202,9 @@ class TrainingLoader(_Loader):
         self.cursor = cursor
         self.samples_yielded = 0
         vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch)  # torch refuses `setattr`.
+
+    def __len__(self) -> int:
+        return self.cursor.epoch_length()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next batch, as plain values. It is the same on every rank."""
@@ -202,7 +226,7 @@ class TrainingLoader(_Loader):
         warn(*self.sampler.warnings())
         cursor = self.cursor
         epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
-        keys = epoch.schedule.batch_keys(epoch.start.position, self.sampler.rank)
+        keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             self.samples_yielded += len(batch["sample_id"]) if batch else 0

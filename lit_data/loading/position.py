@@ -1,94 +1,27 @@
 """Where training stands: all that decides the batch on which a run resumes.
 
-From top to bottom: a `LoaderState` is what a checkpoint stores, and an `Epoch` moves one on. A
-DataModule's `PositionTracker` knows which epoch is the run's, and each loader's `LoaderCursor`
-decides where its next epoch begins.
+From top to bottom: an `Epoch` moves a `LoaderState` on. A DataModule's `PositionTracker` knows
+which epoch is the run's, and each loader's `LoaderCursor` decides where its next epoch begins.
 """
 
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lit_data.errors import LitDataError, warn
+from lit_data.errors import warn
+from lit_data.loading.resuming import Resumer, Resumption
 from lit_data.loading.samplers import TrainingSampler
+from lit_data.loading.state import Fingerprint, LoaderState
 from lit_data.loading.trainer_link import StepCounter, TrainerLink
-from lit_data.plans.schedule import Position, Schedule, StepSize
+from lit_data.plans.schedule import Position, Schedule
 
-FORMAT_VERSION = 1
 _NO_STATE = (
     "The Trainer has trained before, but no position in this data was loaded, so the data starts "
     "from its beginning. Lightning finds the position in a checkpoint by the DataModule's class "
     "name; after a renaming, call `data.load_state_dict(checkpoint[old_name])` before `fit`."
 )
-
-Fingerprint = Mapping[str, int | str]
-"""What a position's meaning depends on: `seed`, `batch_size`, `records`, `data` and `plan`."""
-
-
-@dataclass(frozen=True)
-class LoaderState:
-    """Where training stands.
-
-    Attributes:
-        position: The next step's place in the plan.
-        epoch: The epoch that this step belongs to. A Trainer keeps its own count.
-        step: How many steps of that epoch are done. Likewise.
-        fingerprint: What the position refers to. Empty before the first epoch.
-    """
-
-    position: Position = field(default_factory=Position)
-    epoch: int = 0
-    step: int = 0
-    fingerprint: Fingerprint = field(default_factory=dict)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return plain values, which `torch.load(weights_only=True)` accepts."""
-        return {
-            "version": FORMAT_VERSION,
-            "pass": self.position.pass_index,
-            "offset": self.position.offset,
-            "groupings": [list(size) for size in self.position.step_sizes],
-            "epoch": self.epoch,
-            "step": self.step,
-            "fingerprint": dict(self.fingerprint),
-        }
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "LoaderState":
-        """Read what `to_dict` wrote."""
-        try:
-            if stored["version"] > FORMAT_VERSION:
-                raise LitDataError(
-                    f"The checkpoint's data state has format {stored['version']}, and this release "
-                    f"reads up to format {FORMAT_VERSION}. Upgrade lit_data."
-                )
-            step_sizes = tuple(StepSize(*pair) for pair in stored["groupings"])
-            position = Position(stored["pass"], stored["offset"], step_sizes)
-            return cls(position, stored["epoch"], stored["step"], dict(stored["fingerprint"]))
-        except (KeyError, TypeError) as error:
-            raise LitDataError(
-                f"This is not the state of a lit_data loader ({error!r}). "
-                "Pass what `state_dict()` returned."
-            ) from error
-
-    def carried_over_to(self, fingerprint: Fingerprint) -> "LoaderState":
-        """Keep the position if it still means the same batch; else warn and start the next pass."""
-        changes = [
-            f"{name} was {old} and is now {fingerprint.get(name)}"
-            for name, old in self.fingerprint.items()
-            if old != fingerprint.get(name)
-        ]
-        position = self.position
-        if changes and (position.pass_index or position.offset):
-            position = Position(position.pass_index + bool(position.offset))
-            warn(
-                f"Training cannot go on with exactly the next batch: {'; '.join(changes)}. "
-                f"It goes on at the start of pass {position.pass_index} through the data."
-            )
-        return replace(self, position=position, fingerprint=fingerprint)
 
 
 @dataclass
@@ -180,38 +113,51 @@ class LoaderCursor:
     ) -> None:
         self.tracker = tracker
         self.sampler = sampler
-        self.fingerprint = fingerprint
+        self._resumer = Resumer(sampler.plan, fingerprint)
         self._loaded = tracker.loaded
         self._epoch: Epoch | None = None
         self._epoch_shift: int | None = None
+
+    def carry_over(self, state: LoaderState) -> Resumption:
+        """Put a state in terms of this loader's plan and the present ranks."""
+        return self._resumer.carry_over(state, self.sampler.num_replicas)
+
+    def epoch_length(self) -> int:
+        """Count an epoch's steps. A run whose batches are split among more ranks keeps its own."""
+        trainer = self.tracker.link.trainer if self.tracker.link.fitting else None
+        state = self.tracker.trainer_state(trainer) if trainer else self.plain_state()
+        if self.sampler.steps_per_epoch or state.batching == self.sampler.plan.batching:
+            return len(self.sampler)
+        return self.carry_over(state).schedule.steps_per_pass
 
     def begin_trainer_epoch(self) -> Epoch:
         """Begin where the Trainer's own count of steps says that the run is."""
         trainer = self.tracker.link.trainer
         assert trainer is not None
-        counter, schedule = StepCounter(trainer), self.sampler.schedule
-        reached = self.tracker.trainer_state(trainer)
+        counter, reached = StepCounter(trainer), self.tracker.trainer_state(trainer)
         if counter.steps_before and not reached.fingerprint:
             warn(_NO_STATE)
-        start = self._adopted(reached)
-        position, step = start.position, counter.step_in_epoch
+        resumed, step = self._adopted(reached), counter.step_in_epoch
         if counter.overfitting:  # Every epoch shows the first batches.
-            position = schedule.advance(schedule.start(), step)
-        start = LoaderState(position, trainer.current_epoch, step, start.fingerprint)
-        steps = int(min(len(self.sampler), counter.steps_left))
-        epoch = self.tracker.trainer_epoch = Epoch(schedule, start, steps, counter)
+            resumed = resumed.from_start(step)
+        start = replace(resumed.state, epoch=trainer.current_epoch, step=step)
+        steps = int(min(self._length_of(resumed), counter.steps_left))
+        epoch = self.tracker.trainer_epoch = Epoch(resumed.schedule, start, steps, counter)
         return epoch
 
     def begin_plain_epoch(self) -> Epoch:
         """Begin where this loader stopped, or where a state that was loaded since says."""
         if self._loaded is not self.tracker.loaded:
             self._loaded, self._epoch, self._epoch_shift = self.tracker.loaded, None, None
-        start, length = self._adopted(self.plain_state()), len(self.sampler)
+        resumed = self._adopted(self.plain_state())
+        start, length = resumed.state, self._length_of(resumed)
         # An epoch that was left early is over, and so is a loaded one longer than ours.
         if (self._epoch and start.step) or start.step >= length:
             start = replace(start, epoch=start.epoch + 1, step=0)
-        start = self._at_requested_epoch(start)
-        self._epoch = Epoch(self.sampler.schedule, start, length - start.step)
+        if (epoch := self._requested_epoch(start)) != start.epoch:
+            resumed = resumed.from_start(epoch * length)
+            start = replace(resumed.state, epoch=epoch, step=0)
+        self._epoch = Epoch(resumed.schedule, start, length - start.step)
         return self._epoch
 
     def hand_out(self, epoch: Epoch) -> None:
@@ -226,21 +172,21 @@ class LoaderCursor:
             return self._epoch.state()
         return self.tracker.settled
 
-    def _adopted(self, state: LoaderState) -> LoaderState:
-        state = state.carried_over_to(self.fingerprint)
-        return replace(state, position=self.sampler.schedule.adopt(state.position))
+    def _adopted(self, state: LoaderState) -> Resumption:
+        resumed = self.carry_over(state)
+        warn(*resumed.warnings)
+        return resumed
 
-    def _at_requested_epoch(self, start: LoaderState) -> LoaderState:
-        """Jump to the epoch that `set_epoch` asked for, if it is not the one that comes next."""
+    def _length_of(self, resumed: Resumption) -> int:
+        return int(self.sampler.steps_per_epoch or resumed.schedule.steps_per_pass)
+
+    def _requested_epoch(self, start: LoaderState) -> int:
+        """Return the epoch that `set_epoch` asked for, or else the one that comes next."""
         requested, self.sampler.requested_epoch = self.sampler.requested_epoch, None
         if requested is None:
-            return start
+            return start.epoch
         if self._epoch_shift is None:
             # Fabric counts from 0 for each new loader, even after a resume.
             under_way = self._epoch is None and self.tracker.settled.position != Position()
             self._epoch_shift = start.epoch - requested if under_way else 0
-        epoch, schedule = max(0, requested + self._epoch_shift), self.sampler.schedule
-        if epoch == start.epoch:
-            return start
-        position = schedule.advance(schedule.start(), epoch * len(self.sampler))
-        return replace(start, position=position, epoch=epoch, step=0)
+        return max(0, requested + self._epoch_shift)

@@ -84,7 +84,7 @@ class TrainingSampler(BatchKeySampler):
 
     def batch_keys(self) -> Iterator[Any]:
         """Yield this rank's keys for the first epoch."""
-        return islice(self.schedule.batch_keys(self.schedule.start(), self.rank), len(self))
+        return islice(self.schedule.batch_parts(self.schedule.start(), self.rank), len(self))
 
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""

@@ -4,11 +4,14 @@ Lightning's classes are known by name, as `pytorch_lightning` has its own copy o
 """
 
 import math
+import os
 from typing import Any, NamedTuple, cast
 
 import torch.distributed
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
+
+from lit_data.storage.cluster import Cluster
 
 _SHARDING_STRATEGIES = "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"
 _PEERS_DIFFER = (
@@ -79,6 +82,16 @@ class TrainerLink:
         if _is_distributed():
             return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return Ranks(0, 1)
+
+    def locate(self, cluster: Cluster) -> None:
+        """Tell the storage which processes read the data, and whether they share a cache."""
+        ranks = self.ranks()
+        if self.running is not None and self.running.world_size > 1:
+            ranks = Ranks(self.running.global_rank, self.running.world_size)
+        elif self.running is None and _is_distributed():  # Tensor-parallel peers count too.
+            ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        on_this_node = self.running.num_devices if self.running else _ranks_on_a_node(ranks)
+        cluster.locate(*ranks, has_several_nodes=ranks.world_size > on_this_node)
 
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
@@ -158,6 +171,15 @@ def _unwrapped(wrapper: Any) -> Any:
 
 def _is_a(value: object, *class_names: str) -> bool:
     return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+def _ranks_on_a_node(ranks: Ranks) -> int:
+    """Ask torchrun or SLURM, or else take one rank for each GPU."""
+    if by_torchrun := os.environ.get("LOCAL_WORLD_SIZE"):
+        return int(by_torchrun)
+    if nodes := os.environ.get("SLURM_NNODES"):
+        return max(1, ranks.world_size // int(nodes))
+    return max(1, torch.cuda.device_count())
 
 
 def _is_distributed() -> bool:

@@ -227,8 +227,3 @@ class _Calls(Dataset[Any]):
             return self.function(item)
         except LitDataError as error:
             return error  # As a value, so that users see its message and not a worker's traceback.
-
-
-def call_job(jobs: Sequence[Callable[[], object]], number: int) -> None:
-    """Run one of some jobs for its effect, so that only a number travels to the worker."""
-    jobs[number]()

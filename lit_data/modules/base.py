@@ -105,7 +105,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """Return a split's records, built on first use."""
         built = self._lit_splits.built
         if split not in built:
-            built[split] = self.build_dataset(split)
+            self._lit_splits.link.locate(self.storage.cluster)
+            with self.storage.looking_up_once():
+                built[split] = self.build_dataset(split)
         return built[split]
 
     def setup(self, stage: str | None = None) -> None:
@@ -259,7 +261,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return self._lit_splits.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved place, with any number of ranks and workers."""
+        """Go on from a saved place, with any batch size and any number of ranks and workers."""
         self._lit_splits.load_state_dict(state_dict)
 
     def _as_transform(self, transform: Transform | None) -> Transform | None:

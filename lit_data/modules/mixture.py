@@ -19,10 +19,12 @@ from lit_data.datasets.mixture import (
 )
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError, warn
+from lit_data.loading.state import Fingerprint
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, Splits, splits_of
 from lit_data.options import LoaderOptions, storage_for
+from lit_data.plans.base import Plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +74,9 @@ class MixedDataModule(BaseDataModule[Batch]):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
         for source in self._sources.values():  # Each finds, checks and indexes its own files.
             source.loader = _laid_over(source.loader, self.loader)
-            source.storage = storage_for(source.loader)
+            source.storage = dataclasses.replace(
+                storage_for(source.loader), cluster=self.storage.cluster
+            )
             source.num_workers = source.num_workers or self.num_workers
 
     def prepare_data(self) -> None:
@@ -186,6 +190,10 @@ class MixedSplits(Splits):
     def source_of(self, batch: Mapping[str, Any]) -> BaseDataModule[Any]:
         """Return the source that a batch names."""
         return self.sources[batch["source"]]
+
+    def _fingerprint(self, plan: Plan) -> Fingerprint:
+        sources = cast(MixedDataset, self.records("train")).fingerprint_of_sources()
+        return {**super()._fingerprint(plan), "sources": sources}
 
 
 def _by_key(name: str, values: Mapping[str, Any] | Iterable[Any]) -> dict[SourceKey, Any]:

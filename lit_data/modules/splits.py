@@ -13,11 +13,13 @@ from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
 from lit_data.loading.padding import PaddingDataset
-from lit_data.loading.position import LoaderCursor, LoaderState, PositionTracker
+from lit_data.loading.position import LoaderCursor, PositionTracker
 from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
+from lit_data.loading.state import Fingerprint, LoaderState
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
+from lit_data.plans.base import Plan
 
 if TYPE_CHECKING:
     from lit_data.modules.base import BaseDataModule
@@ -112,18 +114,11 @@ class Splits:
         """Return a new loader that goes on where the run stands."""
         data, records, sampler = self.data, self.records("train"), self._training_sampler()
         transform = self.transform("train")
-        fingerprint: dict[str, int | str] = {
-            "seed": data.seed,
-            "batch_size": _largest(data.batch_size),
-            "records": len(records),
-            "data": records.fingerprint(),
-            "plan": sampler.plan.fingerprint(),
-        }
         self._keep_full_precision()
         return TrainingLoader(
             TrainingDataset(records, data.layout, transform, data.loader, sampler.plan),
             sampler=sampler,
-            cursor=LoaderCursor(self.tracker, sampler, fingerprint),
+            cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(sampler.plan)),
             largest_batch=self.batch_size("train"),
             skip_counter=self.skip_counters["train"],
             **torch_arguments(data.loader, data.num_workers),
@@ -188,6 +183,16 @@ class Splits:
         self.link, self.tracker = link, PositionTracker(link)
         limit = self.data.loader.max_bad_fraction
         self.skip_counters = {split: SkipCounter(limit) for split in SPLITS}
+
+    def _fingerprint(self, plan: Plan) -> Fingerprint:
+        records = self.records("train")
+        return {
+            "seed": self.data.seed,
+            "batch_size": _largest(self.data.batch_size),
+            "records": len(records),
+            "data": records.fingerprint(),
+            "plan": plan.fingerprint(),
+        }
 
     def _keep_full_precision(self) -> None:
         if self.link.running is not None:

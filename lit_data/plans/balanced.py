@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import BatchKey, Plan, repeat_warnings
+from lit_data.plans.base import Batching, BatchKey, Plan, repeat_warnings
 from lit_data.plans.seeding import cycled_shuffle, hash_key
 
 
@@ -59,14 +59,15 @@ class BalancedPlan(Plan):
         self, pools: Sequence[Pool], batch_size: int, seed: int, size: int | None = None
     ) -> None:
         self.pools = [pool for pool in pools if len(pool)]
-        self.batch_size = batch_size
+        self.batch_size, self.size = batch_size, size
         self.group_size = in_whole_batches(size or max(map(len, self.pools)), batch_size)
         self.groups = [
             (number, chunk, name)
             for number, pool in enumerate(self.pools)
             for chunk, name in enumerate(pool.group_names(self.group_size))
         ]
-        super().__init__([self.group_size // batch_size] * len(self.groups), seed, synced=True)
+        lengths = [self.group_size // batch_size] * len(self.groups)
+        super().__init__(lengths, [batch_size], seed, synced=True)
 
     def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
@@ -89,6 +90,12 @@ class BalancedPlan(Plan):
         """Return distinct records from anywhere in the category."""
         records = self.pools[self.groups[key.group][0]].records
         return [int(records[i]) for i in self._substitute_places(key, slot, len(records), count)]
+
+    def rebatched(self, batching: Batching) -> "BalancedPlan | None":
+        """Return the plan for another batch size, unless that has other chunks and so labels."""
+        plan = BalancedPlan(self.pools, batching.sizes[0], self.seed, self.size)
+        plan.batching = batching
+        return plan if plan.groups == self.groups and len(batching.sizes) == 1 else None
 
     def fields(self, key: BatchKey) -> dict[str, Any]:
         """Name the batch's chunk as its `category`."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,30 @@ class BatchKey(NamedTuple):
     number: int
 
 
+class Cursor(NamedTuple):
+    """How many of a lane's records have been taken in one of its passes."""
+
+    pass_index: int
+    records: int
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What a run's batches rest on beside the data and the seed. A checkpoint stores it.
+
+    Attributes:
+        sizes: The size of each lane's batches; of a plan without lanes, its one size.
+        spreads_weights: Whether a heavy shard is visited several times. Format 1 had one visit.
+        cursors: Where each lane stood when the sizes last changed, if they ever did.
+        pass_index: The pass in which the run went on then.
+    """
+
+    sizes: tuple[int, ...]
+    spreads_weights: bool = True
+    cursors: tuple[Cursor, ...] = ()
+    pass_index: int = 0
+
+
 class Plan(ABC):
     """The batches of every pass, whatever the number of ranks.
 
@@ -33,18 +58,25 @@ class Plan(ABC):
 
     Args:
         lengths: How many batches each group has in a pass. It is the same for every pass.
+        sizes: Those of `Batching`.
         seed: The DataModule's seed.
         synced: Whether all ranks must take from the same group at each step.
 
     Attributes:
         steps_wait: Whether a synced step comes up in the segment of its last batch, not its first.
             It then never needs a shard that the window has yet to reach.
+        batching: How it is cut into batches.
+        skipped: Each group's batches that lie before its cursor.
     """
 
     steps_wait = False
 
-    def __init__(self, lengths: Sequence[int] | Array, seed: int, synced: bool = False) -> None:
+    def __init__(
+        self, lengths: Sequence[int] | Array, sizes: Sequence[int], seed: int, synced: bool = False
+    ) -> None:
         self.lengths = np.array(lengths, np.int64)
+        self.skipped = np.zeros_like(self.lengths)
+        self.batching = Batching(tuple(map(int, sizes)))
         self.seed = seed
         self.synced = synced
 
@@ -59,6 +91,36 @@ class Plan(ABC):
     @abstractmethod
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return up to `count` records of the same group, to try in turn for a bad sample."""
+
+    def far_substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
+        """Return more of them from all over the group, if `substitutes` keeps to a few shards."""
+        return []
+
+    def stand_in(self, key: BatchKey, attempt: int) -> tuple[list[int], dict[str, Any]]:
+        """Return the records and `fields` of a batch to try for one without any good sample.
+
+        It is of the largest other group, and so on, and thus the same group on every rank.
+        """
+        used = np.flatnonzero(self.lengths).tolist()
+        groups = sorted(used, key=lambda group: (group == key.group, -self.lengths[group]))
+        group = groups[attempt % len(groups)]
+        number = hash_key(self.seed, "stand-in", *key, attempt) % int(self.lengths[group])
+        other = BatchKey(key.pass_index + 1, group, number)  # No cursor lies in that pass.
+        return self.records(other), self.fields(other)
+
+    @abstractmethod
+    def rebatched(self, batching: Batching) -> "Plan | None":
+        """Return this plan as another run has batched it, or None if that cannot be."""
+
+    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
+        """Say where each lane stands after so many of each group's batches, if there are lanes."""
+        return None
+
+    def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> "Plan | None":
+        """Return a plan that goes on with other batch sizes, or None if it has no lanes."""
+        if (cursors := self.cursors(pass_index, taken)) is None:
+            return None
+        return self.rebatched(Batching(sizes, self.batching.spreads_weights, cursors, pass_index))
 
     def fields(self, key: BatchKey) -> dict[str, Any]:
         """Return sample fields that only the plan knows, such as the name of a chunk."""

@@ -2,30 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 
-from lit_data.plans.base import BatchKey, Plan, repeat_warnings
+import numpy as np
+
+from lit_data.plans.base import BatchKey
+from lit_data.plans.lanes import LanePlan
 from lit_data.plans.seeding import cycled_shuffle
 
 Groups = Mapping[str, Sequence[int]]
 """Records by the name of their bucket or category. A `range` costs no memory."""
 
 
-class BucketPlan(Plan):
+class BucketPlan(LanePlan):
     """Shuffles each bucket anew in each pass, so the remainder that fills no batch differs.
 
     Empty buckets are ignored, and one that is smaller than a batch repeats its records.
     """
 
     def __init__(self, buckets: Groups, batch_size: int, seed: int, synced: bool = False) -> None:
-        self.names = [name for name, records in buckets.items() if len(records)]
-        self.buckets = [buckets[name] for name in self.names]
-        self.batch_size = batch_size
-        lengths = [max(1, len(bucket) // batch_size) for bucket in self.buckets]
-        super().__init__(lengths, seed, synced)
+        names = [name for name, records in buckets.items() if len(records)]
+        self.buckets = [buckets[name] for name in names]
+        counts = np.array(list(map(len, self.buckets)), np.int64)
+        super().__init__(names, counts, counts > 0, batch_size, seed, synced)
 
     def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
-        bucket = self.buckets[key.group]
-        positions = range(key.number * self.batch_size, (key.number + 1) * self.batch_size)
+        bucket, positions = self.buckets[key.group], self.places(key)
         shuffle = (self.seed, "order", key.pass_index, key.group)
         return [int(bucket[i]) for i in cycled_shuffle(len(bucket), positions, *shuffle).tolist()]
 
@@ -33,8 +34,3 @@ class BucketPlan(Plan):
         """Return distinct records from anywhere in the bucket."""
         bucket = self.buckets[key.group]
         return [int(bucket[i]) for i in self._substitute_places(key, slot, len(bucket), count)]
-
-    def warnings(self, world_size: int) -> list[str]:
-        """Name the buckets whose records are repeated."""
-        sizes = dict(zip(self.names, map(len, self.buckets), strict=True))
-        return repeat_warnings(sizes, self.batch_size * (world_size if self.synced else 1))

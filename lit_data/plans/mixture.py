@@ -1,14 +1,16 @@
 """The plan of a mixture: several plans take turns, each going through its own passes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.plans.base import BatchKey, Plan
-from lit_data.plans.schedule import Position, Schedule
+from lit_data.plans.base import Batching, BatchKey, Cursor, Plan
+from lit_data.plans.lanes import LanePlan
 from lit_data.plans.seeding import hash_key
+from lit_data.plans.streams import SourceStream
 
 _TOLERATED_DISTORTION = 1.5
 
@@ -40,28 +42,73 @@ class MixturePlan(Plan):
     ) -> None:
         natural = [int(plan.lengths.sum()) for plan in plans.values()]
         asked = np.array([weight or n for weight, n in zip(weights, natural, strict=True)])
-        self.shares = asked / asked.sum()
+        self.weights, self.shares = weights, asked / asked.sum()
         self.names, self.first_records = list(plans), first_records
         stretches = [max(1, round(share * sum(natural))) for share in self.shares.tolist()]
-        self.streams = list(map(_Stream, plans.values(), stretches))
+        self.streams = list(map(SourceStream, plans.values(), stretches))
         self._groups = [
             (source, group)
             for source, stream in enumerate(self.streams)
             for group in range(len(stream.lengths))
         ]
-        super().__init__(np.concatenate([s.lengths for s in self.streams]), seed, synced=True)
+        lengths = np.concatenate([stream.lengths for stream in self.streams])
+        sizes = [size for plan in plans.values() for size in plan.batching.sizes]
+        super().__init__(lengths, sizes, seed, synced=True)
 
     def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
         source, own = self._source_key(key)
-        plan, first_record = self.streams[source].plan, self.first_records[source]
-        return [first_record + record for record in plan.records(own)]
+        return self._numbered(source, self.streams[source].plan.records(own))
 
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return the substitutes that the batch's source would take."""
         source, own = self._source_key(key)
-        plan, first_record = self.streams[source].plan, self.first_records[source]
-        return [first_record + record for record in plan.substitutes(own, slot, count)]
+        return self._numbered(source, self.streams[source].plan.substitutes(own, slot, count))
+
+    def far_substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
+        """Return those that the batch's source would take next."""
+        source, own = self._source_key(key)
+        return self._numbered(source, self.streams[source].plan.far_substitutes(own, slot, count))
+
+    def stand_in(self, key: BatchKey, attempt: int) -> tuple[list[int], dict[str, Any]]:
+        """Return another batch of the same source, as the other ranks take that too."""
+        source, own = self._source_key(key)
+        records, fields = self.streams[source].plan.stand_in(own, attempt)
+        return self._numbered(source, records), fields
+
+    def rebatched(self, batching: Batching) -> "MixturePlan | None":
+        """Give each source its own lanes' sizes and cursors."""
+        if len(batching.sizes) != len(self.batching.sizes):
+            return None
+        plans, start = {}, 0
+        for name, stream in zip(self.names, self.streams, strict=True):
+            lanes = slice(start, start := start + len(stream.plan.batching.sizes))
+            own = replace(batching, sizes=batching.sizes[lanes], cursors=batching.cursors[lanes])
+            if (plan := stream.plan.rebatched(own)) is None:
+                return None
+            plans[name] = plan
+        mixture = MixturePlan(plans, self.first_records, self.weights, self.seed)
+        mixture.batching = batching
+        if batching.cursors:
+            is_aligned = not any(self.weights)
+            skipped = [s.go_on(batching.pass_index, is_aligned) for s in mixture.streams]
+            mixture.skipped = np.concatenate(skipped)
+        return mixture
+
+    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
+        """Return every source's cursors, each in that source's own pass."""
+        if not all(isinstance(stream.plan, LanePlan) for stream in self.streams):
+            return None
+        ends = np.cumsum([len(stream.lengths) for stream in self.streams])
+        pairs = zip(self.streams, np.split(np.minimum(taken, self.lengths), ends[:-1]), strict=True)
+        return tuple(cursor for stream, own in pairs for cursor in stream.cursors(pass_index, own))
+
+    def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> Plan | None:
+        """With weights, deal the shares out anew in another pass. The sources go on regardless."""
+        plan = super().resized(sizes, pass_index, taken)
+        if plan and any(self.weights):
+            return self.rebatched(replace(plan.batching, pass_index=pass_index + 1))
+        return plan
 
     def fields(self, key: BatchKey) -> dict[str, Any]:
         """Return the fields that the source's plan gives the batch."""
@@ -111,49 +158,9 @@ class MixturePlan(Plan):
                     counts[first : first + len(progress)] = progress
         return counts
 
+    def _numbered(self, source: int, records: list[int]) -> list[int]:
+        return [self.first_records[source] + record for record in records]
+
     def _source_key(self, key: BatchKey) -> tuple[int, BatchKey]:
         source, group = self._groups[key.group]
         return source, self.streams[source].batch_key(key.pass_index, group, key.number)
-
-
-class _Stream:
-    """A source's endless sequence of batches, of which each pass of the mixture takes a stretch.
-
-    Attributes:
-        cycle: The batches in one of the source's own passes.
-        stretch: The batches in one of the mixture's passes.
-        lengths: How the stretch divides among the groups.
-    """
-
-    def __init__(self, plan: Plan, stretch: int) -> None:
-        self.plan = plan
-        self.schedule = Schedule(plan, 1)
-        self.cycle = self.schedule.steps_per_pass
-        self.stretch = stretch
-        own = plan.lengths if plan.synced else np.array([self.cycle])
-        self.lengths = np.maximum(np.rint(own * (stretch / self.cycle)).astype(np.int64), own > 0)
-
-    def steps(self, world_size: int) -> int:
-        return int(np.maximum(self.lengths // world_size, self.lengths > 0).sum())
-
-    def batch_key(self, pass_index: int, group: int, number: int) -> BatchKey:
-        """Translate a place in the mixture's pass into the source's own key."""
-        plan, count = self.plan, pass_index * int(self.lengths[group]) + number
-        if not plan.synced:
-            return self.schedule.batch_key(Position(*divmod(count, self.cycle)), rank=0)
-        own_pass, own_number = divmod(count, int(plan.lengths[group]))
-        return BatchKey(own_pass, group, own_number)
-
-    def batches_before(self, pass_index: int, segment: int, segments: int) -> Array:
-        """Count each group's batches in a part of a pass, at the pace of the source's plan."""
-        first = pass_index * self.stretch
-        start, now, end = (
-            self._taken_before(first + self.stretch * part // segments)
-            for part in (0, segment, segments)
-        )
-        return np.asarray((now - start) * self.lengths // np.maximum(end - start, 1))
-
-    def _taken_before(self, count: int) -> Array:
-        own_pass, offset = divmod(count, self.cycle)
-        within = self.schedule.taken_before(Position(own_pass, offset))
-        return np.asarray(own_pass * self.plan.lengths + within)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.plans.base import BatchKey, Plan
+from lit_data.plans.base import Batching, BatchKey, Plan
 
 
 class StepSize(NamedTuple):
@@ -27,34 +27,52 @@ class Position:
         pass_index: The pass through the data.
         offset: The batches that all ranks together have taken in this pass.
         step_sizes: Those that this pass has had. Only synced plans have one above 1, and a resume
-            on another number of ranks may add one for the rest of the pass.
+            on another number of ranks may add one for the rest of the pass. If the first starts
+            after 0, the pass began at the plan's cursors.
     """
 
     pass_index: int = 0
     offset: int = 0
     step_sizes: tuple[StepSize, ...] = (StepSize(0, 1),)
 
+    @classmethod
+    def at_cursors(cls, plan: Plan, pass_index: int) -> "Position":
+        """Return where a plan goes on after its batch sizes have changed."""
+        skipped = int(plan.skipped.sum())
+        return cls(pass_index, skipped, (StepSize(skipped, 1),))
+
     def next_pass(self) -> "Position":
         """Return the start of the following pass."""
         return Position(self.pass_index + 1, 0, (StepSize(0, self.step_sizes[-1].size),))
 
 
+class BatchPart(NamedTuple):
+    """What a worker is asked for. It carries all that a loaded state may have changed."""
+
+    batch: BatchKey
+    batching: Batching
+    part: int = 0
+    parts: int = 1
+
+
 class Schedule:
     """Gives each rank one batch a step. When too few are left for a step, the next pass starts.
+
+    With `parts`, that many of the `ranks` share each batch, and count as one in `world_size`.
 
     Raises:
         LitDataError: If a pass has fewer batches than there are ranks.
     """
 
-    def __init__(self, plan: Plan, world_size: int) -> None:
-        self.plan = plan
-        self.world_size = world_size
+    def __init__(self, plan: Plan, ranks: int, parts: int = 1) -> None:
+        self.plan, self.parts = plan, parts
+        self.world_size = ranks // parts
         self._order = _PassOrder(plan, 0, self.start().step_sizes)
-        self.steps_per_pass = self._order.length // world_size
+        self.steps_per_pass = self._order.length // self.world_size
         if not self.steps_per_pass:
             raise LitDataError(
                 f"The training data makes {self._order.length} batches, too few for "
-                f"{world_size} ranks. Lower `batch_size`, use fewer devices or add data."
+                f"{ranks} ranks. Lower `batch_size`, use fewer devices or add data."
             )
 
     def start(self) -> Position:
@@ -99,6 +117,12 @@ class Schedule:
             yield self.batch_key(position, rank)
             position = self.advance(position, 1)
 
+    def batch_parts(self, position: Position, rank: int) -> Iterator[BatchPart]:
+        """Yield what one of the `ranks` asks its workers for, from a position on."""
+        team, part = divmod(rank, self.parts)
+        for key in self.batch_keys(position, team):
+            yield BatchPart(key, self.plan.batching, part, self.parts)
+
     def taken_before(self, position: Position) -> Array:
         """Count each group's batches that a pass holds before a position."""
         return self._order_at(position).taken_before(position.offset)
@@ -127,12 +151,14 @@ class _PassOrder:
         self.pass_index = pass_index
         self.step_sizes = step_sizes
         self.start, self.size = step_sizes[-1]
-        if len(step_sizes) == 1:
+        if not self.start:
             self.taken = np.zeros_like(plan.lengths)
             # A group too short for one step repeats records rather than vanish from the pass.
             self.steps = np.maximum(plan.lengths // self.size, plan.lengths > 0)
         else:
-            self.taken = _PassOrder(plan, pass_index, step_sizes[:-1]).taken_before(self.start)
+            self.taken = plan.skipped
+            if earlier := step_sizes[:-1]:
+                self.taken = _PassOrder(plan, pass_index, earlier).taken_before(self.start)
             self.steps = np.maximum(plan.lengths - self.taken, 0) // self.size
         self.length = self.start + int(self.steps.sum()) * self.size
         self._segment = _Segment(0, self.taken, np.empty(0, np.int64))

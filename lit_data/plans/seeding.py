@@ -38,9 +38,10 @@ def keyed_generator(*parts: KeyPart) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(hash_key(*parts)))
 
 
-def keyed_integers(count: int, *parts: KeyPart) -> Array:
-    """Return `count` evenly spread uint64 values that belong to a key."""
-    return np.asarray(_scramble(np.arange(count, dtype=np.uint64) + np.uint64(hash_key(*parts))))
+def keyed_integers(count: int, *parts: KeyPart, first: int = 0) -> Array:
+    """Return `count` of the evenly spread uint64 values that belong to a key, from `first` on."""
+    numbers = np.arange(first, first + count, dtype=np.uint64)
+    return np.asarray(_scramble(numbers + np.uint64(hash_key(*parts))))
 
 
 class Permutation:

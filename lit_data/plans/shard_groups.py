@@ -6,7 +6,7 @@ group and weight in a row, record `i` has `floor((i + p + 1) w) - floor((i + p) 
 to within one, and every record comes up as often as its weight says.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -65,26 +65,41 @@ class ShardGroups:
         spans = zip(self.group_names, bounds[:-1], bounds[1:], strict=True)
         return {name: records[start:end] for name, start, end in spans if end > start}  # type: ignore[misc]
 
-    def sizes(self) -> Array:
-        """Count each part's records."""
-        return np.diff(self["starts"])
+    def used_in(self, group: int, shards: Array | None = None) -> Array:
+        """Return a group's parts that have a weight: all, or those in some rising shards."""
+        start, end = self["group"].searchsorted([group, group + 1])
+        if shards is None:
+            parts = np.arange(start, end)
+        else:
+            own = self["shard"][start:end]
+            firsts, ends = (own.searchsorted(shards, side) for side in ("left", "right"))
+            parts = start + firsts.repeat(ends - firsts) + count_up(ends - firsts)
+        return np.asarray(parts[self["numerator"][parts] > 0])
+
+    def used_parts(self) -> Iterator[Array]:
+        """Yield those of each group that has any. All at once may be too many to copy."""
+        return filter(len, map(self.used_in, range(len(self.group_names))))
+
+    def sizes(self, parts: Array) -> Array:
+        """Count some parts' records."""
+        return np.asarray(self["starts"][parts + 1] - self["starts"][parts])
 
     def records(self, parts: Array, rows: Array) -> Array:
         """Return the records at some rows of some parts."""
         places = self["starts"][parts] + rows
         return np.asarray(self["records"][places] if len(self["records"]) else places, np.int64)
 
-    def draws(self, pass_index: int) -> Array:
-        """Count each part's draws in a pass."""
-        top, bottom = self["numerator"], self["denominator"]
-        first = self["rank"] + pass_index % bottom
-        return np.asarray((first + self.sizes()) * top // bottom - first * top // bottom)
+    def draws(self, pass_index: int, parts: Array) -> Array:
+        """Count some parts' draws in a pass."""
+        top, bottom = self["numerator"][parts], self["denominator"][parts]
+        first = self["rank"][parts] + pass_index % bottom
+        return np.asarray((first + self.sizes(parts)) * top // bottom - first * top // bottom)
 
     def fewest_draws(self) -> Array:
         """Count the draws that each group has in every pass."""
         # In pass 0 each weight's total is rounded down, which is the least that it can be.
-        totals = np.bincount(self["group"], self.draws(0), len(self.group_names))
-        return totals.astype(np.int64)
+        groups = map(self.used_in, range(len(self.group_names)))
+        return np.array([self.draws(0, parts).sum() for parts in groups], np.int64)
 
     def drawn(self, parts: Array, draws: Array, pass_index: int, seed: int) -> Array:
         """Return the records that some draws of some parts stand for."""
@@ -98,6 +113,12 @@ class ShardGroups:
             chosen = parts == part
             rows[chosen] = Permutation(size, seed, "share", part, cycle).take(rows[chosen])
         return self.records(parts, rows)
+
+
+def count_up(counts: Array) -> Array:
+    """Lay `range(count)` for each count end to end."""
+    starts = starts_of(counts)
+    return np.asarray(np.arange(starts[-1]) - starts[:-1].repeat(counts))
 
 
 def _part_arrays(starts: Array, groups: Array, shards: Array, weights: Array) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lit_data.plans.base import BatchKey, Plan
+from lit_data.plans.base import Batching, BatchKey, Plan
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 
 DEFAULT_WINDOW = 16
@@ -50,12 +50,12 @@ class StreamingPlan(Plan):
         seed: int,
         window: int | None = None,
     ) -> None:
-        self.shard_count = shard_count
+        self.shard_count, self.samples_per_visit = shard_count, samples_per_visit
         self.open_first = open_first
         self.batch_size = batch_size
         self.batches_per_visit = max(1, samples_per_visit // batch_size)
         self.window_size = min(window or DEFAULT_WINDOW, shard_count)
-        super().__init__([shard_count * self.batches_per_visit], seed)
+        super().__init__([shard_count * self.batches_per_visit], [batch_size], seed)
 
     def records(self, key: BatchKey) -> list[int]:
         """Return the records of a batch."""
@@ -70,6 +70,13 @@ class StreamingPlan(Plan):
         shard, size = self.open_first(self._shards(key, self._turn(key).visit))
         rows = self._substitute_places(key, slot, size, count)
         return list((rows * self.shard_count + shard).tolist())
+
+    def rebatched(self, batching: Batching) -> "StreamingPlan | None":
+        """Return the plan for another batch size."""
+        shards = self.shard_count, self.samples_per_visit, self.open_first
+        plan = StreamingPlan(*shards, batching.sizes[0], self.seed, self.window_size)
+        plan.batching = batching
+        return plan if len(batching.sizes) == 1 else None
 
     def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the batch's shard and, late in its visit, the one that takes over its turns."""

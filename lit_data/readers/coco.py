@@ -16,6 +16,7 @@ from lit_data.errors import LitDataError
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 
 Id = int | float | str
@@ -73,7 +74,7 @@ class CocoIndex:
         self.storage = storage
         self.path = path
         if files is None:
-            self.packed = cached_index(storage, "coco-2", [path], lambda: _build(storage, path))
+            self.packed = shared_index(storage, "coco-2", [path], lambda: _build(storage, path))
         else:
             listed = zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
             build = partial(_build_of_files, files, listed)

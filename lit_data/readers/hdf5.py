@@ -8,7 +8,8 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.storage.files import RetriedReads, Storage, is_remote
+from lit_data.storage.files import Storage, is_remote
+from lit_data.storage.ranges import RetriedReads
 
 # h5py maps HDF5's errors onto these, and RuntimeError is its default.
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)

@@ -12,14 +12,9 @@ from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.text import not_text, open_text
-from lit_data.storage.files import (
-    RetriedReads,
-    Storage,
-    changed_during_run,
-    is_remote,
-    read_range,
-)
+from lit_data.storage.files import Storage, changed_during_run, is_remote
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.ranges import RetriedReads, read_range
 
 T = TypeVar("T")
 

@@ -9,7 +9,8 @@ from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
 from lit_data.readers.images.headers import measure_image_file
 from lit_data.readers.text import not_text, open_text
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
-from lit_data.storage.files import Blob, Storage, open_in_ranges
+from lit_data.storage.files import Blob, Storage
+from lit_data.storage.ranges import open_in_ranges
 
 MediaKind = Literal["images", "videos"]
 

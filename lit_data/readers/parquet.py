@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, cast
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
-from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote, open_in_ranges
+from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote
 from lit_data.storage.prefetch import Prefetcher
+from lit_data.storage.ranges import open_in_ranges
 from lit_data.storage.shard_cache import Origin, ShardCache, regrouped
 
 MAGIC = b"PAR1"
@@ -182,7 +183,7 @@ class RowGroupReader(ShardCache):
 
     def _require_unchanged(self, shard: str) -> None:
         group = cast(_Shard, shard).group
-        if self.storage.revision(group.path) != group.revision:
+        if self.storage.revision(group.path, fresh=True) != group.revision:
             raise changed_during_run(group.path)
 
     def _uncompressed_copy(self, shard: str, key: str) -> Path:

@@ -11,7 +11,8 @@ from typing import IO, Any, NamedTuple, cast
 from lit_data.errors import LitDataError
 from lit_data.readers.quoting import RowSplitter
 from lit_data.readers.text import LineQueue
-from lit_data.storage.files import Storage, cannot_decompress, is_gzip
+from lit_data.storage.files import Storage, cannot_decompress, is_gzip, is_remote
+from lit_data.storage.overlap import in_threads
 from lit_data.storage.shard_cache import ShardCache
 
 _DELIMITERS = ("\t", ";", ",")
@@ -157,6 +158,17 @@ def open_table(
             yield Table(path, LineQueue(content, path, storage.max_line_length), is_header)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise cannot_decompress(path, error) from error
+
+
+def downloaded_ahead(storage: Storage, paths: Sequence[str]) -> Iterator[int]:
+    """Count through some tables to be opened in turn, and fetch the next ones meanwhile."""
+
+    def download(file: int) -> int:
+        if is_remote(paths[file]):
+            ShardCache(storage, inflate=False).prefetch(paths[file])
+        return file
+
+    return (in_threads if any(map(is_remote, paths)) else map)(download, range(len(paths)))
 
 
 def column_name(text: str) -> str:

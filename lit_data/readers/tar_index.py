@@ -1,10 +1,12 @@
 """Finding where a tar's members lie. Nothing is ever extracted, and no link is followed."""
 
+import os
 import unicodedata
 import zlib
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import IO, NamedTuple, cast
 
+import deflate
 import numpy as np
 
 from lit_data.arrays import Array
@@ -12,6 +14,8 @@ from lit_data.errors import LitDataError
 from lit_data.readers.tar_headers import CutError, regular_files
 from lit_data.storage.folders import is_clutter
 from lit_data.storage.packed import PackedIndex, pack_strings
+
+_CHUNK_SIZE = 2**22
 
 
 class Member(NamedTuple):
@@ -34,16 +38,26 @@ class TarIndex:
 
     Attributes:
         cut: Where the tar is cut or damaged, if it is.
-        repeated_keys: The samples of which some member is hidden by a later one of the same name.
+        size: Its bytes, once decompressed.
     """
 
     def __init__(self, packed: PackedIndex) -> None:
         self._packed = packed
         self.cut: str | None = packed.meta["cut"]
-        self.repeated_keys = {_split_name(name)[0] for name in packed.meta["replaced"]}
+        self.size: int = packed.meta["size"]
 
     def __len__(self) -> int:
         return len(self._packed["extents"])
+
+    @property
+    def repeated_keys(self) -> Collection[str]:
+        """The samples of which some member is hidden by a later one of the same name."""
+        return cast(Collection[str], self._packed.meta["repeated_keys"])
+
+    def holds(self, member: Member, data: bytes) -> bool:
+        """Tell whether some bytes are a member's. It takes an index with checksums."""
+        rows = [row for row, each in self._near(_split_name(member.name)[0]) if each == member]
+        return len(data) == member.size and deflate.crc32(data) in self._packed["checksums"][rows]
 
     def members(self) -> Iterator[Member]:
         """Yield the members in the tar's order."""
@@ -52,11 +66,13 @@ class TarIndex:
     def find(self, name: str) -> Member | None:
         """Return the member of a name, with or without `./` before it."""
         name = plain_name(name)
-        return next((each for each in self._near(_split_name(name)[0]) if each.name == name), None)
+        return next(
+            (each for _, each in self._near(_split_name(name)[0]) if each.name == name), None
+        )
 
     def sample(self, key: str) -> TarSample:
         """Return the sample of a key. It has no members if the tar has none."""
-        named = ((_split_name(member.name), member) for member in self._near(key))
+        named = ((_split_name(member.name), member) for _, member in self._near(key))
         return TarSample(key, {extension: each for (own, extension), each in named if own == key})
 
     def samples(self) -> list[TarSample]:
@@ -72,12 +88,12 @@ class TarIndex:
             grouped.pop(_split_name(cut_member)[0], None)
         return [TarSample(key, members) for key, members in grouped.items()]
 
-    def _near(self, key: str) -> Iterator[Member]:
-        """Yield the members whose key hashes alike. A dictionary would be built in every worker."""
+    def _near(self, key: str) -> Iterator[tuple[int, Member]]:
+        """Yield the rows whose key hashes alike. A dictionary would be built in every worker."""
         packed, wanted = self._packed, np.uint32(_hash_of(key))
         start, stop = (packed["hashes"].searchsorted(wanted, side) for side in ("left", "right"))
         for row in packed["hash_rows"][start:stop].tolist():
-            yield Member(packed.string("names", row), *packed["extents"][row].tolist())
+            yield row, Member(packed.string("names", row), *packed["extents"][row].tolist())
 
 
 def plain_name(name: str) -> str:
@@ -88,19 +104,21 @@ def plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", "/".join(parts))
 
 
-def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
+def scan_tar(file: IO[bytes], path: str, *, with_checksums: bool = False) -> PackedIndex:
     """Read a tar's headers, and return what a `TarIndex` is made from.
+
+    Checksums take a pass through all members. They vouch for the answers to range requests.
 
     Raises:
         LitDataError: If the file is not a tar.
     """
     extents: dict[str, tuple[int, int]] = {}
-    cut, cut_member, replaced = None, None, set()
+    cut, cut_member, repeated = None, None, dict[str, None]()
     try:
         for written, offset, size in regular_files(file):
             if _is_data(name := plain_name(written)):
                 if name in extents:
-                    replaced.add(name)
+                    repeated[_split_name(name)[0]] = None
                 extents[name] = offset, size
     except CutError as error:
         if error.foreign:
@@ -114,7 +132,18 @@ def scan_tar(file: IO[bytes], path: str) -> PackedIndex:
     hashes = np.array([_hash_of(_split_name(name)[0]) for name in extents], np.uint32)
     order = hashes.argsort(kind="stable").astype(np.uint32)
     arrays |= pack_strings("names", extents) | {"hashes": hashes[order], "hash_rows": order}
-    return PackedIndex(arrays, {"cut": cut, "cut_member": cut_member, "replaced": sorted(replaced)})
+    if with_checksums:
+        arrays["checksums"] = np.array([_checksum(file, *e) for e in extents.values()], np.uint32)
+    meta = {"cut": cut, "cut_member": cut_member, "repeated_keys": repeated}
+    return PackedIndex(arrays, meta | {"size": file.seek(0, os.SEEK_END)})
+
+
+def _checksum(file: IO[bytes], offset: int, size: int) -> int:
+    file.seek(offset)
+    checksum = 0
+    for start in range(0, size, _CHUNK_SIZE):
+        checksum = deflate.crc32(file.read(min(_CHUNK_SIZE, size - start)), checksum)
+    return checksum
 
 
 def _is_data(name: str) -> bool:

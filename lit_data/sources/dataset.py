@@ -21,6 +21,8 @@ class SourceDataset(RecordDataset):
         batch_limits: The groups whose batches are smaller than others, by name.
     """
 
+    overlaps_reads = True
+
     def __init__(self, selection: Selection, sync_buckets: bool) -> None:
         super().__init__(selection.source.storage)
         self.selection, self.source = selection, selection.source

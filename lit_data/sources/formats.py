@@ -10,7 +10,8 @@ from lit_data.readers import parquet
 from lit_data.readers.media import extension_of, media_kind
 from lit_data.readers.tar_headers import has_tar_magic
 from lit_data.readers.text import open_text
-from lit_data.storage.files import Storage, is_gzip, is_pipe, open_in_ranges
+from lit_data.storage.files import Storage, is_gzip, is_pipe
+from lit_data.storage.ranges import open_in_ranges
 from lit_data.storage.shard_lists import is_tar, without_query
 
 Format = Literal["tar", "parquet", "jsonl", "csv", "media", "unknown"]

@@ -13,7 +13,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.loading.workers import in_parallel
+from lit_data.loading.jobs import run_jobs
 from lit_data.options import LoaderOptions
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
@@ -21,6 +21,7 @@ from lit_data.sources.base import FILE, Source
 from lit_data.sources.captions import FOLDER
 from lit_data.sources.columns import SIDES, ColumnError, Columns
 from lit_data.sources.filters import Filter, extreme_values
+from lit_data.sources.loose import LooseSource
 from lit_data.sources.measuring import (
     Measured,
     given_sizes,
@@ -30,8 +31,12 @@ from lit_data.sources.measuring import (
 )
 from lit_data.sources.packing import RowWriter
 from lit_data.sources.row_filter import RowFilter
+from lit_data.sources.tars import TarSource
 from lit_data.sources.values import ValueKind, captions_of, common_kind, kinds_of, number_of
-from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.files import is_remote
+from lit_data.storage.index_cache import with_progress
+from lit_data.storage.index_dir import shared_index
+from lit_data.storage.overlap import in_threads
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _MAX_WEIGHT = 10**6
@@ -45,18 +50,32 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
         LitDataError: If a column is missing or no row is left.
     """
     storage, revisions = source.storage, source.revisions()
+    files = range(len(revisions))
+    open_file = lru_cache(1)(source.open_file)  # It may read a whole table or walk a folder.
+
+    @cache
+    def is_slow() -> bool:
+        if len(files) < 2 or isinstance(source, LooseSource):  # Threads measure loose files.
+            return False
+        return source.is_slow_to_index(*open_file(0))
+
+    @cache
+    def require_columns() -> None:
+        _require_columns(open_file(file)[1] for file in files)
+
+    def prepare(share: slice) -> None:
+        if (workers or storage.index_dir) and is_slow():
+            require_columns()
+            jobs = [partial(_prepare, source, *job) for job in enumerate(revisions)]
+            run_jobs(f"Indexing {source}", jobs, workers, loader, share)
 
     def build() -> PackedIndex:
-        open_file = lru_cache(1)(source.open_file)  # It may read a whole table or walk a folder.
-        _require_columns(open_file(file)[1] for file in range(len(revisions)))
-        if workers and len(revisions) > 1 and source.is_slow_to_index(*open_file(0)):
-            jobs = in_parallel(partial(_prepare, source), enumerate(revisions), workers, loader)
-            for _ in with_progress(jobs, source.paths[0], "files"):
-                pass
+        require_columns()
+        mapped = in_threads if is_remote(source.paths[0]) and not is_slow() else map
         with closing(RowWriter(storage)) as writer:
-            indexer = _Indexer(source, writer)
-            for file in with_progress(range(len(revisions)), source.paths[0], "files"):
-                indexer.add_file(file, revisions[file], *open_file(file))
+            indexer, opened = _Indexer(source, writer), mapped(open_file, files)
+            for file in with_progress(files, source.paths[0], "files"):
+                indexer.add_file(file, revisions[file], *next(opened))
             open_file.cache_clear()  # Memory peaks in what follows.
             return indexer.finish(revisions)
 
@@ -64,7 +83,24 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
         return list(index.strings("revisions")) == revisions and still_current(storage, index)
 
     settings = [source.kind, source.settings(), repr(source.options), storage.limits]
-    source.packed = cached_index(storage, "rows-1", [], build, settings, is_current)
+    source.packed = shared_index(
+        storage, "rows-1", [], build, settings, is_current, revision=revisions, parts=prepare
+    )
+
+
+def share_offsets(source: Source, workers: int, loader: LoaderOptions) -> None:
+    """With an `index_dir`, have the ranks list an indexed source's tars, for range requests."""
+    storage = source.storage
+    if storage.fetch == "shards" or not isinstance(source, TarSource) or not source.shard_count:
+        return
+    if not storage.index_dir:
+        if is_remote(source.tar_path(0)):
+            storage.cluster.note_unshared_shards()
+    elif not source.is_read_whole:
+        jobs = partial(run_jobs, f"Listing {source}", source.indexing_jobs(), workers, loader)
+        settings = [source.settings(), source.revisions(), source.shard_count]
+        # An empty index, which says that all parts are there.
+        shared_index(storage, "offsets-1", [], lambda: PackedIndex({}), settings, parts=jobs)
 
 
 def _require_columns(of_files: Iterable[Columns | None]) -> None:
@@ -78,11 +114,11 @@ def _require_columns(of_files: Iterable[Columns | None]) -> None:
         raise next(iter(lacking.values()))
 
 
-def _prepare(source: Source, job: tuple[int, str]) -> None:
+def _prepare(source: Source, file: int, revision: str) -> None:
     """Fill the caches of one file."""
-    table, columns = source.open_file(job[0])
+    table, columns = source.open_file(file)
     if columns:
-        measure_rows(source, *job, table, columns)
+        measure_rows(source, file, revision, table, columns)
 
 
 class _Indexer:

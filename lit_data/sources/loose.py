@@ -91,10 +91,6 @@ class LooseSource(Source):
         location = self.location(file)
         return lambda _, name: measure_file(self.storage, location.of(name), self.options.kind)
 
-    def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
-        """Say no, as threads measure loose files."""
-        return False
-
 
 class TableSource(LooseSource):
     """CSV, TSV, JSONL or Parquet files with a column of paths."""

@@ -8,7 +8,8 @@ from pathlib import Path
 from lit_data.errors import LitDataError
 from lit_data.readers.tables import open_table, parse_number
 from lit_data.sources.captions import CaptionRule
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Storage, is_remote, join
+from lit_data.storage.overlap import in_threads
 
 KEY_COLUMNS = ("tar", "file")
 
@@ -42,10 +43,9 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Man
     with open_table(storage, path, KEY_COLUMNS) as table:
         if table.names:
             return [ManifestEntry(path, _homes(path, path, protocol, ""))]
-        entries = [
-            _entry(storage, path, line, cells, protocol)
-            for line, cells in _below_header(path, table.rows())
-        ]
+        rows = list(_below_header(path, table.rows()))
+    mapped = in_threads if any(is_remote(join(path, cells[0])) for _, cells in rows) else map
+    entries = list(mapped(lambda row: _entry(storage, path, row[0], row[1], protocol), rows))
     if not entries:
         raise LitDataError(
             f"{path} lists no shard TSVs. Add a row below its header. If it has only "

@@ -21,7 +21,8 @@ from lit_data.sources.loose import LooseSource
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import number_of
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import cached_index, look_up_all
+from lit_data.storage.index_cache import look_up_all
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _THREADS = 16  # On a network the wait dominates.
@@ -88,7 +89,9 @@ def measure_rows(
     asked = source.options.kind, source.options.columns.get("media"), list(columns.roles)
     settings = [table.path, source.home_of(file), asked, columns.for_measuring(), storage.limits]
     build = partial(_measure, source, file, revision, table, columns)
-    return Measured(cached_index(storage, "sizes-1", [], build, settings, is_current))
+    return Measured(
+        shared_index(storage, "sizes-1", [], build, settings, is_current, revision=revision)
+    )
 
 
 def some_stamps(stamps: Mapping[str, str]) -> dict[str, str]:

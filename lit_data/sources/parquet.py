@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from lit_data.errors import BadSampleError, or_error
-from lit_data.plans.windows import default_window
+from lit_data.plans.shard_pass import default_window
 from lit_data.readers.media import Measures, measure
 from lit_data.readers.parquet import ParquetRows, RowGroup, RowGroupReader
 from lit_data.readers.rows import RowFile

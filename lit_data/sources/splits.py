@@ -13,7 +13,7 @@ from lit_data.options import LoaderOptions
 from lit_data.sources.base import Source, Window
 from lit_data.sources.finding import find_source
 from lit_data.sources.folder import FolderSource
-from lit_data.sources.indexing import index_source
+from lit_data.sources.indexing import index_source, share_offsets
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
 from lit_data.storage.files import Storage, is_pipe, resolve
@@ -50,6 +50,7 @@ class SourceSplits:
             source = find_source(storage, patterns, self.options)
             index_source(source, workers, loader)
             _report(source, loader)
+            share_offsets(source, workers, loader)
             self._opened[patterns] = source
             if len(self._opened) == 2:
                 _warn_of_overlap(*(self._opened[self.patterns[side]] for side in (True, False)))

@@ -7,18 +7,18 @@ from functools import cached_property, partial
 from lit_data.readers.tar import TarReader
 from lit_data.sources.base import Row, Source, Window
 from lit_data.storage.files import is_pipe
+from lit_data.storage.shard_lists import is_gzipped
 
 
 class TarSource(Source):
     """A source whose shards are tars."""
 
     allow_pipes = False
-    singly = True
 
     @cached_property
     def tars(self) -> TarReader:
         """The reader of the tars."""
-        return TarReader(self.storage, allow_pipes=self.allow_pipes, singly=self.singly)
+        return TarReader(self.storage, allow_pipes=self.allow_pipes)
 
     @abstractmethod
     def tar_path(self, shard: int) -> str:
@@ -32,11 +32,15 @@ class TarSource(Source):
         """Return `<tar>:<member or key>`."""
         return f"{self.tar_name(row.shard)}:{row.file}"
 
-    def window(self, asked: Window) -> Window:
-        """Keep to the default window if tars have to be unpacked or piped whole."""
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether some of the tars have to be unpacked or piped."""
         names = map(self.tar_name, range(self.shard_count))
-        whole = (name.lower().endswith((".gz", ".tgz")) for name in names)
-        return None if asked == "all" and (any(whole) or any(map(is_pipe, self.paths))) else asked
+        return any(map(is_gzipped, names)) or any(map(is_pipe, self.paths))
+
+    def window(self, asked: Window) -> Window:
+        """Keep to the default window if tars are read whole."""
+        return None if asked == "all" and self.is_read_whole else asked
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Start to download those of the shards that are remote."""

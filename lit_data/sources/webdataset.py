@@ -22,7 +22,8 @@ from lit_data.sources.options import OF_THE_OTHER_KIND
 from lit_data.sources.row_filter import STATUS, RowFilter
 from lit_data.sources.tars import TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe
-from lit_data.storage.index_cache import cached_index, look_up_all
+from lit_data.storage.index_cache import look_up_all
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 from lit_data.storage.shard_lists import sibling_of
 
@@ -169,7 +170,7 @@ class _TarRows(RecordRows):
         super().__init__(tars.storage, path)
         self.tars = tars
         settings = [path, tars.revision(path), self.storage.max_member_size]
-        self.packed = cached_index(self.storage, "tar-rows-1", [], self._scan, settings)
+        self.packed = shared_index(self.storage, "tar-rows-1", [], self._scan, settings)
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
 
     @property

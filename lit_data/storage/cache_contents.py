@@ -4,6 +4,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -42,7 +43,7 @@ class CachedFile(NamedTuple):
 def cached_files(cache_dir: Path) -> Iterator[CachedFile]:
     """Yield the plain files that have the place and the hashed name that we give ours."""
     for part, pattern in _NAMES.items():
-        for path in (cache_dir / part).glob("*"):
+        for path in chain((cache_dir / part).glob("*"), (cache_dir / part).glob("unfinished/*")):
             with suppress(FileNotFoundError):  # A running job has just removed it.
                 match, status = pattern.fullmatch(path.name), path.lstat()
                 if match and stat.S_ISREG(status.st_mode):
@@ -60,7 +61,7 @@ def remove(file: CachedFile) -> bool:
         with _writers_lock(file).acquire(blocking=False):
             removed = remove_unless_held(file.path)
             if removed and file.path.suffix == ".tar":
-                (file.path.parent / "sums" / file.path.stem).unlink(missing_ok=True)
+                CacheFolder(file.path.parent, limit=0).forget(file.path.stem)
             return removed
     except FileNotFoundError:
         return True
@@ -77,4 +78,5 @@ def _writers_lock(file: CachedFile) -> BaseFileLock:
     key = file.path.name.partition(".")[0]
     if file.part == "indexes":
         return FileLock(file.path.with_name(f"{key}.lock"))
-    return CacheFolder(file.path.parent, limit=0).lock(key)
+    shards = next(folder for folder in file.path.parents if folder.name == file.part)
+    return CacheFolder(shards, limit=0).lock(key)

@@ -1,14 +1,17 @@
 """A folder of downloads that all of a node's processes share, and that never outgrows its limit.
 
-`KEY.tar` is complete. `KEY.BYTES.partial` is being written by whoever holds the lock of `KEY`, and
-counts as at least `BYTES`. It takes its final name only once it is whole. The system frees the lock
-of a killed process, which is how the others know that its partial files are litter.
+`KEY.tar` is complete. `unfinished/KEY.BYTES.partial` is being written by whoever holds the lock of
+`KEY`, and counts as at least `BYTES`. It takes its final name only once it is whole. The system
+frees the lock of a killed process, which is how the others know that its partial files are litter.
 `sums/KEY` holds the checksums of `KEY.tar`, a 4,000th of its size, which the limit leaves out.
+`locks/total` is at least the size of all complete files, which spares each download a count.
 """
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +19,9 @@ from filelock import FileLock, Timeout
 
 from lit_data.errors import LitDataError
 from lit_data.storage.checked_file import CheckedCopy, write_sums
+
+_POLL_SECONDS = 0.002
+_FILES_PER_SPARE = 64
 
 
 class CacheFullError(LitDataError):
@@ -43,6 +49,7 @@ class CacheFolder:
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path
         self.limit = limit
+        self._unfinished, self._total_file = path / "unfinished", path / "locks" / "total"
 
     def open(self, key: str, *, refresh: bool = True) -> CheckedCopy | None:
         """Open a complete file, if there is one, and by default put off its removal."""
@@ -70,8 +77,9 @@ class CacheFolder:
     @contextmanager
     def attempt(self, key: str) -> Iterator[None]:
         """Remove a key's files, and after a block its partial ones. The caller holds its lock."""
-        with self.lock("folder"):
+        with self._counting():
             self._remove(key)
+        self._unfinished.mkdir(exist_ok=True)
         self._discard(key)
         try:
             yield
@@ -80,14 +88,14 @@ class CacheFolder:
 
     def reserve(self, key: str, size: int) -> Path:
         """Return a new partial file that may grow to a size."""
-        partial = self.path / f"{key}.{size}.partial"
+        partial = self._unfinished / f"{key}.{size}.partial"
         with self._room_for(key, size):
             partial.touch()
         return partial
 
     def write_growing(self, key: str, chunks: Iterable[bytes], tag: str) -> Path:
         """Write a partial file of unknown size, making room as it grows."""
-        partial = self.path / f"{key}.0.{tag}.partial"
+        partial = self._unfinished / f"{key}.0.{tag}.partial"
         with partial.open("wb") as file:
             for chunk in chunks:
                 with self._room_for(key, len(chunk)):
@@ -100,9 +108,16 @@ class CacheFolder:
         sums = self._sums(key)
         sums.parent.mkdir(exist_ok=True)
         write_sums(partial, sums)  # They also show what a power cut has lost, so nothing is synced.
-        with self.lock("folder"):  # A file renamed during a count could be missed by it.
+        with self._counting():  # A file renamed during a count could be missed by it.
+            if (total := self._total()) is not None:
+                self._set_total(total + partial.stat().st_size)
             os.utime(partial)
             return CheckedCopy(partial.replace(self.path / f"{key}.tar"), sums)
+
+    def forget(self, key: str) -> None:
+        """Remove what is noted about a complete file that somebody else has removed."""
+        self._sums(key).unlink(missing_ok=True)
+        self._total_file.unlink(missing_ok=True)
 
     def _sums(self, key: str) -> Path:
         return self.path / "sums" / key
@@ -113,8 +128,9 @@ class CacheFolder:
 
     @contextmanager
     def _room_for(self, key: str, size: int) -> Iterator[None]:
-        with self.lock("folder"):
-            partials = [e for e in self._entries("partial") if e.key == key or self._is_live(e)]
+        with self._counting():
+            listed = _entries(self._unfinished, ".partial")
+            partials = [entry for entry in listed if entry.key == key or self._is_live(entry)]
             if size + sum(entry.size for entry in partials if entry.key == key) > self.limit:
                 raise CacheFullError(None)
             room = self.limit - size - sum(entry.size for entry in partials)
@@ -122,31 +138,53 @@ class CacheFolder:
                 # Given up under the lock, so that two downloads never wait for each other.
                 self._discard(key)
                 raise CacheFullError(next(e.key for e in partials if e.key != key))
-            for entry in sorted(self._entries("tar"), reverse=True):
-                room -= entry.size
-                if room < 0:
-                    self._remove(entry.key)
+            if (total := self._total()) is None or total > room:
+                self._shrink_to(room)
             yield
 
-    def _entries(self, kind: str) -> Iterator[_Entry]:
-        with os.scandir(self.path) as listed:  # Paths would take longer than the system does.
-            files = [file for file in listed if file.name.endswith(f".{kind}")]
-        for file in files:
-            with suppress(FileNotFoundError):
-                status = file.stat()
-                key, claim, *_ = file.name.split(".")
-                size = max(status.st_size, int(claim) if claim.isdecimal() else 0)
-                yield _Entry(status.st_mtime_ns, key, file.name, size)
+    def _counting(self) -> AbstractContextManager[object]:
+        return self.lock("folder").acquire(poll_interval=_POLL_SECONDS)
+
+    def _shrink_to(self, room: int) -> None:
+        entries = sorted(_entries(self.path, ".tar"), reverse=True)
+        totals = list(accumulate((entry.size for entry in entries), initial=0))
+        kept = bisect_right(totals, room) - 1
+        if kept < len(entries):  # A few more go, so that a full cache is counted seldom too.
+            kept -= kept // _FILES_PER_SPARE
+        for entry in entries[kept:]:
+            self._remove(entry.key)
+        self._set_total(totals[kept])
+
+    def _total(self) -> int | None:
+        try:
+            return int(self._total_file.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _set_total(self, total: int) -> None:
+        self._total_file.unlink(missing_ok=True)  # It may be another user's.
+        self._total_file.write_text(str(total))
 
     def _is_live(self, partial: _Entry) -> bool:
         """Tell whether a partial file is still being written, and remove it if not."""
         try:
             with self.lock(partial.key).acquire(blocking=False):
-                (self.path / partial.name).unlink(missing_ok=True)
+                (self._unfinished / partial.name).unlink(missing_ok=True)
         except Timeout:
             return True
         return False
 
     def _discard(self, key: str) -> None:
-        for path in self.path.glob(f"{key}.*.partial"):
+        for path in self._unfinished.glob(f"{key}.*.partial"):
             path.unlink(missing_ok=True)
+
+
+def _entries(folder: Path, suffix: str) -> Iterator[_Entry]:
+    with os.scandir(folder) as listed:  # Paths would take longer than the system does.
+        files = [file for file in listed if file.name.endswith(suffix)]
+    for file in files:
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            key, claim, *_ = file.name.split(".")
+            size = max(status.st_size, int(claim) if claim.isdecimal() else 0)
+            yield _Entry(status.st_mtime_ns, key, file.name, size)

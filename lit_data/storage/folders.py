@@ -7,7 +7,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError
-from lit_data.storage.files import Storage, is_remote, join, revision_of, with_retries
+from lit_data.storage.files import Storage, is_remote, join, revision_of
+from lit_data.storage.remote import with_retries
 
 _CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
 

@@ -28,15 +28,18 @@ class Prefetcher:
         self.unfetched: set[str] = set()
         self._process = os.getpid()
 
-    def move_to(self, shards: Sequence[str]) -> None:
-        """Take note of the shards in use, and start to fetch the new ones."""
+    def move_to(
+        self, shards: Sequence[str], is_wanted: Callable[[str], bool] | None = None
+    ) -> None:
+        """Take note of the shards in use, and start to fetch the new ones that are wanted."""
         known = set(self.window if self._process == os.getpid() else ())
         self._process, self.window = os.getpid(), tuple(shards)
         if new := [shard for shard in shards if shard not in known and self.is_slow(shard)]:
             self.unfetched = self.unfetched.intersection(shards).union(new)
-            threading.Thread(target=self._fetch, args=(self.window,), daemon=self.daemon).start()
+            arguments = self.window, is_wanted
+            threading.Thread(target=self._fetch, args=arguments, daemon=self.daemon).start()
 
-    def _fetch(self, window: Sequence[str]) -> None:
+    def _fetch(self, window: Sequence[str], is_wanted: Callable[[str], bool] | None) -> None:
         # Any fault comes up again, and is reported, when the shard is read.
         with suppress(LitDataError):
             for shard in window:
@@ -45,4 +48,7 @@ class Prefetcher:
                     self.unfetched.discard(shard)
             for shard in window:
                 if shard in self.unfetched and threading.main_thread().is_alive():
-                    self.cache.prefetch(shard)
+                    if is_wanted is None or is_wanted(shard):
+                        self.cache.prefetch(shard)
+                    else:
+                        self.unfetched.discard(shard)

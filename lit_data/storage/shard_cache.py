@@ -26,8 +26,9 @@ from lit_data.storage.files import (
     is_remote,
     local_info,
     revision_of,
-    with_retries,
 )
+from lit_data.storage.overlap import uninterrupted
+from lit_data.storage.remote import with_retries
 
 _CHUNK_SIZE = 4 * 2**20
 
@@ -113,7 +114,7 @@ class ShardCache:
         return file
 
     def _require_unchanged(self, shard: str) -> None:
-        if self.storage.revision(shard) != self.origin(shard).revision:
+        if self.storage.revision(shard, fresh=True) != self.origin(shard).revision:
             raise changed_during_run(shard)
 
     def _as_file(self, shard: str, copy: CheckedCopy) -> IO[bytes]:
@@ -124,7 +125,7 @@ class ShardCache:
         key = self.origin(shard).key
         assert key is not None
         try:
-            with self.folder.lock(key).acquire(blocking=wait):
+            with uninterrupted(), self.folder.lock(key).acquire(blocking=wait):
                 if copy := self.folder.open(key):
                     if not suspect or copy.is_sound():
                         return copy

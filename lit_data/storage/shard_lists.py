@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lit_data.errors import LitDataError, warn
-from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve, with_retries
+from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve
 from lit_data.storage.folders import files_below, is_clutter, is_folder
 from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.storage.remote import with_retries
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -82,6 +83,11 @@ def once_each(paths: Sequence[str], what: str) -> list[str]:
 def is_tar(path: str) -> bool:
     """Tell whether a path or URL ends like a tar."""
     return without_query(path).lower().endswith(_SUFFIXES)
+
+
+def is_gzipped(path: str) -> bool:
+    """Tell whether a tar is named like a compressed one."""
+    return without_query(path).lower().endswith((".gz", ".tgz"))
 
 
 def without_query(path: str) -> str:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lit_data.loading.state import FORMAT_VERSION
 from tests.compatibility import fixtures, frozen_data, interface, runs
 
 
@@ -21,7 +22,8 @@ def record_interface(accept_breaks):
 
 
 def record_new_runs():
-    recorded = fixtures.read(fixtures.CHECKPOINTS)
+    path = fixtures.CHECKPOINTS[FORMAT_VERSION]
+    recorded = fixtures.read(path)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["LIT_DATA_CACHE"] = str(Path(folder, "cache"))
         frozen_data.write_all(Path(folder))
@@ -29,7 +31,7 @@ def record_new_runs():
             if name not in recorded:
                 recorded[name] = runs.record(name, "last.ckpt")
                 print(f"Recorded the run {name!r}")
-    fixtures.write_checkpoints(recorded)
+    fixtures.write_checkpoints(path, recorded)
 
 
 if __name__ == "__main__":

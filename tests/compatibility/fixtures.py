@@ -5,7 +5,11 @@ from pathlib import Path
 
 COMMAND = "python -m tests.compatibility"
 INTERFACE = Path(__file__).with_name("interface.json")
-CHECKPOINTS = Path(__file__).with_name("checkpoints.json")
+CHECKPOINTS = {
+    1: Path(__file__).with_name("checkpoints.json"),
+    2: Path(__file__).with_name("checkpoints_2.json"),
+}
+"""The recorded runs of each format."""
 
 
 def read(path):
@@ -16,7 +20,7 @@ def write_interface(entries):
     INTERFACE.write_text(json.dumps(entries, indent=0, sort_keys=True) + "\n")
 
 
-def write_checkpoints(cases):
+def write_checkpoints(path, cases):
     """Give each part of a case one line."""
 
     def lines(case):
@@ -25,4 +29,4 @@ def write_checkpoints(cases):
     body = ",\n".join(
         f" {json.dumps(name)}: {{\n{lines(case)}\n }}" for name, case in cases.items()
     )
-    CHECKPOINTS.write_text(f"{{\n{body}\n}}\n")
+    path.write_text(f"{{\n{body}\n}}\n")

@@ -14,7 +14,7 @@ SIZES = [(40, 40), (60, 40), (40, 40), (40, 60)]
 
 
 def write_all(folder):
-    for write in (_coco, _subjects, _quadrupeds, _lines, _tar_captions, _webdataset):
+    for write in (_coco, _subjects, _quadrupeds, _lines, _tar_captions, _webdataset, _heavy_tar):
         for name, content in write():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -91,3 +91,10 @@ def _webdataset():
             columns = json.dumps({"score": n, "often": 1 + n % 2}).encode()
             members |= {f"{n}.png": _grey(size), f"{n}.txt": b"grey", f"{n}.json": columns}
         yield f"shards/{shard}.tar", tar_bytes(members)
+
+
+def _heavy_tar():
+    rows = [
+        f"{shard}.tsv\tnone\tcaption\t{weight}" for shard, weight in enumerate([0.5, 4, 0.5, 0.5])
+    ]
+    yield "tars/heavy.tsv", "\n".join(["tsv\tbucket\tcaption\tweight", *rows])

@@ -1,6 +1,8 @@
 """A short run of each DataModule and each kind of plan, in the folder of `frozen_data`."""
 
 import json
+from functools import partial
+from itertools import islice
 
 import torch
 
@@ -18,6 +20,7 @@ from lit_data import (
     TarCaptionDataModule,
     TextToImageDataModule,
 )
+from lit_data.modules.splits import splits_of
 from tests.contract.training import Probe
 from tests.support import quiet_trainer
 
@@ -45,12 +48,26 @@ def quadruped(**arguments):
     )
 
 
-def tar_captions(**arguments):
-    return TarCaptionDataModule("tars/manifest.tsv", image_size=16, **COMMON | arguments)
+def tar_captions(manifest="tars/manifest.tsv", **arguments):
+    return TarCaptionDataModule(manifest, image_size=16, **COMMON | arguments)
 
 
 def captioned(data="shards", **arguments):
     return CaptionedDataModule(data, image_size=16, val_fraction=0.2, **COMMON | arguments)
+
+
+def mixture(weights=None, **sizes):
+    sources = {"region": region(**sizes), "tars": tar_captions(sync_buckets=True, **sizes)}
+    return MixedDataModule(sources, weights, seed=3, loader=COMMON["loader"])
+
+
+def resized(make, before, after, rank=0, num_replicas=1):
+    """Go on from a run that took two batches of another size."""
+    earlier, data = make(batch_size=before), make(batch_size=after)
+    list(islice(earlier.train_dataloader(), 2))
+    data.load_state_dict(earlier.state_dict() | {"step": 0})
+    data.set_ranks(rank=rank, num_replicas=num_replicas)
+    return data
 
 
 RUNS = {
@@ -74,12 +91,7 @@ RUNS = {
     "tar captions": tar_captions,
     "tar captions, synced": lambda: tar_captions(sync_buckets=True, shard_window=3),
     "synthetic": lambda: SyntheticCaptionDataModule(21, image_size=16, **COMMON),
-    "mixture": lambda: MixedDataModule(
-        {"region": region(), "tars": tar_captions(sync_buckets=True)},
-        {"region": 1.0, "tars": 2.0},
-        seed=3,
-        loader=COMMON["loader"],
-    ),
+    "mixture": lambda: mixture({"region": 1.0, "tars": 2.0}),
     "captioned": lambda: captioned(filters=[["score", "<", 7]]),
     "captioned, window": lambda: captioned(shard_window=2, columns={"weight": "often"}),
     "captioned, lines": lambda: captioned("lines", sync_buckets=True),
@@ -87,6 +99,14 @@ RUNS = {
     "super resolution, patches": lambda: SuperResolutionDataModule(
         "shards", resolution=RESOLUTION, crop="patch", **COMMON
     ),
+    "tar captions, a heavy tar": lambda: tar_captions("tars/heavy.tsv"),
+    "tar captions, all shards": lambda: tar_captions(shard_window="all"),
+    "subject, all shards": lambda: subject(shard_window="all"),
+    "region, resized": lambda: resized(region, 3, 2),
+    "tar captions, resized": lambda: resized(tar_captions, 3, 2),
+    "tar captions, split": lambda: resized(tar_captions, 4, 2, rank=1, num_replicas=2),
+    "mixture, resized": lambda: resized(mixture, 3, 2),
+    "weighted mixture, resized": lambda: resized(partial(mixture, [1.0, 2.0]), 3, 2),
 }
 
 
@@ -105,6 +125,7 @@ def record(name, path):
         "class": kind,
         "arguments": as_json(checkpoint["datamodule_hyper_parameters"]),
         "state": as_json(checkpoint[kind]),
+        "ranks": list(splits_of(data).link.ranks()),
         "before": batches[:STOP],
         "after": batches[STOP:],
     }

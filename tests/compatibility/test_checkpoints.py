@@ -1,15 +1,21 @@
 """Users keep checkpoints. If one of these fails, mend the code or migrate; keep the fixture."""
 
+from itertools import islice
+
 import lightning
 import pytest
 import torch
 
 import lit_data
+from lit_data.loading.state import FORMAT_VERSION
 from tests.compatibility import fixtures, runs
 from tests.families.subject.support import STREAMING_WARNING
 
 pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING)
-RECORDED = fixtures.read(fixtures.CHECKPOINTS)
+RECORDED = {version: fixtures.read(path) for version, path in fixtures.CHECKPOINTS.items()}
+LATEST = RECORDED[FORMAT_VERSION]
+REORDERED = {"tar captions, a heavy tar"}
+"""New runs spread heavy tars over the pass, which those of format 1 did not."""
 
 
 def holds(present, recorded):
@@ -22,14 +28,15 @@ def holds(present, recorded):
 
 
 def test_every_datamodule_has_a_recorded_run():
-    assert RECORDED.keys() == runs.RUNS.keys(), f"run `{fixtures.COMMAND}`"
+    assert LATEST.keys() == runs.RUNS.keys(), f"run `{fixtures.COMMAND}`"
     exported = {name for name in lit_data.__all__ if name.endswith("DataModule")}
-    assert {run["class"] for run in RECORDED.values()} == exported - {"BaseDataModule"}
+    assert {run["class"] for run in LATEST.values()} == exported - {"BaseDataModule"}
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_a_recorded_checkpoint_builds_its_datamodule_and_resumes(name, tmp_path):
-    run = RECORDED[name]
+@pytest.mark.parametrize(("version", "name"), [(v, n) for v in RECORDED for n in RECORDED[v]])
+def test_a_recorded_checkpoint_builds_its_datamodule_and_resumes(version, name, tmp_path):
+    run = RECORDED[version][name]
+    assert run["state"]["version"] == version
     checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "datamodule_hyper_parameters": run["arguments"],
@@ -37,11 +44,27 @@ def test_a_recorded_checkpoint_builds_its_datamodule_and_resumes(name, tmp_path)
     }
     torch.save(checkpoint, tmp_path / "old.ckpt")
     data = getattr(lit_data, run["class"]).load_from_checkpoint(tmp_path / "old.ckpt")
-    assert runs.names(data.train_dataloader()) == run["after"]
+    rank, world_size = run.get("ranks", (0, 1))
+    data.set_ranks(rank=rank, num_replicas=world_size)
+    loader = data.train_dataloader()
+    first = runs.names(islice(loader, 3))
+    data.load_state_dict(data.state_dict())  # Saved again, in the present format.
+    assert first + runs.names(data.train_dataloader()) == run["after"]
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", LATEST)
 def test_a_new_run_has_the_recorded_order_and_stores_the_recorded_state(name, tmp_path):
     present = runs.record(name, tmp_path / "new.ckpt")
-    for part, recorded in RECORDED[name].items():
+    first_format = {} if name in REORDERED else in_present_format(RECORDED[1].get(name, {}))
+    for part, recorded in [*LATEST[name].items(), *first_format.items()]:
         assert holds(present[part], recorded), f"{part} is now {present[part]}"
+
+
+def test_the_runs_that_were_reordered_differ():
+    assert all(RECORDED[1][name]["after"] != LATEST[name]["after"] for name in REORDERED)
+
+
+def in_present_format(value):
+    if not isinstance(value, dict):
+        return value
+    return {k: FORMAT_VERSION if k == "version" else in_present_format(v) for k, v in value.items()}

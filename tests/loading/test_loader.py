@@ -135,7 +135,7 @@ def test_a_loader_in_use_can_be_taken_back(sequence):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"batch_size": 3}, "batch_size was 2 and is now 3"),
+        ({"batch_size": 3, "seed": 1}, "seed was 0 and is now 1; batch_size was 2 and is now 3"),
         ({"sizes": (23,)}, "records was 21 and is now 23"),
         ({"sizes": (10, 11)}, "plan was"),
     ],

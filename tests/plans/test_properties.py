@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lit_data.loading.position import LoaderState
+from lit_data.loading.state import LoaderState
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan
@@ -138,7 +138,7 @@ def test_ranks_share_no_record_and_leave_only_remainders(case, world_size):
     steps = steps_from(schedule, schedule.start(), schedule.steps_per_pass)
     batches = [plan.records(key) for step in steps for key in step]
     served = [record for batch in batches for record in batch]
-    batch_size = plan.batch_size if hasattr(plan, "batch_size") else plan.batch_sizes[0]
+    batch_size = plan.batching.sizes[0]
 
     assert {len(batch) for batch in batches} == {batch_size}
     assert len(set(served)) == len(served)

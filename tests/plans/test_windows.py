@@ -1,6 +1,7 @@
 import math
 import pickle
 from collections import Counter
+from dataclasses import replace
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -41,6 +42,11 @@ def any_rows(weights=(1.0,)):
 windows = st.sampled_from([None, 1, 3, 20, 1000])
 
 
+def in_format_1(plan):
+    """Visit each shard once, whatever its weight."""
+    return plan.rebatched(replace(plan.batching, spreads_weights=False))
+
+
 def steps_of(plan, pass_index=0, world_size=1):
     schedule = Schedule(plan, world_size)
     start = schedule.adopt(Position(pass_index))
@@ -76,7 +82,7 @@ def test_a_pass_holds_each_record_once_in_batches_of_one_group(data, size, windo
 def test_a_record_comes_up_as_often_as_its_weight_says(data, window, pass_index):
     plan = data.plan(1, window=window)
     counts = visits(plan, pass_index)
-    for group in np.flatnonzero(plan.draw_counts):
+    for group in np.flatnonzero(plan.counts):
         records = np.flatnonzero(data.group == group).tolist()
         assert all(counts[r] <= math.ceil(data.weight[r]) for r in records)
         # Each of the three fractional weights may round its total down.
@@ -109,7 +115,7 @@ def test_the_remainder_and_the_order_change_with_the_pass_and_the_seed():
 @settings(max_examples=25)
 @given(any_rows((0.5, 1.0, 2.0)), st.integers(1, 4), windows)
 def test_the_window_never_returns_to_a_shard_and_no_batch_reaches_ahead_of_it(data, size, window):
-    plan, met, behind = data.plan(size, window=window), set(), set()
+    plan, met, behind = in_format_1(data.plan(size, window=window)), set(), set()
     for key in keys_of(plan):
         shards = set(plan.shard_window(key))
         assert not shards & behind
@@ -166,7 +172,7 @@ def test_substitutes_are_distinct_records_of_the_group_and_the_window_comes_firs
         found = plan.substitutes(key, 1, 8)
         assert len(set(found)) == len(found) == min(8, len(usable))
         assert set(found) <= set(usable)
-        in_use = plan.shard_window(key)[: plan.window_blocks * plan.block_size]
+        in_use = plan.shard_window(key)[: plan.window.width * plan.window.block_size]
         if len(plan.shard_window(key)) > len(in_use):
             near = min(8, np.isin(data.shard[usable], in_use).sum())
             assert set(data.shard[found[:near]]) <= set(in_use)

@@ -10,9 +10,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
 
+from lit_data.storage import overlap, remote
+
 _INTERVAL = 0.001
 _DECODING_THREAD = "lit_data-decode"
 _BATCH_DATASET = "lit_data.loading.batch_dataset"
+_OVERLAP = overlap.__name__
 _ITEMISED = ("decoding", "resizing and augmenting")
 _READING = (
     "lit_data.storage",
@@ -76,8 +79,20 @@ def time_by_place() -> Iterator[dict[CodePlace, float]]:
 def _stack(thread: int) -> list[_Call]:
     """Return a thread's calls from the outermost, going on into a decoder that it waits for."""
     frames = sys._current_frames()
-    decoders = [each.ident for each in threading.enumerate() if each.name == _DECODING_THREAD]
-    return [call for each in (thread, *decoders) if each in frames for call in _calls(frames[each])]
+
+    def stacks_of(name: str) -> Iterator[list[_Call]]:
+        named = (each.ident for each in threading.enumerate() if each.name == name)
+        return (_calls(frames[each]) for each in named if each in frames)
+
+    # While this thread waits for a server, another may be decoding a later sample.
+    running = next(filter(_is_loading, stacks_of(overlap.THREAD_NAME)), None)
+    own = running or (_calls(frames[thread]) if thread in frames else [])
+    return [*own, *(call for stack in stacks_of(_DECODING_THREAD) for call in stack)]
+
+
+def _is_loading(stack: list[_Call]) -> bool:
+    waits = (call.module == remote.__name__ or call == (_OVERLAP, "waiting") for call in stack)
+    return (_BATCH_DATASET, "_load") in stack and not any(waits)
 
 
 def _calls(innermost: FrameType) -> list[_Call]:
@@ -110,10 +125,12 @@ def _phase_of(call: _Call, outer: str) -> str:
         return "your transform"
     if call == (_BATCH_DATASET, "collate"):
         return "normalising and collating"
+    if call.module == _OVERLAP:  # It carries every load, and waits only for those that are remote.
+        return "reading" if call.function == "_wait_for" else outer
     if call.module.startswith(_READING):
         return "reading"
     if call.module.startswith("lit_data.readers") or call.module == "PIL.ImageFile":
         return "decoding" if outer != "reading" else outer
-    if call.module.startswith("lit_data.transforms") or call == (_BATCH_DATASET, "_try_load"):
+    if call.module.startswith("lit_data.transforms") or call == (_BATCH_DATASET, "_load"):
         return "resizing and augmenting"
     return outer

@@ -81,6 +81,8 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
     `labels` has each category's label, for box files without one.
     """
 
+    overlaps_reads = True
+
     def __init__(
         self,
         storage: Storage,

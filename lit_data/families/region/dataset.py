@@ -22,6 +22,8 @@ MIN_IMAGE_SIDE = 10
 class RegionDataset(ImageReaderMixin, RecordDataset):
     """What all modes share: a record is one image of an annotation file."""
 
+    overlaps_reads = True
+
     def __init__(self, images: ImageRecords, views: Views) -> None:
         super().__init__(images.storage)
         self.images = images

@@ -14,7 +14,7 @@ from lit_data.readers.media import media_kind
 from lit_data.sources.folder_checks import require_one_split
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import files_below
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
@@ -122,7 +122,7 @@ class Neighbors:
     def __init__(self, storage: Storage, path: str, images: CocoIndex) -> None:
         self.path = path
         build, listed = partial(self._build, storage, images), images.packed.meta.get("listed")
-        self.packed = cached_index(storage, "neighbors-1", [path, images.path], build, listed)
+        self.packed = shared_index(storage, "neighbors-1", [path, images.path], build, listed)
 
     def covered(self) -> Array:
         """Tell which rows have a neighbour."""

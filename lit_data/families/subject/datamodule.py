@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from lit_data.checks import as_options, optional_count, require_integer
 from lit_data.datasets.base import Transform
@@ -27,6 +27,7 @@ from lit_data.families.subject.splits import checked_splits, divide
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, StreamingChoice
 from lit_data.options import LoaderOptions
+from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve_optional
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from lit_data.transforms.pixels import CLIP, UNIT
@@ -56,7 +57,8 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             drops or repeats some samples. It needs `loader.steps_per_epoch`.
         samples_per_shard: What streaming takes from each shard in a pass; by default as many as
             the first shard that it reads accepts.
-        shard_window: How many shards training reads at a time; by default up to 16.
+        shard_window: How many shards training reads at a time; by default up to 16. `all` is a
+            full shuffle.
         batch_size: Samples in a batch, on each rank.
         num_workers: Processes for each rank that load, and that scan. It never changes the batches.
         seed: Decides splits, order and augmentation. Give all ranks the same.
@@ -86,7 +88,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         splits: tuple[float, float, float] = (1.0, 0.0, 0.0),
         streaming: bool = False,
         samples_per_shard: int | None = None,
-        shard_window: int | None = None,
+        shard_window: int | Literal["all"] | None = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -116,7 +118,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         self._placeholder = placeholder
         self._shares = checked_splits(splits)
         self._samples_per_shard = optional_count("samples_per_shard", samples_per_shard)
-        self._shard_window = optional_count("shard_window", shard_window)
+        self._shard_window = as_window(shard_window)
         self._lit_splits.streaming = StreamingChoice(self._is_indexed) if streaming else None
 
         if streaming and self.loader.steps_per_epoch is None:

@@ -20,6 +20,7 @@ from lit_data.plans.base import Plan
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.maps import decode_id_map
+from lit_data.sources.base import Window
 from lit_data.storage.files import changed_during_run
 from lit_data.transforms.masks import fill_holes
 
@@ -46,9 +47,10 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
     """A record is a sample that the filter accepts."""
 
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
+    overlaps_reads = True
 
     def __init__(
-        self, records: SubjectRecords, recipe: Recipe, *, training: bool, shard_window: int | None
+        self, records: SubjectRecords, recipe: Recipe, *, training: bool, shard_window: Window
     ) -> None:
         super().__init__(records.shard_set.scanner.storage)
         self.records = records

@@ -14,17 +14,19 @@ from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, re
 from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
+from lit_data.loading.jobs import run_jobs
 from lit_data.loading.workers import in_parallel
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
-from lit_data.plans.windows import WindowPlan
+from lit_data.plans.windows import FullShufflePlan, WindowPlan
 from lit_data.progress import progress_bar
-from lit_data.storage.files import changed_during_run
-from lit_data.storage.index_cache import cached_index, has_index
+from lit_data.sources.base import Window
+from lit_data.storage.files import changed_during_run, is_pipe, is_remote
+from lit_data.storage.index_dir import has_index, shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
-from lit_data.storage.shard_lists import Shards
+from lit_data.storage.shard_lists import Shards, is_gzipped
 
 _KIND = "subject-rows"
 _REMEMBERED_VERDICTS = 1024
@@ -39,15 +41,20 @@ class ShardSet:
     framing: SubjectFraming
 
     def is_indexed(self) -> bool:
-        """Tell, without touching a shard, whether a scan of them all was once finished."""
+        """Tell, without reading a shard, whether a scan of them all was once finished."""
         return has_index(self.scanner.storage, _KIND, self.shards.paths(), self._cache_key())
 
     def index(self, workers: int, options: LoaderOptions) -> PackedIndex:
         """Return the accepted `rows` of all scans, each shard's `starts`, and what was left out."""
+        storage, paths = self.scanner.storage, self.shards.paths()
+
+        def scan(share: slice) -> None:
+            if storage.index_dir:  # Else `_index_all` scans as it goes.
+                jobs = [partial(self.scanner.prepare, path) for path in paths]
+                run_jobs("Scanning", jobs, workers, options, share)
+
         build = partial(self._index_all, workers, options)
-        return cached_index(
-            self.scanner.storage, _KIND, self.shards.paths(), build, self._cache_key()
-        )
+        return shared_index(storage, _KIND, paths, build, self._cache_key(), parts=scan)
 
     def describe_cut(self, shard: int, cut: str) -> str:
         """Name a shard that is cut, and say where."""
@@ -91,6 +98,9 @@ class SubjectRecords(ABC):
         self.left_out: dict[str, int] = {}
         self.bad: dict[str, int] = {}
         self.notes = {"shards": f"{len(shard_set.shards):,}"}
+        storage = shard_set.scanner.storage
+        if not storage.index_dir and is_remote(shard_set.shards.path(0)):
+            storage.cluster.note_unshared_shards()
 
     @abstractmethod
     def __len__(self) -> int:
@@ -101,7 +111,7 @@ class SubjectRecords(ABC):
         """Return a record's shard, and what the scan found."""
 
     @abstractmethod
-    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+    def plan(self, batch_size: int, seed: int, window: Window) -> Plan:
         """Return the training plan."""
 
     def faults(self) -> Iterator[tuple[str, str]]:
@@ -135,10 +145,14 @@ class IndexedRecords(SubjectRecords):
             raise changed_during_run(path)
         return shard, self.shard_set.scanner.selected(path, row)
 
-    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+    def plan(self, batch_size: int, seed: int, window: Window) -> Plan:
         """Return a plan that gives each record once a pass, mixing a window of shards."""
+        if window == "all" and not any(map(_is_read_whole, self.shard_set.shards.paths())):
+            return FullShufflePlan(ShardGroups.of_counts([len(self)]), batch_size, seed, False)
         shard_groups = ShardGroups.of_counts(np.diff(self.index["starts"]))
-        return WindowPlan(shard_groups, batch_size, seed, window=window)
+        return WindowPlan(
+            shard_groups, batch_size, seed, window=None if window == "all" else window
+        )
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """Yield a reason and a description for each bad sample and each cut shard."""
@@ -192,10 +206,11 @@ class StreamedRecords(SubjectRecords):
             return shard, faults[row - len(rows)]
         return shard, self.shard_set.scanner.selected(self.shard_set.shards.path(shard), rows[row])
 
-    def plan(self, batch_size: int, seed: int, window: int | None) -> Plan:
+    def plan(self, batch_size: int, seed: int, window: Window) -> Plan:
         """Return a plan that takes the same number of batches from each shard."""
         shards, per_visit = len(self.shard_set.shards), self.samples_per_shard
-        return StreamingPlan(shards, per_visit, self.open_first, batch_size, seed, window)
+        width = shards if window == "all" else window
+        return StreamingPlan(shards, per_visit, self.open_first, batch_size, seed, width)
 
     def open_first(self, shards: Sequence[int]) -> tuple[int, int]:
         """Return the first of some shards that accepts a sample, and how many records it has."""
@@ -226,6 +241,10 @@ class StreamedRecords(SubjectRecords):
                 self._verdicts.clear()
             self._verdicts[shard] = verdict
         return verdict
+
+
+def _is_read_whole(tar: str) -> bool:
+    return is_pipe(tar) or is_gzipped(tar)
 
 
 def _left_out(rejected: dict[str, int], bad: dict[str, int]) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections import Counter
-from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -32,12 +31,12 @@ from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import TarReader
 from lit_data.readers.tar_index import Member, TarSample
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.index_cache import OpenIndexes
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
 _VERSION = 4  # Of the scans and of the index that is made from them.
-_OPEN_SCANS = 128
 
 
 class Selected(NamedTuple):
@@ -99,14 +98,20 @@ class Scanner:
         # As floats, so that 3 and 3.0 are one filter.
         self.thresholds = [float(value) for value in dataclasses.astuple(limits)]
         self.cache_key = [_VERSION, *self.thresholds, storage.max_pixels, storage.max_member_size]
+        self._scans = OpenIndexes()
+
+    def prepare(self, tar: str) -> None:
+        """Fill the caches that reading a shard's samples rests on."""
+        self._load_scan(tar)
+        self.tars.index(tar, warn=False)
 
     def selected(self, tar: str, row: int) -> Selected:
         """Return one of a shard's samples that passed selection."""
-        return _unpack(_open_scan(self, tar).string("selected", row))
+        return _unpack(self._scans.get(tar, self._load_scan).string("selected", row))
 
     def verdict(self, tar: str, framing: SubjectFraming) -> Verdict:
         """Scan a shard if need be, and reject what the crop leaves without a subject."""
-        scan = _open_scan(self, tar)
+        scan = self._scans.get(tar, self._load_scan)
         rows, rejected = [], Counter[str](scan.meta["rejected"])
         for row, sample in enumerate(map(_unpack, scan.strings("selected"))):
             if framing.survivors(framing.frame(sample.size, sample.bounds), sample.subjects):
@@ -133,6 +138,10 @@ class Scanner:
         meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
         return PackedIndex(pack_strings("selected", selected), meta)
 
+    def _load_scan(self, tar: str) -> PackedIndex:
+        key = [*self.cache_key, tar, self.tars.revision(tar)]  # The revision that is read.
+        return shared_index(self.storage, "subject-scan", [], lambda: self.scan(tar), key)
+
     def _judge(self, tar: str, sample: TarSample) -> Selected:
         """Apply the tests from the cheapest to the dearest."""
         image, ids = _member(tar, sample, *_PHOTO_EXTENSIONS), _member(tar, sample, "png")
@@ -151,12 +160,6 @@ class Scanner:
             raise RejectedError("too white")
         bounds = bounds_of(annotation, size)
         return Selected(sample.key, image, ids, size, bounds, annotation.caption, subjects)
-
-
-@lru_cache(_OPEN_SCANS)  # Out here, as a scanner must pickle without it.
-def _open_scan(scanner: Scanner, tar: str) -> PackedIndex:
-    key = [*scanner.cache_key, tar, scanner.tars.revision(tar)]  # The revision that is read.
-    return cached_index(scanner.storage, "subject-scan", [], lambda: scanner.scan(tar), key)
 
 
 def _unpack(text: str) -> Selected:

@@ -27,6 +27,8 @@ from lit_data.sources.selection import Grouping, Selection
 class JsonlDataset(RecordDataset):
     """Every line of Infinity's JSONL is a record. They are numbered bucket by bucket."""
 
+    overlaps_reads = True
+
     def __init__(self, records: JsonlRecords, settings: Settings) -> None:
         super().__init__(records.storage)
         self.records = records

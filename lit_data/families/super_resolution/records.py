@@ -23,7 +23,8 @@ from lit_data.sources.formats import format_by_name, format_of
 from lit_data.sources.loose import INFINITY_CAPTIONS, first_records, has_image_path
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import is_folder, list_folder
-from lit_data.storage.index_cache import cached_index, with_progress
+from lit_data.storage.index_cache import with_progress
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.locations import Location, find_images, folder_and_parents, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 
@@ -53,7 +54,7 @@ def _has_a_usable_line(storage: Storage, paths: Sequence[str]) -> bool:
         lines = (line for path in paths for _, line in JsonlRows(storage, path).records())
         return PackedIndex({}, {"found": has_image_path(lines, INFINITY_CAPTIONS)})
 
-    return bool(cached_index(storage, "infinity-1", paths, search).meta["found"])
+    return bool(shared_index(storage, "infinity-1", paths, search).meta["found"])
 
 
 class JsonlRecords:
@@ -66,13 +67,13 @@ class JsonlRecords:
 
         key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
         scan = partial(scan_metadata, storage, paths, self.buckets)
-        scanned = cached_index(storage, "aspect-lines-3", paths, scan, key)
+        scanned = shared_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
         # A second index, so that another `image_root` never means a second pass through the text.
         if scanned.meta["unmeasured"]:
             key += [self.images, storage.max_pixels]
         key.append(settings.min_bucket_size)
-        self._sorted = cached_index(storage, "aspect-buckets-3", paths, self._sort, key, self._fits)
+        self._sorted = shared_index(storage, "aspect-buckets-3", paths, self._sort, key, self._fits)
 
     def __len__(self) -> int:
         return len(self._sorted["rows"])

@@ -1,7 +1,7 @@
 """The DataModule for bucketed tar captions."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from lit_data.checks import optional_count, require_choice
 from lit_data.datasets.bad_samples import refuse_if_strict
@@ -26,7 +26,9 @@ from lit_data.readers.video.clips import (
     ClipReader,
     VideoBackend,
 )
+from lit_data.sources.indexing import share_offsets
 from lit_data.sources.selection import Selection, Share
+from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve, resolve_optional
 
 if TYPE_CHECKING:
@@ -73,7 +75,8 @@ class TarCaptionDataModule(TarCaptionBase):
             `data.storage` is not this string, but the `Storage` that every DataModule has.
         sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
         shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
-            16. For remote tars, `cache_size` should hold a few more than that.
+            16. For remote tars, `cache_size` should hold a few more than that. `all` is a full
+            shuffle.
         min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
@@ -99,7 +102,7 @@ class TarCaptionDataModule(TarCaptionBase):
         edit: bool = False,
         storage: str | None = None,
         sync_buckets: bool = False,
-        shard_window: int | None = None,
+        shard_window: int | Literal["all"] | None = None,
         min_bucket_size: int | None = None,
         batch_size: int = 4,
         num_workers: int = 0,
@@ -122,11 +125,11 @@ class TarCaptionDataModule(TarCaptionBase):
         self._video_backend = require_choice("video_backend", video_backend, get_args(VideoBackend))
         self._edit = edit
         self._protocol = storage.removesuffix("://") if storage else None
-        self._shard_window = optional_count("shard_window", shard_window)
+        self._shard_window = as_window(shard_window)
         self._min_bucket_size = optional_count("min_bucket_size", min_bucket_size)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
-        """Index and check one split. It looks for a few tars, and opens none."""
+        """Index and check a split. It looks for a few tars, and without `index_dir` opens none."""
         manifest = self._manifest if split == "train" else self._val_manifest
         if manifest is None:
             return None
@@ -139,6 +142,7 @@ class TarCaptionDataModule(TarCaptionBase):
             warn(f"{' '.join(faults)} Repair them.")
         records.check_files()
         self._check_media(records)
+        share_offsets(records, self.num_workers, self.loader)
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
         least = self._min_bucket_size if split == "train" else None

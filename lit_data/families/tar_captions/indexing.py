@@ -12,7 +12,14 @@ from lit_data.errors import LitDataError
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nearest_aspects
 from lit_data.families.tar_captions.grouping import CONDITIONS, group_numbers
 from lit_data.readers.rows import CsvRows
-from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
+from lit_data.readers.tables import (
+    Block,
+    Table,
+    downloaded_ahead,
+    has_value,
+    open_table,
+    parse_number,
+)
 from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.manifest_file import KEY_COLUMNS
 from lit_data.sources.packing import Numbering, RowWriter
@@ -39,7 +46,8 @@ class RowOptions:
 def index_tables(source: ManifestSource, manifest: str, options: RowOptions) -> PackedIndex:
     """Index the rows of a manifest's TSVs, with each one's place in `StoredGrouping`."""
     with closing(RowWriter(source.storage, ["groups"])) as writer:
-        indexer, files = _Indexer(source, options, writer), range(len(source.entries))
+        indexer = _Indexer(source, options, writer)
+        files = downloaded_ahead(source.storage, source.paths)
         blocks = ((file, block) for file in files for block in indexer.read(file))
         for file, block in with_progress(blocks, manifest, "blocks"):
             indexer.add(file, block)

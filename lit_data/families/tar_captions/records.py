@@ -17,7 +17,7 @@ from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.row_filter import parse_side
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.index_dir import shared_index
 
 _ROWS_TRIED = 64
 
@@ -30,7 +30,7 @@ class CaptionRecords(ManifestSource):
         force_ranges: The least and the greatest strength of each kind of force.
     """
 
-    names_repeat = singly = False
+    names_repeat = False
 
     def __init__(
         self, storage: Storage, manifest: str, protocol: str | None, options: RowOptions
@@ -38,7 +38,7 @@ class CaptionRecords(ManifestSource):
         super().__init__(storage, [manifest], SourceOptions(), protocol)
         build = partial(index_tables, self, manifest, options)
         settings = [asdict(options), self.settings()]
-        self.packed = cached_index(storage, "tar-captions-3", self.paths, build, settings)
+        self.packed = shared_index(storage, "tar-captions-3", self.paths, build, settings)
         self.grouping = StoredGrouping(tuple(Aspect(*each) for each in self.packed.meta["aspects"]))
         self.force_ranges: dict[str, tuple[float, float]] = dict(self.packed.meta["force_ranges"])
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from lit_data.arrays import Size
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import measure_image, pillow_settings
-from lit_data.storage.files import Blob, Storage, read_range
+from lit_data.storage.files import Blob, Storage
+from lit_data.storage.ranges import read_range
 
 _HEAD_BYTES = 2**16
 

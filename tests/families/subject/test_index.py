@@ -195,7 +195,7 @@ def test_every_bad_sample_and_cut_shard_is_named_however_many(tmp_path, caplog):
 def test_too_many_bad_samples_are_an_error(tmp_path):
     good, bad = members(), BAD["no caption"]
     shard = write_tar(tmp_path / "a.tar", {n: good if n % 8 else bad for n in range(100)})
-    with pytest.raises(LitDataError, match="13 of 100 samples read were bad"):
+    with pytest.raises(LitDataError, match="13 of 100 samples are bad"):
         make_subject(shard).setup("fit")
     assert len(make_subject(shard, loader={"max_bad_fraction": 0.2}).dataset("train")) == 87
 

@@ -68,10 +68,11 @@ def test_a_file_without_one_good_line_fails_at_setup(own_files, text, message):
         make_text_to_image(own_files).setup("fit")
 
 
-def test_a_bucket_of_bad_images_ends_in_an_error_with_file_and_line(tmp_path):
+def test_too_many_bad_images_end_in_an_error_with_file_and_line(tmp_path):
     lines = [line()] * 3 + [line(image_path="gone.png", h_div_w=1.5)] * 2
-    with pytest.raises(LitDataError, match=r"no replacement.*meta.jsonl:[45]: .*gone.png: missing"):
-        list(from_lines(tmp_path, lines).train_dataloader())
+    loader = from_lines(tmp_path, lines).train_dataloader()
+    with pytest.raises(LitDataError, match=r"2 of 5 .*meta.jsonl:[45]: .*gone.png: missing"):
+        [list(loader) for _ in range(30)]
 
 
 def test_neither_part_of_a_file_name_is_trusted(own_files):

@@ -159,7 +159,7 @@ def test_no_two_ranks_or_passes_share_their_draws(tmp_path):
     loader = data.train_dataloader()
     schedule = Schedule(loader.sampler.plan, 2)
     positions = [schedule.advance(schedule.start(), step) for step in range(6)]
-    keys = [schedule.batch_key(position, rank) for position in positions for rank in (0, 1)]
+    keys = [next(schedule.batch_parts(place, rank)) for place in positions for rank in (0, 1)]
     scales = {loader.dataset[t].batch()["degradation"]["scale"].item() for t in keys}
     assert len(scales) == 12
 
@@ -167,7 +167,7 @@ def test_no_two_ranks_or_passes_share_their_draws(tmp_path):
 def test_a_pass_covers_every_record_and_keeps_a_small_bucket(tmp_path):
     data = from_lines(tmp_path, [line()] * 2000 + [line(h_div_w=1.5)], batch_size=4)
     sampler, records = data.train_dataloader().sampler, data.dataset("train")
-    visits = Counter(records.sample_id(r) for t in sampler for r in sampler.plan.records(t))
+    visits = Counter(records.sample_id(r) for t in sampler for r in sampler.plan.records(t.batch))
     assert visits == {f"meta.jsonl:{n}": 1 for n in range(1, 2001)} | {"meta.jsonl:2001": 4}
     with pytest.warns(LitDataWarning, match=r"repeated: 1.5 \(1\)"):
         data.setup("fit")

@@ -256,12 +256,12 @@ def test_rows_with_half_a_force_or_two_conditions_are_reported(tmp_path):
 
 
 def test_setup_opens_no_tar_and_the_dataset_pickles_small(tmp_path):
-    rows = [{"tar": f"{n // 100}.tar", "file": f"{n}.jpg", "caption": "x"} for n in range(5000)]
+    rows = [{"tar": f"{n // 100}.tar", "file": f"{n}.jpg", "caption": "x"} for n in range(9000)]
     (tmp_path / "0.tar").write_text("It would be refused if it were opened.")
     data = make(write_tsv(tmp_path / "a.tsv", rows))
     data.setup("fit")
-    assert data.summary()["train"].notes["tars"] == "50"
-    assert len(pickle.dumps(data.dataset("train"))) < 5000
+    assert data.summary()["train"].notes["tars"] == "90"
+    assert len(pickle.dumps(data.dataset("train"))) < len(rows)
 
 
 def test_a_changed_tsv_is_indexed_again_and_moved_data_resumes(files, tmp_path):

@@ -10,4 +10,4 @@ def server(request):
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr("lit_data.storage.files.RETRY_DELAYS", (0.01, 0.01, 0.01))
+    monkeypatch.setattr("lit_data.storage.remote.RETRY_DELAYS", (0.01, 0.01, 0.01))

@@ -4,7 +4,8 @@ from contextlib import contextmanager, suppress
 
 
 def cached_files(cache_dir, pattern="*.*"):
-    return sorted((cache_dir / "shards").glob(pattern))
+    shards = cache_dir / "shards"
+    return sorted([*shards.glob(pattern), *shards.glob(f"unfinished/{pattern}")])
 
 
 def wait_until(condition, patience=60):
