@@ -31,9 +31,7 @@ def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
     """Write the layouts, and return a row for each loader."""
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
     loader = LoaderOptions(cache_dir=folder / "cache")
-    known = {photo: _item_of(photo) for photo in options.photos}
-    photos = enumerate(repeated(options.photos, ROWS))
-    items = [known[photo]._replace(name=f"{number:09}.jpg") for number, photo in photos]
+    items = items_of(options.photos, ROWS)
 
     def captioned(data: Path, loader: LoaderOptions = loader, **more: Any) -> Any:
         module = partial(CaptionedDataModule, data, flip=True, loader=loader, **common, **more)
@@ -61,6 +59,13 @@ def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
         )
         for name, own in turns.items()
     ]
+
+
+def items_of(photos: list[Path], count: int) -> list[Item]:
+    """Return at least so many numbered rows, which repeat some photos."""
+    known = {photo: _item_of(photo) for photo in photos}
+    numbered = enumerate(repeated(photos, count))
+    return [known[photo]._replace(name=f"{number:09}.jpg") for number, photo in numbered]
 
 
 def _item_of(photo: Path) -> Item:

@@ -119,3 +119,20 @@ def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
     large_photos.main([str(photo.parent), *ONE_SHORT_TURN])
     ((row,),) = tables_in(capsys.readouterr().out)
     assert float(row["Levels off"].split("/")[1]) > 0
+
+
+@pytest.mark.slow
+def test_the_clusters_command_prints_its_four_tables(photo, capsys):
+    sizes = ["--rows=64", "--tables=8", "--tars=50", "--batch-sizes=8", "--latency=0.001"]
+    clusters_command.main([str(photo.parent), *sizes, "--rounds=1", "--seconds=0.01"])
+    rates, traffic, setups, plans = tables_in(capsys.readouterr().out)
+    assert [row["Source"] for row in rates] == [
+        "Tar captions",
+        "WebDataset",
+        "Loose files",
+        "JSONL",
+    ]
+    assert all(float(row["Batch 8"]) > 0 for row in rates)
+    assert all(0.5 < float(row["3 nodes"]) < 1.1 for row in traffic)
+    assert [row["Tables"] for row in setups] == ["2", "4", "8"]
+    assert all(float(row["Peak MB"]) >= 0 for row in plans)

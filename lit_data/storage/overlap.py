@@ -33,9 +33,9 @@ class _Turns:
 
     def results(self, futures: deque[Future[Any]]) -> Iterator[Any]:
         while futures:
-            if self.unstarted and self.unstarted[0][0] is futures[0]:
+            while self.unstarted and not futures[0].done():
                 self._run_next()
-            elif not futures[0].done():
+            if not futures[0].done():
                 _wait_for(futures[0])
             yield futures.popleft().result()
 

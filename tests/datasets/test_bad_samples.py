@@ -1,5 +1,7 @@
 import warnings
+from itertools import islice
 
+import numpy as np
 import pytest
 
 from lit_data import BadSampleError, LitDataError, LitDataWarning, LoaderOptions
@@ -7,6 +9,7 @@ from tests.contract.ranks import on_ranks
 from tests.contract.training import Probe
 from tests.support import quiet_trainer
 from tests.toy import ToyData
+from tests.toy_dataset import ToyDataset
 
 
 def test_a_replacement_is_not_in_the_batch_already():
@@ -38,6 +41,101 @@ def test_too_many_bad_samples_raise_but_only_after_a_hundred():
 
     tolerant = ToyData(sizes=(400,), bad=range(100), loader=LoaderOptions(max_bad_fraction=0.4))
     assert len(list(tolerant.train_dataloader())) == 200
+
+
+@pytest.mark.parametrize("share", [0.3, 0.6, 1.0])
+def test_much_data_that_is_over_the_limit_fails_after_few_reads(share):
+    reads = []
+
+    def spoil(sample, rng):
+        reads.append(sample["record"])
+        if sample["record"] % 100 < 100 * share:
+            raise BadSampleError(sample["sample_id"], "spoilt")
+        return sample
+
+    with pytest.raises(LitDataError, match=r"`max_bad_fraction`|no replacement"):
+        list(ToyData(sizes=(10**6,), transform=spoil).train_dataloader())
+    assert len(reads) < 600
+
+
+def test_a_limit_of_zero_tolerates_not_even_one_that_the_audit_would_miss():
+    first = next(iter(ToyData(sizes=(10**6,)).train_dataloader()))["record"].tolist()
+    data = ToyData(sizes=(10**6,), bad=first[:1], loader=LoaderOptions(max_bad_fraction=0))
+    with pytest.raises(LitDataError, match="1 of 1000000 samples are bad"):
+        list(islice(data.train_dataloader(), 60))
+
+
+def test_evenly_spread_bad_samples_under_the_limit_end_no_rank():
+    for rank in range(64):
+        data = ToyData(sizes=(10_000,), batch_size=8, bad={*range(0, 10_000, 11)})
+        data.set_ranks(rank=rank, num_replicas=64)
+        assert len(list(data.train_dataloader())) == 19
+
+
+class ShardedDataset(ToyDataset):
+    def plan(self, batch_size, seed):
+        shards = np.arange(len(self)) // 40
+        return self.make_plan(batch_size, seed, shards=shards, shard_window=self.window)
+
+
+class ShardedData(ToyData):
+    """64 shards of 40 records, of which the tenth is bad."""
+
+    def __init__(self, window):
+        super().__init__(sizes=(64 * 40,), val_sizes=None, batch_size=16, bad=range(360, 400))
+        self.window = window
+
+    def build_dataset(self, split):
+        dataset = ShardedDataset(self.storage, self.sizes[split], False, self.bad)
+        dataset.window = self.window
+        return dataset
+
+
+@pytest.mark.parametrize("window", [1, 2, 8])
+def test_one_bad_shard_ends_no_resume(window):
+    data, states, batches = ShardedData(window), [], []
+    for batch in data.train_dataloader():
+        batches.append(batch["record"].tolist())
+        states.append((data.state_dict(), data.skipped.total()))
+    good = set(range(64 * 40)) - set(data.bad)
+    assert {record for batch in batches for record in batch} == good
+    assert min(len(set(batch)) for batch in batches) == 16
+    troubled = [step for step in range(159) if states[step + 1][1] > states[step][1]]
+    assert troubled
+    for step in troubled:
+        resumed = ShardedData(window)
+        resumed.load_state_dict(states[step][0])
+        taken = [batch["record"].tolist() for batch in islice(resumed.train_dataloader(), 10)]
+        assert taken == batches[step + 1 : step + 11]
+
+
+@pytest.mark.filterwarnings("ignore:A step needs")
+@pytest.mark.parametrize("synced", [False, True])
+def test_a_bucket_without_a_good_sample_gives_way_to_another(synced):
+    by_rank = []
+    for rank in range(2):
+        data = ToyData(sizes=(12, 40, 1), bad={52}, synced=synced)
+        data.set_ranks(rank=rank, num_replicas=2)
+        loader = data.train_dataloader()
+        by_rank.append([batch for _ in range(4) for batch in loader])
+        assert all(batch["image"].shape[0] == 2 for batch in by_rank[-1])
+    assert {batch["bucket"] for batches in by_rank for batch in batches} == {0, 1}
+    assert data.skipped["spoilt"] >= 1
+    if synced:
+        assert [b["bucket"] for b in by_rank[0]] == [b["bucket"] for b in by_rank[1]]
+
+
+def test_bad_samples_at_the_start_of_evaluation_do_not_end_it():
+    data = ToyData(val_sizes=(2000,), batch_size=50, bad=range(150))
+    assert sum(len(batch["sample_id"]) for batch in data.val_dataloader()) == 1850
+
+
+def test_a_rank_whose_evaluation_samples_are_all_bad_takes_a_filler():
+    data = ToyData(val_sizes=(40,), bad={0, 1})
+    data.set_ranks(rank=0, num_replicas=20)
+    with pytest.warns(LitDataWarning, match="Every evaluation sample of rank 0 is bad.*filler"):
+        (batch,) = data.val_dataloader()
+    assert batch["is_padding"]
 
 
 def test_a_sample_is_named_once_and_counted_each_time(caplog):

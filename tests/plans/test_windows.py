@@ -1,5 +1,6 @@
 import math
 import pickle
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -214,3 +215,56 @@ def test_counts_need_no_array_the_size_of_the_data():
     assert len(set(plan.records(BatchKey(3, 0, 10**8)))) == 4
     assert all(shard % 2 == 0 for shard in plan.shard_window(BatchKey(3, 0, 10**8)))
     assert len(pickle.dumps(plan)) < 50_000
+
+
+def one_heavy_tar():
+    shard = np.arange(400 * 50) // 50
+    return Rows(np.zeros_like(shard), shard, np.where(shard == 7, 40.0, 1.0))
+
+
+def test_a_heavy_shard_is_spread_over_the_pass():
+    data = one_heavy_tar()
+    shares = {}
+    for name, plan in {"now": data.plan(32), "format 1": in_format_1(data.plan(32))}.items():
+        batches = [plan.records(key) for key in keys_of(plan)]
+        shares[name] = (data.shard[batches] == 7).mean(axis=1)
+        counts = Counter(record for batch in batches for record in batch)
+        assert all(count <= data.weight[record] for record, count in counts.items())
+        assert counts.total() > data.weight.sum() - 32
+    assert (shares["format 1"] == 0).mean() > 0.85
+    # Its share is 9%, and by chance alone 5% of the batches would lack it.
+    assert (shares["now"] == 0).mean() < 0.1
+    assert all(0.06 < tenth.mean() < 0.12 for tenth in np.array_split(shares["now"], 10))
+
+
+def test_a_heavy_shards_records_do_not_come_in_bursts_either():
+    plan = one_heavy_tar().plan(32)
+    steps = [step for step, key in enumerate(keys_of(plan)) if 7 * 50 in plan.records(key)]
+    assert max(np.diff(steps)) < 0.1 * plan.lengths[0]
+
+
+@pytest.mark.parametrize("weights", [(1.0,), (3.0,), (1.0, 1.5)])
+def test_even_weights_keep_the_order_of_format_1(weights):
+    plan = rows(600, 30, (0.5, 0.5), weights).plan(4)
+    former = in_format_1(plan)
+    assert list(map(plan.records, keys_of(plan))) == list(map(former.records, keys_of(former)))
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+def test_a_pass_of_many_stretches_holds_each_draw_once(window):
+    data = rows(3000, 1200, (0.9, 0.09, 0.01), (1.0, 1.0, 1.0, 5.0))
+    counts = visits(data.plan(1, window=window))
+    assert [counts[record] for record in range(3000)] == data.weight.tolist()
+
+
+def test_memory_grows_with_the_shards_and_not_with_shards_times_buckets():
+    shard = np.arange(30_000)
+    groups = ShardGroups(
+        PackedIndex(pack_shard_groups(shard % 200, shard)), list(map(str, range(200)))
+    )
+    tracemalloc.start()
+    plan = WindowPlan(groups, 4, 0)
+    plan.records(next(Schedule(plan, 1).batch_keys(Position(0, 3000), 0)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200 * 30_000 * 8 / 3

@@ -1,0 +1,1 @@
+"""Remote data, many nodes and many tars."""

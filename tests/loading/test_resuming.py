@@ -1,0 +1,315 @@
+"""Resuming at another batch size."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice, takewhile
+from operator import eq
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from lit_data import (
+    LitDataError,
+    LitDataWarning,
+    LoaderOptions,
+    MixedDataModule,
+    QuadrupedDataModule,
+    TarCaptionDataModule,
+)
+from lit_data.loading.resuming import Resumer
+from lit_data.loading.state import LoaderState
+from lit_data.plans.base import BatchKey
+from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.mixture import MixturePlan
+from lit_data.plans.windows import FullShufflePlan
+from lit_data.testing import write_quadruped_data, write_tar_caption_data
+from tests.contract.ranks import on_ranks
+from tests.contract.training import Probe, SaveEverywhere, fit
+from tests.plans.test_schedule import buckets_of
+from tests.plans.test_windows import rows
+from tests.support import digest
+from tests.toy import ToyData
+
+SOURCE = 10**6
+MOST_RANKS, LARGEST_BATCH = 4, 6
+ENOUGH = MOST_RANKS * LARGEST_BATCH
+"""A lane of this many records never repeats them to fill a step."""
+
+
+# Plans
+
+
+@st.composite
+def sources(draw):
+    """A maker of plans by batch size, and each record's lane and draws in a pass."""
+    seed, synced = draw(st.integers(0, 2**40)), draw(st.booleans())
+    if draw(st.booleans()):
+        buckets = buckets_of(draw(st.lists(st.integers(ENOUGH, 90), min_size=1, max_size=3)))
+        lanes = {record: (name, 1) for name, own in buckets.items() for record in own}
+        return lambda size: BucketPlan(buckets, size, seed, synced), lanes
+    shares = draw(st.sampled_from([(1.0,), (0.6, 0.0, 0.4)]))
+    data = rows(draw(st.integers(90, 160)), draw(st.integers(1, 30)), shares, seed=seed)
+    by_shard = draw(st.sampled_from([(1,), (1, 2, 0), (1, 1, 1, 1, 6)]))
+    data.weight[:] = [by_shard[shard % len(by_shard)] for shard in data.shard]
+    window = draw(st.sampled_from([None, 1, 5, "all"]))
+    assume(all(data.weight[data.group == group].sum() >= ENOUGH for group in set(data.group)))
+
+    def make(size):
+        if window == "all":
+            return FullShufflePlan(data.plan(size).shard_groups, size, seed, synced)
+        return data.plan(size, seed, synced=synced, window=window)
+
+    return make, dict(
+        enumerate(zip(data.group.tolist(), data.weight.astype(int).tolist(), strict=True))
+    )
+
+
+def mixture_of(makers, weights):
+    def make(sizes):
+        plans = {str(n): maker(sizes[n]) for n, maker in enumerate(makers)}
+        return MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), weights, seed=5)
+
+    return make
+
+
+def stints_of(sizes):
+    return st.lists(st.tuples(sizes, st.integers(1, MOST_RANKS), st.integers(0, 9)), min_size=2)
+
+
+def run(make, stints):
+    """Yield the pass and the records of each rank's batch, through a checkpoint at each stint."""
+    state = LoaderState()
+    for size, ranks, steps in stints:
+        plan, workers_plan = make(size), make(size)
+        fingerprint = {"batch_size": str(size), "plan": plan.fingerprint()}
+        state, schedule, told = Resumer(plan, fingerprint).carry_over(state, ranks)
+        assert not told
+        keys = (schedule.batch_parts(state.position, rank) for rank in range(ranks))
+        for step in islice(zip(*keys, strict=True), steps):
+            assert not plan.synced or len({key.batch.group for key in step}) == 1
+            for key in step:
+                if key.batching != workers_plan.batching:
+                    workers_plan = workers_plan.rebatched(key.batching)
+                records = workers_plan.records(key.batch)
+                part = len(records) // key.parts
+                assert part in (size if isinstance(size, tuple) else [size])
+                yield key.batch.pass_index, records[key.part * part :][:part]
+        reached = replace(state, position=schedule.advance(state.position, steps))
+        state = LoaderState.from_dict(json.loads(json.dumps(reached.to_dict())))
+
+
+def assert_passes_are_whole(batches, lanes):
+    by_pass = {}
+    for pass_index, records in batches:
+        assert len({lanes[record][0] for record in records}) == 1
+        by_pass.setdefault(pass_index, Counter()).update(records)
+    assert len(by_pass) >= 3
+    for seen in list(by_pass.values())[:-1]:
+        assert all(count <= lanes[record][1] for record, count in seen.items())
+        lost = Counter()
+        for record, (lane, weight) in lanes.items():
+            lost[lane] += weight - seen[record]
+        assert max(lost.values()) < ENOUGH
+
+
+def to_the_third_pass(stints, lanes):
+    size, ranks, _ = stints[-1]
+    least = min(size) if isinstance(size, tuple) else size
+    return [
+        *stints,
+        (size, ranks, 3 * sum(weight for _, weight in lanes.values()) // (least * ranks)),
+    ]
+
+
+def of_all(drawn):
+    return {
+        number * SOURCE + record: ((number, lane), weight)
+        for number, (_, own) in enumerate(drawn)
+        for record, (lane, weight) in own.items()
+    }
+
+
+batch_sizes = st.integers(1, LARGEST_BATCH)
+
+
+@settings(max_examples=50)
+@given(sources(), stints_of(batch_sizes))
+def test_a_chain_of_resumes_repeats_nothing_and_loses_only_remainders(source, stints):
+    make, lanes = source
+    assert_passes_are_whole(run(make, to_the_third_pass(stints, lanes)), lanes)
+
+
+@settings(max_examples=20)
+@given(st.tuples(sources(), sources()), stints_of(st.tuples(batch_sizes, batch_sizes)))
+def test_so_does_a_mixture(drawn, stints):
+    make, lanes = mixture_of([make for make, _ in drawn], [None, None]), of_all(drawn)
+    assert_passes_are_whole(run(make, to_the_third_pass(stints, lanes)), lanes)
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(sources(), sources()),
+    st.floats(0.2, 5),
+    st.lists(st.tuples(st.tuples(batch_sizes, batch_sizes), st.integers(0, 60)), min_size=2),
+)
+def test_with_weights_each_lane_goes_on_in_its_own_order(drawn, weight, stints):
+    """On one rank, as a mixture's pass leaves out the batches that fill no step."""
+    make, lanes = mixture_of([make for make, _ in drawn], [1.0, weight]), of_all(drawn)
+    taken = {lane: [] for lane, _ in lanes.values()}
+    for _, records in run(make, [(sizes, 1, steps) for sizes, steps in stints]):
+        taken[lanes[records[0]][0]] += records
+    for number, (make_source, _) in enumerate(drawn):
+        plan = make_source(1)
+        for group in plan.lengths.nonzero()[0].tolist():
+            first = number * SOURCE + plan.records(BatchKey(0, group, 0))[0]
+            left, pass_index = taken[lanes[first][0]], 0
+            while left:
+                keys = (BatchKey(pass_index, group, n) for n in range(plan.lengths[group]))
+                lane = [number * SOURCE + plan.records(key)[0] for key in keys]
+                same = len(list(takewhile(bool, map(eq, left, lane))))
+                assert same == len(left) or len(lane) - same < LARGEST_BATCH
+                # The next pass may begin with the very records that were left over.
+                ends = range(same, max(same - LARGEST_BATCH, 0), -1)
+                following = plan.records(BatchKey(pass_index + 1, group, 0))[0] + number * SOURCE
+                same = next(n for n in ends if left[n : n + 1] in ([], [following]))
+                left, pass_index = left[same:], pass_index + 1
+
+
+# DataModules
+
+
+def samples_of(batch):
+    tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+    names = enumerate(batch["sample_id"])
+    return [(name, digest({k: value[n] for k, value in tensors.items()})) for n, name in names]
+
+
+def steps_on(make, ranks, steps, state=None):
+    """Return each step's samples over all ranks, and the state that is reached."""
+    by_rank = []
+    for rank in range(ranks):
+        data = make()
+        data.set_ranks(rank=rank, num_replicas=ranks)
+        if state:
+            data.load_state_dict(state)
+        loader = data.train_dataloader()
+        batches = (batch for _ in range(steps) for batch in loader)
+        by_rank.append(list(map(samples_of, islice(batches, steps))))
+    return [list(chain(*step)) for step in zip(*by_rank, strict=True)], data.state_dict()
+
+
+def toys(batch_size, **arguments):
+    return ToyData(sizes=(70, 41), batch_size=batch_size, **arguments)
+
+
+@pytest.fixture(scope="module")
+def tars(tmp_path_factory):
+    options = {"tars": 6, "rows_per_tar": 24, "videos": 0, "val_videos": 0, "image_size": 16}
+    return write_tar_caption_data(tmp_path_factory.mktemp("tars"), **options).manifest
+
+
+@pytest.fixture(scope="module")
+def makers(tars, tmp_path_factory):
+    animals = write_quadruped_data(tmp_path_factory.mktemp("animals"))
+    lenient = LoaderOptions(max_bad_fraction=1)
+    return {
+        "buckets": toys,
+        "synced": partial(toys, synced=True),
+        "bad samples": partial(toys, bad=range(0, 111, 3), loader=lenient),
+        "tars": lambda size: TarCaptionDataModule(tars, image_size=16, batch_size=size),
+        "balanced": lambda size: QuadrupedDataModule(
+            animals, image_size=8, mask_size=8, batch_size=size
+        ),
+        "mixture": lambda size: MixedDataModule([toys(size), toys(2 * size, seed=1)], [1, 2]),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*repeat")
+@pytest.mark.parametrize(
+    "kind", ["buckets", "synced", "bad samples", "tars", "balanced", "mixture"]
+)
+def test_a_batch_split_among_more_ranks_has_the_very_same_samples(makers, kind):
+    make = makers[kind]
+    whole, _ = steps_on(partial(make, 8), 2, 22)
+    _, state = steps_on(partial(make, 8), 2, 3)
+    halved, state = steps_on(partial(make, 4), 4, 9, state)
+    quartered, state = steps_on(partial(make, 2), 8, 2, state)
+    again, _ = steps_on(partial(make, 8), 2, 8, state)
+    assert halved + quartered + again == whole[3:]
+
+
+def as_format_1(state):
+    return {name: value for name, value in state.items() if name != "batching"} | {"version": 1}
+
+
+@pytest.mark.parametrize("kind", ["buckets", "tars"])
+def test_a_state_of_format_1_resumes_at_other_sizes_too(makers, kind):
+    make = makers[kind]
+    before, state = steps_on(partial(make, 8), 1, 4)
+    for size, ranks in [(4, 2), (3, 1)]:
+        expected, _ = steps_on(partial(make, size), ranks, 5, state)
+        assert steps_on(partial(make, size), ranks, 5, as_format_1(state))[0] == expected
+        names = [name for step in before + expected for name, _ in step]
+        assert len(set(names)) == len(names)
+
+
+def test_workers_that_are_older_than_the_state_follow_it():
+    _, state = steps_on(partial(toys, 5), 1, 3)
+    expected, _ = steps_on(partial(toys, 3), 1, 6, state)
+    data = toys(3, num_workers=2)
+    loader = data.train_dataloader()
+    next(iter(loader))
+    data.load_state_dict(state)
+    assert list(map(samples_of, islice(loader, 6))) == expected
+
+
+def test_a_trainer_goes_on_at_another_size_and_batch_at_follows_it(tmp_path):
+    saver = SaveEverywhere(tmp_path / "first")
+    first, _ = fit(ToyData(sizes=(61,), batch_size=5), {"max_steps": 4}, callbacks=[saver])
+    make, later = partial(ToyData, sizes=(61,), batch_size=3), SaveEverywhere(tmp_path / "second")
+    second, _ = fit(make(), {"max_steps": 4 + 15}, saver.stops[3].path, callbacks=[later])
+    names = [name for batch in first.trained + second.trained[:13] for name in batch.ids]
+    assert len(set(names)) == len(names) == 59
+
+    third, _ = fit(make(), {"max_steps": 4 + 15}, later.stops[1].path)
+    assert third.trained == second.trained[2:]
+    for checkpoint in (saver.stops[3].path, later.stops[1].path):
+        assert digest(make().batch_at(4 + 14, checkpoint=checkpoint)) == second.trained[14].digest
+    with pytest.raises(LitDataError, match="comes before the checkpoint"):
+        make().batch_at(2, checkpoint=later.stops[1].path)
+
+
+@pytest.mark.filterwarnings("ignore:.*repeat")
+def test_a_plan_without_lanes_warns_of_any_other_size(makers):
+    _, state = steps_on(partial(makers["balanced"], 4), 1, 2)
+    with pytest.warns(LitDataWarning, match="batch_size was 4 and is now 3.*start of pass 1"):
+        steps_on(partial(makers["balanced"], 3), 1, 1, state)
+
+
+class Recorder(Probe):
+    def training_step(self, batch):
+        self.evaluated.append(samples_of(batch))
+        return super().training_step(batch)
+
+
+def train_on_rank(manifest, ranks, size, folder, checkpoint):
+    data = TarCaptionDataModule(manifest, image_size=16, batch_size=size, num_workers=1)
+    saver, options = SaveEverywhere(folder), {"devices": ranks, "strategy": "ddp", "max_epochs": 2}
+    model, _ = fit(data, options, checkpoint, [saver], Recorder())
+    return model.evaluated, saver.stops[2].path
+
+
+@pytest.mark.slow
+def test_two_ranks_of_eight_resume_as_four_of_four(tars, tmp_path):
+    whole = on_ranks(train_on_rank, tars, 2, 8, tmp_path / "two", None)
+    resumed = on_ranks(train_on_rank, tars, 4, 4, tmp_path / "four", whole[0][1], world_size=4)
+    before, after = (
+        [list(chain(*step)) for step in zip(*(rank[0] for rank in ranks), strict=True)]
+        for ranks in (whole, resumed)
+    )
+    assert len(after) > 10
+    assert after == before[3:]

@@ -1,0 +1,105 @@
+"""Tars of three kinds on a server, and nodes that each have a cache of their own."""
+
+import multiprocessing
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from lit_data import (
+    CaptionedDataModule,
+    LoaderOptions,
+    SubjectPromptDataModule,
+    TarCaptionDataModule,
+)
+from lit_data.testing import write_subject_data, write_tar_caption_data
+from lit_data.testing.captioned import draw_items, write_webdataset
+from tests.contract.training import seen
+
+SHARDS = 8
+KINDS = ["tar captions", "WebDataset", "subjects"]
+FORK = multiprocessing.get_context("fork")
+
+
+def write_all(folder):
+    """Return a folder for each kind."""
+    options = {"val_rows": 1, "videos": 0, "val_videos": 0, "image_size": 192}
+    write_tar_caption_data(folder / "tar captions", tars=SHARDS, rows_per_tar=12, **options)
+    items = draw_items(12 * SHARDS)
+    write_webdataset(folder / "WebDataset", items, per_shard=12, sidecars=False)
+    write_webdataset(folder / "sidecars", items, per_shard=12)
+    write_subject_data(folder / "subjects", shards=SHARDS, accepted=4, rejected=1)
+    return folder
+
+
+def make(kind, place, names, **arguments):
+    arguments = {"batch_size": 2, "image_size": 64} | arguments
+    if kind == "tar captions":
+        return TarCaptionDataModule(f"{place}/images.tsv", **arguments)
+    tars = [f"{place}/{name}" for name in names]
+    if kind == "subjects":
+        return SubjectPromptDataModule(tars, subject_size=8, **arguments)
+    return CaptionedDataModule(tars, **arguments)
+
+
+@dataclass
+class Job:
+    """One kind of data, served, with a shared folder on S3 if that is the server."""
+
+    kind: str
+    folder: Path
+    url: str
+    storage_options: dict
+    index_dir: str
+    scratch: Path
+
+    @classmethod
+    def on(cls, server, kind, written, scratch):
+        folder = shutil.copytree(written / kind, scratch / "data")
+        url, shared = server.serve(folder), scratch / "shared"
+        index_dir = f"{server.serve(shared)}/indexes" if server.storage_options else str(shared)
+        return cls(kind, folder, url, server.storage_options, index_dir, scratch)
+
+    @property
+    def tars(self):
+        tars = sorted(self.folder.rglob("*.tar"))
+        return [tar for tar in tars if "val" not in tar.name and "edit" not in tar.name][:SHARDS]
+
+    @property
+    def size(self):
+        return sum(tar.stat().st_size for tar in self.tars)
+
+    def local(self, **arguments):
+        return make(self.kind, self.folder, self._names(), **arguments)
+
+    def node(self, name, rank=0, ranks=1, options=None, **arguments):
+        common = {"index_dir": self.index_dir, "storage_options": self.storage_options}
+        loader = LoaderOptions(cache_dir=self.scratch / str(name), **common | (options or {}))
+        data = make(self.kind, self.url, self._names(), loader=loader, **arguments)
+        data.set_ranks(rank=rank, num_replicas=ranks)
+        return data
+
+    def _names(self):
+        return [tar.relative_to(self.folder).as_posix() for tar in self.tars]
+
+
+def a_pass(data):
+    return [seen(batch) for batch in data.train_dataloader()]
+
+
+def in_tars(counts):
+    return sum(count for name, count in counts.items() if name.endswith(".tar"))
+
+
+def start_all(function, count):
+    """Start a process for each of some nodes."""
+    processes = [FORK.Process(target=function, args=(node,)) for node in range(count)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def exit_codes(processes):
+    for process in processes:
+        process.join(120)
+        process.kill()
+    return [process.exitcode for process in processes]

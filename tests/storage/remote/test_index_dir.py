@@ -1,0 +1,162 @@
+"""Nodes that index together."""
+
+import shutil
+import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import yaml
+
+from lit_data import LitDataWarning, LoaderOptions, TextToImageDataModule
+from lit_data.storage.files import Storage
+from lit_data.storage.index_dir import shared_index
+from lit_data.storage.packed import PackedIndex
+from lit_data.testing import write_super_resolution_data
+from tests.storage.remote.nodes import KINDS, SHARDS, a_pass, exit_codes, in_tars, start_all
+from tests.storage.remote.support import wait_until
+from tests.support import run_cli
+from tests.tars import tar_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
+over_http = pytest.mark.parametrize("server", ["http_server"], indirect=True)
+
+
+@pytest.fixture
+def _short_spell(monkeypatch):
+    monkeypatch.setattr("lit_data.storage.claims.QUIET_SPELL", 1.5)
+
+
+def downloads_of(job, server):
+    return [server.downloads[tar.name] for tar in job.tars]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [*KINDS, "sidecars"], indirect=True)
+def test_nodes_divide_the_tars_and_read_each_once(job, server):
+    """They have no process group, so none can wait in a collective."""
+    assert exit_codes(start_all(lambda rank: job.node(rank, rank, 3).setup("fit"), 3)) == [0] * 3
+    assert downloads_of(job, server) == [1] * SHARDS
+    assert not in_tars(server.ranges)
+    assert sum(bool(list(job.scratch.glob(f"{rank}/shards/*.tar"))) for rank in range(3)) > 1
+    tables = {name: n for name, n in server.downloads.items() if name.endswith(".tsv")}
+    assert {n for name, n in tables.items() if name != "images.tsv"} <= {1}
+    assert a_pass(job.node("late")) == a_pass(job.local())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_short_spell")
+def test_the_share_of_a_killed_rank_is_built_by_another(job, server):
+    server.stall(job.tars[1].name)
+    (doomed,) = start_all(lambda _: job.node("doomed", 1, 3).setup("fit"), 1)
+    assert server.stalled.wait(60)
+    others = start_all(lambda n: job.node(n, 2 * n, 3).setup("fit"), 2)
+    wait_until(lambda: server.downloads[job.tars[5].name])
+    doomed.kill()
+    assert exit_codes([doomed, *others]) == [-9, 0, 0]
+    assert downloads_of(job, server) == [1, 2] + [1] * (SHARDS - 2)
+    assert a_pass(job.node("late")) == a_pass(job.local())
+
+
+@pytest.mark.usefixtures("_short_spell")
+def test_a_slow_builder_is_waited_for(tmp_path):
+    def get(node):
+        def build():
+            (tmp_path / f"{node}.built").touch()
+            time.sleep(3)
+            return PackedIndex({}, {"by": node})
+
+        storage = Storage(cache_dir=tmp_path / str(node), index_dir=str(tmp_path / "shared"))
+        return shared_index(storage, "slow-1", [], build).meta["by"]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(get, range(3)))) == 1
+    assert len(list(tmp_path.glob("*.built"))) == 1
+    assert [path.suffix for path in (tmp_path / "shared").iterdir()] == [".index"]
+
+
+@over_http
+@pytest.mark.parametrize("damage", [lambda data: data[:-1] + b"\xff", lambda data: b""])
+def test_damaged_parts_are_built_again_for_all(job, server, damage):
+    job.node("first").setup("fit")
+    for part in Path(job.index_dir).iterdir():
+        part.write_bytes(damage(part.read_bytes()))
+    with pytest.warns(LitDataWarning, match="shared index .* is damaged"):
+        assert a_pass(job.node("second")) == a_pass(job.local())
+    server.reset()
+    assert a_pass(job.node("third", options={"fetch": "ranges"})) == a_pass(job.local())
+    assert not in_tars(server.downloads)
+
+
+@over_http
+def test_only_a_changed_shard_is_read_again(job, server):
+    job.node("first").setup("fit")
+    with tarfile.open(changed := job.tars[2]) as archive:
+        members = {each.name: archive.extractfile(each).read() for each in archive}
+    changed.write_bytes(tar_bytes({"README": b"moves every offset" * 50} | members))
+    server.reset()
+    for node in ("first", "second"):
+        assert a_pass(job.node(node, options={"fetch": "ranges"})) == a_pass(job.local())
+    assert downloads_of(job, server) == [0, 0, 1] + [0] * (SHARDS - 3)
+
+
+@over_http
+def test_a_node_hands_over_what_it_indexed_alone(job, server):
+    a_pass(job.node("warm", options={"index_dir": None}))
+    server.reset()
+    job.node("warm").setup("fit")
+    a_pass(job.node("cold", 0, 2))
+    assert not in_tars(server.downloads)
+
+
+@over_http
+def test_the_command_fills_the_folder_ahead_of_a_job(job, server, tmp_path):
+    data = job.node("login")
+    config = {"class_path": f"lit_data.{type(data).__name__}", "init_args": dict(data.hparams)}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"data": config}))
+    run_cli("index", "--config", tmp_path / "run.yaml", "--workers=2")
+    assert downloads_of(job, server) == [1] * SHARDS
+    server.reset()
+    a_pass(job.node("cold", 0, 2))
+    assert not in_tars(server.downloads)
+
+
+@over_http
+@pytest.mark.parametrize("job", ["subjects"], indirect=True)
+def test_streamed_shards_use_an_index_that_another_node_made(job):
+    job.node("indexer").setup("fit")
+    data = job.node("cold", options={"steps_per_epoch": 16}, streaming=True)
+    assert a_pass(data) == a_pass(job.local())
+
+
+@over_http
+@pytest.mark.parametrize("job", ["WebDataset"], indirect=True)
+def test_a_folder_that_cannot_be_written_is_read_and_else_warned_of(job, server, tmp_path):
+    job.node("indexer").setup("fit")
+    read_only = {"index_dir": server.serve(job.index_dir)}
+    server.reset()
+    assert a_pass(job.node("reader", options=read_only)) == a_pass(job.local())
+    assert not in_tars(server.downloads)
+
+    shutil.rmtree(job.index_dir)
+    (tmp_path / "a file").touch()
+    for node, options in enumerate([read_only, {"index_dir": tmp_path / "a file"}]):
+        with pytest.warns(LitDataWarning, match="Cannot write to `index_dir`"):
+            assert a_pass(job.node(node, options=options)) == a_pass(job.local())
+
+
+def test_lines_are_scanned_by_one_node(http_server, tmp_path):
+    files = write_super_resolution_data(tmp_path / "data", resolution="0.06M")
+    lines = max(files.meta_folder.iterdir())
+    url = f"{http_server.serve(tmp_path / 'data')}/{lines.relative_to(tmp_path / 'data')}"
+
+    def set_up(node):
+        options = LoaderOptions(cache_dir=tmp_path / node, index_dir=tmp_path / "shared")
+        return TextToImageDataModule(url, resolution="0.06M", loader=options).summary()
+
+    first = set_up("first")
+    with mock.patch("lit_data.families.super_resolution.records.scan_metadata") as scan:
+        assert set_up("second") == first
+    assert not scan.called

@@ -1,0 +1,115 @@
+"""How many requests loose files, lines and setups take, and how many of them at once."""
+
+import os
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from lit_data import (
+    CaptionedDataModule,
+    ImageReaderMixin,
+    LoaderOptions,
+    RegionDistillDataModule,
+    TarCaptionDataModule,
+    TextToImageDataModule,
+)
+from lit_data.storage.cache_folder import CacheFolder
+from lit_data.testing import write_region_data, write_super_resolution_data
+from lit_data.testing.captioned import draw_items, write_imagefolder
+from tests.storage.remote.nodes import a_pass
+from tests.support import encode, noise
+from tests.toy import ToyData
+from tests.toy_dataset import ToyDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
+
+
+def lines(folder):
+    files = write_super_resolution_data(folder, resolution="0.06M")
+    name = max(files.meta_folder.iterdir()).relative_to(folder)
+    return lambda place, **more: TextToImageDataModule(
+        f"{place}/{name}", resolution="0.06M", **more
+    )
+
+
+def imagefolder(folder):
+    write_imagefolder(folder, draw_items(24))
+    return lambda place, **more: CaptionedDataModule(
+        f"{place}/metadata.jsonl", image_size=16, **more
+    )
+
+
+def regions(folder):
+    files = write_region_data(folder)
+    names = [path.relative_to(folder) for path in (files.annotations, files.image_root)]
+    return lambda place, **more: RegionDistillDataModule(
+        *(f"{place}/{name}" for name in names), image_size=32, crop_size=16, **more
+    )
+
+
+def noisy(sample, rng):
+    """Draws from the global generator, which only the main thread may seed."""
+    return sample | {"noise": torch.rand(1)}
+
+
+@pytest.mark.parametrize("write", [lines, imagefolder, regions])
+def test_a_batchs_files_are_asked_for_at_once(http_server, tmp_path, write):
+    make, options = write(tmp_path), {"batch_size": 8, "transform": noisy}
+    data = make(http_server.serve(tmp_path), **options)
+    data.setup("fit")
+    http_server.delay = 0.2
+    assert a_pass(data) == a_pass(make(tmp_path, **options))
+    assert http_server.most_at_once > 4
+
+
+def test_lines_come_from_a_server_that_ignores_ranges(http_server, tmp_path):
+    make, http_server.takes_ranges = lines(tmp_path), False
+    assert a_pass(make(http_server.serve(tmp_path))) == a_pass(make(tmp_path))
+
+
+class RemoteToys(ImageReaderMixin, ToyDataset):
+    def load(self, record, rng):
+        self.threads.add(threading.current_thread())
+        return {"image": self.read_image(self.url)}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_users_own_load_runs_on_other_threads_only_if_it_says_so(http_server, tmp_path, overlaps):
+    (tmp_path / "a.png").write_bytes(encode(noise(4, 4)))
+    data = ToyData(batch_size=4)
+    dataset = RemoteToys(data.storage, (8,), False, ())
+    dataset.url, dataset.threads = f"{http_server.serve(tmp_path)}/a.png", set()
+    dataset.overlaps_reads, data.build_dataset = overlaps, lambda split: dataset
+    assert len(list(data.train_dataloader())) == 2
+    assert (dataset.threads != {threading.current_thread()}) == overlaps
+
+
+def test_a_setup_looks_each_table_up_once_and_many_at_a_time(http_server, tmp_path):
+    names = [f"{number}.tsv" for number in range(20)]
+    for name in names:
+        (tmp_path / name).write_text(f"tar\tfile\tcaption\na.tar\t{name}.jpg\tA photo.\n")
+    (tmp_path / "a.tar").touch()
+    (tmp_path / "manifest.tsv").write_text("\n".join(["tsv", *names]))
+    url, options = http_server.serve(tmp_path), LoaderOptions(cache_dir=tmp_path / "cache")
+    for downloads in (1, 0):
+        http_server.reset()
+        http_server.delay = 0.1
+        TarCaptionDataModule(f"{url}/manifest.tsv", loader=options).setup("fit")
+        # A download is confirmed by a second look-up.
+        assert {http_server.look_ups[name] for name in names} == {1 + downloads}
+        assert {http_server.downloads[name] for name in names} == {downloads}
+        assert http_server.most_at_once > 4
+
+
+@pytest.mark.parametrize("room", [10**6, 2000], ids=["roomy", "full"])
+def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
+    folder = CacheFolder(tmp_path, limit=room)
+    with mock.patch("os.scandir", wraps=os.scandir) as scandir:
+        for number in range(400):
+            with folder.attempt(key := f"k{number}"):
+                (partial := folder.reserve(key, 10)).write_bytes(bytes(10))
+                folder.publish(key, partial).close()
+    assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 60
+    assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
