@@ -11,6 +11,7 @@ from PIL import Image
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
 from benchmarks import large_photos, sources
+from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.scaling.data import FAMILIES
 from benchmarks.scaling.plans import TRAINING_PLANS

@@ -37,13 +37,16 @@ def report(options: Namespace) -> None:
         folder, items = Path(scratch), items_of(options.photos, options.rows)
         size = _write(folder, items)
         with serving(folder, options.latency) as server:
-            makers = _makers(server.url, -(-len(items) // _per_tar(items)))
+            tars = -(-len(items) // _per_tar(items))
+            makers, on_disk = _makers(server.url, tars), _makers(str(folder), tars)
             for make in makers.values():
                 in_fork(partial(_index, make, folder))
 
-            table = Table({"Source": 12}, [f"Batch {size}" for size in options.batch_sizes])
+            sizes = options.batch_sizes
+            table = Table({"Source": 12}, [*(f"Batch {size}" for size in sizes), "From disk"])
             for name, make in makers.items():
-                rates = (_rate(make, folder, size, options) for size in options.batch_sizes)
+                cases = [*((make, size) for size in sizes), (on_disk[name], sizes[0])]
+                rates = (_rate(*case, folder, options) for case in cases)
                 table.add(name, *(f"{rate:.0f}" for rate in rates))
 
             table = Table({"Source": 12}, [f"{n} node{'s' * (n > 1)}" for n in NODES])
@@ -92,7 +95,7 @@ def _index(make: Make, folder: Path) -> None:
     make(loader=_cold_node(folder)).setup("fit")
 
 
-def _rate(make: Make, folder: Path, batch_size: int, options: Namespace) -> float:
+def _rate(make: Make, batch_size: int, folder: Path, options: Namespace) -> float:
     def build() -> Any:
         loader = _cold_node(folder, fetch="ranges")
         return make(batch_size=batch_size, num_workers=1, loader=loader).train_dataloader()

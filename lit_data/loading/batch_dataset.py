@@ -1,7 +1,7 @@
-"""What a worker does: it turns a batch key into a batch, and remembers nothing."""
+"""What a worker does: it turns a batch key into a batch, which depends on nothing else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -17,11 +17,14 @@ from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.loading.batch_filler import BatchFiller, Draw
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
+from lit_data.loading.read_ahead import Begun, ReadAhead
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 from lit_data.storage.overlap import overlapped
+
+Loaded = Sample | BadSampleError
 
 
 @dataclass(frozen=True)
@@ -101,17 +104,24 @@ class BatchDataset(Dataset[BatchResult], ABC):
 
     def read(self, draws: Sequence[Draw], fields: dict[str, Any]) -> list[Sample | Skip]:
         """Load some records, their requests side by side, and transform each on this thread."""
-        loads = [partial(or_error, self._load, *draw) for draw in draws]
-        width = self.records._lit_overlap_width(draws[0][0]) if draws else 1
-        with overlapped(loads, width) as loaded:
-            return [self._finish(*pair, fields) for pair in zip(draws, loaded, strict=True)]
+        with overlapped(self._loads(draws), self._width(draws)) as loaded:
+            return self._finish_all(draws, loaded, fields)
+
+    def _width(self, draws: Sequence[Draw]) -> int:
+        return self.records._lit_overlap_width(draws[0][0]) if draws else 1
+
+    def _loads(self, draws: Sequence[Draw]) -> list[Callable[[], Loaded]]:
+        return [partial(or_error, self._load, *draw) for draw in draws]
+
+    def _finish_all(
+        self, draws: Sequence[Draw], loaded: Iterator[Loaded], fields: dict[str, Any]
+    ) -> list[Sample | Skip]:
+        return [self._finish(*pair, fields) for pair in zip(draws, loaded, strict=True)]
 
     def _load(self, record: int, rng: np.random.Generator) -> Sample:
         return self.records.load(record, rng)
 
-    def _finish(
-        self, draw: Draw, loaded: Sample | BadSampleError, fields: dict[str, Any]
-    ) -> Sample | Skip:
+    def _finish(self, draw: Draw, loaded: Loaded, fields: dict[str, Any]) -> Sample | Skip:
         record, rng = draw
         sample_id = self.records.sample_id(record)
         if not isinstance(loaded, BadSampleError):
@@ -134,18 +144,32 @@ class TrainingDataset(BatchDataset):
     """Reads a plan's batches, replacing each bad sample by another from the same group."""
 
     plan: Plan
+    _read_ahead: ReadAhead | None = field(default=None, init=False)
 
     def samples(self, key: BatchPart, skips: list[Skip]) -> list[Sample]:
         """Return a sample for each slot of a key's part of a batch."""
+        ahead = self._read_ahead
+        if key.following and ahead is None:  # Only a worker's keys have any.
+            ahead = self._read_ahead = ReadAhead()
+        filler, loads = (ahead and ahead.take(key)) or self._begin(key)
+        if ahead is None or loads is None:
+            return filler.samples(self.read(filler.draws, filler.fields), skips)
+        with ahead.results(loads, key.following, self._begin) as loaded:
+            outcomes = self._finish_all(filler.draws, loaded, filler.fields)
+        return filler.samples(outcomes, skips)
+
+    def _begin(self, key: BatchPart) -> Begun:
         plan = self.plan
         if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
             plan = self.plan = cast(Plan, plan.rebatched(key.batching))
-        filler = BatchFiller(self.read, plan, key.batch, skips)
+        filler = BatchFiller(self.read, plan, key)
+        width = self._width(filler.draws)
         if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
-            # What is worth fetching depends on how the samples will be read.
-            with overlapped([], self.records._lit_overlap_width(filler.chosen[0])):
+            with overlapped([], width):  # What is worth fetching depends on how it will be read.
                 self.records.fetch_ahead(shards)
-        return filler.samples(key.part, key.parts)
+        if self._read_ahead is None or width == 1:
+            return Begun(filler, None)
+        return Begun(filler, self._read_ahead.overlap.submit(self._loads(filler.draws)))
 
 
 class EvaluationDataset(BatchDataset):

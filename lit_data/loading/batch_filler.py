@@ -9,7 +9,8 @@ import numpy as np
 from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
-from lit_data.plans.base import BatchKey, Plan
+from lit_data.plans.base import Plan
+from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator
 
 Draw = tuple[int, np.random.Generator]
@@ -30,25 +31,31 @@ class BatchFiller:
 
     Attributes:
         chosen: The record in each slot.
+        draws: What to read first, for this rank's slots.
+        fields: What to add to each sample.
     """
 
-    def __init__(self, read: Read, plan: Plan, key: BatchKey, skips: list[Skip]) -> None:
-        self.read, self.plan, self.key, self.skips = read, plan, key, skips
-        self.chosen, self.fields = plan.records(key), plan.fields(key)
+    def __init__(self, read: Read, plan: Plan, key: BatchPart) -> None:
+        self.read, self.plan, self.key, self._part = read, plan, key.batch, key
+        self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
+        self._slots = self._share_of(range(len(self.chosen)))
+        self.draws = [self._draw(slot, self.chosen[slot]) for slot in self._slots]
         self._bad: set[int] = set()
-        self._elsewhere: list[int] = []  # Earlier slots, which other ranks fill.
+        self._elsewhere = list(range(self._slots[0]))  # Earlier slots, which other ranks fill.
 
-    def samples(self, part: int, parts: int) -> list[Sample]:
-        """Return the samples of one of some equal parts."""
-        slots = _share(range(len(self.chosen)), part, parts)
-        self._elsewhere, samples = list(range(slots[0])), []
-        outcomes = self.read([self._draw(slot, self.chosen[slot]) for slot in slots], self.fields)
-        for slot, outcome in zip(slots, outcomes, strict=True):
-            sample = self._accept(self.chosen[slot], outcome, self.skips)
-            if not (sample := sample or self._replace(slot, self.skips)):
-                return list(_share(self._stand_in(), part, parts))
+    def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
+        """Return this rank's samples, given what reading `draws` gave, and add the bad ones."""
+        samples = []
+        for slot, outcome in zip(self._slots, outcomes, strict=True):
+            sample = self._accept(self.chosen[slot], outcome, skips) or self._replace(slot, skips)
+            if sample is None:
+                return list(self._share_of(self._stand_in(skips)))
             samples.append(sample)
         return samples
+
+    def _share_of(self, whole: Sequence[Any]) -> Sequence[Any]:
+        size = len(whole) // self._part.parts
+        return whole[self._part.part * size :][:size]
 
     def _draw(self, slot: int, record: int) -> Draw:
         return record, keyed_generator(self.plan.seed, "sample", *self.key, slot, record)
@@ -90,20 +97,15 @@ class BatchFiller:
                     self._replace(other, [])
                 self._bad = bad
 
-    def _stand_in(self) -> list[Sample]:
+    def _stand_in(self, skips: list[Skip]) -> list[Sample]:
         for attempt in range(_MAX_STAND_INS):
             records, fields = self.plan.stand_in(self.key, attempt)
             draws = [self._draw(*pair) for pair in enumerate(records) if pair[1] not in self._bad]
             outcomes = zip(draws, self.read(draws, fields), strict=True)
-            found = [self._accept(record, each, self.skips) for (record, _), each in outcomes]
+            found = [self._accept(record, each, skips) for (record, _), each in outcomes]
             if good := list(filter(None, found)):
                 return list(islice(cycle(good), len(records)))
         raise LitDataError(
             f"Found no replacement for a bad sample: all {len(self._bad)} records tried are bad, "
-            f"such as {self.skips[-1]}. Repair or remove them."
+            f"such as {skips[-1]}. Repair or remove them."
         )
-
-
-def _share(whole: Sequence[Any], part: int, parts: int) -> Sequence[Any]:
-    size = len(whole) // parts
-    return whole[part * size : (part + 1) * size]

@@ -17,6 +17,7 @@ from lit_data.loading.audit import Audit
 from lit_data.loading.background import fetched_ahead
 from lit_data.loading.batch_dataset import BatchDataset, BatchResult
 from lit_data.loading.position import LoaderCursor
+from lit_data.loading.read_ahead import with_following
 from lit_data.loading.samplers import (
     BatchKeySampler,
     BatchSizeLabel,
@@ -193,6 +194,7 @@ class TrainingLoader(_Loader):
     """
 
     sampler: TrainingSampler
+    batch_sampler: BatchSizeLabel
     _auto_collation = False  # Whatever `batch_sampler` is, the dataset makes whole batches.
 
     def __init__(
@@ -220,6 +222,11 @@ class TrainingLoader(_Loader):
         batches = self._run_epoch(lambda: self.sampler.link.drives(self, itself()))
         itself: weakref.ref[Any] = weakref.ref(batches)
         return batches
+
+    def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
+        if self.num_workers:
+            keys = with_following(keys, self.num_workers, self.batch_sampler.batch_size)
+        return super()._start_reading(keys)
 
     def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Batch | None]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.

@@ -47,12 +47,16 @@ class Position:
 
 
 class BatchPart(NamedTuple):
-    """What a worker is asked for. It carries all that a loaded state may have changed."""
+    """What a worker is asked for. It carries all that a loaded state may have changed.
+
+    `following` are the keys that the same worker is likely to get next.
+    """
 
     batch: BatchKey
     batching: Batching
     part: int = 0
     parts: int = 1
+    following: tuple["BatchPart", ...] = ()
 
 
 class Schedule:

@@ -8,9 +8,10 @@ frees the lock of a killed process, which is how the others know that its partia
 """
 
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,22 @@ class _Entry(NamedTuple):
     key: str
     name: str
     size: int
+
+
+class _ThisProcess:
+    """What spares threads that download side by side from polling each other's file locks."""
+
+    def __init__(self) -> None:
+        self.reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.turn = threading.Lock()
+        self.writing: set[tuple[Path, str]] = set()
+
+
+_own = _ThisProcess()
 
 
 class CacheFolder:
@@ -81,10 +98,12 @@ class CacheFolder:
             self._remove(key)
         self._unfinished.mkdir(exist_ok=True)
         self._discard(key)
+        _own.writing.add((self.path, key))
         try:
             yield
         finally:
             self._discard(key)
+            _own.writing.discard((self.path, key))
 
     def reserve(self, key: str, size: int) -> Path:
         """Return a new partial file that may grow to a size."""
@@ -142,8 +161,10 @@ class CacheFolder:
                 self._shrink_to(room)
             yield
 
-    def _counting(self) -> AbstractContextManager[object]:
-        return self.lock("folder").acquire(poll_interval=_POLL_SECONDS)
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        with _own.turn, self.lock("folder").acquire(poll_interval=_POLL_SECONDS):
+            yield
 
     def _shrink_to(self, room: int) -> None:
         entries = sorted(_entries(self.path, ".tar"), reverse=True)
@@ -167,6 +188,8 @@ class CacheFolder:
 
     def _is_live(self, partial: _Entry) -> bool:
         """Tell whether a partial file is still being written, and remove it if not."""
+        if (self.path, partial.key) in _own.writing:
+            return True
         try:
             with self.lock(partial.key).acquire(blocking=False):
                 (self._unfinished / partial.name).unlink(missing_ok=True)

@@ -9,8 +9,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import islice
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,43 +23,88 @@ IN_FLIGHT = 32
 THREAD_NAME = "lit_data-overlap"
 
 
-class _Turns:
-    """Some calls, and the right to run one of them."""
+Pending = deque[Future[Any]]
+"""The results that some calls will have."""
 
-    def __init__(self, calls: Iterable[Callable[[], Any]], width: int) -> None:
-        self.width = width
-        self.turn = threading.Semaphore(0)  # The thread that made this has it first.
-        self.unstarted = deque((Future[Any](), call) for call in calls)
-        self.helpers: list[threading.Thread] = []
 
-    def results(self, futures: deque[Future[Any]]) -> Iterator[Any]:
-        while futures:
-            while self.unstarted and not futures[0].done():
-                self._run_next()
-            if not futures[0].done():
-                _wait_for(futures[0])
-            yield futures.popleft().result()
+class Overlap:
+    """Calls of which up to `width` wait at once. They run only within `results`.
 
-    def add_helper(self) -> None:
-        if self.unstarted and len(self.helpers) + 1 < self.width:
-            self.helpers.append(threading.Thread(target=self._help, name=THREAD_NAME, daemon=True))
-            self.helpers[-1].start()
+    Attributes:
+        turn: The right to run. The thread that made this has it at all other times.
+        waits: How often a call has waited.
+    """
+
+    def __init__(self, width: int) -> None:
+        self.width, self.waits = width, 0
+        self.turn = threading.Semaphore(0)
+        self._unstarted: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._helpers: list[threading.Thread] = []
+        self._idle, self._wake = 0, SimpleQueue[bool]()
+
+    def submit(self, calls: Iterable[Callable[[], Any]]) -> Pending:
+        """Add some calls."""
+        added = [(Future[Any](), call) for call in calls]
+        self._unstarted += added
+        return deque(future for future, _ in added)
+
+    @contextmanager
+    def results(self, pending: Pending) -> Iterator[Iterator[Any]]:
+        """Give the results of some calls in order. The first that failed raises its error."""
+        with _taking(self):
+            yield map(self._result, (pending.popleft() for _ in range(len(pending))))
+
+    def cancel(self) -> None:
+        """Drop the calls that have not started."""
+        self._unstarted.clear()
+
+    def close(self) -> None:
+        """Let those that have started end."""
+        self.cancel()
+        for _ in self._helpers:
+            self._wake.put(False)
+        self.turn.release()
+        for helper in self._helpers:
+            helper.join()
+
+    def hand_over(self) -> None:
+        """Give up the turn, to another thread if there are calls to start."""
+        self.waits += 1
+        if self._unstarted and not self._idle and len(self._helpers) + 1 < self.width:
+            self._helpers.append(threading.Thread(target=self._help, name=THREAD_NAME, daemon=True))
+            self._helpers[-1].start()
+            self._idle += 1
+        if self._unstarted and self._idle:
+            self._idle -= 1
+            self._wake.put(True)
+        self.turn.release()
+
+    def _result(self, future: Future[Any]) -> Any:
+        while self._unstarted and not future.done():
+            self._run_next()
+        if not future.done():
+            _wait_for(future)
+        return future.result()
 
     def _help(self) -> None:
-        with self.turn, _taking(self):
-            while self.unstarted:
-                self._run_next()
+        while self._wake.get():
+            with self.turn, _taking(self):
+                while self._unstarted:
+                    self._run_next()
+                self._idle += 1
 
     def _run_next(self) -> None:
-        future, call = self.unstarted.popleft()
+        future, call = self._unstarted.popleft()
         try:
             future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
 
 
 class _ThisThread(threading.local):
-    turns: _Turns | None = None
+    overlap: Overlap | None = None
 
 
 _this_thread = _ThisThread()
@@ -66,31 +112,23 @@ _this_thread = _ThisThread()
 
 @contextmanager
 def overlapped(calls: Iterable[Callable[[], T]], width: int = IN_FLIGHT) -> Iterator[Iterator[T]]:
-    """Give the results of some calls in order, while up to `width` of them wait at once."""
-    turns = _Turns(calls, width)
-    try:
-        with _taking(turns):
-            yield turns.results(deque(future for future, _ in turns.unstarted))
-    finally:
-        turns.unstarted.clear()
-        turns.turn.release()
-        for helper in turns.helpers:
-            helper.join()
+    """Give the results of some calls in order, and leave no thread behind."""
+    with closing(Overlap(width)) as overlap, overlap.results(overlap.submit(calls)) as results:
+        yield results
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Let other calls of `overlapped` run during a block, which must be safe beside them."""
-    if (turns := _this_thread.turns) is None:
+    """Let other calls of an `Overlap` run during a block, which must be safe beside them."""
+    if (overlap := _this_thread.overlap) is None:
         yield
         return
-    turns.add_helper()
-    turns.turn.release()
+    overlap.hand_over()
     try:
         with uninterrupted():
             yield
     finally:
-        turns.turn.acquire()
+        overlap.turn.acquire()
 
 
 def uninterrupted() -> AbstractContextManager[None]:
@@ -99,8 +137,8 @@ def uninterrupted() -> AbstractContextManager[None]:
 
 
 def overlap_width() -> int:
-    """Return how many calls may wait beside each other here, or 0 outside `overlapped`."""
-    return _this_thread.turns.width if _this_thread.turns else 0
+    """Return how many calls may wait beside each other here, or 0 outside an `Overlap`."""
+    return _this_thread.overlap.width if _this_thread.overlap else 0
 
 
 def _wait_for(future: Future[Any]) -> None:
@@ -109,12 +147,12 @@ def _wait_for(future: Future[Any]) -> None:
 
 
 @contextmanager
-def _taking(turns: _Turns | None) -> Iterator[None]:
-    before, _this_thread.turns = _this_thread.turns, turns
+def _taking(overlap: Overlap | None) -> Iterator[None]:
+    before, _this_thread.overlap = _this_thread.overlap, overlap
     try:
         yield
     finally:
-        _this_thread.turns = before
+        _this_thread.overlap = before
 
 
 def in_threads(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

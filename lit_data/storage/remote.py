@@ -5,8 +5,10 @@ import errno
 import inspect
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from lit_data.errors import LitDataError
@@ -125,14 +127,19 @@ class _Silence:
         self._since, self._repeats = 0.0, 0
 
     def first_answer(self, send: Callable[[], Future[T]]) -> T:
-        begun, sent = time.monotonic(), [send()]
+        answered: SimpleQueue[Future[T]] = SimpleQueue()
+        begun, sent = time.monotonic(), list[Future[T]]()
         try:
-            while not (done := wait(sent, self._left(begun), FIRST_COMPLETED).done):
-                if not self._left(begun):
-                    self._since, self._repeats = time.monotonic(), self._repeats + 1
+            while True:
+                if not sent or not self._left(begun):
+                    if sent:
+                        self._since, self._repeats = time.monotonic(), self._repeats + 1
                     sent.append(send())
-            self._since, self._repeats = time.monotonic(), 0
-            return done.pop().result()
+                    sent[-1].add_done_callback(answered.put)
+                with suppress(Empty):
+                    first = answered.get(timeout=self._left(begun))
+                    self._since, self._repeats = time.monotonic(), 0
+                    return first.result()
         finally:
             for request in sent:
                 request.cancel()

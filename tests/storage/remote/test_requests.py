@@ -18,6 +18,7 @@ from lit_data import (
 from lit_data.storage.cache_folder import CacheFolder
 from lit_data.testing import write_region_data, write_super_resolution_data
 from lit_data.testing.captioned import draw_items, write_imagefolder
+from tests.contract.training import seen
 from tests.storage.remote.nodes import a_pass
 from tests.support import encode, noise
 from tests.toy import ToyData
@@ -113,3 +114,25 @@ def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
                 folder.publish(key, partial).close()
     assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 60
     assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path, workers):
+    make = imagefolder(tmp_path)
+    options = {"batch_size": 2, "transform": noisy}
+    data, local = (
+        make(http_server.serve(tmp_path), num_workers=workers, **options),
+        make(tmp_path, **options),
+    )
+    data.setup("fit"), local.setup("fit")
+    next(tmp_path.glob("*5.jpg")).unlink()
+    http_server.delay = 0.1
+    loaders = data.train_dataloader(), local.train_dataloader()
+    start = data.state_dict()
+    first, expected = ([seen(batch) for batch in each] for each in loaders)
+    assert first == expected
+    for each, loader in zip((data, local), loaders, strict=True):  # What was begun is dropped.
+        each.load_state_dict(start)
+        assert [seen(batch) for batch in loader] == first
+    assert data.skipped == local.skipped != {}
+    assert http_server.most_at_once > 2 * 2 * workers
