@@ -1,6 +1,5 @@
 """Reading the YAML and the flags of `lit-data fit` for a tool, which builds no model or Trainer."""
 
-import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,8 +67,6 @@ def prepare_for_whole_data(data: BaseDataModule[Any], workers: int) -> None:
     for member in splits_of(data).members():
         member.data.num_workers = require_integer("workers", workers, least=0)
         member.decide_streaming(use_index=True)
-        if member.data.storage.fetch == "auto":  # One node reads all of each tar, in order.
-            member.data.storage = dataclasses.replace(member.data.storage, fetch="shards")
 
 
 def world_size_of(trainer: Namespace) -> int:
