@@ -73,8 +73,8 @@ class Claim:
     def _is_quiet(self) -> bool:
         try:
             beat = self._storage.read(f"{self._target}.{self._number}.claim")
-        except LitDataError:  # Its owner has just finished.
-            return False
+        except LitDataError:  # Its owner has just finished, or it is another user's.
+            beat = b""
         seen, since = self._watched.get(self._number, (None, 0.0))
         if beat != seen:
             self._watched[self._number] = beat, time.monotonic()

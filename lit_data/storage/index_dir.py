@@ -108,7 +108,13 @@ class _SharedFile:
         if revision_of(info) == self._refused:
             return None
         with self._scratch_file() as copy:
-            self._download(copy, info["size"])
+            try:
+                self._download(copy, info["size"])
+            except OSError as error:
+                raise LitDataError(
+                    f"Cannot copy {self.path} to {copy.parent}: {error.strerror or error}. "
+                    "Make `index_dir` readable, and set `cache_dir` to a folder with free space."
+                ) from error
             index = PackedIndex.open(copy)
         if index and index.meta.get("revision") == self.revision and is_current(index):
             index.stored = None  # Its file is gone, and it lives on in memory.

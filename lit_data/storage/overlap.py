@@ -22,7 +22,6 @@ IN_FLIGHT = 32
 
 THREAD_NAME = "lit_data-overlap"
 
-
 Pending = deque[Future[Any]]
 """The results that some calls will have."""
 

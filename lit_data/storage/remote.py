@@ -57,6 +57,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
     Raises:
         FileNotFoundError: At once, if the object does not exist.
         FileExistsError: At once, if it was to be new.
+        NotImplementedError: At once, if the back end cannot do that, as HTTP cannot write.
         OSError: At once, if the local disk cannot take a download.
         LitDataError: If every attempt failed. An outage is never taken for a bad sample.
     """
@@ -64,7 +65,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
     while True:
         try:
             return request()
-        except (LitDataError, FileExistsError):
+        except (LitDataError, FileExistsError, NotImplementedError):
             raise
         except Exception as error:  # Back ends share no base class for network faults.
             fault = _real_fault(url, error)
