@@ -59,6 +59,10 @@ class Server:
         """Leave the next request for a file unanswered, until `release`."""
         self._faults[name, method].append("hang")
 
+    def trickle(self, name):
+        """Send the next answer about a file in 40 pieces, over two seconds."""
+        self._faults[name, "GET"].append("trickle")
+
     def garble(self, name):
         """Send the next answer about a file with its bytes in reverse."""
         self._faults[name, "GET"].append("garble")
@@ -94,6 +98,8 @@ class Server:
         body = self._application(environment, start_response)
         if fault in ("drop", "stall"):
             return self._first_half(b"".join(body), fault == "stall")
+        if fault == "trickle":
+            body = self._in_pieces(b"".join(body))
         return self._counted([b"".join(body)[::-1]] if fault == "garble" else body, name)
 
     def _hold(self, until_released):
@@ -116,6 +122,11 @@ class Server:
                 sent[name] += len(chunk)
             yield chunk
         getattr(body, "close", lambda: None)()
+
+    def _in_pieces(self, content):
+        for piece in range(40):
+            time.sleep(0.05)
+            yield content[piece * len(content) // 40 : (piece + 1) * len(content) // 40]
 
     def _first_half(self, content, stall):
         released = self._released

@@ -203,7 +203,8 @@ class TrainingLoader(_Loader):
         super().__init__(dataset, **options)
         self.cursor = cursor
         self.samples_yielded = 0
-        vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch)  # torch refuses `setattr`.
+        # torch refuses `setattr`.
+        vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch, cursor)
 
     def __len__(self) -> int:
         return self.cursor.epoch_length()

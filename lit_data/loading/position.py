@@ -130,6 +130,18 @@ class LoaderCursor:
             return len(self.sampler)
         return self.carry_over(state).schedule.steps_per_pass
 
+    def set_epoch(self, epoch: int) -> None:
+        """Keep a resumed epoch from going on with a count of steps of another batch size.
+
+        This is Lightning's only call between restoring that count and acting on it.
+        """
+        link, loaded = self.tracker.link, self.tracker.loaded
+        if link.is_restarting and not self.sampler.steps_per_epoch:
+            resumed = self.carry_over(loaded)
+            if resumed.steps_done is not None:
+                steps = resumed.schedule.steps_per_pass
+                link.recount_epoch(resumed.steps_done if loaded.step else None, steps)
+
     def begin_trainer_epoch(self) -> Epoch:
         """Begin where the Trainer's own count of steps says that the run is."""
         trainer = self.tracker.link.trainer
@@ -142,6 +154,8 @@ class LoaderCursor:
             resumed = resumed.from_start(step)
         start = replace(resumed.state, epoch=trainer.current_epoch, step=step)
         steps = int(min(self._length_of(resumed), counter.steps_left))
+        if reached.step and counter.is_past_last_batch and resumed.steps_done == start.pass_steps:
+            steps = 0  # The rest of the pass fills no step of the new size.
         epoch = self.tracker.trainer_epoch = Epoch(resumed.schedule, start, steps, counter)
         return epoch
 
@@ -151,6 +165,8 @@ class LoaderCursor:
             self._loaded, self._epoch, self._epoch_shift = self.tracker.loaded, None, None
         resumed = self._adopted(self.plain_state())
         start, length = resumed.state, self._length_of(resumed)
+        if start.step and resumed.steps_done is not None and not self.sampler.steps_per_epoch:
+            start = replace(start, step=resumed.steps_done)
         # An epoch that was left early is over, and so is a loaded one longer than ours.
         if (self._epoch and start.step) or start.step >= length:
             start = replace(start, epoch=start.epoch + 1, step=0)

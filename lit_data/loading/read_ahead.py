@@ -3,6 +3,7 @@
 It changes no batch. Without it, each batch would begin with a wait in which nothing is done.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -15,6 +16,7 @@ from lit_data.plans.schedule import BatchPart
 from lit_data.storage.overlap import IN_FLIGHT, Overlap, Pending
 
 _MOST_BATCHES_AHEAD = 8
+_BATCHES_JUDGED = 8
 
 
 def with_following(keys: Iterator[BatchPart], workers: int, size: int) -> Iterator[BatchPart]:
@@ -38,7 +40,7 @@ class ReadAhead:
     def __init__(self) -> None:
         self.overlap = Overlap(IN_FLIGHT)
         self._begun: dict[BatchPart, Begun] = {}
-        self._waits_for_samples = False
+        self._latest: deque[tuple[int, int]] = deque(maxlen=_BATCHES_JUDGED)
 
     def take(self, key: BatchPart) -> Begun | None:
         """Return a key's batch if it was begun. If it was not, the others are not wanted either."""
@@ -52,12 +54,16 @@ class ReadAhead:
         self, loads: Pending, following: tuple[BatchPart, ...], begin: Callable[[BatchPart], Begun]
     ) -> Iterator[Iterator[Any]]:
         """Give the results of a batch's loads, while those of the following ones go on."""
-        for key in following if self._waits_for_samples else ():
+        for key in following if self._waits_as_a_rule() else ():
             with suppress(LitDataError):  # It comes up again in that batch's own turn.
                 if key not in self._begun:
                     self._begun[key] = begin(key)
         waits, count = self.overlap.waits, len(loads)
         with self.overlap.results(loads) as results:
             yield results
-        # A tar in the cache costs a request now and then, which is not worth reading ahead for.
-        self._waits_for_samples = 2 * (self.overlap.waits - waits) >= count
+        self._latest.append((self.overlap.waits - waits, count))
+
+    def _waits_as_a_rule(self) -> bool:
+        """Whole shards cost a few requests too, but reading ahead would evict them too early."""
+        is_known = len(self._latest) == _BATCHES_JUDGED
+        return is_known and sum(2 * waits - samples for waits, samples in self._latest) >= 0

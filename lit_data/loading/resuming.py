@@ -9,11 +9,15 @@ from lit_data.plans.schedule import Position, Schedule
 
 
 class Resumption(NamedTuple):
-    """A state in the present run's terms, the schedule that it refers to, and any warning."""
+    """A state in the present run's terms, the schedule that it refers to, and any warning.
+
+    After a change of batch size, `steps_done` is what the part of a pass that is over amounts to.
+    """
 
     state: LoaderState
     schedule: Schedule
     warnings: tuple[str, ...] = ()
+    steps_done: int | None = None
 
     def from_start(self, steps: int) -> "Resumption":
         """Return the place after some steps of a run that was always batched like this one."""
@@ -46,11 +50,14 @@ class Resumer:
         if stored is None:
             return self._in_next_pass(state, ranks)
         if parts := self._parts_of(stored, ranks):
-            return self._resumed(state, stored, position, ranks, parts)
+            resumed = self._resumed(state, stored, position, ranks, parts)
+            has_same_size = state.fingerprint.get("batch_size") == self.fingerprint["batch_size"]
+            has_same_steps = state.pass_steps == resumed.state.pass_steps
+            return resumed if has_same_size or has_same_steps else _recounted(state, resumed)
         taken = Schedule(stored, 1).taken_before(position)
         if plan := stored.resized(self.plan.batching.sizes, position.pass_index, taken):
             position = Position.at_cursors(plan, plan.batching.pass_index)
-            return self._resumed(state, plan, position, ranks)
+            return _recounted(state, self._resumed(state, plan, position, ranks))
         return self._in_next_pass(state, ranks)
 
     def _resumed(
@@ -60,7 +67,7 @@ class Resumer:
         fingerprint = {**self.fingerprint, "plan": self._fingerprint_of(plan)}
         position = schedule.adopt(position)
         state = replace(state, position=position, fingerprint=fingerprint, batching=plan.batching)
-        return Resumption(state, schedule)
+        return Resumption(replace(state, pass_steps=schedule.steps_per_pass), schedule)
 
     def _in_next_pass(self, state: LoaderState, ranks: int) -> Resumption:
         position = Position(state.position.pass_index + bool(state.position.offset))
@@ -111,3 +118,10 @@ class Resumer:
         if plan is not self._latest[0]:  # Kept, as every epoch asks, and it reads all the parts.
             self._latest = plan, plan.fingerprint()
         return self._latest[1]
+
+
+def _recounted(before: LoaderState, resumed: Resumption) -> Resumption:
+    position, steps = resumed.state.position, resumed.state.pass_steps
+    if position.pass_index != before.position.pass_index:  # A weighted mixture has begun another.
+        return resumed._replace(steps_done=min(steps, before.step * steps // before.pass_steps))
+    return resumed._replace(steps_done=max(0, steps - resumed.schedule.steps_left(position)))

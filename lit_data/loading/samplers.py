@@ -93,9 +93,15 @@ class TrainingSampler(BatchKeySampler):
 
 @dataclass(frozen=True)
 class BatchSizeLabel:
-    """Lightning's DeepSpeed strategy reads the batch size from a loader's `batch_sampler`."""
+    """A loader's `batch_sampler`, as far as Lightning looks at one.
+
+    Attributes:
+        batch_size: Its DeepSpeed strategy reads this.
+        sampler: It calls `set_epoch` on this before each epoch.
+    """
 
     batch_size: int
+    sampler: object
 
     def __iter__(self) -> Iterator[list[int]]:
         raise LitDataError(

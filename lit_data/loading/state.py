@@ -24,6 +24,7 @@ class LoaderState:
         step: How many steps of that epoch are done. Likewise.
         fingerprint: What the position refers to. Empty before the first epoch.
         batching: How that plan is cut into batches. It has no sizes then, nor from format 1.
+        pass_steps: How many steps a whole pass has, or 0 in those two cases.
     """
 
     position: Position = field(default_factory=Position)
@@ -31,6 +32,7 @@ class LoaderState:
     step: int = 0
     fingerprint: Fingerprint = field(default_factory=dict)
     batching: Batching = field(default_factory=lambda: Batching(()))
+    pass_steps: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, which `torch.load(weights_only=True)` accepts."""
@@ -41,6 +43,7 @@ class LoaderState:
             "groupings": [list(size) for size in self.position.step_sizes],
             "epoch": self.epoch,
             "step": self.step,
+            "pass_steps": self.pass_steps,
             "fingerprint": dict(self.fingerprint),
             "batching": {
                 "sizes": list(self.batching.sizes),
@@ -62,7 +65,8 @@ class LoaderState:
             step_sizes = tuple(StepSize(*pair) for pair in stored["groupings"])
             position = Position(stored["pass"], stored["offset"], step_sizes)
             fingerprint, batching = dict(stored["fingerprint"]), _batching_in(stored)
-            return cls(position, stored["epoch"], stored["step"], fingerprint, batching)
+            epoch, step, pass_steps = stored["epoch"], stored["step"], stored.get("pass_steps", 0)
+            return cls(position, epoch, step, fingerprint, batching, pass_steps)
         except (KeyError, TypeError) as error:
             raise LitDataError(
                 f"This is not the state of a lit_data loader ({error!r}). "

@@ -1,4 +1,4 @@
-"""Everything that the loaders read from a Trainer, semi-private parts included.
+"""Everything that the loaders read from a Trainer or tell it, semi-private parts included.
 
 Lightning's classes are known by name, as `pytorch_lightning` has its own copy of each.
 """
@@ -55,6 +55,11 @@ class TrainerLink:
         return self.running is not None and self.running.state.fn == "fit"
 
     @property
+    def is_restarting(self) -> bool:
+        """Whether the running Trainer is about to go on within a checkpoint's epoch."""
+        return self.running is not None and self.fitting and self.running.fit_loop.restarting
+
+    @property
     def may_resume(self) -> bool:
         """Whether a state loaded now is for training. Lightning also loads one to evaluate it."""
         return self.running is None or self.fitting
@@ -102,6 +107,22 @@ class TrainerLink:
         """Return the loaders that the Trainer trains on, or last trained on."""
         return [] if self.trainer is None else train_loaders_of(self.trainer)
 
+    def recount_epoch(self, done: int | None, steps: int) -> None:
+        """Tell a restarting Trainer that `done` of an epoch's `steps` are over, or None for all.
+
+        An epoch that is limited, or shared with other loaders, keeps the count that it has.
+        """
+        trainer = cast(Trainer, self.trainer)
+        progress = _batch_progress(trainer)
+        if trainer.num_training_batches != steps or len(self.train_loaders()) > 1:
+            return
+        if done is None:  # So it was at the old size, unless the epoch had not begun.
+            done = steps if progress.current.processed else 0
+        elif done == steps:  # A full count would have Lightning run this epoch once more.
+            done, progress.is_last_batch = steps - 1, True
+        shift = done - progress.current.processed
+        progress.current.load_state_dict({k: n + shift for k, n in vars(progress.current).items()})
+
     def trains_on(self, loader: object) -> bool:
         """Tell whether this very loader is the Trainer's, even if it has finished or crashed."""
         return any(loader is other for other in self.train_loaders())
@@ -127,6 +148,7 @@ class StepCounter:
         # `training_step(dataloader_iter)` takes any number of batches in a step.
         self._model_fetches = _is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
         self.overfitting = bool(cast(Any, trainer).overfit_batches)
+        self.is_past_last_batch: bool = self._progress.is_last_batch
         self.step_in_epoch: int = self._progress.current.processed
         self.steps_left = max(0, trainer.num_training_batches - self.step_in_epoch)
         if _wraps_loaders(trainer):

@@ -54,6 +54,8 @@ class LoaderMonitor(Callback):
                 "LoaderMonitor found no lit_data loader among those that the Trainer trains on. "
                 "Pass the DataModule or its loader to `fit` unwrapped, or remove the callback."
             )
+        if trainer.global_step == 0:  # The callback may have served another run.
+            self._skipped = 0
         self._new_samples_and_skips(trainer)  # Those so far are not this run's.
         self._timer, self._interval = FetchTimer(trainer), _Interval()
         self._step_began = perf_counter()

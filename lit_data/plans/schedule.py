@@ -98,11 +98,11 @@ class Schedule:
 
     def advance(self, position: Position, steps: int) -> Position:
         """Return the position some steps later, in constant time."""
-        steps_left = self._steps_left(position)
+        steps_left = self.steps_left(position)
         if steps <= steps_left:
             return replace(position, offset=position.offset + steps * self.world_size)
         following = position.next_pass()
-        passes, last_step = divmod(steps - steps_left - 1, self._steps_left(following))
+        passes, last_step = divmod(steps - steps_left - 1, self.steps_left(following))
         return replace(
             following,
             pass_index=following.pass_index + passes,
@@ -111,7 +111,7 @@ class Schedule:
 
     def batch_key(self, position: Position, rank: int) -> BatchKey:
         """Return a rank's batch for the step that starts at a position."""
-        if not self._steps_left(position):
+        if not self.steps_left(position):
             position = position.next_pass()
         return self._order_at(position).batch_key(position.offset + rank)
 
@@ -131,7 +131,8 @@ class Schedule:
         """Count each group's batches that a pass holds before a position."""
         return self._order_at(position).taken_before(position.offset)
 
-    def _steps_left(self, position: Position) -> int:
+    def steps_left(self, position: Position) -> int:
+        """Count the steps from a position to the end of its pass."""
         return max(0, self._order_at(position).length - position.offset) // self.world_size
 
     def _order_at(self, position: Position) -> "_PassOrder":

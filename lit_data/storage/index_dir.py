@@ -168,7 +168,7 @@ class _SharedFile:
         cause = error.__cause__ or error
         warn(
             f"Cannot write to `index_dir`, {self.folder} ({type(cause).__name__}), so each node "
-            "builds what that lacks by itself. Make it writable, or run `lit-data index` first."
+            "builds what that lacks by itself. Make it writable, at least for `lit-data index`."
         )
 
 

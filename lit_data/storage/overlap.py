@@ -8,7 +8,7 @@ use one core, and local data never starts a thread.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import islice
 from queue import SimpleQueue
@@ -32,10 +32,11 @@ class Overlap:
     Attributes:
         turn: The right to run. The thread that made this has it at all other times.
         waits: How often a call has waited.
+        is_abandoned: Whether the user has interrupted it, so that no call may go on.
     """
 
     def __init__(self, width: int) -> None:
-        self.width, self.waits = width, 0
+        self.width, self.waits, self.is_abandoned = width, 0, False
         self.turn = threading.Semaphore(0)
         self._unstarted: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._helpers: list[threading.Thread] = []
@@ -58,12 +59,12 @@ class Overlap:
         self._unstarted.clear()
 
     def close(self) -> None:
-        """Let those that have started end."""
+        """Let those that have started end, and unless it is abandoned wait for that."""
         self.cancel()
         for _ in self._helpers:
             self._wake.put(False)
         self.turn.release()
-        for helper in self._helpers:
+        for helper in () if self.is_abandoned else self._helpers:
             helper.join()
 
     def hand_over(self) -> None:
@@ -113,7 +114,11 @@ _this_thread = _ThisThread()
 def overlapped(calls: Iterable[Callable[[], T]], width: int = IN_FLIGHT) -> Iterator[Iterator[T]]:
     """Give the results of some calls in order, and leave no thread behind."""
     with closing(Overlap(width)) as overlap, overlap.results(overlap.submit(calls)) as results:
-        yield results
+        try:
+            yield results
+        except KeyboardInterrupt:  # Most likely the server hangs, and the others would wait on.
+            overlap.is_abandoned = True
+            raise
 
 
 @contextmanager
@@ -128,6 +133,8 @@ def waiting() -> Iterator[None]:
             yield
     finally:
         overlap.turn.acquire()
+    if overlap.is_abandoned:
+        raise CancelledError
 
 
 def uninterrupted() -> AbstractContextManager[None]:

@@ -1,28 +1,26 @@
 """Asking a server so that its faults cost time, and are never taken for the data's."""
 
-import asyncio
 import errno
 import inspect
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import cache, partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+import fsspec
+
 from lit_data.errors import LitDataError
+from lit_data.storage.hedging import first_answer
 from lit_data.storage.overlap import IN_FLIGHT, waiting
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
 HTTP_PATIENCE = 60.0
-SILENCE = 2.0
-"""Seconds without any answer, after which a request is made a second time."""
 
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
+_PROTOCOLS = frozenset(fsspec.available_protocols())
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _HTTP_ABSENT = (404, 410)
 _HTTP_REFUSED = (401, 403)
@@ -38,7 +36,8 @@ def is_http(url: str) -> bool:
 
 
 def with_defaults(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Add the settings that a URL's back end needs to the user's `storage_options`."""
+    """Return those of the user's `storage_options` that are for a URL, and what else it needs."""
+    options = _of_protocol(url, options)
     if url.startswith(("s3://", "s3a://")):  # botocore would keep to 10 requests at a time.
         config = {"max_pool_connections": 2 * IN_FLIGHT, **(options.get("config_kwargs") or {})}
         return {**options, "config_kwargs": config}
@@ -71,6 +70,11 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
             fault = _real_fault(url, error)
             if isinstance(fault, ABSENT) or getattr(fault, "errno", None) in _FULL_DISK:
                 raise
+            if isinstance(fault, TypeError):
+                raise LitDataError(
+                    f"Cannot read {url}: {fault}. Check `storage_options`. Those that are for one "
+                    "protocol of several go under its name, as in {'s3': {'profile': 'training'}}."
+                ) from error
             status, delay = getattr(fault, "status", None), next(delays, None)
             if delay is None or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
                 # The repr of an HTTP error would show the request's headers, credentials and all.
@@ -106,52 +110,22 @@ def takes_many_requests(filesystem: Any) -> bool:
     return inspect.iscoroutinefunction(getattr(filesystem.cat_file, "__wrapped__", None))
 
 
+def _of_protocol(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Unpack the options that stand under the URL's protocol, and drop those of other protocols."""
+    if "::" in url.partition("?")[0]:  # fsspec deals those of a chained URL out itself.
+        return options
+    nested = {k: v for k, v in options.items() if k in _PROTOCOLS and isinstance(v, Mapping)}
+    common = {name: value for name, value in options.items() if name not in nested}
+    return common | dict(nested.get(url.partition("://")[0], {}))
+
+
 def _ask(filesystem: Any, url: str, method: str, path: str, **options: Any) -> Any:
     if not takes_many_requests(filesystem):
         return with_retries(url, partial(getattr(filesystem, method), path, **options))
 
-    def send() -> Future[Any]:
-        request = getattr(filesystem, f"_{method}")(path, **options)
-        return asyncio.run_coroutine_threadsafe(request, filesystem.loop)
-
+    request = partial(getattr(filesystem, f"_{method}"), path, **options)
     with waiting():
-        return with_retries(url, partial(_silence.first_answer, send))
-
-
-class _Silence:
-    """Tells a request that hangs from one that is slow, by whether any other is being answered.
-
-    On a busy link, asking again for everything that takes long would only make it busier.
-    """
-
-    def __init__(self) -> None:
-        self._since, self._repeats = 0.0, 0
-
-    def first_answer(self, send: Callable[[], Future[T]]) -> T:
-        answered: SimpleQueue[Future[T]] = SimpleQueue()
-        begun, sent = time.monotonic(), list[Future[T]]()
-        try:
-            while True:
-                if not sent or not self._left(begun):
-                    if sent:
-                        self._since, self._repeats = time.monotonic(), self._repeats + 1
-                    sent.append(send())
-                    sent[-1].add_done_callback(answered.put)
-                with suppress(Empty):
-                    first = answered.get(timeout=self._left(begun))
-                    self._since, self._repeats = time.monotonic(), 0
-                    return first.result()
-        finally:
-            for request in sent:
-                request.cancel()
-
-    def _left(self, begun: float) -> float:
-        """Return the seconds to wait before looking again, or 0 if it is time to ask again."""
-        end = max(begun, self._since) + SILENCE * 2.0**self._repeats
-        return min(max(end - time.monotonic(), 0), SILENCE)
-
-
-_silence = _Silence()
+        return with_retries(url, partial(first_answer, request, filesystem.loop))
 
 
 async def _require_range(response: Any) -> None:

@@ -86,7 +86,7 @@ def run(make, stints):
     for size, ranks, steps in stints:
         plan, workers_plan = make(size), make(size)
         fingerprint = {"batch_size": str(size), "plan": plan.fingerprint()}
-        state, schedule, told = Resumer(plan, fingerprint).carry_over(state, ranks)
+        state, schedule, told, _ = Resumer(plan, fingerprint).carry_over(state, ranks)
         assert not told
         keys = (schedule.batch_parts(state.position, rank) for rank in range(ranks))
         for step in islice(zip(*keys, strict=True), steps):
@@ -281,6 +281,54 @@ def test_a_trainer_goes_on_at_another_size_and_batch_at_follows_it(tmp_path):
         assert digest(make().batch_at(4 + 14, checkpoint=checkpoint)) == second.trained[14].digest
     with pytest.raises(LitDataError, match="comes before the checkpoint"):
         make().batch_at(2, checkpoint=later.stops[1].path)
+
+
+def names_in(batches):
+    return [name for batch in batches for name in batch.ids]
+
+
+class PlansItsSteps(Probe):
+    """Makes Lightning ask for the loader before it restores its counts."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "model"), [(3, 8, Probe), (8, 3, Probe), (4, 12, PlansItsSteps)]
+)
+def test_a_resumed_epoch_ends_with_its_pass(tmp_path, before, after, model):
+    make, saver = partial(ToyData, sizes=(24,)), SaveEverywhere(tmp_path)
+    first, _ = fit(make(batch_size=before), {"max_epochs": 1}, callbacks=[saver])
+    for stop in saver.stops:
+        second, _ = fit(make(batch_size=after), {"max_epochs": 2}, stop.path, model=model())
+        left = (24 - before * stop.batches) // after
+        assert len(second.trained) == left + 24 // after, stop
+        one_pass = names_in(first.trained[: stop.batches] + second.trained[:left])
+        assert len(set(one_pass)) == len(one_pass)
+        assert len(set(names_in(second.trained[left:]))) == 24
+
+
+@pytest.mark.parametrize(("size", "ranks", "left"), [(3, 1, 21), (40, 1, 1), (4, 4, 4)])
+def test_so_does_that_of_a_plain_loop(size, ranks, left):
+    make = partial(ToyData, sizes=(80,))
+    data = make(batch_size=size)
+    data.set_ranks(rank=0, num_replicas=ranks)
+    data.load_state_dict(steps_on(partial(make, batch_size=8), 1, 2)[1])
+    loader = data.train_dataloader()
+    assert [len(list(loader)) for _ in range(2)] == [left, 80 // (size * ranks)]
+
+
+def test_a_weighted_mixture_keeps_the_share_of_its_epoch_that_is_done():
+    def make(size):
+        sources = [ToyData(sizes=(120,), batch_size=size, seed=seed) for seed in (0, 1)]
+        return MixedDataModule(sources, [1, 3])
+
+    _, a_quarter = steps_on(partial(make, 6), 1, 10)
+    _, a_half = steps_on(partial(make, 4), 1, 15, a_quarter)
+    (data := make(10)).load_state_dict(a_half)
+    assert len(list(data.train_dataloader())) == 12
 
 
 @pytest.mark.filterwarnings("ignore:.*repeat")

@@ -62,6 +62,29 @@ def test_the_first_error_in_order_is_raised_and_no_thread_stays():
     assert threading.active_count() <= before
 
 
+def test_an_interrupt_waits_for_no_call_and_none_goes_on():
+    begun, released, threads, went_on = threading.Event(), threading.Event(), [], []
+
+    def interrupted():
+        with waiting():
+            assert begun.wait(60)
+            raise KeyboardInterrupt
+
+    def hanging():
+        threads.append(threading.current_thread())
+        with waiting():
+            begun.set()
+            released.wait(60)
+        went_on.append(True)
+
+    with pytest.raises(KeyboardInterrupt), overlapped([interrupted, hanging]) as results:
+        list(results)
+    assert threads[0].is_alive()
+    released.set()
+    threads[0].join()
+    assert not went_on
+
+
 def test_threads_keep_the_order_and_take_few_items_ahead():
     items = iter(range(1000))
     results = in_threads(str, items)

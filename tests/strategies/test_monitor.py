@@ -13,6 +13,7 @@ from lit_data import LitDataError, LoaderMonitor
 from lit_data.loading import fetch_timer
 from lit_data.modules import monitor
 from tests.contract.ranks import on_ranks
+from tests.contract.training import fit
 from tests.strategies.support import Idle
 from tests.support import quiet_trainer, run_cli
 from tests.toy import ToyData
@@ -97,6 +98,13 @@ def skipped_after_a_resume(path, **options):
 
 def test_skips_are_counted_across_a_resume(tmp_path):
     assert 0 < skips_in(4) < skips_in(7) == skipped_after_a_resume(tmp_path / "4.ckpt")
+
+
+def test_a_new_run_counts_skips_from_zero():
+    callback = LoaderMonitor()
+    for _ in range(2):
+        fit(ToyData(bad=BAD), {"max_steps": 4}, callbacks=[callback])
+        assert callback.state_dict() == {"skipped": skips_in(4)}
 
 
 def run_on_two(path):

@@ -60,6 +60,7 @@ class Preempt(Callback):
 
 def requeue(folder, number):
     become_a_slurm_job(folder)
+    signal.signal(number, signal.SIG_DFL)  # Lightning leaves it alone if `nohup` ignores it.
     for callbacks in ([Preempt(number)], []):
         options = {"max_steps": 12, "plugins": SLURMEnvironment(requeue_signal=number)}
         model, _ = fit(ToyData(num_workers=2), options, callbacks=callbacks)

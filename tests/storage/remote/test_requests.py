@@ -10,12 +10,14 @@ import torch
 from lit_data import (
     CaptionedDataModule,
     ImageReaderMixin,
+    LitDataError,
     LoaderOptions,
     RegionDistillDataModule,
     TarCaptionDataModule,
     TextToImageDataModule,
 )
 from lit_data.storage.cache_folder import CacheFolder
+from lit_data.storage.files import Storage
 from lit_data.testing import write_region_data, write_super_resolution_data
 from lit_data.testing.captioned import draw_items, write_imagefolder
 from tests.contract.training import seen
@@ -136,3 +138,26 @@ def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path, workers):
         assert [seen(batch) for batch in loader] == first
     assert data.skipped == local.skipped != {}
     assert http_server.most_at_once > 2 * 2 * workers
+
+
+def test_an_answer_that_keeps_arriving_is_not_asked_for_again(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("lit_data.storage.hedging.SILENCE", 1.0)
+    (tmp_path / "clip").write_bytes(content := bytes(range(200)) * 20)
+    url, storage = f"{server.serve(tmp_path)}/clip", Storage(server.storage_options)
+    storage.info(url)  # The client starts.
+    server.trickle("clip")
+    assert storage.request(url, range(10, 4000)) == content[10:]
+    assert server.ranges["clip"] == 1
+
+
+def test_data_and_index_dir_may_need_the_options_of_two_protocols(http_server, s3_server, tmp_path):
+    make, url = imagefolder(tmp_path), http_server.serve(tmp_path)
+    bucket = s3_server.serve(tmp_path / "nothing")
+
+    def with_options(options):
+        return make(url, loader=LoaderOptions(index_dir=f"{bucket}/i", storage_options=options))
+
+    with pytest.raises(LitDataError, match="go under its name"):
+        with_options(s3_server.storage_options).setup("fit")
+    assert a_pass(with_options({"s3": s3_server.storage_options})) == a_pass(make(tmp_path))
+    assert s3_server.client.list_objects_v2(Bucket=bucket.removeprefix("s3://"))["KeyCount"]

@@ -49,7 +49,8 @@ def test_any_number_of_nodes_fetch_the_data_once_in_a_pass(indexed, server):
 
 def train_as_a_node(job):
     os.environ["NODE_RANK"], os.environ["LOCAL_RANK"] = os.environ["LOCAL_RANK"], "0"
-    data = job.node(os.environ["NODE_RANK"], num_workers=1)
+    within_the_epoch = {"persistent_workers": False}
+    data = job.node(os.environ["NODE_RANK"], options=within_the_epoch, num_workers=1)
     splits_of(data).link.fixed_ranks = None
     return fit(data, {"num_nodes": 3, "devices": 1, "strategy": "ddp", "max_epochs": 1})[0].trained
 
@@ -60,7 +61,7 @@ def test_a_trainer_on_three_cold_nodes_downloads_each_tar_once(job, server):
     trained = on_ranks(train_as_a_node, job, world_size=3)
     assert trained == [from_disk(job, rank, 3) for rank in range(3)]
     assert [server.downloads[tar.name] for tar in job.tars] == [1] * SHARDS
-    assert 0 < in_tars(server.ranges) < 2 * sum(len(b.ids) for own in trained for b in own) + 24
+    assert 0 < in_tars(server.ranges) <= 2 * sum(len(b.ids) for own in trained for b in own)
 
 
 @over_http
@@ -155,7 +156,7 @@ def test_a_server_that_ignores_ranges_gives_the_same_batches(indexed, server):
 def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     indexed, server, monkeypatch
 ):
-    monkeypatch.setattr("lit_data.storage.remote.SILENCE", 0.2)
+    monkeypatch.setattr("lit_data.storage.hedging.SILENCE", 0.2)
     names = [tar.name for tar in indexed.tars]
     server.drop(names[0], times=2)
     server.garble(names[1])

@@ -1,0 +1,33 @@
+import asyncio
+from collections import Counter
+from functools import partial
+
+import pytest
+from fsspec.asyn import get_loop
+
+from lit_data.storage import hedging
+from lit_data.storage.overlap import in_threads
+
+
+@pytest.fixture(autouse=True)
+def short_silence(monkeypatch):
+    monkeypatch.setattr(hedging, "SILENCE", 0.5)
+
+
+def test_requests_that_hang_together_are_all_sent_again_before_any_is_a_third_time():
+    sent, all_resent = Counter(), asyncio.Event()
+
+    async def request(number):
+        sent[number] += 1
+        if sent[number] == 1:
+            await asyncio.Event().wait()
+        if sum(count > 1 for count in sent.values()) == 16:
+            all_resent.set()
+        await all_resent.wait()
+        return number
+
+    def answer(number):
+        return hedging.first_answer(partial(request, number), get_loop())
+
+    assert list(in_threads(answer, range(16))) == list(range(16))
+    assert set(sent.values()) == {2}
