@@ -65,5 +65,6 @@ class ReadAhead:
 
     def _waits_as_a_rule(self) -> bool:
         """Whole shards cost a few requests too, but reading ahead would evict them too early."""
-        is_known = len(self._latest) == _BATCHES_JUDGED
-        return is_known and sum(2 * waits - samples for waits, samples in self._latest) >= 0
+        waits, samples = (sum(batch[column] for batch in self._latest) for column in (0, 1))
+        is_known = samples >= IN_FLIGHT or len(self._latest) == _BATCHES_JUDGED
+        return is_known and 2 * waits >= samples
