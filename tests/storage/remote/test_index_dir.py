@@ -37,7 +37,11 @@ def downloads_of(job, server):
 @pytest.mark.parametrize("job", [*KINDS, "sidecars"], indirect=True)
 def test_nodes_divide_the_tars_and_read_each_once(job, server):
     """They have no process group, so none can wait in a collective."""
-    assert exit_codes(start_all(lambda rank: job.node(rank, rank, 3).setup("fit"), 3)) == [0] * 3
+    server.hang(job.tars[3].name)  # Else the first to start may be through before the others.
+    nodes = start_all(lambda rank: job.node(rank, rank, 3).setup("fit"), 3)
+    wait_until(lambda: all(downloads_of(job, server)[4:6]))
+    server.release()
+    assert exit_codes(nodes) == [0] * 3
     assert downloads_of(job, server) == [1] * SHARDS
     assert not in_tars(server.ranges)
     assert sum(bool(list(job.scratch.glob(f"{rank}/shards/*.tar"))) for rank in range(3)) > 1
