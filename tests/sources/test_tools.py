@@ -30,7 +30,7 @@ def test_every_tool_works(layout, items, configure, tool):
 @pytest.mark.parametrize("layout", KINDS)
 def test_bench_works(layout, items, configure, tool):
     config = configure(CLASS, data=LAYOUTS[layout](Path("data"), items), image_size=32)
-    assert "decoding" in tool("bench", config, "--workers=0", "--seconds=0.2").out
+    assert "decoding" in tool("bench", config, "--workers=0", "--seconds=1").out
 
 
 def test_check_names_every_row_that_could_not_be_measured(items, configure, tool):
