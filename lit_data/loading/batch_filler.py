@@ -1,7 +1,7 @@
 """Filling every slot of a training batch with a good sample, the same one in every run."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain, cycle, islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -78,13 +78,18 @@ class BatchFiller:
         return sample
 
     def _replace(self, slot: int, skips: list[Skip]) -> Sample | None:
+        attempts = (self._attempt(slot, record, skips) for record in self._candidates(slot))
+        return next(filter(None, attempts), None)
+
+    def _candidates(self, slot: int) -> Iterator[int]:
+        """Yield the records to try for a slot. Those that the batch holds are the last resort."""
         near = self.plan.substitutes(self.key, slot, _MAX_SUBSTITUTES)
         self._settle_rivals(slot, near)
-        far = self.plan.far_substitutes(self.key, slot, _MAX_SUBSTITUTES)
-        # Records that the batch holds already are the last resort.
         held = self.chosen.__contains__
-        candidates = chain(sorted(near, key=held), sorted(far, key=held), tuple(self.chosen))
-        return next(filter(None, (self._attempt(slot, each, skips) for each in candidates)), None)
+        yield from sorted(near, key=held)
+        # Only now, as finding these goes through all of the group's shards.
+        yield from sorted(self.plan.far_substitutes(self.key, slot, _MAX_SUBSTITUTES), key=held)
+        yield from self.chosen
 
     def _settle_rivals(self, slot: int, substitutes: list[int]) -> None:
         """Fill the other ranks' earlier slots that may take one of these, as one rank would."""

@@ -78,7 +78,7 @@ class SignalEverywhere(Callback):
     """Raises the requeue signal at each line of Lightning's loops that finds their counts moved."""
 
     def __init__(self):
-        self.stops, self.last, self.signalling = [], None, False
+        self.stops, self.last = [], None
 
     def on_train_start(self, trainer, model):
         self.trainer = trainer
