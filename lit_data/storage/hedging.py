@@ -5,6 +5,7 @@ for a while none of its bytes have arrived, and no other request of the process 
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
@@ -27,8 +28,11 @@ class _Request(Coroutine[Any, Any, T]):
         self._coroutine, self.heard = coroutine, time.monotonic()
 
     def send(self, value: Any) -> Any:
-        self.heard = time.monotonic()
-        return self._coroutine.send(value)
+        self.heard = math.inf  # Its own work, such as starting a client, is no silence.
+        try:
+            return self._coroutine.send(value)
+        finally:
+            self.heard = time.monotonic()
 
     def throw(self, *error: Any) -> Any:
         return self._coroutine.throw(*error)
@@ -56,7 +60,7 @@ def first_answer(ask: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.Abstra
                 sent[future] = request
                 future.add_done_callback(answers.put)
             with suppress(Empty):
-                answer = answers.get(timeout=max(patience(), 0))
+                answer = answers.get(timeout=min(max(patience(), 0), SILENCE))
                 if len(sent) == 1:  # Else requests that hang together would put each other off.
                     _Request.any_answered = time.monotonic()
                 return answer.result()

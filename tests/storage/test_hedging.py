@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections import Counter
 from functools import partial
 
@@ -31,3 +32,14 @@ def test_requests_that_hang_together_are_all_sent_again_before_any_is_a_third_ti
 
     assert list(in_threads(answer, range(16))) == list(range(16))
     assert set(sent.values()) == {2}
+
+
+def test_a_back_end_that_is_slow_to_start_is_asked_once():
+    sent = []
+
+    async def request():
+        time.sleep(3 * hedging.SILENCE)
+        return "answer"
+
+    assert hedging.first_answer(lambda: sent.append(1) or request(), get_loop()) == "answer"
+    assert sent == [1]

@@ -11,12 +11,12 @@ from lit_data.testing import write_tar_caption_data
 
 def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
     config = configure("tests.cli.own_family.SquareData", batch_size=3)
-    results = json.loads(tool("bench", config, "--json", "--seconds=0.2", "--workers", 2, 0).out)
+    results = json.loads(tool("bench", config, "--json", "--seconds=1", "--workers", 2, 0).out)
     assert [speed["workers"] for speed in results["speeds"]] == [0, 2]
     for speed in results["speeds"]:
         assert speed["samples_per_second"] == pytest.approx(3 * speed["batches_per_second"])
     assert sum(phase["share"] for phase in results["stages"]) == pytest.approx(1)
-    assert "The largest part is" in tool("bench", config, "--seconds=0.2", "--workers=0").out
+    assert "The largest part is" in tool("bench", config, "--seconds=1", "--workers=0").out
 
 
 @pytest.mark.parametrize("video", [False, True], ids=["images", "clips"])
