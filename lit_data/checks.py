@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from lit_data.errors import LitDataError
 
 T = TypeVar("T")
@@ -24,10 +26,11 @@ def as_options(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
     return value
 
 
-def require_integer(name: str, value: Any, least: int) -> int:
+def require_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     """Return an option as a plain integer, or say what is wrong with it."""
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise LitDataError(f"`{name}` must be an integer of at least {least}; got {value!r}.")
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise LitDataError(f"`{name}` must be an integer {bounds}; got {value!r}.")
     return int(value)
 
 
@@ -56,6 +59,15 @@ def require_range(
             return low, high
     bounds = f"two {'integers' if kind is int else 'finite numbers'} from {least} to {most}"
     raise LitDataError(f"`{name}` must be (low, high), {bounds}; got {ends!r}.")
+
+
+def require_flags(kind: type, arguments: Mapping[str, Any]) -> None:
+    """Refuse a text or a list for any of a class's `bool` arguments, as it would count as true."""
+    for name, parameter in inspect.signature(kind.__init__).parameters.items():  # type: ignore[misc]
+        value = arguments.get(name)
+        is_flag = value is None or (isinstance(value, numbers.Real | np.bool) and value in (0, 1))
+        if parameter.annotation in (bool, bool | None) and not is_flag:
+            raise LitDataError(f"`{name}` must be True or False; got {value!r}.")
 
 
 def require_choice(name: str, value: T, choices: Collection[Any]) -> T:

@@ -4,17 +4,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from lit_data.credentials import without_secrets
+
 T = TypeVar("T")
 
 
 class LitDataError(Exception):
     """A fault in the data or the options. The message names the file, the cause and the remedy.
 
-    It is shown as one line with control characters escaped, so it may hold any name or caption.
+    It is shown as `for_message` makes it, so it may hold any name, URL or caption.
     """
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return for_message(super().__str__())
 
 
 class BadSampleError(LitDataError):
@@ -34,14 +36,14 @@ class BadSampleError(LitDataError):
 
     def __str__(self) -> str:
         detail = f" ({self.detail})" if self.detail else ""
-        return printable(f"{self.source}: {self.reason}{detail}")
+        return for_message(f"{self.source}: {self.reason}{detail}")
 
 
 class LitDataWarning(UserWarning):
     """The run goes on, but not quite as it was asked to."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return for_message(super().__str__())
 
 
 def or_error(function: Callable[..., T], *arguments: Any) -> T | BadSampleError:
@@ -58,7 +60,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def for_message(text: str) -> str:
+    """Make a text one printable line, without the passwords and signatures of its URLs."""
+    return printable(without_secrets(text))
+
+
 def warn(*messages: str) -> None:
     """Issue each message as a `LitDataWarning`."""
     for message in messages:
-        warnings.warn(message, LitDataWarning, stacklevel=3)
+        warnings.warn(without_secrets(message), LitDataWarning, stacklevel=3)

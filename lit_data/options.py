@@ -6,9 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_data.checks import optional_count, require_choice, require_integer, require_number
+from lit_data.checks import (
+    optional_count,
+    require_choice,
+    require_flags,
+    require_integer,
+    require_number,
+)
 from lit_data.errors import LitDataError
-from lit_data.storage.files import Storage, default_cache_dir, is_remote, resolve, resolve_optional
+from lit_data.storage.files import (
+    Decoding,
+    Storage,
+    default_cache_dir,
+    is_remote,
+    resolve,
+    resolve_optional,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +44,12 @@ class LoaderOptions:
         uint8: Send images as bytes, a quarter of the size, and normalise them on the device.
         reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
             would only be shrunk. It is faster, and changes pixels slightly.
+        transparency: The ground that transparent images and videos are blended onto. `drop`
+            shows the colours that the alpha channel hides.
+        srgb: Convert images that have another colour profile to sRGB.
+        orientation: Turn all photos and videos as their metadata says (`upright`, which also
+            measures them in place of recorded sizes), or none (`stored`). `auto` turns those
+            without boxes or masks, and warns where it cannot tell.
         on_error: Whether a bad sample is skipped and counted, or raises.
         max_bad_fraction: Raise when more than this share of the data as a whole is bad.
         max_pixels: Larger images are bad samples, refused before they are decoded.
@@ -58,6 +77,9 @@ class LoaderOptions:
     timeout: float = 600.0
     uint8: bool = False
     reduced_jpeg: bool = False
+    transparency: Literal["white", "black", "drop"] = "white"
+    srgb: bool = False
+    orientation: Literal["auto", "upright", "stored"] = "auto"
     on_error: Literal["skip", "raise"] = "skip"
     max_bad_fraction: float = 0.1
     max_pixels: int = Storage.max_pixels
@@ -80,7 +102,9 @@ class LoaderOptions:
         require_integer("cache_size", self.cache_size, least=1)
         require_number("timeout", self.timeout, least=0)
         require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
-        require_choice("pad_evaluation", self.pad_evaluation, (None, False, True))
+        require_flags(type(self), vars(self))
+        require_choice("transparency", self.transparency, ("white", "black", "drop"))
+        require_choice("orientation", self.orientation, ("auto", "upright", "stored"))
         require_choice("on_error", self.on_error, ("skip", "raise"))
         require_choice("fetch", self.fetch, ("auto", "shards", "ranges"))
         start_methods = (None, *multiprocessing.get_all_start_methods())
@@ -101,4 +125,5 @@ def storage_for(options: LoaderOptions) -> Storage:
         max_member_size=options.max_member_size,
         max_line_length=options.max_line_length,
         reduced_jpeg=options.reduced_jpeg,
+        decoding=Decoding(options.transparency, options.srgb, options.orientation),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lit_data.errors import printable
+from lit_data.errors import for_message
 
 
 def progress_bar(
@@ -15,4 +15,4 @@ def progress_bar(
     """Return a bar that shows after a second, and seldom fills a log."""
     interval = 0.1 if sys.stderr.isatty() else 10.0
     style = {"unit": f" {unit}", "delay": 1, "mininterval": interval, "leave": False}
-    return tqdm(items, printable(title), total, **style)
+    return tqdm(items, for_message(title), total, **style)

@@ -11,13 +11,13 @@ from typing import IO, Any
 
 from tqdm import tqdm
 
-from lit_data.errors import LitDataError, LitDataWarning, printable
+from lit_data.errors import LitDataError, LitDataWarning, for_message
 
 
 def show(*lines: str) -> None:
     """Print lines that may hold names from the data."""
     try:
-        print(*map(printable, lines), sep="\n", flush=True)
+        print(*map(for_message, lines), sep="\n", flush=True)
     except BrokenPipeError:  # A reader such as `head` has had enough. The work still finishes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

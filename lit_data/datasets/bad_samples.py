@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lit_data.errors import BadSampleError, LitDataError, printable
+from lit_data.ambiguities import Ambiguity
+from lit_data.errors import BadSampleError, LitDataError, for_message, warn
 from lit_data.options import LoaderOptions
 
 logger = logging.getLogger("lit_data")
@@ -21,7 +22,7 @@ class Skip(NamedTuple):
     error: BadSampleError
 
     def __str__(self) -> str:
-        return f"{printable(self.sample_id)}: {self.error}"
+        return f"{for_message(self.sample_id)}: {self.error}"
 
 
 def refuse_if_strict(options: LoaderOptions, cases: Iterable[object]) -> None:
@@ -57,14 +58,16 @@ def too_many_bad(
 class SkipCounter:
     """Tallies one split's bad samples in the main process, as their batches are handed out.
 
+    `warned` holds the kinds of ambiguous files that have been warned of. Splits share it.
+
     Attributes:
         by_reason: Counts each time that one is met.
         distinct: Counts each of them once, up to a limit.
         read: The samples since `judge_afresh`, good or bad.
     """
 
-    def __init__(self, max_bad_fraction: float) -> None:
-        self.max_bad_fraction = max_bad_fraction
+    def __init__(self, max_bad_fraction: float, warned: set[str]) -> None:
+        self.max_bad_fraction, self._warned = max_bad_fraction, warned
         self.by_reason, self.distinct = Counter[str](), Counter[str]()
         self._named: set[str] = set()
         self.latest: Skip | None = None
@@ -86,6 +89,13 @@ class SkipCounter:
                     self._named.add(skip.sample_id)
                     self.distinct[skip.error.reason] += 1
             self.latest = skip
+
+    def warn_once(self, ambiguities: Sequence[Ambiguity]) -> None:
+        """Warn of the first ambiguous file of each kind."""
+        for ambiguity in ambiguities:
+            if ambiguity.reason not in self._warned:
+                self._warned.add(ambiguity.reason)
+                warn(f"{ambiguity} `lit-data check` counts such files.")
 
     def calls_for_audit(self) -> bool:
         """Tell whether the share so far is over the limit, at most once in twice as many reads."""

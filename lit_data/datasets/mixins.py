@@ -144,4 +144,4 @@ class PairedTransformMixin:
 
 
 def _as_blob(storage: Storage, content: Blob | bytes) -> Blob:
-    return content if isinstance(content, Blob) else Blob(content, "the bytes", storage.max_pixels)
+    return content if isinstance(content, Blob) else storage.blob(content, "the bytes")

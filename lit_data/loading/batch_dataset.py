@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from lit_data.ambiguities import Ambiguities, Ambiguity
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
 from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
@@ -35,11 +36,13 @@ class BatchResult:
         content: The batch, or None if there is an error or every sample was dropped.
         skips: The bad samples that were met on the way.
         error: Travels as a value, so that users see its message and not a worker's traceback.
+        ambiguities: The first file of each kind that may have been meant otherwise.
     """
 
     content: PackedBatch | Batch | None
     skips: list[Skip] = field(default_factory=list)
     error: LitDataError | None = None
+    ambiguities: list[Ambiguity] = field(default_factory=list)
 
     def batch(self) -> Batch | None:
         """Return the batch as tensors."""
@@ -51,6 +54,7 @@ class BatchResult:
             raise self.error
         batch = self.batch()
         skip_counter.record(len(batch["sample_id"]) if batch else 0, self.skips)
+        skip_counter.warn_once(self.ambiguities)
         return batch
 
     def pin_memory(self) -> "BatchResult":
@@ -70,6 +74,7 @@ class BatchDataset(Dataset[BatchResult], ABC):
     fetches_ahead = True  # Off where no later batch will be read.
 
     def __post_init__(self) -> None:
+        self.ambiguities = Ambiguities()
         self.renew_pool()
 
     def __len__(self) -> int:
@@ -81,7 +86,8 @@ class BatchDataset(Dataset[BatchResult], ABC):
         skips: list[Skip] = []
         try:
             samples = self.samples(key, skips)
-            return BatchResult(self.collate(samples) if samples else None, skips)
+            content = self.collate(samples) if samples else None
+            return BatchResult(content, skips, ambiguities=self.ambiguities.take())
         except LitDataError as error:
             return BatchResult(None, skips, error)
 
@@ -119,7 +125,8 @@ class BatchDataset(Dataset[BatchResult], ABC):
         return [self._finish(*pair, fields) for pair in zip(draws, loaded, strict=True)]
 
     def _load(self, record: int, rng: np.random.Generator) -> Sample:
-        return self.records.load(record, rng)
+        with self.ambiguities.collecting():
+            return self.records.load(record, rng)
 
     def _finish(self, draw: Draw, loaded: Loaded, fields: dict[str, Any]) -> Sample | Skip:
         record, rng = draw

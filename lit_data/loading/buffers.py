@@ -3,7 +3,8 @@
 Most of the cost of a large batch is the page faults of fresh memory. So each worker writes its
 batches into a few segments that the main process maps once. A segment's first byte says that it
 is busy: the worker sets it, and the main process clears it when the last tensor that views the
-segment is gone. Segments have no name in any file system, so a killed run leaves none behind.
+segment is gone. If it has forked meanwhile, a child may still have that batch, and the segment is
+retired instead. Segments have no name in any file system, so a killed run leaves none behind.
 """
 
 import mmap
@@ -21,9 +22,19 @@ from lit_data.arrays import Array
 from lit_data.errors import warn
 
 ALIGNMENT = 64
-_FREE, _BUSY = 0, 1
+_FREE, _BUSY, _RETIRED = 0, 1, 2
 
 _pools: "weakref.WeakValueDictionary[str, BufferPool]" = weakref.WeakValueDictionary()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 
 
 class Buffer:
@@ -117,11 +128,12 @@ class BufferPool:
         self._mapped.clear()
 
     def _free_slot(self) -> int:
-        free = (slot for slot, segment in enumerate(self._own) if segment[0] == _FREE)
+        free = (slot for slot, segment in enumerate(self._own) if segment[0] != _BUSY)
         return next(free, len(self._own))
 
     def _fits(self, slot: int, size: int) -> bool:
-        return slot < len(self._own) and len(self._own[slot]) >= ALIGNMENT + size
+        segment = self._own[slot] if slot < len(self._own) else b""
+        return len(segment) >= ALIGNMENT + size and segment[0] == _FREE
 
 
 def _capacity(size: int) -> int:
@@ -136,13 +148,13 @@ def _payload(segment: Any, size: int) -> Array:
 def _lend(segment: Any, size: int) -> Array:
     memory = _payload(segment, size)
     # Every NumPy view, tensor and autograd graph on this memory keeps this one array alive.
-    weakref.finalize(memory, _release, segment, os.getpid()).atexit = False
+    weakref.finalize(memory, _release, segment, os.getpid(), _forks).atexit = False
     return memory
 
 
-def _release(segment: Any, owner: int) -> None:
+def _release(segment: Any, owner: int, forks_before: int) -> None:
     if os.getpid() == owner:  # A forked child drops its copy of a batch that the owner still has.
-        segment[0] = _FREE
+        segment[0] = _FREE if _forks == forks_before else _RETIRED
 
 
 def _receive(address: _Address, size: int) -> Buffer:

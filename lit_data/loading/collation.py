@@ -88,6 +88,9 @@ class _Extent:
             return torch.empty(self.shape, dtype=self.dtype)
         # A storage for each field, so that saving or sending one does not take the others along.
         content = torch.from_numpy(buffer.memory[self.offset : self.offset + self.size])
+        # `share_memory_` and queues give the storage other memory and let go of this array, though
+        # what `.numpy()` returned before still points into it.
+        content.untyped_storage().lit_data_memory = buffer.memory  # type: ignore[attr-defined]
         return content.view(self.dtype).view(self.shape)
 
 

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice, tee
 from typing import Any, cast
@@ -25,6 +26,7 @@ from lit_data.loading.samplers import (
     TrainingSampler,
 )
 from lit_data.loading.state import LoaderState
+from lit_data.loading.trainer_link import overlooked_state
 from lit_data.loading.workers import Workers, one_torch_thread, should_pin
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
@@ -203,6 +205,7 @@ class TrainingLoader(_Loader):
         super().__init__(dataset, **options)
         self.cursor = cursor
         self.samples_yielded = 0
+        self._overlooked: object = None
         # torch refuses `setattr`.
         vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch, cursor)
 
@@ -233,9 +236,23 @@ class TrainingLoader(_Loader):
         # A generator, because Lightning calls `iter` before it has restored its own counters.
         warn(*self.sampler.warnings())
         cursor = self.cursor
-        epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
+        if is_driven():
+            epoch = cursor.begin_trainer_epoch()
+        else:
+            self._load_overlooked_state()
+            epoch = cursor.begin_plain_epoch()
         keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             self.samples_yielded += len(batch["sample_id"]) if batch else 0
             yield batch
+
+    def _load_overlooked_state(self) -> None:
+        found = None if self.sampler.link.trains_on(self) else overlooked_state(self)
+        if found is None or found[0] is self._overlooked:
+            return
+        self._overlooked, is_within_epoch = found
+        state = LoaderState.from_dict(found[0])
+        if state.step and not is_within_epoch:  # `limit_train_batches` has ended it.
+            state = replace(state, epoch=state.epoch + 1, step=0)
+        self.cursor.tracker.load(state)

@@ -3,6 +3,7 @@
 Lightning's classes are known by name, as `pytorch_lightning` has its own copy of each.
 """
 
+import inspect
 import math
 import os
 from typing import Any, NamedTuple, cast
@@ -172,6 +173,28 @@ def train_loaders_of(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     loaders = [] if combined is None else combined.flattened
     return list(map(_unwrapped, loaders)) if _wraps_loaders(trainer) else loaders
+
+
+def overlooked_state(loader: object) -> tuple[dict[str, Any], bool] | None:
+    """Return a loader's saved state if the calling Trainer has not loaded it, as it often does not.
+
+    It does only within an epoch, and then not if `estimated_stepping_batches` was read first. The
+    second value says whether the Trainer goes on within that epoch. A loader that was given to
+    `fit` without its DataModule has no way to the Trainer but the stack.
+    """
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name == "run" and _is_a(frame.f_locals.get("self"), "_FitLoop")
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    loop = frame.f_locals["self"]
+    stateful = [
+        each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")
+    ]
+    pairs = zip(stateful, loop._combined_loader_states_to_load, strict=False)
+    return next(((state, loop.restarting) for each, state in pairs if each is loader), None)
 
 
 def logs_this_step(trainer: Trainer) -> bool:

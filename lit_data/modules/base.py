@@ -3,7 +3,7 @@
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
-from lit_data.checks import as_options, require_choice, require_integer
+from lit_data.checks import as_options, require_choice, require_flags, require_integer
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
@@ -86,6 +86,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
         ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
         names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+        for kind in ours:  # `calls` go from here outwards, and the innermost value counts.
+            require_flags(kind, ChainMap(*calls))
         for arguments in calls:
             for name in names.intersection(arguments):
                 if not hasattr(type(self), name):

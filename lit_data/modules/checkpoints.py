@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, join, resolve
 from lit_data.storage.folders import is_folder
-from lit_data.storage.remote import is_http
+from lit_data.storage.remote_options import is_http
 
 Checkpoint = str | Path | Mapping[str, Any]
 """A checkpoint's path or URL, its content, or what a DataModule's `state_dict` returned."""

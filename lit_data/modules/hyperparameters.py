@@ -3,21 +3,17 @@
 import dataclasses
 import enum
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lit_data.credentials import has_secrets
 from lit_data.errors import LitDataError
-from lit_data.storage.files import is_pipe
+from lit_data.storage.files import is_pipe, is_remote
 
 _NOT_SAVED = "<not saved>"
-# A password in a URL, or the signature of a presigned one.
-_CREDENTIALS = re.compile(
-    r"://(?:[^/@]*:[^/@]*@|.*[?&](?:[\w-]*signature|sig|token)=)", re.IGNORECASE
-)
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +67,9 @@ def _plain_key(key: Any) -> Any:
 
 
 def _may_hold_credentials(text: str) -> bool:
-    return any(is_pipe(part) or _CREDENTIALS.search(part) for part in text.split("::"))
+    return any(
+        is_pipe(part) or (is_remote(part) and has_secrets(part)) for part in text.split("::")
+    )
 
 
 def _has_mark(value: Any) -> bool:

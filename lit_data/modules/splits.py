@@ -181,8 +181,8 @@ class Splits:
 
     def _begin_run(self, link: TrainerLink) -> None:
         self.link, self.tracker = link, PositionTracker(link)
-        limit = self.data.loader.max_bad_fraction
-        self.skip_counters = {split: SkipCounter(limit) for split in SPLITS}
+        limit, warned = self.data.loader.max_bad_fraction, set[str]()
+        self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
 
     def _fingerprint(self, plan: Plan) -> Fingerprint:
         records = self.records("train")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from lit_data.credentials import without_secrets
 from lit_data.datasets.base import RecordDataset
 from lit_data.errors import printable
 
@@ -30,7 +31,8 @@ class SplitContents:
         """Describe a dataset, given the fields that a subclass adds."""
         groups = {name: len(group) for name, group in records.groups().items()}
         left_out = {reason: count for reason, count in records.left_out.items() if count}
-        return cls(len(records), groups, left_out, dict(records.notes), batch_size, **more)
+        notes = {name: without_secrets(str(note)) for name, note in records.notes.items()}
+        return cls(len(records), groups, left_out, notes, batch_size, **more)
 
 
 @dataclass(frozen=True)

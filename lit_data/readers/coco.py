@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ import numpy as np
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import LitDataError
+from lit_data.readers.coco_boxes import box_fault, enclosing_box
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import cached_index, with_progress
@@ -21,6 +22,7 @@ from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 
 Id = int | float | str
 _EXPECTED = "a COCO or LVIS file with `images`, or a LLaVA list of objects with `image`"
+_OF_SHARED_IDS = "annotations of an id that several images have"
 _MAX_DIGITS = 640  # Python may refuse to read more.
 
 
@@ -43,6 +45,7 @@ class _Annotation(msgspec.Struct, gc=False):
     caption: str | None = None
     file_name: str | None = None
     segments_info: "list[_Annotation] | None" = None
+    attributes: Any = None
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -74,12 +77,13 @@ class CocoIndex:
         self.storage = storage
         self.path = path
         if files is None:
-            self.packed = shared_index(storage, "coco-2", [path], lambda: _build(storage, path))
+            build = partial(_build, storage, path)
+            self.packed = shared_index(storage, "coco-3", [path], build, storage.measures_all)
         else:
             listed = zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
             build = partial(_build_of_files, files, listed)
             self.packed = cached_index(
-                storage, "coco-2", [], build, path, lambda index: index.meta["listed"] == listed
+                storage, "coco-3", [], build, path, lambda index: index.meta["listed"] == listed
             )
 
     def __len__(self) -> int:
@@ -94,6 +98,26 @@ class CocoIndex:
     def left_out(self) -> dict[str, int]:
         """How many entries of the file could not be used, by reason."""
         return dict(self.packed.meta["left_out"])
+
+    @property
+    def shared_ids(self) -> set[str]:
+        """The ids that several different images have. Annotations of those are left out."""
+        return set(self.packed.strings("shared_ids"))
+
+    def warnings(self) -> list[str]:
+        """Say what is wrong with a file that was merged from several."""
+        found, merged = [], "Give each its own id, as when files are merged properly."
+        if ids := sorted(self.shared_ids):
+            found.append(
+                f"{self.path} gives {len(ids):,} ids, such as {ids[0]}, to several images each. "
+                f"Only the first image is used, without that id's annotations. {merged}"
+            )
+        if names := self.packed.meta["categories_of_one_id"]:
+            found.append(
+                f"{self.path} gives one id to the categories {names}, so its boxes all count as "
+                f"the last. {merged}"
+            )
+        return found
 
     def list_keys(self) -> list[str]:
         """Read the file again to list its keys, for a message that says what it lacks."""
@@ -191,6 +215,7 @@ def _gather(storage: Storage, path: str) -> "_Builder":
 
     annotations = content.annotations or []
     builder = _Builder(content.images, content.categories or _implied_categories(annotations))
+    builder.may_be_turned = storage.measures_all
     for annotation in with_progress(annotations, path, "annotations"):
         builder.add(annotation)
     return builder
@@ -206,7 +231,13 @@ def _implied_categories(annotations: list[_Annotation]) -> list[_Category]:
 
 
 class _Builder:
-    """Gathers annotations by image, counting what cannot be used."""
+    """Gathers annotations by image, counting what cannot be used.
+
+    Attributes:
+        may_be_turned: Whether boxes may lie on images whose recorded sides are swapped.
+    """
+
+    may_be_turned = False
 
     def __init__(
         self, images: list[_Image], categories: list[_Category], unique_ids: bool = True
@@ -216,6 +247,7 @@ class _Builder:
         self.labels = {id_text(kind.id): label for label, kind in enumerate(self.categories)}
         self.rows: dict[str, int] = {}
         self.images: list[_Image] = []
+        self.shared_ids: set[str] = set()
         for number, image in enumerate(images):
             image.id = number if image.id is None else image.id
             image.file_name = _file_name(image)
@@ -223,6 +255,8 @@ class _Builder:
                 self.left_out["rows without an image"] += 1
             elif unique_ids and id_text(image.id) in self.rows:
                 self.left_out["images with a repeated id"] += 1
+                if image.file_name != self.images[self.rows[id_text(image.id)]].file_name:
+                    self.shared_ids.add(id_text(image.id))
             else:
                 self.rows[id_text(image.id)] = len(self.images)
                 self.images.append(image)
@@ -232,22 +266,28 @@ class _Builder:
         self.segment_files = [""] * len(self.images)
 
     def add(self, annotation: _Annotation) -> None:
-        row = self.rows.get(id_text(annotation.image_id))
+        row = self.rows.get(image_id := id_text(annotation.image_id))
         if row is None:
             self.left_out["annotations of unknown images"] += 1
+        elif image_id in self.shared_ids:
+            self.left_out[_OF_SHARED_IDS] += 1
         elif annotation.segments_info is not None:
             self.segment_files[row] = (annotation.file_name or "").replace("\\", "/")
             for segment in annotation.segments_info:
                 self._add_box(row, segment)
-        elif annotation.caption is None:
-            self._add_box(row, annotation)
-        elif annotation.caption.strip():
-            self.captions[row].append(annotation.caption)
         else:
-            self.left_out["empty captions"] += 1
+            if annotation.caption is None or annotation.bbox:
+                self._add_box(row, annotation)
+            if annotation.caption and annotation.caption.strip():
+                self.captions[row].append(annotation.caption)
+            elif annotation.caption is not None:
+                self.left_out["empty captions"] += 1
 
     def _add_box(self, row: int, annotation: _Annotation) -> None:
-        if fault := _box_fault(annotation.bbox, self.sizes[row]):
+        size = self.sizes[row]
+        if annotation.attributes:
+            annotation.bbox = enclosing_box(annotation.bbox, annotation.attributes)
+        if fault := box_fault(annotation.bbox, (max(size),) * 2 if self.may_be_turned else size):
             self.left_out[fault] += 1
         else:
             self.boxes[row].append(annotation)
@@ -259,6 +299,7 @@ class _Builder:
         arrays = {
             **pack_strings("file_names", (image.file_name or "" for image in self.images)),
             **pack_strings("ids", (id_text(image.id) for image in self.images)),
+            **pack_strings("shared_ids", sorted(self.shared_ids)),
             **pack_strings("segment_files", self.segment_files),
             **pack_strings("captions", map(whole_characters, chain.from_iterable(self.captions))),
             "caption_starts": starts_of(map(len, self.captions)),
@@ -273,8 +314,15 @@ class _Builder:
             "class_names": [id_text(k.id if k.name is None else k.name) for k in self.categories],
             "integer_ids": all(_is_int64(image.id) for image in self.images),
             "left_out": self.left_out,
+            "categories_of_one_id": self._categories_of_one_id(),
         }
         return PackedIndex(arrays, meta)
+
+    def _categories_of_one_id(self) -> list[str]:
+        """Return the names of the first id that has several."""
+        by_id = groupby(self.categories, lambda kind: id_text(kind.id))
+        names = (list(dict.fromkeys(str(kind.name) for kind in kinds)) for _, kinds in by_id)
+        return next((each for each in names if len(each) > 1), [])
 
 
 def _category_order(category: _Category) -> tuple[float, str]:
@@ -308,19 +356,3 @@ def _segment_id(value: Id | None) -> int:
 
 def _is_integer(text: str) -> bool:
     return text.isdecimal() and len(text) <= _MAX_DIGITS
-
-
-def _box_fault(box: Any, size: Size) -> str | None:
-    try:
-        is_numbers = len(box) == 4 and math.isfinite(sum(box))
-    except TypeError:
-        is_numbers = False
-    if not is_numbers:
-        return "boxes that are not four numbers"
-    x, y, width, height = box
-    if width <= 0 or height <= 0:
-        return "boxes without area"
-    right, bottom = size[1] or math.inf, size[0] or math.inf
-    if x >= right or y >= bottom or x + width <= 0 or y + height <= 0:
-        return "boxes outside their image"
-    return None

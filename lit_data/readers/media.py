@@ -2,11 +2,13 @@
 
 import io
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
+from lit_data.arrays import Size
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
 from lit_data.readers.images.headers import measure_image_file
+from lit_data.readers.images.orientation import SIDEWAYS, turn_for
 from lit_data.readers.text import not_text, open_text
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
 from lit_data.storage.files import Blob, Storage
@@ -19,7 +21,7 @@ KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
 
 
 class Measures(NamedTuple):
-    """An upright image's size, and for a video also its frames and how many of them a second."""
+    """An upright image's size, and for a video also its `Timeline.tick_count` and `rate`."""
 
     height: int
     width: int
@@ -60,8 +62,7 @@ def measure(blob: Blob, kind: MediaKind) -> Measures:
     """Measure a file from its header, or raise `BadSampleError`."""
     if kind == "images":
         return Measures(*measure_image(blob, upright=True))
-    size, timeline = measure_video(io.BytesIO(blob.data), blob)
-    return Measures(*size, *timeline)
+    return _measure_video(io.BytesIO(blob.data), blob)
 
 
 def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
@@ -71,5 +72,17 @@ def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
     if not storage.exists(path):
         raise BadSampleError(path, "missing file")
     with open_in_ranges(storage, path) as file:
-        size, timeline = measure_video(file, Blob(b"", path, storage.max_pixels))
-    return Measures(*size, *timeline)
+        return _measure_video(file, storage.blob(b"", path))
+
+
+def stored_and_shown_size(blob: Blob, kind: MediaKind) -> tuple[Size, Size]:
+    """Measure a file before and after its metadata turns or stretches it."""
+    if kind == "videos":
+        return measure_video(io.BytesIO(blob.data), blob)[:2]
+    shown = measure_image(blob, upright=True)
+    return shown[::-1] if turn_for(blob, upright=True) in SIDEWAYS else shown, shown
+
+
+def _measure_video(file: IO[bytes], blob: Blob) -> Measures:
+    _, shown, timeline = measure_video(file, blob)
+    return Measures(*shown, timeline.tick_count, timeline.rate)

@@ -1,6 +1,5 @@
 """Reading Parquet: its columns in blocks, and the files inside it one by one."""
 
-import hashlib
 import io
 import struct
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
 from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote
+from lit_data.storage.index_cache import current_revision, digest
 from lit_data.storage.prefetch import Prefetcher
 from lit_data.storage.ranges import open_in_ranges
 from lit_data.storage.shard_cache import Origin, ShardCache, regrouped
@@ -169,7 +169,7 @@ class RowGroupReader(ShardCache):
             offset, size = _EXTENT.unpack(file.read(_EXTENT.size))
             self.storage.check_member_size(size, name)
             file.seek(offset)
-            return Blob(file.read(size), name, self.storage.max_pixels)
+            return self.storage.blob(file.read(size), name)
 
     def fetch_ahead(self, groups: Sequence[RowGroup]) -> None:
         """Start to fetch those of some groups that are remote."""
@@ -178,12 +178,12 @@ class RowGroupReader(ShardCache):
     def origin(self, shard: str) -> Origin:
         """Name a row group's copy after the revision that was indexed."""
         group = cast(_Shard, shard).group
-        key = hashlib.blake2b(ascii(tuple(group)).encode(), digest_size=16).hexdigest()
+        key = digest(group, size=16)
         return Origin(group.revision, None, key)
 
     def _require_unchanged(self, shard: str) -> None:
         group = cast(_Shard, shard).group
-        if self.storage.revision(group.path, fresh=True) != group.revision:
+        if current_revision(self.storage, group.path, fresh=True) != group.revision:
             raise changed_during_run(group.path)
 
     def _uncompressed_copy(self, shard: str, key: str) -> Path:

@@ -17,6 +17,8 @@ from lit_data.storage.shard_cache import ShardCache
 
 _DELIMITERS = ("\t", ";", ",")
 _HEAD_LINES = 32
+# A small gzip file can hold a billion lines. Excel saves up to a million empty ones.
+_MAX_MISFITS, _MAX_BLANKS = 10**5, 2**21
 _NO_VALUE = frozenset({"", "none", "null", "nan", "na", "n/a", "#n/a"})
 # With exactly three digits after it, a comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)")
@@ -47,7 +49,7 @@ class Table:
         self.path = path
         self.names: list[str] = []
         self.misfits: list[int] = []
-        self._lines = lines
+        self._lines, self._blanks = lines, 0
         head = [text for place in range(_HEAD_LINES) if (text := lines.peek(place)) is not None]
         self._delimiter, self._width = self._find_header(head, is_header) or _guess_format(head)
         self._splitter = RowSplitter(path, self._delimiter, self._width)
@@ -56,7 +58,9 @@ class Table:
         """Yield the line number and cells of each row below the header that is not blank."""
         while self._lines.peek() is not None:
             number, cells = self._lines.number, self._splitter.take_row(self._lines)
-            if not _is_blank(cells):
+            if _is_blank(cells):
+                self._count_blank()
+            else:
                 yield number, cells
 
     def blocks(self, required: Collection[str], optional: Collection[str] = ()) -> Iterator[Block]:
@@ -121,11 +125,24 @@ class Table:
         is_header = (self._lines.peek() or "").lstrip("\ufeff") == self._header_line
         cells = self._splitter.take_row(self._lines)
         if is_header or _is_blank(cells):  # Files that were joined repeat the header.
+            self._count_blank()
             return None
         if len(cells) < least or not _is_blank(cells[width:]):
             self.misfits.append(number)
+            self._require_mostly_rows(len(self.misfits), _MAX_MISFITS, "do not fit the header")
             return None
         return cells[:width] + [""] * (width - len(cells))  # Editors trim the last, empty cells.
+
+    def _count_blank(self) -> None:
+        self._blanks += 1
+        self._require_mostly_rows(self._blanks, _MAX_BLANKS, "are empty")
+
+    def _require_mostly_rows(self, count: int, limit: int, fault: str) -> None:
+        if count > limit and count > 0.9 * (lines := self._lines.number - 1):
+            raise LitDataError(
+                f"{self.path}: over {limit:,} of its first {lines:,} lines {fault}, so it is "
+                "read no further. Check that it is the right file, and its separators."
+            )
 
     def _find_header(
         self, head: list[str], is_header: Callable[[set[str]], bool]

@@ -15,8 +15,8 @@ from lit_data.storage.files import (
     is_pipe,
     is_remote,
 )
-from lit_data.storage.index_cache import OpenIndexes
 from lit_data.storage.index_dir import has_index, shared_index
+from lit_data.storage.open_indexes import OpenIndexes
 from lit_data.storage.overlap import overlap_width, waiting
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.prefetch import Prefetcher
@@ -79,7 +79,7 @@ class TarReader:
         data = self._content(tar, member)
         if len(data) < member.size:
             raise BadSampleError(where, "truncated tar", "it ends inside this member")
-        return Blob(data, where, self.storage.max_pixels)
+        return self.storage.blob(data, where)
 
     def fetch_ahead(self, tars: Sequence[str]) -> None:
         """Take note of the tars in use, and get the new ones among them ready in the background.

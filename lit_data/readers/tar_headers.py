@@ -34,13 +34,19 @@ class _HeaderFile:
         self._file = file
         self._size = size
         self.tell = file.tell
+        self.next_member()
 
     def seek(self, offset: int) -> int:
         return self._file.seek(min(offset, self._size))
 
+    def next_member(self) -> None:
+        self._room = _MAX_HEADER_SIZE + 4 * _BLOCK  # With the blocks that announce its parts.
+
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_HEADER_SIZE:
-            raise tarfile.ReadError(f"a header of {size} bytes")
+        # Newer releases of `tarfile` read a long header in pieces, so all of a member's count.
+        if not 0 <= size <= self._room:
+            raise tarfile.ReadError(f"a header of over {_MAX_HEADER_SIZE} bytes")
+        self._room -= size
         data = self._file.read(size)
         # Older releases of `tarfile` take quadratic time over a run of digits.
         if size > tarfile.BLOCKSIZE and _LONG_NUMBER.search(data):
@@ -110,13 +116,14 @@ def _headers_from(file: IO[bytes], start: int, size: int) -> Iterator[tuple[tarf
     """Yield headers, each with the offset of the next, for as long as they can be read."""
     file.seek(start)
     try:
-        guarded = cast(IO[bytes], _HeaderFile(file, size))
-        archive = tarfile.TarFile(fileobj=guarded, encoding="utf-8")
+        guarded = _HeaderFile(file, size)
+        archive = tarfile.TarFile(fileobj=cast(IO[bytes], guarded), encoding="utf-8")
         for header in archive:
             # A negative size would send `tarfile` round in circles.
             if header.size < 0 or archive.offset < header.offset_data or "\0" in header.name:
                 return
             yield header, archive.offset
+            guarded.next_member()
     except (tarfile.TarError, ValueError, IndexError, RecursionError):
         return
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
+from lit_data.readers.media import KIND_OF_EXTENSION
 from lit_data.readers.tar_headers import CutError, regular_files
 from lit_data.storage.folders import is_clutter
 from lit_data.storage.packed import PackedIndex, pack_strings
@@ -27,7 +28,7 @@ class Member(NamedTuple):
 
 
 class TarSample(NamedTuple):
-    """The members whose names agree up to the last dot, by lower-case extension."""
+    """The members of one key, by what follows it: `jpg` in lower case, or `depth.png`."""
 
     key: str
     members: dict[str, Member]
@@ -71,7 +72,7 @@ class TarIndex:
         )
 
     def sample(self, key: str) -> TarSample:
-        """Return the sample of a key. It has no members if the tar has none."""
+        """Return the members that are a key and one extension. There may be none."""
         named = ((_split_name(member.name), member) for _, member in self._near(key))
         return TarSample(key, {extension: each for (own, extension), each in named if own == key})
 
@@ -84,9 +85,16 @@ class TarIndex:
         for member in self.members():
             key, extension = _split_name(member.name)
             grouped.setdefault(key, {})[extension] = member
+        owners = {key: _owner_of(key, grouped) for key in grouped}
+        samples = {key: dict(grouped[key]) for key, owner in owners.items() if key == owner}
+        for key, owner in owners.items():
+            if key != owner:
+                infix = key[len(owner) + 1 :]
+                samples[owner] |= {f"{infix}.{ending}": m for ending, m in grouped[key].items()}
         if cut_member := self._packed.meta["cut_member"]:
-            grouped.pop(_split_name(cut_member)[0], None)
-        return [TarSample(key, members) for key, members in grouped.items()]
+            key = _split_name(cut_member)[0]
+            samples.pop(owners.get(key) or _owner_of(key, grouped | {key: {}}), None)
+        return [TarSample(key, members) for key, members in samples.items()]
 
     def _near(self, key: str) -> Iterator[tuple[int, Member]]:
         """Yield the rows whose key hashes alike. A dictionary would be built in every worker."""
@@ -148,6 +156,20 @@ def _checksum(file: IO[bytes], offset: int, size: int) -> int:
 
 def _is_data(name: str) -> bool:
     return bool(name) and ".." not in name.split("/") and not is_clutter(name)
+
+
+def _owner_of(key: str, grouped: dict[str, dict[str, Member]]) -> str:
+    """Return `k` for `k.depth` if `k` has an image or a video, and otherwise the key itself.
+
+    A key that has all that `k` has, such as an image and its caption, is a sample of its own.
+    """
+    own, start = grouped[key].keys(), key
+    while "." in start.rpartition("/")[2]:
+        start = start.rpartition(".")[0]
+        theirs = grouped.get(start, {}).keys()
+        if not theirs.isdisjoint(KIND_OF_EXTENSION):
+            return key if len(theirs) > 1 and theirs <= own else _owner_of(start, grouped)
+    return key
 
 
 def _hash_of(key: str) -> int:

@@ -112,6 +112,10 @@ class Source(ABC):
         height, width = (int(self.packed[side][row.number]) for side in ("heights", "widths"))
         return (height, width) if height and width else None
 
+    def ratio(self, row: Row) -> float:
+        """Return the height / width by which a row was given its bucket."""
+        return float(self.packed["ratios"][row.number])
+
     def smaller_than(self, sizes: Sequence[Size], numbers: Array) -> Array:
         """Tell which rows are lower or narrower than the one of some sizes that each numbers."""
         heights, widths = np.array(sizes, np.int32).T
@@ -231,4 +235,4 @@ class Source(ABC):
     def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
         """Tell by the first file whether several should be measured side by side."""
         has_sides = columns and all(side in columns.roles for side in SIDES)
-        return self.options.kind == "videos" or not has_sides
+        return self.options.kind == "videos" or not has_sides or self.storage.measures_all

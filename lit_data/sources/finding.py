@@ -28,7 +28,7 @@ from lit_data.sources.parquet import ParquetSource
 from lit_data.sources.webdataset import WebDatasetSource
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import files_below, is_folder
-from lit_data.storage.remote import is_http
+from lit_data.storage.remote_options import is_http
 from lit_data.storage.shard_lists import matches, once_each, without_query
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")

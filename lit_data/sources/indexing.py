@@ -32,14 +32,20 @@ from lit_data.sources.measuring import (
 from lit_data.sources.packing import RowWriter
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.tars import TarSource
-from lit_data.sources.values import ValueKind, captions_of, common_kind, kinds_of, number_of
+from lit_data.sources.values import (
+    ValueKind,
+    captions_of,
+    common_kind,
+    kinds_of,
+    number_of,
+    weight_of,
+)
 from lit_data.storage.files import is_remote
 from lit_data.storage.index_cache import with_progress
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.overlap import in_threads
 from lit_data.storage.packed import PackedIndex, pack_strings
 
-_MAX_WEIGHT = 10**6
 _FILES_TRIED = 8
 
 
@@ -82,9 +88,9 @@ def index_source(source: Source, workers: int, loader: LoaderOptions) -> None:
     def is_current(index: PackedIndex) -> bool:
         return list(index.strings("revisions")) == revisions and still_current(storage, index)
 
-    settings = [source.kind, source.settings(), repr(source.options), storage.limits]
+    settings = [source.kind, source.settings(), repr(source.options), storage.index_settings]
     source.packed = shared_index(
-        storage, "rows-1", [], build, settings, is_current, revision=revisions, parts=prepare
+        storage, "rows-2", [], build, settings, is_current, revision=revisions, parts=prepare
     )
 
 
@@ -208,13 +214,11 @@ class _Indexer:
     def _numbers(self, file: int, rows: RowFilter, columns: Columns) -> dict[str, Array]:
         """Read the weights, and where each video starts and ends."""
 
-        def numbers(role: str, default: float) -> Array:
-            values = rows.parsed(columns.roles.get(role), number_of)
+        def numbers(role: str, default: float, parse: Callable[[Any], Any] = number_of) -> Array:
+            values = rows.parsed(columns.roles.get(role), parse)
             return np.where(np.isnan(values), default, values)
 
-        weights = numbers("weight", 1) * self.source.weight_of(file)
-        is_odd = (weights < 0) | (weights > _MAX_WEIGHT)
-        rows.drop(is_odd, "rows with a bad weight", f"a weight is from 0 to {_MAX_WEIGHT:,}")
+        weights = numbers("weight", 1, weight_of) * self.source.weight_of(file)
         rows.drop(weights == 0, "rows of weight 0")
         if self.options.kind == "images":
             return {"weights": weights}

@@ -106,8 +106,13 @@ class ManifestSource(TarSource):
 
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a member of a tar."""
+        read = self.member_reader(file)
+        return lambda tar, name: measure(read(tar, name), self.options.kind)
+
+    def member_reader(self, file: int) -> Callable[[str, str], Blob]:
+        """Return a function from a TSV's `tar` and `file` to that member, before any index."""
         find = cache(lambda tar: self._find_tar(file, tar))
-        return lambda tar, name: measure(self.tars.read(find(tar), name), self.options.kind)
+        return lambda tar, name: self.tars.read(find(tar), name)
 
     def _find_tar(self, file: int, name: str) -> str:
         places = self._places_of(file, name)

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from lit_data.errors import LitDataError
-from lit_data.readers.tables import open_table, parse_number
+from lit_data.readers.tables import open_table
 from lit_data.sources.captions import CaptionRule
+from lit_data.sources.values import weight_of
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.overlap import in_threads
 
 KEY_COLUMNS = ("tar", "file")
 
 _TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
+_MAX_ROWS = 10**6
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ def read_manifest(storage: Storage, path: str, protocol: str | None) -> list[Man
     with open_table(storage, path, KEY_COLUMNS) as table:
         if table.names:
             return [ManifestEntry(path, _homes(path, path, protocol, ""))]
-        rows = list(_below_header(path, table.rows()))
+        lines = table.rows()
+        rows = list(_below_header(path, islice(lines, _MAX_ROWS)))
+        if next(lines, None):
+            raise LitDataError(
+                f"{path} has over {_MAX_ROWS:,} rows, the limit for a manifest. If it is a shard "
+                f"TSV, give it a header with the columns {KEY_COLUMNS}."
+            )
     mapped = in_threads if any(is_remote(join(path, cells[0])) for _, cells in rows) else map
     entries = list(mapped(lambda row: _entry(storage, path, row[0], row[1], protocol), rows))
     if not entries:
@@ -91,9 +99,7 @@ def _entry(
     name, bucket, rule, weight_text = (*cells, "", "", "")[:4]
     where = f"{path}, line {line}"
     try:
-        caption_rule, weight = CaptionRule.parse(rule), parse_number(weight_text)
-        if weight is not None and weight < 0:
-            raise ValueError(f"the weight {weight_text} is negative")
+        caption_rule, weight = CaptionRule.parse(rule), weight_of(weight_text)
     except ValueError as error:
         raise LitDataError(
             f"{where}: {error}. The columns are shard TSV, bucket, caption rule and weight."
@@ -105,7 +111,7 @@ def _entry(
             f"{where}: found no shard TSV {name!r}. Tried {tried}. Correct the path."
         )
     homes = _homes(path, table, protocol, bucket)
-    return ManifestEntry(table, homes, caption_rule, 1.0 if weight is None else weight)
+    return ManifestEntry(table, homes, caption_rule, weight)
 
 
 def _homes(manifest: str, table: str, protocol: str | None, bucket: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.progress import progress_bar
-from lit_data.readers.images.decode import pillow_settings
+from lit_data.readers.images.pillow import pillow_settings
 from lit_data.readers.media import Measures
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
@@ -21,7 +21,7 @@ from lit_data.sources.loose import LooseSource
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import number_of
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import look_up_all
+from lit_data.storage.index_cache import current_revision, look_up_all
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings
 
@@ -38,9 +38,12 @@ def given_sizes(
 ) -> tuple[dict[str, Array], Array]:
     """Return the arrays of sizes as far as the table gives them, and which rows to measure."""
     count = len(rows.kept)
-    if source.options.kind == "videos":  # No table says how many frames a decoder will find.
-        sizes = {name: np.zeros(count, np.int32) for name in ("heights", "widths", "frame_counts")}
-        return sizes | {"ratios": np.zeros(count), "rates": np.zeros(count)}, rows.kept.copy()
+    is_video = source.options.kind == "videos"  # No table says how many frames a decoder will find.
+    if is_video or source.storage.measures_all:
+        sizes: dict[str, Array] = {f"{side}s": np.zeros(count, np.int32) for side in SIDES}
+        if is_video:
+            sizes |= {"frame_counts": np.zeros(count, np.int32), "rates": np.zeros(count)}
+        return sizes | {"ratios": np.zeros(count)}, rows.kept.copy()
     heights, widths = (rows.sides(columns.roles.get(side)) for side in SIDES)
     ratios = heights / widths
     known = ~np.isnan(ratios)
@@ -87,10 +90,16 @@ def measure_rows(
         return index.meta["of"] == revision and still_current(storage, index)
 
     asked = source.options.kind, source.options.columns.get("media"), list(columns.roles)
-    settings = [table.path, source.home_of(file), asked, columns.for_measuring(), storage.limits]
+    settings = [
+        table.path,
+        source.home_of(file),
+        asked,
+        columns.for_measuring(),
+        storage.index_settings,
+    ]
     build = partial(_measure, source, file, revision, table, columns)
     return Measured(
-        shared_index(storage, "sizes-1", [], build, settings, is_current, revision=revision)
+        shared_index(storage, "sizes-2", [], build, settings, is_current, revision=revision)
     )
 
 
@@ -110,7 +119,7 @@ def _some(paths: Sequence[str], count: int) -> list[str]:
 
 
 def _stamp(storage: Storage, path: str) -> str:
-    return storage.revision(path) if storage.exists(path) else ""
+    return current_revision(storage, path) if storage.exists(path) else ""
 
 
 def _measure(

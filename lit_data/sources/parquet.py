@@ -98,7 +98,7 @@ class ParquetSource(Source):
         return RowGroupReader(self.storage)
 
     def _measure(self, path: str, row: int, content: bytes | None) -> Measures:
-        blob = Blob(content or b"", f"{path}, row {row}", self.storage.max_pixels)
+        blob = self.storage.blob(content or b"", f"{path}, row {row}")
         return measure(blob, self.options.kind)
 
     def _group_of(self, shard: int) -> tuple[RowGroup, int]:

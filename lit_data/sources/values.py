@@ -14,6 +14,7 @@ from lit_data.readers.tables import has_value, parse_number
 ValueKind = Literal["missing", "bool", "int", "float", "unclear", "other"]
 """`unclear` is text such as `1,024`, whose mark may part thousands or decimals."""
 
+_MAX_WEIGHT = 10**6
 _TRUTHS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
 _CODE = re.compile(r"0[0-9]+|.*_.*")  # Such as 000017, which Python would read as a number.
@@ -34,6 +35,16 @@ def number_of(value: Any) -> float | None:
         return None
     text = str(value)
     return int(text) if _INTEGER.fullmatch(text) else parse_number(text)  # Long ids stay exact.
+
+
+def weight_of(value: Any) -> float:
+    """Return a cell as a weight, 1 if it is empty, or raise `ValueError`."""
+    if value is None or str(value).casefold() in ("", "none", "null"):
+        return 1.0
+    weight = number_of(value)
+    if weight is None or not 0 <= weight <= _MAX_WEIGHT:
+        raise ValueError(f"{value!r} is no weight from 0 to {_MAX_WEIGHT:,}")
+    return float(weight)
 
 
 def truth_of(value: Any) -> bool | None:

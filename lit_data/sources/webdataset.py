@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -22,7 +22,7 @@ from lit_data.sources.options import OF_THE_OTHER_KIND
 from lit_data.sources.row_filter import STATUS, RowFilter
 from lit_data.sources.tars import TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe
-from lit_data.storage.index_cache import look_up_all
+from lit_data.storage.index_cache import current_revision, look_up_all
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 from lit_data.storage.shard_lists import sibling_of
@@ -64,7 +64,7 @@ class WebDatasetSource(TarSource):
         for row in map(self.row, range(min(len(self), _SAMPLES_TRIED))):
             try:
                 tar = self.tar_path(row.shard)
-                self._media_in(tar, self.tars.index(tar, warn=False).sample(row.file))
+                self._media_in(tar, self._sample(self.tars.index(tar, warn=False), row.file))
                 return
             except BadSampleError as error:
                 faults.append(error)
@@ -133,8 +133,16 @@ class WebDatasetSource(TarSource):
     def _read_key(self, tar: str, key: str) -> Blob:
         index = self.tars.index(tar)
         _require_one_sample(tar, index, key)
-        sample = index.sample(key)
+        sample = self._sample(index, key)
         return self.tars.read(tar, sample.members[self._media_in(tar, sample)])
+
+    def _sample(self, index: TarIndex, key: str) -> TarSample:
+        """Return a key's members, or for a `media` such as `depth.png` those like it."""
+        infix = self._wanted.rpartition(".")[0]
+        if not infix:
+            return index.sample(key)
+        members = index.sample(f"{key}.{infix}").members
+        return TarSample(key, {f"{infix}.{ending}": each for ending, each in members.items()})
 
     def _media_in(self, tar: str, sample: TarSample) -> str:
         if extension := self._media_of(f"{tar}:{sample.key}", sample.members):
@@ -146,7 +154,9 @@ class WebDatasetSource(TarSource):
         )
 
     def _media_of(self, where: str, extensions: Collection[str]) -> str | None:
-        found = [e for e in extensions if self._wanted.lower() in (e, KIND_OF_EXTENSION.get(e))]
+        found = [
+            e for e in extensions if self._wanted.lower() in (e.lower(), KIND_OF_EXTENSION.get(e))
+        ]
         if len(found) > 1:
             raise LitDataError(
                 f"{where} has several {self._wanted} in one sample: {found}. "
@@ -159,8 +169,8 @@ class WebDatasetSource(TarSource):
         return sidecar if sidecar and self.storage.exists(sidecar) else None
 
     def _revision_of(self, tar: str) -> str:
-        sidecar = self._sidecar_of(tar)
-        return f"{self.storage.revision(tar)}|{sidecar and self.storage.revision(sidecar)}"
+        sidecar, revision = self._sidecar_of(tar), partial(current_revision, self.storage)
+        return f"{revision(tar)}|{sidecar and revision(sidecar)}"
 
 
 class _TarRows(RecordRows):
@@ -170,7 +180,7 @@ class _TarRows(RecordRows):
         super().__init__(tars.storage, path)
         self.tars = tars
         settings = [path, tars.revision(path), self.storage.max_member_size]
-        self.packed = shared_index(self.storage, "tar-rows-1", [], self._scan, settings)
+        self.packed = shared_index(self.storage, "tar-rows-2", [], self._scan, settings)
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
 
     @property

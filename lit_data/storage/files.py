@@ -19,15 +19,20 @@ from lit_data.storage.remote import (
     ABSENT,
     ask_for_content,
     ask_for_info,
-    with_defaults,
+    cause_to_show,
     with_retries,
 )
+from lit_data.storage.remote_options import with_defaults
 
 DEFAULT_MAX_PIXELS = 2**27
 
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # Each fsspec back end has its own word for "this changes when the content does".
-_REVISION_KEYS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created")
+_REVISION_KEYS = (
+    *("ETag", "etag", "md5Hash", "mtime", "LastModified", "Last-Modified", "created"),
+    *("blob_id", "xet_hash"),  # Hugging Face.
+    *("Content-MD5", "Digest", "sha", "modify", "modificationTime"),  # HTTP, GitHub, FTP, WebHDFS.
+)
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 
 Info = Mapping[str, Any]
@@ -78,6 +83,14 @@ def local_info(status: os.stat_result) -> Info:
     return {"size": status.st_size, "mtime": status.st_mtime_ns}
 
 
+class Decoding(NamedTuple):
+    """The loader options of these names, which settle how a file's pixels are read."""
+
+    transparency: str = "white"
+    srgb: bool = False
+    orientation: str = "auto"
+
+
 class Blob(NamedTuple):
     """A sample's file, as decoders take it.
 
@@ -85,11 +98,13 @@ class Blob(NamedTuple):
         data: Its content, which alone tells its format.
         name: Its path, for messages.
         max_pixels: A larger image or frame is refused from its header.
+        decoding: The user's choices.
     """
 
     data: bytes
     name: str
     max_pixels: int = DEFAULT_MAX_PIXELS
+    decoding: Decoding = Decoding()
 
     def fault(self, reason: str, detail: str = "") -> BadSampleError:
         """Make the error that blames this file."""
@@ -123,20 +138,31 @@ class Storage:
     max_member_size: int = 2 * 2**30
     max_line_length: int = 2**24
     reduced_jpeg: bool = False
+    decoding: Decoding = field(default_factory=Decoding)
     cluster: Cluster = field(default_factory=Cluster, compare=False)
     _look_ups: _LookUps = field(default_factory=_LookUps, compare=False, repr=False)
 
     @property
-    def limits(self) -> tuple[int, ...]:
-        """The limits that decide which samples are bad, for the key of a cache."""
-        return self.max_pixels, self.max_member_size, self.max_line_length
+    def index_settings(self) -> tuple[object, ...]:
+        """What decides which samples are bad and what their sizes are, for the key of a cache."""
+        limits = self.max_pixels, self.max_member_size, self.max_line_length
+        return *limits, self.decoding.orientation
+
+    @property
+    def measures_all(self) -> bool:
+        """Whether recorded sizes are set aside, as they may be from before an image's turn."""
+        return self.decoding.orientation == "upright"
+
+    def blob(self, data: bytes, name: str) -> Blob:
+        """Wrap a sample's file for the decoders."""
+        return Blob(data, name, self.max_pixels, self.decoding)
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
         try:
             filesystem, path = fsspec.core.url_to_fs(url, **with_defaults(url, self.options))
         except (ImportError, ValueError) as error:
-            raise LitDataError(f"Cannot open {url}: {error}") from error
+            raise LitDataError(f"Cannot open {url}: {error}") from cause_to_show(url, error)
         return filesystem, path
 
     def request(self, url: str, span: range | None = None) -> bytes:
@@ -150,8 +176,8 @@ class Storage:
             if not is_remote(path):
                 # A Path and a buffer would cost more than reading a small file does.
                 with io.FileIO(path) as file:
-                    return Blob(file.readall(), path, self.max_pixels)
-            return Blob(self.request(path), path, self.max_pixels)
+                    return self.blob(file.readall(), path)
+            return self.blob(self.request(path), path)
         except ABSENT as error:
             raise BadSampleError(path, "missing file") from error
         except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
@@ -194,10 +220,6 @@ class Storage:
         if info is None:
             raise cannot_open(path, "no such file")
         return info
-
-    def revision(self, path: str, *, fresh: bool = False) -> str:
-        """Return a string that changes when the file does, without reading the file."""
-        return revision_of(self.info(path, fresh=fresh))
 
     @contextmanager
     def looking_up_once(self) -> Iterator[None]:

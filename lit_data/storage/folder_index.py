@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from lit_data.storage.folders import Listing, walk
 from lit_data.storage.index_cache import cached_index, with_progress
 from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 
-Selection = Callable[[list[str]], list[str]]
-"""Takes the sorted file names of a folder, and returns those to index, in the order wanted."""
+Selection = Callable[[int, str, list[str]], list[str]]
+"""From a root's position, a folder and its sorted names to those to index, in the order wanted."""
 
 _SECOND = 10**9
 # How long a file system may go on giving one time stamp, if it counts fractions and if not.
@@ -43,11 +43,17 @@ class FolderIndex:
     `stat` a folder, however many files there are. Object stores keep no such time, and are listed
     anew each time.
 
-    `kind` names `select`, with a version to raise when that changes.
+    `kind` names `select`, with a version to raise when that changes, and `settings` are the JSON
+    values that it depends on.
     """
 
     def __init__(
-        self, storage: Storage, roots: Sequence[str], kind: str, select: Selection
+        self,
+        storage: Storage,
+        roots: Sequence[str],
+        kind: str,
+        select: Selection,
+        settings: Any = None,
     ) -> None:
         @cache
         def build() -> PackedIndex:
@@ -59,7 +65,7 @@ class FolderIndex:
             stamps = [_stamp(folder) for folder in index.strings("folders")]
             return np.array_equal(stamps, index["stamps"])
 
-        self._packed = cached_index(storage, kind, [], build, list(roots), is_current)
+        self._packed = cached_index(storage, kind, [], build, [*roots, settings], is_current)
 
     def folders(self) -> Iterator[IndexedFolder]:
         """Yield the folders that have selected files, root by root in sorted order."""
@@ -81,7 +87,7 @@ def _list_trees(storage: Storage, roots: Sequence[str], select: Selection) -> Pa
             root_numbers.append(number)
             folders.append(folder)
             stamps.append(stamp)
-            files.append(select(listing.files))
+            files.append(select(number, folder, listing.files))
     return PackedIndex(
         {
             "roots": np.array(root_numbers, np.int32),

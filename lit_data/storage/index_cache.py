@@ -2,26 +2,26 @@
 
 import hashlib
 import json
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from lit_data.credentials import unsigned, without_secrets
 from lit_data.errors import warn
 from lit_data.progress import progress_bar
-from lit_data.storage.files import Storage, is_remote, whole_or_absent
+from lit_data.storage.files import Info, Storage, is_remote, revision_of, whole_or_absent
 from lit_data.storage.overlap import in_threads, uninterrupted
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.remote_options import is_http
+from lit_data.storage.replicas import is_still_served
 
 T = TypeVar("T")
 
 IsCurrent = Callable[[PackedIndex], bool]
 """A further test of a cached index, for sources that only the index knows."""
-
-_OPEN_INDEXES = 128
 
 
 def cached_index(
@@ -90,7 +90,7 @@ class CacheEntry:
         index.meta["revision"] = self.revision
         try:
             # Under the lock one name will do, and the next build overwrites what a killed one left.
-            with whole_or_absent(self.path) as partial, partial.open("wb") as file:
+            with whole_or_absent(self.path) as draft, draft.open("wb") as file:
                 checksum = index.write(file)
             return PackedIndex.open(self.path, checksum) or index
         except OSError as error:
@@ -105,41 +105,39 @@ class CacheEntry:
         )
 
 
-class OpenIndexes:
-    """Keeps the indexes of the shards that were used last open, and checks each file once.
-
-    A shuffle of many shards opens an index for nearly every sample.
-    """
-
-    def __init__(self) -> None:
-        self._open: OrderedDict[str, PackedIndex] = OrderedDict()
-        self._checked: dict[str, tuple[Path, int]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OpenIndexes, ()
-
-    def get(self, shard: str, load: Callable[[str], PackedIndex]) -> PackedIndex:
-        """Return a shard's index, which `load` gives the first time."""
-        index = self._open.pop(shard, None)
-        if index is None and shard in self._checked:
-            index = PackedIndex.open(*self._checked[shard])
-        index = self._open[shard] = index or load(shard)
-        if index.stored:
-            self._checked[shard] = index.stored
-        if len(self._open) > _OPEN_INDEXES:
-            self._open.popitem(last=False)
-        return index
-
-
 def with_progress(items: Iterable[T], path: str, unit: str) -> Iterable[T]:
     """Show how far the indexing of a file or folder has come."""
-    bar: Iterable[T] = progress_bar(f"Indexing {path.rpartition('/')[2]}", unit, items)
+    bar: Iterable[T] = progress_bar(
+        f"Indexing {without_secrets(path).rpartition('/')[2]}", unit, items
+    )
     return bar
 
 
 def revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
-    """Return each file's `Storage.revision`."""
-    return look_up_all(storage.revision, paths)
+    """Return each file's `current_revision`."""
+    return look_up_all(partial(current_revision, storage), paths)
+
+
+def current_revision(storage: Storage, path: str, *, fresh: bool = False) -> str:
+    """Return a string that changes when a file does, without reading the file."""
+    return settled_revision(storage, path, storage.info(path, fresh=fresh))
+
+
+def settled_revision(storage: Storage, path: str, info: Info) -> str:
+    """Return the revision that a look-up gave, or the one that another replica gave before."""
+    revision = revision_of(info)
+    if not is_http(path):
+        return revision
+
+    @cache
+    def is_same_file(known: str) -> bool:
+        is_same_size = known.partition(":")[0] == str(info["size"])
+        return known == revision or (is_same_size and is_still_served(storage, path, known))
+
+    first_seen = CacheEntry(storage, "revision-1", [], path).get(
+        lambda: PackedIndex({}, {"of": revision}), lambda index: is_same_file(index.meta["of"])
+    )
+    return str(first_seen.meta["of"])
 
 
 def look_up_all(look_up: Callable[[str], T], paths: Sequence[str]) -> list[T]:
@@ -148,6 +146,7 @@ def look_up_all(look_up: Callable[[str], T], paths: Sequence[str]) -> list[T]:
     return list(mapped(look_up, paths))
 
 
-def digest(value: Any) -> str:
-    """Hash some JSON values to a part of a file's name."""
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).hexdigest()
+def digest(value: Any, size: int = 12) -> str:
+    """Hash some JSON values to so many bytes of a file's name. Signing a URL anew keeps it."""
+    text = unsigned(json.dumps(value, sort_keys=True))
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()

@@ -4,63 +4,48 @@ import errno
 import inspect
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import Any, TypeVar
 
-import fsspec
-
+from lit_data.credentials import has_secrets, without_secrets
 from lit_data.errors import LitDataError
 from lit_data.storage.hedging import first_answer
-from lit_data.storage.overlap import IN_FLIGHT, waiting
+from lit_data.storage.overlap import waiting
+from lit_data.storage.remote_options import is_http
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 6.4)
-HTTP_PATIENCE = 60.0
+LONGEST_WAIT = 300.0
+"""The seconds that a busy server may ask one request to wait, in all."""
 
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
-_PROTOCOLS = frozenset(fsspec.available_protocols())
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _HTTP_ABSENT = (404, 410)
 _HTTP_REFUSED = (401, 403)
+_HTTP_BUSY = (429, 503)
+_HTTP_PAST_THE_END = 416
 
 
 class RangesIgnoredError(LitDataError):
     """A web server was about to send a whole file in answer to a request for a part."""
 
 
-def is_http(url: str) -> bool:
-    """Tell whether a URL is a web server's."""
-    return url.startswith(("http://", "https://"))
-
-
-def with_defaults(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return those of the user's `storage_options` that are for a URL, and what else it needs."""
-    options = _of_protocol(url, options)
-    if url.startswith(("s3://", "s3a://")):  # botocore would keep to 10 requests at a time.
-        config = {"max_pool_connections": 2 * IN_FLIGHT, **(options.get("config_kwargs") or {})}
-        return {**options, "config_kwargs": config}
-    if not is_http(url):
-        return options
-    from aiohttp import ClientTimeout  # Slow to import, and local data never needs it.
-
-    # aiohttp limits the whole request, which fails large downloads.
-    timeout = ClientTimeout(total=None, sock_connect=HTTP_PATIENCE, sock_read=HTTP_PATIENCE)
-    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
-
-
 def with_retries(url: str, request: Callable[[], T]) -> T:
-    """Make a remote request, again after a growing pause if it fails.
+    """Make a remote request, again after a growing pause if it fails, or when the server says.
 
     Raises:
         FileNotFoundError: At once, if the object does not exist.
+        EOFError: At once, if a range starts past its end.
         FileExistsError: At once, if it was to be new.
         NotImplementedError: At once, if the back end cannot do that, as HTTP cannot write.
         OSError: At once, if the local disk cannot take a download.
         LitDataError: If every attempt failed. An outage is never taken for a bad sample.
     """
-    delays = iter(RETRY_DELAYS)
+    delays, waited = iter(RETRY_DELAYS), 0.0
     while True:
         try:
             return request()
@@ -68,21 +53,25 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
             raise
         except Exception as error:  # Back ends share no base class for network faults.
             fault = _real_fault(url, error)
+            status, asked = _answer_in(fault)
+            if isinstance(fault, ABSENT) and has_secrets(url):
+                raise FileNotFoundError(without_secrets(url)) from None
             if isinstance(fault, ABSENT) or getattr(fault, "errno", None) in _FULL_DISK:
                 raise
-            if isinstance(fault, TypeError):
-                raise LitDataError(
-                    f"Cannot read {url}: {fault}. Check `storage_options`. Those that are for one "
-                    "protocol of several go under its name, as in {'s3': {'profile': 'training'}}."
-                ) from error
-            status, delay = getattr(fault, "status", None), next(delays, None)
-            if delay is None or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
+            if status == _HTTP_PAST_THE_END:
+                raise EOFError from None
+            waited += asked
+            delay = asked or next(delays, 0)
+            if remedy := _remedy(fault, status, waited, is_last_try=not delay):
                 # The repr of an HTTP error would show the request's headers, credentials and all.
-                raise LitDataError(
-                    f"Cannot read {url}: {type(fault).__name__}: {fault}. "
-                    "Check the connection, the credentials and `storage_options`."
-                ) from error
+                message = f"Cannot read {url}: {type(fault).__name__}: {fault}. {remedy}"
+                raise LitDataError(message) from cause_to_show(url, error)
             time.sleep(delay)
+
+
+def cause_to_show(url: str, error: Exception) -> Exception | None:
+    """Return a library's error for a traceback, unless it would print a URL's secrets there."""
+    return None if has_secrets(url) else error
 
 
 def ask_for_info(filesystem: Any, url: str, path: str) -> Mapping[str, Any]:
@@ -102,21 +91,16 @@ def ask_for_content(filesystem: Any, url: str, path: str, span: range | None = N
             _ask(filesystem, url, "cat_file", path, **_in_one_request(filesystem.__class__))
         )
     check = {"raise_for_status": _require_range} if is_http(url) else {}
-    return bytes(_ask(filesystem, url, "cat_file", path, start=span.start, end=span.stop, **check))
+    try:
+        part = _ask(filesystem, url, "cat_file", path, start=span.start, end=span.stop, **check)
+    except EOFError:  # As with any range of an empty object.
+        return b""
+    return bytes(part)
 
 
 def takes_many_requests(filesystem: Any) -> bool:
     """Tell whether a back end runs its requests on fsspec's event loop, as HTTP and S3 do."""
     return inspect.iscoroutinefunction(getattr(filesystem.cat_file, "__wrapped__", None))
-
-
-def _of_protocol(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Unpack the options that stand under the URL's protocol, and drop those of other protocols."""
-    if "::" in url.partition("?")[0]:  # fsspec deals those of a chained URL out itself.
-        return options
-    nested = {k: v for k, v in options.items() if k in _PROTOCOLS and isinstance(v, Mapping)}
-    common = {name: value for name, value in options.items() if name not in nested}
-    return common | dict(nested.get(url.partition("://")[0], {}))
 
 
 def _ask(filesystem: Any, url: str, method: str, path: str, **options: Any) -> Any:
@@ -149,3 +133,39 @@ def _real_fault(url: str, error: Exception) -> BaseException:
     if disguised and cause and getattr(cause, "status", None) not in _HTTP_ABSENT:
         return cause
     return error
+
+
+def _answer_in(fault: BaseException) -> tuple[int | None, float]:
+    """Return the HTTP status behind a fault, and the seconds that its `Retry-After` asks for."""
+    response = getattr(fault.__cause__, "response", None) or getattr(fault, "response", fault)
+    if isinstance(response, Mapping):  # botocore's, which s3fs gives as the cause.
+        metadata = response.get("ResponseMetadata", {})
+        status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+    else:
+        status = getattr(response, "status", None) or getattr(response, "status_code", None)
+        headers = getattr(response, "headers", None)
+    asked = (headers or {}).get("retry-after", "") if status in _HTTP_BUSY else ""
+    with suppress(ValueError):  # There is none, or it is neither seconds nor a date.
+        is_seconds = asked.isdecimal()
+        seconds = (
+            int(asked) if is_seconds else parsedate_to_datetime(asked).timestamp() - time.time()
+        )
+        return status, max(seconds, 0)
+    return status, 0
+
+
+def _remedy(fault: BaseException, status: int | None, waited: float, is_last_try: bool) -> str:
+    """Return what the user should do, or nothing if it is worth asking again."""
+    if isinstance(fault, TypeError):
+        return (
+            "Check `storage_options`. Those that are for one protocol of several go under its "
+            "name, as in {'s3': {'profile': 'training'}}."
+        )
+    if waited > LONGEST_WAIT:
+        return (
+            f"The server asks to wait {waited:,.0f} seconds, and the limit is {LONGEST_WAIT:g}. "
+            "Try again later, with fewer workers or with credentials that allow more requests."
+        )
+    if is_last_try or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
+        return "Check the connection, the credentials and `storage_options`."
+    return ""

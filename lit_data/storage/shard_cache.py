@@ -1,7 +1,6 @@
 """Giving every shard a plain local file: remote, piped and compressed ones get a cached copy."""
 
 import gzip
-import hashlib
 import os
 import subprocess
 import zlib
@@ -27,6 +26,7 @@ from lit_data.storage.files import (
     local_info,
     revision_of,
 )
+from lit_data.storage.index_cache import current_revision, digest, settled_revision
 from lit_data.storage.overlap import uninterrupted
 from lit_data.storage.remote import with_retries
 
@@ -98,13 +98,12 @@ class ShardCache:
                 "never run. Give its path or URL."
             )
         info = self.storage.info(shard)
-        revision = revision_of(info)
+        revision = settled_revision(self.storage, shard, info)
         if not (is_pipe(shard) or is_remote(shard)):
             with self.storage.open(shard) as file:
                 if not (self.inflate and is_gzip(file)):
                     return Origin(revision, info["size"], None)
-        identity = ascii((shard, revision, self.inflate)).encode()
-        return Origin(revision, info["size"], hashlib.blake2b(identity, digest_size=16).hexdigest())
+        return Origin(revision, info["size"], digest([shard, revision, self.inflate], size=16))
 
     def _open_in_place(self, shard: str) -> IO[bytes]:
         file = self.storage.open(shard)
@@ -114,7 +113,7 @@ class ShardCache:
         return file
 
     def _require_unchanged(self, shard: str) -> None:
-        if self.storage.revision(shard, fresh=True) != self.origin(shard).revision:
+        if current_revision(self.storage, shard, fresh=True) != self.origin(shard).revision:
             raise changed_during_run(shard)
 
     def _as_file(self, shard: str, copy: CheckedCopy) -> IO[bytes]:

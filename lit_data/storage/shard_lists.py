@@ -147,7 +147,7 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
     if is_remote(literal):
         filesystem, inner = storage.filesystem(literal + name)
         filesystem.invalidate_cache()
-        found = with_retries(inner, lambda: filesystem.glob(inner))
+        found = with_retries(literal + name, lambda: filesystem.glob(inner))
         paths = sorted(filesystem.unstrip_protocol(p) for p in found if not is_clutter(p))
     else:
         found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size, size_of
+from lit_data.errors import LitDataError
 
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
@@ -36,6 +37,7 @@ class Warp:
         """Warp an image within its own size. What comes into view is black."""
         if self == Warp():
             return image
+        _require_exact_warps()
         size = size_of(image)
         matrix = self._rotation(size) @ self._mirroring(size)
         # torchvision's filters: nearest for a rotation, bilinear for a perspective.
@@ -54,3 +56,13 @@ class Warp:
         moved = np.abs(_CORNERS - np.array(self.insets).reshape(4, 2))
         before, after = (np.array(c * size[::-1] - 0.5, np.float32) for c in (_CORNERS, moved))
         return cv2.getPerspectiveTransform(before, after)
+
+
+def _require_exact_warps() -> None:
+    """Fail if another package has put an older OpenCV in place of ours. All are named `cv2`."""
+    if (cv2.getVersionMajor(), cv2.getVersionMinor()) < (5, 1):
+        raise LitDataError(
+            f"OpenCV {cv2.__version__} is installed over the one that lit_data needs, and would "
+            "warp to other pixels. Run `pip uninstall opencv-python opencv-contrib-python`, then "
+            '`pip install --force-reinstall --no-deps "opencv-python-headless>=5.1"`.'
+        )

@@ -10,7 +10,7 @@ from lit_data.storage.files import Storage
 from lit_data.storage.folder_index import FolderIndex
 
 
-def jpegs(names):
+def jpegs(root, folder, names):
     return [name for name in names if name.endswith(".jpg")]
 
 

@@ -18,6 +18,7 @@ from lit_data.cli.config import (
     world_size_of,
 )
 from lit_data.cli.output import collected_warnings, counted, show, writing
+from lit_data.credentials import without_secrets
 from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import EvaluationDataset
@@ -27,9 +28,9 @@ from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, splits_of
 from lit_data.progress import progress_bar
 
-_DESCRIPTION = """Read, transform and collate every record once. Report the bad ones and those
-that are filtered out, the buckets or categories, and the steps in an epoch. The exit status is 1
-if there is a fault or an error."""
+_DESCRIPTION = """Read, transform and collate every record once. Report those that are bad,
+ambiguous or filtered out, the buckets or categories, and the steps in an epoch. The exit status is
+1 if there is a fault or an error."""
 _REMEMBERED_MESSAGES = 10_000
 
 
@@ -143,6 +144,11 @@ class _Checker:
             for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):
                 for sample_id, error in findings.skips:
                     self._add_fault(split, report, error.reason, str(error), sample_id)
+                for ambiguity in findings.ambiguities:
+                    self._add(
+                        report.ambiguous.setdefault(ambiguity.reason, Cases()), ambiguity.source
+                    )
+                    report.advice[ambiguity.reason] = ambiguity.advice
                 for sample_id, message in findings.errors:
                     self._add(report.errors, message)
                     self._write(split, "error", message, sample_id)
@@ -184,4 +190,4 @@ class _Checker:
     def _write(self, split: Split, reason: str, message: str, sample_id: str | None) -> None:
         if self.log:
             row = {"split": split, "sample_id": sample_id, "reason": reason, "message": message}
-            print(json.dumps(row), file=self.log)
+            print(without_secrets(json.dumps(row)), file=self.log)

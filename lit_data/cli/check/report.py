@@ -24,12 +24,16 @@ class SplitReport(SplitContents):
         faults: Bad samples and faulty entries, by reason. A run skips them.
         errors: What would stop a run, and for how many records.
         warnings: What a run would warn of.
+        ambiguous: Records with a file that loads, but may be meant otherwise, by reason.
+        advice: For each of those reasons, how such files are read and what settles it.
     """
 
     steps: dict[int, int | None] = field(default_factory=dict)
     faults: dict[str, Cases] = field(default_factory=dict)
     errors: Cases = field(default_factory=Cases)
     warnings: Cases = field(default_factory=Cases)
+    ambiguous: dict[str, Cases] = field(default_factory=dict)
+    advice: dict[str, str] = field(default_factory=dict)
 
     @property
     def fault_count(self) -> int:
@@ -50,6 +54,9 @@ class SplitReport(SplitContents):
             yield from _counts("buckets or categories", self.groups)
         yield from _counts("left out", self.left_out)
         yield from _cases("warnings", self.warnings)
+        for reason, cases in self.ambiguous.items():
+            yield from _cases(f"ambiguous, {reason}", cases)
+            yield f"  {self.advice[reason]}"
         for reason, cases in self.faults.items():
             yield from _cases(f"FAULT, {reason}", cases)
         yield from _cases("ERRORS that would stop a run", self.errors)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lit_data.ambiguities import Ambiguities, Ambiguity
 from lit_data.cli.output import collected_warnings
 from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Sample
@@ -38,12 +39,14 @@ class Findings:
     Attributes:
         read: How many records it tried.
         skips: The bad samples.
+        ambiguities: Of each good sample, one file for each way in which it may be misread.
         errors: The sample's id and the message of each error that would stop a run.
         warnings: What else the library had to say.
     """
 
     read: int
     skips: list[Skip] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
     errors: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -73,7 +76,7 @@ class Inspector:
             for record in task.records:
                 started = time.monotonic()
                 try:
-                    samples = self.dataset.samples([record], findings.skips)
+                    samples = self._read(record, findings)
                     if samples:
                         self.dataset.collate(companion + samples)
                     if task.alike and not companion:
@@ -88,6 +91,12 @@ class Inspector:
                     error.add_note(f"The sample is {self.dataset.records.sample_id(record)!r}.")
                     raise
         return findings
+
+    def _read(self, record: int, findings: Findings) -> list[Sample]:
+        self.dataset.ambiguities = noted = Ambiguities(thorough=True)
+        samples = self.dataset.samples([record], findings.skips)
+        findings.ambiguities += noted.take() if samples else []
+        return samples
 
     def _companion(self, previous: list[int]) -> list[Sample]:
         try:

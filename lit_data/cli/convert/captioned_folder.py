@@ -14,7 +14,8 @@ from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.loading.workers import available_cpus
 from lit_data.plans.seeding import hash_key
 from lit_data.progress import progress_bar
-from lit_data.readers.images.decode import decode_image, pillow_settings
+from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.pillow import pillow_settings
 from lit_data.readers.media import (
     MediaKind,
     caption_file_of,

@@ -15,10 +15,11 @@ from pycocotools import mask as coco_mask
 from lit_data.arrays import Array, Size, evenly_spaced, size_of
 from lit_data.cli.output import blaming_output
 from lit_data.datasets.bad_samples import log_skip
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, warn
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 from lit_data.progress import progress_bar
 from lit_data.readers.coco import CocoIndex, Id, id_text
+from lit_data.readers.coco_boxes import box_fault, enclosing_box
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.json_files import decode_json
 from lit_data.storage.files import Storage, join
@@ -36,6 +37,7 @@ class _Instance(msgspec.Struct, gc=False):
     iscrowd: bool | None = False
     bbox: list[float | None] | None = None
     segmentation: Any = None
+    attributes: Any = None
 
 
 class _Category(msgspec.Struct):
@@ -81,7 +83,9 @@ class _CocoSamples:
         rows = evenly_spaced(len(self.index), _FILES_TRIED)
         paths = [join(images, self.index.file_name(row)) for row in rows]
         require_any(storage, paths, "Check `images`.")
-        self.captions = _first_captions(CocoIndex(storage, captions))
+        captioned = CocoIndex(storage, captions)
+        warn(*self.index.warnings(), *captioned.warnings())
+        self.captions = _first_captions(captioned)
 
         expected = "a COCO instances file with `annotations` and `categories`"
         content = decode_json(storage.read(instances), _InstancesFile, instances, expected)
@@ -89,6 +93,8 @@ class _CocoSamples:
         self.instances = defaultdict(list)
         for instance in content.annotations:
             self.instances[id_text(instance.image_id)].append(instance)
+        for image_id in self.index.shared_ids:
+            self.instances[image_id] = []
         # Faults of boxes are counted below, where a mask can make up for them.
         known = {why: n for why, n in self.index.left_out.items() if not why.startswith("boxes")}
         self.left_out = Counter(known)
@@ -141,7 +147,7 @@ class _CocoSamples:
             elif (runs := _runs_of(instance.segmentation, size)) is None:
                 self.left_out["annotations without a usable mask"] += 1
             else:
-                yield runs, _corners(instance.bbox, runs), name
+                yield runs, _corners(enclosing_box(instance.bbox, instance.attributes), runs), name
 
 
 def _first_captions(index: CocoIndex) -> dict[str, str]:
@@ -181,11 +187,9 @@ def _traced_polygons(polygons: Any, size: Size) -> Any:
     return coco_mask.merge(coco_mask.frPyObjects(sound, *size)) if sound else None
 
 
-def _corners(bbox: list[float | None] | None, runs: Any) -> list[float]:
+def _corners(bbox: Any, runs: Any) -> list[float]:
     """Return the annotated box as xyxy or, if it is unusable, the mask's."""
-    xywh = np.array(bbox or [], np.float64)
-    if len(xywh) != 4 or not np.isfinite(xywh).all() or xywh[2:].min() <= 0:
-        xywh = coco_mask.toBbox(runs)
+    xywh = coco_mask.toBbox(runs) if box_fault(bbox, (0, 0)) else np.array(bbox, np.float64)
     return list(np.concatenate([xywh[:2], xywh[:2] + xywh[2:]]).round(2).tolist())
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.files import index_crops
+from lit_data.families.quadruped.files import crops_in_order
 from lit_data.storage.files import Storage, is_remote, resolve
-from lit_data.storage.folder_index import IndexedFolder
+from lit_data.storage.folder_index import FolderIndex, IndexedFolder
 
 Roots = str | Path | Mapping[str, str | Path | Sequence[str | Path]]
 """A folder, or one or more folders for each category."""
@@ -109,8 +109,12 @@ class Catalog:
     """
 
     def __init__(self, storage: Storage, roots: list[Root], lone_sequence: bool) -> None:
+        def crops(root: int, folder: str, names: list[str]) -> list[str]:
+            return crops_in_order(names, _place_of(folder, roots[root], lone_sequence).is_sequence)
+
         self.roots = roots
-        self.index = index_crops(storage, [root.path for root in roots])
+        settings = [lone_sequence, [root.is_test_root for root in roots]]
+        self.index = FolderIndex(storage, [root.path for root in roots], "crops-3", crops, settings)
         self.strays: list[Folder] = []
         found: list[list[IndexedFolder]] = [[] for _ in roots]
         for folder in self.index.folders():

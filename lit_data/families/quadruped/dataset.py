@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, size_of
+from lit_data.arrays import Array, Size, size_of
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.families.quadruped.box_files import CropBox, parse_box
@@ -22,8 +23,9 @@ from lit_data.families.quadruped.maps import (
 from lit_data.families.quadruped.records import WindowRecords
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
-from lit_data.readers.images.decode import size_mismatch
-from lit_data.readers.images.maps import decode_flow, decode_foreground
+from lit_data.readers.images.decode import decode_to_match, decode_values, size_mismatch
+from lit_data.readers.images.foreground import decode_foreground
+from lit_data.readers.images.maps import decode_flow
 from lit_data.storage.files import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
 from lit_data.transforms.geometry import mirror
@@ -170,9 +172,9 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         }
         if channels := contents.feature_channels:
             path = files.features(channels)
-            frame["features"] = untile(self.read_image(path), channels, path)
+            frame["features"] = untile(self._read_values(path), channels, path)
         if contents.clusters:
-            frame["clusters"] = self.read_image(files.beside("clusters.png"))
+            frame["clusters"] = self._read_values(files.beside("clusters.png"))
         return frame
 
     def _add_backgrounds(
@@ -206,19 +208,22 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         return flow
 
     def _read_crop_and_mask(self, files: FrameFiles) -> tuple[Array, Array]:
-        """Read a crop as stored, or upright if only that fits its mask."""
-        crop, path = self.read_image(files.crop), files.beside("mask.png")
+        """Read a crop the way up that fits its mask."""
+        file, path = self.storage.read_sample(files.crop), files.beside("mask.png")
         mask = decode_foreground(self.storage.read_sample(path))
-        if not _same_shape(mask, crop):
-            crop = self.read_image(files.crop, upright=True)
-            if not _same_shape(mask, crop):
-                raise size_mismatch(path, mask.shape, crop.shape)
+        fits = partial(_same_shape, size_of(mask))
+        crop = decode_to_match(file, fits)
+        if not fits(size_of(crop)):
+            raise size_mismatch(path, mask.shape, crop.shape)
         return crop, mask
 
+    def _read_values(self, path: str) -> Array:
+        return decode_values(self.storage.read_sample(path))
 
-def _same_shape(mask: Array, crop: Array) -> bool:
-    """Tell whether two images differ in scale alone."""
-    (height, width), (crop_height, crop_width) = size_of(mask), size_of(crop)
+
+def _same_shape(mask: Size, crop: Size) -> bool:
+    """Tell whether two sizes differ in scale alone."""
+    (height, width), (crop_height, crop_width) = mask, crop
     rounding = max(height, width, crop_height, crop_width)
     return abs(height * crop_width - width * crop_height) < rounding
 

@@ -1,17 +1,18 @@
 """The names of a frame's files."""
 
 import re
+from decimal import Decimal
 from typing import NamedTuple
 
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
-from lit_data.storage.files import Storage, join
-from lit_data.storage.folder_index import FolderIndex
+from lit_data.storage.files import join
 
 BACKGROUND = "background_frame.jpg"
 
 _CROP = re.compile(
     rf"(.*)rgb\.({'|'.join(IMAGE_EXTENSIONS)})", re.IGNORECASE | re.DOTALL | re.ASCII
 )
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?)")  # A frame's, or its second.
 
 
 class FrameFiles(NamedTuple):
@@ -54,18 +55,21 @@ def stem_of(crop: str) -> str:
     return crop[: crop.rindex(".") - len("rgb")]
 
 
-def index_crops(storage: Storage, roots: list[str]) -> FolderIndex:
-    """List the crops below some folders, or open the cached listing."""
-    return FolderIndex(storage, roots, "crops-2", crops_in_order)
+def crops_in_order(names: list[str], is_sequence: bool) -> list[str]:
+    """Pick one crop for each frame from sorted names. A video's go by the numbers in them.
 
-
-def crops_in_order(names: list[str]) -> list[str]:
-    """Pick one crop for each frame from sorted names. Frames that are numbers go by value."""
+    Single images do so only if their names are numbers, as their order decides their split.
+    """
     crops: dict[str, tuple[int, str]] = {}
     for match in filter(None, map(_CROP.fullmatch, names)):
         candidate = (IMAGE_EXTENSIONS.index(match[2].lower()), match[0])
         crops[match[1]] = min(candidate, crops.get(match[1], candidate))
     stems = list(crops)
-    if all(stem.rstrip("_").isdecimal() for stem in stems):
-        stems.sort(key=lambda stem: int(stem.rstrip("_")))
+    if is_sequence or all(stem.rstrip("_").isdecimal() for stem in stems):
+        stems.sort(key=_numbers_by_value)
     return [crops[stem][1] for stem in stems]
+
+
+def _numbers_by_value(stem: str) -> list[str | Decimal]:
+    parts = _NUMBER.split(stem.rstrip("_"))
+    return [Decimal(part) if place % 2 else part for place, part in enumerate(parts)]

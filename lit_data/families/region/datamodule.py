@@ -55,7 +55,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         teacher: `dino-B-8`, `dino-B-16`, `dinov2-B`, `dinov2-L`, `sam-B`, `sam-L`, `sd_dino`,
             another teacher's patch size, or None for no teacher's view.
         max_boxes: Slots for regions in a training sample.
-        max_split: The most rows or columns of a grid.
+        max_split: The most rows or columns of a grid, up to 256.
         crop_scale: Grows each grid cell's crop about its centre. The box stays.
         min_box_size: Proposals and segments need at least this side's square as their area.
         max_box_size: And at most this side's square.
@@ -125,7 +125,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         self._mode = require_choice("mode", mode, get_args(Mode))
         self._views = Views.of(image_size, crop_size, patch_size, teacher)
         self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
-        self._max_split = require_integer("max_split", max_split, least=1)
+        self._max_split = require_integer("max_split", max_split, least=1, most=256)
         self._crop_scale = require_number("crop_scale", crop_scale, least=1)
         self._box_filter = BoxFilter(
             require_number("min_box_size", min_box_size, least=0),

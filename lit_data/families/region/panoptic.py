@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_data.arrays import Array, Size, in_slots, size_of
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import Sample
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError, for_message
 from lit_data.families.region.dataset import RegionDataset
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter, Regions, with_context
@@ -108,7 +108,7 @@ class PanopticDataset(RegionDataset):
         xywh = self.index.boxes(row).copy()
         present = np.isin(ids, _ids_in(id_map))
         for missing in ids[~present]:
-            path = printable(self._segment_path(row))
+            path = for_message(self._segment_path(row))
             logger.warning("Left out segment %d, which has no pixel in %s", missing, path)
         for number in np.flatnonzero(present & ~is_thing):
             x0, y0, x1, y1 = extent(id_map == ids[number])

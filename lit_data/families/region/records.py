@@ -8,6 +8,7 @@ from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import LitDataError, warn
 from lit_data.plans.seeding import Permutation
 from lit_data.readers.coco import CocoIndex, Id, id_text
+from lit_data.readers.coco_boxes import FRACTIONS
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.media import media_kind
@@ -39,6 +40,7 @@ class ImageRecords:
         images = [name for name in files if media_kind(name) == "images"]
         require_one_split(annotations, {name.rpartition("/")[0] for name in images})
         self.index = CocoIndex(storage, annotations, images if self.is_folder else None)
+        warn(*self.index.warnings())
         self.image_root = image_root or annotations
         self.rows: Array = np.arange(len(self.index))
         self.left_out = self.index.left_out
@@ -93,6 +95,14 @@ class ImageRecords:
     def require_boxes(self, purpose: str, labelled: bool) -> None:
         """Fail unless the file has boxes and, if asked, knows the category of each."""
         labels = self.index.packed["labels"]
+        if fractions := self.index.left_out.get(FRACTIONS):
+            message = (
+                f"{self.index.path} has {fractions:,} {FRACTIONS}. Multiply them by their image's "
+                "size, and give the top left corner, not the centre."
+            )
+            if fractions > len(labels):
+                raise LitDataError(message)
+            warn(f"{message} They are left out.")
         if not len(labels):
             raise LitDataError(
                 f"{self.index.path} has no usable boxes, which {purpose} needs. "

@@ -1,7 +1,7 @@
 """Choosing the regions of an image: grid cells or annotated boxes."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +78,7 @@ def proposals(size: Size, xywh: Array, box_filter: BoxFilter) -> Regions:
     return Regions(corner, pixel_boxes(np.floor(corner), size))
 
 
-@cache
+@lru_cache(256)
 def _unit_cells(shape: Size) -> Array:
     # torch's float32 steps, because they decide which way an edge at half a pixel rounds.
     ys, xs = (torch.linspace(0, 1, count + 1, dtype=torch.float32).tolist() for count in shape)

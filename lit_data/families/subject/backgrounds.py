@@ -77,10 +77,10 @@ class Backgrounds(ImageReaderMixin):
         # Each comes up many times, and decoding it is a third of a sample's cost.
         return cached_index(
             self.storage,
-            "background-1",
+            "background-2",
             [path],
             lambda: PackedIndex({"pixels": self._shrink(path)}),
-            [self.side, self.storage.max_pixels, self.storage.reduced_jpeg],
+            [self.side, self.storage.max_pixels, self.storage.reduced_jpeg, self.storage.decoding],
         )["pixels"]
 
     def _shrink(self, path: str) -> Array:

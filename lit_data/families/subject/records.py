@@ -60,7 +60,7 @@ class ShardSet:
         """Name a shard that is cut, and say where."""
         return f"{self.shards.name(shard)} is incomplete: {cut}"
 
-    def _cache_key(self) -> list[float]:
+    def _cache_key(self) -> list[object]:
         return [*self.scanner.cache_key, self.framing.side, self.framing.center_crop]
 
     def _index_all(self, workers: int, options: LoaderOptions) -> PackedIndex:

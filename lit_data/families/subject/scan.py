@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from lit_data.arrays import Size
+from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import BadSampleError
 from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.subject.framing import SubjectFraming
@@ -30,13 +30,13 @@ from lit_data.readers.images.decode import (
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.readers.tar import TarReader
 from lit_data.readers.tar_index import Member, TarSample
-from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import OpenIndexes
+from lit_data.storage.files import Blob, Storage
 from lit_data.storage.index_dir import shared_index
+from lit_data.storage.open_indexes import OpenIndexes
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
-_VERSION = 4  # Of the scans and of the index that is made from them.
+_VERSION = 5  # Of the scans and of the index that is made from them.
 
 
 class Selected(NamedTuple):
@@ -97,7 +97,13 @@ class Scanner:
         self.tars = TarReader(storage, allow_pipes=True)
         # As floats, so that 3 and 3.0 are one filter.
         self.thresholds = [float(value) for value in dataclasses.astuple(limits)]
-        self.cache_key = [_VERSION, *self.thresholds, storage.max_pixels, storage.max_member_size]
+        self.cache_key: list[object] = [
+            _VERSION,
+            *self.thresholds,
+            storage.max_pixels,
+            storage.max_member_size,
+        ]
+        self.cache_key += storage.decoding
         self._scans = OpenIndexes()
 
     def prepare(self, tar: str) -> None:
@@ -156,10 +162,18 @@ class Scanner:
         candidates = shortlist(annotation, size, self.limits)
 
         subjects = select(candidates, decode_id_map(ids_file), self.limits)
-        if is_too_white(decode_image(image_file, size=size), self.limits):
+        if is_too_white(decode_photo(image_file, size), self.limits):
             raise RejectedError("too white")
         bounds = bounds_of(annotation, size)
         return Selected(sample.key, image, ids, size, bounds, annotation.caption, subjects)
+
+
+def decode_photo(blob: Blob, size: Size) -> Array:
+    """Decode the image that goes with an id map of a given size."""
+    image = decode_image(blob, size=size)
+    if size_of(image) != size:  # The user's `orientation` has turned it.
+        raise size_mismatch(blob.name, image.shape, size)
+    return image
 
 
 def _unpack(text: str) -> Selected:

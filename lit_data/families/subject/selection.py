@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.checks import require_number
+from lit_data.checks import require_flags, require_number
 from lit_data.errors import LitDataError
 from lit_data.families.subject.annotations import Annotation, Candidate, Corners
 
@@ -72,6 +72,7 @@ class SubjectFilter:
     max_cropped_aspect: float = 3.0
 
     def __post_init__(self) -> None:
+        require_flags(type(self), vars(self))
         values = dataclasses.asdict(self)
         for name, value in values.items():
             require_number(name, value, least=-math.inf if name == "min_logit" else 0)

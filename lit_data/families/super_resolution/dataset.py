@@ -68,7 +68,7 @@ class JsonlDataset(RecordDataset):
 
     def _image(self, entry: JsonlEntry, bucket: Bucket) -> Array:
         path = self.records.images.of(entry.image_path)
-        image = self.recipe.decode(self.storage.read_sample(path), bucket)
+        image = self.recipe.decode(self.storage.read_sample(path), bucket, entry.ratio)
         height, width = size_of(image)
         ratios = [height / width]
         if self.storage.reduced_jpeg:  # It rounds each side up.
@@ -128,7 +128,7 @@ class AspectDataset(SourceDataset):
         entry, source = self._entry(row), self.source
 
         def read() -> Array:
-            return self.recipe.decode(source.read(row), bucket, source.size(row))
+            return self.recipe.decode(source.read(row), bucket, source.ratio(row), source.size(row))
 
         def caption(draws: AspectDraws) -> str:
             if entry.long or entry.short:

@@ -1,6 +1,7 @@
 """One line of the metadata, and the captions that can be drawn from it."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +13,14 @@ from lit_data.storage.locations import plain_path
 
 _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
+_START_OF_FLAG = re.compile(r"(?<!\S)(?=--[a-z])", re.IGNORECASE)
+# Midjourney's flags that take words or nothing, and then any flag with numbers.
+_FLAG = re.compile(
+    r"--(?:(?:no|style|[sco]ref|p|profile|motion|niji|tile|raw|hd|draft|fast|relax|turbo|testp?"
+    r"|creative|video|stealth|public|up(?:beta|light|anime))(?:[\s,.](?:(?!--).)*)?"
+    r"|[a-z]+(?=[^a-z]*\d)[^a-z]*(?:x\d[^a-z]*)?)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class JsonlEntry(NamedTuple):
@@ -80,8 +89,15 @@ def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
         caption = entry.long
     else:
         caption = _first_sentences(entry.long, short, length)
-    before_flags = caption.partition("--")[0]  # Prompts end in flags such as `--ar 2:3`.
-    return before_flags if before_flags.strip() else caption
+    return _without_flags(caption)
+
+
+def _without_flags(caption: str) -> str:
+    """Cut the flags that a prompt ends in, such as `--ar 2:3`, unless nothing would be left."""
+    parts = _START_OF_FLAG.split(caption)
+    while len(parts) > 1 and _FLAG.fullmatch(parts[-1]):
+        parts.pop()
+    return prompt if (prompt := "".join(parts)).strip() else caption
 
 
 def _first_sentences(caption: str, short: bool, length: float) -> str:

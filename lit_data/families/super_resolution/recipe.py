@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, size_of
+from lit_data.arrays import Array, Size, size_of
 from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.errors import BadSampleError
@@ -16,6 +16,7 @@ from lit_data.families.super_resolution.pairs import Pairs
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.readers.images.decode import decode_for, decode_image
+from lit_data.readers.images.orientation import check_recorded_shape
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.degradation import degrade
 from lit_data.transforms.geometry import CENTER, Place, cover_and_crop, covering_size, crop_at
@@ -84,11 +85,15 @@ class AspectRecipe(PairedTransformMixin):
             caption=coin if settings.training and not self.text_features else None,
         )
 
-    def decode(self, blob: Blob, bucket: Bucket, size: tuple[int, int] | None = None) -> Array:
-        """Decode an upright image, and in full if its own pixels count."""
+    def decode(self, blob: Blob, bucket: Bucket, ratio: float, size: Size | None = None) -> Array:
+        """Decode an upright image, in full if its own pixels count. `ratio` chose its bucket."""
         if self.pairs or self.settings.crop == "patch":
-            return decode_image(blob, size=size, upright=True)
-        return decode_for(self.storage, blob, bucket.size, size)
+            image = decode_image(blob, size=size, upright=True)
+        else:
+            image = decode_for(self.storage, blob, bucket.size, size)
+        if bucket.ratio != 1:
+            check_recorded_shape(blob, size_of(image), ratio)
+        return image
 
     def make(
         self,

@@ -64,16 +64,17 @@ class JsonlRecords:
         self.storage = storage
         self.settings = settings
         self.buckets = settings.buckets
+        self._measures_all = storage.measures_all and not settings.latents
 
         key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
         scan = partial(scan_metadata, storage, paths, self.buckets)
         scanned = shared_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
         # A second index, so that another `image_root` never means a second pass through the text.
-        if scanned.meta["unmeasured"]:
-            key += [self.images, storage.max_pixels]
+        if scanned.meta["unmeasured"] or self._measures_all:
+            key += [self.images, storage.max_pixels, storage.decoding.orientation]
         key.append(settings.min_bucket_size)
-        self._sorted = shared_index(storage, "aspect-buckets-3", paths, self._sort, key, self._fits)
+        self._sorted = shared_index(storage, "aspect-buckets-4", paths, self._sort, key, self._fits)
 
     def __len__(self) -> int:
         return len(self._sorted["rows"])
@@ -149,6 +150,8 @@ class JsonlRecords:
 
     def _sort(self) -> PackedIndex:
         labels = self.lines.packed["labels"].copy()
+        if self._measures_all:
+            labels[labels >= 0] = UNMEASURED
         self._measure(labels)
         # A bad line has no bucket of its own. The largest has the most replacements to offer.
         labels[labels == BAD] = np.bincount(labels[labels >= 0], minlength=1).argmax()
@@ -165,7 +168,7 @@ class JsonlRecords:
         return PackedIndex(arrays | {"targets": targets}, meta)
 
     def _measure(self, labels: Array) -> None:
-        """Label the lines that have no `h_div_w` by their images' headers."""
+        """Label the lines that are `UNMEASURED` by their images' headers."""
         rows = np.flatnonzero(labels == UNMEASURED)
         starts = range(0, len(rows), _HEADERS_AT_A_TIME)
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:  # On a network the wait dominates.

@@ -11,12 +11,17 @@ from lit_data.arrays import Array, Size, size_of
 from lit_data.checks import require_integer
 from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
-from lit_data.errors import warn
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.grouping import CaptionGrouping, SampleGroup
 from lit_data.readers.images.decode import decode_for, size_mismatch
-from lit_data.readers.video.clips import Clip, ClipReader, Timeline, installed_backend
+from lit_data.readers.images.orientation import (
+    check_recorded_shape,
+    note_misrecorded_shape,
+    was_misrecorded,
+)
+from lit_data.readers.video.clips import Clip, ClipReader, installed_backend
 from lit_data.readers.video.draws import ClipDraw, ClipOptions
+from lit_data.readers.video.timeline import Timeline
 from lit_data.sources.base import Row
 from lit_data.sources.dataset import SourceDataset
 from lit_data.sources.selection import Selection
@@ -84,7 +89,6 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         super().__init__(selection, options.sync_buckets)
         self.options, self.framing, self.flip = options, options.framing, options.flip
         self.augment = augment
-        self._has_warned = False
         self.sample_groups = cast(CaptionGrouping, selection.grouping).sample_groups()
         if options.clip:
             self.notes["video backend"] = installed_backend(options.clip_reader.backend)
@@ -112,6 +116,7 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
             fitted = self._fit_clip(blob, size, group.aspect, draws.place, draw.frame_numbers)
         else:
             fitted = self._fit_image(blob, size, group.aspect, draws.place)
+        self._check_bucket(blob, row, group.aspect, fitted)
         sample: Sample = {"image": fitted.pixels}
         if fitted.clip:
             sample["fps"] = np.float32(draw.delivered_rate(fitted.clip.timeline))
@@ -142,12 +147,6 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         height, width = decoded = fitted.source_size
         rows, columns = self.source.size(row) or decoded  # `reduced_jpeg` decodes fewer.
         is_sideways = (rows - columns) * (height - width) < 0
-        if is_sideways and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"{self.source.sample_id(row)} is turned by its EXIF data, but was bucketed by its "
-                'unturned `width` and `height`. Have all measured with `columns={"width": None}`.'
-            )
         offsets = self.framing.resized_offsets(decoded, group.aspect, draws.place, draws.flip)
         fields = {
             "original_size": np.array(
@@ -158,6 +157,19 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
             "caption_dropped": draws.drop_caption,
         }
         return fields | {"meta": meta} if (meta := self.source.meta(row)) else fields
+
+    def _check_bucket(self, blob: Blob, row: Row, aspect: Aspect, fitted: Fitted) -> None:
+        """Note a file whose bucket was chosen by its shape before it is turned or stretched."""
+        if not self.framing.buckets:
+            return
+        ratio = self._recorded_ratio(row, aspect)
+        if fitted.clip is None:
+            check_recorded_shape(blob, fitted.source_size, ratio)
+        elif was_misrecorded(ratio, fitted.clip.stored_size, fitted.source_size):
+            note_misrecorded_shape(blob)
+
+    def _recorded_ratio(self, row: Row, aspect: Aspect) -> float:
+        return self.source.ratio(row)
 
     def _fit_image(self, blob: Blob, size: Size | None, aspect: Aspect, place: Place) -> Fitted:
         image = decode_for(self.storage, blob, self.framing.size(aspect), size)
@@ -173,6 +185,7 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
     ) -> Fitted:
         fit = partial(self.framing.fit, aspect=aspect, place=place)
         clip = self.options.clip_reader.read(blob, choose, fit)
-        if size and size not in (clip.source_size, clip.source_size[::-1]):
+        known = clip.source_size, clip.stored_size
+        if size and size not in known and size[::-1] not in known:
             raise size_mismatch(blob.name, clip.source_size, size)
         return Fitted(clip.frames, clip.source_size, clip)

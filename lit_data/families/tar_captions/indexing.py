@@ -1,16 +1,18 @@
-"""Turning shard TSVs into one packed index. No tar is opened for it."""
+"""Turning shard TSVs into one packed index. Only `orientation="upright"` opens tars for it."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.errors import LitDataError
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nearest_aspects
 from lit_data.families.tar_captions.grouping import CONDITIONS, group_numbers
+from lit_data.readers.images.orientation import was_misrecorded
+from lit_data.readers.media import MediaKind, stored_and_shown_size
 from lit_data.readers.rows import CsvRows
 from lit_data.readers.tables import (
     Block,
@@ -87,7 +89,7 @@ class _Indexer:
         rows.drop(np.asarray(entry.weight == 0), "rows of weight 0")
         rows.drop(rows.filled("visual_file"), "rows with a visual_file")
         conditions = self._conditions(rows)  # First, so that `image_size` moves no force range.
-        groups = group_numbers(self._aspects(rows), conditions, rows.filled("edited_file"))
+        groups = group_numbers(self._aspects(file, rows), conditions, rows.filled("edited_file"))
 
         unneeded = {"tar", "image_bucket"} - set(entry.rule.columns)
         cells = {
@@ -140,7 +142,7 @@ class _Indexer:
                 self.force_ranges[kind] = min(used), max(used)
         return np.select([present[kind] for kind in CONDITIONS if kind], range(1, len(CONDITIONS)))
 
-    def _aspects(self, rows: RowFilter) -> Array:
+    def _aspects(self, file: int, rows: RowFilter) -> Array:
         """Return each row's number in `self.aspects`, and drop the small ones."""
         widths, heights = rows.sides("width"), rows.sides("height")
         named = rows.parsed("image_bucket", cache(self._aspect_number))
@@ -148,7 +150,21 @@ class _Indexer:
         rows.drop(small, "rows under half of image_size squared")
         if not self.options.buckets:
             return np.zeros(len(named), int)
-        return np.where(np.isnan(named), nearest_aspects(widths, heights), named)
+        numbers = np.where(np.isnan(named), nearest_aspects(widths, heights), named)
+        if self.source.storage.measures_all:
+            self._follow_shown_shapes(file, rows, numbers)
+        return numbers
+
+    def _follow_shown_shapes(self, file: int, rows: RowFilter, numbers: Array) -> None:
+        """Move the rows whose bucket fits their file only before it is turned or stretched."""
+        read, aspects = self.source.member_reader(file), list(self.aspects)
+        kind: MediaKind = "videos" if self.options.clips else "images"
+        for row in np.flatnonzero(rows.kept).tolist():
+            with suppress(BadSampleError):  # Loading meets it again, and names and counts it.
+                blob = read(*(rows.block.columns[name][row] for name in KEY_COLUMNS))
+                stored, shown = stored_and_shown_size(blob, kind)
+                if was_misrecorded(1 / aspects[int(numbers[row])].ratio, stored, shown):
+                    (numbers[row],) = nearest_aspects(*np.array([shown[::-1]]).T)
 
     def _aspect_number(self, cell: str) -> int | None:
         return self.aspects[Aspect.parse(cell)] if has_value(cell) else None

@@ -37,8 +37,8 @@ class CaptionRecords(ManifestSource):
     ) -> None:
         super().__init__(storage, [manifest], SourceOptions(), protocol)
         build = partial(index_tables, self, manifest, options)
-        settings = [asdict(options), self.settings()]
-        self.packed = shared_index(storage, "tar-captions-3", self.paths, build, settings)
+        settings = [asdict(options), self.settings(), storage.measures_all]
+        self.packed = shared_index(storage, "tar-captions-4", self.paths, build, settings)
         self.grouping = StoredGrouping(tuple(Aspect(*each) for each in self.packed.meta["aspects"]))
         self.force_ranges: dict[str, tuple[float, float]] = dict(self.packed.meta["force_ranges"])
 

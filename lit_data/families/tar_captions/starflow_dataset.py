@@ -4,6 +4,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.datasets.base import Sample
+from lit_data.families.tar_captions.buckets import Aspect
 from lit_data.families.tar_captions.conditions import (
     CameraPath,
     mirror_condition,
@@ -27,6 +28,9 @@ class TarCaptionDataset(CaptionedDataset):
 
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
         return draws  # A further draw would change what a user's transform draws.
+
+    def _recorded_ratio(self, row: Row, aspect: Aspect) -> float:
+        return 1 / aspect.ratio  # A row may name its bucket and give no size.
 
     def _further_fields(
         self, row: Row, group: SampleGroup, draws: CaptionDraws, fitted: Fitted

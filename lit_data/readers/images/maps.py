@@ -1,15 +1,14 @@
-"""Decoding images whose pixels are not colours: ids, foreground masks and optical flow."""
+"""Decoding images whose pixels are not colours: ids and optical flow."""
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from lit_data.arrays import Array
-from lit_data.readers.images.decode import decode_image, open_image
+from lit_data.readers.images.decode import decode_values
+from lit_data.readers.images.orientation import oriented, turn_for
+from lit_data.readers.images.pillow import open_image
 from lit_data.readers.images.png import decode_png
 from lit_data.storage.files import Blob
-
-_HALF_OF_16_BITS = 2**15
 
 
 def decode_id_map(blob: Blob) -> Array:
@@ -18,11 +17,15 @@ def decode_id_map(blob: Blob) -> Array:
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
     """
+    return oriented(_stored_ids(blob), turn_for(blob, upright=False))
+
+
+def _stored_ids(blob: Blob) -> Array:
     if (ids := decode_png(blob, "P")) is not None or (ids := decode_png(blob, "L")) is not None:
         return ids
     with open_image(blob) as image:
         mode, ids = image.mode, np.asarray(image)
-    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
+    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and is_grey(ids)):
         return np.ascontiguousarray(ids[..., 0])
     if mode in ("P", "L"):
         return ids
@@ -34,42 +37,9 @@ def decode_id_map(blob: Blob) -> Array:
     raise blob.fault("not an id map", detail)
 
 
-def _is_grey(colors: Array) -> bool:
+def is_grey(colors: Array) -> bool:
+    """Tell whether red, green and blue are the same throughout."""
     return bool((colors[..., 1:3] == colors[..., :1]).all())
-
-
-def decode_foreground(blob: Blob) -> Array:
-    """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
-
-    In a file that holds labels and not levels (0 and 1, a coloured palette, 16-bit ids), every
-    label but 0 is foreground. In an image of one colour, the shape is in the alpha channel.
-    """
-    levels = decode_png(blob, "L")
-    if levels is None:
-        with open_image(blob) as image:
-            levels = _levels(image)
-    return _as_labels(levels) if levels.max() == 1 else levels
-
-
-def _levels(image: Image.Image) -> Array:
-    if image.mode == "L":
-        return np.array(image)
-    if image.mode.startswith("I"):
-        values = np.asarray(image).clip(0, 65535)
-        is_grey = values.max() >= _HALF_OF_16_BITS
-        return (values >> 8).astype(np.uint8) if is_grey else _as_labels(values)
-    colors = np.asarray(image.convert("RGBA"))
-    red, green, blue, alpha = np.moveaxis(colors, 2, 0)
-    if np.ptp(alpha) and not any(map(np.ptp, (red, green, blue))) and image.mode != "P":
-        return np.array(alpha)
-    is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
-    if image.mode == "P" and not (is_grey and red.any()):
-        return _as_labels(np.asarray(image))
-    return red.copy() if is_grey else _as_labels(red | green | blue)
-
-
-def _as_labels(values: Array) -> Array:
-    return np.asarray((values != 0) * np.uint8(255))
 
 
 def decode_flow(blob: Blob) -> Array:
@@ -88,6 +58,6 @@ def decode_flow(blob: Blob) -> Array:
 
 def decode_panoptic_ids(blob: Blob) -> Array:
     """Decode a COCO panoptic PNG into `[H, W]` int32 segment ids, `R + 256 G + 256² B`."""
-    padded = cv2.cvtColor(decode_image(blob), cv2.COLOR_RGB2RGBA)
+    padded = cv2.cvtColor(decode_values(blob), cv2.COLOR_RGB2RGBA)
     ids: Array = padded.view("<i4")[..., 0] & 0xFFFFFF
     return ids

@@ -18,8 +18,9 @@ from lit_data.storage.files import Blob
 if TYPE_CHECKING:
     from av import VideoCodecContext
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_START = _SIGNATURE + b"\0\0\0\rIHDR"
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
+_START = PNG_SIGNATURE + b"\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">II5s")
 # 8 bits, the colour type, the usual methods, and no interlacing.
@@ -46,7 +47,7 @@ def decode_png(blob: Blob, mode: Literal["RGB", "L", "P"]) -> Array | None:
     if form != _FORMS[mode] or not 0 < width * height <= blob.max_pixels:
         return None
     channels = 3 if mode == "RGB" else 1
-    stream, stride = _pixel_stream(data), 1 + channels * width
+    stream, stride = _pixel_stream(data, mode), 1 + channels * width
     try:
         rows = deflate.zlib_decompress(stream, height * stride)  # Twice as fast as zlib.
     except deflate.DeflateError:
@@ -60,9 +61,9 @@ def decode_png(blob: Blob, mode: Literal["RGB", "L", "P"]) -> Array | None:
     return None if mode == "P" else _unfiltered(_uncompressed_png(data, stream, rows), shape)
 
 
-def _pixel_stream(data: bytes) -> bytes:
-    """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or out of place."""
-    view, offset, is_over = memoryview(data), len(_SIGNATURE), False
+def _pixel_stream(data: bytes, mode: str) -> bytes:
+    """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or needs Pillow."""
+    view, offset, is_over = memoryview(data), len(PNG_SIGNATURE), False
     parts: list[memoryview] = []
     while offset + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, offset)
@@ -70,6 +71,8 @@ def _pixel_stream(data: bytes) -> bytes:
         stop = start + length
         offset = stop + _CHECKSUM_SIZE
         if deflate.crc32(view[start - len(kind) : stop]) != int.from_bytes(data[stop:offset]):
+            return b""
+        if kind == b"tRNS" and mode == "RGB":  # One of its colours is transparent.
             return b""
         if kind != b"IDAT":
             is_over |= bool(parts) or kind == b"IEND"

@@ -1,1 +1,1 @@
-"""Decoding chosen frames of a video that is in memory, with PyAV or decord."""
+"""Decoding chosen frames of a video that is in memory, with PyAV, decord or Pillow."""

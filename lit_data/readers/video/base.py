@@ -1,10 +1,12 @@
-"""What the two video back ends have in common."""
+"""What the video back ends have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import IO
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
+from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Blob
 
 MATROSKA = b"\x1a\x45\xdf\xa3"
@@ -33,23 +35,35 @@ class Video(ABC):
     """An open video. Close it before the process forks, or the child may hang on its threads.
 
     Attributes:
-        frame_count: How many frames it has.
-        rate: Its average number of frames a second.
+        timeline: When its frames are shown.
+        stored_size: The height and width of the frame decoded last, before it was turned or
+            stretched.
     """
 
-    frame_count: int
-    rate: float
+    timeline: Timeline
+    stored_size: Size
 
     def __init__(self, blob: Blob) -> None:
         self.blob = blob
 
     @abstractmethod
     def open(self) -> None:
-        """Read the header, and set `frame_count` and `rate`."""
+        """Read the header, and set `timeline`."""
+
+    @abstractmethod
+    def measure(self, file: IO[bytes]) -> Size:
+        """Set a `timeline` that may be off by a few frames, and return the size that is shown.
+
+        It takes the place of `open`, and reads as little of a file as it can.
+        """
+
+    def recount(self) -> bool:
+        """Make `timeline` exact, at any cost, and tell whether that has changed it."""
+        return False
 
     @abstractmethod
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """Yield upright `[H, W, 3]` uint8 RGB frames, given their distinct, rising numbers."""
+        """Yield `[H, W, 3]` uint8 RGB frames as they are shown, given distinct, rising numbers."""
 
     @abstractmethod
     def close(self) -> None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import IO, Literal, NamedTuple, TypeVar
@@ -14,19 +15,14 @@ from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import LitDataError
 from lit_data.options import LoaderOptions
 from lit_data.readers.video.base import Video
+from lit_data.readers.video.timeline import Timeline
+from lit_data.readers.video.with_pillow import PillowVideo
 from lit_data.storage.files import Blob
 
 T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
 
 VIDEO_EXTENSIONS = tuple("mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv".split())  # noqa: SIM905
-
-
-class Timeline(NamedTuple):
-    """How many frames a video has, and how many of them a second."""
-
-    frame_count: int
-    rate: float
 
 
 class Clip(NamedTuple):
@@ -36,13 +32,15 @@ class Clip(NamedTuple):
         frames: `[T, H, W, 3]` uint8 RGB.
         numbers: `[T]` int64, each frame's place in the video.
         timeline: The whole video's length and rate.
-        source_size: The height and width of its frames, once upright.
+        source_size: The height and width of its frames as they are shown.
+        stored_size: The same before they are turned or stretched.
     """
 
     frames: Array
     numbers: Array
     timeline: Timeline
     source_size: Size
+    stored_size: Size
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class ClipReader:
     """Decodes clips. It keeps nothing open between calls, so the process may fork afterwards.
 
     Attributes:
-        backend: The library that decodes. PyAV takes the formats that decord gets wrong.
+        backend: The library that decodes. PyAV takes the files that decord gets wrong.
         timeout: Seconds that one clip may take; 0 waits for ever.
     """
 
@@ -91,17 +89,17 @@ class ClipReader:
             ) from None
 
 
-def measure_video(file: IO[bytes], blob: Blob) -> tuple[Size, Timeline]:
-    """Return a video's upright size and its length, from its header and first frame.
+def measure_video(file: IO[bytes], blob: Blob) -> tuple[Size, Size, Timeline]:
+    """Return a video's size as stored and as shown, and its length, which may be a little off.
 
-    `blob` gives the file's name and limits. The count of frames may be off by a few.
+    `blob` gives the file's name and the user's options.
     """
-    from lit_data.readers.video.with_pyav import PyAvVideo
-
-    _refuse_text(blob._replace(data=file.read(256)))
+    head = blob._replace(data=file.read(256))
+    _refuse_text(head)
     file.seek(0)
-    with closing(PyAvVideo(blob)) as video:
-        return video.open_header(file), _timeline_of(video)
+    with closing(_video_class("pyav", head.data)(blob)) as video:
+        shown = video.measure(file)
+        return video.stored_size, shown, _timeline_of(video)
 
 
 def installed_backend(backend: VideoBackend) -> str:
@@ -112,12 +110,13 @@ def installed_backend(backend: VideoBackend) -> str:
 
 
 def _video_class(backend: str, data: bytes) -> type[Video]:
+    if PillowVideo.can_read(data):
+        return PillowVideo
     # Imported late: each library loads an FFmpeg of its own, and decord may be absent.
     if backend == "decord":
         from lit_data.readers.video.with_decord import DecordVideo
 
-        if DecordVideo.can_read(data):
-            return DecordVideo
+        return DecordVideo
     from lit_data.readers.video.with_pyav import PyAvVideo
 
     return PyAvVideo
@@ -132,9 +131,10 @@ def _refuse_text(blob: Blob) -> None:
 
 
 def _timeline_of(video: Video) -> Timeline:
-    if not (video.frame_count > 0 and 0 < video.rate < np.inf):
-        raise video.damaged(f"it has {video.frame_count} frames at {video.rate} a second")
-    return Timeline(video.frame_count, video.rate)
+    frame_count, rate, _ = video.timeline
+    if not (frame_count > 0 and 0 < rate < np.inf):
+        raise video.damaged(f"it has {frame_count} frames at {rate} a second")
+    return video.timeline
 
 
 def _read_clip(
@@ -142,16 +142,28 @@ def _read_clip(
 ) -> Clip:
     with closing(video):
         video.open()
-        timeline = _timeline_of(video)
-        numbers = np.asarray(choose(timeline), np.int64)
-        if numbers.max() >= timeline.frame_count:
-            detail = f"it has {timeline.frame_count} frames, but frame {numbers.max()} is needed"
-            raise video.blob.fault("video too short", detail)
-        distinct, slots = np.unique(numbers, return_inverse=True)
-        fitted = [(fit(frame), size_of(frame)) for frame in video.frames(distinct.tolist())]
+        clip = _chosen_frames(video, choose, fit)
+        if clip is None and video.recount():  # Some packets give no frame, though none says so.
+            clip = _chosen_frames(video, choose, fit)
+    if clip is None:
+        raise video.damaged("some frames could not be decoded")
+    return clip
+
+
+def _chosen_frames(
+    video: Video, choose: Callable[[Timeline], Array], fit: Callable[[Array], Array]
+) -> Clip | None:
+    timeline = _timeline_of(video)
+    numbers = np.asarray(choose(timeline), np.int64)
+    if numbers.max() >= timeline.frame_count:
+        detail = f"it has {timeline.frame_count} frames, but frame {numbers.max()} is needed"
+        raise video.blob.fault("video too short", detail)
+    distinct, slots = np.unique(numbers, return_inverse=True)
+    fitted = [(fit(frame), size_of(frame)) for frame in video.frames(distinct.tolist())]
     if len(fitted) != len(distinct):
-        raise video.damaged(f"only {len(fitted)} of {len(distinct)} frames could be decoded")
-    return Clip(np.stack([fitted[slot][0] for slot in slots]), numbers, timeline, fitted[0][1])
+        return None
+    frames = np.stack([fitted[slot][0] for slot in slots])
+    return Clip(frames, numbers, timeline, fitted[0][1], video.stored_size)
 
 
 def call_within(seconds: float, function: Callable[[], T]) -> T:
@@ -173,7 +185,9 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="lit_data-decode", daemon=True)
+    thread = threading.Thread(
+        target=copy_context().run, args=[run], name="lit_data-decode", daemon=True
+    )
     thread.start()
     thread.join(min(seconds, threading.TIMEOUT_MAX))
     return outcome.result(timeout=0)

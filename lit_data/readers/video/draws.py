@@ -1,14 +1,14 @@
 """Which frames of a video make a clip."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.readers.video.clips import Timeline
+from lit_data.readers.video.timeline import Timeline
 
 WHOLE_VIDEO = (0.0, math.inf)
 
@@ -64,35 +64,50 @@ class ClipDraw:
 
     def frame_numbers(self, video: Timeline) -> Array:
         """Return the frames to read. A video that is too short is spread over the clip."""
-        first, count = self._frames_in_span(video)
+        if self._takes_uneven_frames(video):
+            return self._by_count(video).frame_numbers(Timeline(video.frame_count, 1))
+        first, count = self._ticks_in_span(video)
         if self._room(video) <= 1:
-            return first + np.arange(self.length) * (count - 1) // max(self.length - 1, 1)
+            spread = np.arange(self.length) * (count - 1) // max(self.length - 1, 1)
+            return video.frames_at(first + spread)
         start = first + int(self.place * (self.last_start(video) + 1))
-        return np.rint(start + self._step(video) * np.arange(self.length)).astype(np.int64)
+        return video.frames_at(start + self._step(video) * np.arange(self.length))
 
     def last_start(self, video: Timeline) -> int:
-        """Return the last frame on which the clip may start, counted from the span's first."""
+        """Return the last tick on which the clip may start, counted from the span's first."""
         return max(0, math.floor(self._room(video) - 1))
 
     def delivered_rate(self, video: Timeline) -> float:
         """Return the rate at which the clip plays at the video's own speed."""
+        if self._takes_uneven_frames(video):
+            seconds = np.ptp(cast(Array, video.times)[self.frame_numbers(video)])
+            return (self.length - 1) / float(seconds) if seconds else video.rate
         if self._room(video) > 1:
             return min(self.rate, video.rate)
-        if (count := self._frames_in_span(video)[1]) == 1:  # A still plays alike at any rate.
+        if (count := self._ticks_in_span(video)[1]) == 1:  # A still plays alike at any rate.
             return self.rate if self.rate < math.inf else video.rate
         return video.rate * (self.length - 1) / (count - 1)
 
-    def _frames_in_span(self, video: Timeline) -> tuple[int, int]:
+    def _takes_uneven_frames(self, video: Timeline) -> bool:
+        return self.rate == math.inf and video.times is not None
+
+    def _by_count(self, video: Timeline) -> "ClipDraw":
+        """Return this clip of the same frames, were they one second apart."""
+        slack = _ROUNDING / video.rate
+        first, stop = cast(Array, video.times).searchsorted(np.array(self.span) - slack).tolist()
+        return replace(self, span=(min(first, video.frame_count - 1), stop))
+
+    def _ticks_in_span(self, video: Timeline) -> tuple[int, int]:
         if self.span == WHOLE_VIDEO:
-            return 0, video.frame_count
-        first, count = frames_between(*self.span, *video)
+            return 0, video.tick_count
+        first, count = frames_between(*self.span, video.tick_count, video.rate)
         return int(first), max(1, int(count))
 
     def _step(self, video: Timeline) -> float:
         return max(video.rate / self.rate, 1)
 
     def _room(self, video: Timeline) -> float:
-        return self._frames_in_span(video)[1] - self._step(video) * (self.length - 1)
+        return self._ticks_in_span(video)[1] - self._step(video) * (self.length - 1)
 
 
 def frames_between(start: Any, end: Any, frame_count: Any, rate: Any) -> tuple[Any, Any]:

@@ -1,70 +1,69 @@
-"""The decord back end.
+"""The decord back end. PyAV lists the frames, and decodes whatever decord would get wrong.
 
 It never seeks. In HEVC and open groups of pictures decord's seek lands some frames off and
 says nothing, and decord offers no way to tell such files from others.
-
-PyAV checks the container first: decord cannot measure a frame without decoding it, and it takes
-a cut file for a shorter one.
 """
 
 import io
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import av  # noqa: F401 (first, or it binds to the older codecs that decord loads for the process)
 import decord
 
 from lit_data.arrays import Array
-from lit_data.readers.video.base import MATROSKA, Video
+from lit_data.readers.video.base import MATROSKA
 from lit_data.readers.video.with_pyav import PyAvVideo
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 
 
-class DecordVideo(Video):
+class DecordVideo(PyAvVideo):
     """A video that decord decodes. Its reader owns a thread, so nothing else may refer to it."""
 
-    @staticmethod
-    def can_read(data: bytes) -> bool:
-        """Accept MP4, MOV, Matroska and WebM.
-
-        In transport streams even decord's first frame is the wrong one, and a damaged AVI file
-        crashes the process.
-        """
-        return data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
-
-    def open(self) -> None:
-        """Let decord index the frames."""
-        with closing(PyAvVideo(self.blob)) as checked:
-            checked.open()
-        # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
-        self._reader = self._attempt(
-            lambda: decord.VideoReader(io.BytesIO(self.blob.data), num_threads=1, fault_tol=1e-9)
-        )
-        self.frame_count = checked.frame_count  # decord also counts the frames that a cut hides.
-        self.rate = float(self._reader.get_avg_fps())
+    _reader: Any = None
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """Yield upright RGB frames, given their distinct, rising numbers."""
-        wanted = set(numbers)
-        for number in range(numbers[-1] + 1):
-            frame = self._attempt(lambda: self._reader.next())
-            self.blob.check_pixel_count(frame.shape[0], frame.shape[1], "video")
-            if number in wanted:
-                # Training scripts often switch decord to torch tensors.
-                yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()
+        """Yield RGB frames as they are shown, given their distinct, rising numbers."""
+        done = 0
+        for frame in self._decoded_by_decord(numbers) if self._suits_decord() else ():
+            done += 1
+            yield frame
+        if done < len(numbers):  # decord fails on AV1 too, so PyAV says whether there is damage.
+            yield from super().frames(numbers[done:])
 
     def close(self) -> None:
         """Free the reader and its thread."""
         self._reader = None
+        super().close()
 
-    def _attempt(self, call: Callable[[], Any]) -> Any:
-        try:
-            return call()
-        except MemoryError:
-            raise
-        except Exception as error:  # decord raises its own types, and assertions too.
-            cause = str(error).strip().partition("\n")[0]
-        # Raised only here, as the traceback of decord's error would keep the reader alive.
-        raise self.damaged(cause[:200] or "it ends early")
+    def _suits_decord(self) -> bool:
+        """Accept MP4, MOV, Matroska and WebM with one track whose frames are shown as stored.
+
+        In transport streams even decord's first frame is the wrong one, and a damaged AVI file
+        crashes the process.
+        """
+        data = self.blob.data
+        is_known = data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
+        is_whole = self.timeline.frame_count == self._stated_count
+        if not (is_known and is_whole) or len(self._container.streams.video) > 1:
+            return False
+        with self._blaming_the_file():
+            frame = self._first_frame(self._packets)
+        return self._display_of(frame).is_as_stored and not frame.rotation
+
+    def _decoded_by_decord(self, numbers: Sequence[int]) -> Iterator[Array]:
+        """Yield frames for as long as decord gives them."""
+        wanted = set(numbers)
+        with suppress(Exception):  # decord raises its own types, and assertions too.
+            # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
+            file = io.BytesIO(self.blob.data)
+            self._reader = decord.VideoReader(file, num_threads=1, fault_tol=1e-9)
+            for number in range(numbers[-1] + 1):
+                frame = self._reader.next()
+                if tuple(frame.shape[:2]) != self.stored_size:
+                    return
+                if number in wanted:
+                    # Training scripts often switch decord to torch tensors.
+                    yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()

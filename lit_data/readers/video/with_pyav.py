@@ -1,28 +1,27 @@
 """The PyAV back end. It decodes only the packets that the wanted frames depend on."""
 
 import io
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import IO, Any, cast
 
 import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer
-from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from lit_data.arrays import Array, Size
-from lit_data.readers.images.decode import turned
 from lit_data.readers.video.base import Video, declared_length
+from lit_data.readers.video.display import Display
+from lit_data.readers.video.streams import main_stream, open_container, open_decoder
+from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Blob
 
-# Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
 # These store the order of decoding but not of display, so their frames have to be counted off.
 _UNTIMED_FORMATS = ("avi", "asf", "h264", "hevc", "mpeg")
-_PADDING_PIXELS = 2**20
+# Joining such files makes their clock jump. Players go straight on after so many seconds.
+_FORMATS_WITH_JUMPS, _JUMP = ("mpegts", "mpeg"), 10
+_EMPTY_MPEG4_PACKET, _VP8_IS_SHOWN = 8, 0x10  # At most so many bytes; a bit of the first.
 
 
 class PyAvVideo(Video):
@@ -33,77 +32,127 @@ class PyAvVideo(Video):
         self._cleanup = ExitStack()
 
     def open(self) -> None:
-        """List the packets, which tells each frame's number without decoding it."""
+        """List the packets, which tells each frame's number and time without decoding it."""
         with self._blaming_the_file():
-            container, stream = self._open_stream(io.BytesIO(self.blob.data))
-            self._packets = [packet for packet in container.demux(stream) if packet.size]
-            self._decoder = _opened(stream.codec_context, self.blob.max_pixels)
-        if (
-            len(self._packets) < len(stream.index_entries)
-            or len(self.blob.data) < declared_length(self.blob.data)
-            or any(packet.is_corrupt for packet in self._packets[-1:])
-        ):
-            raise self.damaged("the file is truncated")
+            packets = list(self._open_stream(io.BytesIO(self.blob.data)))
+            if (
+                len(packets) < len(self._stream.index_entries)
+                or len(self.blob.data) < declared_length(self.blob.data)
+                or any(packet.is_corrupt for packet in packets[-1:])
+            ):
+                raise self.damaged("the file is truncated")
+            self._stated_count = sum(not packet.is_discard for packet in packets)
+            self._packets = list(dropwhile(_is_no_key_frame, packets)) or packets
+            # A video that was cut without re-encoding starts with packets that are never shown.
+            shown = [packet for packet in self._packets if not packet.is_discard]
+            if self._starts_in_an_open_group(shown):
+                start = self._first_frame(self._packets).pts
+                shown = [packet for packet in shown if packet.pts >= start]
+            self._set_times(list(map(self._time_of, shown)))
+            if self._may_have_empty_packets():
+                self.recount()
 
-        # A video that was cut without re-encoding starts with packets that are never shown.
-        shown = [place for place, packet in enumerate(self._packets) if not packet.is_discard]
-        times = {self._packets[place].pts for place in shown} - {None}
-        self._is_timed = len(times) == len(shown) and container.format.name not in _UNTIMED_FORMATS
-        self._places = sorted(shown, key=lambda p: self._packets[p].pts) if self._is_timed else []
-        self.frame_count = len(shown)
-
-    def open_header(self, file: IO[bytes]) -> Size:
-        """Take `frame_count` from a file's header, and return the first frame's upright size."""
+    def measure(self, file: IO[bytes]) -> Size:
+        """Decode the first frame, and take the times from the file's index if it has one."""
         with self._blaming_the_file():
-            container, stream = self._open_stream(file)
-            self._decoder = _opened(stream.codec_context, self.blob.max_pixels)
-            packets = (packet for packet in container.demux(stream) if packet.size)
-            read, frames = 0, []
-            for packet in chain(packets, [None]):
-                read += packet is not None
-                if frames := self._decode(packet):
-                    break
-            if not frames:
-                raise self.damaged("no frame could be decoded")
-            # Only a container's own count is exact, and only if it hides no frames at the start.
-            seconds = float(stream.duration * stream.time_base) if stream.duration else math.inf
-            counted = stream.frames or read + sum(1 for _ in packets)
-        self.frame_count = round(min(counted, seconds * self.rate + 0.25)) if self.rate else 0
-        size = frames[0].height, frames[0].width
-        return size[::-1] if round(frames[0].rotation / 90) % 2 else size
+            packets, stream = self._open_stream(file), self._stream
+            times: list[int | None] = []
+
+            def noted(packet: Any) -> Any:
+                times.append(self._time_of(packet))
+                return packet
+
+            rest = map(noted, dropwhile(_is_no_key_frame, packets))
+            size = self._display_of(self._first_frame(rest)).size
+            if stream.frames and len(stream.index_entries) > 1:
+                times = [entry.timestamp for entry in stream.index_entries if entry.size]
+            else:
+                times += map(self._time_of, packets)
+            self.timeline = timeline = self._timeline_of(times)
+        if timeline.times is None and stream.duration:  # It leaves out what a cut hides.
+            seconds = float(stream.duration * stream.time_base)
+            count = min(timeline.frame_count, round(seconds * timeline.rate + 0.25))
+            self.timeline = timeline._replace(frame_count=count)
+        return size
+
+    def recount(self) -> bool:
+        """Decode every packet, to see which give a frame."""
+        with self._blaming_the_file():
+            self._decoder.flush_buffers()
+            self._decoder.skip_frame = "DEFAULT"
+            times = [frame.pts for frame in self._decode_all(self._packets)]
+            self._decoder.flush_buffers()
+        if has_changed := len(times) != self.timeline.frame_count:
+            self._set_times(times)
+        return has_changed
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """Yield upright RGB frames, given their distinct, rising numbers."""
-        # A frame's own `to_ndarray(format=...)` starts threads, on which forked workers hang.
+        """Yield RGB frames as they are shown, given their distinct, rising numbers."""
         reformatter = VideoReformatter()
         with self._blaming_the_file():
-            for frame in self._seek_out(numbers) if self._is_timed else self._count_off(numbers):
-                self.blob.check_pixel_count(frame.height, frame.width, "video")  # It may change.
-                pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                yield _upright(pixels, frame) if frame.rotation else pixels
+            for frame in self._seek_out(numbers) if self._places else self._count_off(numbers):
+                yield self._display_of(frame).pixels(frame, reformatter, self.blob)
 
     def close(self) -> None:
         """Close the container."""
         self._cleanup.close()
 
-    def _open_stream(self, file: IO[bytes]) -> tuple[Any, Any]:
-        # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
-        options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
-        container = av.open(file, "r", options=options, metadata_errors="ignore")
-        stream = self._video_stream(self._cleanup.enter_context(container))
-        self.blob.check_pixel_count(
-            stream.codec_context.height, stream.codec_context.width, "video"
-        )
-        self.rate = float(stream.average_rate or stream.guessed_rate or 0)
-        return container, stream
+    # Which frames there are
 
-    def _video_stream(self, container: Any) -> Any:
-        for stream in container.streams.video:
-            if stream.codec_context is None:
-                raise self.damaged("PyAV has no decoder for it")
-            if not stream.disposition & Disposition.attached_pic:  # Not an album's cover.
-                return stream
-        raise self.blob.fault("no video stream")
+    def _open_stream(self, file: IO[bytes]) -> Iterator[Any]:
+        self._container = self._cleanup.enter_context(open_container(file))
+        self._stream = main_stream(self._container, file, self.blob)
+        self._decoder = open_decoder(self._stream, self.blob)
+        self._is_timed = self._container.format.name not in _UNTIMED_FORMATS
+        return (packet for packet in self._container.demux(self._stream) if packet.size)
+
+    def _time_of(self, packet: Any) -> int | None:
+        time: int | None = packet.pts if self._is_timed else packet.dts
+        return time
+
+    def _starts_in_an_open_group(self, shown: list[Any]) -> bool:
+        """Tell whether frames come before the first key frame, and so may need what was cut."""
+        times = [packet.pts for packet in (*self._packets[:1], *shown)]
+        return self._is_timed and None not in times and times[:1] > sorted(times)[:1]
+
+    def _may_have_empty_packets(self) -> bool:
+        """Look for MPEG-4's frames that are not coded, and for VP8's hidden references."""
+        codec = self._stream.codec_context.name
+        if codec == "vp8":
+            return not all(memoryview(packet)[0] & _VP8_IS_SHOWN for packet in self._packets)
+        return codec == "mpeg4" and any(p.size <= _EMPTY_MPEG4_PACKET for p in self._packets)
+
+    def _set_times(self, times: list[int | None]) -> None:
+        """Take note of the frames, and if each can be told by its time, of its packet's place."""
+        self.timeline, self._places = self._timeline_of(times), []
+        places = {packet.pts: place for place, packet in enumerate(self._packets)}
+        if self._is_timed and _are_distinct(times) and places.keys() >= set(times):
+            self._places = [places[time] for time in sorted(cast(list[int], times))]
+
+    def _timeline_of(self, times: list[int | None]) -> Timeline:
+        stream = self._stream
+        stated = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+        if not _are_distinct(times):
+            return Timeline(len(times), stated[0] if stated else 0.0)
+        seconds = np.sort(np.array(times, np.float64)) * float(stream.time_base)
+        gaps = np.diff(seconds)
+        if self._container.format.name in _FORMATS_WITH_JUMPS and (gaps > _JUMP).any():
+            seconds = np.cumsum([0, *np.where(gaps > _JUMP, np.median(gaps), gaps)])
+        return Timeline.of(seconds, stated)
+
+    # Decoding
+
+    def _first_frame(self, packets: Iterable[Any]) -> Any:
+        frame = next(self._decode_all(packets), None)
+        if frame is None:
+            raise self.damaged("no frame could be decoded")
+        self._decoder.flush_buffers()
+        return frame
+
+    def _display_of(self, frame: av.VideoFrame) -> Display:
+        pixel_aspect = self._stream.sample_aspect_ratio or self._decoder.sample_aspect_ratio
+        self.stored_size = frame.height, frame.width
+        return Display.of(frame, float(pixel_aspect or 1), self.blob)
 
     def _seek_out(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
         places = [self._places[number] for number in numbers]
@@ -117,9 +166,8 @@ class PyAvVideo(Video):
             self._decoder.flush_buffers()
 
     def _count_off(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
-        frames = (frame for packet in (*self._packets, None) for frame in self._decode(packet))
         wanted = set(numbers)
-        counted = zip(range(numbers[-1] + 1), frames, strict=False)
+        counted = zip(range(numbers[-1] + 1), self._decode_all(self._packets), strict=False)
         return (frame for number, frame in counted if number in wanted)
 
     def _stretches(self, places: list[int]) -> list[slice]:
@@ -138,6 +186,9 @@ class PyAvVideo(Video):
         earlier = ((p, self._packets[p]) for p in range(place, 0, -1))
         return next((p for p, packet in earlier if packet.is_keyframe and packet.pts <= time), 0)
 
+    def _decode_all(self, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
+        return chain.from_iterable(map(self._decode, chain(packets, [None])))
+
     def _decode(self, packet: Any) -> list[av.VideoFrame]:
         frames: list[av.VideoFrame] = self._decoder.decode(packet)
         if any(frame.is_corrupt for frame in frames):
@@ -152,27 +203,10 @@ class PyAvVideo(Video):
             raise self.damaged(getattr(error, "strerror", None) or str(error)) from None
 
 
-def _upright(pixels: Array, frame: av.VideoFrame) -> Array:
-    """Apply the display matrix. Its angle alone would turn a mirrored video upside down."""
-    # `frame.side_data` would make a cycle, which keeps the pixels until the next collection.
-    matrix = cast(Any, SideDataContainer)(frame)["DISPLAYMATRIX"]
-    (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
-    if abs(b) > abs(a):
-        return turned(pixels, transpose=True, reverse_rows=b < 0, reverse_columns=c < 0)
-    return turned(pixels, transpose=False, reverse_rows=d < 0, reverse_columns=a < 0)
+def _is_no_key_frame(packet: Any) -> bool:
+    """Tell the packets that cannot start a video, such as the first of a recorded broadcast."""
+    return not packet.is_keyframe
 
 
-def _opened(decoder: Any, max_pixels: int) -> Any:
-    decoder.thread_count = 1
-    # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
-    # told, takes a sound seek into an open group of pictures for damage.
-    strictness = {} if decoder.name == "h264" else {"err_detect": "explode"}
-    decoder.options = strictness | _pixel_limit(max_pixels)
-    decoder.skip_frame = "DEFAULT"  # AV1's decoder keeps the setting that it is opened with.
-    decoder.open()
-    return decoder
-
-
-def _pixel_limit(max_pixels: int) -> dict[str, str]:
-    """Stop FFmpeg at frames far larger than the header said. It counts its padding too."""
-    return {"max_pixels": str(min(2 * max_pixels + _PADDING_PIXELS, 2**31 - 1))}
+def _are_distinct(times: list[int | None]) -> bool:
+    return len(set(times) - {None}) == len(times)

@@ -9,8 +9,9 @@ import torch
 
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.readers.tar import TarReader
-from lit_data.readers.video.clips import ClipReader, Timeline
+from lit_data.readers.video.clips import ClipReader
 from lit_data.readers.video.draws import ClipDraw
+from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Storage
 from tests.families.tar_captions.support import BACKENDS, clip_from, levels, load, make, members_of
 from tests.support import assert_same_pixels

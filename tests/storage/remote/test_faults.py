@@ -8,6 +8,7 @@ from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
 from lit_data.storage.folders import list_folder
+from lit_data.storage.index_cache import current_revision
 from tests.faults.support import in_child
 from tests.servers import S3Server
 from tests.storage.remote.support import cached_files
@@ -51,12 +52,12 @@ def test_an_object_replaced_during_a_run_is_not_read_at_the_old_offsets(
 @pytest.mark.parametrize("server", ["s3_server"], indirect=True)
 def test_an_earlier_listing_does_not_hide_a_change(folder, storage, replace):
     tar = f"{folder}/0.tar"
-    before = storage.revision(tar)
+    before = current_revision(storage, tar)
     list_folder(storage, folder)
-    assert storage.revision(tar) == before
+    assert current_revision(storage, tar) == before
     list_folder(storage, folder)
     replace({"a.bin": b"new"})
-    assert storage.revision(tar) != before
+    assert current_revision(storage, tar) != before
 
 
 def test_a_copy_that_is_damaged_while_in_use_is_fetched_again(server, folder, storage):

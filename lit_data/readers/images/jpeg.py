@@ -1,0 +1,34 @@
+"""A fast path for the commonest JPEGs, which also tells those that are cut."""
+
+import simplejpeg
+
+from lit_data.arrays import Array, Size
+from lit_data.storage.files import Blob
+
+JPEG_START = b"\xff\xd8"
+
+_SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
+
+
+def plain_jpeg_size(blob: Blob) -> Size | None:
+    """Measure a JPEG that simplejpeg can decode, or return None."""
+    if not blob.data.startswith(JPEG_START):
+        return None
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(blob.data)
+    except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
+        return None
+    blob.check_pixel_count(height, width)
+    return None if colorspace in ("CMYK", "YCCK") else (height, width)  # Pillow knows their inks.
+
+
+def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
+    """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
+    height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
+    try:
+        image: Array = simplejpeg.decode_jpeg(blob.data, min_height=height, min_width=width)
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _SIGNS_OF_A_CUT):
+            raise blob.fault("damaged image", "the JPEG is truncated") from error
+        return None
+    return image
