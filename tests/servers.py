@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-from werkzeug.exceptions import NotFound
+from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.utils import send_from_directory
 from werkzeug.wrappers import Request, Response
@@ -29,6 +29,7 @@ class Server:
         look_ups: HEADs.
         sent: The bytes of the answers to GETs.
         most_at_once: The most requests that were being held at one time.
+        targets: Each request's path and query, or for a proxy its URL, as they were sent.
         delay: Seconds for which each request is held.
         stalled: Set once a download that `stall` named has stopped half way.
     """
@@ -44,7 +45,7 @@ class Server:
     def reset(self):
         self.downloads, self.ranges, self.look_ups = Counter(), Counter(), Counter()
         self.stalled, self._released = threading.Event(), threading.Event()
-        self._faults = defaultdict(list)
+        self._faults, self.targets = defaultdict(list), []
         self.sent, self.delay, self.most_at_once, self._held = Counter(), 0, 0, 0
 
     def drop(self, name, times=1):
@@ -71,8 +72,9 @@ class Server:
         """Drop the stalled downloads, as the end of a test does."""
         self._released.set()
 
-    def refuse(self, name, status, times=1):
+    def refuse(self, name, status, times=1, retry_after=None):
         """Answer the next requests for a file with an error."""
+        self._refusal = {"Retry-After": retry_after} if retry_after else {}
         for method in ("HEAD", "GET"):
             self._faults[name, method] += [status] * times
 
@@ -86,6 +88,7 @@ class Server:
         request = Request(environment)
         name = request.path.rpartition("/")[2]
         with self._counting:
+            self.targets.append(environment["RAW_URI"])
             if request.method == "HEAD":
                 self.look_ups[name] += 1
             elif request.method == "GET" and "list-type" not in request.args:
@@ -93,7 +96,7 @@ class Server:
             faults = self._faults[name, request.method]
             fault = faults.pop(0) if faults else None
         if isinstance(fault, int):
-            return Response(status=fault)(environment, start_response)
+            return Response(status=fault, headers=self._refusal)(environment, start_response)
         self._hold(fault == "hang")
         body = self._application(environment, start_response)
         if fault in ("drop", "stall"):
@@ -140,7 +143,8 @@ class Server:
 class HttpServer(Server):
     """Serves folders. With `seekable` off it sends neither lengths nor ranges.
 
-    With `takes_ranges` off it sends lengths, and the whole file whatever was asked for.
+    With `takes_ranges` off it sends lengths, and the whole file whatever was asked for. `etags`
+    is an iterator of what is put before each answer's `ETag`, as by a site's several replicas.
     """
 
     storage_options: ClassVar[dict] = {}
@@ -152,6 +156,7 @@ class HttpServer(Server):
     def reset(self):
         super().reset()
         self.seekable = self.takes_ranges = True
+        self.etags = None
 
     def serve(self, folder):
         """Return the URL of a folder."""
@@ -165,10 +170,14 @@ class HttpServer(Server):
             folder = self._folders[name]
             conditional = self.seekable and self.takes_ranges
             response = send_from_directory(folder, path, environment, conditional=conditional)
+            if self.etags:
+                response.set_etag(f"{next(self.etags)}-{response.get_etag()[0]}")
             if not self.seekable:
                 del response.headers["Content-Length"]
-        except (KeyError, NotFound):
+        except KeyError:
             response = NotFound()
+        except HTTPException as error:
+            response = error
         return response(environment, start_response)
 
 

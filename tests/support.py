@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from PIL import Image
+from PIL import ExifTags, Image
 
 from lit_data.cli.main import main
 
@@ -73,3 +73,10 @@ def encode(image, kind="PNG", **options):
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def turning(orientation):
+    """The arguments of `encode` that give an image an EXIF orientation."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return {"exif": exif}

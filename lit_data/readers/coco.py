@@ -106,11 +106,11 @@ class CocoIndex:
 
     def warnings(self) -> list[str]:
         """Say what is wrong with a file that was merged from several."""
-        found, merged = [], "Give each its own id, as when files are merged properly."
+        found, merged = [], "Number them anew when merging files."
         if ids := sorted(self.shared_ids):
             found.append(
-                f"{self.path} gives {len(ids):,} ids, such as {ids[0]}, to several images each. "
-                f"Only the first image is used, without that id's annotations. {merged}"
+                f"{self.path} gives the id {ids[0]} to several images. Of each such id "
+                f"({len(ids):,} in all) only the first image is used, without annotations. {merged}"
             )
         if names := self.packed.meta["categories_of_one_id"]:
             found.append(

@@ -1,5 +1,6 @@
 """The same few images, written in each family's format and read through its DataModule."""
 
+import io
 import json
 import zlib
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import lit_data
 from tests.support import digest, encode, noise
@@ -229,3 +231,16 @@ def contents(data):
 
 
 every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
+
+
+def by_pillow(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def assert_bad(family, folder, item, good, reason, detail="", **options):
+    """The item is counted and never given, and the message names it."""
+    data = family.write(folder, [good, item], **options)
+    assert len({batch["sample_id"][0] for batch in batches(data)}) == 1
+    assert data.skipped == {reason: 1}
+    with pytest.raises(lit_data.LitDataError, match=rf"odd.*: {reason}.*{detail}"):
+        batches(family.open(folder, on_error="raise", **options))

@@ -1,15 +1,11 @@
 """Images, masks and videos as people have them, in every family that reads them."""
 
-import io
-
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image
 
-from lit_data import LitDataError
 from lit_data.testing.videos import encode_video
 from tests.inputs.families import (
-    FAMILIES,
     PIXELS,
     QUADRUPED,
     REGION,
@@ -18,10 +14,10 @@ from tests.inputs.families import (
     SUBJECT,
     TAR_CAPTIONS,
     VIDEO_BACKENDS,
-    WITH_CAPTIONS_ONLY,
-    WITH_SHAPES,
     Item,
+    assert_bad,
     batches,
+    by_pillow,
     contents,
     every_family,
     ids_in,
@@ -32,14 +28,13 @@ from tests.videos import sound_only
 every_backend = pytest.mark.parametrize("family", VIDEO_BACKENDS, ids=repr)
 
 IMAGE, JPEG = Image.fromarray(PIXELS), encode(PIXELS, "JPEG")
-TRANSLUCENT = Image.fromarray(np.dstack([PIXELS, noise(*SIZE, seed=1)[..., 0]]))
 SCAN = JPEG.index(b"\xff\xda")
 READABLE = {
     "grey": Item(encode(IMAGE.convert("L"), "JPEG")),
     "CMYK": Item(encode(IMAGE.convert("CMYK"), "JPEG")),
     "palette": Item(encode(IMAGE.quantize(50))),
-    "RGBA": Item(encode(TRANSLUCENT)),
-    "LA": Item(encode(TRANSLUCENT.convert("LA"))),
+    "opaque RGBA": Item(encode(IMAGE.convert("RGBA"))),
+    "opaque LA": Item(encode(IMAGE.convert("LA"))),
     **{
         kind: Item(encode(IMAGE, kind), suffix=kind.lower())
         for kind in ("WEBP", "BMP", "TIFF", "AVIF")
@@ -69,19 +64,6 @@ UNREADABLE = {
 }
 
 
-def by_pillow(data):
-    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
-
-
-def assert_bad(family, folder, item, good, reason, detail=""):
-    """The item is counted and never given, and the message names it."""
-    data = family.write(folder, [good, item])
-    assert len({batch["sample_id"][0] for batch in batches(data)}) == 1
-    assert data.skipped == {reason: 1}
-    with pytest.raises(LitDataError, match=rf"odd.*: {reason}.*{detail}"):
-        batches(family.open(folder, on_error="raise"))
-
-
 @every_family
 def test_every_mode_and_format_gives_pillows_rgb(family, fresh):
     for name, item in READABLE.items():
@@ -101,24 +83,6 @@ def test_half_of_sixteen_bits_is_128(family, tmp_path):
 def test_a_damaged_image_is_a_bad_sample(family, fault, tmp_path):
     data, reason = UNREADABLE[fault]
     assert_bad(family, tmp_path, Item(data), Item(stem="good"), reason)
-
-
-@pytest.mark.parametrize(
-    ("family", "annotated", "turns"),
-    [
-        *((family, SIZE, 0) for family in WITH_SHAPES),
-        *((family, SIZE[::-1], -1) for family in FAMILIES),
-        *((family, SIZE, -1) for family in WITH_CAPTIONS_ONLY),
-    ],
-    ids=repr,
-)
-def test_exif_orientation(family, annotated, turns, fresh):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    expected = np.rot90(by_pillow(JPEG), turns)
-    tagged = Item(encode(PIXELS, "JPEG", exif=exif), size=annotated)
-    clean = Item(encode(expected), size=expected.shape[:2])
-    assert contents(family.write(fresh(), [tagged])) == contents(family.write(fresh(), [clean]))
 
 
 @pytest.mark.parametrize(

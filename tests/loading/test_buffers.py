@@ -1,13 +1,17 @@
 import gc
+import multiprocessing
 import os
 import resource
+import sys
 from itertools import islice
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from lit_data import LoaderOptions
+from lit_data import LoaderOptions, SyntheticCaptionDataModule
 from tests.support import digest, digests
 from tests.toy import ToyData
 
@@ -95,3 +99,38 @@ def test_without_room_for_shared_memory_batches_are_copied(expected):
     loader.worker_init_fn = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
     assert digests(loader) == expected
     assert mapped_segments() == before
+
+
+def toy_batches(num_workers):
+    data = SyntheticCaptionDataModule(
+        64, image_size=16, batch_size=1, buckets=False, num_workers=num_workers
+    )
+    return iter(data.train_dataloader())
+
+
+def compare_when_told(image, expected, told):
+    told.wait()
+    sys.exit(int(not torch.equal(image, expected)))
+
+
+def test_a_batch_that_a_forked_child_has_is_never_overwritten():
+    batches, context = toy_batches(1), multiprocessing.get_context("fork")
+    image, told = next(batches)["image"], context.Event()
+    child = context.Process(target=compare_when_told, args=(image, image.clone(), told))
+    child.start()
+    del image
+    assert sum(1 for _ in batches) == 63
+    told.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("share", [torch.Tensor.share_memory_, ForkingPickler.dumps])
+def test_a_view_outlives_its_tensors_move_to_shared_memory(share, num_workers):
+    batches = toy_batches(num_workers)
+    image = next(batches)["image"]
+    view, expected = image.numpy(), image.numpy().copy()
+    share(image)
+    del image
+    assert all(np.array_equal(view, expected) for _ in batches)

@@ -264,6 +264,6 @@ def test_a_turned_photo_with_its_stored_size_in_a_table_is_warned_of(tmp_path):
     write_webdataset(
         tmp_path, [Item("a.jpg", encode(noise(40, 60), "JPEG", exif=exif), "A", (40, 60), {})]
     )
-    with pytest.warns(LitDataWarning, match="00000.tar:a is turned"):
+    with pytest.warns(LitDataWarning, match=r"00000.tar:a.jpg: shown in another shape"):
         evaluate(tmp_path)
     assert [s["bucket"] for s in evaluate(tmp_path, columns={"width": None}).values()] == ["2:3"]

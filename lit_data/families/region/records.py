@@ -96,9 +96,10 @@ class ImageRecords:
         """Fail unless the file has boxes and, if asked, knows the category of each."""
         labels = self.index.packed["labels"]
         if fractions := self.index.left_out.get(FRACTIONS):
+            share = f"{fractions:,} of {fractions + len(labels):,}"
             message = (
-                f"{self.index.path} has {fractions:,} {FRACTIONS}. Multiply them by their image's "
-                "size, and give the top left corner, not the centre."
+                f"{self.index.path} has {FRACTIONS} ({share}). "
+                "Multiply them by their image's size, and give the top left corner, not the centre."
             )
             if fractions > len(labels):
                 raise LitDataError(message)

@@ -31,6 +31,8 @@ from lit_data.sources.selection import Selection, Share
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve, resolve_optional
 
+_STILL_EXTENSIONS = set(IMAGE_EXTENSIONS) - {"gif", "webp", "avif"}
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -166,7 +168,7 @@ class TarCaptionDataModule(TarCaptionBase):
     def _check_media(self, records: CaptionRecords) -> None:
         """Only warn, as a file's content decides what it is, and not its name."""
         clip = self._samples.clip
-        if name := records.file_like(IMAGE_EXTENSIONS if clip else VIDEO_EXTENSIONS):
+        if name := records.file_like(_STILL_EXTENSIONS if clip else VIDEO_EXTENSIONS):
             cause = (
                 "an image, but `clip` is set. Leave it off"
                 if clip

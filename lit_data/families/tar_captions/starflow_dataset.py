@@ -1,5 +1,7 @@
 """What STARFlow's rows add to a captioned sample: edits, camera rays and forces."""
 
+import math
+
 import numpy as np
 
 from lit_data.arrays import Array
@@ -30,7 +32,8 @@ class TarCaptionDataset(CaptionedDataset):
         return draws  # A further draw would change what a user's transform draws.
 
     def _recorded_ratio(self, row: Row, aspect: Aspect) -> float:
-        return 1 / aspect.ratio  # A row may name its bucket and give no size.
+        is_unknown = aspect.ratio == 1 and not self.source.size(row)
+        return math.nan if is_unknown else 1 / aspect.ratio  # It may name a bucket and no size.
 
     def _further_fields(
         self, row: Row, group: SampleGroup, draws: CaptionDraws, fitted: Fitted

@@ -23,11 +23,13 @@ def to_rgb(
     image: Image.Image, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None = None
 ) -> Array:
     """Return an open image's `[H, W, 3]` pixels, blended as the blob's `transparency` says."""
-    rgba = image.convert("RGBA") if image.has_transparency_data else None
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(grey_levels(image, blob))
-    elif rgba:  # Straight to RGB, a palette's transparency warns.
-        image = rgba
+        planes = [grey_levels(image, blob)]
+        if image.has_transparency_data:  # One value is transparent. Pillow would clip it first.
+            planes.append((np.asarray(image) != image.info["transparency"]) * np.uint8(255))
+        image = Image.merge("LA"[: len(planes)], list(map(Image.fromarray, planes)))
+    rgba = image.convert("RGBA") if image.has_transparency_data else None
+    image = rgba or image  # Straight to RGB, a palette's transparency warns.
     if to_srgb:
         image = to_srgb.apply(image.convert(to_srgb.input_mode))
     colors = image if image.mode == "RGB" else image.convert("RGB")

@@ -46,12 +46,22 @@ class DecordVideo(PyAvVideo):
         """
         data = self.blob.data
         is_known = data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
-        is_whole = self.timeline.frame_count == self._stated_count
-        if not (is_known and is_whole) or len(self._container.streams.video) > 1:
+        if not is_known or len(self._container.streams.video) > 1 or self._may_lack_frames():
             return False
         with self._blaming_the_file():
             frame = self._first_frame(self._packets)
         return self._display_of(frame).is_as_stored and not frame.rotation
+
+    def _may_lack_frames(self) -> bool:
+        """Tell whether some packets may give no frame, as in open groups. decord repeats others."""
+        if not self._places or self.timeline.frame_count != self._stated_count:
+            return True
+        key_time = self._packets[0].pts
+        for packet in self._packets:
+            key_time = packet.pts if packet.is_keyframe else key_time
+            if not packet.is_discard and packet.pts < key_time:
+                return True
+        return False
 
     def _decoded_by_decord(self, numbers: Sequence[int]) -> Iterator[Array]:
         """Yield frames for as long as decord gives them."""

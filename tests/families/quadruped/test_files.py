@@ -143,7 +143,8 @@ def test_a_frame_with_a_missing_file_is_named_and_counted(own_tree, suffix, capl
     [
         ("0000000_flow.png", encode(noise(16, 16)), "flow is not 16-bit RGB"),
         ("0000000_rgb.png", encode(noise(16, 16))[:400], "damaged image"),
-        ("0000000_mask.png", encode(noise(16, 24)), "wrong image size"),
+        ("0000000_mask.png", encode(noise(16, 24)[..., 0]), "wrong image size"),
+        ("0000000_mask.png", encode(noise(16, 16)), "mask without background"),
         ("0000000_feat4.png", encode(noise(4, 9)), "wrong image size"),
         ("0000000_feat4.png", encode(noise(5, 10)), "wrong image size"),
         ("0000000_box.txt", b"0 1 2 3", "bad box file"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from benchmarks.baselines import quadruped as plain
-from lit_data import QuadrupedBatch
+from lit_data import LitDataWarning, QuadrupedBatch
 from lit_data.families.quadruped.box_files import CropBox
 from lit_data.families.quadruped.dataset import IMAGES, Jitter
 from lit_data.families.quadruped.maps import cut_box, untile, valid_region
@@ -154,5 +154,6 @@ def test_whole_frames_are_grouped_by_their_stored_size(own_tree):
     sideways[ExifTags.Base.Orientation] = 6  # Upright, it would have the size of the others.
     Image.new("RGB", (90, 160)).save(own_tree / HORSE / "background_frame.jpg", exif=sideways)
     data = make(own_tree, mode="image", background=True, categories=["horse"], batch_size=5)
-    sizes = {batch["background"].shape[-2:] for batch in data.train_dataloader()}
+    with pytest.warns(LitDataWarning, match="background_frame.jpg: turned by its metadata"):
+        sizes = {batch["background"].shape[-2:] for batch in data.train_dataloader()}
     assert sizes == {(160, 90), (90, 160)}

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import ExifTags, Image
 
 from benchmarks.baselines.region import PlainGrid, PlainPanoptic
-from lit_data import LitDataError, LoaderOptions
+from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from lit_data.families.region.regions import grid_shapes
 from tests.families.region.support import edit_json, first_batch, make_region, one_image
 from tests.support import assert_same_pixels, digests, encode
@@ -147,7 +147,8 @@ def test_only_caption_mode_turns_a_photo_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     photo = encode(np.full((40, 100, 3), 255, np.uint8), "JPEG", exif=exif)
-    as_stored = first_batch(one_image(tmp_path, image=photo, size=(40, 100)))["image"][0, 0]
+    with pytest.warns(LitDataWarning, match="turned by its metadata"):
+        as_stored = first_batch(one_image(tmp_path, image=photo, size=(40, 100)))["image"][0, 0]
     data = one_image(tmp_path, image=photo, size=(40, 100), mode="caption")
     edit_json(tmp_path / "one.json", lambda content: content["images"][0].update(captions=["a"]))
     upright = first_batch(data)["image"][0, 0]

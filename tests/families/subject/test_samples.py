@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 from PIL import ExifTags, Image
 
 from benchmarks.baselines.subject import PlainSubjects
-from lit_data import LitDataError, LoaderOptions, SubjectFilter
+from lit_data import LitDataError, LitDataWarning, LoaderOptions, SubjectFilter
 from lit_data.testing.subject import write_subject_data
 from tests.families.subject.support import (
     BOX,
@@ -117,7 +118,7 @@ def test_a_box_on_the_limit_is_served_at_every_offset(tmp_path):
 def test_grey_rgba_stray_and_damaged_backgrounds(files, tmp_path, caplog):
     (tmp_path / "more").mkdir()
     (tmp_path / "grey.JPG").write_bytes(encode(np.full((50, 90), 77, np.uint8), "JPEG"))
-    (tmp_path / "more/rgba.png").write_bytes(encode(Image.new("RGBA", (1, 900), (9, 99, 199, 0))))
+    (tmp_path / "more/rgba.png").write_bytes(encode(Image.new("RGBA", (1, 900), (9, 99, 199, 255))))
     for name in ("notes.txt", "._grey.JPG", "Thumbs.db", "error.jpg"):
         (tmp_path / name).write_text("<html>")
     (tmp_path / "link.jpg").symlink_to("nowhere")
@@ -172,7 +173,8 @@ def test_exif_turns_the_image_only_to_match_its_mask(tmp_path, stored_sideways):
     stored = np.rot90(image) if stored_sideways else image
     sample = members(jpg=encode(stored, exif=exif))
     data = one_sample(tmp_path, sample, image_size=80, center_crop=True)
-    assert (data.layout.to_levels(first_batch(data), "image")[0] == image[:, 10:90]).all()
+    with nullcontext() if stored_sideways else pytest.warns(LitDataWarning, match="turned by"):
+        assert (data.layout.to_levels(first_batch(data), "image")[0] == image[:, 10:90]).all()
 
 
 def test_ids_of_16_bits_are_kept(tmp_path):

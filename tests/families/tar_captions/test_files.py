@@ -58,7 +58,7 @@ def test_manifests_as_people_have_them(tmp_path, text):
         ("tsv\tbucket\na.tsvv\tx\na.tsv\tx\n", "line 2: found no shard TSV"),
         ("t\tb\na.tsv\t\tcaptoin\n", r"no column 'captoin'.*\['tar', 'caption', 'file'\]"),
         ("t\tb\na.tsv\t\tcaption:file|1\n", "line 2: the caption rule .* a weight for each"),
-        ("t\tb\na.tsv\t\t\t-1\n", "line 2: the weight -1 is negative"),
+        ("t\tb\na.tsv\t\t\t-1\n", "line 2: '-1' is no weight"),
         ("t\tb\na.tsv\t\t\tlots\n", "line 2: 'lots' is not a plain number"),
         ("tarr\tfile\na.tar\ta0.png\n", r"looks like a shard TSV.*\['tarr', 'file'\]"),
         ("t\tb\nmanifest.tsv\tx\n", r"no header with the columns .* first row is \['t', 'b'\]"),

@@ -5,7 +5,7 @@ from PIL import Image
 from lit_data import BadSampleError
 from lit_data.readers.images.foreground import decode_foreground
 from lit_data.storage.files import Blob
-from tests.support import encode
+from tests.support import encode, noise
 
 LABELS = np.uint8([[0, 1, 1]])
 SOFT = np.uint8([[0, 128, 255]])
@@ -45,6 +45,51 @@ def test_grey_edges_are_kept():
 def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
     image = Image.fromarray(np.dstack([np.full((1, 3, len(color)), color, np.uint8), SOFT]))
     np.testing.assert_array_equal(decode_foreground(Blob(encode(image), "a.png")), SOFT)
+
+
+SHAPE = np.pad(np.ones((20, 30), bool), 10)
+PHOTO = noise(*SHAPE.shape)
+VIRIDIS = np.uint8([[68, 1, 84], [253, 231, 37]])
+WHITE_ON_BLACK = SHAPE * np.uint8(255)
+BORDER = np.pad(np.full((36, 46), 255, np.uint8), 2)
+CUT_OUT = Image.fromarray(np.dstack([PHOTO, WHITE_ON_BLACK]))
+SAVED_SHAPES = {
+    "cut-out": encode(CUT_OUT),
+    "grey cut-out": encode(CUT_OUT.convert("LA")),
+    "cut-out with a palette": encode(CUT_OUT.quantize(256)),
+    "cut-out as WebP": encode(CUT_OUT, "WEBP"),
+    "cut-out on black": encode(np.asarray(CUT_OUT) * SHAPE[..., None]),
+    "mask with a transparent border": encode(np.dstack([WHITE_ON_BLACK, BORDER])),
+    "mask whose alpha is 0": encode(np.dstack([WHITE_ON_BLACK, 0 * BORDER])),
+    "colour map as the palette": encode(with_palette(np.uint8(SHAPE), VIRIDIS)),
+    "sorted palette": encode(with_palette(np.uint8(~SHAPE), [(0, 200, 0), (0, 0, 0)])),
+    "small ids": encode(SHAPE * (1 + PHOTO[..., 0] % 5)),
+    "floats": encode(np.float32(SHAPE), "TIFF"),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED_SHAPES)
+def test_the_shape_is_found(kind):
+    mask = decode_foreground(Blob(SAVED_SHAPES[kind], "a.png"))
+    np.testing.assert_array_equal(mask > 250, SHAPE)
+    np.testing.assert_array_equal(mask > 0, SHAPE)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        VIRIDIS[np.uint8(SHAPE)],
+        VIRIDIS[np.zeros_like(SHAPE, int)],
+        np.dstack([VIRIDIS[np.uint8(SHAPE)], np.full(SHAPE.shape, 255, np.uint8)]),
+        with_palette(np.uint8(~SHAPE), VIRIDIS[::-1]),
+        np.uint8(2 - SHAPE),
+        PHOTO,
+    ],
+    ids=["colour map", "empty", "as matplotlib saves it", "sorted palette", "trimap", "photo"],
+)
+def test_a_mask_without_background_is_a_bad_sample(image):
+    with pytest.raises(BadSampleError, match=r"a\.png: mask without background"):
+        decode_foreground(Blob(encode(image), "a.png"))
 
 
 def test_a_damaged_or_huge_mask_is_a_bad_sample():

@@ -40,10 +40,10 @@ def test_other_files_are_left_to_pillow():
     assert decode_png(Blob(encode(image), "a.png", max_pixels=63), "RGB") is None
 
 
-def test_transparency_is_dropped_as_pillow_drops_it():
+def test_a_transparent_colour_is_left_to_pillow():
     image = noise(8, 8)
     data = encode(Image.fromarray(image), transparency=tuple(image[0, 0].tolist()))
-    np.testing.assert_array_equal(decode_png(Blob(data, "a.png"), "RGB"), image)
+    assert decode_png(Blob(data, "a.png"), "RGB") is None
 
 
 def test_threads_do_not_see_each_others_images():

@@ -14,7 +14,7 @@ from lit_data.readers.video.clips import ClipReader, call_within, installed_back
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.support import noise
-from tests.videos import sound_only
+from tests.videos import numbered, numbers_in, sound_only, timed_video
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
 backends = pytest.mark.parametrize("backend", ["pyav", pytest.param("decord", marks=NEEDS_DECORD)])
@@ -35,17 +35,6 @@ ENCODINGS = {
         "options": {"x264-params": f"{B_FRAMES}:keyint=10"},
     },
 }
-
-
-def numbered(count=FRAMES):
-    """Frames whose six stripes spell their number."""
-    for number in range(count):
-        stripes = np.array([255 * (number >> bit & 1) for bit in range(6)], np.uint8).repeat(16)
-        yield np.tile(stripes[:, None], (64, 1, 3))
-
-
-def numbers_in(frames):
-    return ((frames[:, 32, 8::16, 0] > 127) @ (1 << np.arange(6))).tolist()
 
 
 def read(data, backend, numbers=(0,), **limits):
@@ -90,7 +79,7 @@ def test_the_frames_asked_for_are_delivered(backend, encoding):
     for numbers in choices:
         clip = read(data, backend, numbers)
         assert numbers_in(clip.frames) == clip.numbers.tolist() == list(numbers)
-        assert clip.timeline == pytest.approx((FRAMES, 24))
+        assert clip.timeline == pytest.approx((FRAMES, 24, None))
         assert clip.source_size == (64, 96)
 
 
@@ -116,15 +105,21 @@ def test_rotation_metadata_is_applied(backend, rotation):
 
 @pytest.mark.parametrize(
     ("matrix", "shown"),
-    [((-1, 0, 0, 0, 1), np.fliplr), ((0, 1, 0, 1, 0), np.transpose), ((0,) * 5, np.asarray)],
-    ids=["mirrored", "turned and mirrored", "zeros"],
+    [
+        ((1, 0, 0, 0, -1), np.flipud),
+        ((-1, 0, 0, 0, 1), np.fliplr),
+        ((0, 1, 0, 1, 0), np.transpose),
+        ((0,) * 5, np.asarray),
+    ],
+    ids=["flipped", "mirrored", "turned and mirrored", "zeros"],
 )
-def test_pyav_applies_the_whole_display_matrix(matrix, shown):
+@backends
+def test_the_whole_display_matrix_is_applied(matrix, shown, backend):
     image = np.zeros((32, 64, 3), np.uint8)
     image[:16, :16] = 255
     data = bytearray(encode_video([image]))
     struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *(value << 16 for value in matrix))
-    (frame,) = read(bytes(data), "pyav").frames
+    (frame,) = read(bytes(data), backend).frames
     assert np.array_equal(frame[..., 0] > 127, shown(image[..., 0]) > 127)
 
 
@@ -197,3 +192,18 @@ def test_a_bounded_call_passes_on_results_and_errors(seconds):
 def test_a_bounded_call_is_given_up():
     with pytest.raises(TimeoutError):
         call_within(0.01, lambda: time.sleep(0.5))
+
+
+@NEEDS_DECORD
+@pytest.mark.parametrize(
+    "colors",
+    [{}, {"colorspace": 1}, {"color_range": 2}, {"colorspace": 9, "form": "yuv420p10le"}],
+    ids=["untagged", "BT.709", "full range", "BT.2020"],
+)
+def test_decord_decodes_a_plain_video_to_the_same_pixels(colors, monkeypatch):
+    image = np.kron(noise(4, 6), np.ones((16, 16, 1), np.uint8))
+    data = timed_video([image] * 3, [0, 0.1, 0.2], **colors)
+    expected = read(data, "pyav", [1]).frames
+    monkeypatch.delattr("lit_data.readers.video.with_pyav.PyAvVideo._seek_out")
+    difference = abs(read(data, "decord", [1]).frames - expected.astype(int))
+    assert difference[:, 8::16, 8::16].max() <= 3

@@ -158,6 +158,7 @@ def test_data_and_index_dir_may_need_the_options_of_two_protocols(http_server, s
         return make(url, loader=LoaderOptions(index_dir=f"{bucket}/i", storage_options=options))
 
     with pytest.raises(LitDataError, match="go under its name"):
-        with_options(s3_server.storage_options).setup("fit")
+        with_options({"http": {"key": "testing"}}).setup("fit")
+    assert a_pass(with_options(s3_server.storage_options)) == a_pass(make(tmp_path))
     assert a_pass(with_options({"s3": s3_server.storage_options})) == a_pass(make(tmp_path))
     assert s3_server.client.list_objects_v2(Bucket=bucket.removeprefix("s3://"))["KeyCount"]

@@ -1,0 +1,46 @@
+"""Resuming a Trainer that was given a loader and not its DataModule."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lit_data import SyntheticCaptionDataModule
+from tests.support import quiet_trainer
+
+
+class Model(LightningModule):
+    def __init__(self, estimates):
+        super().__init__()
+        self.weight, self.estimates, self.seen = torch.nn.Parameter(torch.ones(1)), estimates, []
+
+    def training_step(self, batch):
+        self.seen += batch["sample_id"]
+        return self.weight.sum()
+
+    def configure_optimizers(self):
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+@pytest.mark.parametrize("limit", [None, 4])
+@pytest.mark.parametrize(
+    ("when", "step"),
+    [({"every_n_train_steps": 1}, 2), ({"every_n_train_steps": 1}, 7), ({}, None)],
+    ids=["first epoch", "second epoch", "between them"],
+)
+def test_it_goes_on_with_the_next_batch(estimates, limit, when, step, tmp_path):
+    def fit(checkpoint=None):
+        model = Model(estimates)
+        data = SyntheticCaptionDataModule(6, image_size=16, buckets=False, batch_size=1)
+        saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
+        options = {"callbacks": [saver], "enable_checkpointing": True} if not checkpoint else {}
+        trainer = quiet_trainer(max_epochs=3, limit_train_batches=limit, **options)
+        trainer.fit(model, data.train_dataloader(), ckpt_path=checkpoint)
+        return model.seen
+
+    step = step or limit or 6
+    whole = fit()
+    assert fit(tmp_path / f"step={step}.ckpt") == whole[step:]
