@@ -49,7 +49,7 @@ class Table:
         self.path = path
         self.names: list[str] = []
         self.misfits: list[int] = []
-        self._lines, self._blanks = lines, 0
+        self._lines, self._rows, self._blanks = lines, 0, 0
         head = [text for place in range(_HEAD_LINES) if (text := lines.peek(place)) is not None]
         self._delimiter, self._width = self._find_header(head, is_header) or _guess_format(head)
         self._splitter = RowSplitter(path, self._delimiter, self._width)
@@ -61,6 +61,7 @@ class Table:
             if _is_blank(cells):
                 self._count_blank()
             else:
+                self._rows += 1
                 yield number, cells
 
     def blocks(self, required: Collection[str], optional: Collection[str] = ()) -> Iterator[Block]:
@@ -74,6 +75,7 @@ class Table:
         least = 1 + max(places[name] for name in required)
         while self._lines.peek() is not None:
             numbers, cells = self._take_chunk(least)
+            self._rows += len(numbers)
             if numbers:
                 columns = {name: cells[place :: self._width] for name, place in places.items()}
                 yield Block(numbers, {n: list(map(str.strip, c)) for n, c in columns.items()})
@@ -138,10 +140,10 @@ class Table:
         self._require_mostly_rows(self._blanks, _MAX_BLANKS, "are empty")
 
     def _require_mostly_rows(self, count: int, limit: int, fault: str) -> None:
-        if count > limit and count > 0.9 * (lines := self._lines.number - 1):
+        if count > limit and count > 10 * self._rows:
             raise LitDataError(
-                f"{self.path}: over {limit:,} of its first {lines:,} lines {fault}, so it is "
-                "read no further. Check that it is the right file, and its separators."
+                f"{self.path}: over {limit:,} of its first {self._lines.number - 1:,} lines "
+                f"{fault}, so it is read no further. Check the file and its separators."
             )
 
     def _find_header(

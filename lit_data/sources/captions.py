@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import Any
 
-from lit_data.readers.tables import column_name, parse_number
+from lit_data.readers.tables import column_name, has_value, parse_number
 
 FOLDER = "folder"
 """Stands for the name of the folder that a row's file lies in."""
@@ -27,8 +27,10 @@ class CaptionRule:
         sources = [column_name(name) for name in names.split(":")]
         if not is_drawn:
             return cls(sources[:1], [1.0])
-        weights = [parse_number(weight.strip()) or 0.0 for weight in listed.split(":")]
-        if len(weights) != len(sources) or min(weights) < 0 or not sum(weights):
+        texts = [weight.strip() for weight in listed.split(":")]
+        weights = [parse_number(weight) or 0.0 for weight in texts]
+        are_numbers = all(map(has_value, filter(None, texts)))
+        if not are_numbers or len(weights) != len(sources) or min(weights) < 0 or not sum(weights):
             raise ValueError(
                 f"the caption rule {text!r} needs a weight for each column, such as a:b|0.25:0.75"
             )

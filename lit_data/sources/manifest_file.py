@@ -1,5 +1,6 @@
 """STARFlow's manifest: which shard TSVs there are, where their tars lie, and how they are used."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, islice
@@ -15,6 +16,7 @@ from lit_data.storage.overlap import in_threads
 KEY_COLUMNS = ("tar", "file")
 
 _TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
+_NAME_OF_A_TAR = re.compile(r"[^/]\.tar(\.[^./]+)?$")
 _MAX_ROWS = 10**6
 
 
@@ -79,7 +81,7 @@ def _below_header(
         is_entry = names_a_table(cells)
         if place == 0 and not is_entry:
             header = cells
-        elif not is_entry and any(".tar" in Path(cell).suffixes[-2:] for cell in cells):
+        elif not is_entry and any(map(_NAME_OF_A_TAR.search, cells)):
             raise LitDataError(
                 f"{path} looks like a shard TSV, which needs the columns {KEY_COLUMNS}. "
                 f"Its columns are {header or 'not named'}. Correct its header."

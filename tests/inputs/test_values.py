@@ -61,8 +61,8 @@ def test_frames_are_in_numeric_order(stems, tmp_path):
     boxes = {
         f"dog/train/s/{s}_box.txt": f"{n} 10 20 100 40 512 512 0.5" for n, s in enumerate(stems)
     }
-    (batch,) = batches(family.write(tmp_path, items(*(f"s/{stem}" for stem in stems)), boxes))
-    assert batch["boxes"][0, :, 0].tolist() == [0, 1, 2]
+    data = family.write(tmp_path, items(*(f"s/{stem}" for stem in stems)), boxes)
+    assert [0, 1, 2] in [batch["boxes"][0, :, 0].tolist() for batch in batches(data)]
 
 
 def test_single_images_keep_the_order_that_decides_their_split(tmp_path):
@@ -77,6 +77,11 @@ def test_a_weight_that_is_no_weight_is_named(weight, tmp_path, caplog):
     write_files(tmp_path, {"list.tsv": f"tsv\tbucket\trule\tweight\nrows.tsv\t\t\t{weight}\n"})
     with pytest.raises(LitDataError, match=f"list.tsv, line 2: '{weight}' is no"):
         lit_data.TarCaptionDataModule(tmp_path / "list.tsv").setup("fit")
+
+    if weight != "1e12":  # A rule's weights are relative.
+        write_files(tmp_path, {"list.tsv": f"tsv\tbucket\trule\nrows.tsv\t\ta:b|{weight}:1\n"})
+        with pytest.raises(LitDataError, match=f"list.tsv, line 2: .*{weight}"):
+            lit_data.TarCaptionDataModule(tmp_path / "list.tsv").setup("fit")
 
     table = f"file_name,text,weight\na.png,a,{weight}\na.png,b,\n"
     write_files(tmp_path, {"a.png": Item().image, "metadata.csv": table})
@@ -99,6 +104,7 @@ def test_max_split_has_a_limit(tmp_path):
     [
         (b"tar\tfile\tcaption\n", b"x\n", "over 1,000 of its first .* do not fit the header"),
         (b"tar\tfile\tcaption\n", b"\n", "over 1,000 of its first .* are empty"),
+        (b"tar\tfile\tcaption\n", b"x\n\n", "over 1,000 of its first"),
         (b"", b"x\n", "has over 1,000 rows"),
     ],
 )

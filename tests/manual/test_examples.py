@@ -1,6 +1,7 @@
 """The manual's examples, run as they are written. Blocks marked `text` are not examples."""
 
 import shutil
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -74,7 +75,7 @@ def run_command(arguments):
 def test_a_pages_examples_run(page):
     coco = "data/coco/annotations/instances_train2017.json", "data/coco/train2017"
     data = RegionDistillDataModule(*coco, image_size=32, crop_size=8)
-    namespace = {"__name__": "example", "data": data, "model": TinyAutoencoder()}
+    namespace = {"__name__": "__main__", "data": data, "model": TinyAutoencoder()}
     for language, indented in blocks(page):
         code = textwrap.dedent(indented)
         assert language in ("python", "sh", "yaml", "json", "text")
@@ -97,3 +98,13 @@ def test_the_new_family_is_under_60_lines_and_validates():
     trainer.fit(TinyAutoencoder(), namespace["PhotoDataModule"]("data/pets", num_workers=1))
     assert trainer.global_step == 2
     assert "val_loss" in trainer.callback_metrics
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, tmp_path):
+    code = next(code for kind, code in blocks(ROOT / "README.md") if kind == "python")
+    default = f"import multiprocessing\nmultiprocessing.set_start_method({start_method!r}, True)\n"
+    (tmp_path / "train.py").write_text(default + code)
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("lightning_logs/**/*.ckpt"))
