@@ -88,9 +88,6 @@ class _Extent:
             return torch.empty(self.shape, dtype=self.dtype)
         # A storage for each field, so that saving or sending one does not take the others along.
         content = torch.from_numpy(buffer.memory[self.offset : self.offset + self.size])
-        # `share_memory_` and queues give the storage other memory and let go of this array, though
-        # what `.numpy()` returned before still points into it.
-        content.untyped_storage().lit_data_memory = buffer.memory  # type: ignore[attr-defined]
         return content.view(self.dtype).view(self.shape)
 
 
@@ -103,7 +100,14 @@ class PackedBatch:
 
     def unpack(self) -> Batch:
         """Return the batch, its tensors viewing the buffer."""
-        return map_fields(self.fields, _Extent, lambda extent: extent.view(self.buffer))
+        return map_fields(self.fields, _Extent, self._tensor)
+
+    def _tensor(self, extent: _Extent) -> Tensor:
+        tensor = extent.view(self.buffer)
+        # `share_memory_` and queues give the storage other memory and let go of the buffer, though
+        # what `.numpy()` returned before still points into it.
+        vars(tensor.untyped_storage())["_lit_memory"] = self.buffer.memory
+        return tensor
 
 
 def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:

@@ -89,7 +89,7 @@ def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
         caption = entry.long
     else:
         caption = _first_sentences(entry.long, short, length)
-    return _without_flags(caption)
+    return _without_flags(caption) if "--" in caption else caption
 
 
 def _without_flags(caption: str) -> str:

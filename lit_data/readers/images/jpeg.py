@@ -7,6 +7,7 @@ from lit_data.storage.files import Blob
 
 JPEG_START = b"\xff\xd8"
 
+_PIXELS, _METADATA = 0xDA, 0xE1  # The second marker is that of both EXIF and XMP.
 _SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 
 
@@ -32,3 +33,13 @@ def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
             raise blob.fault("damaged image", "the JPEG is truncated") from error
         return None
     return image
+
+
+def lacks_jpeg_metadata(data: bytes) -> bool:
+    """Tell whether a file is a JPEG whose header is sound, and has neither EXIF nor XMP."""
+    offset = len(JPEG_START) if data.startswith(JPEG_START) else len(data)
+    while offset + 4 <= len(data) and data[offset] == 0xFF:
+        if data[offset + 1] in (_PIXELS, _METADATA):
+            return data[offset + 1] == _PIXELS
+        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
+    return False

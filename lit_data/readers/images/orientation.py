@@ -9,9 +9,9 @@ from PIL import ExifTags
 from lit_data.ambiguities import note_ambiguity
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
-from lit_data.readers.images.jpeg import plain_jpeg_size
+from lit_data.readers.images.jpeg import lacks_jpeg_metadata
 from lit_data.readers.images.pillow import open_image
-from lit_data.readers.images.png import PNG_SIGNATURE
+from lit_data.readers.images.png import PNG_SIGNATURE, all_but_pixels
 from lit_data.storage.files import Blob
 
 Fits = Callable[[Size], bool]
@@ -31,7 +31,6 @@ _REVERSED = {
     8: (True, False),
 }
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
-_JPEG_METADATA = b"\xff\xe1"  # The marker of both EXIF and XMP.
 _PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A chunk, and the keys of text chunks.
 
 
@@ -120,6 +119,5 @@ def turned(pixels: Array, transpose: bool, reverse_rows: bool, reverse_columns: 
 def _lacks_metadata(blob: Blob) -> bool:
     """Tell cheaply where that is certain."""
     if blob.data.startswith(PNG_SIGNATURE):
-        return not may_turn_png(blob.data)
-    head = blob._replace(data=blob.data[:8192])  # It has a size only if it holds the whole header.
-    return _JPEG_METADATA not in head.data and plain_jpeg_size(head) is not None
+        return not may_turn_png(all_but_pixels(blob.data))
+    return lacks_jpeg_metadata(blob.data)

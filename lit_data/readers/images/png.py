@@ -61,6 +61,17 @@ def decode_png(blob: Blob, mode: Literal["RGB", "L", "P"]) -> Array | None:
     return None if mode == "P" else _unfiltered(_uncompressed_png(data, stream, rows), shape)
 
 
+def all_but_pixels(data: bytes) -> bytes:
+    """Return a PNG's other chunks, wherever they lie."""
+    offset, others = len(PNG_SIGNATURE), []
+    while offset + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, offset)
+        start, offset = offset, offset + _CHUNK.size + length + _CHECKSUM_SIZE
+        if kind != b"IDAT":
+            others.append(data[start:offset])
+    return b"".join(others)
+
+
 def _pixel_stream(data: bytes, mode: str) -> bytes:
     """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or needs Pillow."""
     view, offset, is_over = memoryview(data), len(PNG_SIGNATURE), False

@@ -7,6 +7,7 @@ says nothing, and decord offers no way to tell such files from others.
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby, pairwise
 from typing import Any
 
 import av  # noqa: F401 (first, or it binds to the older codecs that decord loads for the process)
@@ -49,7 +50,9 @@ class DecordVideo(PyAvVideo):
         if not is_known or len(self._container.streams.video) > 1 or self._may_lack_frames():
             return False
         with self._blaming_the_file():
-            frame = self._first_frame(self._packets)
+            frame = self._first_frame(
+                self._packets if self._packets[0].is_discard else self._packets[:1]
+            )
         return self._display_of(frame).is_as_stored and not frame.rotation
 
     def _may_lack_frames(self) -> bool:
@@ -65,15 +68,24 @@ class DecordVideo(PyAvVideo):
 
     def _decoded_by_decord(self, numbers: Sequence[int]) -> Iterator[Array]:
         """Yield frames for as long as decord gives them."""
-        wanted = set(numbers)
         with suppress(Exception):  # decord raises its own types, and assertions too.
             # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
             file = io.BytesIO(self.blob.data)
             self._reader = decord.VideoReader(file, num_threads=1, fault_tol=1e-9)
-            for number in range(numbers[-1] + 1):
+            for previous, number in pairwise([-1, *numbers]):
+                self._pass_over(range(previous + 1, number))
                 frame = self._reader.next()
                 if tuple(frame.shape[:2]) != self.stored_size:
                     return
-                if number in wanted:
-                    # Training scripts often switch decord to torch tensors.
-                    yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()
+                # Training scripts often switch decord to torch tensors.
+                yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()
+
+    def _pass_over(self, numbers: range) -> None:
+        """Skip frames, which spares converting them. A skip onto a key frame would be a seek."""
+        keys = set(self._reader.get_key_indices())
+        for is_before_key, run in groupby(numbers, lambda number: number + 1 in keys):
+            if is_before_key:
+                for _ in run:
+                    self._reader.next()
+            else:
+                self._reader.skip_frames(len(list(run)))
