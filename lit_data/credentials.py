@@ -2,17 +2,17 @@
 
 import re
 
-_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]*(?=@)")
-_VALUE = r"[^&\s:'\"\\]*"
+# A web address's user without a password is a token.
+_PASSWORD = re.compile(r"(://[^/\s:]*:|\bhttps?://(?![^/\s]*:[^/\s]*@))[^/\s]*(?=@)")
 _SECRET = re.compile(
-    rf"([?&](?:[\w-]*(?:signature|token|secret|password|credential|api_?key)|sig)=){_VALUE}",
+    r"([?&](?:[\w-]*(?:signature|token|secret|password|credential|api_?key)|sig)=)[^&\s:'\"\\]*",
     re.IGNORECASE,
 )
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig)=", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure write anew each time that they sign.
 _SIGNING = re.compile(
     r"(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|[\w-]*signature|expires|policy|key-pair-id|awsaccesskeyid"
-    r"|googleaccessid|sig|s[etpvrs]|s[ipr][prt]|sk[a-z]+)=[^&\s'\"]*&?",
+    r"|googleaccessid|sig|s[etpvrs]|sip|spr|srt|sk[etsv]|sk[ot]id)=[^&\s'\"]*&?",
     re.IGNORECASE,
 )
 
@@ -28,9 +28,8 @@ def has_secrets(text: str) -> bool:
 
 
 def unsigned(text: str) -> str:
-    """Leave out what changes when a URL is signed anew, or its password is, for a cache's key.
+    """Leave out what changes when a URL is signed anew.
 
     The rest of a query stays, as it may be all that names the file.
     """
-    text = _PASSWORD.sub(r"\1", text)
-    return _SIGNING.sub("", text) if _SIGNATURE.search(text) else text
+    return _SIGNING.sub("", text).rstrip("?&") if "?" in text and _SIGNATURE.search(text) else text

@@ -18,6 +18,9 @@ class LitDataError(Exception):
     def __str__(self) -> str:
         return for_message(super().__str__())
 
+    def __repr__(self) -> str:
+        return without_secrets(super().__repr__())
+
 
 class BadSampleError(LitDataError):
     """One sample cannot be read. It is the only error that a loader may skip.

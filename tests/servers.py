@@ -30,6 +30,7 @@ class Server:
         sent: The bytes of the answers to GETs.
         most_at_once: The most requests that were being held at one time.
         targets: Each request's path and query, or for a proxy its URL, as they were sent.
+        passwords: Those that requests came with.
         delay: Seconds for which each request is held.
         stalled: Set once a download that `stall` named has stopped half way.
     """
@@ -45,7 +46,7 @@ class Server:
     def reset(self):
         self.downloads, self.ranges, self.look_ups = Counter(), Counter(), Counter()
         self.stalled, self._released = threading.Event(), threading.Event()
-        self._faults, self.targets = defaultdict(list), []
+        self._faults, self.targets, self.passwords = defaultdict(list), [], set()
         self.sent, self.delay, self.most_at_once, self._held = Counter(), 0, 0, 0
 
     def drop(self, name, times=1):
@@ -89,6 +90,7 @@ class Server:
         name = request.path.rpartition("/")[2]
         with self._counting:
             self.targets.append(environment["RAW_URI"])
+            self.passwords.add(getattr(request.authorization, "password", None))
             if request.method == "HEAD":
                 self.look_ups[name] += 1
             elif request.method == "GET" and "list-type" not in request.args:

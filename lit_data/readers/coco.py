@@ -255,7 +255,8 @@ class _Builder:
                 self.left_out["rows without an image"] += 1
             elif unique_ids and id_text(image.id) in self.rows:
                 self.left_out["images with a repeated id"] += 1
-                if image.file_name != self.images[self.rows[id_text(image.id)]].file_name:
+                first = self.images[self.rows[id_text(image.id)]]
+                if _identity(image) != _identity(first):
                     self.shared_ids.add(id_text(image.id))
             else:
                 self.rows[id_text(image.id)] = len(self.images)
@@ -334,6 +335,10 @@ def _category_order(category: _Category) -> tuple[float, str]:
 def _file_name(image: _Image) -> str:
     name = image.file_name or "/".join((image.coco_url or "").split("/")[-2:])
     return name.replace("\\", "/")
+
+
+def _identity(image: _Image) -> tuple[str | None, int, int]:
+    return image.file_name, _side(image.height), _side(image.width)
 
 
 def _own_captions(image: _Image) -> list[str]:

@@ -33,7 +33,7 @@ def enclosing_box(box: Any, attributes: Any) -> Any:
     try:
         (x, y, width, height), angle = box, math.radians(float(attributes["rotation"]))
         cos, sin = abs(round(math.cos(angle), 12)), abs(round(math.sin(angle), 12))
-        if not sin or min(width, height) <= 0:
+        if not sin or min(width, height) <= 0 or max(box) <= _WHOLE:
             return box
         across, down = width * cos + height * sin, width * sin + height * cos
         return x + (width - across) / 2, y + (height - down) / 2, across, down

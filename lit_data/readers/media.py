@@ -18,6 +18,8 @@ MediaKind = Literal["images", "videos"]
 
 KIND_OF_EXTENSION: dict[str, MediaKind] = dict.fromkeys(IMAGE_EXTENSIONS, "images")
 KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
+ANIMATION_EXTENSIONS = frozenset({"gif", "webp", "avif"})
+"""Those of images that are videos where a table names them as such."""
 
 
 class Measures(NamedTuple):

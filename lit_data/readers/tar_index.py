@@ -161,14 +161,17 @@ def _is_data(name: str) -> bool:
 def _owner_of(key: str, grouped: dict[str, dict[str, Member]]) -> str:
     """Return `k` for `k.depth` if `k` has an image or a video, and otherwise the key itself.
 
-    A key that has all that `k` has, such as an image and its caption, is a sample of its own.
+    A key with its own image and caption is a sample of its own.
     """
     own, start = grouped[key].keys(), key
     while "." in start.rpartition("/")[2]:
         start = start.rpartition(".")[0]
         theirs = grouped.get(start, {}).keys()
         if not theirs.isdisjoint(KIND_OF_EXTENSION):
-            return key if len(theirs) > 1 and theirs <= own else _owner_of(start, grouped)
+            texts = theirs - KIND_OF_EXTENSION.keys()
+            has_caption = "txt" in own or (texts and texts <= own)
+            is_whole = has_caption and not own.isdisjoint(KIND_OF_EXTENSION)
+            return key if is_whole else _owner_of(start, grouped)
     return key
 
 

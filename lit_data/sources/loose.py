@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from lit_data.arrays import evenly_spaced
-from lit_data.readers.media import Measures, measure_file, media_kind
+from lit_data.credentials import unsigned
+from lit_data.readers.media import (
+    ANIMATION_EXTENSIONS,
+    Measures,
+    extension_of,
+    measure_file,
+    media_kind,
+)
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import CsvRows, JsonlRows, Record, RowFile
 from lit_data.readers.tables import Block
@@ -45,8 +52,8 @@ class LooseSource(Source):
         return self.location(self.file_of(row.shard)).of(row.file)
 
     def name_of(self, row: Row) -> str:
-        """Return a file's `relative_path`."""
-        return self.relative_path(self.file_of(row.shard), row.file)
+        """Return a file's `relative_path`, less any signature."""
+        return unsigned(self.relative_path(self.file_of(row.shard), row.file))
 
     def relative_path(self, file: int, name: str) -> str:
         """Return a path as it is written, below its table's folder if tables lie in several."""
@@ -74,13 +81,13 @@ class LooseSource(Source):
         """Return the paths, and drop the videos among images or the images among videos."""
         names = list(map(plain_path, rows.names(columns.roles["media"])))
         kind = self.options.kind
-        is_other = np.array([media_kind(name) not in (kind, None) for name in names])
+        is_other = np.array([self._is_other_kind(name) for name in names])
         rows.drop(is_other, OF_THE_OTHER_KIND[kind])
         return names
 
     def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
         """Return the paths, so that all rows of one file share a split."""
-        return [self.relative_path(file, name) for name in names]
+        return [unsigned(self.relative_path(file, name)) for name in names]
 
     def folders_of(self, file: int, names: list[str]) -> list[str]:
         """Count the folders of `relative_path` too."""
@@ -90,6 +97,9 @@ class LooseSource(Source):
         """Measure a file by its path."""
         location = self.location(file)
         return lambda _, name: measure_file(self.storage, location.of(name), self.options.kind)
+
+    def _is_other_kind(self, name: str) -> bool:
+        return media_kind(name) not in (self.options.kind, None)
 
 
 class TableSource(LooseSource):
@@ -105,6 +115,9 @@ class TableSource(LooseSource):
             return table, None
         finder = ColumnFinder(table, self.options)
         return table, finder.columns({"media": finder.media()}, cuts=True)
+
+    def _is_other_kind(self, name: str) -> bool:
+        return super()._is_other_kind(name) and extension_of(name) not in ANIMATION_EXTENSIONS
 
 
 class InfinitySource(LooseSource):

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure
+from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure, media_kind
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
 from lit_data.readers.tables import Block
@@ -182,6 +182,7 @@ class _TarRows(RecordRows):
         settings = [path, tars.revision(path), self.storage.max_member_size]
         self.packed = shared_index(self.storage, "tar-rows-2", [], self._scan, settings)
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
+        self.left_out = self.packed.meta["left_out"]
 
     @property
     def names(self) -> list[str]:
@@ -199,7 +200,8 @@ class _TarRows(RecordRows):
     def _scan(self) -> PackedIndex:
         index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
         faults = [(self.path, "truncated tar", index.cut)] if index.cut else []
-        for sample in index.samples():
+        samples = index.samples()
+        for sample in samples:
             try:
                 _require_one_sample(self.path, index, sample.key)
                 record = self._record_of(sample)
@@ -211,7 +213,8 @@ class _TarRows(RecordRows):
                 faults.append((error.source, error.reason, error.detail))
         with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
             writer.extend(encoded)
-            return PackedIndex(writer.arrays("records"), {"names": list(names), "faults": faults})
+            meta = {"names": list(names), "faults": faults, "left_out": _doubtful_extras(samples)}
+            return PackedIndex(writer.arrays("records"), meta)
 
     def _record_of(self, sample: TarSample) -> Record:
         member = sample.members.get("json")
@@ -221,6 +224,13 @@ class _TarRows(RecordRows):
                 text = decode_caption(self.tars.read(self.path, member))
                 record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
         return record | {_KEY: sample.key}
+
+
+def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:
+    """Count the further images of samples without any text, as those may be meant as samples."""
+    bare = (each.members for each in samples if all(media_kind(f".{e}") for e in each.members))
+    count = sum("." in extension for members in bare for extension in members)
+    return {"images such as a.1.jpg, which count as part of a.jpg": count} if count else {}
 
 
 def _require_one_sample(tar: str, index: TarIndex, key: str) -> None:

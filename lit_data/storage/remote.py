@@ -54,7 +54,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
         except Exception as error:  # Back ends share no base class for network faults.
             fault = _real_fault(url, error)
             status, asked = _answer_in(fault)
-            if isinstance(fault, ABSENT) and has_secrets(url):
+            if isinstance(fault, ABSENT) and not cause_to_show(url, error):
                 raise FileNotFoundError(without_secrets(url)) from None
             if isinstance(fault, ABSENT) or getattr(fault, "errno", None) in _FULL_DISK:
                 raise
@@ -71,7 +71,8 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
 
 def cause_to_show(url: str, error: Exception) -> Exception | None:
     """Return a library's error for a traceback, unless it would print a URL's secrets there."""
-    return None if has_secrets(url) else error
+    # A plain URL may have been redirected to a signed one.
+    return None if has_secrets(f"{url} {error} {error.__cause__}") else error
 
 
 def ask_for_info(filesystem: Any, url: str, path: str) -> Mapping[str, Any]:

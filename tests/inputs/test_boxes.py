@@ -35,6 +35,12 @@ def test_no_image_gets_the_boxes_of_another_with_its_id(tmp_path):
     assert data.summary()["train"].left_out["annotations of an id that several images have"] == 2
 
 
+def test_images_of_one_id_and_name_may_differ_in_size(tmp_path):
+    data = edited(tmp_path, lambda c: c["images"].append(c["images"][0] | {"width": 40}))
+    with pytest.warns(LitDataWarning, match="gives the id 0 to several images"):
+        data.setup("fit")
+
+
 def test_an_image_that_is_listed_twice_keeps_its_boxes(fresh):
     twice = edited(fresh(), lambda content: content["images"].append(content["images"][0]))
     assert contents(twice) == contents(REGION.write(fresh(), ITEMS))

@@ -149,6 +149,8 @@ def test_a_deep_tiff_is_scaled(values):
         np.float32(RAMP / 128 - 1),
         np.float32([[0, np.nan]]),
         np.float32([[0, np.inf]]),
+        np.float32(RAMP / 255_000),
+        np.int32(RAMP) + 45,
         np.int32(RAMP) - 100,
         np.int32(RAMP) << 10,
         np.int32(RAMP > 9),

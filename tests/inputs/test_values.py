@@ -33,6 +33,8 @@ from tests.tars import tar_bytes
         "A quiet street --no cars at all-- at night",
         "A portrait, 1914--1918",
         "She waits --alone",
+        "A street --no cars, no people. A dog sleeps.",
+        "A church --built 1850.",
         "--ar 2:3",
     ],
 )
@@ -44,6 +46,22 @@ def test_a_dash_is_no_flag(caption, fresh):
     if not caption.startswith("--"):
         flags = "--ar 2:3 --v 5.2 --style raw --no trees, people --tile --q .5"
         assert read(f"{caption} {flags}") == [f"{caption} "]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--v 5 - Upscaled by @bob (fast)",
+        "--ar 2:3 --personalize abc12 --unheard-of",
+        "--no trees, people",
+        "--sref https://example.org/a.png --s 250",
+        "--steps 30",
+        "--tile",
+    ],
+)
+def test_flags_are_cut_with_all_that_follows(flags, tmp_path):
+    (batch,) = batches(TEXT_TO_IMAGE.write(tmp_path, [Item(caption=f"a castle {flags}")]))
+    assert batch["caption"] == ["a castle "]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from lit_data.testing.videos import encode_video
 from tests.inputs.families import TAR_CAPTIONS, VIDEO_BACKENDS, Item, batches, write_files
 from tests.readers.video.test_clips import backends
 from tests.support import encode, run_cli
-from tests.videos import timed_video
+from tests.videos import numbered, timed_video
 
 SQUEEZED = np.pad(np.full((32, 16, 3), 255, np.uint8), [(16, 16), (24, 24), (0, 0)])
 TIMES = np.arange(3) / 24
@@ -130,3 +130,12 @@ def test_check_counts_hdr_videos(tmp_path, capsys):
     run_cli("check", *data, "--data.batch_size=1", "--json")
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["splits"]["train"]["ambiguous"]["HDR video"]["count"]) == (True, 2)
+
+
+@pytest.mark.parametrize("kind", ["gif", "webp"])
+def test_a_table_may_name_animations(kind, tmp_path):
+    first, *rest = map(Image.fromarray, numbered(6))
+    animation = encode(first, kind, save_all=True, append_images=rest, duration=100)
+    write_files(tmp_path, {f"a.{kind}": animation, "list.csv": f"video,text\na.{kind},stripes\n"})
+    (batch,) = batches(CaptionedDataModule(tmp_path / "list.csv", frames=6, batch_size=1))
+    assert (batch["frame_index"].tolist(), batch["fps"].item()) == ([[0, 1, 2, 3, 4, 5]], 10)

@@ -13,13 +13,17 @@ from lit_data.storage.locations import plain_path
 
 _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
-_START_OF_FLAG = re.compile(r"(?<!\S)(?=--[a-z])", re.IGNORECASE)
-# Midjourney's flags that take words or nothing, and then any flag with numbers.
-_FLAG = re.compile(
-    r"--(?:(?:no|style|[sco]ref|p|profile|motion|niji|tile|raw|hd|draft|fast|relax|turbo|testp?"
-    r"|creative|video|stealth|public|up(?:beta|light|anime))(?:[\s,.](?:(?!--).)*)?"
-    r"|[a-z]+(?=[^a-z]*\d)[^a-z]*(?:x\d[^a-z]*)?)",
-    re.IGNORECASE | re.DOTALL,
+_FIRST_FLAG = re.compile(
+    r"""(?<!\S)--(?!.*(?:\S--|--\s))(?:  # Not the first of a pair of dashes.
+        # Midjourney's flags with a number.
+        (?:ar|aspect|c|chaos|cw|h|iw|niji|q|quality|r|repeat|s|seed|stop|stylize|sv|sw|v|version|w
+            |weird)[\s=]*[.\d]
+        # Those with words or nothing, unless a sentence follows.
+        | (?:no|style|[sco]ref|p|personalize|profile|motion|loop|niji|tile|raw|hd|draft|fast|relax
+            |turbo|testp?|creative|video|up(?:beta|light|anime))\b(?!-|.*\.\s+\w)
+        # Any other with a number, and then another flag or the end.
+        | [a-z]+\s+[\d.:x]*\d\s*(?:--[a-z]|\Z))""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
 
 
@@ -94,10 +98,8 @@ def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
 
 def _without_flags(caption: str) -> str:
     """Cut the flags that a prompt ends in, such as `--ar 2:3`, unless nothing would be left."""
-    parts = _START_OF_FLAG.split(caption)
-    while len(parts) > 1 and _FLAG.fullmatch(parts[-1]):
-        parts.pop()
-    return prompt if (prompt := "".join(parts)).strip() else caption
+    prompt = _FIRST_FLAG.split(caption, maxsplit=1)[0]
+    return prompt if prompt.strip() else caption
 
 
 def _first_sentences(caption: str, short: bool, length: float) -> str:

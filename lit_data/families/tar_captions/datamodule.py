@@ -21,6 +21,7 @@ from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
+from lit_data.readers.media import ANIMATION_EXTENSIONS
 from lit_data.readers.video.clips import (
     VIDEO_EXTENSIONS,
     ClipReader,
@@ -31,7 +32,7 @@ from lit_data.sources.selection import Selection, Share
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve, resolve_optional
 
-_STILL_EXTENSIONS = set(IMAGE_EXTENSIONS) - {"gif", "webp", "avif"}
+_STILL_EXTENSIONS = set(IMAGE_EXTENSIONS) - ANIMATION_EXTENSIONS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,8 +12,8 @@ from lit_data.readers.images.pillow import open_image
 from lit_data.storage.files import Blob
 
 # What white may be, each with the least peak that speaks for it: a lower one would look black.
-_WHITES_OF_FLOATS = {1: 0, 255: 16, 65535: 2**12}
-_WHITES_OF_32_BITS = {255: 2, 65535: 2**8, 2**31 - 1: 2**27}
+_WHITES_OF_FLOATS = {1: 1 / 64, 255: 16, 65535: 2**12}
+_WHITES_OF_32_BITS = {255: 4, 65535: 2**10, 2**31 - 1: 2**27}
 _WHITES_OF_16_BITS = {65535: 2**8}
 _OVERSHOOT = 0.05  # Resampling and restoration leave floats a little outside their range.
 _SRGB_TOLERANCE = 2  # In levels. Vendors' sRGB profiles round their curves differently.

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
+from lit_data.errors import BadSampleError
 from lit_data.readers.images.colors import grey_levels
 from lit_data.readers.images.maps import is_grey
 from lit_data.readers.images.orientation import oriented, turn_for
@@ -13,8 +14,8 @@ from lit_data.storage.files import Blob
 
 _HALF_OF_8_BITS, _HALF_OF_16_BITS = 2**7, 2**15
 _LEAST_PEAK_OF_LEVELS = 32  # A mask that is nowhere brighter holds labels.
-_LEAST_BACKGROUND = 0.02  # Less black than this is a plot's frame or text.
-_PLAIN_SHARE = 0.9
+_NEARLY_ALL = 0.9
+_CORNERS = np.ix_([0, -1], [0, -1])
 
 
 def decode_foreground(blob: Blob) -> Array:
@@ -24,7 +25,7 @@ def decode_foreground(blob: Blob) -> Array:
     colours on black), every label but 0 is foreground. A cut-out's shape is its alpha channel.
 
     Raises:
-        BadSampleError: If no label is the background, as in a mask saved through a colour map.
+        BadSampleError: If it has no background, as when it was saved through a colour map.
     """
     levels = decode_png(blob, "L")
     if levels is None:
@@ -32,6 +33,8 @@ def decode_foreground(blob: Blob) -> Array:
             levels = _levels(image, blob)
     if 0 < (peak := levels.max()) < _LEAST_PEAK_OF_LEVELS:
         levels = _as_labels(levels) if peak == 1 else _on_background(levels, blob)
+    elif levels[_CORNERS].all() and _LEAST_PEAK_OF_LEVELS / 2 <= levels.min() < peak:
+        raise _no_background(blob)
     return oriented(levels, turn_for(blob, upright=False))
 
 
@@ -50,36 +53,38 @@ def _levels(image: Image.Image, blob: Blob) -> Array:
         return _painted_levels(image, colors, blob)
     if not alpha.any():  # An empty cut-out, or a mask whose writer left the alpha at 0.
         return colors[..., 0].copy() if _is_painted_on_black(colors) else alpha.copy()
-    if _is_painted_on_black(colors[alpha > 0]):
-        return _painted_levels(image, colors, blob) * (alpha > 0)
-    return alpha.copy()
+    seen = alpha > 0
+    is_rectangle = seen.sum() >= _NEARLY_ALL * seen.any(axis=0).sum() * seen.any(axis=1).sum()
+    if is_rectangle and _is_painted_on_black(colors[seen]):  # With a transparent margin.
+        return _painted_levels(image, colors * seen[..., None], blob) * seen
+    return np.asarray(np.rint(alpha * (255 / alpha.max())), np.uint8)  # An overlay is never opaque.
 
 
 def _is_painted_on_black(colors: Array) -> bool:
-    """Tell a mask with a transparent margin from a cut-out, by the pixels that can be seen."""
-    _, counts = np.unique(colors.reshape(-1, 3) @ [2**16, 2**8, 1], return_counts=True)
-    black = np.count_nonzero(~colors.any(axis=-1))
-    is_plain = black + counts[1:].max(initial=0) >= _PLAIN_SHARE * counts.sum()
-    return bool(is_plain and _LEAST_BACKGROUND * counts.sum() <= black < counts.sum())
+    """Tell whether some pixels are nearly all black or of one other colour."""
+    values, counts = np.unique(colors.reshape(-1, 3) @ [2**16, 2**8, 1], return_counts=True)
+    has_both = len(values) > 1 and values[0] == 0
+    return bool(has_both and counts[0] + counts[1:].max() >= _NEARLY_ALL * counts.sum())
 
 
 def _painted_levels(image: Image.Image, colors: Array, blob: Blob) -> Array:
     if is_grey(colors) and (colors.any() or image.mode != "P"):
         return colors[..., 0].copy()
-    if image.mode == "P":
-        indices = np.asarray(image)
-        first = np.array((image.getpalette() or [0, 0, 0])[:3])
-        # A palette that an optimiser has sorted may start with any of the colours.
-        if is_grey(first) or first.sum() <= colors.sum(axis=-1).min():
-            return _on_background(indices, blob)
+    # A palette that an optimiser has sorted may start with any of the colours.
+    if image.mode == "P" and not (indices := np.asarray(image))[_CORNERS].all():
+        return _as_labels(indices)
     return _on_background(colors.max(axis=-1), blob)
 
 
 def _on_background(labels: Array, blob: Blob) -> Array:
-    if np.count_nonzero(labels) > (1 - _LEAST_BACKGROUND) * labels.size:
-        detail = "next to nothing is black or 0; save it as white on black, with no colour map"
-        raise blob.fault("mask without background", detail)
+    if labels[_CORNERS].all():
+        raise _no_background(blob)
     return _as_labels(labels)
+
+
+def _no_background(blob: Blob) -> BadSampleError:
+    detail = "no corner is black or 0; save it as white on black, with no colour map"
+    return blob.fault("mask without background", detail)
 
 
 def _as_labels(values: Array) -> Array:

@@ -78,8 +78,8 @@ def note_misrecorded_shape(blob: Blob) -> None:
     if blob.decoding.orientation == "upright":  # It has been measured.
         return
     advice = (
-        "Its metadata turns or stretches it, so it does not fit its bucket and loses its edges. "
-        '`LoaderOptions(orientation="upright")` measures every file, and `"stored"` turns none.'
+        "Its metadata turns or stretches it, and it is cut to a bucket of its other shape. "
+        '`LoaderOptions(orientation="upright")` measures every file in place of its table.'
     )
     note_ambiguity(blob.name, "shown in another shape than recorded", advice)
 

@@ -12,6 +12,8 @@ from lit_data.storage.files import Blob
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
 _DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass it over.
 _PADDING_PIXELS = 2**20
+# Titles are often not UTF-8. From release 19 on PyAV takes that in its stride, and has no option.
+_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
 def open_container(file: IO[bytes]) -> Any:
@@ -19,7 +21,7 @@ def open_container(file: IO[bytes]) -> Any:
     file.seek(0)
     # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
     options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
-    return av.open(file, "r", options=options, metadata_errors="ignore")
+    return av.open(file, "r", options=options, **_LENIENT_METADATA)
 
 
 def main_stream(container: Any, file: IO[bytes], blob: Blob) -> Any:

@@ -21,6 +21,7 @@ from lit_data.storage.files import Blob
 _UNTIMED_FORMATS = ("avi", "asf", "h264", "hevc", "mpeg")
 # Joining such files makes their clock jump. Players go straight on after so many seconds.
 _FORMATS_WITH_JUMPS, _JUMP = ("mpegts", "mpeg"), 10
+_LEAST_DISTINCT_TIMES = 0.75
 _EMPTY_MPEG4_PACKET, _VP8_IS_SHOWN = 8, 0x10  # At most so many bytes; a bit of the first.
 
 
@@ -126,13 +127,14 @@ class PyAvVideo(Video):
         """Take note of the frames, and if each can be told by its time, of its packet's place."""
         self.timeline, self._places = self._timeline_of(times), []
         places = {packet.pts: place for place, packet in enumerate(self._packets)}
-        if self._is_timed and _are_distinct(times) and places.keys() >= set(times):
+        if self._is_timed and len(places.keys() & set(times) - {None}) == len(times):
             self._places = [places[time] for time in sorted(cast(list[int], times))]
 
     def _timeline_of(self, times: list[int | None]) -> Timeline:
         stream = self._stream
         stated = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
-        if not _are_distinct(times):
+        # Browsers give a frame the time of the one before now and then; joined files repeat all.
+        if None in times or len(set(times)) < _LEAST_DISTINCT_TIMES * len(times):
             return Timeline(len(times), stated[0] if stated else 0.0)
         seconds = np.sort(np.array(times, np.float64)) * float(stream.time_base)
         gaps = np.diff(seconds)
@@ -206,7 +208,3 @@ class PyAvVideo(Video):
 def _is_no_key_frame(packet: Any) -> bool:
     """Tell the packets that cannot start a video, such as the first of a recorded broadcast."""
     return not packet.is_keyframe
-
-
-def _are_distinct(times: list[int | None]) -> bool:
-    return len(set(times) - {None}) == len(times)

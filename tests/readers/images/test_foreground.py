@@ -49,6 +49,7 @@ def test_a_shape_that_is_only_in_the_alpha_channel_is_used(color):
 
 SHAPE = np.pad(np.ones((20, 30), bool), 10)
 PHOTO = noise(*SHAPE.shape)
+MARGIN = [(3, 3), (3, 3), (0, 0)]
 VIRIDIS = np.uint8([[68, 1, 84], [253, 231, 37]])
 WHITE_ON_BLACK = SHAPE * np.uint8(255)
 BORDER = np.pad(np.full((36, 46), 255, np.uint8), 2)
@@ -63,6 +64,8 @@ SAVED_SHAPES = {
     "mask whose alpha is 0": encode(np.dstack([WHITE_ON_BLACK, 0 * BORDER])),
     "colour map as the palette": encode(with_palette(np.uint8(SHAPE), VIRIDIS)),
     "sorted palette": encode(with_palette(np.uint8(~SHAPE), [(0, 200, 0), (0, 0, 0)])),
+    "bright colour first": encode(with_palette(np.uint8(SHAPE), [(0, 0, 255), (200, 0, 0)])),
+    "overlay": encode(SHAPE[..., None] * np.uint8([255, 0, 0, 100])),
     "small ids": encode(SHAPE * (1 + PHOTO[..., 0] % 5)),
     "floats": encode(np.float32(SHAPE), "TIFF"),
 }
@@ -84,12 +87,29 @@ def test_the_shape_is_found(kind):
         with_palette(np.uint8(~SHAPE), VIRIDIS[::-1]),
         np.uint8(2 - SHAPE),
         PHOTO,
+        np.uint8([30, 215])[np.uint8(SHAPE)],
+        np.pad(np.pad(VIRIDIS[np.uint8(SHAPE)], MARGIN), MARGIN, constant_values=255),
     ],
-    ids=["colour map", "empty", "as matplotlib saves it", "sorted palette", "trimap", "photo"],
+    ids=[
+        "colour map",
+        "empty",
+        "as matplotlib saves it",
+        "sorted palette",
+        "trimap",
+        "photo",
+        "grey",
+        "plot",
+    ],
 )
 def test_a_mask_without_background_is_a_bad_sample(image):
     with pytest.raises(BadSampleError, match=r"a\.png: mask without background"):
         decode_foreground(Blob(encode(image), "a.png"))
+
+
+def test_the_cut_out_of_a_black_and_white_animal_is_its_alpha():
+    disc = np.hypot(*np.mgrid[-20:20, -25:25]) < 15
+    data = encode(np.dstack([WHITE_ON_BLACK, disc * np.uint8(255)]))
+    np.testing.assert_array_equal(decode_foreground(Blob(data, "a.png")) > 0, disc)
 
 
 def test_a_damaged_or_huge_mask_is_a_bad_sample():

@@ -207,3 +207,8 @@ def test_decord_decodes_a_plain_video_to_the_same_pixels(colors, monkeypatch):
     monkeypatch.delattr("lit_data.readers.video.with_pyav.PyAvVideo._seek_out")
     difference = abs(read(data, "decord", [1]).frames - expected.astype(int))
     assert difference[:, 8::16, 8::16].max() <= 3
+
+
+def test_metadata_need_not_be_utf8():
+    data = encode_video(numbered(2), container="matroska").replace(b"Lavf", b"\xe9t\xe9 ")
+    assert numbers_in(read(data, "pyav", [0, 1]).frames) == [0, 1]

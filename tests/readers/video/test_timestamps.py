@@ -71,6 +71,17 @@ def test_at_a_variable_rate_frames_are_chosen_by_time(kind, backend):
     assert seconds_of(data) == pytest.approx(2.9, abs=0.25)
 
 
+def test_a_repeated_timestamp_does_not_bring_back_the_headers_rate():
+    def repeat_one(packets):
+        packets[20].pts = packets[20].dts = packets[19].pts
+        return packets
+
+    whole = timed_video(numbered(40), np.arange(40) / 10, rate=1000, **FORMATS["webm"])
+    data = copied([whole], "webm", repeat_one)
+    assert clip_of(data, ClipDraw(4, 5, 0.7)) == ([23, 25, 27, 29], 5)
+    assert seconds_of(data) == pytest.approx(4)
+
+
 def test_a_span_and_every_frame_at_a_variable_rate():
     data = timed_video(numbered(60), FAST_THEN_SLOW)
     assert clip_of(data, ClipDraw(3, 5, 0, (2, 3))) == ([50, 52, 54], 5)

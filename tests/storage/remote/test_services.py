@@ -139,6 +139,28 @@ def test_a_url_that_is_signed_anew_is_the_same_file_and_is_sent_as_it_is(http_se
     assert queries == {SIGNED.format(1), SIGNED.format(2)}
 
 
+def test_signing_a_tables_urls_anew_keeps_the_ids_and_the_split(http_server, tmp_path):
+    write_files(tmp_path, {f"{n}.png": encode(noise(32, 32, n)) for n in range(20)})
+    url, held_out = http_server.serve(tmp_path), []
+    for day in (1, 2):
+        rows = (f"{url}/{n}.png{SIGNED.format(day)},a dog\n" for n in range(20))
+        (table := tmp_path / f"{day}.csv").write_text("".join(["image,text\n", *rows]))
+        data = CaptionedDataModule(table, val_fraction=0.5, image_size=32, batch_size=20)
+        held_out += [batch["sample_id"] for batch in data.val_dataloader()]
+    assert held_out[0] == held_out[1]
+    assert {name.rpartition(".")[2] for name in held_out[0]} == {"png"}
+
+
+def test_a_new_password_is_used(http_server, tmp_path):
+    write_files(tmp_path, {"a.png": encode(noise(32, 32)), "list.csv": "image,text\na.png,a\n"})
+    url = http_server.serve(tmp_path)
+    for password in ("old", "new"):
+        http_server.passwords.clear()
+        root = url.replace("//", f"//me:{password}@")
+        batches(CaptionedDataModule(tmp_path / "list.csv", root=root, batch_size=1))
+        assert http_server.passwords == {password}
+
+
 def test_the_rest_of_a_query_still_names_the_file(http_server, folder):
     url = f"{http_server.serve(folder)}/a.tar{SIGNED.format(1)}&versionId="
     for version in "12":
@@ -147,18 +169,20 @@ def test_the_rest_of_a_query_still_names_the_file(http_server, folder):
 
 
 @pytest.mark.parametrize("status", [403, 404, 500])
-@pytest.mark.parametrize("secret", ["signature", "password", "token"])
+@pytest.mark.parametrize("secret", ["signature", "password", "address", "token", "user"])
 def test_no_traceback_holds_a_secret(http_server, folder, status, secret):
     url = f"{http_server.serve(folder)}/a.tar"
     url = {
         "signature": url + SIGNED.format(1),
         "password": url.replace("//", "//me:hush@"),
+        "address": url.replace("//", "//me@example.org:hush@"),
+        "user": url.replace("//", "//hush@"),
         "token": f"{url}?access_token=hush",
     }[secret]
     http_server.refuse("a.tar", status, times=99)
     with pytest.raises(LitDataError, match=r"a\.tar") as raised:
         module(url).setup("fit")
-    assert "hush" not in "".join(traceback.format_exception(raised.value))
+    assert "hush" not in repr([raised.value, traceback.format_exception(raised.value)])
 
 
 def test_no_log_report_or_cache_name_holds_a_secret(http_server, folder, tmp_path, caplog, capsys):
