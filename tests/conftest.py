@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def _private_environment(tmp_path_factory):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    # Many tests patch what workers run. `spawn` and `forkserver` have tests of their own.
+    multiprocessing.set_start_method("fork", force=True)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 

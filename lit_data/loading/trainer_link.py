@@ -6,6 +6,7 @@ Lightning's classes are known by name, as `pytorch_lightning` has its own copy o
 import inspect
 import math
 import os
+import traceback
 from typing import Any, NamedTuple, cast
 
 import torch.distributed
@@ -182,17 +183,18 @@ def overlooked_state(loader: object) -> tuple[dict[str, Any], bool] | None:
     second value says whether the Trainer goes on within that epoch. A loader that was given to
     `fit` without its DataModule has no way to the Trainer but the stack.
     """
-    frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_name == "run" and _is_a(frame.f_locals.get("self"), "_FitLoop")
-    ):
-        frame = frame.f_back
-    if frame is None:
+    runs = (
+        frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_name == "run"
+    )
+    owners = (frame.f_locals.get("self") for frame in runs)
+    loop: Any = next((owner for owner in owners if _is_a(owner, "_FitLoop")), None)
+    if loop is None or loop._combined_loader is None:  # A hook may look at a batch before that.
         return None
-    loop = frame.f_locals["self"]
-    stateful = [
+    stateful = (
         each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")
-    ]
+    )
     pairs = zip(stateful, loop._combined_loader_states_to_load, strict=False)
     return next(((state, loop.restarting) for each, state in pairs if each is loader), None)
 

@@ -8,6 +8,7 @@ from lit_data.arrays import Size
 FRACTIONS = "boxes in 0..1 and not in pixels"
 """The fault of boxes that were exported for YOLO, or divided by the image's size."""
 
+_OUTSIDE = "boxes outside their image"
 _WHOLE = 1.01  # Rounding takes a fraction a little past 1.
 
 
@@ -24,18 +25,20 @@ def box_fault(box: Any, size: Size) -> str | None:
         return "boxes without area"
     right, bottom = size[1] or math.inf, size[0] or math.inf
     if x >= right or y >= bottom or x + width <= 0 or y + height <= 0:
-        return "boxes outside their image"
+        return _OUTSIDE
     return FRACTIONS if min(width, height) < 1 and max(box) <= _WHOLE else None
 
 
 def enclosing_box(box: Any, attributes: Any) -> Any:
     """Return the upright box round one that CVAT's `rotation` turns about its centre."""
-    try:
-        (x, y, width, height), angle = box, math.radians(float(attributes["rotation"]))
-        cos, sin = abs(round(math.cos(angle), 12)), abs(round(math.sin(angle), 12))
-        if not sin or min(width, height) <= 0 or max(box) <= _WHOLE:
-            return box
-        across, down = width * cos + height * sin, width * sin + height * cos
-        return x + (width - across) / 2, y + (height - down) / 2, across, down
-    except (KeyError, TypeError, ValueError):  # No rotation, or a box that `box_fault` refuses.
+    rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
+    if not rotation or box_fault(box, (0, 0)) not in (None, _OUTSIDE):
         return box
+    try:
+        angle = math.radians(float(rotation))
+        cos, sin = abs(round(math.cos(angle), 12)), abs(round(math.sin(angle), 12))
+    except (TypeError, ValueError):
+        return None  # Which is counted as a box that is not four numbers.
+    x, y, width, height = box
+    across, down = width * cos + height * sin, width * sin + height * cos
+    return x + (width - across) / 2, y + (height - down) / 2, across, down

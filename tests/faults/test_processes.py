@@ -151,6 +151,7 @@ def test_a_full_dev_shm_is_named_and_once_it_is_freed_the_loader_works(free_page
 
 
 @pytest.mark.parametrize("memfd", [True, False], ids=["memfd", "no memfd"])
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python was built without it")
 def test_dev_shm_may_fill_once_the_workers_have_started(memfd):
     def enlarged(sample, rng):
         return sample | {"image": sample["image"].repeat(1, 100, 100)}

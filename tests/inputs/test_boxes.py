@@ -84,6 +84,11 @@ def test_a_rotated_box_gives_the_box_that_encloses_it(attributes, box, tmp_path)
     assert found == pytest.approx(np.array([box]), abs=0.01)
 
 
+@pytest.mark.parametrize("rotation", ["n/a", "inf", "nan", [90]])
+def test_a_box_with_an_unreadable_rotation_is_left_out(rotation, tmp_path):
+    assert not len(boxes_of(tmp_path, attributes={"rotation": rotation}))
+
+
 def test_an_annotation_with_a_caption_and_a_box_gives_both(fresh):
     def describe(content):
         for annotation in content["annotations"]:

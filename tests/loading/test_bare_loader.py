@@ -44,3 +44,14 @@ def test_it_goes_on_with_the_next_batch(estimates, limit, when, step, tmp_path):
     step = step or limit or 6
     whole = fit()
     assert fit(tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
+def test_a_hook_may_look_at_a_batch_while_the_trainer_sets_up():
+    class Looking(Model):
+        def train_dataloader(self):
+            data = SyntheticCaptionDataModule(6, image_size=16, buckets=False, batch_size=1)
+            self.first = next(iter(data.train_dataloader()))["sample_id"]
+            return data.train_dataloader()
+
+    quiet_trainer(max_steps=1).fit(model := Looking(estimates=False))
+    assert model.seen == model.first

@@ -18,8 +18,9 @@ from lit_data.datasets.bad_samples import log_skip
 from lit_data.errors import BadSampleError, LitDataError, warn
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 from lit_data.progress import progress_bar
-from lit_data.readers.coco import CocoIndex, Id, id_text
+from lit_data.readers.coco import CocoIndex
 from lit_data.readers.coco_boxes import box_fault, enclosing_box
+from lit_data.readers.coco_packing import Id, id_text
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.json_files import decode_json
 from lit_data.storage.files import Storage, join

@@ -7,8 +7,9 @@ import numpy as np
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import LitDataError, warn
 from lit_data.plans.seeding import Permutation
-from lit_data.readers.coco import CocoIndex, Id, id_text
+from lit_data.readers.coco import CocoIndex
 from lit_data.readers.coco_boxes import FRACTIONS
+from lit_data.readers.coco_packing import Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.media import media_kind

@@ -13,7 +13,8 @@ _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4
 _DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass it over.
 _PADDING_PIXELS = 2**20
 # Titles are often not UTF-8. From release 19 on PyAV takes that in its stride, and has no option.
-_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
+_RELEASE = int(av.__version__.partition(".")[0])
+_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if _RELEASE < 19 else {}
 
 
 def open_container(file: IO[bytes]) -> Any:

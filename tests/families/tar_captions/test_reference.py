@@ -178,7 +178,7 @@ def test_the_frames_are_the_ones_reported(cases, samples, timelines, backend):
         for numbers in row["indices"].values():
             data = tars.read(tar, row["file"])
             clip = ClipReader(backend).read(data, lambda _, n=numbers: n)
-            assert clip.timeline[:2] == pytest.approx(timelines[row["file"]])
+            assert clip.timeline == pytest.approx(timelines[row["file"]])
             assert [painted_number(frame) for frame in clip.frames] == [(n, False) for n in numbers]
 
 
