@@ -48,6 +48,12 @@ def test_a_dash_is_no_flag(caption, fresh):
         assert read(f"{caption} {flags}") == [f"{caption} "]
 
 
+def test_flags_are_sought_only_near_the_end_of_a_huge_caption(fresh):
+    caption = "A cat --v 5" + " --a b" * 10**5
+    data = TEXT_TO_IMAGE.write(fresh(), [Item(caption=f"{caption} --ar 2:3")])
+    assert batches(data)[0]["caption"] == [f"{caption} "]
+
+
 @pytest.mark.parametrize(
     "flags",
     [

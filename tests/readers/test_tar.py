@@ -147,6 +147,13 @@ def test_a_header_that_claims_a_huge_name_is_a_cut(reader, write):
         assert list(samples_in(reader, tar)) == ["a"]
 
 
+@pytest.mark.parametrize("kind", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_name_over_the_limit_is_a_cut_though_it_is_all_there(reader, write, kind):
+    tar = write(tar_bytes(TWO_SAMPLES | {"x" * 5 * 2**20: b"x"}, format=kind))
+    with pytest.warns(LitDataWarning, match="header at byte 5,120"):
+        assert list(samples_in(reader, tar)) == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "is_continued"),
     [(b"S", -512, b"\0"), (b"S", 0, b"\1"), (b"Z", 2**62, b"\0")],

@@ -13,6 +13,7 @@ from lit_data.storage.locations import plain_path
 
 _USER_PROMPT = "user_prompt"
 _WORDS_OF_A_LONG_SENTENCE = 15
+_MAX_LENGTH_OF_FLAGS = 2000  # The search takes quadratic time.
 _FIRST_FLAG = re.compile(
     r"""(?<!\S)--(?!.*(?:\S--|--\s))(?:  # Not the first of a pair of dashes.
         # Midjourney's flags with a number.
@@ -98,7 +99,8 @@ def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
 
 def _without_flags(caption: str) -> str:
     """Cut the flags that a prompt ends in, such as `--ar 2:3`, unless nothing would be left."""
-    prompt = _FIRST_FLAG.split(caption, maxsplit=1)[0]
+    flag = _FIRST_FLAG.search(caption, max(0, len(caption) - _MAX_LENGTH_OF_FLAGS))
+    prompt = caption[: flag.start()] if flag else caption
     return prompt if prompt.strip() else caption
 
 
