@@ -3,7 +3,7 @@
 import re
 
 # A web address's user without a password is a token.
-_PASSWORD = re.compile(r"(://[^/\s:]*:|\bhttps?://(?![^/\s]*:[^/\s]*@))[^/\s]*(?=@)")
+_PASSWORD = re.compile(r"(://[^/\s:]*:|\bhttps?://(?![^/\s:]*:[^/\s]*@))[^/\s]*(?=@)")
 _SECRET = re.compile(
     r"([?&](?:[\w-]*(?:signature|token|secret|password|credential|api_?key)|sig)=)[^&\s:'\"\\]*",
     re.IGNORECASE,
