@@ -1,38 +1,41 @@
-"""Runs jobs our way and the plain way in turn, and prints a Markdown table.
+"""Runs jobs our ways and the plain way in turn, and prints a Markdown table.
 
-Ratio:          samples a second over the plain loader's: the rounds' median, least and greatest.
+The `uint8` and `device` rows are of the host alone. `benchmarks.device` times what they leave.
+
+Ratio:          samples a second over the first row's: the rounds' median, least and greatest.
 CPU ms:         of the workers and the consumer together, for each sample.
 Floor ms:       the same for reading and decoding a sample's files, and nothing else.
 Pillow decodes: CPU ms, in decodes of one of the photos with Pillow. It depends less on the machine.
 Worker MB:      a worker's private memory, and the shared memory that it holds for batches.
 Start s:        to the first batch, after imports. Ours opens its index, which the first turn
-                builds; the plain dataset is built beforehand.
+                builds; the plain dataset is built beforehand. Another commit's counts its import.
 """
 
 import pkgutil
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 
 import benchmarks.jobs
 from benchmarks.job import Job
-from benchmarks.measure import cpu_ms_of, medians, speed_ratio, take_turns
+from benchmarks.measure import Build, cpu_ms_of, medians, speed_ratio, take_turns
 from benchmarks.options import add_photos, add_turn_options, describe, parser_for
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
-from lit_data import LoaderOptions
+from benchmarks.versions import commit_named, switch_to, unpack
 
 Prepare = Callable[[list[Path], Path], Job]
+WAYS = {"float32": {}, "uint8": {"uint8": True}, "device": {"device_transforms": True}}
 FIGURES = (
     "Samples/s",
-    "Ratio to the plain",
-    "Target",
+    "Ratio to the first row",
     "CPU ms",
     "Floor ms",
     "Pillow decodes",
@@ -51,11 +54,12 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
     """Measure one job, and return a row for each loader."""
     job, photos, cache = prepare(options.photos, folder), options.photos, folder / "cache"
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
-    loaders = {
-        "plain": partial(job.plain, **common),
-        "float32": partial(job.ours, **common, loader=LoaderOptions(cache_dir=cache)),
-        "uint8": partial(job.ours, **common, loader=LoaderOptions(cache_dir=cache, uint8=True)),
-    }
+    first, loaders = options.against or "plain", {"plain": partial(job.plain, **common)}
+    if options.against:
+        theirs = partial(job.ours, **common, cache_dir=folder / "their-cache")
+        loaders = {first: partial(_in_version, unpack(first, folder / "package"), theirs)}
+    for way in options.ways:
+        loaders[way] = partial(job.ours, **common, cache_dir=cache, **WAYS[way])
     turns = take_turns(loaders, options)
     floor_ms = cpu_ms_of(job.decode, options)
     pillow_ms = cpu_ms_of(lambda n: Image.open(photos[n % len(photos)]).convert("RGB"), options)
@@ -65,8 +69,7 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
         return (
             kind,
             f"{typical.rate:.1f}",
-            speed_ratio(turns[kind], turns["plain"]) if kind != "plain" else "",
-            f"{job.target:g}" if kind == "float32" else "",
+            speed_ratio(turns[kind], turns[first]) if kind != first else "",
             f"{typical.cpu_ms:.1f}",
             f"{floor_ms:.1f}",
             f"{typical.cpu_ms / pillow_ms:.1f}",
@@ -77,6 +80,11 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
     return [row(kind) for kind in loaders]
 
 
+def _in_version(package: Path, build: Build) -> Iterable[Any]:
+    switch_to(package)
+    return build()
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run the command."""
     jobs = all_jobs()
@@ -84,12 +92,21 @@ def main(arguments: list[str] | None = None) -> None:
     add_photos(parser)
     add_turn_options(parser)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument(
+        "--against",
+        type=commit_named,
+        metavar="COMMIT",
+        help="take turns with this commit's float32 loader, in place of the plain one",
+    )
     options = parser.parse_args(arguments)
 
     torch.set_num_threads(1)
     print_heading("opencv-python-headless", "av")
     print(describe(options))
-    table = Table({"Job": max(map(len, options.jobs)), "Loader": 7}, FIGURES)
+    table = Table(
+        {"Job": max(map(len, options.jobs)), "Loader": len(options.against or "float32")}, FIGURES
+    )
     for name in options.jobs:
         with tempfile.TemporaryDirectory() as folder:
             for row in in_fork(partial(compare, jobs[name], Path(folder), options)):

@@ -1,7 +1,8 @@
 """What a benchmark job consists of."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import chain, cycle, islice, repeat, takewhile
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,55 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 
 @dataclass(frozen=True)
+class Ours:
+    """Our loader for a job, in public names alone, so that any version can build it.
+
+    Attributes:
+        name: The DataModule's.
+        arguments: Its own arguments.
+        split: The loader to take.
+        options: Loader options that the job needs.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+    split: str = "train"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        getattr(import_module("lit_data"), self.name)  # Imports it, which is not to be timed.
+
+    def datamodule(self, batch_size: int, num_workers: int = 0, **options: Any) -> Any:
+        """Build the DataModule with some more loader options."""
+        lit_data = import_module("lit_data")  # Late, as a fork may have switched versions.
+        loader = lit_data.LoaderOptions(**options | self.options)
+        common = {"batch_size": batch_size, "num_workers": num_workers, "loader": loader}
+        return getattr(lit_data, self.name)(**self.arguments, **common)
+
+    def loader_of(self, data: Any) -> Iterable[Any]:
+        """Return that DataModule's loader."""
+        return getattr(data, f"{self.split}_dataloader")()
+
+    def __call__(self, batch_size: int, num_workers: int = 0, **options: Any) -> Iterable[Any]:
+        """Build both."""
+        return self.loader_of(self.datamodule(batch_size, num_workers, **options))
+
+
+@dataclass(frozen=True)
 class Job:
     """One piece of work, done our way and the plain way.
 
     Attributes:
-        ours: Takes `batch_size`, `num_workers` and `loader`, and returns our loader.
+        ours: Builds our loader.
         baseline: The plain dataset, which gets a DataLoader with default collation.
         decode: Only decodes the files of the sample with a given number: the floor.
-        target: The ratio to reach.
         collate: The baseline's `collate_fn`, where the default one cannot serve.
         batches: The baseline's batches of indices, where they must keep to buckets.
     """
 
-    ours: Callable[..., Iterable[Any]]
+    ours: Ours
     baseline: Dataset
     decode: Callable[[int], Any]
-    target: float
     collate: Callable[[list[Any]], Any] | None = None
     batches: Callable[[int], list[list[int]]] | None = None
 

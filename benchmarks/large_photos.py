@@ -18,7 +18,6 @@ from benchmarks.measure import Build, medians, speed_ratio, take_turns
 from benchmarks.options import add_photos, add_turn_options, describe, parser_for
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
-from lit_data import LoaderOptions
 
 JOBS = {
     "text-to-image": super_resolution.JOBS["text-to-image"],
@@ -52,8 +51,8 @@ def levels_off(whole: Build, reduced: Build) -> str:
 def compare(job: Job, cache: Path, options: Namespace) -> tuple[str, ...]:
     """Measure a job without the option and with it."""
     ours = partial(job.ours, batch_size=options.batch_size, num_workers=options.workers)
-    whole = partial(ours, loader=LoaderOptions(cache_dir=cache))
-    reduced = partial(ours, loader=LoaderOptions(cache_dir=cache, reduced_jpeg=True))
+    whole = partial(ours, cache_dir=cache)
+    reduced = partial(ours, cache_dir=cache, reduced_jpeg=True)
     turns = take_turns({"whole": whole, "reduced": reduced}, options)
     return (
         *(f"{medians(turn).rate:.1f}" for turn in turns.values()),

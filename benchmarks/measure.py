@@ -56,7 +56,7 @@ def medians(turns: list[Measurement]) -> Measurement:
 def speed_ratio(turns: list[Measurement], others: list[Measurement]) -> str:
     """Compare rates round by round, and return the median ratio with the least and greatest."""
     ratios = [turn.rate / other.rate for turn, other in zip(turns, others, strict=True)]
-    return f"{median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def measure(build: Build, workers: int, seconds: float) -> Measurement:
@@ -111,7 +111,7 @@ def consume(batches: Iterator[Batch], count: int) -> int:
     for batch in islice(batches, count):
         for tensor in _tensors(batch):
             tensor.flatten().view(torch.uint8).numpy().max(initial=0)
-        samples += len(batch["image"])
+        samples += len(batch["sample_id" if "sample_id" in batch else "image"])
     return samples
 
 

@@ -42,7 +42,7 @@ def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
     small_cache = LoaderOptions(cache_dir=folder / "small", cache_size=room)
     loaders = {
         "tar image": partial(
-            tar_captions.images(options.photos, folder).ours, loader=loader, **common
+            tar_captions.images(options.photos, folder).ours, cache_dir=loader.cache_dir, **common
         ),
         "WebDataset": captioned(write_webdataset(folder / "tars", items, ROWS_A_TAR)),
         "Parquet": captioned(parquet),

@@ -57,7 +57,7 @@ def test_the_baseline_gives_what_our_loader_gives(name, photo, tmp_path):
     job = JOBS[name]([photo], tmp_path)
     job.decode(0)
     plain = next(iter(job.plain(batch_size=2, num_workers=0)))
-    ours = next(iter(job.ours(batch_size=2, loader=LoaderOptions(cache_dir=tmp_path / "cache"))))
+    ours = next(iter(job.ours(batch_size=2, cache_dir=tmp_path / "cache")))
 
     assert "image" in plain
     for field, values in plain.items():

@@ -8,8 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.baselines.quadruped import PlainFrames
-from benchmarks.job import Job, repeated
-from lit_data import QuadrupedDataModule
+from benchmarks.job import Job, Ours, repeated
 from lit_data.readers.images.decode import decode_image
 from lit_data.storage.files import Blob
 
@@ -39,12 +38,7 @@ def frames(photos: list[Path], folder: Path, file_type: str) -> Job:
         decode_image(Blob(path.read_bytes(), path.name))
         Image.open(path.with_name(path.name.replace(f"rgb.{file_type}", "mask.png"))).load()
 
-    return Job(
-        ours=lambda **common: QuadrupedDataModule(root, flip=True, **common).train_dataloader(),
-        baseline=baseline,
-        decode=decode,
-        target=3,
-    )
+    return Job(Ours("QuadrupedDataModule", {"root": root, "flip": True}), baseline, decode)
 
 
 def _draw_mask(rng: np.random.Generator) -> np.ndarray:

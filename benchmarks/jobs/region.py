@@ -8,8 +8,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.baselines.region import PlainGrid, PlainPanoptic
-from benchmarks.job import Job, decode_jpeg, repeated
-from lit_data import RegionDistillDataModule
+from benchmarks.job import Job, Ours, decode_jpeg, repeated
 
 THINGS, STUFF = 21, 4
 
@@ -19,12 +18,9 @@ def grid(photos: list[Path], folder: Path) -> Job:
     photos, annotations = repeated(photos), folder / "images.json"
     annotations.write_text(json.dumps({"images": _image_entries(photos)}))
     return Job(
-        ours=lambda **common: RegionDistillDataModule(
-            annotations, folder, **common
-        ).train_dataloader(),
+        ours=Ours("RegionDistillDataModule", {"annotations": annotations, "image_root": folder}),
         baseline=PlainGrid(annotations, folder),
         decode=lambda number: decode_jpeg(photos[number % len(photos)]),
-        target=4.5,
     )
 
 
@@ -49,13 +45,11 @@ def panoptic(photos: list[Path], folder: Path) -> Job:
         decode_jpeg(photo)
         Image.open(folder / "panoptic" / drawn[photo]["file_name"]).load()
 
+    files = {"annotations": annotations, "image_root": folder, "val_annotations": annotations}
     return Job(
-        ours=lambda **common: RegionDistillDataModule(
-            annotations, folder, val_annotations=annotations, **common
-        ).val_dataloader(),
+        ours=Ours("RegionDistillDataModule", files, "val"),
         baseline=PlainPanoptic(annotations, folder),
         decode=decode,
-        target=7,
     )
 
 

@@ -1,18 +1,15 @@
 """Subject prompts at 512 with backgrounds, on photos with drawn masks of one subject or two."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
 from benchmarks.baselines.subject import PlainSubjects
-from benchmarks.job import Job, decode_jpeg, repeated
-from lit_data import LoaderOptions, SubjectPromptDataModule
+from benchmarks.job import Job, Ours, decode_jpeg, repeated
 from lit_data.families.subject.writing import Members, annotation_members, write_shards
 
 CAPTION = "two dogs are looking up while they stand near the toilet in the bathroom"
@@ -34,18 +31,16 @@ def subjects(photos: list[Path], folder: Path, cached_backgrounds: bool) -> Job:
         (backgrounds / f"{number}.jpg").symlink_to(photo)
     photos = repeated(photos[:200], 200)
     write_shards(_samples(photos), shards, "photos", shard_size=100)
-
-    def ours(loader: LoaderOptions, **common: Any) -> Iterable[Any]:
-        options = loader if cached_backgrounds else replace(loader, cache_size=1)
-        data = SubjectPromptDataModule(shards, backgrounds=backgrounds, loader=options, **common)
-        return data.train_dataloader()
+    files = {"shards": shards, "backgrounds": backgrounds}
+    options = {} if cached_backgrounds else {"cache_size": 1}
+    ours = Ours("SubjectPromptDataModule", files, options=options)
 
     def decode(number: int) -> None:
         """The image, and any background that is not cached."""
         for step in range(1 if cached_backgrounds else 2 + number % 2):
             decode_jpeg(photos[(number + step) % len(photos)])
 
-    return Job(ours, PlainSubjects(shards, backgrounds), decode, target=4)
+    return Job(ours, PlainSubjects(shards, backgrounds), decode)
 
 
 def _samples(photos: list[Path]) -> Iterator[tuple[str, Members]]:

@@ -8,8 +8,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.baselines.super_resolution import PlainSuperResolution, PlainTextToImage
-from benchmarks.job import Job, decode_jpeg, repeated
-from lit_data import SuperResolutionDataModule, TextToImageDataModule
+from benchmarks.job import Job, Ours, decode_jpeg, repeated
 from lit_data.families.super_resolution.buckets import buckets_of
 
 SENTENCE = "The photo shows a scene, described at about the length that a captioning model writes."
@@ -29,20 +28,19 @@ def line_for(photo: Path, sentences: int = 12) -> str:
     return json.dumps(fields) + "\n"
 
 
-def _job(ours: Any, plain: Any, target: float, photos: list[Path], folder: Path) -> Job:
+def _job(name: str, plain: Any, photos: list[Path], folder: Path) -> Job:
     photos, metadata = repeated(photos), folder / "photos.jsonl"
     metadata.write_text("".join(map(line_for, photos)))
     baseline = plain(metadata, {bucket.ratio: bucket.size for bucket in buckets_of("0.25M")})
     return Job(
-        ours=lambda **common: ours(metadata, **common).train_dataloader(),
+        ours=Ours(name, {"meta_folder": metadata}),
         baseline=baseline,
         decode=lambda number: decode_jpeg(photos[number % len(photos)]),
-        target=target,
         batches=baseline.batches,
     )
 
 
 JOBS = {
-    "text-to-image": partial(_job, TextToImageDataModule, PlainTextToImage, 3.2),
-    "super-resolution": partial(_job, SuperResolutionDataModule, PlainSuperResolution, 3),
+    "text-to-image": partial(_job, "TextToImageDataModule", PlainTextToImage),
+    "super-resolution": partial(_job, "SuperResolutionDataModule", PlainSuperResolution),
 }

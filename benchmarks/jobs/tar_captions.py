@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.baselines.tar_captions import PlainClips, PlainImages
-from benchmarks.job import Job, decode_jpeg, repeated
-from lit_data import TarCaptionDataModule
+from benchmarks.job import Job, Ours, decode_jpeg, repeated
 from lit_data.arrays import Array
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, nearest_aspects
 from lit_data.readers.video.clips import ClipReader, VideoBackend
@@ -31,11 +30,10 @@ def images(photos: list[Path], folder: Path, count: int = 1600) -> Job:
     table = _write_shard(folder, "jpg", [(content[photo], _bucket_of(photo)) for photo in photos])
     baseline = PlainImages(table, folder)
     return Job(
-        ours=lambda **common: TarCaptionDataModule(table, **common).train_dataloader(),
+        ours=Ours("TarCaptionDataModule", {"manifest": table}),
         baseline=baseline,
         batches=baseline.batches,
         decode=lambda number: decode_jpeg(photos[number % len(photos)]),
-        target=2,
     )
 
 
@@ -53,14 +51,8 @@ def clips(photos: list[Path], folder: Path, backend: VideoBackend = "auto") -> J
             Blob(video, "video"), choose, fit=lambda frame: frame[:1, :1].copy()
         )
 
-    return Job(
-        ours=lambda **common: TarCaptionDataModule(
-            table, clip=CLIP, video_backend=backend, **common
-        ).train_dataloader(),
-        baseline=PlainClips(table, folder),
-        decode=decode,
-        target=3,
-    )
+    ours = Ours("TarCaptionDataModule", {"manifest": table, "clip": CLIP, "video_backend": backend})
+    return Job(ours, PlainClips(table, folder), decode)
 
 
 def _write_shard(folder: Path, suffix: str, files: list[tuple[bytes, str]]) -> Path:
