@@ -1,6 +1,7 @@
 """The array types that pass between layers, and what all layers do with them."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,59 @@ Size = tuple[int, int]
 """Height and width, in that order."""
 
 
-def size_of(image: Array) -> Size:
+class Rect(NamedTuple):
+    """A part of an image, in whole pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @classmethod
+    def around(cls, parts: Sequence["Rect"]) -> "Rect":
+        """Return the smallest part that holds some others."""
+        top, left = min(part.top for part in parts), min(part.left for part in parts)
+        bottom = max(part.top + part.height for part in parts)
+        return cls(top, left, bottom - top, max(part.left + part.width for part in parts) - left)
+
+    @property
+    def size(self) -> Size:
+        """The height and width."""
+        return self.height, self.width
+
+    def scaled(self, factor: int) -> "Rect":
+        """Return the same part of an image that is so many times as high and wide."""
+        return Rect(*(length * factor for length in self))
+
+    def cut(self, image: Array) -> Array:
+        """Return a view of this part of an `[H, W, ...]` array."""
+        top, left, height, width = self
+        return image[top : top + height, left : left + width]
+
+
+class LazyImage:
+    """An RGB image whose size is known, and which is decoded when `pixels_of` first asks."""
+
+    def __init__(self, size: Size, decode: Callable[[], Array]) -> None:
+        self.shape = (*size, 3)
+        self.decode = decode
+        self.decoded: Array | None = None
+
+
+SourceImage = Array | LazyImage
+"""An image that may not be decoded yet."""
+
+
+def pixels_of(image: SourceImage) -> Array:
+    """Return an image as an array. Decoding it may raise `BadSampleError`."""
+    if not isinstance(image, LazyImage):
+        return image
+    if image.decoded is None:
+        image.decoded = image.decode()
+    return image.decoded
+
+
+def size_of(image: SourceImage) -> Size:
     """Return the height and width of an `[H, W, ...]` array."""
     return image.shape[0], image.shape[1]
 
@@ -27,11 +80,6 @@ def in_slots(values: Array, slots: int) -> Array:
 def is_planar(images: Array) -> bool:
     """Tell whether `[..., H, W, C]` images are stored channel by channel, not pixel by pixel."""
     return images.strides[-2] == images.itemsize < images.strides[-1]
-
-
-def planar_zeros(*shape: int) -> Array:
-    """Return black `[..., H, W, C]` images that are stored channel by channel, as batches are."""
-    return np.moveaxis(np.zeros((*shape[:-3], shape[-1], *shape[-3:-1]), np.uint8), -3, -1)
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:

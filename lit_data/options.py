@@ -42,6 +42,8 @@ class LoaderOptions:
         background_prefetch: Batches that a thread fetches ahead of the training loop.
         timeout: Seconds to wait for a worker's batch before failing; 0 waits for ever.
         uint8: Send images as bytes, a quarter of the size, and normalise them on the device.
+        device_transforms: Let workers only decode, and crop, resize, flip, degrade and normalise
+            on the device. Subjects and video clips are made as without it.
         reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
             would only be shrunk. It is faster, and changes pixels slightly.
         transparency: The ground that transparent images and videos are blended onto. `drop`
@@ -76,6 +78,7 @@ class LoaderOptions:
     background_prefetch: int = 0
     timeout: float = 600.0
     uint8: bool = False
+    device_transforms: bool = False
     reduced_jpeg: bool = False
     transparency: Literal["white", "black", "drop"] = "white"
     srgb: bool = False

@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 import torch
 
+from lit_data import LoaderOptions
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,6 +38,12 @@ def _private_environment(tmp_path_factory):
     # Many tests patch what workers run. `spawn` and `forkserver` have tests of their own.
     multiprocessing.set_start_method("fork", force=True)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+@pytest.fixture(params=[False, True], ids=["in-worker", "on-device"])
+def executor(request):
+    """The loader options of each executor of views."""
+    return LoaderOptions(device_transforms=request.param)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,9 @@ from lightning.pytorch import Trainer
 from PIL import ExifTags, Image
 
 from lit_data.cli.main import main
+from lit_data.loading.buffers import BufferPool
+from lit_data.loading.collation import as_tensors, collate
+from lit_data.views import in_worker, on_device
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -53,6 +56,15 @@ def digest(value):
 
 def digests(batches):
     return [digest(batch) for batch in batches]
+
+
+def batch_of_one(data, described):
+    """The float batch of what a dataset's `describe` gave, by the executor that `data` has."""
+    for_device = data.loader.device_transforms
+    sample = (on_device.decoded if for_device else in_worker.resized)(described)
+    samples = [as_tensors(data.layout, {"sample_id": "pinned"} | sample)]
+    allocate = BufferPool(max_lent=1).allocate_private
+    return data.to_float(collate(data.layout, samples, allocate, False, for_device).unpack())
 
 
 def assert_same_pixels(ours, theirs, mean=0.1, most=2):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import Storage
 from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
+from lit_data.views.in_worker import rendered
 
 Sample = dict[str, Any]
 """One sample: the fields of a batch, without the batch dimension."""
@@ -146,3 +147,28 @@ class RecordDataset(ABC):
     def _lit_overlap_width(self, record: int) -> int:
         """Return how many samples of a record's batch may wait for a server at once."""
         return IN_FLIGHT if self.overlaps_reads else 1
+
+    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Do as `load` does, but leave to the loader what pixel work can be left."""
+        return self.load(record, rng)
+
+
+class ViewDataset(RecordDataset):
+    """A dataset that describes its pixel work, so that either executor can do it."""
+
+    @abstractmethod
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read one record as `load` does, but return `Deferred` fields in place of images."""
+
+    @property
+    def has_views(self) -> bool:
+        """Whether its samples have any, which video clips and stored latents do not."""
+        return True
+
+    @final  # The loader calls `describe`.
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read one record, and render it."""
+        return rendered(self.describe(record, rng))
+
+    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
+        return self.describe(record, rng)

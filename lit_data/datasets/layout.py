@@ -10,6 +10,7 @@ import torch
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import Normalization
+from lit_data.views.on_device import VIEW_DATA, render
 
 Batch = dict[str, Any]
 
@@ -64,18 +65,18 @@ class BatchLayout:
         return self
 
     def to_float(self, batch: Mapping[str, Any]) -> Batch:
-        """Normalise the images that are still uint8, on whatever device they are."""
-        converted = dict(batch)
-        for name in self.pixels.keys() & batch.keys():
-            if batch[name].dtype == torch.uint8:
-                converted[name] = self.pixels[name].apply(batch[name])
+        """Render what is left to render and normalise uint8 images, on the batch's device."""
+        converted = render(batch)
+        for name in self.pixels.keys() & converted.keys():
+            if converted[name].dtype == torch.uint8:
+                converted[name] = self.pixels[name].apply(converted[name])
                 if (valid := batch.get(self.valid.get(name, ""))) is not None:
                     converted[name].masked_fill_(~valid[..., None, None, None], 0.0)
         return converted
 
     def to_levels(self, batch: Mapping[str, Any], name: str) -> Array:
         """Return an image field as `[..., H, W, C]` uint8, ready to be shown."""
-        pixels = batch[name].detach().cpu()
+        pixels = render({name: batch[name], VIEW_DATA: batch.get(VIEW_DATA)})[name].detach().cpu()
         as_bytes = pixels.dtype == torch.uint8
         levels = pixels.numpy() if as_bytes else self.pixels[name].undo(pixels.float().numpy())
         return np.asarray(np.moveaxis(levels, -3, -1))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array, Size, pixels_of
 from lit_data.datasets.base import Sample
 from lit_data.options import LoaderOptions
-from lit_data.readers.images.decode import decode_for, decode_image
+from lit_data.readers.images.decode import decode_image, lazy_image_for
 from lit_data.readers.tar import TarReader
 from lit_data.readers.tar_index import Member, TarSample
 from lit_data.readers.video.clips import Clip, ClipReader
@@ -19,6 +19,7 @@ from lit_data.readers.video.draws import ClipDraw
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
 from lit_data.transforms.resizing import Filter, resize
+from lit_data.views.description import Views
 
 _CLIP_READER = ClipReader.within("auto", LoaderOptions())
 
@@ -48,7 +49,8 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
-        return decode_for(self.storage, self.storage.read_sample(os.fspath(path)), target, size)
+        blob = self.storage.read_sample(os.fspath(path))
+        return pixels_of(lazy_image_for(self.storage, blob, target, size))
 
     def decode_image(
         self, content: Blob | bytes, *, size: Size | None = None, upright: bool = False
@@ -140,7 +142,11 @@ class PairedTransformMixin:
     @staticmethod
     def mirrored(sample: Sample, maps: Iterable[str]) -> Sample:
         """Return the sample with those of the named `[..., H, W, C]` maps that it has mirrored."""
-        return sample | {name: mirror(sample[name]) for name in maps if name in sample}
+        return sample | {name: _mirrored(sample[name]) for name in maps if name in sample}
+
+
+def _mirrored(field: Array | Views) -> Array | Views:
+    return field.mirrored() if isinstance(field, Views) else mirror(field)
 
 
 def _as_blob(storage: Storage, content: Blob | bytes) -> Blob:

@@ -112,6 +112,10 @@ class MixedDataset(RecordDataset):
         source, own = self._locate(record)
         return source.records._lit_overlap_width(own)
 
+    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
+        source, own = self._locate(record)
+        return source.records._lit_describe(own, rng) | {"source": source.key}
+
     def _locate(self, record: int) -> tuple[MixtureSource, int]:
         number = bisect_right(self.starts, record) - 1
         return self.sources[number], record - self.starts[number]

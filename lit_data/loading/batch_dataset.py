@@ -1,6 +1,7 @@
 """What a worker does: it turns a batch key into a batch, which depends on nothing else."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,15 +18,21 @@ from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.loading.batch_filler import BatchFiller, Draw
 from lit_data.loading.buffers import BufferPool
-from lit_data.loading.collation import PackedBatch, as_tensors, collate, contiguous_copy, map_fields
+from lit_data.loading.collation import as_tensors, collate, contiguous_copy
+from lit_data.loading.packed_batch import PackedBatch, map_fields
 from lit_data.loading.read_ahead import Begun, ReadAhead
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 from lit_data.storage.overlap import overlapped
+from lit_data.views import in_worker, on_device
+from lit_data.views.description import Deferred
 
-Loaded = Sample | BadSampleError
+PixelWork = Callable[[], Sample]
+"""What is left to do for a sample whose files have been read."""
+
+Loaded = PixelWork | BadSampleError
 
 
 @dataclass(frozen=True)
@@ -93,9 +100,9 @@ class BatchDataset(Dataset[BatchResult], ABC):
 
     def collate(self, samples: list[Sample]) -> PackedBatch:
         """Write samples into one buffer, which a worker shares with the main process."""
-        in_worker = get_worker_info() is not None
-        allocate = self.pool.allocate_shared if in_worker else self.pool.allocate_private
-        return collate(self.layout.for_fields(samples[0]), samples, allocate, self.options.uint8)
+        allocate = self.pool.allocate_shared if get_worker_info() else self.pool.allocate_private
+        layout, options = self.layout.for_fields(samples[0]), self.options
+        return collate(layout, samples, allocate, options.uint8, options.device_transforms)
 
     def renew_pool(self) -> BufferPool:
         """Start a pool for a new set of workers."""
@@ -122,27 +129,40 @@ class BatchDataset(Dataset[BatchResult], ABC):
     def _finish_all(
         self, draws: Sequence[Draw], loaded: Iterator[Loaded], fields: dict[str, Any]
     ) -> list[Sample | Skip]:
-        return [self._finish(*pair, fields) for pair in zip(draws, loaded, strict=True)]
+        # All Python first, and all pixels afterwards: each then finds its code in the CPU's caches.
+        waiting = deque(loaded)
+        names = [self.records.sample_id(record) for record, _ in draws]
+        outcomes: list[Sample | Skip] = []
+        for name, (_, rng) in zip(names, draws, strict=True):
+            result: Loaded | Sample = waiting.popleft()  # Its sources go once they are resized.
+            if callable(result):
+                result = or_error(self._finish, name, result, fields, rng)
+            if isinstance(result, BadSampleError):
+                refuse_if_strict(self.options, [skip := Skip(name, result)])
+                outcomes.append(skip)
+            else:
+                outcomes.append(result)
+        return outcomes
 
-    def _load(self, record: int, rng: np.random.Generator) -> Sample:
+    def _load(self, record: int, rng: np.random.Generator) -> PixelWork:
         with self.ambiguities.collecting():
-            return self.records.load(record, rng)
+            sample = self.records._lit_describe(record, rng)
+            execute = on_device.decoded if self.options.device_transforms else in_worker.resized
+            if not in_worker.holds_pixels(sample):
+                return partial(execute, sample)
+            return execute(sample).copy  # Now, as a batch of decoded sources may be huge.
 
-    def _finish(self, draw: Draw, loaded: Loaded, fields: dict[str, Any]) -> Sample | Skip:
-        record, rng = draw
-        sample_id = self.records.sample_id(record)
-        if not isinstance(loaded, BadSampleError):
-            loaded = or_error(self._as_sample, {"sample_id": sample_id} | loaded | fields, rng)
-        if not isinstance(loaded, BadSampleError):
-            return loaded
-        refuse_if_strict(self.options, [skip := Skip(sample_id, loaded)])
-        return skip
-
-    def _as_sample(self, loaded: Sample, rng: np.random.Generator) -> Sample:
+    def _finish(
+        self, name: str, pixel_work: PixelWork, fields: dict[str, Any], rng: np.random.Generator
+    ) -> Sample:
+        with self.ambiguities.collecting():
+            loaded = {"sample_id": name} | pixel_work() | fields
         layout = self.layout.for_fields(loaded)
-        sample = as_tensors(layout, loaded)
-        if self.transform is None:
-            return sample
+        # A mixture may have transforms for its other sources.
+        is_for_device = self.options.device_transforms and _has_views(loaded)
+        if self.transform is None or is_for_device:
+            return as_tensors(layout, loaded)
+        sample = as_tensors(layout, in_worker.rendered(loaded))
         return _transformed(contiguous_copy(layout, sample), self.transform, rng)
 
 
@@ -189,6 +209,10 @@ class EvaluationDataset(BatchDataset):
         outcomes = self.read(draws, {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
         return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
+
+
+def _has_views(sample: Sample) -> bool:
+    return any(isinstance(field, Deferred) for field in sample.values())
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

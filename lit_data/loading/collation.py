@@ -1,8 +1,7 @@
-"""Writing samples into one buffer, and viewing it as a batch."""
+"""Writing samples into one buffer."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,20 @@ from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.loading.buffers import ALIGNMENT, Buffer
-from lit_data.transforms.pixels import Normalization, planes_of, write_normalized
+from lit_data.loading.packed_batch import Extent, PackedBatch
+from lit_data.transforms.pixels import Normalization, write_levels
+from lit_data.views import in_worker
+from lit_data.views.description import Deferred, Degraded, MaskDistances, Views
+from lit_data.views.on_device import VIEW_DATA, pack
 
 
 def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
     """View a loaded sample's arrays as tensors, images with their channels first."""
+    described = {name for name, value in sample.items() if isinstance(value, Views | Degraded)}
+    if not described <= layout.pixels.keys():  # A subclass has a layout of its own.
+        return as_tensors(layout, in_worker.rendered(sample))
     tensors = {name: _as_tensor(value) for name, value in sample.items()}
-    for name in layout.pixels.keys() & tensors.keys():
+    for name in (layout.pixels.keys() & tensors.keys()) - described:
         if not isinstance(tensors[name], Tensor) or tensors[name].ndim < 3:
             form = getattr(sample[name], "shape", type(sample[name]).__name__)
             raise LitDataError(
@@ -49,78 +55,44 @@ def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
 
 
 def collate(
-    layout: BatchLayout, samples: Sequence[Sample], allocate: Callable[[int], Buffer], uint8: bool
-) -> "PackedBatch":
-    """Write samples into one buffer, normalising images on the way unless `uint8` is set."""
+    layout: BatchLayout,
+    samples: Sequence[Sample],
+    allocate: Callable[[int], Buffer],
+    uint8: bool,
+    for_device: bool = False,
+) -> PackedBatch:
+    """Write samples into one buffer, normalising images on the way unless `uint8` is set.
+
+    Their views have been `resized`, or if they are `for_device` only `decoded`.
+    """
     packer = _Packer([sample["sample_id"] for sample in samples])
-    fields = {}
-    for name in sorted(packer.common_keys("the sample", samples), key=_field_order):
-        values = [sample[name] for sample in samples]
+    names = sorted(packer.common_keys("the sample", samples), key=_field_order)
+    columns = {name: [sample[name] for sample in samples] for name in names}
+    fields: Batch = dict.fromkeys(names)
+    deferred = [name for name in names if isinstance(columns[name][0], Deferred)]
+    for name in deferred:
+        packer.require_equal(f"The shape of `{name}`", [field.shape for field in columns[name]])
+        if name in layout.pixels:
+            _require_channels(name, columns[name][0].shape, layout.pixels[name])
+    if for_device and deferred:
+        fields |= packer.add_for_device({name: columns.pop(name) for name in deferred})
+        uint8 = True
+    for name, values in columns.items():
+        normalization = None if uint8 else layout.pixels.get(name)
         if name in layout.shared:
             fields[name] = values[0]
+        elif name in deferred:
+            fields[name] = packer.add_resized(name, values, normalization)
         elif name in layout.ragged:
             fields[name] = [packer.add_single(value) for value in values]
         elif name in layout.pixels and _holds_bytes(values[0]):
             values = [_as_tensor(value) for value in values]  # A transform may return arrays.
-            _require_channels(name, values[0], layout.pixels[name])
+            _require_channels(name, tuple(values[0].shape), layout.pixels[name])
             valid = [sample.get(layout.valid.get(name, "")) for sample in samples]
-            normalization = None if uint8 else layout.pixels[name]
             fields[name] = packer.add_images(name, values, valid, normalization)
         else:
             fields[name] = packer.add(name, values)
     return PackedBatch(fields, packer.write(allocate))
-
-
-@dataclass(frozen=True)
-class _Extent:
-    """Where a tensor lies in a batch's buffer."""
-
-    offset: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def view(self, buffer: Buffer) -> Tensor:
-        if not self.size:
-            return torch.empty(self.shape, dtype=self.dtype)
-        # A storage for each field, so that saving or sending one does not take the others along.
-        content = torch.from_numpy(buffer.memory[self.offset : self.offset + self.size])
-        return content.view(self.dtype).view(self.shape)
-
-
-@dataclass(frozen=True)
-class PackedBatch:
-    """A batch whose tensors lie in one buffer, which is cheap to send between processes."""
-
-    fields: Batch
-    buffer: Buffer
-
-    def unpack(self) -> Batch:
-        """Return the batch, its tensors viewing the buffer."""
-        return map_fields(self.fields, _Extent, self._tensor)
-
-    def _tensor(self, extent: _Extent) -> Tensor:
-        tensor = extent.view(self.buffer)
-        # `share_memory_` and queues give the storage other memory and let go of the buffer, though
-        # what `.numpy()` returned before still points into it.
-        vars(tensor.untyped_storage())["_lit_memory"] = self.buffer.memory
-        return tensor
-
-
-def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:
-    """Apply a function to the values of one type in a batch and in its dictionaries and lists."""
-    return {name: _map_value(value, kind, function) for name, value in batch.items()}
-
-
-def _map_value(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return map_fields(value, kind, function)
-    if isinstance(value, list):
-        return [_map_value(item, kind, function) for item in value]
-    return function(value) if isinstance(value, kind) else value
 
 
 class _Packer:
@@ -129,12 +101,10 @@ class _Packer:
     def __init__(self, sample_ids: list[str]) -> None:
         self.sample_ids = sample_ids
         self.size = 0
-        self.stacks: list[tuple[_Extent, list[Tensor]]] = []
-        self.singles: list[tuple[_Extent, Tensor]] = []
-        self.images: list[tuple[_Extent, list[Array | None], Normalization | None]] = []
+        self.writers: list[tuple[Extent, Callable[[Tensor], object]]] = []
 
     def common_keys(self, name: str, values: Sequence[Mapping[str, Any]]) -> list[str]:
-        self._require_equal(f"The fields of {name}", [sorted(value) for value in values])
+        self.require_equal(f"The fields of {name}", [sorted(value) for value in values])
         return list(values[0])
 
     def add(self, name: str, values: list[Any]) -> Any:
@@ -142,7 +112,7 @@ class _Packer:
             keys = self.common_keys(f"`{name}`", values)
             return {key: self.add(f"{name}.{key}", [v[key] for v in values]) for key in keys}
         if _is_tuple_of_arrays(values[0]):
-            self._require_equal(f"The length of `{name}`", [len(value) for value in values])
+            self.require_equal(f"The length of `{name}`", [len(value) for value in values])
             columns = enumerate(zip(*values, strict=True))
             return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
         if all(isinstance(value, int | float | np.number | np.bool) for value in values):
@@ -151,18 +121,15 @@ class _Packer:
         tensors = [_as_tensor(value) for value in values]
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return values
-        extent = self._reserve(name, tensors, tensors[0].dtype)
-        self.stacks.append((extent, tensors))
-        return extent
+        shape, detached = self._stacked_shape(name, tensors), [each.detach() for each in tensors]
+        return self._reserve(shape, tensors[0].dtype, lambda out: torch.stack(detached, out=out))
 
     def add_single(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: self.add_single(item) for key, item in value.items()}
         if not isinstance(tensor := _as_tensor(value), Tensor):
             return value
-        extent = self._extent(tuple(tensor.shape), tensor.dtype)
-        self.singles.append((extent, tensor))
-        return extent
+        return self._reserve(tuple(tensor.shape), tensor.dtype, lambda o: o.copy_(tensor.detach()))
 
     def add_images(
         self,
@@ -170,33 +137,48 @@ class _Packer:
         values: list[Tensor],
         valid: list[Tensor | None],
         normalization: Normalization | None,
-    ) -> _Extent:
-        extent = self._reserve(name, values, torch.float32 if normalization else torch.uint8)
+    ) -> Extent:
+        shape = self._stacked_shape(name, values)
         images = [p for pair in zip(values, valid, strict=True) for p in _used_images(*pair)]
-        self.images.append((extent, images, normalization))
-        return extent
+        write = partial(_write_images, images, normalization)
+        return self._reserve(shape, torch.float32 if normalization else torch.uint8, write)
+
+    def add_resized(
+        self, name: str, values: list[Views | MaskDistances], normalization: Normalization | None
+    ) -> Extent:
+        def write(out: Tensor) -> None:
+            for field, own in zip(values, out.numpy(), strict=True):
+                in_worker.write(field, normalization, own)
+
+        is_float = normalization or isinstance(values[0], MaskDistances)
+        shape = len(values), *values[0].shape
+        return self._reserve(shape, torch.float32 if is_float else torch.uint8, write)
+
+    def add_for_device(self, columns: Mapping[str, list[Deferred]]) -> Batch:
+        fields, parcel = pack(columns)
+        data = self._reserve((parcel.size,), torch.uint8, lambda out: parcel.write(out.numpy()))
+        return {**fields, VIEW_DATA: data}
 
     def write(self, allocate: Callable[[int], Buffer]) -> Buffer:
         buffer = allocate(self.size)
-        for extent, tensors in self.stacks:
-            torch.stack([tensor.detach() for tensor in tensors], out=extent.view(buffer))
-        for extent, tensor in self.singles:
-            extent.view(buffer).copy_(tensor.detach())
-        for extent, images, normalization in self.images:
-            _write_images(images, normalization, extent.view(buffer))
+        for extent, write in self.writers:
+            write(extent.view(buffer))
         return buffer
 
-    def _reserve(self, name: str, tensors: list[Tensor], dtype: torch.dtype) -> _Extent:
+    def _stacked_shape(self, name: str, tensors: list[Tensor]) -> tuple[int, ...]:
         forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-        self._require_equal(f"The shape and type of `{name}`", forms)
-        return self._extent((len(tensors), *tensors[0].shape), dtype)
+        self.require_equal(f"The shape and type of `{name}`", forms)
+        return (len(tensors), *tensors[0].shape)
 
-    def _extent(self, shape: tuple[int, ...], dtype: torch.dtype) -> _Extent:
-        extent = _Extent(self.size, shape, dtype)
+    def _reserve(
+        self, shape: tuple[int, ...], dtype: torch.dtype, write: Callable[[Tensor], object]
+    ) -> Extent:
+        extent = Extent(self.size, shape, dtype)
         self.size += extent.size + -extent.size % ALIGNMENT
+        self.writers.append((extent, write))
         return extent
 
-    def _require_equal(self, what: str, values: list[Any]) -> None:
+    def require_equal(self, what: str, values: list[Any]) -> None:
         for sample_id, value in zip(self.sample_ids, values, strict=True):
             if value != values[0]:
                 raise LitDataError(
@@ -211,10 +193,8 @@ def _write_images(
     for slot, image in zip(out.flatten(0, -4).numpy(), images, strict=True):
         if image is None:
             slot.view(np.uint8).fill(0)
-        elif normalization:
-            write_normalized(normalization, image, slot)
         else:
-            np.stack(planes_of(image), out=slot)
+            write_levels(normalization, image, slot)
 
 
 def _field_order(name: str) -> int:
@@ -222,10 +202,10 @@ def _field_order(name: str) -> int:
     return {"image": 0, "sample_id": 2}.get(name, 1)
 
 
-def _require_channels(name: str, images: Tensor, normalization: Normalization) -> None:
-    if images.ndim < 3 or len(normalization.mean) not in (1, images.shape[-3]):
+def _require_channels(name: str, shape: tuple[int, ...], normalization: Normalization) -> None:
+    if len(shape) < 3 or len(normalization.mean) not in (1, shape[-3]):
         raise LitDataError(
-            f"`{name}` has shape {tuple(images.shape)} and {len(normalization.mean)} means. "
+            f"`{name}` has shape {shape} and {len(normalization.mean)} means. "
             "Give one mean for each channel, and let `transform` return `[..., C, H, W]`."
         )
 

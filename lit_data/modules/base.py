@@ -194,6 +194,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     ) -> BatchT:
         """Return the very batch that a run takes at a step. It reads no other, and moves no run.
 
+        With `device_transforms` it comes rendered, on the CPU.
+
         Args:
             step: How many batches the rank has taken before, over all epochs; in evaluation, the
                 `batch_idx`. That is a logger's step unless gradients are accumulated. By default
@@ -213,10 +215,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_splits.records(split)  # Built here, so that it outlives the copy.
         splits = self._lit_splits.for_ranks(ranks)
         if split != "train":
-            return cast(BatchT, evaluation_batch(splits.evaluation_loader(split), step or 0))
-        if saved:
-            splits.data.load_state_dict(saved.state)
-        return cast(BatchT, training_batch(splits.training_loader(), step, saved))
+            batch = cast(BatchT, evaluation_batch(splits.evaluation_loader(split), step or 0))
+        else:
+            if saved:
+                splits.data.load_state_dict(saved.state)
+            batch = cast(BatchT, training_batch(splits.training_loader(), step, saved))
+        return self.to_float(batch) if self.loader.device_transforms else batch
 
     def preview(
         self,
@@ -244,12 +248,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return plot_fields(batch, self.layout.for_fields(batch), max_samples)
 
     def to_float(self, batch: BatchT) -> BatchT:
-        """Normalise a `uint8=True` batch on its device. Under a Trainer this is done for you."""
+        """Finish a batch of `uint8` or `device_transforms` on its device. A Trainer does this."""
         return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Normalise uint8 images on the device, then call the model's hook of this name."""
-        if self.loader.uint8 and isinstance(batch, Mapping):
+        """Render and normalise images on the device, then call the model's hook of this name."""
+        if (self.loader.uint8 or self.loader.device_transforms) and isinstance(batch, Mapping):
             batch = self.to_float(cast(BatchT, batch))
             if self.trainer is not None:  # Lightning's own cast has passed the bytes by.
                 batch = self.trainer.precision_plugin.convert_input(batch)

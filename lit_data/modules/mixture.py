@@ -105,7 +105,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         return sum((source.skipped for source in self._sources.values()), super().skipped)
 
     def to_float(self, batch: Batch) -> Batch:
-        """Normalise a `uint8=True` batch as its source does. A Trainer does this for you."""
+        """Finish a batch on its device as its source does. A Trainer does this for you."""
         return cast(Batch, self._sources[batch["source"]].to_float(batch))
 
     def as_original(self, batch: Batch, **options: Any) -> Any:
@@ -147,15 +147,10 @@ class MixedSplits(Splits):
             raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
-    def transform(self, split: Split) -> Transform | None:
-        """Return, as one, each source's transforms followed by the mixture's."""
-        chains = {}
-        for key, source in self.sources.items():
-            last = self._train_transforms[key] if split == "train" else None
-            given = *splits_of(source).transform_steps(split), self.data.transform, last
-            steps = [step for step in given if step is not None]
-            chains[key] = TransformChain(steps, kept=("sample_id", "source"))
-        return MixedTransform(chains) if any(chain.steps for chain in chains.values()) else None
+    def transformed_views(self, split: Split) -> BaseDataModule[Any] | None:
+        """Return the first such source."""
+        transformed = (self.sources[key] for key in self.sources if self._steps_of(key, split))
+        return next((source for source in transformed if splits_of(source).has_views(split)), None)
 
     def state_dict(self) -> dict[str, Any]:
         """Add what each source's plan rests on."""
@@ -190,6 +185,17 @@ class MixedSplits(Splits):
     def source_of(self, batch: Mapping[str, Any]) -> BaseDataModule[Any]:
         """Return the source that a batch names."""
         return self.sources[batch["source"]]
+
+    def _steps_of(self, key: SourceKey, split: Split) -> list[Transform]:
+        """Return a source's transforms, followed by the mixture's."""
+        last = self._train_transforms[key] if split == "train" else None
+        given = *splits_of(self.sources[key]).transform_steps(split), self.data.transform, last
+        return [step for step in given if step is not None]
+
+    def _chained_transforms(self, split: Split) -> Transform | None:
+        kept = "sample_id", "source"
+        chains = {key: TransformChain(self._steps_of(key, split), kept) for key in self.sources}
+        return MixedTransform(chains) if any(chain.steps for chain in chains.values()) else None
 
     def _fingerprint(self, plan: Plan) -> Fingerprint:
         sources = cast(MixedDataset, self.records("train")).fingerprint_of_sources()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from lit_data.datasets.bad_samples import SkipCounter
-from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.base import RecordDataset, Transform, ViewDataset
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import TrainingDataset
@@ -101,7 +101,22 @@ class Splits:
 
     def transform(self, split: Split) -> Transform | None:
         """Return them as one, if there are any."""
-        return TransformChain(steps) if (steps := self.transform_steps(split)) else None
+        if self.data.loader.device_transforms and (source := self.transformed_views(split)):
+            raise LitDataError(
+                f"A `transform` or `train_transform` needs finished images, which the workers of a "
+                f"{type(source).__name__} do not make with `device_transforms`. Switch that off, "
+                "or transform the batch in the model's `on_after_batch_transfer`."
+            )
+        return self._chained_transforms(split)
+
+    def has_views(self, split: Split) -> bool:
+        """Tell whether `device_transforms` covers a split's own samples."""
+        records = self.data.dataset(split)
+        return isinstance(records, ViewDataset) and records.has_views
+
+    def transformed_views(self, split: Split) -> "BaseDataModule[Any] | None":
+        """Return a DataModule, this or a source, whose views a user's transform would get."""
+        return self.data if self.transform_steps(split) and self.has_views(split) else None
 
     def sampler(self, split: Split) -> BatchKeySampler:
         """Return a new sampler of a split."""
@@ -193,6 +208,9 @@ class Splits:
             "data": records.fingerprint(),
             "plan": plan.fingerprint(),
         }
+
+    def _chained_transforms(self, split: Split) -> Transform | None:
+        return TransformChain(steps) if (steps := self.transform_steps(split)) else None
 
     def _keep_full_precision(self) -> None:
         if self.link.running is not None:

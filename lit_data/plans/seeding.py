@@ -12,6 +12,7 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -55,7 +56,7 @@ class Permutation:
         self.size = size
         # On a smaller square the rounds could reach only a few of the possible orders.
         self._side = max(4, math.isqrt(max(size - 1, 0)) + 1)
-        self._round_keys = keyed_integers(_ROUNDS, "permutation", *key).tolist()
+        self._round_keys = _round_keys(*key)
 
     def take(self, positions: Sequence[int] | Array) -> Array:
         """Return the values at some positions of the shuffled range."""
@@ -86,7 +87,7 @@ class Permutation:
 def cycled_shuffle(size: int, positions: range, *key: KeyPart) -> Array:
     """Return a stretch of the endless sequence of `range(size)`, reshuffled at each cycle."""
     cycles, within = np.divmod(np.asarray(positions), size)
-    for cycle in np.unique(cycles):
+    for cycle in set(cycles.tolist()):
         chosen = cycles == cycle
         within[chosen] = Permutation(size, *key, cycle).take(within[chosen])
     return np.asarray(within)
@@ -113,6 +114,11 @@ def seeded_global_generators(seed: int) -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
         torch.set_rng_state(torch_state)
+
+
+@lru_cache(maxsize=256)  # A run of batches goes through the same few permutations.
+def _round_keys(*key: KeyPart) -> tuple[int, ...]:
+    return tuple(keyed_integers(_ROUNDS, "permutation", *key).tolist())
 
 
 def _scramble(values: _Values) -> _Values:

@@ -106,7 +106,7 @@ class ShardGroups:
         top, bottom = self["numerator"][parts], self["denominator"][parts]
         first = self["rank"][parts] + pass_index % bottom
         rows = ((first * top // bottom + draws + 1) * bottom - 1) // top - first
-        for part in np.unique(parts[bottom > 1]).tolist():
+        for part in set(parts[bottom > 1].tolist()):
             # Once all of a part's records have had their share, they are dealt out afresh.
             cycle = pass_index // int(self["denominator"][part])
             size = int(self["starts"][part + 1] - self["starts"][part])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.base import ViewDataset
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.windows import FullShufflePlan, WindowPlan
@@ -10,8 +10,8 @@ from lit_data.sources.base import Row
 from lit_data.sources.selection import Selection
 
 
-class SourceDataset(RecordDataset):
-    """Everything but `load`, which is the recipe's.
+class SourceDataset(ViewDataset):
+    """Everything but `describe`, which is the recipe's.
 
     Args:
         selection: The records.

@@ -144,6 +144,13 @@ def _gains(kernel: Array, size: Size) -> Array:
     return gains
 
 
+def bordered_lines(length: int, kernel_side: int) -> Array:
+    """Number an axis's lines with the border that a kernel reaches, up to a fast FFT length."""
+    before = kernel_side // 2
+    after = _fft_length(length + kernel_side - 1) - length - before
+    return np.pad(np.arange(length, dtype=np.int64), (before, after), mode="reflect")
+
+
 def _fft_length(least: int) -> int:
     """Round up to a fast length. Those with many factors of two are the fastest."""
     return _FFT_BLOCK * cv2.getOptimalDFTSize(-(-least // _FFT_BLOCK))

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from lit_data.arrays import Array, size_of
+from lit_data.arrays import Array, Size, size_of
 from lit_data.checks import require_integer, require_number, require_range
 from lit_data.errors import LitDataError
 from lit_data.transforms.blur import Blur, blur_and_shrink
@@ -29,6 +29,19 @@ class DrawnDegradation(NamedTuple):
     scale: float | None = None
     noise_sigma: float | None = None
     jpeg_quality: int | None = None
+
+    def small_size(self, size: Size) -> Size:
+        """Return the height and width that an image is shrunk to."""
+        scale = self.scale or 1
+        return max(1, int(size[0] // scale)), max(1, int(size[1] // scale))
+
+    def draw_noise(self, size: Size, rng: np.random.Generator) -> Array | None:
+        """Draw the float32 levels to add to an image of some size, once it is shrunk."""
+        if not self.noise_sigma:
+            return None
+        noise = rng.standard_normal((*self.small_size(size), 3), np.float32)
+        noise *= self.noise_sigma
+        return noise
 
     def as_fields(self) -> dict[str, float]:
         """Return the values by name, without those of stages that are left out."""
@@ -97,15 +110,13 @@ class Degradation:
 
 
 def degrade(
-    image: Array, drawn: DrawnDegradation, rng: np.random.Generator, enlarge: bool = True
+    image: Array, drawn: DrawnDegradation, noise: Array | None, enlarge: bool = True
 ) -> Array:
-    """Return a degraded image, by default of the same size. The generator serves only the noise."""
+    """Return a degraded image, by default of the same size. `noise` is from `drawn.draw_noise`."""
     height, width = size_of(image)
-    scale = drawn.scale or 1
-    small_size = max(1, int(height // scale)), max(1, int(width // scale))
-    small = blur_and_shrink(image, drawn.blur, small_size)
-    if drawn.noise_sigma:
-        small += drawn.noise_sigma * rng.standard_normal(small.shape, np.float32)
+    small = blur_and_shrink(image, drawn.blur, drawn.small_size((height, width)))
+    if noise is not None:
+        small += noise
         small.clip(0, 255, out=small)
     if drawn.jpeg_quality:
         small = through_jpeg(_rounded(small), drawn.jpeg_quality).astype(np.float32)

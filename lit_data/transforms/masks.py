@@ -20,9 +20,11 @@ def extent(mask: Array) -> tuple[int, int, int, int]:
     return x, y, x + width - 1, y + height - 1
 
 
-def fill_outside(image: Array, mask: Array, level: int) -> Array:
+def fill_outside(image: Array, mask: Array, level: int, out: Array | None = None) -> Array:
     """Return a copy of an image with all pixels outside a boolean mask set to one grey level."""
-    return cv2.copyTo(image, mask.view(np.uint8), np.full(image.shape, level, np.uint8))
+    out = np.empty(image.shape, np.uint8) if out is None else out
+    out.fill(level)
+    return cv2.copyTo(image, mask.view(np.uint8), out)
 
 
 def fill_holes(mask: Array, out: Array) -> None:
@@ -92,13 +94,13 @@ def _cubic_taps(source: int, target: int) -> tuple[Array, Array]:
     return np.minimum(first + (phases - first) % 4, source - 1), weights
 
 
-def mask_distances(masks: Array) -> Array:
+def mask_distances(masks: Array, out: Array | None = None) -> Array:
     """Return exact Euclidean distances for `[n, H, W]` uint8 masks, as `[n, 2, H, W]` float32.
 
     The first map holds the distance to the nearest pixel below 255, and the second to the nearest
     above 0. Where a mask has no such pixel, the distance is its diagonal.
     """
-    distances = np.empty((len(masks), 2, *masks.shape[1:]), np.float32)
+    distances = np.empty((len(masks), 2, *masks.shape[1:]), np.float32) if out is None else out
     with _without_ipp():
         for mask, (inside, outside) in zip(masks, distances, strict=True):
             _write_distance_to_outside(mask == 255, inside)
@@ -110,11 +112,12 @@ def _write_distance_to_outside(region: Array, out: Array) -> None:
     if region.all():
         out.fill(math.hypot(*region.shape))
         return
-    out.fill(0)
     pixels = region.view(np.uint8)
     x, y, width, height = cv2.boundingRect(pixels)
     # No nearest pixel lies further out than the ring around the region's bounding box.
     near = slice(max(y - 1, 0), y + height + 1), slice(max(x - 1, 0), x + width + 1)
+    if (height, width) != region.shape:
+        out.fill(0)
     cv2.distanceTransform(pixels[near], cv2.DIST_L2, cv2.DIST_MASK_PRECISE, out[near])
 
 

@@ -62,8 +62,12 @@ class Normalization:
         return np.asarray(np.rint((values - shift) / scale).clip(0, 255), np.uint8)
 
 
-def write_normalized(normalization: Normalization, levels: Array, out: Array) -> None:
-    """Write what `apply` gives for one `[C, H, W]` image straight into contiguous memory."""
+def write_levels(normalization: Normalization | None, levels: Array, out: Array) -> None:
+    """Write a `[C, H, W]` image into contiguous rows: as it is, or as `apply` would give it."""
+    if normalization is None:
+        for channel, plane in enumerate(planes_of(levels)):
+            out[channel] = plane
+        return
     scale, shift = normalization._scale_and_shift
     for channel, plane in enumerate(planes_of(levels)):
         k = channel % len(scale)

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, Rect, Size, size_of
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 _FAST_UNIT = 4  # torch's vectorised kernel takes a line as pixels of 4 bytes, or else of 3.
@@ -31,27 +31,36 @@ def resize(image: Array, size: Size, method: Filter, *, planar: bool = False) ->
     return image if size_of(image) == size else resize_all(image[None], size, method, planar)[0]
 
 
-def resize_all(images: Array, size: Size, method: Filter, planar: bool) -> Array:
-    """Resize `[N, H, W, C]` images. Small ones take half as long together as one by one."""
+def resize_all(
+    images: Array, size: Size, method: Filter, planar: bool, kept: Rect | None = None
+) -> Array:
+    """Resize `[N, H, W, C]` images, and return all of each or only the part that is `kept`."""
     (count, height, width, channels), (new_height, new_width) = images.shape, size
+    top, left, kept_height, kept_width = kept = kept or Rect(0, 0, *size)
     if method == "lanczos" and not _torch_has_lanczos():
-        return np.stack([_lanczos_with_pillow(image, size) for image in images])
+        return np.stack([kept.cut(_lanczos_with_pillow(image, size)) for image in images])
     rows = images.reshape(count, height, width * channels)
-    # The order of the passes shows in the rounding. This is Pillow's rule for it.
-    if height - new_height > max(0, 2 * (width - new_width)):
+    if filters_vertically_first((height, width), size):
         rows = _resample(np.require(rows, requirements=["C", "W"]), new_height, method)
-        height = new_height
+        rows, top, height, new_height = rows[:, top:][:, :kept_height], 0, kept_height, kept_height
 
     columns = cv2.transpose(rows.reshape(count * height, -1)).reshape(1, width, -1)
-    columns = _resample(columns, new_width, method)[0]
-    if not planar:
-        rows = cv2.transpose(columns.reshape(new_width * channels, -1)).reshape(count, height, -1)
-        return _resample(rows, new_height, method).reshape(count, *size, channels)
-    padded_width = new_width + -new_width % _FAST_UNIT
-    planes = np.empty((channels * count * height, padded_width), np.uint8)
-    cv2.transpose(columns, planes[:, :new_width])
-    planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
-    return planes.reshape(channels, count, new_height, -1)[..., :new_width].transpose(1, 2, 3, 0)
+    columns = _resample(columns, new_width, method)[0, left : left + kept_width]
+    if planar:
+        padded_width = kept_width + -kept_width % _FAST_UNIT
+        planes = np.empty((channels * count * height, padded_width), np.uint8)
+        cv2.transpose(columns, planes[:, :kept_width])
+        planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
+        resized = planes.reshape(channels, count, new_height, -1).transpose(1, 2, 3, 0)
+    else:
+        rows = cv2.transpose(columns.reshape(kept_width * channels, -1)).reshape(count, height, -1)
+        resized = _resample(rows, new_height, method).reshape(count, new_height, -1, channels)
+    return resized[:, top : top + kept_height, :kept_width]
+
+
+def filters_vertically_first(size: Size, new_size: Size) -> bool:
+    """Apply Pillow's rule for the order of the passes, which shows in the rounding."""
+    return size[0] - new_size[0] > max(0, 2 * (size[1] - new_size[1]))
 
 
 def _resample(stacks: Array, count: int, method: Filter) -> Array:

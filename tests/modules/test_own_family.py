@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 
 from lit_data import BadSampleError, ImageReaderMixin, LitDataError
-from lit_data.arrays import planar_zeros
 from tests.support import digest, digests, encode, noise
 from tests.toy import ToyData
 from tests.toy_dataset import ToyDataset
@@ -28,7 +27,8 @@ def first_batch(sample, transform=None):
 
 def stored_in_each_way(images):
     height, width = images.shape[-3:-1]
-    padded = planar_zeros(*images.shape[:-3], height, width + 3, 3)[..., :width, :]
+    planes = np.zeros((*images.shape[:-3], 3, height, width + 3), np.uint8)
+    padded = np.moveaxis(planes, -3, -1)[..., :width, :]
     padded[:] = images
     return images, padded, np.asfortranarray(images)
 

@@ -9,18 +9,24 @@ from PIL import Image
 
 from benchmarks.baselines.super_resolution import fit
 from lit_data.transforms import resizing
-from lit_data.transforms.geometry import cover_and_crop, covering_size
+from lit_data.transforms.geometry import CENTER, covering_size
 from lit_data.transforms.resizing import resize
+from lit_data.views.description import covering
+from lit_data.views.in_worker import as_array
 from tests.support import assert_same_pixels, noise
 
 sizes = st.tuples(st.integers(1, 5000), st.integers(1, 5000))
 
 
+def cover_and_crop(image, size, method, place=CENTER):
+    return as_array(covering(image, size, method, place).alone())
+
+
 @given(sizes, sizes)
 def test_a_covering_size_fits_one_side_and_truncates_the_other(size, target):
-    covering, scale = covering_size(size, target), max(np.divide(target, size))
-    assert min(np.subtract(covering, target)) == 0
-    assert all(-1e-6 < side * scale - got < 1 for side, got in zip(size, covering, strict=True))
+    whole, scale = covering_size(size, target), max(np.divide(target, size))
+    assert min(np.subtract(whole, target)) == 0
+    assert all(-1e-6 < side * scale - got < 1 for side, got in zip(size, whole, strict=True))
 
 
 @pytest.mark.parametrize("source", [(90, 61), (61, 90), (20, 33), (48, 32), (300, 40), (1, 1)])

@@ -14,6 +14,10 @@ from tests.support import assert_same_pixels, noise
 sides, sigmas = st.integers(1, 70), st.floats(0.1, 12)
 
 
+def degraded(image, drawn):
+    return degrade(image, drawn, drawn.draw_noise(image.shape[:2], np.random.default_rng(0)))
+
+
 @given(
     sides,
     sides,
@@ -78,7 +82,7 @@ def test_a_stage_that_is_off_leaves_the_others_draws(stage, fields):
     whole = Degradation().draw(np.random.default_rng(0))
     partial = Degradation(**{stage: None}).draw(np.random.default_rng(0))
     assert partial.as_fields() == {k: v for k, v in whole.as_fields().items() if k not in fields}
-    results = (degrade(noise(60, 60), d, np.random.default_rng(0)) for d in (whole, partial))
+    results = (degraded(noise(60, 60), d) for d in (whole, partial))
     assert not np.array_equal(*results)
 
 
@@ -92,7 +96,7 @@ def test_equal_ends_fix_a_value():
 def test_noise_is_gaussian_in_levels_separate_for_each_channel_and_clipped():
     def noisy(level):
         image = np.full((100, 100, 3), level, np.uint8)
-        return degrade(image, DrawnDegradation(noise_sigma=10), np.random.default_rng(0))
+        return degraded(image, DrawnDegradation(noise_sigma=10))
 
     grey = noisy(128).reshape(-1, 3)
     assert grey.mean(axis=0) == pytest.approx(128, abs=0.3)
@@ -102,7 +106,7 @@ def test_noise_is_gaussian_in_levels_separate_for_each_channel_and_clipped():
 
 def test_an_image_smaller_than_the_scale_shrinks_to_one_pixel():
     drawn = DrawnDegradation(Blur(41, 1, 2, 0), 12, 5, 30)
-    result = degrade(noise(5, 7), drawn, np.random.default_rng(0))
+    result = degraded(noise(5, 7), drawn)
     assert result.shape == (5, 7, 3)
     assert (result == result[0, 0]).all()
 

@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lit_data.transforms.geometry import fitted_size, letterbox, mirror
+from lit_data.transforms.geometry import fitted_size, mirror
 from lit_data.transforms.resizing import resize
+from lit_data.views.description import letterboxed
+from lit_data.views.in_worker import as_array
 from tests.support import assert_same_pixels, noise
 
 sides = st.integers(4, 150)
@@ -40,7 +42,7 @@ def test_sizes_round_half_to_even_and_keep_a_pixel():
 
 @pytest.mark.parametrize(("centered", "rows"), [(False, [0, 1, 2]), (True, [1, 2, 3])])
 def test_letterboxing_pads_with_black(centered, rows):
-    square = letterbox(np.full((6, 12, 3), 200, np.uint8), 6, centered=centered)
+    square = as_array(letterboxed(np.full((6, 12, 3), 200, np.uint8), 6, centered=centered))
     assert np.flatnonzero(square.any(axis=(1, 2))).tolist() == rows
     assert (square[rows] == 200).all()
 

@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms.functional import normalize
 
 from lit_data import LitDataError, Normalization
-from lit_data.transforms.pixels import CLIP, IMAGENET, SYMMETRIC, UNIT, write_normalized
+from lit_data.transforms.pixels import CLIP, IMAGENET, SYMMETRIC, UNIT, write_levels
 
 EVERY_LEVEL = torch.arange(256, dtype=torch.uint8).repeat(3, 3, 2)[..., :499].contiguous()
 
@@ -12,7 +12,7 @@ EVERY_LEVEL = torch.arange(256, dtype=torch.uint8).repeat(3, 3, 2)[..., :499].co
 @pytest.mark.parametrize("normalization", [CLIP, IMAGENET, SYMMETRIC, UNIT])
 def test_both_ways_agree_exactly_and_are_torchvisions(normalization):
     written = np.empty(EVERY_LEVEL.shape, np.float32)
-    write_normalized(normalization, EVERY_LEVEL.numpy(), written)
+    write_levels(normalization, EVERY_LEVEL.numpy(), written)
     applied = normalization.apply(EVERY_LEVEL)
     assert np.array_equal(written, applied.numpy())
     expected = normalize(EVERY_LEVEL / 255, normalization.mean, normalization.std)

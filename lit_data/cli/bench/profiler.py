@@ -17,6 +17,7 @@ _DECODING_THREAD = "lit_data-decode"
 _BATCH_DATASET = "lit_data.loading.batch_dataset"
 _OVERLAP = overlap.__name__
 _ITEMISED = ("decoding", "resizing and augmenting")
+_PIXEL_WORK = ("lit_data.transforms", "lit_data.views")
 _READING = (
     "lit_data.storage",
     *(f"lit_data.readers.{name}" for name in ("tar", "parquet", "jsonl", "hdf5", "coco")),
@@ -27,8 +28,8 @@ ADVICE = {
     "more than there are cores help while they wait for a network.",
     "decoding": "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
     "or add workers.",
-    "resizing and augmenting": "Lower the sizes, switch off fields that the model does not use, "
-    "or add workers.",
+    "resizing and augmenting": "Try `loader.device_transforms`, lower the sizes, switch off fields "
+    "that the model does not use, or add workers.",
     "your transform": "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
     "normalising and collating": "Set `loader.uint8`, which leaves normalising to the device.",
     "planning and handing over": "Raise `batch_size`; the samples themselves cost little.",
@@ -131,6 +132,6 @@ def _phase_of(call: _Call, outer: str) -> str:
         return "reading"
     if call.module.startswith("lit_data.readers") or call.module == "PIL.ImageFile":
         return "decoding" if outer != "reading" else outer
-    if call.module.startswith("lit_data.transforms") or call == (_BATCH_DATASET, "_load"):
+    if call.module.startswith(_PIXEL_WORK) or call == (_BATCH_DATASET, "_load"):
         return "resizing and augmenting"
     return outer

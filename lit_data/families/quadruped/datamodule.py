@@ -177,7 +177,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         """Draw the first frames of a batch's first samples, with flow and features as images."""
         from lit_data.families.quadruped.plot import plot_batch  # Spares training matplotlib.
 
-        return plot_batch(batch, self.layout, max_samples, max_frames)
+        return plot_batch(self.to_float(batch), self.layout, max_samples, max_frames)
 
     @cached_property
     def _builder(self) -> SplitBuilder:

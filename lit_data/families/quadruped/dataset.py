@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, size_of
-from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.arrays import Array, Size, SourceImage, size_of
+from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.families.quadruped.box_files import CropBox, parse_box
 from lit_data.families.quadruped.files import FrameFiles
@@ -23,14 +23,14 @@ from lit_data.families.quadruped.maps import (
 from lit_data.families.quadruped.records import WindowRecords
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
-from lit_data.readers.images.decode import decode_to_match, decode_values, size_mismatch
+from lit_data.readers.images.decode import decode_values, lazy_image_to_match, size_mismatch
 from lit_data.readers.images.foreground import decode_foreground
 from lit_data.readers.images.maps import decode_flow
 from lit_data.storage.files import Storage
 from lit_data.transforms.color import ColorShift, shift_by_mask
 from lit_data.transforms.geometry import mirror
-from lit_data.transforms.masks import mask_distances
-from lit_data.transforms.resizing import resize
+from lit_data.views.description import MaskDistances, View, Views
+from lit_data.views.in_worker import as_array
 
 IMAGES = ("image", "mask", "background", "features", "clusters")
 
@@ -77,7 +77,7 @@ class QuadrupedDraws:
     jitter: Jitter | None = None
 
 
-class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
+class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     """A record is a window of consecutive frames, or a single image.
 
     `labels` has each category's label, for box files without one.
@@ -116,9 +116,9 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         """Return the mode's training plan."""
         return self.planner(batch_size, seed)
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Draw the augmentation, and load a window with it."""
-        return self.load_window(record, self.draw(rng))
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Draw the augmentation, and describe a window with it."""
+        return self.describe_window(record, self.draw(rng))
 
     def draw(self, rng: np.random.Generator) -> QuadrupedDraws:
         """Draw one flip and one pair of colour shifts for a whole window."""
@@ -129,7 +129,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         shifts = (ColorShift.draw(rng, brightness, hue) for _ in range(2))
         return QuadrupedDraws(flip, Jitter(*shifts))
 
-    def load_window(self, record: int, draws: QuadrupedDraws) -> Sample:
+    def describe_window(self, record: int, draws: QuadrupedDraws) -> Sample:
         """Read each frame's maps, pad a short window at the front, and flip."""
         window, contents = self.windows.window(record), self.contents
         box_files = (self.storage.read_sample(files.beside("box.txt")) for files in window.frames)
@@ -144,9 +144,9 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
 
         padding = contents.num_frames - len(frames)
         order = [0] * padding + list(range(len(frames)))
-        sample = {name: _stacked(frames, name, order, window.frames) for name in frames[0]}
+        sample: Sample = {name: _stacked(frames, name, order, window.frames) for name in frames[0]}
         sample["mask_valid"] = sample["mask_valid"][..., 0]
-        sample["mask_distance"] = mask_distances(sample["mask"][..., 0])
+        sample["mask_distance"] = MaskDistances(sample["mask"][..., 0])
         sample["boxes"] = np.array(boxes, np.float32)[order]
         if contents.flow:
             sample["flow"] = self._flow(window.frames, padding, draws.flip)
@@ -162,9 +162,10 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         """Return one frame's maps, each as `[H, W, C]`."""
         contents = self.contents
         crop, mask = self._read_crop_and_mask(files)
-        image = resize(crop, (contents.image_size, contents.image_size), "bilinear")
+        image = View.of(crop, (contents.image_size, contents.image_size), "bilinear").alone()
         if jitter:
-            image = shift_by_mask(image, resize_mask(mask, contents.image_size), *jitter)
+            weights = resize_mask(mask, contents.image_size)
+            image = View.of(shift_by_mask(as_array(image), weights, *jitter)).alone()
         frame = {
             "image": image,
             "mask": resize_mask(mask, contents.mask_size)[..., None],
@@ -186,14 +187,14 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
         if self.contents.image_mode:
             (frame,) = frames
             if self.storage.exists(files.background):
-                frame["background"] = shifted(self.read_image(files.background))
+                frame["background"] = View.of(shifted(self.read_image(files.background))).alone()
             else:
                 frame["background"] = frame["image"]
             return
         whole = self.read_image(files.background, size=frame_size(boxes[0]))
         size = (self.contents.image_size, self.contents.image_size)
         for frame, box in zip(frames, boxes, strict=True):
-            frame["background"] = resize(shifted(cut_box(whole, box)), size, "bilinear")
+            frame["background"] = View.of(shifted(cut_box(whole, box)), size, "bilinear").alone()
 
     def _flow(self, frames: list[FrameFiles], padding: int, flip: bool) -> Array:
         """Return `[F - 1, 2, H, W]` motion. A repeated frame has none."""
@@ -207,12 +208,12 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, RecordDataset):
             flow[padding:, 0] *= -1
         return flow
 
-    def _read_crop_and_mask(self, files: FrameFiles) -> tuple[Array, Array]:
+    def _read_crop_and_mask(self, files: FrameFiles) -> tuple[SourceImage, Array]:
         """Read a crop the way up that fits its mask."""
         file, path = self.storage.read_sample(files.crop), files.beside("mask.png")
         mask = decode_foreground(self.storage.read_sample(path))
         fits = partial(_same_shape, size_of(mask))
-        crop = decode_to_match(file, fits)
+        crop = lazy_image_to_match(file, fits)
         if not fits(size_of(crop)):
             raise size_mismatch(path, mask.shape, crop.shape)
         return crop, mask
@@ -230,9 +231,11 @@ def _same_shape(mask: Size, crop: Size) -> bool:
 
 def _stacked(
     frames: list[Sample], name: str, order: list[int], files: Sequence[FrameFiles]
-) -> Array:
+) -> Array | Views:
     """Stack one map of a window's frames in a given order."""
-    first: Array = frames[0][name]
+    first: Array | Views = frames[0][name]
+    if isinstance(first, Views):
+        return Views([frames[n][name].views[0] for n in order], first.canvas, len(order))
     for frame, source in zip(frames, files, strict=True):
         if frame[name].shape != first.shape:
             raise size_mismatch(f"`{name}` of {source.crop}", frame[name].shape, first.shape)

@@ -22,7 +22,7 @@ from lit_data.families.region.dataset import (
 from lit_data.families.region.panoptic import PanopticDataset, load_class_embeddings
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
-from lit_data.families.region.views import Views
+from lit_data.families.region.sizes import ViewSizes
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.options import LoaderOptions
@@ -123,7 +123,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         self._annotations = resolve(annotations)
         self._image_root = resolve_optional(image_root)
         self._mode = require_choice("mode", mode, get_args(Mode))
-        self._views = Views.of(image_size, crop_size, patch_size, teacher)
+        self._sizes = ViewSizes.of(image_size, crop_size, patch_size, teacher)
         self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
         self._max_split = require_integer("max_split", max_split, least=1, most=256)
         self._crop_scale = require_number("crop_scale", crop_scale, least=1)
@@ -159,7 +159,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         images = ImageRecords(self.storage, self._val_annotations, self._val_image_root)
         images.check_image_root("val_image_root")
         segment_root = self._val_segment_root or self._val_annotations.removesuffix(".json")
-        return PanopticDataset(images, self._views, segment_root, self._box_filter)
+        return PanopticDataset(images, self._sizes, segment_root, self._box_filter)
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
@@ -228,16 +228,16 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         return dataset
 
     def _dataset_of_mode(self, images: ImageRecords) -> RegionDataset:
-        views, max_boxes = self._views, self._max_boxes
+        sizes, max_boxes = self._sizes, self._max_boxes
         match self._mode:
             case "grid":
-                return GridDataset(images, views, max_boxes, self._max_split, self._crop_scale)
+                return GridDataset(images, sizes, max_boxes, self._max_split, self._crop_scale)
             case "proposal":
-                return ProposalDataset(images, views, max_boxes, self._box_filter)
+                return ProposalDataset(images, sizes, max_boxes, self._box_filter)
             case "region_clip":
-                return RegionClipDataset(images, views, max_boxes)
+                return RegionClipDataset(images, sizes, max_boxes)
             case "caption":
-                return CaptionDataset(images, views, load_tokenizer(self._tokenizer))
+                return CaptionDataset(images, sizes, load_tokenizer(self._tokenizer))
 
 
 def _layout(student: Normalization) -> BatchLayout:

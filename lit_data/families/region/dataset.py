@@ -5,30 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, in_slots, size_of
-from lit_data.datasets.base import RecordDataset, Sample
-from lit_data.datasets.mixins import ImageReaderMixin
+from lit_data.arrays import Size, SourceImage, in_slots, size_of
+from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.errors import BadSampleError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
-from lit_data.families.region.views import Views, cut_out
+from lit_data.families.region.sizes import ViewSizes
+from lit_data.readers.images.decode import lazy_image, lazy_image_for
 from lit_data.transforms.boxes import clip, overlaps_image, to_corners
-from lit_data.transforms.geometry import letterbox
 from lit_data.transforms.tokens import padded_tokens
+from lit_data.views.description import letterboxed
 
 MIN_IMAGE_SIDE = 10
 
 
-class RegionDataset(ImageReaderMixin, RecordDataset):
+class RegionDataset(ViewDataset):
     """What all modes share: a record is one image of an annotation file."""
 
     overlaps_reads = True
 
-    def __init__(self, images: ImageRecords, views: Views) -> None:
+    def __init__(self, images: ImageRecords, sizes: ViewSizes) -> None:
         super().__init__(images.storage)
         self.images = images
         self.index = images.index
-        self.views = views
+        self.sizes = sizes
         self.left_out = images.left_out
 
     def __len__(self) -> int:
@@ -38,26 +38,27 @@ class RegionDataset(ImageReaderMixin, RecordDataset):
         """Return the image's file name."""
         return self.index.file_name(self.images.rows[record])
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Return the mode's fields and the image's id."""
         row = int(self.images.rows[record])
-        return self.load_row(row, rng) | {"image_id": self.index.image_id(row)}
+        return self.describe_row(row, rng) | {"image_id": self.index.image_id(row)}
 
     @abstractmethod
-    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the mode's fields for a row of the index."""
 
-    def read_row(self, row: int, only_at: int | None = None) -> Array:
+    def read_row(self, row: int, only_at: int | None = None) -> SourceImage:
         """Read a row's image, which must have its annotated size and not be tiny.
 
         One that is needed whole and `only_at` one size has no boxes to match, so it comes upright.
         Nor has one from a plain folder.
         """
         path, size = self.images.image_path(row), self.index.size(row)
+        blob = self.storage.read_sample(path)
         if only_at is None:
-            image = self.read_image(path, size=size, upright=self.images.is_folder)
+            image = lazy_image(blob, size=size, upright=self.images.is_folder)
         else:
-            image = self.read_image_for(path, (max(only_at, MIN_IMAGE_SIDE),) * 2, size=size)
+            image = lazy_image_for(self.storage, blob, (max(only_at, MIN_IMAGE_SIDE),) * 2, size)
         height, width = size_of(image)
         if min(height, width) < MIN_IMAGE_SIDE:
             detail = f"{width} x {height}; each side needs {MIN_IMAGE_SIDE} pixels"
@@ -68,8 +69,8 @@ class RegionDataset(ImageReaderMixin, RecordDataset):
 class DistillationDataset(RegionDataset):
     """An image in the student's and the teacher's views, with crops of some of its regions."""
 
-    def __init__(self, images: ImageRecords, views: Views, max_boxes: int) -> None:
-        super().__init__(images, views)
+    def __init__(self, images: ImageRecords, sizes: ViewSizes, max_boxes: int) -> None:
+        super().__init__(images, sizes)
         self.max_boxes = max_boxes
         self.neighbors: Neighbors | None = None
         self.attention: AttentionCache | None = None
@@ -89,20 +90,20 @@ class DistillationDataset(RegionDataset):
     def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
         """Return the regions to choose from."""
 
-    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
-        """Shuffle the regions, keep `max_boxes`, and make every view."""
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Shuffle the regions, keep `max_boxes`, and describe every view."""
         image = self.read_row(row)
         regions = self.candidates(row, size_of(image), rng)
         regions = regions.take(rng.permutation(len(regions.boxes))[: self.max_boxes])
 
-        sample = self.views.student_and_teacher(image)
-        sample |= self.views.boxes(regions.boxes, image, self.max_boxes)
-        sample["crops"] = self.views.crops(cut_out(image, regions.crop_boxes), self.max_boxes)
-        if self.views.diffusion:
+        sample = self.sizes.student_and_teacher(image)
+        sample |= self.sizes.boxes(regions.boxes, size_of(image), self.max_boxes)
+        sample["crops"] = self.sizes.crops(image, regions.crop_boxes, self.max_boxes)
+        if self.sizes.diffusion:
             sample["diffusion_image"] = sample["image"]
         if self.neighbors:
             neighbor = self.read_row(self.neighbors.draw(row, rng))
-            sample |= self.views.student_and_teacher(neighbor, prefix="neighbor_")
+            sample |= self.sizes.student_and_teacher(neighbor, prefix="neighbor_")
         if self.attention:
             sample["attention"] = self.attention.read(row)
         return sample
@@ -112,9 +113,14 @@ class GridDataset(DistillationDataset):
     """The regions are the cells of a random grid."""
 
     def __init__(
-        self, images: ImageRecords, views: Views, max_boxes: int, max_split: int, crop_scale: float
+        self,
+        images: ImageRecords,
+        sizes: ViewSizes,
+        max_boxes: int,
+        max_split: int,
+        crop_scale: float,
     ) -> None:
-        super().__init__(images, views, max_boxes)
+        super().__init__(images, sizes, max_boxes)
         self.shapes = grid_shapes(max_split)
         self.crop_scale = crop_scale
 
@@ -127,9 +133,9 @@ class ProposalDataset(DistillationDataset):
     """The regions are the annotated boxes of a fitting size."""
 
     def __init__(
-        self, images: ImageRecords, views: Views, max_boxes: int, box_filter: BoxFilter
+        self, images: ImageRecords, sizes: ViewSizes, max_boxes: int, box_filter: BoxFilter
     ) -> None:
-        super().__init__(images, views, max_boxes)
+        super().__init__(images, sizes, max_boxes)
         images.require_boxes("proposal mode", labelled=False)
         self.box_filter = box_filter
         accepted = box_filter.accepts(self.index.packed["boxes"])
@@ -143,20 +149,20 @@ class ProposalDataset(DistillationDataset):
 class RegionClipDataset(RegionDataset):
     """An annotated image with its first boxes and their labels."""
 
-    def __init__(self, images: ImageRecords, views: Views, max_boxes: int) -> None:
-        super().__init__(images, views)
+    def __init__(self, images: ImageRecords, sizes: ViewSizes, max_boxes: int) -> None:
+        super().__init__(images, sizes)
         images.require_boxes("region_clip mode", labelled=True)
         images.keep(images.counts("box_starts") > 0, "images without boxes")
         self.max_boxes = max_boxes
 
-    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the student's view, boxes and labels."""
         image, xywh = self.read_row(row), self.index.boxes(row)
         kept = np.flatnonzero(overlaps_image(xywh, size_of(image)))[: self.max_boxes]
         boxes = clip(to_corners(xywh[kept]), size_of(image))
         return {
-            "image": self.views.student(image),
-            **self.views.boxes(boxes, image, self.max_boxes),
+            "image": self.sizes.student(image),
+            **self.sizes.boxes(boxes, size_of(image), self.max_boxes),
             "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.max_boxes),
         }
 
@@ -164,17 +170,17 @@ class RegionClipDataset(RegionDataset):
 class CaptionDataset(RegionDataset):
     """A whole image as one crop, with one of its captions."""
 
-    def __init__(self, images: ImageRecords, views: Views, tokenizer: Any) -> None:
-        super().__init__(images, views)
+    def __init__(self, images: ImageRecords, sizes: ViewSizes, tokenizer: Any) -> None:
+        super().__init__(images, sizes)
         images.keep_captioned()
         self.tokenizer = tokenizer
 
-    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the upright image, a caption drawn uniformly, and its tokens."""
-        image, captions = self.read_row(row, self.views.crop_size), self.index.captions(row)
+        image, captions = self.read_row(row, self.sizes.crop_size), self.index.captions(row)
         caption = captions[rng.integers(len(captions))]
         return {
-            "image": letterbox(image, self.views.crop_size, centered=True),
+            "image": letterboxed(image, self.sizes.crop_size, centered=True),
             "caption": caption,
             "tokens": padded_tokens(self.tokenizer, caption),
         }

@@ -14,7 +14,7 @@ from lit_data.errors import LitDataError, for_message
 from lit_data.families.region.dataset import RegionDataset
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter, Regions, with_context
-from lit_data.families.region.views import Views, cut_out
+from lit_data.families.region.sizes import ViewSizes
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images.decode import size_mismatch
 from lit_data.readers.images.maps import decode_panoptic_ids
@@ -23,10 +23,9 @@ from lit_data.storage.locations import require_any
 from lit_data.storage.packed import starts_of
 from lit_data.transforms.boxes import overlaps_image, pixel_boxes, to_corners
 from lit_data.transforms.geometry import fitted_size
-from lit_data.transforms.masks import best_covered_cell, extent, fill_outside, shrink_segments
+from lit_data.transforms.masks import best_covered_cell, extent, shrink_segments
 
 MAX_SEGMENTS = 100
-OUTSIDE_LEVEL = 114
 
 
 class _Segments(NamedTuple):
@@ -40,9 +39,9 @@ class PanopticDataset(RegionDataset):
     """An image with the box, crop, mask and label of each segment. Nothing is random."""
 
     def __init__(
-        self, images: ImageRecords, views: Views, segment_root: str, box_filter: BoxFilter
+        self, images: ImageRecords, sizes: ViewSizes, segment_root: str, box_filter: BoxFilter
     ) -> None:
-        super().__init__(images, views)
+        super().__init__(images, sizes)
         self.segment_root = segment_root
         self.box_filter = box_filter
         images.keep(images.counts("segment_files.starts") > 0, "images without a panoptic PNG")
@@ -56,23 +55,18 @@ class PanopticDataset(RegionDataset):
         require_any(self.storage, paths, "Check `val_segment_root`.")
         self.slots = self._count_slots()
 
-    def load_row(self, row: int, rng: np.random.Generator) -> Sample:
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the student's view and everything about each segment."""
         image = self.read_row(row)
         id_map = self._read_ids(row, size_of(image))
         segments = self._segments(row, id_map)
-        regions = _regions(segments, image)
-
-        cutouts, id_cutouts = (cut_out(whole, regions.crop_boxes) for whole in (image, id_map))
-        pairs: list[Array] = []  # Each has one size, so it is resized in one go.
-        for cutout, ids, own in zip(cutouts, id_cutouts, segments.ids, strict=True):
-            pairs += cutout, fill_outside(cutout, ids == own, OUTSIDE_LEVEL)
-        crops = self.views.crops(pairs, 2 * self.slots)
+        regions = _regions(segments, size_of(image))
+        crops = self.sizes.crops(image, regions.crop_boxes, self.slots)
         return {
-            "image": self.views.student(image),
-            **self.views.boxes(regions.boxes, image, self.slots),
-            "crops": crops[::2],
-            "masked_crops": crops[1::2],
+            "image": self.sizes.student(image),
+            **self.sizes.boxes(regions.boxes, size_of(image), self.slots),
+            "crops": crops,
+            "masked_crops": crops.masked(id_map, segments.ids.tolist()),
             "masks": self._masks(id_map, segments.ids),
             "labels": in_slots(segments.labels.astype(np.int64), self.slots),
             "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
@@ -120,7 +114,7 @@ class PanopticDataset(RegionDataset):
 
     def _masks(self, id_map: Array, ids: Array) -> Array:
         """Return a mask for each slot on the student's patches. None in use is empty."""
-        side = self.views.patches
+        side = self.sizes.patches
         height, width = size = fitted_size(id_map.shape, side)
         masks = np.zeros((self.slots, side, side), bool)
         masks[: len(ids), :height, :width] = shrink_segments(id_map, ids, size)
@@ -151,10 +145,10 @@ def _ids_in(id_map: Array) -> Array:
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
 
 
-def _regions(segments: _Segments, image: Array) -> Regions:
+def _regions(segments: _Segments, size: Size) -> Regions:
     """Things are cropped with their surroundings, stuff is not."""
-    things = with_context(size_of(image), segments.xywh)
-    stuff_boxes = pixel_boxes(to_corners(segments.xywh), size_of(image))
+    things = with_context(size, segments.xywh)
+    stuff_boxes = pixel_boxes(to_corners(segments.xywh), size)
     return Regions(
         things.boxes, np.where(segments.is_thing[:, None], things.crop_boxes, stuff_boxes)
     )

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from lit_data.arrays import Array, size_of
-from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.arrays import Array, SourceImage, size_of
+from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
@@ -24,7 +24,7 @@ from lit_data.sources.loose import INFINITY_CAPTIONS, InfinitySource, LooseSourc
 from lit_data.sources.selection import Grouping, Selection
 
 
-class JsonlDataset(RecordDataset):
+class JsonlDataset(ViewDataset):
     """Every line of Infinity's JSONL is a record. They are numbered bucket by bucket."""
 
     overlaps_reads = True
@@ -60,15 +60,20 @@ class JsonlDataset(RecordDataset):
         """Cover the images' names too, as the ids say only how many lines each file has."""
         return f"{super().fingerprint()}{self.records.checksum():016x}"
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Make a sample of a line."""
+    @property
+    def has_views(self) -> bool:
+        """Whether the samples have images, and not stored latents."""
+        return not self.recipe.latents
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Describe the sample of a line."""
         entry, bucket = self.records.entry(record), self.records.bucket(record)
         read, caption = partial(self._image, entry, bucket), partial(_infinity_caption, entry)
-        return self.recipe.make(entry, bucket, read, caption, rng)
+        return self.recipe.describe(entry, bucket, read, caption, rng)
 
-    def _image(self, entry: JsonlEntry, bucket: Bucket) -> Array:
+    def _image(self, entry: JsonlEntry, bucket: Bucket) -> SourceImage:
         path = self.records.images.of(entry.image_path)
-        image = self.recipe.decode(self.storage.read_sample(path), bucket, entry.ratio)
+        image = self.recipe.open(self.storage.read_sample(path), bucket, entry.ratio)
         height, width = size_of(image)
         ratios = [height / width]
         if self.storage.reduced_jpeg:  # It rounds each side up.
@@ -122,20 +127,25 @@ class AspectDataset(SourceDataset):
             self.recipe = AspectRecipe(self.storage, settings, [], str)
         self.notes |= self.recipe.notes
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Make a sample of a row."""
+    @property
+    def has_views(self) -> bool:
+        """Whether the samples have images, and not stored latents."""
+        return not self.recipe.latents
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Describe the sample of a row."""
         row, bucket = self.row(record), self.buckets[self.group_number(record)]
         entry, source = self._entry(row), self.source
 
-        def read() -> Array:
-            return self.recipe.decode(source.read(row), bucket, source.ratio(row), source.size(row))
+        def read() -> SourceImage:
+            return self.recipe.open(source.read(row), bucket, source.ratio(row), source.size(row))
 
         def caption(draws: AspectDraws) -> str:
             if entry.long or entry.short:
                 return _infinity_caption(entry, draws)
             return source.caption(row, draws.caption)
 
-        return self.recipe.make(entry, bucket, read, caption, rng)
+        return self.recipe.describe(entry, bucket, read, caption, rng)
 
     def _entry(self, row: Row) -> JsonlEntry:
         """Describe a row as a line. Only one with Infinity's own captions has any here."""

@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Rect, Size, SourceImage, size_of
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.settings import Fit
-from lit_data.readers.images.decode import decode_image
+from lit_data.readers.images.decode import lazy_image
 from lit_data.readers.images.headers import measure_image_file
 from lit_data.readers.media import media_kind
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.locations import Location, below_any_folder, leading_folders
 from lit_data.transforms.geometry import Place, covering_size, crop_offsets
-from lit_data.transforms.resizing import resize
+from lit_data.views.description import View
 
 _SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*\.[^.]+|\.[^.]+")  # Such as `x4.png` or `_lr.jpg`.
 
@@ -45,29 +45,31 @@ class Pairs:
         named = f", named *{self.ending}" if self.ending else ""
         return f"{self.location}{named}, at 1/{self.scale} of the size"
 
-    def read(self, name: str, target: Array) -> tuple[Array, Array]:
-        """Return a target and its low-quality image, both cut to what they have in common."""
-        path = self._path_of(name)
-        low = decode_image(self.storage.read_sample(path), upright=True)
-        _require_scale(path, size_of(target), size_of(low), self.scale)
-        height, width = (
-            min(a // self.scale, b) for a, b in zip(size_of(target), size_of(low), strict=True)
-        )
-        return target[: height * self.scale, : width * self.scale], low[:height, :width]
+    def views(
+        self, name: str, target: SourceImage, size: Size, fit: Fit, place: Place
+    ) -> tuple[View, View]:
+        """Fit a target and its low-quality image to a bucket.
 
-    def cut(
-        self, target: Array, low: Array, size: Size, fit: Fit, place: Place
-    ) -> tuple[Array, Array]:
-        """Fit both to a bucket. All goes by the small one's pixels, so they stay aligned."""
-        scale = self.scale
-        rows, columns = small = size[0] // scale, size[1] // scale
-        if fit != "patch":
-            grid = small if fit == "none" else covering_size(size_of(low), small)
-            target = resize(target, (grid[0] * scale, grid[1] * scale), "lanczos")
-            low = resize(low, grid, "lanczos")
-        top, left = crop_offsets(size_of(low), small, place)
-        target = target[top * scale :, left * scale :][: size[0], : size[1]]
-        return target, low[top : top + rows, left : left + columns]
+        All goes by the small one's pixels, so that they stay aligned.
+        """
+        path, scale = self._path_of(name), self.scale
+        low = lazy_image(self.storage.read_sample(path), upright=True)
+        _require_scale(path, size_of(target), size_of(low), scale)
+        common = Rect(0, 0, *map(min, (side // scale for side in size_of(target)), size_of(low)))
+        small = size[0] // scale, size[1] // scale
+        if fit == "patch":
+            window, grid = Rect(*crop_offsets(common.size, small, place), *small), small
+        else:
+            window, grid = common, small if fit == "none" else covering_size(common.size, small)
+        kept = Rect(*crop_offsets(grid, small, place), *small)
+
+        def view(image: SourceImage, times: int) -> View:
+            whole = grid[0] * times, grid[1] * times
+            return View.of(image, whole, "lanczos", window=window.scaled(times)).keeping(
+                kept.scaled(times)
+            )
+
+        return view(target, scale), view(low, 1)
 
     def _path_of(self, name: str) -> str:
         name = below_any_folder(name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Rect, Size, SourceImage, size_of
 from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.errors import BadSampleError
@@ -15,12 +15,12 @@ from lit_data.families.super_resolution.entries import JsonlEntry
 from lit_data.families.super_resolution.pairs import Pairs
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
-from lit_data.readers.images.decode import decode_for, decode_image
+from lit_data.readers.images.decode import lazy_image, lazy_image_for
 from lit_data.readers.images.orientation import check_recorded_shape
 from lit_data.storage.files import Blob, Storage
-from lit_data.transforms.degradation import degrade
-from lit_data.transforms.geometry import CENTER, Place, cover_and_crop, covering_size, crop_at
-from lit_data.transforms.resizing import resize
+from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_offsets
+from lit_data.views.description import Degraded, View, covering
+from lit_data.views.in_worker import as_array
 
 
 class AspectDraws(NamedTuple):
@@ -42,7 +42,7 @@ class AspectDraws(NamedTuple):
 
 
 class AspectRecipe(PairedTransformMixin):
-    """Makes samples. A few `examples`, and `path_of` each, show where stored files lie."""
+    """Describes samples. A few `examples`, and `path_of` each, show where stored files lie."""
 
     def __init__(
         self,
@@ -85,21 +85,23 @@ class AspectRecipe(PairedTransformMixin):
             caption=coin if settings.training and not self.text_features else None,
         )
 
-    def decode(self, blob: Blob, bucket: Bucket, ratio: float, size: Size | None = None) -> Array:
-        """Decode an upright image, in full if its own pixels count. `ratio` chose its bucket."""
+    def open(
+        self, blob: Blob, bucket: Bucket, ratio: float, size: Size | None = None
+    ) -> SourceImage:
+        """Open an upright image, in full if its own pixels count. `ratio` chose its bucket."""
         if self.pairs or self.settings.crop == "patch":
-            image = decode_image(blob, size=size, upright=True)
+            image = lazy_image(blob, size=size, upright=True)
         else:
-            image = decode_for(self.storage, blob, bucket.size, size)
+            image = lazy_image_for(self.storage, blob, bucket.size, size)
         if bucket.ratio != 1:
             check_recorded_shape(blob, size_of(image), ratio)
         return image
 
-    def make(
+    def describe(
         self,
         entry: JsonlEntry,
         bucket: Bucket,
-        read_image: Callable[[], Array],
+        read_image: Callable[[], SourceImage],
         caption: Callable[[AspectDraws], str],
         rng: np.random.Generator,
     ) -> Sample:
@@ -116,7 +118,8 @@ class AspectRecipe(PairedTransformMixin):
             sample["degradation"] = {}
         elif self.settings.degradation:
             drawn = self.settings.degradation.draw(rng)
-            sample["low_quality"] = degrade(sample["image"], drawn, rng, self.settings.enlarge)
+            noise = drawn.draw_noise(bucket.size, rng)
+            sample["low_quality"] = Degraded(sample["image"], drawn, noise, self.settings.enlarge)
             sample["degradation"] = drawn.as_fields()
 
         sample["caption"] = caption(draws)
@@ -127,29 +130,30 @@ class AspectRecipe(PairedTransformMixin):
             sample["scale_schedule"] = list(bucket.scales)
         return sample
 
-    def _fitted(self, entry: JsonlEntry, image: Array, bucket: Bucket, place: Place) -> Sample:
+    def _fitted(
+        self, entry: JsonlEntry, image: SourceImage, bucket: Bucket, place: Place
+    ) -> Sample:
         crop, size = self.settings.crop, bucket.size
         self._require_fitting(entry.image_path, image, bucket)
         if self.pairs:
-            image, low = self.pairs.cut(
-                *self.pairs.read(entry.image_path, image), size, crop, place
-            )
-            return {
-                "image": image,
-                "low_quality": resize(low, size, "bilinear") if self.settings.enlarge else low,
-            }
+            target, low = self.pairs.views(entry.image_path, image, size, crop, place)
+            if self.settings.enlarge:
+                low = View.of(as_array(low.alone()), size, "bilinear")
+            return {"image": target.alone(), "low_quality": low.alone()}
         if crop == "patch":
-            return {"image": crop_at(image, size, place)}
-        if crop == "none":
-            return {"image": resize(image, size, "lanczos", planar=True)}
-        return {"image": cover_and_crop(image, size, "lanczos", place)}
+            view = View.of(image, window=Rect(*crop_offsets(size_of(image), size, place), *size))
+        elif crop == "none":
+            view = View.of(image, size, "lanczos")
+        else:
+            view = covering(image, size, "lanczos", place)
+        return {"image": view.alone()}
 
-    def _require_fitting(self, name: str, image: Array, bucket: Bucket) -> None:
+    def _require_fitting(self, name: str, image: SourceImage, bucket: Bucket) -> None:
         (height, width), crop = size_of(image), self.settings.crop
         if crop == "patch" and (height < bucket.size[0] or width < bucket.size[1]):
             raise BadSampleError(name, "image smaller than its patch", f"it is {width} x {height}")
         # Enlarging a sliver until it covers the bucket could take all the memory there is.
-        covering = math.prod(covering_size((height, width), bucket.size))
-        if crop in ("center", "random") and covering > self.storage.max_pixels:
+        covered = math.prod(covering_size((height, width), bucket.size))
+        if crop in ("center", "random") and covered > self.storage.max_pixels:
             detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"
             raise BadSampleError(name, "image too large for its bucket", detail)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, Rect, Size, SourceImage, size_of
 from lit_data.errors import LitDataError
 from lit_data.transforms.geometry import CENTER, Place
-from lit_data.transforms.resizing import resize
+from lit_data.views.description import View
 
 # Spreadsheets take 16:9 for a time of day, and save it as 16:09 or 16:09:00.
 _RATIO = re.compile(r"(\d+(?:\.\d+)?) *[:x/] *(\d+(?:\.\d+)?)(?::00)?")
@@ -104,11 +104,10 @@ class BucketFraming:
         area, ratio = self.image_size**2, aspect.ratio
         return self._rounded(math.sqrt(area / ratio)), self._rounded(math.sqrt(area * ratio))
 
-    def fit(self, image: Array, aspect: Aspect, place: Place = CENTER) -> Array:
+    def fit(self, image: SourceImage, aspect: Aspect, place: Place = CENTER) -> View:
         """Cut the largest crop for an aspect, and resize it to that bucket's size."""
-        top, left, rows, columns = self._crop(size_of(image), aspect, place)
-        crop = image[top : top + rows, left : left + columns]
-        return resize(crop, self.size(aspect), "bilinear", planar=True)
+        window = self._crop(size_of(image), aspect, place)
+        return View.of(image, self.size(aspect), "bilinear", window=window)
 
     def resized_offsets(self, size: Size, aspect: Aspect, place: Place, flip: bool) -> Size:
         """Return where `fit`'s result lies in the whole image, resized and mirrored as it is."""
@@ -116,11 +115,11 @@ class BucketFraming:
         left, (height, width) = size[1] - columns - left if flip else left, self.size(aspect)
         return round(top * height / rows), round(left * width / columns)
 
-    def _crop(self, size: Size, aspect: Aspect, place: Place) -> tuple[int, int, int, int]:
+    def _crop(self, size: Size, aspect: Aspect, place: Place) -> Rect:
         shape = aspect if self.stretch else Aspect(*self.size(aspect)[::-1])
         rows, columns = shape.crop_size(size)
         top, left = round((size[0] - rows) * place[0]), round((size[1] - columns) * place[1])
-        return top, left, rows, columns
+        return Rect(top, left, rows, columns)
 
     def _rounded(self, length: float) -> int:
         return max(1, round(length / self.multiple)) * self.multiple

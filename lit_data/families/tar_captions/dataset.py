@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,7 +12,7 @@ from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.grouping import CaptionGrouping, SampleGroup
-from lit_data.readers.images.decode import decode_for, size_mismatch
+from lit_data.readers.images.decode import lazy_image_for, size_mismatch
 from lit_data.readers.images.orientation import (
     check_recorded_shape,
     note_misrecorded_shape,
@@ -28,6 +27,8 @@ from lit_data.sources.selection import Selection
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer
+from lit_data.views.description import Views
+from lit_data.views.in_worker import as_array
 
 IMAGES = ("image", "edited_image")
 
@@ -77,7 +78,7 @@ class CaptionDraws:
 class Fitted(NamedTuple):
     """An image or a clip at its bucket's size, and the upright size that it was decoded at."""
 
-    pixels: Array
+    pixels: Views | Array
     source_size: Size
     clip: Clip | None = None
 
@@ -93,9 +94,14 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         if options.clip:
             self.notes["video backend"] = installed_backend(options.clip_reader.backend)
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
+    @property
+    def has_views(self) -> bool:
+        """Whether the samples are images."""
+        return not self.options.clip
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw, then read."""
-        return self.load_drawn(record, self.draw(rng))
+        return self.describe_drawn(record, self.draw(rng))
 
     def draw(self, rng: np.random.Generator) -> CaptionDraws:
         """Draw all that is random about a sample."""
@@ -107,7 +113,7 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
             CaptionDraws(flip, caption, clip.draw(rng) if clip else None), rng
         )
 
-    def load_drawn(self, record: int, draws: CaptionDraws) -> Sample:
+    def describe_drawn(self, record: int, draws: CaptionDraws) -> Sample:
         """Read and fit a row's image or clip, choose its caption, and mirror it if so drawn."""
         row, group = self.row(record), self.sample_groups[self.group_number(record)]
         blob, size = self.source.read(row), self.source.size(row)
@@ -172,8 +178,8 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         return self.source.ratio(row)
 
     def _fit_image(self, blob: Blob, size: Size | None, aspect: Aspect, place: Place) -> Fitted:
-        image = decode_for(self.storage, blob, self.framing.size(aspect), size)
-        return Fitted(self.framing.fit(image, aspect, place), size_of(image))
+        image = lazy_image_for(self.storage, blob, self.framing.size(aspect), size)
+        return Fitted(self.framing.fit(image, aspect, place).alone(), size_of(image))
 
     def _fit_clip(
         self,
@@ -183,7 +189,9 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         place: Place,
         choose: Callable[[Timeline], Array],
     ) -> Fitted:
-        fit = partial(self.framing.fit, aspect=aspect, place=place)
+        def fit(frame: Array) -> Array:  # At once, as a clip's whole frames are too large to keep.
+            return as_array(self.framing.fit(frame, aspect, place).alone())
+
         clip = self.options.clip_reader.read(blob, choose, fit)
         known = clip.source_size, clip.stored_size
         if size and size not in known and size[::-1] not in known:

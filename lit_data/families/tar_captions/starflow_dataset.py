@@ -21,6 +21,7 @@ from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.clips import Clip
 from lit_data.sources.base import Row
+from lit_data.views.description import Views
 
 
 class TarCaptionDataset(CaptionedDataset):
@@ -46,7 +47,7 @@ class TarCaptionDataset(CaptionedDataset):
             if group.condition == "camera":
                 condition = self._camera_rays(row, group, fitted.clip)
             else:
-                condition = self._force_map(row, group, group.condition, len(fitted.pixels))
+                condition = self._force_map(row, group, group.condition, len(fitted.clip.numbers))
                 fields["force_caption"] = row.cells["force_caption"]
             fields["condition"] = (
                 mirror_condition(condition, group.condition) if draws.flip else condition
@@ -55,7 +56,7 @@ class TarCaptionDataset(CaptionedDataset):
 
     def _edited(
         self, row: Row, group: SampleGroup, draws: CaptionDraws, clip: Clip | None
-    ) -> Array:
+    ) -> Views | Array:
         blob = self.source.read(row, "edited_file")
         if clip is None:
             return self._fit_image(blob, None, group.aspect, draws.place).pixels

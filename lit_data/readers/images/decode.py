@@ -1,9 +1,11 @@
 """Decoding images. A damaged one is a bad sample, never grey filler."""
 
+from functools import partial
+
 import numpy as np
 from PIL import ImageCms
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.colors import srgb_conversion, to_rgb
 from lit_data.readers.images.jpeg import JPEG_START, decode_jpeg, plain_jpeg_size
@@ -36,27 +38,32 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
             because boxes and masks usually refer to the stored pixels. The user's `orientation`
             overrules both.
     """
-    stored = _decode_colors(blob)
+    return pixels_of(lazy_image(blob, size=size, upright=upright))
+
+
+def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -> SourceImage:
+    """Do as `decode_image` does, but of a plain JPEG read only the header for now."""
+    stored = _stored_colors(blob)
     if upright:
         turn = turn_for(blob, upright)
     else:
         turn = turn_under_annotations(blob, size_of(stored), lambda found: size in (None, found))
-    image = oriented(stored, turn)
+    image = _oriented(stored, turn)
     if size is not None and size not in (size_of(stored), size_of(image)):
-        raise size_mismatch(blob.name, stored.shape, size)
+        raise size_mismatch(blob.name, pixels_of(stored).shape, size)  # Damage is named first.
     return image
 
 
-def decode_to_match(blob: Blob, fits: Fits) -> Array:
-    """Do as `decode_image` does, for an image whose mask may have any of several sizes."""
-    stored = _decode_colors(blob)
-    return oriented(stored, turn_under_annotations(blob, size_of(stored), fits))
+def lazy_image_to_match(blob: Blob, fits: Fits) -> SourceImage:
+    """Do as `lazy_image` does, for an image whose mask may have any of several sizes."""
+    stored = _stored_colors(blob)
+    return _oriented(stored, turn_under_annotations(blob, size_of(stored), fits))
 
 
 def decode_values(blob: Blob) -> Array:
     """Decode three channels that hold numbers and not colours, so are never blended."""
     raw = blob._replace(decoding=blob.decoding._replace(transparency="drop"))
-    return oriented(_decode(raw), turn_for(blob, upright=False))
+    return oriented(_decode(raw, plain_jpeg_size(raw)), turn_for(blob, upright=False))
 
 
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
@@ -76,11 +83,13 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
     return decode_image(blob, size=size, upright=True)
 
 
-def decode_for(storage: Storage, blob: Blob, target: Size, size: Size | None = None) -> Array:
-    """Decode an upright image that is to be resized. With `reduced_jpeg` it may come smaller."""
+def lazy_image_for(
+    storage: Storage, blob: Blob, target: Size, size: Size | None = None
+) -> SourceImage:
+    """Open an upright image that is to be resized. With `reduced_jpeg` it may come smaller."""
     if storage.reduced_jpeg:
         return decode_reduced(blob, target, size=size)
-    return decode_image(blob, size=size, upright=True)
+    return lazy_image(blob, size=size, upright=True)
 
 
 def measure_image(blob: Blob, *, upright: bool = False) -> Size:
@@ -96,12 +105,27 @@ def size_mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) 
     return BadSampleError(name, "wrong image size", detail)
 
 
-def _decode_colors(blob: Blob) -> Array:
-    return _decode(blob, srgb_conversion(blob))
+def _stored_colors(blob: Blob) -> SourceImage:
+    to_srgb, jpeg_size = srgb_conversion(blob), plain_jpeg_size(blob)
+    decode = partial(_decode, blob, jpeg_size, to_srgb)
+    return LazyImage(jpeg_size, decode) if jpeg_size else decode()
 
 
-def _decode(blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None = None) -> Array:
-    jpeg_size, image = plain_jpeg_size(blob), None
+def _oriented(stored: SourceImage, turn: int) -> SourceImage:
+    if not isinstance(stored, LazyImage):
+        return oriented(stored, turn)
+    if turn == 1:
+        return stored
+    size = size_of(stored)
+    return LazyImage(
+        size[::-1] if turn in SIDEWAYS else size, lambda: oriented(stored.decode(), turn)
+    )
+
+
+def _decode(
+    blob: Blob, jpeg_size: Size | None, to_srgb: ImageCms.ImageCmsTransform | None = None
+) -> Array:
+    image = None
     if to_srgb is None:
         image = decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
     if image is None:

@@ -30,13 +30,13 @@ def test_each_step_of_loading_is_counted_under_its_phase(tmp_path, video):
     options = {"image_size": 32, "clip": clip, "batch_size": 1, "transform": users_transform}
     data, main, places = TarCaptionDataModule(manifest, **options), threading.get_ident(), {}
     data.batch_at()
-    decoder = "frames" if video else "decode_image"
+    decoder = "frames" if video else "decode_jpeg"
     expected = {
         "open_if_present": "reading",
         decoder: "decoding",
-        "resize": "resizing and augmenting",
+        "resize_all": "resizing and augmenting",
         "users_transform": "your transform",
-        "write_normalized": "normalising and collating",
+        "write_levels": "normalising and collating",
         "batch_key": "planning and handing over",
     }
 

@@ -3,9 +3,8 @@ from collections import Counter
 
 from lit_data import QuadrupedDataModule
 from lit_data.families.quadruped.dataset import QuadrupedDraws
-from lit_data.loading.buffers import BufferPool
-from lit_data.loading.collation import as_tensors, collate
 from lit_data.testing.quadruped import write_quadruped_data
+from tests.support import batch_of_one
 
 SMALL = {"image_size": 12, "mask_size": 10, "val_images": 2, "batch_size": 2}
 NO_SKIPS = {"skip_start": 0, "skip_end": 0, "min_sequence_length": 1}
@@ -27,11 +26,8 @@ def make(root, **arguments):
 def load(data, record, split="train", **draws):
     """One record as a batch of one, with its draws pinned."""
     dataset = data.dataset(split)
-    sample = {"sample_id": dataset.sample_id(record)} | dataset.load_window(
-        record, QuadrupedDraws(**draws)
-    )
-    allocate = BufferPool(max_lent=1).allocate_private
-    return collate(data.layout, [as_tensors(data.layout, sample)], allocate, False).unpack()
+    described = dataset.describe_window(record, QuadrupedDraws(**draws))
+    return batch_of_one(data, {"sample_id": dataset.sample_id(record)} | described)
 
 
 def ids(data, split="train"):

@@ -79,9 +79,10 @@ def stem(frame):
     return frame.crop.rpartition("rgb.")[0] + "{}"
 
 
-def test_tensors(cases, reference):
+def test_tensors(cases, reference, executor):
     for case in cases["tensors"]:
         data, split = datamodule_of(case, reference)
+        data.loader = executor
         dataset, wanted = data.dataset(split), [str(reference / f) for f in case["frames"]]
         record = max(
             record

@@ -8,9 +8,7 @@ import pytest
 
 from lit_data import RegionDistillDataModule
 from lit_data.families.region.regions import grid_shapes
-from lit_data.loading.buffers import Buffer
-from lit_data.loading.collation import as_tensors, collate
-from tests.support import assert_same_pixels
+from tests.support import assert_same_pixels, batch_of_one
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*They are left out")
 
@@ -69,7 +67,7 @@ def catalogue(reference):
     return json.loads((reference / "expected/region/cases.json").read_text())
 
 
-def data_for(case, reference, folder):
+def data_for(case, reference, folder, loader):
     inputs, options = case["inputs"], dict(case["options"])
     options.pop("precompute_knn", None)
     arguments = {ARGUMENTS.get(name, name): value or None for name, value in options.items()}
@@ -90,7 +88,7 @@ def data_for(case, reference, folder):
     else:
         arguments["mode"] = case["mode"].removeprefix("dift_")
     root = reference / inputs["image_root"]
-    return RegionDistillDataModule(annotations, root, **arguments)
+    return RegionDistillDataModule(annotations, root, loader=loader, **arguments)
 
 
 def our_items(data, case, image_id):
@@ -98,10 +96,9 @@ def our_items(data, case, image_id):
     dataset = data.dataset("val" if case["mode"] == "panoptic" else "train")
     name = f"{image_id:012}.jpg"
     record = [dataset.sample_id(r) for r in range(len(dataset))].index(name)
-    sample = as_tensors(data.layout, dataset.load(record, PinnedDraws(case)) | {"sample_id": name})
-    packed = collate(data.layout, [sample], lambda size: Buffer(np.empty(size, np.uint8)), False)
+    batch = batch_of_one(data, dataset.describe(record, PinnedDraws(case)) | {"sample_id": name})
     with_image_id = case["options"].get("precompute_knn", False)
-    items = data.as_original(packed.unpack(), with_image_id=with_image_id)
+    items = data.as_original(batch, with_image_id=with_image_id)
     return {name: item[0] for name, item in zip(case["item_order"], items, strict=True)}
 
 
@@ -139,9 +136,9 @@ def compare(case, ours, theirs, scales):
 
 
 @pytest.mark.parametrize("name", SINGLE_IMAGE_CASES + WHOLE_SET_CASES)
-def test_case(name, catalogue, reference, tmp_path):
+def test_case(name, catalogue, reference, tmp_path, executor):
     case = next(case for case in catalogue["cases"] if case["name"] == name)
-    data = data_for(case, reference, tmp_path)
+    data = data_for(case, reference, tmp_path, executor)
     arrays = dict(np.load(reference / "expected/region" / case["file"]))
     if name in SINGLE_IMAGE_CASES:
         expected = {case["inputs"]["image_id"]: arrays}

@@ -72,9 +72,9 @@ def test_kernels(reference, cases):
         np.testing.assert_allclose(Blur(**pinned).kernel(), expected[name], rtol=1e-5, atol=1e-12)
 
 
-def test_text_to_image_pixels(reference, cases, tmp_path):
+def test_text_to_image_pixels(reference, cases, tmp_path, executor):
     for case in of_kind(cases, "t2i_image"):
-        image = first_batch(module_for(reference, case, tmp_path))["image"][0]
+        image = module_for(reference, case, tmp_path, loader=executor).batch_at()["image"][0]
         assert_same_pixels((image + 1) * 127.5, arrays_of(reference, case)["image"])
 
 
@@ -92,13 +92,17 @@ def test_each_stage_of_the_degradation(reference, cases):
         assert_same_pixels(degrade(image, drawn, None), as_levels(expected["lq"]).round())
 
 
-def test_super_resolution_pairs_from_file_to_batch(reference, cases, tmp_path, monkeypatch):
+def test_super_resolution_pairs_from_file_to_batch(
+    reference, cases, tmp_path, monkeypatch, executor
+):
     for case in of_kind(cases, "sr_pair"):
         expected, pinned = arrays_of(reference, case), case["pinned"]
         blur = Blur(**pinned["kernel"])
         drawn = DrawnDegradation(blur, pinned["scale"], None, pinned["jpeg_quality"])
         monkeypatch.setattr(Degradation, "draw", lambda self, rng, drawn=drawn: drawn)
-        data = module_for(reference, case, tmp_path, kind=SuperResolutionDataModule)
+        data = module_for(
+            reference, case, tmp_path, kind=SuperResolutionDataModule, loader=executor
+        )
         data.dataset("train").recipe.draw_flip = lambda rng, flip=pinned["flip"]: flip
         batch = first_batch(data)
         assert_same_pixels(levels(data, batch)[0], as_levels(expected["hq"]))

@@ -6,6 +6,7 @@ import pytest
 from lit_data import TarCaptionDataModule
 from lit_data.families.tar_captions.dataset import CaptionDraws
 from lit_data.readers.video.draws import ClipDraw
+from lit_data.views.in_worker import rendered
 from lit_data.writers import write_tar, write_tsv
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
@@ -28,8 +29,12 @@ def members_of(dataset):
     return [dataset.sample_id(record).partition(":")[2] for record in range(len(dataset))]
 
 
+def describe(dataset, member, **draws):
+    return dataset.describe_drawn(members_of(dataset).index(member), CaptionDraws(**draws))
+
+
 def load(dataset, member, **draws):
-    return dataset.load_drawn(members_of(dataset).index(member), CaptionDraws(**draws))
+    return rendered(describe(dataset, member, **draws))
 
 
 def clip_from(start, length, rate, timeline):

@@ -2,20 +2,28 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from lit_data import LoaderOptions
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.readers.tar import TarReader
 from lit_data.readers.video.clips import ClipReader
 from lit_data.readers.video.draws import ClipDraw
 from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Storage
-from tests.families.tar_captions.support import BACKENDS, clip_from, levels, load, make, members_of
-from tests.support import assert_same_pixels
+from tests.families.tar_captions.support import (
+    BACKENDS,
+    clip_from,
+    describe,
+    levels,
+    load,
+    make,
+    members_of,
+)
+from tests.support import assert_same_pixels, batch_of_one
 
 VIDEOS = ["pan_cow", "pan_river", "pan_giraffes", "pan_short"]
 IMAGE_CASES = ["images_bucketed", "images_square", "images_flipped", "images_256"]
@@ -113,20 +121,21 @@ def test_shard_weights(cases, samples):
 
 
 @pytest.mark.parametrize("name", IMAGE_CASES)
-def test_images(cases, reference, name):
+def test_images(cases, reference, name, executor):
     case = cases[name]
-    as_original = LoaderOptions(transparency="drop")  # One of the images has an alpha channel.
-    dataset = module_of(case, reference, loader=as_original).dataset("train")
+    as_original = replace(executor, transparency="drop")  # One image has an alpha channel.
+    data = module_of(case, reference, loader=as_original)
+    dataset = data.dataset("train")
     for stem, expected in case["arrays"].items():
         member = next(member for member in members_of(dataset) if f"/{stem}." in member)
-        image = load(dataset, member, flip=case["pinned"]["flip"])["image"]
-        assert_same_pixels(image, expected.transpose(1, 2, 0))
+        batch = batch_of_one(data, describe(dataset, member, flip=case["pinned"]["flip"]))
+        assert_same_pixels(levels(batch["image"][0]), expected.transpose(1, 2, 0))
 
 
-def test_edit_batch(cases, reference):
+def test_edit_batch(cases, reference, executor):
     case = cases["edit_batch"]
     manifest = reference / case["inputs"]["list"]
-    data = module_of(case, reference, val_manifest=manifest, batch_size=8)
+    data = module_of(case, reference, val_manifest=manifest, batch_size=8, loader=executor)
     (batch,) = data.val_dataloader()
     images, captions, meta = data.as_original(batch)
     assert [name.partition(":")[2] for name in meta["sample_id"]] == case["inputs"]["files"]

@@ -1,15 +1,14 @@
 """The images that student and teacher see."""
 
 import numbers
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lit_data.arrays import Array, in_slots
+from lit_data.arrays import Array, Size, SourceImage, in_slots
 from lit_data.checks import require_choice, require_integer
 from lit_data.datasets.base import Sample
-from lit_data.transforms.geometry import letterbox, letterbox_all
+from lit_data.views.description import Views, letterboxed, letterboxed_crops
 
 DIFFUSION_TEACHER = "sd_dino"
 TEACHER_PATCH_SIZES = {
@@ -24,8 +23,8 @@ TEACHER_PATCH_SIZES = {
 
 
 @dataclass(frozen=True)
-class Views:
-    """The sizes of a sample's views, and the functions that make them.
+class ViewSizes:
+    """The sizes of a sample's views, and the functions that describe them.
 
     Attributes:
         image_size: The side of the student's view.
@@ -44,7 +43,7 @@ class Views:
     @classmethod
     def of(
         cls, image_size: int, crop_size: int, patch_size: int, teacher: str | int | None
-    ) -> "Views":
+    ) -> "ViewSizes":
         """Check the options. The teacher's view gets as many patches as the student's."""
         patch_size = require_integer("patch_size", patch_size, least=1)
         image_size = require_integer("image_size", image_size, least=patch_size)
@@ -59,31 +58,26 @@ class Views:
             teacher_size = patches * TEACHER_PATCH_SIZES[name]
         return cls(image_size, crop_size, patches, teacher_size, teacher == DIFFUSION_TEACHER)
 
-    def student(self, image: Array) -> Array:
+    def student(self, image: SourceImage) -> Views:
         """Return the student's view."""
-        return letterbox(image, self.image_size)
+        return letterboxed(image, self.image_size)
 
-    def student_and_teacher(self, image: Array, prefix: str = "") -> Sample:
+    def student_and_teacher(self, image: SourceImage, prefix: str = "") -> Sample:
         """Return `image` and, if there is a teacher, `teacher_image`."""
         views = {f"{prefix}image": self.student(image)}
         if self.teacher_size is not None:
-            views[f"{prefix}teacher_image"] = letterbox(image, self.teacher_size)
+            views[f"{prefix}teacher_image"] = letterboxed(image, self.teacher_size)
         return views
 
-    def boxes(self, xyxy: Array, image: Array, slots: int) -> Sample:
+    def boxes(self, xyxy: Array, size: Size, slots: int) -> Sample:
         """Return `boxes`, as fractions of the student's view, and `box_valid`."""
-        scale = np.float32(self.image_size / max(image.shape[:2]))
+        scale = np.float32(self.image_size / max(size))
         fractions = xyxy.astype(np.float32) * scale / np.float32(self.image_size)
         return {
             "boxes": in_slots(np.minimum(fractions, 1), slots),  # Rounding can overshoot.
             "box_valid": np.arange(slots) < len(xyxy),
         }
 
-    def crops(self, cutouts: Sequence[Array], slots: int) -> Array:
-        """Return `[slots, c, c, 3]` squares with the cut-outs centred in the first ones."""
-        return letterbox_all(cutouts, self.crop_size, slots=slots, centered=True)
-
-
-def cut_out(array: Array, crop_boxes: Array) -> list[Array]:
-    """Return views of an image or a map through integer xyxy boxes."""
-    return [array[y0:y1, x0:x1] for x0, y0, x1, y1 in crop_boxes.tolist()]
+    def crops(self, image: SourceImage, crop_boxes: Array, slots: int) -> Views:
+        """Return so many squares, with some boxes centred in the first ones."""
+        return letterboxed_crops(image, crop_boxes, self.crop_size, slots)

@@ -1,0 +1,156 @@
+"""The executor of `device_transforms`: workers decode and pack, and a device renders.
+
+Until then a batch holds the packed bytes as `view_data`, and an `Unrendered` for each field that is
+made of them. The bytes are a plain tensor, so whatever moves a batch to its device moves them.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_data.arrays import pixels_of, size_of
+from lit_data.errors import LitDataError
+from lit_data.transforms.batched import distances
+from lit_data.transforms.pixels import interleaved
+from lit_data.views.degradation_job import DegradationJob
+from lit_data.views.description import Deferred, Degraded, MaskDistances, View, Views
+from lit_data.views.in_worker import finished
+from lit_data.views.packing import WORKING_BYTES, Parcel
+from lit_data.views.resize_job import ResizeJob, Sources, fits_in_memory
+
+VIEW_DATA = "view_data"
+
+MOST_SOURCE_PIXELS = 2**23
+"""A larger source is resized in the worker, which bounds a batch's size."""
+
+
+class DistanceJob:
+    """A field's distance maps.
+
+    Attributes:
+        shape: That of its float32 tensor.
+    """
+
+    def __init__(self, fields: Sequence[MaskDistances], parcel: Parcel) -> None:
+        self.shape = (len(fields), *fields[0].shape)
+        self._masks = parcel.add(np.concatenate([field.masks for field in fields]))
+
+    def render(self, data: Tensor) -> Tensor:
+        """Make the field on the device that the packed bytes are on."""
+        masks, for_each_pass = self._masks.read(data), WORKING_BYTES // 2
+        maps = data.new_empty(self.shape, dtype=torch.float32)
+        count = max(1, for_each_pass // (masks[0].numel() * distances.BYTES_PER_PIXEL))
+        for some, out in zip(masks.split(count), maps.flatten(0, 1).split(count), strict=True):
+            out.copy_(distances.mask_distances(some, for_each_pass))
+        return maps
+
+
+Job = ResizeJob | DegradationJob | DistanceJob
+
+
+class Unrendered:
+    """Holds a field's place in a batch, and says what to do if it is taken for a tensor.
+
+    It is no dataclass and no tuple, as Lightning would take those apart to move and cast them.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.shape = torch.Size(job.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<{list(self.shape)}, which `data.to_float(batch)` renders>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NOT_RENDERED)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise LitDataError(_NOT_RENDERED)
+
+    __getitem__ = __array__ = __neg__ = __torch_function__
+    __add__ = __sub__ = __mul__ = __truediv__ = __torch_function__
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __torch_function__
+
+
+_NOT_RENDERED = (
+    "With `device_transforms` this field is rendered after the transfer. Give the Trainer the "
+    "DataModule, or move the batch to its device and call `batch = data.to_float(batch)`."
+)
+
+
+def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Do the part of a sample's pixel work that is left to the worker."""
+    done = dict(sample)
+    once: dict[Views, Views] = {}  # Fields may share their views.
+    for name, field in sample.items():
+        if isinstance(field, Views):
+            done[name] = once[field] = once.get(field) or _decoded(field)
+        elif isinstance(field, Degraded):
+            image = once.get(field.image) or _decoded(field.image)
+            done[name] = Degraded(image, field.drawn, field.noise, field.enlarge)
+    return done
+
+
+def pack(columns: Mapping[str, Sequence[Deferred]]) -> tuple[dict[str, Unrendered], Parcel]:
+    """Turn some fields of `decoded` samples into their stand-ins, and the bytes to go with them."""
+    parcel, resizing = Parcel(), dict[tuple[Views, ...], ResizeJob]()
+    sources = Sources(parcel, _views_in(columns))
+
+    def job_for(fields: Sequence[Any]) -> Any:
+        if isinstance(fields[0], MaskDistances):
+            return DistanceJob(fields, parcel)
+        if isinstance(fields[0], Degraded):
+            return DegradationJob(fields, job_for([field.image for field in fields]), parcel)
+        if tuple(fields) not in resizing:
+            resizing[tuple(fields)] = ResizeJob(fields, sources, parcel)
+        return resizing[tuple(fields)]
+
+    return {name: Unrendered(job_for(fields)) for name, fields in columns.items()}, parcel
+
+
+def render(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a batch with its fields rendered where its `view_data` is, the images as uint8."""
+    fields = dict(batch)
+    if not (pending := {n: f.job for n, f in batch.items() if isinstance(f, Unrendered)}):
+        return fields
+    data, made = fields.pop(VIEW_DATA, None), dict[Job, Tensor]()
+    if not (isinstance(data, Tensor) and data.dtype == torch.uint8):
+        raise LitDataError(f"`{VIEW_DATA}` was dropped or cast. Keep it as it is until `to_float`.")
+
+    def result_of(job: Job) -> Tensor:
+        if job not in made:
+            inputs = [result_of(job.image)] if isinstance(job, DegradationJob) else []
+            made[job] = job.render(data, *inputs)
+        return made[job]
+
+    kind = data.device.type
+    has_autocast = torch.amp.is_autocast_available(kind)
+    with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
+        return fields | {name: result_of(job) for name, job in pending.items()}
+
+
+def _decoded(field: Views) -> Views:
+    def sendable(view: View) -> View:
+        size = size_of(pixels_of(view.source))  # Here, while a damaged file can be replaced.
+        if math.prod(size) <= MOST_SOURCE_PIXELS and fits_in_memory(view, field.canvas):
+            return view
+        (done,) = finished([view])
+        return done._replace(source=interleaved(pixels_of(done.source)))
+
+    return field.showing(list(map(sendable, field.views)))
+
+
+def _views_in(columns: Mapping[str, Sequence[Deferred]]) -> Iterator[View]:
+    for fields in columns.values():
+        for field in fields:
+            if not isinstance(field, MaskDistances):
+                yield from (field.image if isinstance(field, Degraded) else field).views
