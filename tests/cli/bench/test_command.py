@@ -3,10 +3,13 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from lit_data import TarCaptionDataModule
 from lit_data.cli.bench import profiler
+from lit_data.cli.bench.timer import WAYS, Timer, Way
 from lit_data.testing import write_tar_caption_data
+from tests.support import run_cli
 
 
 def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
@@ -17,6 +20,63 @@ def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
         assert speed["samples_per_second"] == pytest.approx(3 * speed["batches_per_second"])
     assert sum(phase["share"] for phase in results["stages"]) == pytest.approx(1)
     assert "The largest part is" in tool("bench", config, "--seconds=1", "--workers=0").out
+
+
+def test_it_compares_the_three_ways_to_the_device(configure, tool, tmp_path, monkeypatch):
+    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
+    config = configure("TarCaptionDataModule", manifest=manifest, image_size=32, batch_size=2)
+    sent, to_float = [], TarCaptionDataModule.to_float
+
+    def noting(data, batch):
+        sent.append(getattr(batch["image"], "dtype", "views"))
+        return to_float(data, batch)
+
+    monkeypatch.setattr(TarCaptionDataModule, "to_float", noting)
+    arguments = "--json", "--seconds=0", "--workers=0", "--data.loader.uint8=true"
+    results = json.loads(tool("bench", config, *arguments).out)
+    assert list(dict.fromkeys(sent)) == [torch.float32, torch.uint8, "views"]
+    assert [way["name"] for way in results["ways"]] == ["float32", "uint8", "device_transforms"]
+    assert all(way["device_milliseconds_per_batch"] > 0 for way in results["ways"])
+    assert results["device"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("rates", "advice"),
+    [
+        ((100, 103, 90), "is float32: set neither"),
+        ((100, 120, 122), "is uint8: set `loader.uint8`"),
+        ((100, 120, 200), "is device_transforms: set `loader.device_transforms`"),
+    ],
+)
+def test_it_advises_the_plainest_of_the_fastest(
+    configure, tool, tmp_path, monkeypatch, rates, advice
+):
+    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
+    config = configure("TarCaptionDataModule", manifest=manifest, image_size=32, batch_size=2)
+    rate_of = dict(zip(WAYS, rates, strict=True))
+    monkeypatch.setattr(Timer, "way", lambda self, name, *_: Way(name, rate_of[name], 1.0))
+    assert advice in tool("bench", config, "--seconds=0", "--workers=0").out
+
+
+def unchanged(sample, rng):
+    return sample
+
+
+def test_it_says_why_device_transforms_is_not_timed(configure, tool, tmp_path):
+    brief = "--seconds=0", "--workers=0"
+    config = configure("tests.cli.own_family.SquareData")
+    assert "not timed, as it does not cover this data" in tool("bench", config, *brief).out
+    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
+    options = {"image_size": 32, "batch_size": 2, "transform": f"{__name__}.unchanged"}
+    config = configure("TarCaptionDataModule", manifest=manifest, **options)
+    assert "not timed, as your transform needs" in tool("bench", config, *brief).out
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "toaster", "meta"])
+def test_a_device_that_cannot_be_used_is_named(configure, device):
+    config = configure("tests.cli.own_family.SquareData")
+    with pytest.raises(SystemExit, match=f"Cannot use the device '{device}'"):
+        run_cli("bench", config, "--device", device)
 
 
 @pytest.mark.parametrize("video", [False, True], ids=["images", "clips"])
