@@ -109,15 +109,16 @@ def consume(batches: Iterator[Batch], count: int) -> int:
     """Take some batches, read every tensor as a copy to a device would, and count the samples."""
     samples = 0
     for batch in islice(batches, count):
-        for tensor in _tensors(batch):
+        for tensor in tensors_in(batch):
             tensor.flatten().view(torch.uint8).numpy().max(initial=0)
         samples += len(batch["sample_id" if "sample_id" in batch else "image"])
     return samples
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors of a batch and of its dictionaries."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping):
         for item in value.values():
-            yield from _tensors(item)
+            yield from tensors_in(item)

@@ -1,5 +1,6 @@
 """The benchmark commands run, and compare like with like. No test here is about speed."""
 
+import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -10,7 +11,7 @@ from PIL import Image
 
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
-from benchmarks import large_photos, sources
+from benchmarks import device, large_photos, sources, versions
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.scaling.data import FAMILIES
@@ -25,6 +26,15 @@ JOBS = jobs_command.all_jobs()
 EXACT_TYPES = dict.fromkeys(("mask_valid", "masks", "subject_masks"), torch.bool)
 EXACT_TYPES["segmentation"] = torch.int32
 ONE_SHORT_TURN = ["--rounds=1", "--seconds=0", "--workers=1", "--batch-size=2"]
+ANOTHER_VERSION = """
+import pathlib, torch
+LoaderOptions = dict
+class TarCaptionDataModule:
+    def __init__(self, manifest, batch_size, num_workers, loader):
+        pathlib.Path({!r}).write_text(str(batch_size))
+    def train_dataloader(self):
+        return [{{"image": torch.zeros(2)}}]
+"""
 
 
 @pytest.fixture
@@ -74,8 +84,41 @@ def test_the_jobs_command_prints_a_row_for_each_loader(photo, capsys):
     output = capsys.readouterr().out
     (rows,) = tables_in(output)
     assert f"torch {torch.__version__.partition('+')[0]}" in output
-    assert [row["Loader"] for row in rows] == ["plain", "float32", "uint8"]
+    assert [row["Loader"] for row in rows] == ["plain", "float32", "uint8", "device"]
     assert all(float(row["Samples/s"]) > 0 and float(row["Worker MB"]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_against_runs_that_commits_package(photo, tmp_path, capsys, monkeypatch):
+    other = tmp_path / "repository/lit_data"
+    other.mkdir(parents=True)
+    (other / "__init__.py").write_text(ANOTHER_VERSION.format(str(tmp_path / "ran")))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Another"]):
+        subprocess.run(["git", *command], cwd=other.parent, check=True)
+    (other / "__init__.py").write_text("raise SystemExit('This was never committed.')")
+    monkeypatch.setattr(versions, "_REPOSITORY", other.parent)
+
+    command = [str(photo.parent), "--jobs=tar-image", "--ways=device", *ONE_SHORT_TURN]
+    jobs_command.main([*command, "--against=HEAD"])
+    ((theirs, ours),) = tables_in(capsys.readouterr().out)
+    assert (theirs["Loader"], ours["Loader"]) == (versions.commit_named("HEAD"), "device")
+    assert (tmp_path / "ran").read_text() == "2"
+    assert float(ours["Ratio to the first row"].split()[0]) >= 0
+
+    with pytest.raises(SystemExit):
+        jobs_command.main([*command, "--against=--output=x"])
+    assert "git finds no commit --output=x" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_device_command_shows_the_work_moving_there(photo, capsys):
+    device.main([str(photo.parent), "--jobs=text-to-image", "--batches=2", "--batch-size=2"])
+    (rows,) = tables_in(capsys.readouterr().out)
+    assert [row["Loader"] for row in rows] == ["float32", "uint8", "device"]
+    sent, calls = ([float(row[column]) for row in rows] for column in ("Sent MB", "Calls"))
+    assert sent[0] > sent[1] > sent[2] > 0
+    assert 0 == calls[0] < calls[1] < calls[2]
 
 
 def test_a_folder_without_photos_is_named(tmp_path, capsys):

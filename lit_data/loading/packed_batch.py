@@ -22,9 +22,11 @@ class Extent:
 
     @property
     def size(self) -> int:
+        """The tensor's bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def view(self, buffer: Buffer) -> Tensor:
+        """Return the tensor, without a copy."""
         if not self.size:
             return torch.empty(self.shape, dtype=self.dtype)
         # A storage for each field, so that saving or sending one does not take the others along.
