@@ -122,8 +122,12 @@ def degrade(
         small = through_jpeg(_rounded(small), drawn.jpeg_quality).astype(np.float32)
     if not enlarge:
         return _rounded(small)
-    # In floats, because OpenCV's bilinear filter for bytes rounds down too often.
-    return _rounded(cv2.resize(small, (width, height), interpolation=cv2.INTER_LINEAR))
+    # In floats, because OpenCV's bilinear filter for bytes rounds down too often. And channel by
+    # channel, as batches hold them.
+    planes = np.empty((3, height, width), np.uint8)
+    for plane, out in zip(cv2.split(small), planes, strict=True):
+        _rounded(cv2.resize(plane, (width, height), interpolation=cv2.INTER_LINEAR), out)
+    return planes.transpose(1, 2, 0)
 
 
 def through_jpeg(image: Array, quality: int) -> Array:
@@ -135,9 +139,9 @@ def through_jpeg(image: Array, quality: int) -> Array:
     return decoded
 
 
-def _rounded(levels: Array) -> Array:
+def _rounded(levels: Array, out: Array | None = None) -> Array:
     """Round floats in 0..255 to bytes, in one pass."""
-    return cv2.convertScaleAbs(levels)
+    return cv2.convertScaleAbs(levels, out)
 
 
 def _between(ends: tuple[float, float], fraction: float) -> float:

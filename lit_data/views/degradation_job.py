@@ -71,18 +71,20 @@ class _Run:
             self.tables = parcel.add(np.stack(list(map(quantization_tables, qualities))))
 
     def degrade(self, data: Tensor, images: Tensor) -> Tensor:
-        """Return the float levels of `[n, H, W, 3]` images' copies."""
+        """Return the unrounded levels of `[n, H, W, 3]` images' copies."""
         if self.blurring:
             images = blur(images, *(section.read(data) for section in self.blurring))
-        images = _resized(images.float(), self.shrinking.read(data), self.padded)
+        images = interpolate_linearly(images, self.shrinking.read(data), self.padded)
         sizes = self.small.read(data)
         if self.noise_starts:
             images = (images + self._noise(data, self.noise_starts.read(data), sizes)).clamp_(
                 0, 255
             )
         if self.tables:
-            images = through_jpeg(images.round().int(), sizes, self.tables.read(data)).float()
-        return _resized(images, self.enlarging.read(data), self.size) if self.enlarging else images
+            images = through_jpeg(images.round().int(), sizes, self.tables.read(data))
+        if self.enlarging:
+            images = interpolate_linearly(images, self.enlarging.read(data), self.size)
+        return images
 
     def _noise(self, data: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
         """Gather each image's noise, padded as the image is."""
@@ -95,8 +97,3 @@ class _Run:
 
 def _axes(size: Size, resized: Size, padded: Size) -> list[Axis]:
     return [Axis(a, b, 0, 1, 0, end) for a, b, end in zip(size, resized, padded, strict=True)]
-
-
-def _resized(images: Tensor, axes: Tensor, size: Size) -> Tensor:
-    columns = interpolate_linearly(images.transpose(1, 2), axes[:, 1], size[1])
-    return interpolate_linearly(columns.transpose(1, 2), axes[:, 0], size[0])

@@ -43,7 +43,7 @@ class Extent(NamedTuple):
         """Bound the memory that one view takes, if the passes give so many lines."""
         window = self.first_lines * self.second_lines * (_PIXEL_BYTES + _GATHERING_BYTES)
         passes = counts[0] * (2 * self.second_lines + 2 * counts[1]) * _PIXEL_BYTES
-        taps = max(counts[0] * self.first_taps, counts[1] * self.second_taps) * _TAP_BYTES
+        taps = 2 * max(counts) * max(self.first_taps, self.second_taps) * _TAP_BYTES
         return window + passes + taps
 
 
@@ -115,26 +115,24 @@ class Stack(NamedTuple):
 
     def render(self, data: Tensor, canvases: Tensor) -> None:
         """Write the views into their places among `[n, 3, H, W]` uint8."""
-        table, extent, method = self.table.read(data), self.extent, self.steps.method
-        numbers, first, second, places = table.tensor_split([1, 7, 13], dim=1)
-        counts = _counts(self.steps, (canvases.shape[2], canvases.shape[3]))
-        lines = self._windows(data, places, first[:, :1], second[:, :1]).float()
-        lines = resize_levels(lines, first, counts[0], extent.first_taps, method)
-        lines = lines.transpose(1, 2).contiguous()
-        lines = resize_levels(lines, second, counts[1], extent.second_taps, method).byte()
+        numbers, axes, places = self.table.read(data).tensor_split([1, 13], dim=1)
+        axes, counts = axes.unflatten(1, (2, -1)), _counts(self.steps, canvases.shape[2:])
+        windows = self._windows(data, places, axes[..., :1] - 1)
+        levels = resize_levels(windows, axes, counts, self.extent[2:], self.steps.method)
         order = (0, 3, 2, 1) if self.steps.vertically_first else (0, 3, 1, 2)
-        canvases[numbers[:, 0]] = lines.permute(order)
+        canvases[numbers[:, 0]] = levels.permute(order)
 
-    def _windows(self, data: Tensor, places: Tensor, *lengths: Tensor) -> Tensor:
+    def _windows(self, data: Tensor, places: Tensor, last_lines: Tensor) -> Tensor:
         """Return `[n, first lines, second lines, 3]` uint8."""
-        first, second = (
-            torch.arange(most, device=data.device).minimum(length - 1)
-            for most, length in zip(self.extent[:2], lengths, strict=True)
-        )
+        extent = self.extent
+        lines = torch.arange(max(extent[:2]), device=data.device).minimum(last_lines)
+        first, second = lines[:, 0, : extent.first_lines], lines[:, 1, : extent.second_lines]
 
         def gathered(pixels: Tensor, located: Tensor) -> Tensor:
             start, first_stride, second_stride = located[..., None].unbind(1)
-            numbers = (start + first * first_stride)[..., None] + (second * second_stride)[:, None]
+            numbers = (
+                start.addcmul(first, first_stride)[..., None] + (second * second_stride)[:, None]
+            )
             return pixels.index_select(0, numbers.view(-1)).view(*numbers.shape, -1)
 
         windows = gathered(data.view(-1, 3), places[:, :3])
@@ -195,5 +193,6 @@ def _arrays_of(view: View) -> list[Array]:
     return [pixels_of(view.source), view.segment.ids] if view.segment else [pixels_of(view.source)]
 
 
-def _counts(steps: Steps, canvas: Size) -> Size:
-    return canvas if steps.vertically_first else canvas[::-1]
+def _counts(steps: Steps, canvas: Sequence[int]) -> Size:
+    height, width = canvas
+    return (height, width) if steps.vertically_first else (width, height)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from lit_data.arrays import Size
 from lit_data.transforms.resizing import Filter
 
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -35,56 +36,61 @@ class Axis(NamedTuple):
 
 def tap_count(axis: Axis, method: Filter) -> int:
     """Return how many lines an antialiasing filter reaches."""
-    if axis.length == axis.resized:
-        return 1
     return math.ceil(2 * _RADII[method] * max(axis.length / axis.resized, 1))
 
 
-def resize_levels(lines: Tensor, axes: Tensor, count: int, taps: int, method: Filter) -> Tensor:
-    """Resize along one axis with antialiasing, and round as `resize` does after each pass.
+def resize_levels(images: Tensor, axes: Tensor, counts: Size, taps: Size, method: Filter) -> Tensor:
+    """Resize with antialiasing, and round after each pass as `resize` does.
 
     Args:
-        lines: `[n, length, ...]` float32 levels, padded to the longest.
-        axes: `[n, 6]` int64, an `Axis` for each.
-        count: The lines of the result.
-        taps: The largest `tap_count`.
+        images: `[n, first, second, C]` uint8, padded to the largest.
+        axes: `[n, 2, 6]` int64, an `Axis` for each of their two axes.
+        counts: The lines of the result along those.
+        taps: The largest `tap_count` along those.
         method: The filter.
+
+    Returns:
+        uint8 with the two axes swapped.
     """
-    sources, weights = _taps(axes, count, taps, method, antialias=True)
+    sources, weights = _taps(axes, max(counts), max(taps), method, antialias=True)
     # The CPU's kernel has 16-bit weights. Rounding ours alike decides its ties the same way.
-    largest = weights.amax((1, 2), keepdim=True)
-    unit = (
-        (_LARGEST_FIXED_WEIGHT / largest).log2_().floor_().clamp_(max=_MOST_FRACTION_BITS).exp2_()
-    )
-    weights = weights.mul_(unit).round_().div_(unit)
-    return _mix(lines, sources, weights).add_(0.5).floor_().clamp_(0, 255)
+    bits = (_LARGEST_FIXED_WEIGHT / weights.amax((2, 3), keepdim=True)).log2_().floor_()
+    unit = bits.clamp_(max=_MOST_FRACTION_BITS).exp2_()
+    weights.mul_(unit).round_().div_(unit)
+    for axis in range(2):
+        own = slice(None), axis, slice(counts[axis]), slice(taps[axis])
+        lines = images.transpose(1, 2) if axis else images
+        images = _mix(lines, sources[own], weights[own]).add_(0.5).clamp_(0, 255).byte()
+    return images
 
 
-def interpolate_linearly(lines: Tensor, axes: Tensor, count: int) -> Tensor:
-    """Do likewise with neither antialiasing nor rounding. Lines past the last repeat it."""
-    return _mix(lines, *_taps(axes, count, 2, "bilinear", antialias=False))
+def interpolate_linearly(images: Tensor, axes: Tensor, size: Size) -> Tensor:
+    """Resize `[n, H, W, C]` into floats, without antialiasing. Lines past the last repeat it."""
+    sources, weights = _taps(axes, max(size), 2, "bilinear", antialias=False)
+    for axis in (1, 0):
+        own = slice(None), axis, slice(size[axis])
+        images = _mix(images.transpose(1, 2), sources[own], weights[own])
+    return images
 
 
 def _taps(
     axes: Tensor, count: int, taps: int, method: Filter, antialias: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return the `[n, count, taps]` lines that each line of the result mixes, and their weights."""
-    length, resized, origin, step, begin, end = axes[..., None, None].unbind(1)
+    """Return the `[n, 2, count, taps]` lines that the result's lines mix, and their weights."""
+    length, resized, origin, step, begin, end = axes[..., None, None].unbind(2)
     places = torch.arange(count, device=axes.device)[:, None]
     shown = torch.addcmul(origin, places, step).clamp_(min=0).minimum(resized - 1)
     # In units of 1 / (2 * resized) source lines all is integer, and so exact at any size.
-    centers, line = (2 * shown + 1) * length - resized, 2 * resized
-    reach = 2 * (length.maximum(resized) if antialias else resized)
-    if taps == 1:
-        sources = shown
-    else:
-        first = (centers - _RADII[method] * reach).floor_divide_(line) + 1
-        sources = first + torch.arange(taps, device=axes.device)
-    weights = _filter((sources * line - centers).float().div_(reach).abs_(), method)
-    weights *= (sources >= 0) & (sources < length)
+    line, reach = 2 * resized, 2 * (length.maximum(resized) if antialias else resized)
+    centers = torch.addcmul(length - resized, shown, length, value=2)
+    before = centers.sub(reach, alpha=_RADII[method]).floor_divide_(line)
+    reached = before + torch.arange(1, taps + 1, device=axes.device)
+    sources = reached.clamp(min=0).minimum(length - 1)
+    weights = _filter(centers.addcmul(reached, line, value=-1).float().div_(reach).abs_(), method)
+    weights *= sources == reached
     weights /= weights.sum(-1, keepdim=True)
     weights *= (places >= begin) & (places < end)
-    return sources.clamp(min=0).minimum(length - 1), weights
+    return sources, weights
 
 
 def _filter(x: Tensor, method: Filter) -> Tensor:
@@ -101,9 +107,10 @@ def _mix(lines: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
     """Sum weighted lines: a sparse matrix product, with a hundredth of a dense one's arithmetic."""
     images, length, *rest = lines.shape
     starts = torch.arange(0, images * length, length, device=lines.device)[:, None, None]
+    floats = lines.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
     mixed = embedding_bag(
         (sources + starts).flatten(0, 1),
-        lines.reshape(images * length, -1),
+        floats.view(images * length, -1),
         per_sample_weights=weights.flatten(0, 1),
         mode="sum",
     )
