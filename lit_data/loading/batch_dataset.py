@@ -27,12 +27,12 @@ from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 from lit_data.storage.overlap import overlapped
 from lit_data.views import in_worker, on_device
-from lit_data.views.description import Deferred
+from lit_data.views.description import Deferred, is_encoded
 
 PixelWork = Callable[[], Sample]
 """What is left to do for a sample whose files have been read."""
 
-Loaded = PixelWork | BadSampleError
+Loaded = Sample | PixelWork | BadSampleError
 
 
 @dataclass(frozen=True)
@@ -129,34 +129,35 @@ class BatchDataset(Dataset[BatchResult], ABC):
     def _finish_all(
         self, draws: Sequence[Draw], loaded: Iterator[Loaded], fields: dict[str, Any]
     ) -> list[Sample | Skip]:
-        # All Python first, and all pixels afterwards: each then finds its code in the CPU's caches.
-        waiting = deque(loaded)
-        names = [self.records.sample_id(record) for record, _ in draws]
-        outcomes: list[Sample | Skip] = []
-        for name, (_, rng) in zip(names, draws, strict=True):
-            result: Loaded | Sample = waiting.popleft()  # Its sources go once they are resized.
-            if callable(result):
-                result = or_error(self._finish, name, result, fields, rng)
-            if isinstance(result, BadSampleError):
-                refuse_if_strict(self.options, [skip := Skip(name, result)])
-                outcomes.append(skip)
-            else:
-                outcomes.append(result)
-        return outcomes
+        """Do all the Python first and the pixels afterwards, so that each finds warm caches."""
+        steps = deque[Sample | Skip | Callable[[], Sample | Skip]]()
+        for (record, rng), each in zip(draws, loaded, strict=True):
+            finish = partial(self._finish, self.records.sample_id(record), each, fields, rng)
+            steps.append(finish if callable(each) else finish())
+        # Each step is dropped once it is taken, and its decoded sources with it.
+        return [step() if callable(step) else step for step in (steps.popleft() for _ in draws)]
 
-    def _load(self, record: int, rng: np.random.Generator) -> PixelWork:
+    def _load(self, record: int, rng: np.random.Generator) -> Sample | PixelWork:
+        """Read a record. Its pixel work is put off only where waiting takes little memory."""
+        execute = on_device.decoded if self.options.device_transforms else in_worker.resized
         with self.ambiguities.collecting():
             sample = self.records._lit_describe(record, rng)
-            execute = on_device.decoded if self.options.device_transforms else in_worker.resized
-            if not in_worker.holds_pixels(sample):
-                return partial(execute, sample)
-            return execute(sample).copy  # Now, as a batch of decoded sources may be huge.
+            return partial(execute, sample) if is_encoded(sample) else execute(sample)
 
     def _finish(
-        self, name: str, pixel_work: PixelWork, fields: dict[str, Any], rng: np.random.Generator
-    ) -> Sample:
-        with self.ambiguities.collecting():
-            loaded = {"sample_id": name} | pixel_work() | fields
+        self, sample_id: str, loaded: Loaded, fields: dict[str, Any], rng: np.random.Generator
+    ) -> Sample | Skip:
+        if callable(loaded):
+            with self.ambiguities.collecting():
+                loaded = or_error(loaded)
+        if not isinstance(loaded, BadSampleError):
+            loaded = or_error(self._as_sample, {"sample_id": sample_id} | loaded | fields, rng)
+        if not isinstance(loaded, BadSampleError):
+            return loaded
+        refuse_if_strict(self.options, [skip := Skip(sample_id, loaded)])
+        return skip
+
+    def _as_sample(self, loaded: Sample, rng: np.random.Generator) -> Sample:
         layout = self.layout.for_fields(loaded)
         # A mixture may have transforms for its other sources.
         is_for_device = self.options.device_transforms and _has_views(loaded)

@@ -117,7 +117,7 @@ class _Packer:
             return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
         if all(isinstance(value, int | float | np.number | np.bool) for value in values):
             as_arrays = isinstance(values[0], np.generic)
-            values = list(torch.tensor(np.array(values) if as_arrays else values))
+            return self.add_single(torch.tensor(np.array(values) if as_arrays else values))
         tensors = [_as_tensor(value) for value in values]
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return values

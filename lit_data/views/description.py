@@ -1,10 +1,10 @@
 """What a dataset returns in place of finished pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lit_data.arrays import Array, Rect, Size, SourceImage, size_of
+from lit_data.arrays import Array, LazyImage, Rect, Size, SourceImage, size_of
 from lit_data.transforms.degradation import DrawnDegradation
 from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_offsets, fitted_size
 from lit_data.transforms.resizing import Filter
@@ -141,6 +141,12 @@ class MaskDistances:
 
 Deferred = Views | Degraded | MaskDistances
 """A field that an executor has yet to render."""
+
+
+def is_encoded(sample: Mapping[str, Any]) -> bool:
+    """Tell whether a sample has views, none of which takes the memory of a decoded image."""
+    views = [v for field in sample.values() if isinstance(field, Views) for v in field.views]
+    return bool(views) and all(isinstance(v.source, LazyImage) and not v.segment for v in views)
 
 
 def covering(image: SourceImage, size: Size, method: Filter, place: Place = CENTER) -> View:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_data.arrays import Array, LazyImage, Rect, pixels_of
+from lit_data.arrays import Array, Rect, pixels_of
 from lit_data.transforms.degradation import degrade
 from lit_data.transforms.geometry import mirror
 from lit_data.transforms.masks import fill_outside, mask_distances
@@ -20,6 +20,8 @@ from lit_data.transforms.resizing import resize_all
 from lit_data.views.description import OUTSIDE_LEVEL, Degraded, MaskDistances, View, Views
 
 Fields = Mapping[str, Any]
+
+_MOST_STACKED_PIXELS = 2**19
 
 
 def resized(sample: Fields) -> dict[str, Any]:
@@ -49,20 +51,18 @@ def rendered(sample: Fields) -> dict[str, Any]:
     return done
 
 
-def holds_pixels(sample: Fields) -> bool:
-    """Tell whether any view's source takes the memory of a decoded image."""
-    views = (v for field in sample.values() if isinstance(field, Views) for v in field.views)
-    return any(v.segment or not isinstance(v.source, LazyImage) for v in views)
-
-
 def finished(views: Sequence[View]) -> list[View]:
     """Return views that show the same, and whose sources are just the pixels to show."""
-    alike = defaultdict(list)  # Small images take half as long together as one by one.
+    alike = defaultdict(list)
     for number, view in enumerate(views):
-        alike[view.window.size, view.size, view.method, view.kept].append(number)
+        height, width = window_size = view.window.size
+        # Small images take half as long to resize together as one by one.
+        is_stacked = window_size != view.size and height * width <= _MOST_STACKED_PIXELS
+        apart = None if is_stacked else number
+        alike[window_size, view.size, view.method, view.kept, apart].append(number)
 
     done = list(views)
-    for (window_size, size, method, kept), numbers in alike.items():
+    for (window_size, size, method, kept, _), numbers in alike.items():
         windows = _windows([views[number] for number in numbers])
         if window_size == size:
             parts: Iterable[Array] = map(kept.cut, windows)

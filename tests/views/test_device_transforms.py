@@ -17,6 +17,7 @@ from lit_data import (
     LoaderOptions,
     MixedDataModule,
     Normalization,
+    SuperResolutionDataModule,
 )
 from lit_data.testing import write_captioned_data, write_region_data, write_tar_caption_data
 from lit_data.testing.examples import EXAMPLES
@@ -43,15 +44,29 @@ def makers(tmp_path_factory):
     quadruped.write_small(root / "animals")
     animals = partial(quadruped.make, root / "animals", flip=True, color_jitter=(0.5, 0.3, 0.1))
     pairs = partial(aspect.make_super_resolution, lines)
+    for folder in ("high", "low"):
+        (root / folder).mkdir()
+    for n in range(8):
+        (root / f"high/{n}.png").write_bytes(encode(noise(81 + 2 * n, 90, n)))
+        (root / f"low/{n}.png").write_bytes(encode(noise(40 + n, 45, n)))
+    stored = partial(
+        SuperResolutionDataModule,
+        root / "high",
+        low_quality_root=root / "low",
+        resolution={1: (32, 32)},
+    )
     captioned = write_captioned_data(root / "captioned").parquet
     return {
         "grid": partial(make_region, region, teacher="sd_dino", neighbors=region.neighbors),
         "proposal": partial(make_region, region, mode="proposal"),
         "region_clip": partial(make_region, region, mode="region_clip"),
+        "caption": partial(make_region, region, mode="caption"),
         "text-to-image": partial(aspect.make_text_to_image, lines, crop="random", flip=True),
         "stretched": partial(aspect.make_text_to_image, lines, crop="none"),
         "super-resolution": pairs,
         "patches": partial(pairs, crop="patch"),
+        "stored pairs": partial(stored, crop="random"),
+        "small pairs": partial(stored, crop="patch", enlarge=False),
         "tar-images": partial(tar_captions.make, tars.manifest, val_manifest=tars.val_manifest),
         "edits": partial(tar_captions.make, tars.edits, edit=True),
         "captioned": partial(
@@ -68,6 +83,7 @@ def makers(tmp_path_factory):
 
 COVERED = ["grid", "proposal", "region_clip", "text-to-image", "stretched", "super-resolution"]
 COVERED += ["patches", "tar-images", "edits", "captioned", "sequence", "single"]
+COVERED += ["caption", "stored pairs", "small pairs"]
 ONE_OF_EACH_FAMILY = ["grid", "super-resolution", "edits", "sequence"]
 
 

@@ -10,7 +10,7 @@ from lit_data.arrays import LazyImage, Rect
 from lit_data.transforms.batched.jpeg import quantization_tables, through_jpeg
 from lit_data.transforms.degradation import Degradation
 from lit_data.transforms.degradation import through_jpeg as through_libjpeg
-from lit_data.views import in_worker, on_device
+from lit_data.views import on_device
 from lit_data.views.description import (
     Degraded,
     MaskDistances,
@@ -18,6 +18,7 @@ from lit_data.views.description import (
     View,
     Views,
     covering,
+    is_encoded,
     letterboxed,
     letterboxed_crops,
 )
@@ -112,7 +113,7 @@ def test_a_source_is_decoded_and_sent_once_and_only_as_far_as_it_is_shown():
     image = LazyImage((400, 400), lambda: decodes.append(1) or noise(400, 400))
     one, other = (View.of(image, (8, 8), window=Rect(top, 50, 100, 100)) for top in (0, 100))
     sample = {"image": one.alone(), "other": other.alone()}
-    assert not in_worker.holds_pixels(sample)
+    assert is_encoded(sample)
     assert not decodes
     assert 0 < packed([sample])["view_data"].numel() - 200 * 100 * 3 < 1000
     assert decodes == [1]

@@ -1,0 +1,38 @@
+"""A worker reads a whole batch before it decodes, and yet holds one decoded source at a time."""
+
+import weakref
+
+import pytest
+
+from lit_data import CaptionedDataModule
+from lit_data.readers.images import decode
+from lit_data.storage.files import Storage
+from tests.support import encode, noise
+
+
+@pytest.mark.parametrize(
+    ("suffix", "kind", "expected"),
+    [("jpg", "JPEG", ["read"] * 4 + ["decode"] * 4), ("png", "PNG", ["read", "decode"] * 4)],
+)
+def test_the_order_of_reading_and_decoding(tmp_path, monkeypatch, suffix, kind, expected):
+    for number in range(4):
+        (tmp_path / f"{number}.{suffix}").write_bytes(encode(noise(60, 60, number), kind))
+        (tmp_path / f"{number}.txt").write_text("noise")
+    data = CaptionedDataModule(tmp_path, image_size=32, batch_size=4)
+    data.setup("fit")
+    events, sources, read_sample, decode_pixels = [], [], Storage.read_sample, decode._decode
+
+    def reading(storage, path):
+        events.append("read")
+        return read_sample(storage, path)
+
+    def decoding(*arguments):
+        events.append("decode")
+        assert not any(source() is not None for source in sources)
+        sources.append(weakref.ref(image := decode_pixels(*arguments)))
+        return image
+
+    monkeypatch.setattr(Storage, "read_sample", reading)
+    monkeypatch.setattr(decode, "_decode", decoding)
+    data.batch_at()
+    assert events == expected
