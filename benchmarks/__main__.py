@@ -1,6 +1,6 @@
 """Runs jobs our ways and the plain way in turn, and prints a Markdown table.
 
-The `uint8` and `device` rows are of the host alone. `benchmarks.device` times what they leave.
+All figures are of the host alone. `benchmarks.device` times what is left to the device.
 
 Ratio:          samples a second over the first row's: the rounds' median, least and greatest.
 CPU ms:         of the workers and the consumer together, for each sample.
@@ -30,9 +30,9 @@ from benchmarks.options import add_photos, add_turn_options, describe, parser_fo
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
 from benchmarks.versions import commit_named, switch_to, unpack
+from lit_data.cli.bench.timer import WAYS
 
 Prepare = Callable[[list[Path], Path], Job]
-WAYS = {"float32": {}, "uint8": {"uint8": True}, "device": {"device_transforms": True}}
 FIGURES = (
     "Samples/s",
     "Ratio to the first row",
@@ -104,9 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     print_heading("opencv-python-headless", "av")
     print(describe(options))
-    table = Table(
-        {"Job": max(map(len, options.jobs)), "Loader": len(options.against or "float32")}, FIGURES
-    )
+    table = Table({"Job": max(map(len, options.jobs)), "Loader": max(map(len, WAYS))}, FIGURES)
     for name in options.jobs:
         with tempfile.TemporaryDirectory() as folder:
             for row in in_fork(partial(compare, jobs[name], Path(folder), options)):

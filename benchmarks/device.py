@@ -9,7 +9,6 @@ Peak MB:   the most that `to_float` holds at once for a batch, its results inclu
 """
 
 import tempfile
-import time
 import weakref
 from argparse import Namespace
 from functools import partial
@@ -23,12 +22,13 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.__main__ import WAYS, all_jobs
+from benchmarks.__main__ import all_jobs
 from benchmarks.job import Job
 from benchmarks.measure import Batch, endless, tensors_in
 from benchmarks.options import add_photos, parser_for, positive
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
+from lit_data.cli.bench.timer import WAYS, seconds_to_finish
 
 FIGURES = ("Sent MB", "Device ms", "Calls", "Peak MB")
 
@@ -68,11 +68,7 @@ def measure(job: Job, way: str, cache: Path, options: Namespace) -> tuple[str, .
     batches = list(islice(endless(job.ours.loader_of(data)), options.batches))
 
     def milliseconds(batch: Batch) -> float:
-        started = time.perf_counter()
-        data.to_float(move_data_to_device(batch, device))
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return 1000 * (time.perf_counter() - started) / len(batch["sample_id"])
+        return 1000 * seconds_to_finish(data, batch, device) / len(batch["sample_id"])
 
     def metered(batch: Batch) -> TensorMeter:
         moved = move_data_to_device(batch, device)
@@ -103,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     print_heading()
     print(f"{options.batches} batches of {options.batch_size} on {options.device}.")
-    table = Table({"Job": max(map(len, options.jobs)), "Loader": 7}, FIGURES)
+    table = Table({"Job": max(map(len, options.jobs)), "Loader": max(map(len, WAYS))}, FIGURES)
     for name in options.jobs:
         with tempfile.TemporaryDirectory() as folder:
             job = jobs[name](options.photos, Path(folder))

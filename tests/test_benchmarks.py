@@ -84,7 +84,7 @@ def test_the_jobs_command_prints_a_row_for_each_loader(photo, capsys):
     output = capsys.readouterr().out
     (rows,) = tables_in(output)
     assert f"torch {torch.__version__.partition('+')[0]}" in output
-    assert [row["Loader"] for row in rows] == ["plain", "float32", "uint8", "device"]
+    assert [row["Loader"] for row in rows] == ["plain", "float32", "uint8", "device_transforms"]
     assert all(float(row["Samples/s"]) > 0 and float(row["Worker MB"]) > 0 for row in rows)
 
 
@@ -99,10 +99,13 @@ def test_against_runs_that_commits_package(photo, tmp_path, capsys, monkeypatch)
     (other / "__init__.py").write_text("raise SystemExit('This was never committed.')")
     monkeypatch.setattr(versions, "_REPOSITORY", other.parent)
 
-    command = [str(photo.parent), "--jobs=tar-image", "--ways=device", *ONE_SHORT_TURN]
+    command = [str(photo.parent), "--jobs=tar-image", "--ways=device_transforms", *ONE_SHORT_TURN]
     jobs_command.main([*command, "--against=HEAD"])
     ((theirs, ours),) = tables_in(capsys.readouterr().out)
-    assert (theirs["Loader"], ours["Loader"]) == (versions.commit_named("HEAD"), "device")
+    assert (theirs["Loader"], ours["Loader"]) == (
+        versions.commit_named("HEAD"),
+        "device_transforms",
+    )
     assert (tmp_path / "ran").read_text() == "2"
     assert float(ours["Ratio to the first row"].split()[0]) >= 0
 
@@ -115,7 +118,7 @@ def test_against_runs_that_commits_package(photo, tmp_path, capsys, monkeypatch)
 def test_the_device_command_shows_the_work_moving_there(photo, capsys):
     device.main([str(photo.parent), "--jobs=text-to-image", "--batches=2", "--batch-size=2"])
     (rows,) = tables_in(capsys.readouterr().out)
-    assert [row["Loader"] for row in rows] == ["float32", "uint8", "device"]
+    assert [row["Loader"] for row in rows] == ["float32", "uint8", "device_transforms"]
     sent, calls = ([float(row[column]) for row in rows] for column in ("Sent MB", "Calls"))
     assert sent[0] > sent[1] > sent[2] > 0
     assert 0 == calls[0] < calls[1] < calls[2]

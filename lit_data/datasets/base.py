@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 
@@ -165,10 +165,10 @@ class ViewDataset(RecordDataset):
         """Whether its samples have any, which video clips and stored latents do not."""
         return True
 
-    @final  # The loader calls `describe`.
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Read one record, and render it."""
         return rendered(self.describe(record, rng))
 
     def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return self.describe(record, rng)
+        has_own_load = type(self).load is not ViewDataset.load  # A user's subclass may.
+        return (self.load if has_own_load else self.describe)(record, rng)

@@ -27,7 +27,7 @@ from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
 from lit_data.storage.overlap import overlapped
 from lit_data.views import in_worker, on_device
-from lit_data.views.description import Deferred, is_encoded
+from lit_data.views.description import distinct_views, is_encoded
 
 PixelWork = Callable[[], Sample]
 """What is left to do for a sample whose files have been read."""
@@ -135,7 +135,9 @@ class BatchDataset(Dataset[BatchResult], ABC):
             finish = partial(self._finish, self.records.sample_id(record), each, fields, rng)
             steps.append(finish if callable(each) else finish())
         # Each step is dropped once it is taken, and its decoded sources with it.
-        return [step() if callable(step) else step for step in (steps.popleft() for _ in draws)]
+        outcomes = [step() if callable(step) else step for step in (steps.popleft() for _ in draws)]
+        refuse_if_strict(self.options, (each for each in outcomes if isinstance(each, Skip)))
+        return outcomes
 
     def _load(self, record: int, rng: np.random.Generator) -> Sample | PixelWork:
         """Read a record. Its pixel work is put off only where waiting takes little memory."""
@@ -152,15 +154,12 @@ class BatchDataset(Dataset[BatchResult], ABC):
                 loaded = or_error(loaded)
         if not isinstance(loaded, BadSampleError):
             loaded = or_error(self._as_sample, {"sample_id": sample_id} | loaded | fields, rng)
-        if not isinstance(loaded, BadSampleError):
-            return loaded
-        refuse_if_strict(self.options, [skip := Skip(sample_id, loaded)])
-        return skip
+        return Skip(sample_id, loaded) if isinstance(loaded, BadSampleError) else loaded
 
     def _as_sample(self, loaded: Sample, rng: np.random.Generator) -> Sample:
         layout = self.layout.for_fields(loaded)
         # A mixture may have transforms for its other sources.
-        is_for_device = self.options.device_transforms and _has_views(loaded)
+        is_for_device = self.options.device_transforms and distinct_views(loaded.values())
         if self.transform is None or is_for_device:
             return as_tensors(layout, loaded)
         sample = as_tensors(layout, in_worker.rendered(loaded))
@@ -210,10 +209,6 @@ class EvaluationDataset(BatchDataset):
         outcomes = self.read(draws, {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
         return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
-
-
-def _has_views(sample: Sample) -> bool:
-    return any(isinstance(field, Deferred) for field in sample.values())
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

@@ -147,8 +147,8 @@ class MixedSplits(Splits):
             raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
-    def transformed_views(self, split: Split) -> BaseDataModule[Any] | None:
-        """Return the first such source."""
+    def transformed_source(self, split: Split) -> BaseDataModule[Any] | None:
+        """Return the first source whose views a user's transform would get."""
         transformed = (self.sources[key] for key in self.sources if self._steps_of(key, split))
         return next((source for source in transformed if splits_of(source).has_views(split)), None)
 

@@ -101,7 +101,7 @@ class Splits:
 
     def transform(self, split: Split) -> Transform | None:
         """Return them as one, if there are any."""
-        if self.data.loader.device_transforms and (source := self.transformed_views(split)):
+        if self.data.loader.device_transforms and (source := self.transformed_source(split)):
             raise LitDataError(
                 f"A `transform` or `train_transform` needs finished images, which the workers of a "
                 f"{type(source).__name__} do not make with `device_transforms`. Switch that off, "
@@ -114,7 +114,7 @@ class Splits:
         records = self.data.dataset(split)
         return isinstance(records, ViewDataset) and records.has_views
 
-    def transformed_views(self, split: Split) -> "BaseDataModule[Any] | None":
+    def transformed_source(self, split: Split) -> "BaseDataModule[Any] | None":
         """Return a DataModule, this or a source, whose views a user's transform would get."""
         return self.data if self.transform_steps(split) and self.has_views(split) else None
 

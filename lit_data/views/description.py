@@ -1,6 +1,6 @@
 """What a dataset returns in place of finished pixels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,7 +91,7 @@ class Views:
     def masked(self, ids: Array, own: Sequence[int]) -> "Views":
         """Show in each view only its own segment of a map of ids."""
         pairs = zip(self.views, own, strict=True)
-        return self.showing([View(v.source, Segment(ids, each), *v[2:]) for v, each in pairs])
+        return self.showing([view._replace(segment=Segment(ids, each)) for view, each in pairs])
 
     def mirrored(self) -> "Views":
         """Mirror each canvas left to right."""
@@ -143,9 +143,15 @@ Deferred = Views | Degraded | MaskDistances
 """A field that an executor has yet to render."""
 
 
+def distinct_views(fields: Iterable[Any]) -> list[Views]:
+    """List the `Views` that some fields are or rest on. One that fields share comes once."""
+    found = (field.image if isinstance(field, Degraded) else field for field in fields)
+    return list(dict.fromkeys(field for field in found if isinstance(field, Views)))
+
+
 def is_encoded(sample: Mapping[str, Any]) -> bool:
     """Tell whether a sample has views, none of which takes the memory of a decoded image."""
-    views = [v for field in sample.values() if isinstance(field, Views) for v in field.views]
+    views = [view for field in distinct_views(sample.values()) for view in field.views]
     return bool(views) and all(isinstance(v.source, LazyImage) and not v.segment for v in views)
 
 

@@ -17,7 +17,14 @@ from lit_data.transforms.geometry import mirror
 from lit_data.transforms.masks import fill_outside, mask_distances
 from lit_data.transforms.pixels import Normalization, write_levels
 from lit_data.transforms.resizing import resize_all
-from lit_data.views.description import OUTSIDE_LEVEL, Degraded, MaskDistances, View, Views
+from lit_data.views.description import (
+    OUTSIDE_LEVEL,
+    Degraded,
+    MaskDistances,
+    View,
+    Views,
+    distinct_views,
+)
 
 Fields = Mapping[str, Any]
 
@@ -26,8 +33,8 @@ _MOST_STACKED_PIXELS = 2**19
 
 def resized(sample: Fields) -> dict[str, Any]:
     """Do a sample's pixel work, but for what `write` does."""
-    # Each field once, as some are shared, and all together, as some have views of one size.
-    fields = dict.fromkeys(field for field in sample.values() if isinstance(field, Views))
+    fields = distinct_views(sample.values())
+    # All together, as several fields may have views of one size.
     views = iter(finished([view for field in fields for view in field.views]))
     now = {field: field.showing(list(islice(views, len(field.views)))) for field in fields}
     done = dict(sample)
@@ -35,7 +42,7 @@ def resized(sample: Fields) -> dict[str, Any]:
         if isinstance(field, Views):
             done[name] = now[field]
         elif isinstance(field, Degraded):
-            image = as_array(now.get(field.image, field.image))
+            image = as_array(now[field.image])
             done[name] = degrade(image, field.drawn, field.noise, field.enlarge)
     return done
 

@@ -4,29 +4,39 @@ Until then a batch holds the packed bytes as `view_data`, and an `Unrendered` fo
 made of them. The bytes are a plain tensor, so whatever moves a batch to its device moves them.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_data.arrays import pixels_of, size_of
+from lit_data.arrays import Size, pixels_of, size_of
 from lit_data.errors import LitDataError
 from lit_data.transforms.batched import distances
 from lit_data.transforms.pixels import interleaved
 from lit_data.views.degradation_job import DegradationJob
-from lit_data.views.description import Deferred, Degraded, MaskDistances, View, Views
+from lit_data.views.description import (
+    Deferred,
+    Degraded,
+    MaskDistances,
+    View,
+    Views,
+    distinct_views,
+)
 from lit_data.views.in_worker import finished
 from lit_data.views.packing import WORKING_BYTES, Parcel
 from lit_data.views.resize_job import ResizeJob, Sources, fits_in_memory
 
 VIEW_DATA = "view_data"
 
-MOST_SOURCE_PIXELS = 2**23
-"""A larger source is resized in the worker, which bounds a batch's size."""
+# A larger source is resized in the worker. Sending it would take much memory, and save little.
+_SOURCE_PIXELS_ALWAYS_SENT, _MOST_SOURCE_PIXELS = 2**19, 2**23
+_MOST_SOURCE_PIXELS_PER_SHOWN = 32
 
 
 class DistanceJob:
@@ -78,6 +88,7 @@ class Unrendered:
 
     __getitem__ = __array__ = __neg__ = __torch_function__
     __add__ = __sub__ = __mul__ = __truediv__ = __torch_function__
+    __lt__ = __le__ = __gt__ = __ge__ = __pow__ = __torch_function__
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __torch_function__
 
 
@@ -89,21 +100,36 @@ _NOT_RENDERED = (
 
 def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Do the part of a sample's pixel work that is left to the worker."""
+    fields = distinct_views(sample.values())
+    shown = Counter[int]()
+    for field in fields:
+        for view in field.views:
+            shown[id(view.source)] += field.canvas[0] * field.canvas[1]
+
+    def sendable(view: View, canvas: Size) -> View:
+        height, width = size_of(pixels_of(view.source))  # Now, while a bad file can be replaced.
+        worth_it = _MOST_SOURCE_PIXELS_PER_SHOWN * shown[id(view.source)]
+        most = min(max(worth_it, _SOURCE_PIXELS_ALWAYS_SENT), _MOST_SOURCE_PIXELS)
+        if height * width <= most and fits_in_memory(view, canvas):
+            return view
+        (done,) = finished([view])
+        return done._replace(source=interleaved(pixels_of(done.source)))
+
+    now = {old: old.showing([sendable(view, old.canvas) for view in old.views]) for old in fields}
     done = dict(sample)
-    once: dict[Views, Views] = {}  # Fields may share their views.
-    for name, field in sample.items():
-        if isinstance(field, Views):
-            done[name] = once[field] = once.get(field) or _decoded(field)
-        elif isinstance(field, Degraded):
-            image = once.get(field.image) or _decoded(field.image)
-            done[name] = Degraded(image, field.drawn, field.noise, field.enlarge)
+    for name, value in sample.items():
+        if isinstance(value, Views):
+            done[name] = now[value]
+        elif isinstance(value, Degraded):
+            done[name] = replace(value, image=now[value.image])
     return done
 
 
 def pack(columns: Mapping[str, Sequence[Deferred]]) -> tuple[dict[str, Unrendered], Parcel]:
     """Turn some fields of `decoded` samples into their stand-ins, and the bytes to go with them."""
     parcel, resizing = Parcel(), dict[tuple[Views, ...], ResizeJob]()
-    sources = Sources(parcel, _views_in(columns))
+    fields_with_views = distinct_views(chain.from_iterable(columns.values()))
+    sources = Sources(parcel, (view for field in fields_with_views for view in field.views))
 
     def job_for(fields: Sequence[Any]) -> Any:
         if isinstance(fields[0], MaskDistances):
@@ -136,21 +162,3 @@ def render(batch: Mapping[str, Any]) -> dict[str, Any]:
     has_autocast = torch.amp.is_autocast_available(kind)
     with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
         return fields | {name: result_of(job) for name, job in pending.items()}
-
-
-def _decoded(field: Views) -> Views:
-    def sendable(view: View) -> View:
-        size = size_of(pixels_of(view.source))  # Here, while a damaged file can be replaced.
-        if math.prod(size) <= MOST_SOURCE_PIXELS and fits_in_memory(view, field.canvas):
-            return view
-        (done,) = finished([view])
-        return done._replace(source=interleaved(pixels_of(done.source)))
-
-    return field.showing(list(map(sendable, field.views)))
-
-
-def _views_in(columns: Mapping[str, Sequence[Deferred]]) -> Iterator[View]:
-    for fields in columns.values():
-        for field in fields:
-            if not isinstance(field, MaskDistances):
-                yield from (field.image if isinstance(field, Degraded) else field).views

@@ -31,7 +31,7 @@ class Steps(NamedTuple):
     is_masked: bool
 
 
-class Extent(NamedTuple):
+class Bounds(NamedTuple):
     """The most lines and taps in a stack, for its first pass and its second."""
 
     first_lines: int
@@ -51,7 +51,7 @@ class Passes(NamedTuple):
     """A view as the device takes it."""
 
     steps: Steps
-    extent: Extent
+    bounds: Bounds
     first: Axis
     second: Axis
 
@@ -66,15 +66,15 @@ class Passes(NamedTuple):
         steps = Steps(view.method, filters_vertically_first(window.size, size), bool(view.segment))
         first, second = (down, across) if steps.vertically_first else (across, down)
         taps = tap_count(first, view.method), tap_count(second, view.method)
-        return cls(steps, Extent(first.length, second.length, *taps), first, second)
+        return cls(steps, Bounds(first.length, second.length, *taps), first, second)
 
 
 def fits_in_memory(view: View, canvas: Size) -> bool:
     """Tell whether a device can render a view within `WORKING_BYTES`."""
     if max(*view.window.size, *canvas) <= _SIDE_THAT_ALWAYS_FITS:
         return True
-    steps, extent, *_ = Passes.of(view)
-    return extent.working_bytes(_counts(steps, canvas)) <= WORKING_BYTES
+    steps, bounds, *_ = Passes.of(view)
+    return bounds.working_bytes(_counts(steps, canvas)) <= WORKING_BYTES
 
 
 class Sources:
@@ -104,41 +104,44 @@ class Stack(NamedTuple):
 
     Attributes:
         steps: Those that all of them take.
-        extent: What they are padded to.
+        bounds: What they are padded to.
         table: A row for each: its canvas's number, its two axes, and what `locate` gave for its
             source. A masked one has that for its map too, and its id.
     """
 
     steps: Steps
-    extent: Extent
+    bounds: Bounds
     table: Section
 
     def render(self, data: Tensor, canvases: Tensor) -> None:
         """Write the views into their places among `[n, 3, H, W]` uint8."""
-        numbers, axes, places = self.table.read(data).tensor_split([1, 13], dim=1)
+        table, bounds = self.table.read(data), self.bounds
+        numbers, axes, sources = table.tensor_split([1, 1 + 2 * len(Axis._fields)], dim=1)
         axes, counts = axes.unflatten(1, (2, -1)), _counts(self.steps, canvases.shape[2:])
-        windows = self._windows(data, places, axes[..., :1] - 1)
-        levels = resize_levels(windows, axes, counts, self.extent[2:], self.steps.method)
+        windows = self._windows(data, sources, lengths=axes[..., :1])
+        taps = bounds.first_taps, bounds.second_taps
+        levels = resize_levels(windows, axes, counts, taps, self.steps.method)
         order = (0, 3, 2, 1) if self.steps.vertically_first else (0, 3, 1, 2)
         canvases[numbers[:, 0]] = levels.permute(order)
 
-    def _windows(self, data: Tensor, places: Tensor, last_lines: Tensor) -> Tensor:
+    def _windows(self, data: Tensor, sources: Tensor, lengths: Tensor) -> Tensor:
         """Return `[n, first lines, second lines, 3]` uint8."""
-        extent = self.extent
-        lines = torch.arange(max(extent[:2]), device=data.device).minimum(last_lines)
-        first, second = lines[:, 0, : extent.first_lines], lines[:, 1, : extent.second_lines]
+        counts = self.bounds.first_lines, self.bounds.second_lines
+        lines = torch.arange(max(counts), device=data.device).minimum(lengths - 1)
+        first, second = lines[:, 0, : counts[0]], lines[:, 1, : counts[1]]
 
         def gathered(pixels: Tensor, located: Tensor) -> Tensor:
             start, first_stride, second_stride = located[..., None].unbind(1)
-            numbers = (
-                start.addcmul(first, first_stride)[..., None] + (second * second_stride)[:, None]
-            )
+            rows = start.addcmul(first, first_stride)
+            numbers = rows[..., None] + (second * second_stride)[:, None]
             return pixels.index_select(0, numbers.view(-1)).view(*numbers.shape, -1)
 
-        windows = gathered(data.view(-1, 3), places[:, :3])
-        if self.steps.is_masked:
-            ids = gathered(data.view(torch.int32), places[:, 3:6])
-            windows.masked_fill_(ids != places[:, 6, None, None, None], OUTSIDE_LEVEL)
+        image, *segment = sources.split(3, dim=1)
+        windows = gathered(data.view(-1, 3), image)
+        if segment:
+            id_map, own = segment
+            ids = gathered(data.view(torch.int32), id_map)
+            windows.masked_fill_(ids != own[..., None, None], OUTSIDE_LEVEL)
         return windows
 
 
@@ -155,15 +158,15 @@ class ResizeJob:
         rows = defaultdict(list)
         for sample, field in enumerate(fields):
             for number, view in enumerate(field.views, sample * (slots or 1)):
-                steps, extent, first, second = Passes.of(view)
+                steps, bounds, first, second = Passes.of(view)
                 row = [number, *first, *second]
                 for array in _arrays_of(view):
                     row += sources.locate(array, view.window, steps)
-                rows[steps].append((extent, [*row, view.segment.own] if view.segment else row))
+                rows[steps].append((bounds, [*row, view.segment.own] if view.segment else row))
         self._stacks = [
-            Stack(steps, extent, parcel.add(np.array(table, np.int64)))
+            Stack(steps, bounds, parcel.add(np.array(table, np.int64)))
             for steps, alike in rows.items()
-            for extent, table in _stacked(alike, _counts(steps, canvas))
+            for bounds, table in _stacked(alike, _counts(steps, canvas))
         ]
 
     def render(self, data: Tensor) -> Tensor:
@@ -174,15 +177,15 @@ class ResizeJob:
         return canvases
 
 
-_Row = tuple[Extent, list[int]]
+_Row = tuple[Bounds, list[int]]
 
 
-def _stacked(rows: list[_Row], counts: Size) -> Iterator[tuple[Extent, list[list[int]]]]:
+def _stacked(rows: list[_Row], counts: Size) -> Iterator[tuple[Bounds, list[list[int]]]]:
     """Halve a stack until it fits in memory. Parting small views from large lessens the padding."""
-    extents, table = zip(*rows, strict=True)
-    extent = Extent(*map(max, zip(*extents, strict=True)))
-    if len(rows) == 1 or len(rows) * extent.working_bytes(counts) <= WORKING_BYTES:
-        yield extent, list(table)
+    all_bounds, table = zip(*rows, strict=True)
+    bounds = Bounds(*map(max, zip(*all_bounds, strict=True)))
+    if len(rows) == 1 or len(rows) * bounds.working_bytes(counts) <= WORKING_BYTES:
+        yield bounds, list(table)
         return
     rows.sort(key=lambda row: row[0].first_lines * row[0].second_lines)
     yield from _stacked(rows[: len(rows) // 2], counts)

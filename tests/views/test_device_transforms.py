@@ -293,6 +293,31 @@ def test_a_datasets_load_still_gives_arrays(makers):
     assert sample["image"].shape[2] == sample["low_quality"].shape[2] == 3
 
 
+def test_a_datasets_own_load_is_not_passed_over(makers, executor):
+    data = makers["grid"](loader=executor)
+    dataset = data.dataset("train")
+
+    class Marked(type(dataset)):
+        def load(self, record, rng):
+            return super().load(record, rng) | {"mark": 1}
+
+    dataset.__class__ = Marked
+    assert data.batch_at()["mark"].tolist() == [1] * 4
+
+
+def test_a_target_smaller_than_the_scale_is_a_bad_sample(tmp_path, executor):
+    for folder, sides in (("high", [32, 32, 1]), ("low", [16, 16, 1])):
+        (tmp_path / folder).mkdir()
+        for number, side in enumerate(sides):
+            (tmp_path / folder / f"{number}.png").write_bytes(encode(noise(side, side)))
+    options = {"resolution": {1: (16, 16)}, "batch_size": 3, "loader": executor}
+    data = SuperResolutionDataModule(
+        tmp_path / "high", low_quality_root=tmp_path / "low", **options
+    )
+    data.to_float(next(iter(data.train_dataloader())))
+    assert data.skipped == {"image too small": 1}
+
+
 def test_an_image_that_a_subclasss_layout_leaves_out_is_stacked_as_any_array(makers, executor):
     data = makers["super-resolution"](loader=executor)
     data.layout = BatchLayout({"image": Normalization()}, shared=data.layout.shared)

@@ -120,13 +120,21 @@ def test_a_source_is_decoded_and_sent_once_and_only_as_far_as_it_is_shown():
 
 
 @pytest.mark.parametrize(
-    ("size", "resized"), [((2900, 2900), (64, 64)), ((90_000, 9), (90_000, 512))]
+    "view",
+    [
+        lambda: View.of(noise(2900, 2900), (600, 600)),
+        lambda: View.of(noise(800, 800), (64, 64)),
+        lambda: View.of(noise(800, 800), window=Rect(5, 9, 64, 64)),
+        lambda: View.of(noise(50_000, 9), (50_000, 512)).keeping(Rect(0, 0, 64, 512)),
+    ],
+    ids=["huge", "far larger than shown", "a patch", "too much working memory"],
 )
-def test_what_would_pass_a_devices_limits_is_resized_in_the_worker(size, resized):
-    kept = Rect(0, 0, 64, resized[1])
-    sample = {"image": View.of(noise(*size), resized).keeping(kept).alone().mirrored()}
-    assert packed([sample])["view_data"].numel() < 64 * resized[1] * 3 + 1000
-    assert np.array_equal(*by_both([sample]))
+def test_a_source_that_is_not_worth_sending_is_resized_and_dropped_in_the_worker(view):
+    field = view().alone().mirrored()
+    (sent,) = on_device.decoded({"image": field})["image"].views
+    assert sent.source.shape[:2] == field.canvas
+    assert sent.source.base is None
+    assert np.array_equal(*by_both([{"image": field}]))
 
 
 @pytest.mark.parametrize("seed", range(12))

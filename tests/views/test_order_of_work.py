@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from lit_data import CaptionedDataModule
+from lit_data import CaptionedDataModule, LitDataError, LoaderOptions
 from lit_data.readers.images import decode
 from lit_data.storage.files import Storage
 from tests.support import encode, noise
@@ -36,3 +36,15 @@ def test_the_order_of_reading_and_decoding(tmp_path, monkeypatch, suffix, kind, 
     monkeypatch.setattr(decode, "_decode", decoding)
     data.batch_at()
     assert events == expected
+
+
+def test_on_error_raise_names_a_batchs_first_bad_sample_whatever_its_format(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encode(noise(60, 60), "JPEG")[:-500])
+    (tmp_path / "b.png").write_bytes(encode(noise(60, 60))[:-500])
+    table = tmp_path / "rows.csv"
+    table.write_text("file_name,caption,height,width\na.jpg,one,60,60\nb.png,two,60,60\n")
+    data = CaptionedDataModule(
+        table, val_data=table, image_size=32, loader=LoaderOptions(on_error="raise")
+    )
+    with pytest.raises(LitDataError, match=r"Bad sample a\.jpg"):
+        data.batch_at(split="val")

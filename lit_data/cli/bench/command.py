@@ -95,7 +95,7 @@ def _obstacle_to_device_transforms(data: BaseDataModule[Any]) -> str | None:
     splits = splits_of(data)
     if not any(member.has_views("train") for member in splits.members()):
         return "it does not cover this data"
-    if splits.transformed_views("train"):
+    if splits.transformed_source("train"):
         return "your transform needs finished images"
     return None
 

@@ -55,6 +55,15 @@ class Way:
     device_milliseconds_per_batch: float
 
 
+def seconds_to_finish(data: BaseDataModule[Any], batch: Batch, device: torch.device) -> float:
+    """Move a batch to a device, do there what is left to do, and wait for that."""
+    started = time.perf_counter()
+    data.to_float(move_data_to_device(batch, device))
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - started
+
+
 class Timer:
     """Each run goes on where the last one stopped, so that none finds its files cached by it."""
 
@@ -75,12 +84,8 @@ class Timer:
         spent: list[float] = []
 
         def finish(batch: Batch) -> Batch:
-            started = time.perf_counter()
-            finished: Batch = self.data.to_float(move_data_to_device(batch, device))
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
-            spent.append(time.perf_counter() - started)
-            return finished
+            spent.append(seconds_to_finish(self.data, batch, device))
+            return batch
 
         with closing(self._batches(workers, **WAYS[name])) as batches:
             self._warm_up(map(finish, batches), workers)

@@ -56,6 +56,8 @@ class Pairs:
         low = lazy_image(self.storage.read_sample(path), upright=True)
         _require_scale(path, size_of(target), size_of(low), scale)
         common = Rect(0, 0, *map(min, (side // scale for side in size_of(target)), size_of(low)))
+        if not min(common.size):
+            raise BadSampleError(name, "image too small", f"each side needs {scale} pixels")
         small = size[0] // scale, size[1] // scale
         if fit == "patch":
             window, grid = Rect(*crop_offsets(common.size, small, place), *small), small

@@ -137,7 +137,7 @@ class AspectRecipe(PairedTransformMixin):
         self._require_fitting(entry.image_path, image, bucket)
         if self.pairs:
             target, low = self.pairs.views(entry.image_path, image, size, crop, place)
-            if self.settings.enlarge:
+            if self.settings.enlarge:  # A view is resized once, so the small step is taken here.
                 low = View.of(as_array(low.alone()), size, "bilinear")
             return {"image": target.alone(), "low_quality": low.alone()}
         if crop == "patch":
