@@ -25,7 +25,7 @@ from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.schedule import BatchPart
 from lit_data.plans.seeding import keyed_generator, seeded_global_generators
-from lit_data.storage.overlap import overlapped
+from lit_data.storage.overlap import has_waited, overlapped
 from lit_data.views import in_worker, on_device
 from lit_data.views.description import distinct_views, is_encoded
 
@@ -140,11 +140,13 @@ class BatchDataset(Dataset[BatchResult], ABC):
         return outcomes
 
     def _load(self, record: int, rng: np.random.Generator) -> Sample | PixelWork:
-        """Read a record. Its pixel work is put off only where waiting takes little memory."""
+        """Read a record. Do its pixel work too, or return that to be done later."""
         execute = on_device.decoded if self.options.device_transforms else in_worker.resized
         with self.ambiguities.collecting():
             sample = self.records._lit_describe(record, rng)
-            return partial(execute, sample) if is_encoded(sample) else execute(sample)
+            # Decoded sources would take much memory, and remote reads need work to fill the waits.
+            can_wait = is_encoded(sample) and not has_waited()
+            return partial(execute, sample) if can_wait else execute(sample)
 
     def _finish(
         self, sample_id: str, loaded: Loaded, fields: dict[str, Any], rng: np.random.Generator

@@ -147,6 +147,11 @@ def overlap_width() -> int:
     return _this_thread.overlap.width if _this_thread.overlap else 0
 
 
+def has_waited() -> bool:
+    """Tell whether any call of the `Overlap` that this is part of has waited for a server."""
+    return bool(_this_thread.overlap and _this_thread.overlap.waits)
+
+
 def _wait_for(future: Future[Any]) -> None:
     with waiting():
         wait([future])
