@@ -28,8 +28,8 @@ ADVICE = {
     "more than there are cores help while they wait for a network.",
     "decoding": "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
     "or add workers.",
-    "resizing and augmenting": "Try `loader.device_transforms`, lower the sizes, switch off fields "
-    "that the model does not use, or add workers.",
+    "resizing and augmenting": "Lower the sizes, switch off fields that the model does not use, "
+    "add workers, or on a GPU try `loader.device_transforms`.",
     "your transform": "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
     "normalising and collating": "Set `loader.uint8`, which leaves normalising to the device.",
     "planning and handing over": "Raise `batch_size`; the samples themselves cost little.",
