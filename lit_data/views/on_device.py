@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -21,7 +22,6 @@ from lit_data.transforms.batched import distances
 from lit_data.transforms.pixels import interleaved
 from lit_data.views.degradation_job import DegradationJob
 from lit_data.views.description import (
-    Deferred,
     Degraded,
     MaskDistances,
     View,
@@ -63,14 +63,21 @@ class DistanceJob:
 Job = ResizeJob | DegradationJob | DistanceJob
 
 
+class _Origin:
+    """What the stand-ins of one batch share: the size of their bytes."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
 class Unrendered:
     """Holds a field's place in a batch, and says what to do if it is taken for a tensor.
 
     It is no dataclass and no tuple, as Lightning would take those apart to move and cast them.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, origin: _Origin) -> None:
+        self.job, self.origin = job, origin
         self.shape = torch.Size(job.shape)
 
     def __len__(self) -> int:
@@ -125,40 +132,49 @@ def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
     return done
 
 
-def pack(columns: Mapping[str, Sequence[Deferred]]) -> tuple[dict[str, Unrendered], Parcel]:
-    """Turn some fields of `decoded` samples into their stand-ins, and the bytes to go with them."""
+def pack(columns: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Unrendered], Parcel]:
+    """Turn the `Deferred` fields of `decoded` samples into stand-ins, and their bytes."""
     parcel, resizing = Parcel(), dict[tuple[Views, ...], ResizeJob]()
     fields_with_views = distinct_views(chain.from_iterable(columns.values()))
     sources = Sources(parcel, (view for field in fields_with_views for view in field.views))
 
-    def job_for(fields: Sequence[Any]) -> Any:
+    def resize_job(*fields: Views) -> ResizeJob:
+        if fields not in resizing:
+            resizing[fields] = ResizeJob(fields, sources, parcel)
+        return resizing[fields]
+
+    def job_for(fields: Sequence[Any]) -> Job:
         if isinstance(fields[0], MaskDistances):
             return DistanceJob(fields, parcel)
         if isinstance(fields[0], Degraded):
-            return DegradationJob(fields, job_for([field.image for field in fields]), parcel)
-        if tuple(fields) not in resizing:
-            resizing[tuple(fields)] = ResizeJob(fields, sources, parcel)
-        return resizing[tuple(fields)]
+            return DegradationJob(fields, resize_job(*(field.image for field in fields)), parcel)
+        return resize_job(*fields)
 
-    return {name: Unrendered(job_for(fields)) for name, fields in columns.items()}, parcel
+    jobs = {name: job_for(fields) for name, fields in columns.items()}
+    origin = _Origin(parcel.size)
+    return {name: Unrendered(job, origin) for name, job in jobs.items()}, parcel
 
 
 def render(batch: Mapping[str, Any]) -> dict[str, Any]:
     """Return a batch with its fields rendered where its `view_data` is, the images as uint8."""
     fields = dict(batch)
-    if not (pending := {n: f.job for n, f in batch.items() if isinstance(f, Unrendered)}):
+    if not (pending := {n: field for n, field in batch.items() if isinstance(field, Unrendered)}):
         return fields
-    data, made = fields.pop(VIEW_DATA, None), dict[Job, Tensor]()
-    if not (isinstance(data, Tensor) and data.dtype == torch.uint8):
-        raise LitDataError(f"`{VIEW_DATA}` was dropped or cast. Keep it as it is until `to_float`.")
+    data, (origin, *others) = fields.pop(VIEW_DATA, None), {f.origin for f in pending.values()}
+    is_bytes = isinstance(data, Tensor) and data.dtype == torch.uint8
+    if others or not is_bytes or data.shape != (origin.size,):
+        raise LitDataError(
+            f"`{VIEW_DATA}` was dropped or changed, or the fields are of several batches. Keep a "
+            "batch as it is until `to_float`."
+        )
 
-    def result_of(job: Job) -> Tensor:
-        if job not in made:
-            inputs = [result_of(job.image)] if isinstance(job, DegradationJob) else []
-            made[job] = job.render(data, *inputs)
-        return made[job]
-
+    once = cache(lambda job: job.render(data))  # Fields may share their images.
     kind = data.device.type
     has_autocast = torch.amp.is_autocast_available(kind)
     with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
-        return fields | {name: result_of(job) for name, job in pending.items()}
+        for name, field in pending.items():
+            if isinstance(field.job, DegradationJob):
+                fields[name] = field.job.render(data, once(field.job.image))
+            else:
+                fields[name] = once(field.job)
+    return fields

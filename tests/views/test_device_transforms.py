@@ -1,5 +1,7 @@
 """`LoaderOptions(device_transforms=True)`, as users meet it."""
 
+import gc
+import weakref
 from functools import partial
 from itertools import islice
 
@@ -21,6 +23,8 @@ from lit_data import (
 )
 from lit_data.testing import write_captioned_data, write_region_data, write_tar_caption_data
 from lit_data.testing.examples import EXAMPLES
+from lit_data.views.on_device import render
+from lit_data.views.packing import Parcel
 from tests.contract.ranks import on_ranks
 from tests.contract.training import check_resumes, fit, scenarios
 from tests.contract.two_ranks import DDP
@@ -278,12 +282,37 @@ def test_using_an_image_too_early_says_what_to_do(makers, use):
         use(batch["image"])
 
 
-def test_bytes_that_were_cast_or_dropped_are_an_error(makers):
+def test_a_batch_that_was_taken_apart_is_an_error(makers):
     data = makers["captioned"](loader=ON_DEVICE)
-    batch = next(iter(data.train_dataloader()))
-    for spoilt in (batch | {"view_data": batch["view_data"].float()}, {"image": batch["image"]}):
-        with pytest.raises(LitDataError, match="`view_data` was dropped or cast"):
-            data.to_float(spoilt)
+    batch, again = (
+        next(iter(makers["captioned"](loader=ON_DEVICE).train_dataloader())) for _ in "12"
+    )
+    changes = [
+        {"view_data": v} for v in (None, batch["view_data"].float(), batch["view_data"][24:])
+    ]
+    for change in (*changes, {"style": again["image"]}):
+        with pytest.raises(LitDataError, match="Keep a batch as it is"):
+            data.to_float(batch | change)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+def test_no_memory_waits_for_the_garbage_collector(makers, name, monkeypatch):
+    made, add = [], Parcel.add
+    monkeypatch.setattr(
+        Parcel, "add", lambda self, a: made.append(weakref.ref(self)) or add(self, a)
+    )
+    data = makers[name](loader=ON_DEVICE)
+    batches = iter(data.train_dataloader())
+    gc.disable()
+    try:
+        batch = dict(next(batches))
+        batch["view_data"] = batch["view_data"].clone()  # As a transfer does.
+        made += [weakref.ref(batch["view_data"]), weakref.ref(render(batch)["image"])]
+        del batch
+        next(batches)
+        assert not any(each() is not None for each in made)
+    finally:
+        gc.enable()
 
 
 def test_a_datasets_load_still_gives_arrays(makers):
