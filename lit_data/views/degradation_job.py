@@ -37,9 +37,8 @@ class DegradationJob:
     def render(self, data: Tensor, images: Tensor) -> Tensor:
         """Make the field of what `image` rendered."""
         copies, counts = data.new_empty(self.shape), [run.count for run in self._runs]
-        for run, own, out in zip(
-            self._runs, images.split(counts), copies.split(counts), strict=True
-        ):
+        parts = zip(self._runs, images.split(counts), copies.split(counts), strict=True)
+        for run, own, out in parts:
             levels = run.degrade(data, own.movedim(1, 3))[:, : out.shape[2], : out.shape[3]]
             out.copy_(levels.round().clamp_(0, 255).movedim(3, 1))
         return copies
@@ -77,9 +76,8 @@ class _Run:
         images = interpolate_linearly(images, self.shrinking.read(data), self.padded)
         sizes = self.small.read(data)
         if self.noise_starts:
-            images = (images + self._noise(data, self.noise_starts.read(data), sizes)).clamp_(
-                0, 255
-            )
+            noise = self._noise(data, self.noise_starts.read(data), sizes)
+            images = images.add_(noise).clamp_(0, 255)
         if self.tables:
             images = through_jpeg(images.round().int(), sizes, self.tables.read(data))
         if self.enlarging:

@@ -66,10 +66,8 @@ class Pairs:
         kept = Rect(*crop_offsets(grid, small, place), *small)
 
         def view(image: SourceImage, times: int) -> View:
-            whole = grid[0] * times, grid[1] * times
-            return View.of(image, whole, "lanczos", window=window.scaled(times)).keeping(
-                kept.scaled(times)
-            )
+            whole, part = (grid[0] * times, grid[1] * times), window.scaled(times)
+            return View.of(image, whole, "lanczos", window=part).keeping(kept.scaled(times))
 
         return view(target, scale), view(low, 1)
 

@@ -116,10 +116,8 @@ def _oriented(stored: SourceImage, turn: int) -> SourceImage:
         return oriented(stored, turn)
     if turn == 1:
         return stored
-    size = size_of(stored)
-    return LazyImage(
-        size[::-1] if turn in SIDEWAYS else size, lambda: oriented(stored.decode(), turn)
-    )
+    size = size_of(stored)[::-1] if turn in SIDEWAYS else size_of(stored)
+    return LazyImage(size, lambda: oriented(stored.decode(), turn))
 
 
 def _decode(

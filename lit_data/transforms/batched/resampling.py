@@ -104,7 +104,7 @@ def _filter(x: Tensor, method: Filter) -> Tensor:
 
 
 def _mix(lines: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    """Sum weighted lines: a sparse matrix product, with a hundredth of a dense one's arithmetic."""
+    """Sum weighted lines: a sparse matrix product, with a fraction of a dense one's arithmetic."""
     images, length, *rest = lines.shape
     starts = torch.arange(0, images * length, length, device=lines.device)[:, None, None]
     floats = lines.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
