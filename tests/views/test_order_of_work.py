@@ -4,9 +4,10 @@ import weakref
 
 import pytest
 
-from lit_data import CaptionedDataModule, LitDataError, LoaderOptions
+from lit_data import BadSampleError, CaptionedDataModule, LitDataError, LoaderOptions
+from lit_data.arrays import pixels_of
 from lit_data.readers.images import decode
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Blob, Storage
 from tests.support import encode, noise
 
 
@@ -48,3 +49,11 @@ def test_on_error_raise_names_a_batchs_first_bad_sample_whatever_its_format(tmp_
     )
     with pytest.raises(LitDataError, match=r"Bad sample a\.jpg"):
         data.batch_at(split="val")
+
+
+def test_a_jpeg_that_decodes_to_another_size_than_its_header_gave_is_damaged(monkeypatch):
+    image = decode.lazy_image(Blob(encode(noise(60, 60), "JPEG"), "a.jpg"))
+    monkeypatch.setattr(decode, "decode_jpeg", lambda *_: None)
+    monkeypatch.setattr(decode, "_decode_with_pillow", lambda *_: noise(30, 60))
+    with pytest.raises(BadSampleError, match="two sizes"):
+        pixels_of(image)

@@ -128,6 +128,8 @@ def _decode(
         image = decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
     if image is None:
         image = _decode_with_pillow(blob, to_srgb)
+        if jpeg_size not in (None, size_of(image)):  # Views rest on the size in the header.
+            raise blob.fault("damaged image", "two decoders find two sizes")
         if blob.data.startswith(JPEG_START):
             _require_whole_jpeg(blob, image, to_srgb)
     return image
