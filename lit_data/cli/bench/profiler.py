@@ -1,5 +1,6 @@
 """Finding out where loading spends its time, by looking at the stack again and again."""
 
+import gc
 import sys
 import threading
 import time
@@ -77,6 +78,22 @@ def time_by_place() -> Iterator[dict[CodePlace, float]]:
         sys.setswitchinterval(usual)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Hold off the garbage collector, as Python 3.11 may start it in the middle of `f_back`.
+
+    Its finalizers let the watched thread run and free the frame being read, which is a crash.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def _stack(thread: int) -> list[_Call]:
     """Return a thread's calls from the outermost, going on into a decoder that it waits for."""
     frames = sys._current_frames()
