@@ -28,6 +28,7 @@ from .families.tar_captions.synthetic import (
     SyntheticCaptionDataModule as SyntheticCaptionDataModule,
 )
 from .modules.base import BaseDataModule as BaseDataModule
+from .modules.feature_writer import FeatureWriter as FeatureWriter
 from .modules.mixture import MixedDataModule as MixedDataModule
 from .modules.monitor import LoaderMonitor as LoaderMonitor
 from .options import LoaderOptions as LoaderOptions

@@ -85,3 +85,11 @@ def is_planar(images: Array) -> bool:
 def evenly_spaced(size: int, count: int) -> list[int]:
     """Return up to `count` numbers spread over `range(size)`, with the first and the last."""
     return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []
+
+
+def earlier_equals(values: Array) -> Array:
+    """Count for each value how many before it are equal to it."""
+    order = values.argsort(kind="stable")
+    counts = np.empty(len(values), np.int32)
+    counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return counts

@@ -42,6 +42,10 @@ class BadSampleError(LitDataError):
         return for_message(f"{self.source}: {self.reason}{detail}")
 
 
+class NoDataError(LitDataError):
+    """A path leads to no data, which a run from stored features can do without."""
+
+
 class LitDataWarning(UserWarning):
     """The run goes on, but not quite as it was asked to."""
 

@@ -21,7 +21,7 @@ _TRAINER_COMMANDS = {
     "fit": "Train a model; without --model, a small built-in one.",
     "validate": "Evaluate a model on the validation data.",
     "test": "Evaluate a model on the test data.",
-    "predict": "Run a model on the test data.",
+    "predict": "Run a model on the test data, or store its features of any split.",
 }
 _HELP = """\
 usage: lit-data COMMAND [OPTIONS]

@@ -1,19 +1,71 @@
 """`lit-data fit`, `validate`, `test` and `predict`: LightningCLI with our DataModules."""
 
+from typing import Any
+
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from torch.utils.data import DataLoader
 
 from lit_data.cli.config import find_classes
 from lit_data.cli.parser import Parser
+from lit_data.errors import LitDataError
+from lit_data.modules.base import BaseDataModule
+from lit_data.modules.feature_writer import FeatureWriter
+from lit_data.modules.splits import SPLITS, Split, splits_of
+
+_SWEEP_HELP = "Run on each sample of these splits; with a FeatureWriter, by default of all."
+_VARIANTS_HELP = "Sweep so many augmented draws of each training sample."
 
 
 class _Parser(Parser, LightningArgumentParser):
     pass
 
 
+class _Sweep(LightningDataModule):
+    """Puts off a sweep's indexing until the ranks are launched and the data is prepared."""
+
+    def __init__(self, data: BaseDataModule[Any], split: Split, variants: int) -> None:
+        super().__init__()
+        self.data, self.split, self.variants = data, split, variants
+        self.prepare_data_per_node = data.prepare_data_per_node
+
+    def prepare_data(self) -> None:
+        self.data.prepare_data()
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        self.data.trainer = self.trainer
+        return self.data.sweep(self.split, self.variants if self.split == "train" else 0)
+
+
 class _Cli(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": {"class_path": "lit_data.TinyAutoencoder"}})
+
+    def _prepare_subcommand_parser(
+        self, klass: type, subcommand: str, **options: Any
+    ) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **options)
+        if subcommand == "predict":
+            parser.add_argument("--sweep", nargs="+", choices=SPLITS, help=_SWEEP_HELP)
+            parser.add_argument("--variants", type=int, default=0, help=_VARIANTS_HELP)
+        return parser
+
+    def predict(self, datamodule: Any = None, **options: Any) -> None:
+        """Predict on the test data, or sweep some splits in turn."""
+        asked, variants = self.config["predict"]["sweep"], self.config["predict"]["variants"]
+        writes = any(isinstance(each, FeatureWriter) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        splits = asked or (SPLITS if writes else ())
+        if variants and "train" not in splits:
+            raise LitDataError("--variants goes with --sweep train.")
+        if not splits:
+            self.trainer.predict(datamodule=datamodule, **options)
+            return
+        if not isinstance(datamodule, BaseDataModule):
+            raise LitDataError("Only a lit_data DataModule can be swept. Check --data.")
+        options["return_predictions"] = False  # They would fill the memory, for nobody.
+        for split in splits:  # The first has prepared the data, so the others can be looked for.
+            if asked or split == "train" or splits_of(datamodule).needs_own_sweep(split):
+                self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
 
 
 def run_trainer(args: list[str] | None) -> None:

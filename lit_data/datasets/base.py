@@ -1,8 +1,9 @@
 """The base of every family's dataset."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from lit_data.arrays import Array, evenly_spaced
 from lit_data.checks import optional_count
 from lit_data.errors import LitDataError
 from lit_data.plans.base import Plan
-from lit_data.plans.buckets import BucketPlan, Groups
+from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
 from lit_data.plans.seeding import hash_key
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
@@ -112,12 +113,19 @@ class RecordDataset(ABC):
             return BucketPlan(groups, batch_size, seed, sync_buckets)
         if shards is None or len(shards) != len(self):
             raise LitDataError(f"`shards` needs a number for each of the {len(self)} records.")
-        numbers, weights = np.zeros(len(self), np.int32), np.zeros(len(self))
-        for number, records in enumerate(map(np.asarray, groups.values())):
-            numbers[records.astype(int)], weights[records.astype(int)] = number, 1
-        packed = PackedIndex(pack_shard_groups(numbers, np.asarray(shards), weights))
+        numbers = group_numbers(groups, len(self))
+        packed = PackedIndex(pack_shard_groups(numbers.clip(0), np.asarray(shards), numbers >= 0))
         parts = ShardGroups(packed, list(groups))
         return WindowPlan(parts, batch_size, seed, synced=sync_buckets, window=window)
+
+    def without_augmentation(self) -> Self:
+        """Return the same records as evaluation would load them, for a sweep without variants.
+
+        By default it is a copy whose `augment` and `flip` attributes, if it has them, are false.
+        """
+        plain = copy.copy(self)
+        vars(plain).update({name: False for name in ("augment", "flip") if hasattr(self, name)})
+        return plain
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Hear which shards the plan is drawing from and will draw from next. It must not block."""
@@ -152,6 +160,21 @@ class RecordDataset(ABC):
         """Do as `load` does, but leave to the loader what pixel work can be left."""
         return self.load(record, rng)
 
+    def _lit_undropped(self) -> Self:
+        """Return the same records, augmented, but with no caption ever dropped."""
+        return self
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        """Return JSON values beside the id, such as captions, that stored features rest on.
+
+        They are hashed into the keys of every store, so they must never change.
+        """
+        return ()
+
+    def _lit_indexes(self) -> Sequence[PackedIndex]:
+        """Return indexes that decide all ids and identities, so that their keys can be cached."""
+        return ()
+
 
 class ViewDataset(RecordDataset):
     """A dataset that describes its pixel work, so that either executor can do it."""
@@ -163,12 +186,15 @@ class ViewDataset(RecordDataset):
     @property
     def has_views(self) -> bool:
         """Whether its samples have any, which video clips and stored latents do not."""
-        return True
+        return not self._has_own_load
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Read one record, and render it."""
         return rendered(self.describe(record, rng))
 
     def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        has_own_load = type(self).load is not ViewDataset.load  # A user's subclass may.
-        return (self.load if has_own_load else self.describe)(record, rng)
+        return (self.load if self._has_own_load else self.describe)(record, rng)
+
+    @property
+    def _has_own_load(self) -> bool:
+        return type(self).load is not ViewDataset.load  # A user's subclass may.

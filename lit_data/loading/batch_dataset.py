@@ -24,7 +24,7 @@ from lit_data.loading.read_ahead import Begun, ReadAhead
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.schedule import BatchPart
-from lit_data.plans.seeding import keyed_generator, seeded_global_generators
+from lit_data.plans.seeding import evaluation_generator, seeded_global_generators
 from lit_data.storage.overlap import has_waited, overlapped
 from lit_data.views import in_worker, on_device
 from lit_data.views.description import distinct_views, is_encoded
@@ -206,11 +206,14 @@ class EvaluationDataset(BatchDataset):
 
     def samples(self, key: list[int], skips: list[Skip]) -> list[Sample]:
         """Return the good samples among some records."""
-        # Keyed by name and without the seed, so that all runs are scored on the same inputs.
-        draws = [(r, keyed_generator("evaluation", self.records.sample_id(r))) for r in key]
+        draws = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
         outcomes = self.read(draws, {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
-        return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
+        pairs = zip(key, outcomes, strict=True)
+        return [self._accepted(record, own) for record, own in pairs if not isinstance(own, Skip)]
+
+    def _accepted(self, record: int, sample: Sample) -> Sample:
+        return sample
 
 
 def _transformed(sample: Sample, transform: Transform, rng: np.random.Generator) -> Sample:

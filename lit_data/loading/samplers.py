@@ -128,7 +128,7 @@ class EvaluationSampler(BatchKeySampler):
         ranks = self.num_replicas
         padded = ranks > 1 and self.link.shards_weights if self.pad is None else self.pad
         if self._plan is None or (self._plan.world_size, self._plan.padded) != (ranks, padded):
-            self._plan = EvaluationPlan(self.groups, self.batch_sizes, ranks, padded)
+            self._plan = self._new_plan(ranks, padded)
         return self._plan
 
     def __len__(self) -> int:
@@ -141,3 +141,6 @@ class EvaluationSampler(BatchKeySampler):
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
         return self.link.warnings() + self.plan.warnings()
+
+    def _new_plan(self, ranks: int, padded: bool) -> EvaluationPlan:
+        return EvaluationPlan(self.groups, self.batch_sizes, ranks, padded)

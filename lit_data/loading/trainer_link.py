@@ -10,7 +10,7 @@ import traceback
 from typing import Any, NamedTuple, cast
 
 import torch.distributed
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lit_data.storage.cluster import Cluster
@@ -30,20 +30,22 @@ class Ranks(NamedTuple):
 
 
 class TrainerLink:
-    """Looks at the Trainer that a DataModule is attached to, if any, at the moment it is asked.
+    """Looks at the Trainer of a DataModule or a model, if any, at the moment it is asked.
 
     Attributes:
         fixed_ranks: Overrules the Trainer and the process group, which need not even be there.
     """
 
-    def __init__(self, datamodule: LightningDataModule, fixed_ranks: Ranks | None = None) -> None:
-        self._datamodule = datamodule
+    def __init__(
+        self, owner: LightningDataModule | LightningModule, fixed_ranks: Ranks | None = None
+    ) -> None:
+        self._owner = owner
         self.fixed_ranks = fixed_ranks
 
     @property
     def trainer(self) -> Trainer | None:
         """The attached Trainer, whether it runs or not."""
-        return self._datamodule.trainer
+        return self._owner.trainer
 
     @property
     def running(self) -> Trainer | None:
@@ -174,6 +176,22 @@ def train_loaders_of(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     loaders = [] if combined is None else combined.flattened
     return list(map(_unwrapped, loaders)) if _wraps_loaders(trainer) else loaders
+
+
+def predict_loaders_of(trainer: Trainer) -> list[Any]:
+    """Return the loaders that a Trainer predicts on, likewise."""
+    combined = trainer.predict_loop._combined_loader
+    return [] if combined is None else list(map(_unwrapped, combined.flattened))
+
+
+def recount_prediction(trainer: Trainer) -> None:
+    """Tell a Trainer that is about to predict that its loaders have other lengths now."""
+    loop, limit = trainer.predict_loop, trainer.limit_predict_batches
+    lengths = map(len, predict_loaders_of(trainer))
+    counts = [min(n, limit) if isinstance(limit, int) else math.ceil(n * limit) for n in lengths]
+    loop.max_batches[:] = counts  # The combined loader holds this very list.
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.reset()
 
 
 def overlooked_state(loader: object) -> tuple[dict[str, Any], bool] | None:

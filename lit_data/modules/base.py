@@ -17,6 +17,7 @@ from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
+from lit_data.features.listed import Listing
 from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.trainer_link import Ranks
@@ -24,6 +25,7 @@ from lit_data.modules.checkpoints import Checkpoint, read_run
 from lit_data.modules.hyperparameters import plain_arguments
 from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
 from lit_data.modules.splits import SPLITS, Split, Splits
+from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.modules.summary import SplitSummary, Summary
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
@@ -48,6 +50,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     The arguments of the library's own DataModules can be read back as attributes.
 
     Args:
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -55,14 +58,21 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
+
+    Attributes:
+        sample_arguments: The attributes that decide what a sample is. Stored features are refused
+            if one differs from their sweep's. By default, the arguments that are numbers or flags.
     """
 
     layout: BatchLayout
+    sample_arguments: tuple[str, ...] | None = None
+    _tests_on_val = False  # True where one set of data is both splits.
     _takes_torchvision = False  # True where no box or mask has to move with the images.
 
     def __init__(
         self,
         *,
+        features: FeaturePaths = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -83,6 +93,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self.storage = storage_for(self.loader)
         self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
         self._lit_splits.train_transform = self._as_transform(train_transform)
+        self._lit_splits.features = StoredFeatures(roots_of(features))
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
         ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
         names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
@@ -105,12 +116,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def dataset(self, split: Split) -> RecordDataset | None:
         """Return a split's records, built on first use."""
-        built = self._lit_splits.built
-        if split not in built:
-            self._lit_splits.link.locate(self.storage.cluster)
+        splits = self._lit_splits
+        if split not in splits.built:
+            splits.link.locate(self.storage.cluster)
             with self.storage.looking_up_once():
-                built[split] = self.build_dataset(split)
-        return built[split]
+                splits.built[split] = splits.features.build(splits, split)
+        return splits.built[split]
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
@@ -138,6 +149,21 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def predict_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the test data."""
         return self._lit_splits.evaluation_loader("test")
+
+    def sweep(self, split: Split = "train", variants: int = 0) -> DataLoader[BatchT]:
+        """Return a loader of each sample once across the ranks, such as for a `FeatureWriter`.
+
+        It ignores weights, `features` and `caption_dropout`, and its images are always floats.
+
+        Args:
+            split: Whose samples.
+            variants: Give so many augmented draws of each training sample, numbered in the field
+                `variant`. They do not depend on the seed. By default nothing is augmented.
+        """
+        count = require_integer("variants", variants, least=0)
+        if require_choice("split", split, SPLITS) != "train" and count:
+            raise LitDataError("`variants` go with the train split. Evaluation never augments.")
+        return self._lit_splits.sweep_loader(split, count)
 
     def set_ranks(self, *, rank: int, num_replicas: int) -> None:
         """Say which share of the data is this process's, for new and existing loaders alike.
@@ -269,6 +295,18 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved place, with any batch size and any number of ranks and workers."""
         self._lit_splits.load_state_dict(state_dict)
+
+    def _lit_derived_options(self) -> dict[str, Any]:
+        """Return what decides a sample beside `sample_arguments`."""
+        return {}
+
+    def _lit_listing(self, split: Split) -> Listing | None:
+        """Describe a split's data, if it has any and can do without its images."""
+        return None
+
+    def _lit_revisit(self, split: Split) -> Transform | None:
+        """Return what draws anew at each visit to a sample that has stored features."""
+        return None
 
     def _as_transform(self, transform: Transform | None) -> Transform | None:
         """Turn a torchvision transform into a function of a sample."""

@@ -31,11 +31,12 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return _plain_items(arguments)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
+    """Turn one value into plain ones."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, enum.Enum):
-        return _plain(value.value)
+        return plain_value(value.value)
     if isinstance(value, str) and _may_hold_credentials(value):
         return _NOT_SAVED
     if value is None or type(value) in (bool, int, float, str):
@@ -51,19 +52,19 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return _plain_items(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     return _NOT_SAVED
 
 
 def _plain_items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
-        _plain_key(key): _NOT_SAVED if key == "storage_options" and item else _plain(item)
+        _plain_key(key): _NOT_SAVED if key == "storage_options" and item else plain_value(item)
         for key, item in mapping.items()
     }
 
 
 def _plain_key(key: Any) -> Any:
-    return tuple(map(_plain_key, key)) if isinstance(key, tuple) else _plain(key)
+    return tuple(map(_plain_key, key)) if isinstance(key, tuple) else plain_value(key)
 
 
 def _may_hold_credentials(text: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from lit_data.datasets.base import Transform
-from lit_data.datasets.layout import Batch
+from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.datasets.mixture import (
     MixedDataset,
     MixedLayout,
@@ -19,10 +19,12 @@ from lit_data.datasets.mixture import (
 )
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError, warn
+from lit_data.features.sweep import SweepPart
 from lit_data.loading.state import Fingerprint
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, Splits, splits_of
+from lit_data.modules.stored_features import FeaturePaths, roots_of
 from lit_data.options import LoaderOptions, storage_for
 from lit_data.plans.base import Plan
 
@@ -41,6 +43,7 @@ class MixedDataModule(BaseDataModule[Batch]):
             Each keeps its `batch_size`, transforms and `sync_buckets`.
         weights: Each source's share of the steps, by name or in order. By default the shares are
             such that an epoch is one pass through every source.
+        features: Stores that a sweep of this mixture has filled. A source may also have its own.
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
         transform: A function of a sample and its random generator, run after the source's own.
@@ -55,6 +58,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         sources: dict[str, BaseDataModule] | list[BaseDataModule],  # type: ignore[type-arg]
         weights: dict[str, float] | list[float] | None = None,
         *,
+        features: FeaturePaths = None,
         num_workers: int = 0,
         seed: int = 0,
         transform: Transform | None = None,
@@ -72,7 +76,10 @@ class MixedDataModule(BaseDataModule[Batch]):
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
-        for source in self._sources.values():  # Each finds, checks and indexes its own files.
+        for key, source in self._sources.items():  # Each finds, checks and indexes its own files.
+            if roots := roots_of(features, key):
+                splits = splits_of(source)
+                splits.features, splits.built = splits.features.with_roots(roots), {}
             source.loader = _laid_over(source.loader, self.loader)
             source.storage = dataclasses.replace(
                 storage_for(source.loader), cluster=self.storage.cluster
@@ -138,7 +145,11 @@ class MixedSplits(Splits):
     ) -> None:
         super().__init__(data)
         self.sources = sources
-        self._train_transforms = {k: s._as_transform(train_transform) for k, s in sources.items()}
+        for source in sources.values():
+            splits_of(source).outer_transforms = (
+                data.transform,
+                source._as_transform(train_transform),
+            )
         self._unused_batch_size = data.batch_size
 
     def batch_size(self, split: Split) -> int:
@@ -147,10 +158,28 @@ class MixedSplits(Splits):
             raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
+    def layout(self, split: Split) -> BatchLayout:
+        """Return the layout that stands for each source's."""
+        layouts = {key: splits_of(source).layout(split) for key, source in self.sources.items()}
+        return MixedLayout({}, layouts=layouts)
+
     def transformed_source(self, split: Split) -> BaseDataModule[Any] | None:
         """Return the first source whose views a user's transform would get."""
         transformed = (self.sources[key] for key in self.sources if self._steps_of(key, split))
         return next((source for source in transformed if splits_of(source).has_views(split)), None)
+
+    def prepare_sweep(
+        self, split: Split, variants: int, source: SourceKey | None = None, first: int = 0
+    ) -> list[SweepPart]:
+        """Give each source a store of its own."""
+        parts: list[SweepPart] = []
+        for key, member in zip(self.sources, self.members(), strict=True):
+            member.forget_features()
+            if split == "train" or member.data.dataset(split) is not None:
+                parts += member.prepare_sweep(split, variants, key, first)
+                first += len(parts[-1].records)
+        self.built.clear()
+        return parts
 
     def state_dict(self) -> dict[str, Any]:
         """Add what each source's plan rests on."""
@@ -172,7 +201,7 @@ class MixedSplits(Splits):
             member.agree_across_ranks()
         self.built.clear()
 
-    def for_ranks(self, ranks: Ranks) -> Self:
+    def for_ranks(self, ranks: Ranks | None) -> Self:
         """Copy the sources too."""
         splits = super().for_ranks(ranks)
         splits.sources = {k: splits_of(s).for_ranks(ranks).data for k, s in self.sources.items()}
@@ -188,9 +217,7 @@ class MixedSplits(Splits):
 
     def _steps_of(self, key: SourceKey, split: Split) -> list[Transform]:
         """Return a source's transforms, followed by the mixture's."""
-        last = self._train_transforms[key] if split == "train" else None
-        given = *splits_of(self.sources[key]).transform_steps(split), self.data.transform, last
-        return [step for step in given if step is not None]
+        return splits_of(self.sources[key]).transform_steps(split, in_mixture=True)
 
     def _chained_transforms(self, split: Split) -> Transform | None:
         kept = "sample_id", "source"

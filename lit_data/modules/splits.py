@@ -2,14 +2,19 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset, Transform, ViewDataset
+from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.mixture import SourceKey
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
+from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
+from lit_data.features.sweep import SweepDataset, SweepLoader, SweepPart, SweepSampler
 from lit_data.loading.batch_dataset import TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
 from lit_data.loading.padding import PaddingDataset
@@ -19,6 +24,8 @@ from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, Traini
 from lit_data.loading.state import Fingerprint, LoaderState
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
+from lit_data.modules.recipes import as_json, recipe_of
+from lit_data.modules.stored_features import StoredFeatures, store_name
 from lit_data.plans.base import Plan
 
 if TYPE_CHECKING:
@@ -58,6 +65,8 @@ class Splits:
         advice: What to tell users about a split that is needed but absent.
         streaming: Set by a DataModule whose training shards may be streamed.
         train_transform: Kept here, as users' subclasses often have an attribute of that name.
+        features: Likewise.
+        outer_transforms: The `transform` and `train_transform` of a mixture that it is part of.
     """
 
     def __init__(self, data: "BaseDataModule[Any]") -> None:
@@ -66,6 +75,8 @@ class Splits:
         self.advice = "See its arguments."
         self.streaming: StreamingChoice | None = None
         self.train_transform: Transform | None = None
+        self.features = StoredFeatures()
+        self.outer_transforms: tuple[Transform | None, Transform | None] = None, None
         self._begin_run(TrainerLink(data))
 
     def records(self, split: Split) -> RecordDataset:
@@ -87,17 +98,31 @@ class Splits:
 
     def batch_size(self, split: Split) -> int:
         """Return the size of a split's largest batches."""
-        own = split != "train" and self.data.loader.eval_batch_size
+        evaluates = split != "train" or isinstance(self.built.get(split), SweptDataset)
+        own = evaluates and self.data.loader.eval_batch_size
         return _largest(own or self.data.batch_size)
 
     def batch_sizes(self, split: Split) -> dict[str, int]:
         """Return the size of each group's batches."""
         return self.records(split).group_batch_sizes(self.batch_size(split))
 
-    def transform_steps(self, split: Split) -> list[Transform]:
-        """Return the user's transforms of a split, in order."""
-        given = self.data.transform, self.train_transform if split == "train" else None
-        return [step for step in given if step is not None]
+    def layout(self, split: Split) -> BatchLayout:
+        """Return the layout of a split's batches, with any stored features."""
+        records, layout = self.data.dataset(split), self.data.layout
+        return records.layout_from(layout) if isinstance(records, FeatureDataset) else layout
+
+    def given_transforms(self, augment: bool, in_mixture: bool = True) -> list[Transform]:
+        """Return the user's transforms in order, with or without those for training."""
+        own = self.data.transform, self.train_transform
+        pairs = (own, self.outer_transforms) if in_mixture else (own,)
+        return [step for pair in pairs for step in pair[: 1 + augment] if step is not None]
+
+    def transform_steps(self, split: Split, in_mixture: bool = False) -> list[Transform]:
+        """Return those that a split's samples go through. A variant has those of its sweep."""
+        if not isinstance(records := self.data.dataset(split), VariantDataset):
+            return self.given_transforms(split == "train", in_mixture)
+        steps = self.given_transforms(records.variants > 0, in_mixture)
+        return steps if records.load_images else []
 
     def transform(self, split: Split) -> Transform | None:
         """Return them as one, if there are any."""
@@ -131,7 +156,7 @@ class Splits:
         transform = self.transform("train")
         self._keep_full_precision()
         return TrainingLoader(
-            TrainingDataset(records, data.layout, transform, data.loader, sampler.plan),
+            TrainingDataset(records, self.layout("train"), transform, data.loader, sampler.plan),
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(sampler.plan)),
             largest_batch=self.batch_size("train"),
@@ -141,14 +166,61 @@ class Splits:
 
     def evaluation_loader(self, split: Split) -> EvaluationLoader:
         """Return a new loader of the validation or test data."""
-        data = self.data
+        data, records = self.data, self.records(split)
         self._keep_full_precision()
         return EvaluationLoader(
-            PaddingDataset(self.records(split), data.layout, self.transform(split), data.loader),
+            PaddingDataset(records, self.layout(split), self.transform(split), data.loader),
             sampler=self.sampler(split),
             skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),
         )
+
+    def sweep_loader(self, split: Split, variants: int) -> SweepLoader:
+        """Return a new loader of a split's variants, whatever features are given."""
+        swept = self.for_ranks(self.link.fixed_ranks)
+        parts = swept.prepare_sweep(split, variants)
+        # A Trainer that is given a loader does not call the hook that would finish its batches.
+        plain = {"uint8": False, "device_transforms": False, "persistent_workers": False}
+        options = swept.data.loader = replace(self.data.loader, **plain)  # type: ignore[arg-type]
+        records, sizes = swept.records(split), swept.batch_sizes(split)
+        return SweepLoader(
+            SweepDataset(records, swept.layout(split), swept.transform(split), options),
+            sampler=SweepSampler(self.link, records.groups(), sizes, options.pad_evaluation, parts),
+            skip_counter=self.skip_counters[split],
+            **torch_arguments(options, self.data.num_workers),
+        )
+
+    def prepare_sweep(
+        self, split: Split, variants: int, source: SourceKey | None = None, first: int = 0
+    ) -> list[SweepPart]:
+        """Turn this copy's records into their variants, and say which stores they are for."""
+        self.forget_features()
+        records = self.built[split] = SweptDataset(self.records(split), variants)
+        if listing := self.data._lit_listing(split):
+            listing = listing._replace(selection=as_json(listing.selection))
+        name, recipe = store_name(self.swept_as(split), source), partial(self.recipe, variants > 0)
+        return [SweepPart(name, source, records, first, recipe, listing)]
+
+    def forget_features(self) -> None:
+        """Let this copy have all its records, as they are without `features` and streaming."""
+        if self.features.roots or self.streaming:
+            self.built, self.streaming = {}, None
+        self.features = StoredFeatures()
+
+    def needs_own_sweep(self, split: Split) -> bool:
+        """Tell whether a split has data, for which no other split's features serve."""
+        members = [member.for_ranks(None) for member in self.members()]
+        for member in members:
+            member.forget_features()
+        return any(m.swept_as(split) == split and m.data.dataset(split) for m in members)
+
+    def swept_as(self, split: Split) -> Split:
+        """Return the split whose stored features serve this one."""
+        return "val" if split == "test" and self.data._tests_on_val else split
+
+    def recipe(self, augment: bool) -> dict[str, Any]:
+        """Return what decides the samples that features are computed from."""
+        return recipe_of(self.data, self.given_transforms(augment))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next training batch, and what its plan rests on."""
@@ -174,7 +246,7 @@ class Splits:
             everywhere = trainer.strategy.reduce_boolean_decision(self.streaming.uses_index())
             self.decide_streaming(use_index=everywhere)
 
-    def for_ranks(self, ranks: Ranks) -> Self:
+    def for_ranks(self, ranks: Ranks | None) -> Self:
         """Copy the DataModule with its built datasets, to play a rank in a run of its own."""
         data = copy.copy(self.data)
         data.trainer, splits = None, cast(Self, splits_of(data))

@@ -1,7 +1,7 @@
 """A plan in which small categories count as much as large ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.plans.base import Batching, BatchKey, Plan, repeat_warnings
 from lit_data.plans.seeding import cycled_shuffle, hash_key
+from lit_data.plans.subset import Subset
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Pool:
 
     def __len__(self) -> int:
         return self.extra_entries + len(self.records)
+
+    def restricted(self, subset: Subset) -> "Pool":
+        """Return what a subset leaves of the category."""
+        records, extras = subset.of(self.records), subset.of(self.extras)
+        if len(records) and len(extras):
+            return replace(self, records=records, extras=extras)
+        return Pool(self.name, records if len(records) else extras, chunked=self.chunked)
 
     def group_names(self, group_size: int) -> list[str]:
         """Name the groups that this category makes if each holds so many entries."""
@@ -96,6 +104,11 @@ class BalancedPlan(Plan):
         plan = BalancedPlan(self.pools, batching.sizes[0], self.seed, self.size)
         plan.batching = batching
         return plan if plan.groups == self.groups and len(batching.sizes) == 1 else None
+
+    def restricted(self, subset: Subset) -> "BalancedPlan":
+        """Return the plan of the smaller categories."""
+        pools = [pool.restricted(subset) for pool in self.pools]
+        return BalancedPlan(pools, self.batch_size, self.seed, self.size)
 
     def fields(self, key: BatchKey) -> dict[str, Any]:
         """Name the batch's chunk as its `category`."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.plans.seeding import Permutation, hash_key, keyed_integers
+from lit_data.plans.subset import Subset
 
 _BATCHES_PER_SEGMENT = 256
 
@@ -111,6 +112,10 @@ class Plan(ABC):
     @abstractmethod
     def rebatched(self, batching: Batching) -> "Plan | None":
         """Return this plan as another run has batched it, or None if that cannot be."""
+
+    def restricted(self, subset: Subset) -> "Plan":
+        """Return the plan that a subset of the records would have, under their new numbers."""
+        raise NotImplementedError(f"A {type(self).__name__} does not know its records beforehand.")
 
     def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
         """Say where each lane stands after so many of each group's batches, if there are lanes."""

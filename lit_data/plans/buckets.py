@@ -4,12 +4,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lit_data.arrays import Array
 from lit_data.plans.base import BatchKey
 from lit_data.plans.lanes import LanePlan
 from lit_data.plans.seeding import cycled_shuffle
+from lit_data.plans.subset import Subset
 
 Groups = Mapping[str, Sequence[int]]
 """Records by the name of their bucket or category. A `range` costs no memory."""
+
+
+def group_numbers(groups: Groups, count: int) -> Array:
+    """Return for each of so many records the place of its group, or -1."""
+    numbers = np.full(count, -1, np.int32)
+    for number, records in enumerate(groups.values()):
+        numbers[np.asarray(records, np.int64)] = number
+    return numbers
 
 
 class BucketPlan(LanePlan):
@@ -34,3 +44,8 @@ class BucketPlan(LanePlan):
         """Return distinct records from anywhere in the bucket."""
         bucket = self.buckets[key.group]
         return [int(bucket[i]) for i in self._substitute_places(key, slot, len(bucket), count)]
+
+    def restricted(self, subset: Subset) -> "BucketPlan":
+        """Return the plan of the smaller buckets."""
+        buckets = dict(zip(self.names, map(subset.of, self.buckets), strict=True))
+        return BucketPlan(buckets, self.batching.sizes[0], self.seed, self.synced)

@@ -36,17 +36,23 @@ class EvaluationPlan:
     A `padded` plan gives a rank that still falls short one more step, without records.
 
     Raises:
-        LitDataError: If there are fewer records than ranks, and it is not padded.
+        LitDataError: If there are fewer records than ranks, unless it is padded or ranks
+            `may_idle`.
     """
 
     def __init__(
-        self, groups: Groups, batch_sizes: Mapping[str, int], world_size: int, padded: bool = False
+        self,
+        groups: Groups,
+        batch_sizes: Mapping[str, int],
+        world_size: int,
+        padded: bool = False,
+        may_idle: bool = False,
     ) -> None:
         self.world_size = world_size
         self.padded = padded
         self._groups = list(groups.values())
         record_count = sum(map(len, self._groups))
-        if record_count < world_size and not padded:
+        if record_count < world_size and not (padded or may_idle):
             raise LitDataError(
                 f"The evaluation data has {record_count} samples, too few for {world_size} ranks. "
                 "Use fewer devices, add data, or set `pad_evaluation=True`."
@@ -60,6 +66,10 @@ class EvaluationPlan:
         self.even = len(self._batches) + missing <= record_count
         if self.even and missing:
             self._halve_largest(missing)
+
+    def interleave(self) -> None:
+        """Go through all groups side by side, so that a remote shard is needed for one stretch."""
+        self._batches.sort(key=lambda batch: self._groups[batch[0]][batch[1]])
 
     def steps(self, rank: int) -> int:
         """Count a rank's batches."""

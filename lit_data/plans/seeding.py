@@ -39,6 +39,11 @@ def keyed_generator(*parts: KeyPart) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(hash_key(*parts)))
 
 
+def evaluation_generator(sample_id: str) -> np.random.Generator:
+    """Go by the name and not the seed, so that all runs are scored on the same inputs."""
+    return keyed_generator("evaluation", sample_id)
+
+
 def keyed_integers(count: int, *parts: KeyPart, first: int = 0) -> Array:
     """Return `count` of the evenly spread uint64 values that belong to a key, from `first` on."""
     numbers = np.arange(first, first + count, dtype=np.uint64)

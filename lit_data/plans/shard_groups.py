@@ -14,6 +14,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import Permutation
+from lit_data.plans.subset import Subset
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _MAX_DENOMINATOR = 10**6
@@ -64,6 +65,19 @@ class ShardGroups:
         records = self["records"] if len(self["records"]) else range(bounds[-1])
         spans = zip(self.group_names, bounds[:-1], bounds[1:], strict=True)
         return {name: records[start:end] for name, start, end in spans if end > start}  # type: ignore[misc]
+
+    def columns(self) -> tuple[Array, Array, Array]:
+        """Return each record's group, shard and weight, as `pack_shard_groups` takes them."""
+        parts = np.arange(len(self["group"])).repeat(np.diff(self["starts"]))
+        if len(self["records"]):
+            parts[self["records"]] = parts.copy()
+        weights = self["numerator"] / self["denominator"]
+        return self["group"][parts], self["shard"][parts], weights[parts]
+
+    def restricted(self, subset: Subset) -> "ShardGroups":
+        """Return the parts of a subset of the records."""
+        arrays = pack_shard_groups(*(column[subset.kept] for column in self.columns()))
+        return ShardGroups(PackedIndex(arrays), self.group_names)
 
     def used_in(self, group: int, shards: Array | None = None) -> Array:
         """Return a group's parts that have a weight: all, or those in some rising shards."""

@@ -18,6 +18,7 @@ from lit_data.plans.lanes import LanePlan
 from lit_data.plans.seeding import cycled_shuffle, hash_key
 from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.shard_pass import ShardPass, Window
+from lit_data.plans.subset import Subset
 
 _KEPT_PASSES = 3
 _MOST_SHARDS_AHEAD = 1024
@@ -80,6 +81,11 @@ class WindowPlan(LanePlan):
                 return ()
         shards = shard_pass.shards[segment * size : (segment + self.window.width + 1) * size]
         return list(dict.fromkeys(shards.tolist()))
+
+    def restricted(self, subset: Subset) -> "WindowPlan":
+        """Return the plan of the smaller shards."""
+        parts, sizes = self.shard_groups.restricted(subset), self.batching.sizes
+        return WindowPlan(parts, sizes, self.seed, synced=self.synced, window=self._window_size)
 
     def fingerprint(self) -> str:
         """Return a string that changes with the parts and the window."""
@@ -144,3 +150,8 @@ class FullShufflePlan(WindowPlan):
     ) -> None:
         window = len(shard_groups["shard"])
         super().__init__(shard_groups, batch_size, seed, synced=synced, window=window)
+
+    def restricted(self, subset: Subset) -> "FullShufflePlan":
+        """Return the plan of fewer records."""
+        parts = self.shard_groups.restricted(subset)
+        return FullShufflePlan(parts, self.batching.sizes, self.seed, self.synced)

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 
 from lit_data.arrays import Array, Size
+from lit_data.datasets.sharded import Window
 from lit_data.readers.media import Measures
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
@@ -21,9 +22,6 @@ from lit_data.storage.files import Blob, Storage
 from lit_data.storage.index_cache import revisions
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
-
-Window = int | Literal["all"] | None
-"""How many shards are mixed at a time. None is the default for their number."""
 
 FILE = "\0file"
 """The cell that names a row's file, under a name that no user's column has."""
@@ -195,6 +193,10 @@ class Source(ABC):
     def revisions(self) -> list[str]:
         """Return for each path a string that changes when its rows may."""
         return revisions(self.storage, self.paths)
+
+    def contents(self) -> Iterator[tuple[str, str]]:
+        """Yield the short name and the path of each file that the rows are read from."""
+        return zip(self.short_names, self.paths, strict=True)
 
     @abstractmethod
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:

@@ -1,33 +1,27 @@
 """The base of the datasets whose records are a source's rows."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from lit_data.datasets.base import ViewDataset
-from lit_data.plans.base import Plan
-from lit_data.plans.buckets import Groups
-from lit_data.plans.windows import FullShufflePlan, WindowPlan
+from lit_data.credentials import unsigned
+from lit_data.datasets.sharded import ShardedDataset
 from lit_data.sources.base import Row
 from lit_data.sources.selection import Selection
+from lit_data.storage.packed import PackedIndex
 
 
-class SourceDataset(ViewDataset):
+class SourceDataset(ShardedDataset):
     """Everything but `describe`, which is the recipe's.
 
     Args:
         selection: The records.
         sync_buckets: Give all ranks the same group at each step.
-
-    Attributes:
-        batch_limits: The groups whose batches are smaller than others, by name.
     """
 
-    overlaps_reads = True
-
     def __init__(self, selection: Selection, sync_buckets: bool) -> None:
-        super().__init__(selection.source.storage)
-        self.selection, self.source = selection, selection.source
-        self.sync_buckets = sync_buckets
-        self.batch_limits: Mapping[str, int] = {}
+        source = selection.source
+        super().__init__(source.storage, selection.shard_groups, selection.window, sync_buckets)
+        self.selection, self.source = selection, source
         self.left_out, self.notes = selection.left_out, selection.notes
 
     def __len__(self) -> int:
@@ -45,24 +39,6 @@ class SourceDataset(ViewDataset):
         """Name a record as its source does."""
         return self.source.sample_id(self.row(record))
 
-    def groups(self) -> Groups:
-        """Return the records by bucket."""
-        return self.selection.shard_groups.groups()
-
-    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
-        """Return the sizes, which `batch_limits` may lower."""
-        names = self.selection.shard_groups.group_names
-        return {name: min(batch_size, self.batch_limits.get(name, batch_size)) for name in names}
-
-    def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return a plan that follows the weights, through a window of shards or all at once."""
-        groups, window = self.selection.shard_groups, self.selection.window
-        size_of = self.group_batch_sizes(batch_size)
-        sizes = [size_of[name] for name in groups.group_names]
-        if window == "all":
-            return FullShufflePlan(groups, sizes, seed, self.sync_buckets)
-        return WindowPlan(groups, sizes, seed, synced=self.sync_buckets, window=window)
-
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Pass the window on to the source."""
         self.source.fetch_ahead(shards)
@@ -74,3 +50,11 @@ class SourceDataset(ViewDataset):
     def indexing_jobs(self) -> Sequence[Callable[[], object]]:
         """Return the source's jobs."""
         return self.source.indexing_jobs()
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        row = self.row(record)
+        captions = [row.cells.get(name) for name in row.rule.sources]
+        return unsigned(row.file), self.source.size(row), captions, row.rule.weights
+
+    def _lit_indexes(self) -> Sequence[PackedIndex]:
+        return self.source.packed, self.selection.packed

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, NoDataError
 from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.tables import open_table
@@ -122,7 +122,7 @@ class _Finder:
             return [each for name in data for each in self.of_file(join(folder, name))]
         if not by_format["media"]:
             kinds = Counter(f".{extension_of(name)}" for name in names).most_common(10)
-            raise LitDataError(
+            raise NoDataError(
                 f"{folder} holds no known kind of data, only {dict(kinds)}. {_WHAT_OPENS}"
             )
         require_one_split(folder, {name.rpartition("/")[0] for name in by_format["media"]})

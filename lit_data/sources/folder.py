@@ -68,6 +68,14 @@ class FolderSource(LooseSource):
         """Cover every file, as captions are edited in place."""
         return [revision_of_files(self.storage, path, self._files_in(path)) for path in self.paths]
 
+    def contents(self) -> Iterator[tuple[str, str]]:
+        """Yield every file, but for the images and videos that a glob has passed over."""
+        for file, folder in enumerate(self.paths):
+            names = self._files_in(folder)
+            chosen = set(self.chosen[folder].split("\0") if folder in self.chosen else names)
+            used = (name for name in names if name in chosen or not media_kind(name))
+            yield from ((self.relative_path(file, name), join(folder, name)) for name in used)
+
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """List a folder."""
         folder = self.paths[file]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, earlier_equals
 from lit_data.errors import LitDataError
 from lit_data.loading.jobs import run_jobs
 from lit_data.options import LoaderOptions
@@ -153,7 +153,7 @@ class _Indexer:
             raise self._nothing_left()
         arrays = pack_strings("revisions", revisions)
         if self.source.names_repeat:  # Counted among all rows, so that no filter changes an id.
-            repeats = _earlier_equals(np.concatenate(self.hashes))
+            repeats = earlier_equals(np.concatenate(self.hashes))
             arrays["repeats"] = repeats[np.concatenate(self.kept)]
         meta = {
             "kinds": {name: common_kind(kinds) for name, kinds in self.kinds.items()},
@@ -266,11 +266,3 @@ def _hashes_of(keys: Sequence[str]) -> Array:
     encoded = (key.encode(errors="surrogatepass") for key in keys)
     digests = [hashlib.blake2b(key, digest_size=8).digest() for key in encoded]
     return np.frombuffer(b"".join(digests), "<u8")
-
-
-def _earlier_equals(values: Array) -> Array:
-    """Count for each value how many before it are equal to it."""
-    order = values.argsort(kind="stable")
-    counts = np.empty(len(values), np.int32)
-    counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
-    return counts

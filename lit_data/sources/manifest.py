@@ -1,6 +1,6 @@
 """STARFlow's manifest: TSVs whose rows name members of tars."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -72,6 +72,11 @@ class ManifestSource(TarSource):
     def settings(self) -> Any:
         """Return what the manifests say."""
         return list(map(asdict, self.entries))
+
+    def contents(self) -> Iterator[tuple[str, str]]:
+        """Name each TSV with what its manifest says of its rows."""
+        for (name, path), entry in zip(super().contents(), self.entries, strict=True):
+            yield f"{name} {entry.weight} {entry.rule}", path
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a shard TSV."""

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from lit_data.datasets.sharded import Window
 from lit_data.errors import BadSampleError, or_error
 from lit_data.plans.shard_pass import default_window
 from lit_data.readers.media import Measures, measure
 from lit_data.readers.parquet import ParquetRows, RowGroup, RowGroupReader
 from lit_data.readers.rows import RowFile
-from lit_data.sources.base import Row, Source, Window
+from lit_data.sources.base import Row, Source
 from lit_data.sources.columns import ColumnFinder, Columns
 from lit_data.sources.row_filter import STATUS, RowFilter
 from lit_data.storage.files import Blob, is_remote

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.datasets.sharded import Window
 from lit_data.plans.merging import Group, merge_rare
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
-from lit_data.sources.base import Source, Window
+from lit_data.sources.base import Source
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex
 

@@ -3,17 +3,21 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lit_data.checks import optional_count, require_number
 from lit_data.datasets.bad_samples import log_skip, refuse_if_strict, require_few_bad
+from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError, warn
+from lit_data.features.listed import Listing
 from lit_data.options import LoaderOptions
-from lit_data.sources.base import Source, Window
+from lit_data.sources.base import Source
 from lit_data.sources.finding import find_source
 from lit_data.sources.folder import FolderSource
 from lit_data.sources.indexing import index_source, share_offsets
+from lit_data.sources.inventory import inventory_of
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
 from lit_data.storage.files import Storage, is_pipe, resolve
@@ -44,7 +48,7 @@ class SourceSplits:
         self, training: bool, storage: Storage, workers: int, loader: LoaderOptions
     ) -> tuple[Source, Share] | None:
         """Return a split's source and its share of that, or None if it has none."""
-        if not (patterns := self.patterns[training or bool(self.fraction)]):
+        if not (patterns := self._patterns_of(training)):
             return None
         if patterns not in self._opened:
             source = find_source(storage, patterns, self.options)
@@ -62,15 +66,37 @@ class SourceSplits:
             )
         return source, share
 
+    def listing(
+        self, training: bool, storage: Storage, window: Window, sync_buckets: bool
+    ) -> Listing | None:
+        """Describe a split's data without opening it, or return None if it has none."""
+        if not (patterns := self._patterns_of(training)):
+            return None
+        selection = {
+            "filters": repr(self.options.filters),
+            "columns": self.options.columns,
+            "val_fraction": self.fraction,
+            "shard_window": window,
+        }
+        inventory = partial(_inventory_at, storage, patterns, self.options)
+        return Listing(selection, inventory, sync_buckets)
+
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that indexing has left out, by reason."""
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
 
+    def _patterns_of(self, training: bool) -> tuple[str, ...]:
+        return self.patterns[training or bool(self.fraction)]
+
 
 def as_window(shard_window: Any) -> Window:
     """Check a `shard_window`."""
     return "all" if shard_window == "all" else optional_count("shard_window", shard_window)
+
+
+def _inventory_at(storage: Storage, patterns: Sequence[str], options: SourceOptions) -> str:
+    return inventory_of(find_source(storage, patterns, options))
 
 
 def _resolved(paths: Paths) -> tuple[str, ...]:

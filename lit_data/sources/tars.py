@@ -4,8 +4,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
+from lit_data.datasets.sharded import Window
 from lit_data.readers.tar import TarReader
-from lit_data.sources.base import Row, Source, Window
+from lit_data.sources.base import Row, Source
 from lit_data.storage.files import is_pipe
 from lit_data.storage.shard_lists import is_gzipped
 

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import fsspec
 import platformdirs
 
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, NoDataError
 from lit_data.storage.cluster import Cluster
 from lit_data.storage.remote import (
     ABSENT,
@@ -266,7 +266,7 @@ def whole_or_absent(path: Path) -> Iterator[Path]:
 
 def cannot_open(path: str, cause: str) -> LitDataError:
     """Return the error for a file that the whole data set depends on."""
-    return LitDataError(f"Cannot open {path}: {cause}. Check the path.")
+    return NoDataError(f"Cannot open {path}: {cause}. Check the path.")
 
 
 def changed_during_run(path: str) -> LitDataError:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError
+from lit_data.errors import NoDataError
 from lit_data.storage.files import Storage, is_remote, join, revision_of
 from lit_data.storage.remote import with_retries
 
@@ -39,7 +39,7 @@ def list_folder(storage: Storage, folder: str) -> Listing:
         entries = _remote_entries(storage, folder) if is_remote(folder) else _local_entries(folder)
     except OSError as error:
         cause = error.strerror or "no such folder"
-        raise LitDataError(f"Cannot list {folder}: {cause}. Check the path.") from error
+        raise NoDataError(f"Cannot list {folder}: {cause}. Check the path.") from error
     kept = sorted(entry for entry in entries if not is_clutter(entry[0]))
     return Listing(
         files=[name for name, is_dir in kept if not is_dir],

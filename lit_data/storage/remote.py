@@ -34,7 +34,7 @@ class RangesIgnoredError(LitDataError):
     """A web server was about to send a whole file in answer to a request for a part."""
 
 
-def with_retries(url: str, request: Callable[[], T]) -> T:
+def with_retries(url: str, request: Callable[[], T], verb: str = "read") -> T:
     """Make a remote request, again after a growing pause if it fails, or when the server says.
 
     Raises:
@@ -64,7 +64,7 @@ def with_retries(url: str, request: Callable[[], T]) -> T:
             delay = asked or next(delays, 0)
             if remedy := _remedy(fault, status, waited, is_last_try=not delay):
                 # The repr of an HTTP error would show the request's headers, credentials and all.
-                message = f"Cannot read {url}: {type(fault).__name__}: {fault}. {remedy}"
+                message = f"Cannot {verb} {url}: {type(fault).__name__}: {fault}. {remedy}"
                 raise LitDataError(message) from cause_to_show(url, error)
             time.sleep(delay)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from lit_data.errors import LitDataError, warn
+from lit_data.errors import LitDataError, NoDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve
 from lit_data.storage.folders import files_below, is_clutter, is_folder
 from lit_data.storage.packed import PackedIndex, pack_strings
@@ -153,7 +153,7 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
         found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207
         paths = sorted(literal + path for path in found if not is_clutter(path))
     if not paths:
-        raise LitDataError(f"Nothing matches {literal + name}. Check the pattern.")
+        raise NoDataError(f"Nothing matches {literal + name}. Check the pattern.")
     return [path for path in paths if is_tar(path)] or paths  # Tools put statistics beside.
 
 

@@ -138,7 +138,8 @@ class _Checker:
         tasks = tasks_for(records.groups(), self.splits.batch_sizes(split))
         transform = self.splits.transform(split)
         as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
-        inspector = Inspector(EvaluationDataset(records, data.layout, transform, as_bytes))
+        layout = self.splits.layout(split)
+        inspector = Inspector(EvaluationDataset(records, layout, transform, as_bytes))
         bad, timeout = 0, data.loader.timeout
         with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
             for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):

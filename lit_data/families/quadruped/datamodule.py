@@ -16,6 +16,7 @@ from lit_data.families.quadruped.selection import Mode, Selection, Windows
 from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.transforms.pixels import UNIT
@@ -59,6 +60,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             one's. A sequence category becomes as many chunks of this size as it needs.
         test_root: More test data: a folder with a flat folder for each category, or one or more
             folders for each category name.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -69,6 +71,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
     """
 
     layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))
+    sample_arguments = ("image_size", "mask_size", "num_frames", "flip", "color_jitter")
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         val_images: int = 5,
         category_size: int | None = None,
         test_root: Roots | None = None,
+        features: FeaturePaths = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -104,6 +108,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -116,6 +116,12 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         """Return the mode's training plan."""
         return self.planner(batch_size, seed)
 
+    def without_augmentation(self) -> Self:
+        """Return the same windows without the flip and the jitter."""
+        plain = super().without_augmentation()
+        plain.color_jitter = None
+        return plain
+
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw the augmentation, and describe a window with it."""
         return self.describe_window(record, self.draw(rng))
@@ -157,6 +163,9 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
             "frame_index": first_index + np.array(order, np.int64),
             "category": window.category,
         }
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        return [files.sample_id for files in self.windows.window(record).frames[1:]]
 
     def _frame(self, files: FrameFiles, box: CropBox, jitter: Jitter | None) -> Sample:
         """Return one frame's maps, each as `[H, W, C]`."""

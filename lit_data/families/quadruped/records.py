@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from lit_data.arrays import Array
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.files import FrameFiles, stem_of
 from lit_data.families.quadruped.selection import FrameSpan
 from lit_data.plans.base import BatchKey
-from lit_data.plans.buckets import BucketPlan
+from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import hash_key
+from lit_data.plans.subset import Subset
 from lit_data.storage.packed import starts_of
 
 Cut = Literal["single", "dense", "strided", "disjoint"]
@@ -122,11 +124,14 @@ class _Row(NamedTuple):
 
 
 class OneWindowPlan(BucketPlan):
-    """Visits each sequence once a pass, at a window that is drawn anew each time."""
+    """Visits each sequence once a pass, at a window that is drawn anew each time.
 
-    def __init__(self, windows: WindowRecords, batch_size: int, seed: int) -> None:
-        super().__init__(windows.spans_of, batch_size, seed)
-        self.starts = windows.starts
+    `spans_of` and `starts` are those of `WindowRecords`.
+    """
+
+    def __init__(self, spans_of: Groups, starts: Array, batch_size: int, seed: int) -> None:
+        super().__init__(spans_of, batch_size, seed)
+        self.starts = starts
 
     def records(self, key: BatchKey) -> list[int]:
         """Return a window of each of a batch's sequences."""
@@ -138,6 +143,15 @@ class OneWindowPlan(BucketPlan):
         sequences = super().substitutes(key, slot, count)
         turns = range(count)
         return [self._draw(sequences[n % len(sequences)], *key, slot, n) for n in turns]
+
+    def restricted(self, subset: Subset) -> "OneWindowPlan":
+        """Return the plan of the sequences that have windows left."""
+        starts = subset.before[self.starts]
+        spans_of = {
+            name: [span for span in spans if starts[span] < starts[span + 1]]
+            for name, spans in zip(self.names, self.buckets, strict=True)
+        }
+        return OneWindowPlan(spans_of, starts, self.batching.sizes[0], self.seed)
 
     def _draw(self, span: int, *draw: int) -> int:
         first, stop = self.starts[span : span + 2].tolist()

@@ -73,7 +73,7 @@ class SplitBuilder:
         if options.selection.mode == "balanced":
             planner = partial(BalancedPlan, list(self._pools.values()), size=options.category_size)
         elif options.windows == "random":
-            planner = partial(OneWindowPlan, windows)
+            planner = partial(OneWindowPlan, windows.spans_of, windows.starts)
         return self._dataset(chosen, windows, planner, options.augmentation)
 
     def evaluation(self, split: str) -> QuadrupedDataset | None:

@@ -1,5 +1,6 @@
 """The DataModule for region distillation."""
 
+import zlib
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -25,6 +26,7 @@ from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.sizes import ViewSizes
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
 from lit_data.storage.files import resolve, resolve_optional
@@ -71,6 +73,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
             this name.
         mean: The student's channel means, for `image` and the crops; by default CLIP's.
         std: Its standard deviations.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -79,6 +82,12 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         train_transform: The same for training only, run after `transform`.
         loader: The rarer options.
     """
+
+    sample_arguments = (
+        *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
+        *("crop_scale", "min_box_size", "max_box_size"),
+    )
+    _tests_on_val = True
 
     def __init__(
         self,
@@ -105,6 +114,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         class_embeddings: str | Path | None = None,
         mean: tuple[float, float, float] = CLIP_MEAN,
         std: tuple[float, float, float] = CLIP_STD,
+        features: FeaturePaths = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -113,6 +123,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,
@@ -205,6 +216,12 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
 
         names = self.class_names if "masks" in batch else self.train_class_names
         return plot_batch(batch, self.layout, names, max_samples)
+
+    def _lit_derived_options(self) -> dict[str, Any]:
+        if self._neighbors:
+            return {"neighbors": f"{zlib.crc32(self.storage.read(self._neighbors)):08x}"}
+        # A neighbour is drawn last, so adding one changes only what a transform draws.
+        return {"neighbors": None} if self._lit_splits.given_transforms(augment=True) else {}
 
     @cached_property
     def _categories(self) -> CocoIndex:

@@ -1,6 +1,7 @@
 """The training datasets: one for each mode."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -145,6 +146,9 @@ class ProposalDataset(DistillationDataset):
         """Return the image's boxes."""
         return proposals(size, self.index.boxes(row), self.box_filter)
 
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        return [self.index.boxes(int(self.images.rows[record])).tolist()]
+
 
 class RegionClipDataset(RegionDataset):
     """An annotated image with its first boxes and their labels."""
@@ -166,6 +170,9 @@ class RegionClipDataset(RegionDataset):
             "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.max_boxes),
         }
 
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        return [self.index.boxes(int(self.images.rows[record])).tolist()]
+
 
 class CaptionDataset(RegionDataset):
     """A whole image as one crop, with one of its captions."""
@@ -184,3 +191,6 @@ class CaptionDataset(RegionDataset):
             "caption": caption,
             "tokens": padded_tokens(self.tokenizer, caption),
         }
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        return self.index.captions(int(self.images.rows[record]))

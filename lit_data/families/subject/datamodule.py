@@ -26,6 +26,7 @@ from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.splits import checked_splits, divide
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split, StreamingChoice
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve_optional
@@ -59,6 +60,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
             the first shard that it reads accepts.
         shard_window: How many shards training reads at a time; by default up to 16. `all` is a
             full shuffle.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
         batch_size: Samples in a batch, on each rank.
         num_workers: Processes for each rank that load, and that scan. It never changes the batches.
         seed: Decides splits, order and augmentation. Give all ranks the same.
@@ -70,6 +72,10 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
 
     layout = BatchLayout(
         pixels={"image": UNIT, "subject_images": CLIP}, valid={"subject_images": "subject_valid"}
+    )
+    sample_arguments = (
+        *("image_size", "subject_size", "max_subjects"),
+        *("augment", "center_crop", "placeholder"),
     )
 
     def __init__(
@@ -89,6 +95,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         streaming: bool = False,
         samples_per_shard: int | None = None,
         shard_window: int | Literal["all"] | None = None,
+        features: FeaturePaths = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -97,6 +104,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,
@@ -145,7 +153,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that scans left out and that this rank has met since, by reason."""
-        built = self._lit_splits.built.values()
+        built = (getattr(each, "inner", each) for each in self._lit_splits.built.values())
         scans = (Counter(each.records.bad) for each in built if isinstance(each, SubjectDataset))
         return sum(scans, super().skipped)
 
@@ -158,6 +166,10 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         from lit_data.families.subject.plot import plot_batch  # Spares training matplotlib.
 
         return plot_batch(batch, self.layout, max_samples)
+
+    def _lit_derived_options(self) -> dict[str, Any]:
+        backgrounds = self._recipe.backgrounds
+        return {"filter": self._framing.limits, "backgrounds": backgrounds and backgrounds.count}
 
     @cached_property
     def _shard_sets(self) -> dict[Split, ShardSet]:

@@ -1,27 +1,29 @@
 """From a record to an image, its subjects and its prompt."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from lit_data.arrays import Array, in_slots
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import TarReaderMixin
+from lit_data.datasets.sharded import Window
 from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.cutouts import SubjectDraws, augmented, on_background, on_white
 from lit_data.families.subject.framing import MIDDLE, CropPlace, Frame
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import SubjectRecords
+from lit_data.families.subject.records import IndexedRecords, SubjectRecords
 from lit_data.families.subject.scan import Fault, Selected
 from lit_data.families.subject.selection import Box, Subject
 from lit_data.plans.base import Plan
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.maps import decode_id_map
-from lit_data.sources.base import Window
 from lit_data.storage.files import changed_during_run
+from lit_data.storage.packed import PackedIndex
 from lit_data.transforms.masks import fill_holes
 
 
@@ -86,6 +88,12 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
         """Name the bad samples and the cut shards that the scan found."""
         return self.records.faults()
 
+    def without_augmentation(self) -> Self:
+        """Return the records with the middle square, and their subjects as they are."""
+        plain = copy.copy(self)
+        plain.training = False
+        return plain
+
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw the choices, and make the sample."""
         place: CropPlace = (rng.random(), rng.random()) if self.training else MIDDLE
@@ -129,6 +137,15 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
             "subject_token_index": in_slots(np.array(prompt.positions, np.int64), slots),
             "subject_token_mask": token_mask,
         }
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        found = self.records.locate(record)[1]
+        if isinstance(found, Fault):
+            return ()
+        return found.caption, found.size, [subject.label for subject in found.subjects]
+
+    def _lit_indexes(self) -> Sequence[PackedIndex]:
+        return [self.records.index] if isinstance(self.records, IndexedRecords) else []
 
     def _frame(self, found: Selected, place: CropPlace) -> tuple[Frame, list[Subject]]:
         frame = self.framing.frame(found.size, found.bounds, place)

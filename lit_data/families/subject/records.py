@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
+from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.scan import Fault, Scanner, Selected, Verdict
@@ -22,7 +23,6 @@ from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from lit_data.plans.windows import FullShufflePlan, WindowPlan
 from lit_data.progress import progress_bar
-from lit_data.sources.base import Window
 from lit_data.storage.files import changed_during_run, is_pipe, is_remote
 from lit_data.storage.index_dir import has_index, shared_index
 from lit_data.storage.packed import PackedIndex, pack_strings, starts_of

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,16 +12,18 @@ from lit_data.checks import as_options
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrouping, JsonlDataset
 from lit_data.families.super_resolution.records import JsonlRecords, infinity_files
 from lit_data.families.super_resolution.settings import Crop, Fit, Settings
+from lit_data.features.listed import Listing
 from lit_data.modules.base import BaseDataModule, BatchT
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
-from lit_data.sources.base import Window
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
@@ -38,7 +41,11 @@ class _AspectDataModule(BaseDataModule[BatchT]):
     layout = BatchLayout(
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
-    _takes_torchvision = True
+    sample_arguments: tuple[str, ...] = (
+        *("resolution", "min_bucket_size", "crop", "flip"),
+        *("short_caption_probability", "vary_caption_length"),
+    )
+    _takes_torchvision = _tests_on_val = True
     _settings: Settings
     _sources: SourceSplits
     _window: Window
@@ -47,6 +54,7 @@ class _AspectDataModule(BaseDataModule[BatchT]):
         """Index and check one split."""
         training = split == "train"
         settings = self._settings if training else self._settings.for_evaluation()
+        settings = replace(settings, load_images=self._lit_splits.features.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
             records = JsonlRecords(self.storage, paths, settings)
             if records.first_fault:  # Now, and not days into the run.
@@ -68,7 +76,24 @@ class _AspectDataModule(BaseDataModule[BatchT]):
         """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
         from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
+        if not self._lit_splits.features.load_images:
+            return super().plot(batch, max_samples=max_samples)
         return plot_batch(batch, self.layout, max_samples)
+
+    def _lit_derived_options(self) -> dict[str, Any]:
+        settings = self._settings
+        folders = ("text_features", "latents", "low_quality_root")
+        return {
+            "columns.caption": self._sources.options.caption,
+            "degradation": settings.degradation,
+            "enlarge": settings.enlarge,
+            "max_text_length": settings.max_text_length if settings.text_features else None,
+            **{name: bool(getattr(settings, name)) for name in folders},
+        }
+
+    def _lit_listing(self, split: Split) -> Listing | None:
+        sync = self._settings.sync_buckets
+        return self._sources.listing(split == "train", self.storage, self._window, sync)
 
     def _whole_jsonl_files(self, patterns: Sequence[str]) -> list[str]:
         """Return Infinity's files if every line of them is a record, as checkpoints expect."""
@@ -102,6 +127,8 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
         latents: A folder of `<image stem>.npz` files with tokens, to give in place of `image`.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -131,6 +158,8 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         text_features: str | Path | None = None,
         max_text_length: int = 512,
         latents: str | Path | None = None,
+        features: FeaturePaths = None,
+        load_images: bool = True,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -139,6 +168,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,
@@ -146,6 +176,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             train_transform=train_transform,
             loader=loader,
         )
+        self._lit_splits.features.load_images = bool(load_images)
         self._settings = Settings(
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
@@ -165,8 +196,10 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
 
     def as_original(self, batch: TextToImageBatch) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
-        images = batch["latents"] if "latents" in batch else self.to_float(batch)["image"]
-        return images, batch["caption"]
+        if "latents" in batch:
+            return batch["latents"], batch["caption"]
+        self._lit_splits.features.require_images()
+        return self.to_float(batch)["image"], batch["caption"]
 
 
 class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
@@ -200,6 +233,8 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             mirrors the targets' names, with or without a suffix such as `x4`.
         val_low_quality_root: The same for `val_meta_folder`, if that is other data.
         enlarge: Bring the low-quality image to the target's size. Without it the scale is fixed.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -232,6 +267,8 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         low_quality_root: str | Path | None = None,
         val_low_quality_root: str | Path | None = None,
         enlarge: bool = True,
+        features: FeaturePaths = None,
+        load_images: bool = True,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -240,6 +277,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,
@@ -247,6 +285,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             train_transform=train_transform,
             loader=loader,
         )
+        self._lit_splits.features.load_images = bool(load_images)
         self._settings = Settings(
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
@@ -276,5 +315,6 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
 
     def as_original(self, batch: SuperResolutionBatch) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""
+        self._lit_splits.features.require_images()
         batch = self.to_float(batch)
         return batch["image"], batch["caption"], batch["low_quality"]

@@ -1,15 +1,18 @@
 """The datasets of both DataModules: on Infinity's lines as they are, and on any source's rows."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from lit_data.arrays import Array, SourceImage, size_of
+from lit_data.credentials import unsigned
 from lit_data.datasets.base import Sample, ViewDataset
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
 from lit_data.families.super_resolution.recipe import AspectDraws, AspectRecipe
@@ -22,9 +25,25 @@ from lit_data.sources.base import Row, Source
 from lit_data.sources.dataset import SourceDataset
 from lit_data.sources.loose import INFINITY_CAPTIONS, InfinitySource, LooseSource
 from lit_data.sources.selection import Grouping, Selection
+from lit_data.storage.packed import PackedIndex
 
 
-class JsonlDataset(ViewDataset):
+class _RecipeDataset(ViewDataset):
+    recipe: AspectRecipe
+
+    @property
+    def has_views(self) -> bool:
+        """Whether the samples have images, and not stored latents."""
+        return not self.recipe.latents
+
+    def without_augmentation(self) -> Self:
+        """Return the records with the middle crop, no flip and their whole long captions."""
+        plain = copy.copy(self)
+        plain.recipe = self.recipe.without_augmentation()
+        return plain
+
+
+class JsonlDataset(_RecipeDataset):
     """Every line of Infinity's JSONL is a record. They are numbered bucket by bucket."""
 
     overlaps_reads = True
@@ -33,7 +52,7 @@ class JsonlDataset(ViewDataset):
         super().__init__(records.storage)
         self.records = records
         self.settings = settings
-        if not settings.latents:
+        if settings.reads_images:
             self.notes["images"] = str(records.images)
         examples = records.examples()
         self.recipe = AspectRecipe(
@@ -60,16 +79,18 @@ class JsonlDataset(ViewDataset):
         """Cover the images' names too, as the ids say only how many lines each file has."""
         return f"{super().fingerprint()}{self.records.checksum():016x}"
 
-    @property
-    def has_views(self) -> bool:
-        """Whether the samples have images, and not stored latents."""
-        return not self.recipe.latents
-
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Describe the sample of a line."""
         entry, bucket = self.records.entry(record), self.records.bucket(record)
         read, caption = partial(self._image, entry, bucket), partial(_infinity_caption, entry)
         return self.recipe.describe(entry, bucket, read, caption, rng)
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        entry = or_error(self.records.entry, record)
+        return () if isinstance(entry, BadSampleError) else _identity_of(entry)
+
+    def _lit_indexes(self) -> Sequence[PackedIndex]:
+        return self.records.indexes()
 
     def _image(self, entry: JsonlEntry, bucket: Bucket) -> SourceImage:
         path = self.records.images.of(entry.image_path)
@@ -106,13 +127,13 @@ class AspectGrouping(Grouping):
             yield "images smaller than their patch", source.smaller_than(sizes, numbers)
 
 
-class AspectDataset(SourceDataset):
+class AspectDataset(_RecipeDataset, SourceDataset):
     """The rows of any source."""
 
     def __init__(self, selection: Selection, settings: Settings) -> None:
         super().__init__(selection, settings.sync_buckets)
         source, self.buckets = self.source, settings.buckets
-        if not settings.latents:
+        if settings.reads_images:
             source.check_files()
         if isinstance(source, LooseSource):
             rows = source.examples()
@@ -126,11 +147,6 @@ class AspectDataset(SourceDataset):
         else:
             self.recipe = AspectRecipe(self.storage, settings, [], str)
         self.notes |= self.recipe.notes
-
-    @property
-    def has_views(self) -> bool:
-        """Whether the samples have images, and not stored latents."""
-        return not self.recipe.latents
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Describe the sample of a row."""
@@ -147,6 +163,10 @@ class AspectDataset(SourceDataset):
 
         return self.recipe.describe(entry, bucket, read, caption, rng)
 
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        entry = self._entry(self.row(record))
+        return _identity_of(entry) if entry.long or entry.short else super()._lit_identity(record)
+
     def _entry(self, row: Row) -> JsonlEntry:
         """Describe a row as a line. Only one with Infinity's own captions has any here."""
         source, texts = self.source, [None] * 3
@@ -155,6 +175,11 @@ class AspectDataset(SourceDataset):
         if not isinstance(source, LooseSource):
             return entry_of(source.name_of(row), math.nan, *texts)
         return entry_of(source.relative_path(source.file_of(row.shard), row.file), math.nan, *texts)
+
+
+def _identity_of(entry: JsonlEntry) -> Sequence[Any]:
+    """It is the same in both datasets, as adding `filters` leads from one to the other."""
+    return unsigned(entry.image_path), entry.long, entry.short, entry.is_prompt
 
 
 def _infinity_caption(entry: JsonlEntry, draws: AspectDraws) -> str:

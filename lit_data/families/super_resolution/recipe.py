@@ -1,8 +1,9 @@
 """What a row becomes: a captioned image at its bucket's size, with whatever else is asked for."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -63,11 +64,17 @@ class AspectRecipe(PairedTransformMixin):
             length, odds = settings.max_text_length, settings.short_caption_probability
             self.text_features = TextFeatures(storage, folder, examples, length, odds)
             self.notes["text features"] = str(self.text_features.location)
-        if folder := settings.low_quality_root:
+        if settings.load_images and (folder := settings.low_quality_root):
             named = [(entry.image_path, path_of(n)) for n, entry in enumerate(examples)]
             self.pairs = Pairs(storage, folder, named)
             settings.require_multiples_of(self.pairs.scale)
             self.notes["low-quality images"] = str(self.pairs)
+
+    def without_augmentation(self) -> Self:
+        """Return the recipe that evaluation would have for the same files."""
+        plain = copy.copy(self)
+        plain.settings, plain.flip = self.settings.for_evaluation(), False
+        return plain
 
     def draw(self, rng: np.random.Generator) -> AspectDraws:
         """Make every draw, used or not, so that one option never changes another's outcome."""

@@ -129,6 +129,10 @@ class JsonlRecords:
         """Return a number that changes with the images' names, but not with their folders."""
         return hash_key(self.lines.packed.meta["checksum"], *self._sorted["bucket_starts"].tolist())
 
+    def indexes(self) -> list[PackedIndex]:
+        """Return the scan of the lines, and their order."""
+        return [self.lines.packed, self._sorted]
+
     def notes(self) -> dict[str, str]:
         """Report the faults that indexing found."""
         meta, notes = self.lines.packed.meta, dict(self._sorted.meta["notes"])

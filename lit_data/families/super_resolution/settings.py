@@ -32,6 +32,7 @@ class Settings:
     low_quality_root: str | None = None
     val_low_quality_root: str | None = None
     enlarge: bool = True
+    load_images: bool = True
     training: bool = True
     working_directory: str = field(default_factory=lambda: str(Path.cwd()))
 
@@ -54,6 +55,11 @@ class Settings:
                     f"got {self.degradation.scale}."
                 )
             self.require_multiples_of(int(low))
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether nothing that is stored takes their place."""
+        return self.load_images and not self.latents
 
     def require_multiples_of(self, scale: int) -> None:
         """Fail unless every bucket has a whole number of low-quality pixels."""

@@ -13,9 +13,12 @@ from lit_data.errors import LitDataError
 from lit_data.families.tar_captions.batch import LAYOUT, CaptionedBatch
 from lit_data.families.tar_captions.buckets import aspects_of
 from lit_data.families.tar_captions.dataset import CaptionedDataset, SampleOptions
+from lit_data.families.tar_captions.dropout import CaptionDropout
 from lit_data.families.tar_captions.grouping import NearestGrouping
+from lit_data.features.listed import Listing
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.draws import ClipOptions
@@ -65,6 +68,8 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         sync_buckets: Give all ranks the same bucket and length at each step.
         shard_window: How many tars or row groups are mixed at a time. `all` is a full shuffle,
             except for gzipped tars and Parquet, whose rows cannot be read singly.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank; or that for each length in `frames`.
         num_workers: Processes for each rank that load, and that index. It never changes the
             batches.
@@ -77,7 +82,11 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
     """
 
     layout = LAYOUT
-    _takes_torchvision = True
+    sample_arguments = (
+        *("image_size", "multiple", "buckets", "min_bucket_size"),
+        *("crop", "flip", "frames", "fps"),
+    )
+    _takes_torchvision = _tests_on_val = True
 
     def __init__(
         self,
@@ -104,6 +113,8 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         video_backend: VideoBackend = "auto",
         sync_buckets: bool = False,
         shard_window: int | Literal["all"] = "all",
+        features: FeaturePaths = None,
+        load_images: bool = True,
         batch_size: int | dict[int, int] = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -114,6 +125,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         lengths = _lengths_of(frames, fps)
         sizes = _batch_size_of(batch_size, lengths)
         super().__init__(
+            features=features,
             batch_size=max(sizes.values()) if isinstance(sizes, dict) else sizes,
             num_workers=num_workers,
             seed=seed,
@@ -121,6 +133,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             train_transform=train_transform,
             loader=loader,
         )
+        self._lit_splits.features.load_images = bool(load_images)
         self.batch_size = sizes  # type: ignore[assignment]
         options = SourceOptions.of(
             root, columns, filters, keep, kind="videos" if lengths else "images"
@@ -153,14 +166,12 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if opened is None:
             return None
         source, share = opened
-        source.check_files()
+        if self._lit_splits.features.load_images:
+            source.check_files()
         min_sizes = self._min_sizes() if training else None
         selection = Selection(source, share, self._grouping, self._window, min_sizes)
         dataset = CaptionedDataset(selection, options, augment=training)
-        if isinstance(self.batch_size, dict):
-            dataset.batch_limits = {
-                each.name: self.batch_size[each.frames] for each in dataset.sample_groups
-            }
+        dataset.batch_limits = self._batch_limits()
         return dataset
 
     def dataset(self, split: Split) -> RecordDataset | None:
@@ -196,7 +207,37 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if self._lit_splits.link.may_resume:
             self._first_batch_size = state_dict.get("first_batch_size")
 
+    def _lit_derived_options(self) -> dict[str, Any]:
+        options, features = self._sources.options, self._lit_splits.features
+        reads_rows = features.roots and features.load_images  # Else `meta` is the stored one.
+        return {"columns.caption": options.caption} | ({} if reads_rows else {"keep": options.keep})
+
+    def _lit_listing(self, split: Split) -> Listing | None:
+        sync = self._samples.sync_buckets
+        if not (
+            listing := self._sources.listing(split == "train", self.storage, self._window, sync)
+        ):
+            return None
+        sizes = {"min_sizes": self._min_sizes()} if split == "train" else {}
+        return listing._replace(
+            selection=listing.selection | {"upscale": self._grouping.upscale} | sizes,
+            batch_limits=self._batch_limits(),
+            unstored=() if self._tokenizer is None else ("tokens", "token_mask"),
+        )
+
+    def _lit_revisit(self, split: Split) -> Transform | None:
+        options = self._sample_options()
+        probability = options.caption_dropout if split == "train" else 0.0
+        return CaptionDropout(probability, options.tokenizer)
+
+    def _batch_limits(self) -> dict[str, int]:
+        if not isinstance(sizes := self.batch_size, dict):
+            return {}
+        return {group.name: sizes[group.frames] for group in self._grouping.sample_groups()}
+
     def _min_sizes(self) -> list[int]:
+        if stores := self._lit_splits.features.stores.get("train"):  # Their buckets must stay.
+            return list(stores[0].index.meta["listed"]["selection"]["min_sizes"])
         size = self._min_bucket_size or self._first_batch_size or self.batch_size
         sizes = size if isinstance(size, dict) else {0: size}
         # JSON's keys are text.

@@ -1,5 +1,6 @@
 """The DataModule for bucketed tar captions."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -17,8 +18,10 @@ from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
+from lit_data.features.listed import Listing
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.readers.media import ANIMATION_EXTENSIONS
@@ -28,6 +31,9 @@ from lit_data.readers.video.clips import (
     VideoBackend,
 )
 from lit_data.sources.indexing import share_offsets
+from lit_data.sources.inventory import inventory_of
+from lit_data.sources.manifest import ManifestSource
+from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection, Share
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve, resolve_optional
@@ -42,13 +48,14 @@ class TarCaptionBase(BaseDataModule[TarCaptionBatch]):
     """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
 
     layout = LAYOUT
-    _takes_torchvision = True
+    _takes_torchvision = _tests_on_val = True
 
     def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
         """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
 
         Edit pairs make 2B rows: sources then edits, and captions then instructions.
         """
+        self._lit_splits.features.require_images()
         return original_tuple(self.to_float(batch))
 
     def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
@@ -81,6 +88,8 @@ class TarCaptionDataModule(TarCaptionBase):
             16. For remote tars, `cache_size` should hold a few more than that. `all` is a full
             shuffle.
         min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -90,6 +99,11 @@ class TarCaptionDataModule(TarCaptionBase):
             It may be a torchvision v2 transform.
         loader: The rarer options.
     """
+
+    sample_arguments = (
+        *("image_size", "buckets", "multiple", "min_bucket_size"),
+        *("flip", "clip", "edit"),
+    )
 
     def __init__(
         self,
@@ -107,6 +121,8 @@ class TarCaptionDataModule(TarCaptionBase):
         sync_buckets: bool = False,
         shard_window: int | Literal["all"] | None = None,
         min_bucket_size: int | None = None,
+        features: FeaturePaths = None,
+        load_images: bool = True,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -115,6 +131,7 @@ class TarCaptionDataModule(TarCaptionBase):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,
@@ -122,6 +139,7 @@ class TarCaptionDataModule(TarCaptionBase):
             train_transform=train_transform,
             loader=loader,
         )
+        self._lit_splits.features.load_images = bool(load_images)
         self._manifest = resolve(manifest)
         self._val_manifest = resolve_optional(val_manifest)
         self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
@@ -143,9 +161,10 @@ class TarCaptionDataModule(TarCaptionBase):
             for reason, case in records.faults.items()
         ]:
             warn(f"{' '.join(faults)} Repair them.")
-        records.check_files()
-        self._check_media(records)
-        share_offsets(records, self.num_workers, self.loader)
+        if self._lit_splits.features.load_images:
+            records.check_files()
+            self._check_media(records)
+            share_offsets(records, self.num_workers, self.loader)
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
         least = self._min_bucket_size if split == "train" else None
@@ -154,6 +173,16 @@ class TarCaptionDataModule(TarCaptionBase):
             clip_reader=ClipReader.within(self._video_backend, self.loader)
         )
         return TarCaptionDataset(selection, options, augment=split == "train")
+
+    def _lit_listing(self, split: Split) -> Listing | None:
+        if (manifest := self._manifest if split == "train" else self._val_manifest) is None:
+            return None
+        selection = {"shard_window": self._shard_window}
+        inventory = partial(self._inventory_of, manifest)
+        return Listing(selection, inventory, self._samples.sync_buckets, unstored=("condition",))
+
+    def _inventory_of(self, manifest: str) -> str:
+        return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))
 
     def _rows_of(self, manifest: str) -> CaptionRecords:
         framing, clip = self._samples.framing, self._samples.clip

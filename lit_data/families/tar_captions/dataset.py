@@ -1,8 +1,9 @@
 """The dataset: a row of any source becomes an image or a clip in its bucket, with its caption."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -134,6 +135,17 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         sample |= self._further_fields(row, group, draws, fitted)
         return self.mirrored(sample, IMAGES) if draws.flip else sample
 
+    def _lit_undropped(self) -> Self:
+        whole = copy.copy(self)
+        whole.options = self.options._replace(caption_dropout=0.0)
+        return whole
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        identity = super()._lit_identity(record)
+        if not self.sample_groups[self.group_number(record)].frames:
+            return identity
+        return *identity, self._span_of(self.row(record))
+
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
         """Make every draw, used or not, so that one option never changes another's outcome."""
         top, left, coin = rng.random(3).tolist()
@@ -141,10 +153,11 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         return replace(draws, place=place, drop_caption=coin < self.options.caption_dropout)
 
     def _clip_of(self, row: Row, group: SampleGroup, draw: ClipDraw) -> ClipDraw:
-        if not group.frames:
-            return draw
-        start, end = (float(self.source.packed[name][row.number]) for name in ("starts", "ends"))
-        return replace(draw, length=group.frames, span=(start, end))
+        return replace(draw, length=group.frames, span=self._span_of(row)) if group.frames else draw
+
+    def _span_of(self, row: Row) -> tuple[float, float]:
+        packed = self.source.packed
+        return float(packed["starts"][row.number]), float(packed["ends"][row.number])
 
     def _further_fields(
         self, row: Row, group: SampleGroup, draws: CaptionDraws, fitted: Fitted

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.families.tar_captions.batch import LAYOUT
-from lit_data.modules.plotting import draw_arrows, panel_grid, show
+from lit_data.modules.plotting import draw_arrows, panel_grid, plot_fields, show
 
 _FRAMES_SHOWN = 4
 _HEADING_INCHES = 0.3
@@ -19,6 +19,8 @@ _Panel = tuple[Array, str]
 
 def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
     """Draw images side by side, and clips as strips of frames above their edits and conditions."""
+    if "image" not in batch:
+        return plot_fields(batch, LAYOUT, max_samples)
     count = min(max_samples, len(batch["sample_id"]))
     views = [("image", "caption"), ("edited_image", "edit_instruction")]
     shown = [(LAYOUT.to_levels(batch, name), batch[text]) for name, text in views if name in batch]

@@ -1,6 +1,8 @@
 """What STARFlow's rows add to a captioned sample: edits, camera rays and forces."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +25,20 @@ from lit_data.readers.video.clips import Clip
 from lit_data.sources.base import Row
 from lit_data.views.description import Views
 
+_SHOWN_COLUMNS = (
+    *("edited_file", "edit_instruction", "camera_file", "force_caption"),
+    *(*FORCE_COLUMNS["wind"], *FORCE_COLUMNS["point"]),
+)
+
 
 class TarCaptionDataset(CaptionedDataset):
     """The dataset of `TarCaptionDataModule`."""
 
     source: CaptionRecords
+
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        cells = self.row(record).cells
+        return *super()._lit_identity(record), [cells.get(name) or "" for name in _SHOWN_COLUMNS]
 
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
         return draws  # A further draw would change what a user's transform draws.

@@ -6,6 +6,7 @@ from lit_data.families.tar_captions.datamodule import TarCaptionBase
 from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
 from lit_data.modules.splits import Split
+from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 
 
@@ -22,6 +23,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         clip: Give clips. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
         edit: Give edit pairs.
         sync_buckets: Give all ranks the same bucket at each step.
+        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -31,6 +33,8 @@ class SyntheticCaptionDataModule(TarCaptionBase):
             It may be a torchvision v2 transform.
         loader: The rarer options.
     """
+
+    sample_arguments = ("image_size", "buckets", "multiple", "flip", "clip", "edit")
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         clip: str | None = None,
         edit: bool = False,
         sync_buckets: bool = False,
+        features: FeaturePaths = None,
         batch_size: int = 4,
         num_workers: int = 0,
         seed: int = 0,
@@ -52,6 +57,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            features=features,
             batch_size=batch_size,
             num_workers=num_workers,
             seed=seed,

@@ -1,0 +1,25 @@
+"""Dropping captions from samples that have stored features."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_data.datasets.base import Sample
+from lit_data.transforms.tokens import FixedLengthTokenizer
+
+
+@dataclass(frozen=True)
+class CaptionDropout:
+    """Tosses its coin at each visit, as the features are of the whole caption."""
+
+    probability: float
+    tokenizer: FixedLengthTokenizer | None
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Return the sample, perhaps without its caption, and with the tokens of what is left."""
+        if is_dropped := rng.random() < self.probability:
+            sample = sample | {"caption": "", "caption_dropped": True}
+        if self.tokenizer and (is_dropped or "tokens" not in sample):
+            tokens, mask = self.tokenizer(sample["caption"])
+            sample = sample | {"tokens": tokens, "token_mask": mask}
+        return sample

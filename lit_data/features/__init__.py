@@ -1,0 +1,1 @@
+"""Features that are computed once for each sample: the sweep, the store, and training from it."""

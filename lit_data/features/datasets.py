@@ -1,0 +1,198 @@
+"""Datasets whose samples are *variants*: draws that a sample's id and a number decide."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.datasets.base import RecordDataset, Sample, Transform, ViewDataset
+from lit_data.datasets.layout import BatchLayout
+from lit_data.features.keys import derived_index, places_among
+from lit_data.features.rows import decode_fields
+from lit_data.features.store import FeatureStore
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
+from lit_data.plans.seeding import evaluation_generator, hash_key, keyed_generator
+from lit_data.plans.subset import Subset
+from lit_data.storage.overlap import IN_FLIGHT
+from lit_data.storage.packed import PackedIndex
+
+NOT_STORED = "samples without stored features"
+
+
+class VariantDataset(ViewDataset):
+    """What sweeping and training have in common, so that both make the very same samples.
+
+    Args:
+        inner: A split's records.
+        variants: How many augmented draws each has, or 0 for one that is not augmented.
+
+    Attributes:
+        draws: How many different samples a record gives.
+        load_images: Whether they are made, and not only read from a store.
+    """
+
+    load_images = True
+
+    def __init__(self, inner: RecordDataset, variants: int) -> None:
+        super().__init__(inner.storage)
+        self.inner = inner._lit_undropped() if variants else inner.without_augmentation()
+        self.variants, self.draws = variants, max(1, variants)
+        self.left_out, self.notes = dict(inner.left_out), dict(inner.notes)
+
+    @property
+    def has_views(self) -> bool:
+        """Whether the inner samples have any."""
+        return self.load_images and isinstance(self.inner, ViewDataset) and self.inner.has_views
+
+    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
+        """Return the inner sizes."""
+        return self.inner.group_batch_sizes(batch_size)
+
+    def faults(self) -> Iterable[tuple[str, str]]:
+        """Name the inner faults."""
+        return self.inner.faults()
+
+    def _describe_variant(self, record: int, variant: int, rng: np.random.Generator) -> Sample:
+        """Describe a variant of an inner record, and leave `rng` as that variant's generator.
+
+        The user's transforms go on to draw from it, and so do what they did in the sweep.
+        """
+        name = self.inner.sample_id(record)
+        own = keyed_generator("variant", name, variant) if self.variants else None
+        rng.bit_generator.state = (own or evaluation_generator(name)).bit_generator.state
+        sample = self.inner._lit_describe(record, rng)
+        return sample | {"variant": variant} if self.variants else sample
+
+
+class SweptDataset(VariantDataset):
+    """A record for each variant of each inner record."""
+
+    def __len__(self) -> int:
+        return len(self.inner) * self.draws
+
+    def sample_id(self, record: int) -> str:
+        """Name the inner record."""
+        return self.inner.sample_id(record // self.draws)
+
+    def groups(self) -> Groups:
+        """Return the inner groups, with each record's variants in a row."""
+        variants = np.arange(self.draws)
+        return {
+            name: (np.asarray(group, np.int64)[:, None] * self.draws + variants).reshape(-1)  # type: ignore[misc]
+            for name, group in self.inner.groups().items()
+        }
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Describe a variant."""
+        return self._describe_variant(*divmod(record, self.draws), rng)
+
+    def _lit_overlap_width(self, record: int) -> int:
+        return self.inner._lit_overlap_width(record // self.draws)
+
+
+class FeatureDataset(VariantDataset):
+    """The inner records that some stores all have. A visit draws one of a record's variants.
+
+    Args:
+        inner: A split's records.
+        keys: Their keys.
+        stores: They have the same variants, and different features.
+        load_images: Make each sample again. Otherwise its fields come from the first store.
+        revisit: Draws what is not part of a variant, such as dropping its caption.
+    """
+
+    def __init__(
+        self,
+        inner: RecordDataset,
+        keys: PackedIndex,
+        stores: Sequence[FeatureStore],
+        load_images: bool,
+        revisit: Transform | None,
+    ) -> None:
+        super().__init__(inner, stores[0].settings.variants)
+        self.stores, self.load_images, self.revisit = stores, load_images, revisit
+        features = {name: kind for store in stores for name, kind in store.features.items()}
+        self.ragged = [name for name, kind in features.items() if kind["ragged"]]
+
+        def join() -> PackedIndex:
+            own = keys["keys"][: len(inner)]
+            entries = np.stack([places_among(store.index["keys"], own) for store in stores], axis=1)
+            records = np.flatnonzero((entries >= 0).all(axis=1))
+            return PackedIndex(
+                {"records": _narrowed(records), "entries": _narrowed(entries[records])}
+            )
+
+        indexes = [keys, *(store.index for store in stores)]
+        self.joined = derived_index(self.storage, "feature-join-1", indexes, join)
+        self.left_out[NOT_STORED] = self.left_out.get(NOT_STORED, 0) + len(inner) - len(self)
+        draws = f"{self.variants} variants" if self.variants else "not augmented"
+        self.notes["features"] = f"{', '.join(features)}; {draws}"
+
+    def __len__(self) -> int:
+        return len(self.joined["records"])
+
+    def sample_id(self, record: int) -> str:
+        """Name the inner record."""
+        return self.inner.sample_id(int(self.joined["records"][record]))
+
+    def layout_from(self, layout: BatchLayout) -> BatchLayout:
+        """Add the features to the layout of the inner samples."""
+        return replace(layout, ragged=(*layout.ragged, *self.ragged))
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Draw a variant, and return it with its features."""
+        variant = int(rng.integers(self.draws))
+        visit = np.random.default_rng(rng.integers(2**63)) if self.revisit else rng
+        entries = zip(self.stores, self.joined["entries"][record].tolist(), strict=True)
+        found = [store.read(entry, variant) for store, entry in entries]
+        if self.load_images:
+            sample = self._describe_variant(int(self.joined["records"][record]), variant, rng)
+        else:
+            sample = decode_fields(found[0].fields)
+        features = {name: value for each in found for name, value in each.features.items()}
+        # Without an image, Lightning takes the batch size from the first of these.
+        stacked = {name: value for name, value in features.items() if name not in self.ragged}
+        sample = stacked | sample | features
+        return self.revisit(sample, visit) if self.revisit else sample
+
+    def groups(self) -> Groups:
+        """Return what is left of the inner groups."""
+        groups = self.inner.groups()
+        if subset := self._subset():
+            groups = {name: subset.of(records) for name, records in groups.items()}
+        return {name: records for name, records in groups.items() if len(records)}
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return the inner plan, less the records that are not stored."""
+        plan, subset = self.inner.plan(batch_size, seed), self._subset()
+        return plan.restricted(subset) if subset else plan
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
+        """Pass the window on, if its images are needed."""
+        if self.load_images:
+            self.inner.fetch_ahead(shards)
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return the inner jobs, if the images are needed."""
+        return self.inner.indexing_jobs() if self.load_images else ()
+
+    def fingerprint(self) -> str:
+        """Cover the number of variants too."""
+        return f"{hash_key(super().fingerprint(), self.variants):016x}"
+
+    def _lit_overlap_width(self, record: int) -> int:
+        inner = int(self.joined["records"][record])
+        return self.inner._lit_overlap_width(inner) if self.load_images else IN_FLIGHT
+
+    def _subset(self) -> Subset | None:
+        if len(self) == len(self.inner):
+            return None
+        kept = np.zeros(len(self.inner), bool)
+        kept[self.joined["records"]] = True
+        return Subset(kept)
+
+
+def _narrowed(numbers: Array) -> Array:
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))

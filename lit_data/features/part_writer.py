@@ -1,0 +1,105 @@
+"""One store on its way from a sweep to its index."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataError, for_message, warn
+from lit_data.features.file_writer import FileWriter, Schema
+from lit_data.features.keys import keys_of
+from lit_data.features.outputs import Column
+from lit_data.features.settings import SETTINGS_NAME, Settings
+from lit_data.features.survey import FILE_PREFIX, Survey
+from lit_data.features.sweep import Receipt, SweepPart
+from lit_data.plans.buckets import group_numbers
+from lit_data.storage.files import join
+from lit_data.storage.folders import list_folder
+
+
+class Progress(NamedTuple):
+    """What earlier runs have stored: their schema, and a bit for each variant of each record."""
+
+    schema: Schema
+    done: Array
+
+
+class PartWriter:
+    """One rank calls `begin` and `finish`. In between, all call `go_on` and then `add`.
+
+    Args:
+        root: The user's folder.
+        part: What is swept.
+        run: Keeps this run's file names apart from those of others.
+    """
+
+    file: FileWriter
+
+    def __init__(self, root: str, part: SweepPart, run: str) -> None:
+        self.part, self.folder, self.prefix = part, join(root, part.name), f"{FILE_PREFIX}{run}-"
+        self.records, self.storage = part.records, part.records.storage
+        self.keys = keys_of(self.records.inner)["keys"]
+        groups = self.records.inner.groups()
+        self._group_names, self._groups = list(groups), group_numbers(groups, len(self.keys))
+
+    def begin(self, weights: str | None) -> Progress:
+        """Begin the store, or check that it was begun for these samples and see what it has."""
+        wanted = Settings(self.records.variants, self.part.recipe(), weights)
+        found = Settings.read(self.storage, self.folder)
+        if not self._has_files():  # A run that stored nothing has no say.
+            wanted.write(self.storage, self.folder)
+        elif found is None:
+            raise LitDataError(
+                f"{self.folder} holds other files, and no {SETTINGS_NAME}. Choose another folder."
+            )
+        else:
+            self._require_alike(found, wanted)
+        survey = Survey(self.storage, self.folder, self.records.draws)
+        return Progress(survey.schema, np.packbits(survey.has(self.keys)))
+
+    def go_on(self, progress: Progress, rank: int) -> Array:
+        """Get ready to write, and tell which of the part's variants are stored."""
+        prefix = f"{self.prefix}{rank:04}"
+        self.file = FileWriter(self.storage, self.folder, prefix, progress.schema)
+        return np.unpackbits(progress.done, count=len(self.records)).astype(bool)
+
+    def holds(self, receipt: Receipt) -> bool:
+        """Tell whether a sample of the sweep belongs to this part."""
+        return 0 <= receipt.record - self.part.first < len(self.records)
+
+    def add(self, receipts: Sequence[Receipt], columns: Mapping[str, Column]) -> None:
+        """Add a batch."""
+        draws = [divmod(each.record - self.part.first, self.records.draws) for each in receipts]
+        places = [(int(self.keys[record]), variant) for record, variant in draws]
+        self.file.add(self._group_names[self._groups[draws[0][0]]], places, receipts, columns)
+
+    def finish(self, files: int) -> str:
+        """Write the index, given how many files all ranks have written, and return a report."""
+        survey = Survey(self.storage, self.folder, self.records.draws)
+        if (seen := sum(file["name"].startswith(self.prefix) for file in survey.files)) < files:
+            raise LitDataError(
+                f"The ranks wrote {files} files to {self.folder}, and rank 0 sees {seen}. Gather "
+                "them in a folder or URL that all nodes see, and run the sweep again there."
+            )
+        stored = survey.write_index(self.part, self.keys)
+        return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.")
+
+    def _has_files(self) -> bool:
+        if not self.storage.exists(self.folder, fresh=True):
+            return False
+        names = list_folder(self.storage, self.folder).files
+        return any(name != SETTINGS_NAME and not name.endswith(".partial") for name in names)
+
+    def _require_alike(self, found: Settings, wanted: Settings) -> None:
+        found.require(wanted.recipe, self.folder)
+        if found.variants != wanted.variants:
+            raise LitDataError(
+                f"{self.folder} was begun with `variants={found.variants}`, not {wanted.variants}. "
+                "Keep that number, or write to another folder."
+            )
+        if None not in (found.weights, wanted.weights) and found.weights != wanted.weights:
+            warn(
+                f"{self.folder} was begun by a model with other weights, and what it holds is "
+                "not encoded again. If this is another model, stop and write to another folder."
+            )

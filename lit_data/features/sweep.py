@@ -1,0 +1,160 @@
+"""The loader that visits each variant of each sample once."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.datasets.base import Sample
+from lit_data.datasets.mixture import SourceKey
+from lit_data.errors import LitDataError
+from lit_data.features.datasets import SweptDataset
+from lit_data.features.listed import Listing
+from lit_data.features.rows import encode_fields
+from lit_data.loading.loader import EvaluationLoader
+from lit_data.loading.padding import PaddingDataset
+from lit_data.loading.samplers import EvaluationSampler
+from lit_data.loading.trainer_link import TrainerLink
+from lit_data.plans.buckets import Groups
+from lit_data.plans.evaluation import EvaluationPlan
+
+_RECEIPTS = "\0receipts"
+
+
+class SweepPart(NamedTuple):
+    """What goes into one store: a split, or one source of a mixture's.
+
+    Attributes:
+        name: Its folder below the user's.
+        source: Its key in the mixture.
+        records: Its variants.
+        first: The sweep's number for the first of them.
+        recipe: Returns the options that decide what its samples are.
+        listing: Set if training can do without its images.
+    """
+
+    name: str
+    source: SourceKey | None
+    records: SweptDataset
+    first: int
+    recipe: Callable[[], dict[str, Any]]
+    listing: Listing | None
+
+
+class Receipt(NamedTuple):
+    """What the writer needs of a sample, which Lightning and the model must not get to change."""
+
+    record: int
+    sample_id: str
+    fields: bytes
+
+
+class Delivery(NamedTuple):
+    """A batch's receipts, and the names of its fields. A filler has no receipts."""
+
+    receipts: list[Receipt]
+    field_names: list[str]
+
+
+@dataclass(eq=False)
+class SweepDataset(PaddingDataset):
+    """Gives each sample a receipt once a writer has asked for them.
+
+    Attributes:
+        unstored: By source, the fields beside its images that a receipt leaves out; or None if it
+            has only the numbers and strings. It is empty without a writer.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.unstored: dict[SourceKey | None, tuple[str, ...] | None] = {}
+
+    def _accepted(self, record: int, sample: Sample) -> Sample:
+        if not self.unstored:
+            return sample
+        unstored = self.unstored[None if None in self.unstored else sample["source"]]
+        left_out = {"sample_id", *self.layout.for_fields(sample).pixels, *(unstored or ())}
+        fields = {
+            name: value
+            for name, value in sample.items()
+            if name not in left_out
+            and (unstored is not None or isinstance(value, str | int | float))
+        }
+        try:
+            receipt = Receipt(record, self.records.sample_id(record), encode_fields(fields))
+        except TypeError as error:
+            raise LitDataError(
+                f"A field of {sample['sample_id']!r} is not plain: {error}. Let `transform` add "
+                "only tensors, numbers, strings, and lists or dictionaries of those."
+            ) from error
+        return sample | {_RECEIPTS: receipt}
+
+
+class SweepSampler(EvaluationSampler):
+    """Also holds what a writer and the loader share, as Lightning rebuilds the loader itself.
+
+    Attributes:
+        parts: The stores that the sweep is for.
+        deliveries: One for each batch that is on its way to a writer, or None without one.
+        steps_done: How many of this rank's steps have been read.
+    """
+
+    def __init__(
+        self,
+        link: TrainerLink,
+        groups: Groups,
+        batch_sizes: Mapping[str, int],
+        pad: bool | None,
+        parts: Sequence[SweepPart],
+    ) -> None:
+        super().__init__(link, groups, batch_sizes, pad)
+        self.parts, self._unwritten = parts, (link, groups)
+        self.deliveries: deque[Delivery] | None = None
+        self.steps_done = 0
+
+    def serve_writer(self, link: TrainerLink, is_done: Array) -> None:
+        """Pass over the records that are stored, and take the ranks from the writer's Trainer."""
+        arrays = {name: np.asarray(group) for name, group in self._unwritten[1].items()}
+        self.groups = {name: group[~is_done[group]] for name, group in arrays.items()}
+        self.link, self.deliveries, self.steps_done, self._plan = link, deque(), 0, None
+
+    def leave_writer(self) -> None:
+        """Become a whole sweep again."""
+        (self.link, self.groups), self.deliveries, self._plan = self._unwritten, None, None
+
+    def warnings(self) -> list[str]:
+        """Spare a writer those on uneven steps, as it has no collective call in a step."""
+        return super().warnings() if self.deliveries is None else []
+
+    def _new_plan(self, ranks: int, padded: bool) -> EvaluationPlan:
+        may_idle = self.deliveries is not None
+        plan = EvaluationPlan(self.groups, self.batch_sizes, ranks, padded, may_idle)
+        plan.interleave()
+        return plan
+
+
+class SweepLoader(EvaluationLoader):
+    """Yields each variant once across the ranks; to a `FeatureWriter`, those that it lacks."""
+
+    dataset: SweepDataset
+    sampler: SweepSampler
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, because Lightning calls `iter` before a writer learns of the loader.
+        sampler = self.sampler
+        if sampler.deliveries is None:
+            self.dataset.unstored = {}
+            yield from super().__iter__()
+            return
+        self.dataset.unstored = {p.source: p.listing and p.listing.unstored for p in sampler.parts}
+        self.skip_counter.judge_afresh()
+        for batch in self._batches(sampler.batch_keys(), len(self)):
+            sampler.steps_done += 1
+            if batch is not None:
+                receipts = batch.pop(_RECEIPTS)
+                own = [] if batch.get("is_padding") else receipts
+                sampler.deliveries.append(Delivery(own, list(batch)))
+                yield batch

@@ -1,0 +1,199 @@
+"""The callback that stores what `predict_step` returns for a sweep."""
+
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lit_data.checks import require_integer, require_number
+from lit_data.errors import LitDataError, warn
+from lit_data.features.outputs import Column, columns_of
+from lit_data.features.part_writer import PartWriter
+from lit_data.features.rows import bytes_of
+from lit_data.features.sweep import Receipt, SweepLoader
+from lit_data.loading.precision import keep_full_precision
+from lit_data.loading.trainer_link import TrainerLink, predict_loaders_of, recount_prediction
+from lit_data.modules.twins import pytorch_lightning_twin
+from lit_data.storage.files import resolve
+
+T = TypeVar("T")
+
+_VALUES_PER_WEIGHT = 16
+
+
+class FeatureWriter(Callback):
+    """Stores what `predict_step` returns for the batches of `data.sweep`, for `features=`.
+
+    `predict_step` returns a dictionary. Each value is a tensor whose first dimension is the batch,
+    or a list with a tensor of any shape for each sample. Types are kept. Run again, on any number
+    of ranks, it encodes only what the folder lacks.
+
+    Args:
+        path: A folder or URL that all ranks see. The DataModule's `storage_options` apply.
+        file_size: A rank writes a file once it has gathered so many bytes.
+        flush_seconds: And at least this often, which bounds what a killed job loses.
+
+    Example:
+        `Trainer(callbacks=[FeatureWriter("features")]).predict(encoder, data.sweep("train"))`
+    """
+
+    def __init__(
+        self, path: str | Path, *, file_size: int = 2**28, flush_seconds: float = 600.0
+    ) -> None:
+        self.path = resolve(path)
+        self.file_size = require_integer("file_size", file_size, least=1)
+        self.flush_seconds = require_number("flush_seconds", flush_seconds, least=0)
+        self._sweeps: list[tuple[SweepLoader, list[PartWriter]]] = []
+        self._writes = self._has_met_nan = False
+        self._flushed_at = 0.0
+
+    def for_pytorch_lightning(self) -> Self:
+        """Return this callback in the form that a `pytorch_lightning.Trainer` accepts."""
+        return pytorch_lightning_twin(self, Callback)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Begin or check the stores, and narrow each sweep down to what they lack."""
+        loaders = _sweeps_of(trainer)
+        run = trainer.strategy.broadcast(uuid.uuid4().hex[:8])
+        for loader in loaders:
+            link = TrainerLink(pl_module, loader.sampler.link.fixed_ranks)
+            link.locate(loader.dataset.records.storage.cluster)
+            self._writes = _is_first_of_its_peers(trainer, link)
+            weights = None if link.shards_weights else _checksum_of(pl_module)
+            parts = [PartWriter(self.path, part, run) for part in loader.sampler.parts]
+            done = [
+                part.go_on(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
+                for part in parts
+            ]
+            loader.sampler.serve_writer(link, np.concatenate(done))
+            keep_full_precision(trainer.precision_plugin, loader.dataset.layout)
+            self._sweeps.append((loader, parts))
+        recount_prediction(trainer)
+        self._flushed_at, self._has_met_nan = time.monotonic(), False
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Add a batch's features, and write a file if it is time."""
+        loader, parts = self._sweeps[dataloader_idx]
+        assert loader.sampler.deliveries is not None
+        receipts, field_names = loader.sampler.deliveries.popleft()
+        if receipts and self._writes:
+            columns = columns_of(outputs, len(receipts), field_names)
+            self._warn_of_nan(columns, receipts)
+            next(part for part in parts if part.holds(receipts[0])).add(receipts, columns)
+        is_due = time.monotonic() - self._flushed_at >= self.flush_seconds
+        if is_due or sum(part.file.size for part in self._parts()) >= self.file_size:
+            self._flush()
+        if trainer.received_sigterm:  # Lightning heeds it only in training.
+            raise SIGTERMException
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write the last files, and the index of each store whose sweep has reached its end."""
+        self._flush()
+        for loader, parts in self._sweeps:
+            is_over = loader.sampler.steps_done == len(loader)
+            unfinished, *files = _summed(trainer, [not is_over, *(p.file.files for p in parts)])
+            for part, count in zip(parts, files, strict=True):
+                if unfinished:
+                    warn(f"The sweep into {part.folder} was cut short. Run it again to finish it.")
+                else:
+                    rank_zero_info(_on_first_rank(trainer, part.finish, count))
+        self._leave()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Keep what has been encoded."""
+        try:
+            self._flush()
+        finally:
+            self._leave()
+
+    def _parts(self) -> list[PartWriter]:
+        return [part for _, parts in self._sweeps for part in parts]
+
+    def _flush(self) -> None:
+        for part in self._parts():
+            part.file.flush()
+        self._flushed_at = time.monotonic()
+
+    def _leave(self) -> None:
+        for loader, _ in self._sweeps:
+            loader.sampler.leave_writer()
+        self._sweeps = []
+
+    def _warn_of_nan(self, columns: dict[str, Column], receipts: list[Receipt]) -> None:
+        for name, column in columns.items():
+            for tensor, receipt in zip(column.tensors, receipts, strict=True):
+                if not self._has_met_nan and tensor.is_floating_point() and tensor.isnan().any():
+                    self._has_met_nan = True
+                    warn(
+                        f"`{name}` of {receipt.sample_id!r} has NaN, and is stored so. If float16 "
+                        "has overflowed, encode in bfloat16 or float32."
+                    )
+
+
+def _sweeps_of(trainer: Trainer) -> list[SweepLoader]:
+    loaders = predict_loaders_of(trainer)
+    if not all(isinstance(loader, SweepLoader) for loader in loaders):
+        raise LitDataError(
+            'FeatureWriter needs a sweep: `trainer.predict(model, data.sweep("train"))`.'
+        )
+    names = [part.name for loader in loaders for part in loader.sampler.parts]
+    if len(set(names)) < len(names):
+        raise LitDataError(f"Two of the sweeps, {names}, would share a folder. Give one of them.")
+    return loaders
+
+
+def _on_first_rank(trainer: Trainer, work: Callable[..., T], *arguments: Any) -> T:
+    """Do some work once, and give every rank its result or its error."""
+    outcome: T | LitDataError | None = None
+    if trainer.is_global_zero:
+        try:
+            outcome = work(*arguments)
+        except LitDataError as error:
+            outcome = error
+    shared: T | LitDataError = trainer.strategy.broadcast(outcome)  # type: ignore[assignment]
+    if isinstance(shared, LitDataError):
+        raise shared
+    return shared
+
+
+def _from_all_ranks(trainer: Trainer, values: list[int]) -> torch.Tensor:
+    own = torch.tensor(values, dtype=torch.int64, device=trainer.strategy.root_device)
+    return trainer.strategy.all_gather(own).reshape(-1, len(values))
+
+
+def _summed(trainer: Trainer, values: list[int]) -> list[int]:
+    return _from_all_ranks(trainer, values).sum(dim=0).tolist()
+
+
+def _is_first_of_its_peers(trainer: Trainer, link: TrainerLink) -> bool:
+    """Under tensor parallelism several processes encode the same batches, and one writes them."""
+    rank = link.ranks().rank
+    return _from_all_ranks(trainer, [rank])[:, 0].tolist().index(rank) == trainer.global_rank
+
+
+def _checksum_of(model: LightningModule) -> str:
+    """Cover a few values of each weight."""
+    checksum = 0
+    for weight in model.parameters():
+        if not (weight.is_meta or torch.nn.parameter.is_lazy(weight)):
+            values = weight.detach().flatten()[:_VALUES_PER_WEIGHT].bfloat16()
+            checksum = zlib.crc32(bytes_of(values), checksum)
+    return f"{checksum:08x}"

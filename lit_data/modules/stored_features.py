@@ -1,0 +1,171 @@
+"""A DataModule's `features`: finding each split's stores, and the dataset that reads them."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from urllib.parse import quote
+
+from lit_data.datasets.bad_samples import logger
+from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.mixture import SourceKey
+from lit_data.errors import LitDataError, NoDataError, for_message, warn
+from lit_data.features.datasets import FeatureDataset
+from lit_data.features.keys import keys_of
+from lit_data.features.listed import ListedRecords, Listing
+from lit_data.features.settings import SETTINGS_NAME, Settings, differences
+from lit_data.features.store import FeatureStore
+from lit_data.modules.recipes import as_json
+from lit_data.storage.files import join, resolve
+
+if TYPE_CHECKING:
+    from lit_data.modules.splits import Split, Splits
+
+FeaturePaths = str | Path | Sequence[str | Path] | None
+"""The folder or URL that a `FeatureWriter` was given, or a list of them."""
+
+
+class Root(NamedTuple):
+    """A `FeatureWriter`'s folder and, if it swept a mixture, the key of one source."""
+
+    path: str
+    source: SourceKey | None = None
+
+    def folder(self, split: str) -> str:
+        """Return where a split's store lies."""
+        return join(self.path, store_name(split, self.source))
+
+
+def store_name(split: str, source: SourceKey | None) -> str:
+    """Name a store's folder within its writer's."""
+    return split if source is None else f"{split}/source-{quote(str(source), safe='')}"
+
+
+def roots_of(paths: FeaturePaths, source: SourceKey | None = None) -> tuple[Root, ...]:
+    """Check a `features` argument."""
+    given: Any = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+    if not isinstance(given, Sequence) or not all(isinstance(p, str | os.PathLike) for p in given):
+        raise LitDataError(f"`features` must be a folder or URL, or a list; got {paths!r}.")
+    return tuple(Root(resolve(path), source) for path in given)
+
+
+@dataclass
+class StoredFeatures:
+    """The arguments `features` and `load_images`.
+
+    Attributes:
+        stores: Those of each split that has been needed so far.
+    """
+
+    roots: tuple[Root, ...] = ()
+    load_images: bool = True
+    stores: "dict[Split, list[FeatureStore]]" = field(default_factory=dict)
+
+    def with_roots(self, more: Sequence[Root]) -> Self:
+        """Add a mixture's."""
+        return replace(self, roots=tuple(dict.fromkeys((*self.roots, *more))), stores={})
+
+    def require_images(self) -> None:
+        """Fail in `as_original` if the batches have none."""
+        if not self.load_images:
+            raise LitDataError("`as_original` needs the images. Leave `load_images` on.")
+
+    def build(self, splits: "Splits", split: "Split") -> RecordDataset | None:
+        """Return a split's records, with their features if it has any."""
+        data = splits.data
+        if not self.roots:
+            if not self.load_images:
+                raise LitDataError("`load_images=False` needs `features` to take their place.")
+            return data.build_dataset(split)
+        splits.streaming = None  # Every sample must be known, to tell which are stored.
+        opened = {root: _open(splits, root, split) for root in self.roots}
+        stores = self.stores[split] = [store for store in opened.values() if store]
+        _require_joinable(stores)
+        lacking = [root.path for root, store in opened.items() if store is None]
+        listing = None if self.load_images else data._lit_listing(split)
+        if listing and not stores:
+            raise LitDataError(_not_swept(lacking[0], split, "and `load_images` is false"))
+        inner = _without_images(splits, split, stores[0], listing) if listing else None
+        if inner is None and (inner := data.build_dataset(split)) is None:
+            return None
+        warn(*(_not_swept(path, split, "whose batches go without them") for path in lacking))
+        if not stores or not len(inner):
+            return inner
+        keys = inner.index if isinstance(inner, ListedRecords) else keys_of(inner)
+        dataset = FeatureDataset(inner, keys, stores, self.load_images, data._lit_revisit(split))
+        _report(splits, split, dataset)
+        return dataset
+
+
+def _open(splits: "Splits", root: Root, split: "Split") -> FeatureStore | None:
+    storage, folder = splits.data.storage, root.folder(splits.swept_as(split))
+    if settings := Settings.read(storage, folder):
+        settings.require(splits.recipe(augment=settings.variants > 0), folder)
+        return FeatureStore(storage, folder, settings)
+    if not any(Settings.read(storage, root.folder(other)) for other in ("train", "val", "test")):
+        raise LitDataError(
+            f"{root.path} holds no features: there is no {join(folder, SETTINGS_NAME)}. Give the "
+            "folder that `FeatureWriter` was given."
+        )
+    return None
+
+
+def _not_swept(path: str, split: str, consequence: str) -> str:
+    return (
+        f"{path} has no features of the {split} data, {consequence}. "
+        f"Write them there too, from `data.sweep({split!r})`."
+    )
+
+
+def _require_joinable(stores: Sequence[FeatureStore]) -> None:
+    if len(set((variants := {s.folder: s.settings.variants for s in stores}).values())) > 1:
+        raise LitDataError(
+            f"These features are of different draws, as their `variants` differ: {variants}. "
+            "Sweep all with the same number."
+        )
+    names = Counter(name for store in stores for name in store.features)
+    if twice := [name for name, count in names.items() if count > 1]:
+        folders = [store.folder for store in stores if twice[0] in store.features]
+        raise LitDataError(
+            f"Each of {folders} has `{twice[0]}`. Give one of them. To add samples to a store, "
+            "run its sweep again."
+        )
+
+
+def _without_images(
+    splits: "Splits", split: "Split", store: FeatureStore, listing: Listing
+) -> RecordDataset | None:
+    """Take the store's list of records, unless the options or the files may give others now."""
+    listed = store.index.meta["listed"]
+    changes = differences(listed["selection"], as_json(listing.selection))
+    with suppress(NoDataError):
+        if not changes and listing.inventory() != listed["inventory"]:
+            changes = "its files have changed"
+    if not changes:
+        return ListedRecords(store, listing)
+    try:
+        return splits.data.build_dataset(split)
+    except LitDataError as error:
+        raise LitDataError(
+            f"{error} The data is needed in spite of `load_images=False`, as it is not as it was "
+            f"swept into {store.folder}: {changes}."
+        ) from error
+
+
+def _report(splits: "Splits", split: "Split", dataset: FeatureDataset) -> None:
+    folders, total = " and ".join(store.folder for store in dataset.stores), len(dataset.inner)
+    if not len(dataset):
+        raise LitDataError(
+            f"None of the {total:,} samples of the {split} data, such as "
+            f"{dataset.inner.sample_id(0)!r}, is in {folders} with its present caption, size and "
+            "bucket. Check that this is the data that was swept."
+        )
+    if missing := total - len(dataset):
+        message = f"Left out {missing:,} of {total:,} {split} samples, which are not in {folders}."
+        logger.warning("%s Running the sweep again adds them.", for_message(message))
+    unused = len(splits.given_transforms(True)) > len(splits.given_transforms(False))
+    if unused and split == "train" and not dataset.variants:
+        warn(f"`train_transform` is not applied, as {folders} was swept without `variants`.")

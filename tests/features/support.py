@@ -1,0 +1,75 @@
+"""An encoder whose features give away the very sample that it was shown."""
+
+from collections import Counter
+
+import torch
+from lightning.pytorch import LightningModule
+
+from lit_data import CaptionedDataModule, FeatureWriter
+from tests.contract.training import CrashError
+from tests.support import digest, quiet_trainer
+
+AUGMENTED = {"flip": True, "crop": "random"}
+
+
+def latents_of(batch):
+    return batch["image"].flatten(1)[:, ::7].bfloat16()
+
+
+def text_of(batch):
+    texts = batch.get("caption") or batch.get("prompt") or batch["sample_id"]
+    return [torch.tensor(list(text.encode()), dtype=torch.uint8) for text in texts]
+
+
+def both(batch):
+    return {"latents": latents_of(batch), "text": text_of(batch)}
+
+
+def draws_in(batch):
+    variants = batch.get("variant", torch.zeros(len(batch["sample_id"]), dtype=int))
+    return list(zip(batch["sample_id"], variants.tolist(), strict=True))
+
+
+class Encoder(LightningModule):
+    def __init__(self, encode=both, crash_at=None):
+        super().__init__()
+        self.encode, self.crash_at = encode, crash_at
+        self.encoded = Counter()
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        if batch_idx == self.crash_at:
+            raise CrashError
+        self.encoded.update([] if batch.get("is_padding") else draws_in(batch))
+        return self.encode(batch)
+
+
+def captioned(path, **arguments):
+    return CaptionedDataModule(path, **{"image_size": 16, "batch_size": 2} | arguments)
+
+
+def write(data, folder, splits=("train",), variants=0, model=None, trainer=None, **options):
+    """Sweep some splits into a folder, and return the model."""
+    model = model or Encoder()
+    sweeps = [data.sweep(split, variants if split == "train" else 0) for split in splits]
+    trainer = quiet_trainer(callbacks=[FeatureWriter(folder, **options)], **trainer or {})
+    trainer.predict(model, sweeps, return_predictions=False)
+    return model
+
+
+def check_features(batches):
+    """Compare the stored features with those computed now, and count the draws."""
+    draws = Counter()
+    for batch in batches:
+        assert digest({name: batch[name] for name in ("latents", "text")}) == digest(both(batch))
+        draws.update(draws_in(batch))
+    assert draws
+    return draws
+
+
+def passes(data, count=1):
+    loader = data.train_dataloader()
+    return [batch for _ in range(count) for batch in loader]
+
+
+def data_files(folder):
+    return sorted(folder.glob("train/features-*.safetensors"))

@@ -1,0 +1,116 @@
+import shutil
+from functools import partial
+
+import pytest
+
+from lit_data import LitDataError, LoaderOptions, TarCaptionDataModule
+from lit_data.testing import write_tar_caption_data
+from lit_data.testing.captioned import draw_items, write_table
+from tests.contract.suite import reject
+from tests.features.support import AUGMENTED, captioned, passes, write
+from tests.features.test_families import FAMILIES
+from tests.sources.support import KINDS, LAYOUTS, ids_of
+from tests.support import digest
+
+PIXELS = ("image", "low_quality", "edited_image", "condition")
+
+
+def without_pixels(batches):
+    return [digest({n: batch[n] for n in sorted(batch) if n not in PIXELS}) for batch in batches]
+
+
+def everything(data):
+    return without_pixels([*passes(data, 2), *data.val_dataloader()])
+
+
+def remove_images(folder):
+    for path in list(folder.rglob("*")):
+        if path.suffix in (".jpg", ".png", ".mp4"):
+            path.unlink()
+
+
+def check_the_same_batches(make, data_folder, tmp_path):
+    write(make(), tmp_path / "f", ("train", "val"), variants=2)
+    expected = everything(make(features=tmp_path / "f"))
+    for remove in (list, remove_images, shutil.rmtree):
+        remove(data_folder) if remove is not list else None
+        cold = LoaderOptions(cache_dir=tmp_path / remove.__name__)
+        data = make(features=tmp_path / "f", load_images=False, loader=cold)
+        assert everything(data) == expected
+        assert not set(PIXELS) & set(data.batch_at(0))
+        assert not list(cold.cache_dir.glob("indexes/rows*"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_batches_of_any_source_are_the_same_whatever_is_left_of_it(kind, tmp_path):
+    path = LAYOUTS[kind](tmp_path / "data", draw_items(36))
+    options = {"val_fraction": 0.3, "caption_dropout": 0.3, "shard_window": 2, **AUGMENTED}
+    options |= {} if kind == "folder" else {"keep": ["aesthetic", "shapes"]}
+    check_the_same_batches(partial(captioned, path, **options), tmp_path / "data", tmp_path)
+
+
+@pytest.mark.parametrize("family", ["super-resolution", "text-to-image", "tar videos"])
+def test_so_are_those_of_the_other_captioned_modules(family, tmp_path):
+    make = partial(FAMILIES[family](tmp_path / "data").build, batch_size=2)
+    check_the_same_batches(make, tmp_path / "data", tmp_path)
+
+
+def test_weights_lengths_and_bad_samples_are_as_with_images(tmp_path):
+    items = draw_items(28, as_videos=True)
+    items = [item._replace(columns={"w": 0.5 + n % 3}) for n, item in enumerate(items)]
+    table = write_table(tmp_path / "data", items)
+    options = {"frames": [2, 8], "fps": 8, "batch_size": {2: 3, 8: 1}, "val_fraction": 0.2}
+    options |= {"columns": {"weight": "w"}}
+    bad = ids_of(captioned(table, **options))[2]
+    make = partial(captioned, table, transform=partial(reject, {bad}), **options)
+    check_the_same_batches(make, tmp_path / "data", tmp_path)
+    summary = make(features=tmp_path / "f", load_images=False).summary()
+    assert summary["train"].left_out["samples without stored features"] == 1
+
+
+def test_edits_lose_their_second_image_too(tmp_path):
+    manifest = write_tar_caption_data(tmp_path / "data", image_size=32, videos=0).edits
+    make = partial(TarCaptionDataModule, manifest, val_manifest=manifest, edit=True, image_size=32)
+    check_the_same_batches(partial(make, batch_size=1), tmp_path / "data", tmp_path)
+
+
+def test_a_checkpoint_serves_with_images_and_without(table, store):
+    data = captioned(table, features=store, load_images=False)
+    loader = iter(data.train_dataloader())
+    next(loader)
+    resumed = captioned(table, features=store)
+    resumed.load_state_dict(data.state_dict())
+    assert without_pixels(passes(resumed)) == without_pixels(loader)
+
+
+def test_other_filters_choose_among_the_stored_samples(table, store):
+    options = {"filters": [("aesthetic", ">", 4.5)], "batch_size": 1}
+    data = captioned(table, features=store, load_images=False, **options)
+    assert ids_of(data) == ids_of(captioned(table, **options))
+    assert len(passes(data)) == len(ids_of(data)) < 18
+    shutil.rmtree(table.parent)
+    with pytest.raises(LitDataError, match=r"is needed in spite of .* `filters` was"):
+        captioned(table, features=store, load_images=False, **options).setup("fit")
+
+
+@pytest.mark.parametrize("kind", ["table", "folder", "manifest"])
+def test_an_edited_caption_is_never_served_as_it_was(kind, tmp_path):
+    items = draw_items(18)
+    path = LAYOUTS[kind](tmp_path / "data", items)
+    write(captioned(path), tmp_path / "f")
+    items[0] = items[0]._replace(caption=items[0].caption.swapcase())
+    LAYOUTS[kind](tmp_path / "data", items)
+    summary = captioned(path, features=tmp_path / "f", load_images=False).summary()["train"]
+    assert (summary.records, summary.left_out) == (17, {"samples without stored features": 1})
+
+
+def test_it_needs_features_and_has_a_plot_but_no_original_form(table, tmp_path):
+    with pytest.raises(LitDataError, match="`load_images=False` needs `features`"):
+        captioned(table, load_images=False).setup("fit")
+    for family in ("super-resolution", "tar videos"):
+        example = FAMILIES[family](tmp_path / family)
+        write(example.build(), tmp_path / family / "f")
+        data = example.build(features=tmp_path / family / "f", load_images=False, batch_size=1)
+        assert "latents: bfloat16" in data.preview().axes[0].texts[0].get_text()
+        with pytest.raises(LitDataError, match="`as_original` needs the images"):
+            data.as_original(data.batch_at(0))
