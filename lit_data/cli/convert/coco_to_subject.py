@@ -1,22 +1,25 @@
 """Making subject shards from COCO instances and captions."""
 
-import io
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 import numpy as np
-from PIL import Image
 from pycocotools import mask as coco_mask
 
-from lit_data.arrays import Array, Size, evenly_spaced, size_of
+from lit_data.arrays import Size, evenly_spaced, size_of
 from lit_data.cli.output import blaming_output
 from lit_data.datasets.bad_samples import log_skip
 from lit_data.errors import BadSampleError, LitDataError, warn
-from lit_data.families.subject.writing import Members, annotation_members, write_shards
+from lit_data.families.subject.writing import (
+    Members,
+    annotation_members,
+    image_member,
+    key_of,
+    write_shards,
+)
 from lit_data.progress import progress_bar
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.coco_boxes import box_fault, enclosing_box
@@ -29,7 +32,6 @@ from lit_data.storage.locations import require_any
 _FILES_TRIED = 32
 _MAX_OBJECTS = 2**16 - 1
 _NAME = "coco"
-_PREDICTOR = {317: 2}  # TIFF stores differences of neighbours, which compress as well as a PNG.
 
 
 class _Instance(msgspec.Struct, gc=False):
@@ -117,7 +119,7 @@ class _CocoSamples:
                 self.left_out["images without objects"] += 1
                 continue
             self.count += 1
-            yield _key_of(self.index.image_id(row)), members
+            yield key_of(self.index.image_id(row)), members
 
     def _sample(self, row: int, image_id: str) -> Members | None:
         blob = self.storage.read_sample(join(self.images, self.index.file_name(row)))
@@ -135,7 +137,7 @@ class _CocoSamples:
         _, boxes, names = zip(*objects, strict=True)
         content = {"bboxes": boxes, "cat_names": names}
         annotations = annotation_members(ids, content, self.captions[image_id])
-        return _image_member(blob.data, pixels) | annotations
+        return image_member(blob.data, pixels) | annotations
 
     def _objects(self, image_id: str, size: Size) -> Iterator[tuple[Any, list[float], str]]:
         """Yield the run-length mask, xyxy box and name of each single object."""
@@ -192,21 +194,3 @@ def _corners(bbox: Any, runs: Any) -> list[float]:
     """Return the annotated box as xyxy or, if it is unusable, the mask's."""
     xywh = coco_mask.toBbox(runs) if box_fault(bbox, (0, 0)) else np.array(bbox, np.float64)
     return list(np.concatenate([xywh[:2], xywh[:2] + xywh[2:]]).round(2).tolist())
-
-
-def _image_member(data: bytes, pixels: Array) -> Members:
-    """Keep a JPEG as it is. `png` is the id map's name, so others become lossless TIFF."""
-    if data.startswith(b"\xff\xd8"):
-        return {"jpg": data}
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(
-        file, "TIFF", compression="tiff_adobe_deflate", tiffinfo=_PREDICTOR
-    )
-    return {"tiff": file.getvalue()}
-
-
-def _key_of(image_id: int | str) -> str:
-    """Spell an id without dots and slashes, which tar readers take for extensions and folders."""
-    if isinstance(image_id, int):
-        return f"{image_id:012}"
-    return quote(image_id, safe="", errors="surrogatepass").replace(".", "%2E") or "%"

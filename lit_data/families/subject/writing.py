@@ -7,12 +7,14 @@ from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.families.subject.annotations import FORMAT_VERSION
+from lit_data.readers.images.jpeg import JPEG_START
 from lit_data.storage.files import whole_or_absent
 from lit_data.writers import write_tar
 
@@ -21,6 +23,28 @@ Members = dict[str, bytes]
 
 # Only for people who look at the file: black, then colours that differ from their neighbours'.
 _PALETTE = bytes(number * step % 256 for number in range(256) for step in (167, 89, 53))
+_PREDICTOR = {317: 2}  # TIFF stores differences of neighbours, which compress as well as a PNG.
+
+
+def key_of(image_id: int | str) -> str:
+    """Spell an id without dots and slashes, which tar readers take for extensions and folders."""
+    if isinstance(image_id, int):
+        return f"{image_id:012}"
+    return quote(image_id, safe="", errors="surrogatepass").replace(".", "%2E") or "%"
+
+
+def image_member(data: bytes | None, pixels: Array) -> Members:
+    """Keep a JPEG as it is. `png` is the id map's name, so others become lossless TIFF.
+
+    `data` is the file, or None if reading it would not give these pixels.
+    """
+    if data and data.startswith(JPEG_START):
+        return {"jpg": data}
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(
+        file, "TIFF", compression="tiff_adobe_deflate", tiffinfo=_PREDICTOR
+    )
+    return {"tiff": file.getvalue()}
 
 
 def annotation_members(ids: Array, content: Mapping[str, Any], caption: str) -> Members:
