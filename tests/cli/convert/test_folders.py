@@ -1,6 +1,5 @@
 """`lit-data convert folder-to-jsonl` and `folder-to-tars`."""
 
-import json
 import multiprocessing
 import os
 import signal
@@ -23,22 +22,11 @@ from lit_data.cli.convert import folder_to_tars
 from lit_data.cli.convert.captioned_folder import CaptionedFolder
 from lit_data.storage.files import Storage
 from lit_data.testing.videos import encode_video
+from tests.cli.convert.support import contents, left_out, write
 from tests.support import encode, noise, quiet_trainer, run_cli
 
 JPEG = encode(noise(48, 64), "JPEG")
 both_formats = pytest.mark.parametrize("kind", ["jsonl", "tars"])
-
-
-@pytest.fixture(autouse=True)
-def _in_a_fresh_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(files, folder="photos"):
-    for name, content in files.items():
-        path = Path(folder, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def write_photos(count):
@@ -67,17 +55,6 @@ def is_tall_by_caption(data):
         for batch in data.val_dataloader()
         for caption in batch["caption"]
     }
-
-
-def left_out():
-    report = json.loads(Path("out/conversion.json").read_text())
-    assert report["lit_data_format"] == 1
-    return {entry["file"]: entry["reason"] for entry in report["left_out"]}
-
-
-def contents(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 @both_formats
