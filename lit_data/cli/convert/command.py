@@ -13,9 +13,15 @@ from lit_data.cli.convert.coco_to_subject import convert_coco
 from lit_data.cli.convert.destination import REPORT_NAME, describe, new_folder, write_report
 from lit_data.cli.convert.folder_to_jsonl import write_metadata
 from lit_data.cli.convert.folder_to_tars import write_tars
+from lit_data.cli.convert.masked_folder import MaskedFolder
+from lit_data.cli.convert.masked_image import Orientation
+from lit_data.cli.convert.masks_to_quadruped import describe_opening, describe_restarts, write_crops
+from lit_data.cli.convert.masks_to_subject import SubjectSamples, describe_selection
+from lit_data.cli.convert.source_folder import SourceFolder
 from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
+from lit_data.families.subject.writing import write_shards
 from lit_data.storage.files import Storage, is_remote, resolve
 
 _NAMED_FOR_EACH_REASON = 5
@@ -71,10 +77,69 @@ def folder_to_tars(
     _convert_folder(source, _local(out), partial(write_tars, shard_size=shard_size))
 
 
+def masks_to_quadruped(
+    images: str, masks: str, out: str, orientation: Orientation = "auto"
+) -> None:
+    """Write crops for QuadrupedDataModule from images and their foreground masks.
+
+    Args:
+        images: Single images, or a subfolder of frames for each sequence.
+        masks: A mask at each image's place: a.png, a_mask.png or a.jpg.png for a.jpg. It may be
+            the images' folder.
+        out: A new local folder. Its name is the category's.
+        orientation: Whether masks were drawn on the upright or the stored pixels, for photos
+            whose metadata turns them and whose size does not tell. With auto they are left out.
+    """
+    source, output = MaskedFolder(Storage(), images, masks), _local(out)
+    with new_folder(output) as folder:
+        restarts = write_crops(source, folder, output, orientation)
+        write_report(folder, source.count, source.left_out)
+    show(f"Wrote {counted(source.count, 'crop')} to {output}")
+    _show_left_out(source)
+    splits = describe_restarts(restarts, _NAMED_FOR_EACH_REASON)
+    show(*splits, *describe_opening(source.storage, output))
+
+
+def masks_to_subject(
+    images: str,
+    masks: str,
+    labels: str,
+    out: str,
+    captions: str | None = None,
+    shard_size: int = 1000,
+    orientation: Orientation = "auto",
+) -> None:
+    """Write shards for SubjectPromptDataModule from images, instance masks, labels and captions.
+
+    Args:
+        images: Images at any depth.
+        masks: A palette or grey map of ids at each image's place: a.png, a_mask.png or a.jpg.png
+            for a.jpg. 0 is the background. It may be the images' folder.
+        labels: A JSON file that maps ids to names for all images, or a folder with a.json for
+            each a.jpg. An id whose name is null becomes background.
+        out: A new local folder.
+        captions: The folder with a.txt or a.jpg.txt for each a.jpg; by default the images'.
+        shard_size: Samples in a shard.
+        orientation: Whether masks were drawn on the upright or the stored pixels, for photos
+            whose metadata turns them and whose size does not tell. With auto they are left out.
+    """
+    require_integer("shard_size", shard_size, least=1)
+    source, output = MaskedFolder(Storage(), images, masks), _local(out)
+    samples = SubjectSamples(source, labels, captions or images, orientation)
+    with new_folder(output) as folder:
+        shards = write_shards(samples, folder, "subjects", shard_size)
+        write_report(folder, source.count, source.left_out)
+    show(f"Wrote {counted(source.count, 'sample')} in {counted(len(shards), 'shard')} to {output}")
+    _show_left_out(source)
+    show(*describe_selection(source.storage, output))
+
+
 _CONVERTERS: dict[str, Any] = {
     "folder-to-jsonl": folder_to_jsonl,
     "folder-to-tars": folder_to_tars,
     "coco-to-subject": coco_to_subject,
+    "masks-to-subject": masks_to_subject,
+    "masks-to-quadruped": masks_to_quadruped,
 }
 
 
@@ -93,6 +158,10 @@ def _convert_folder(
         write_report(folder, source.count, source.left_out)
     files = ", ".join(sorted(path.name for path in output.iterdir()))
     show(f"Wrote {counted(source.count, 'sample')} to {output}: {files}")
+    _show_left_out(source)
+
+
+def _show_left_out(source: SourceFolder) -> None:
     if source.left_out:
         show(*describe(source.left_out, _NAMED_FOR_EACH_REASON))
         show(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")

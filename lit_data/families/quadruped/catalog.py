@@ -168,6 +168,12 @@ class Catalog:
         return sorted(categories, key=lambda category: not category.has_sequences)
 
 
+def holds_sequence(root: Path, folder: str) -> bool:
+    """Tell whether the crops of a folder, given relative to a root, are a video in every mode."""
+    (resolved,) = resolve_roots(root, "root")
+    return _place_of(_normalized(root / folder), resolved, lone_sequence=False).is_sequence
+
+
 def _place_of(path: str, root: Root, lone_sequence: bool) -> _FolderPlace:
     parts, depth = ["", "", *path.split("/")], 2 + len(root.path.split("/"))
     below_root = len(parts) > depth

@@ -66,10 +66,11 @@ def crops_in_order(names: list[str], is_sequence: bool) -> list[str]:
         crops[match[1]] = min(candidate, crops.get(match[1], candidate))
     stems = list(crops)
     if is_sequence or all(stem.rstrip("_").isdecimal() for stem in stems):
-        stems.sort(key=_numbers_by_value)
+        stems.sort(key=numbers_by_value)
     return [crops[stem][1] for stem in stems]
 
 
-def _numbers_by_value(stem: str) -> list[str | Decimal]:
+def numbers_by_value(stem: str) -> list[str | Decimal]:
+    """Return the sort key that puts `frame_2` before `frame_10`."""
     parts = _NUMBER.split(stem.rstrip("_"))
     return [Decimal(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -39,9 +39,9 @@ def frame_size(box: CropBox) -> Size:
 
 
 def cut_box(frame: Array, box: CropBox) -> Array:
-    """Cut a box from its whole frame. What lies outside the frame is black."""
+    """Cut a box from its whole frame, or its mask. What lies outside the frame is black."""
     x, y = int(box.x0), int(box.y0)
-    crop = np.zeros((int(box.crop_height), int(box.crop_width), 3), np.uint8)
+    crop = np.zeros((int(box.crop_height), int(box.crop_width), *frame.shape[2:]), np.uint8)
     inside = frame[max(y, 0) : max(y + crop.shape[0], 0), max(x, 0) : max(x + crop.shape[1], 0)]
     top, left = max(-y, 0), max(-x, 0)
     crop[top : top + inside.shape[0], left : left + inside.shape[1]] = inside

@@ -1,0 +1,136 @@
+"""Making quadruped crops from images and their foreground masks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from lit_data.arrays import Array
+from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
+from lit_data.cli.convert.masked_image import Orientation, read_masked_image
+from lit_data.cli.output import counted
+from lit_data.errors import BadSampleError
+from lit_data.families.quadruped.catalog import Catalog, holds_sequence, resolve_roots
+from lit_data.families.quadruped.files import numbers_by_value
+from lit_data.families.quadruped.writing import box_around, cut_crop, frame_files
+from lit_data.readers.images.foreground import decode_foreground
+from lit_data.storage.files import Storage
+
+_FOREGROUND_LEVEL = 128
+_SHORTEST_BY_DEFAULT = 4 + 10 + 4  # `skip_start`, `min_sequence_length` and `skip_end`.
+
+
+class _Frame(NamedTuple):
+    """A crop's files by suffix. `number` is its place in its folder, dropped frames included."""
+
+    folder: str
+    name: str
+    number: int
+    files: dict[str, bytes]
+
+
+def write_crops(
+    source: MaskedFolder, folder: Path, output: Path, orientation: Orientation
+) -> list[str]:
+    """Fill `folder`, which is to become `output`, with crops in the images' own subfolders.
+
+    Returns:
+        The folders of the sequences that begin after a dropped frame.
+    """
+    numbers = _frame_numbers(source.stems)
+    pairs = sorted(source.pairs, key=lambda pair: (_folder_of(pair.stem), numbers[pair.stem]))
+    frames = source.read(partial(_crop, source, numbers, orientation), pairs)
+    taken = {_folder_of(stem) for stem in source.stems}
+    sequences = {name for name in taken if holds_sequence(output, name)}
+    restarts = set()
+    for target, frame in _split_at_gaps(frames, sequences, taken):
+        (folder / target).mkdir(parents=True, exist_ok=True)
+        for suffix, content in frame.files.items():
+            # Exclusively, as two names may be one on a file system that ignores case.
+            with (folder / target / f"{frame.name}_{suffix}").open("xb") as file:
+                file.write(content)
+        if target != frame.folder:
+            restarts.add(target)
+    return sorted(restarts, key=numbers_by_value)
+
+
+def describe_restarts(restarts: list[str], examples: int) -> list[str]:
+    """Return lines that say where sequences were split, if any were."""
+    made = counted(len(restarts), "more sequence")
+    heading = f"No window may jump a dropped frame, so the frames after the gaps make {made}"
+    return [heading, *(f"  {name}" for name in restarts[:examples])] if restarts else []
+
+
+def describe_opening(storage: Storage, output: Path) -> Iterator[str]:
+    """List the output as the DataModule does, and yield lines with the calls that open it."""
+    catalog = Catalog(storage, resolve_roots(output, "root"), lone_sequence=False)
+    folders = [folder for category in catalog.categories for folder in category.folders]
+    call = f"QuadrupedDataModule({str(output)!r}"
+    yield from ("Open the crops one by one with", f"  {call})")
+    if lengths := [len(folder.frames) for folder in folders if folder.is_sequence]:
+        is_short = min(lengths) < _SHORTEST_BY_DEFAULT
+        whole = ", skip_start=0, skip_end=0, min_sequence_length=1" if is_short else ""
+        yield f"or in windows of {counted(len(lengths), 'sequence')} with"
+        yield f"  {call}, mode='sequence', num_frames=2{whole})"
+        if any(each.path == catalog.roots[0].path and not each.is_sequence for each in folders):
+            yield "That mode takes the images outside the subfolders for a sequence too."
+    if strays := catalog.strays:
+        yield (
+            "Only mode='image' uses crops that lie outside the train, val and test folders, "
+            f"such as those in {strays[0].path}."
+        )
+
+
+def _crop(
+    source: MaskedFolder, numbers: dict[str, int], orientation: Orientation, pair: Pair
+) -> _Frame:
+    image, levels, _ = read_masked_image(source, pair, decode_foreground, orientation)
+    foreground = _foreground(levels, pair.mask)
+    box = box_around(foreground, numbers[pair.stem])
+    crop, mask = cut_crop(image, foreground, box)
+    if not mask.any():
+        detail = "its parts lie far apart; keep one animal in a mask"
+        raise BadSampleError(pair.mask, "mask outside its crop", detail)
+    folder, _, name = pair.stem.rpartition("/")
+    return _Frame(folder, name, numbers[pair.stem], frame_files(crop, mask, box))
+
+
+def _foreground(levels: Array, path: str) -> Array:
+    """Threshold a mask, so that soft edges and a JPEG's noise add nothing to its area."""
+    foreground = levels >= _FOREGROUND_LEVEL
+    if not foreground.any():
+        faint = f"its brightest level is {levels.max()}; save it as white on black"
+        raise BadSampleError(path, "empty mask", faint if levels.any() else "")
+    if foreground[[0, 0, -1, -1], [0, -1, 0, -1]].all():
+        detail = "all its corners are foreground; save it as white on black"
+        raise BadSampleError(path, "mask without background", detail)
+    return foreground
+
+
+def _split_at_gaps(
+    frames: Iterable[_Frame], sequences: Collection[str], taken: Collection[str]
+) -> Iterator[tuple[str, _Frame]]:
+    """Yield each frame with its folder. After a dropped frame, a sequence goes on in a new one."""
+    target, last = "", None
+    for frame in frames:
+        if last is None or frame.folder != last.folder:
+            target = frame.folder
+        elif frame.folder in sequences and frame.number > last.number + 1:
+            target = f"{frame.folder}/from_{frame.number}".removeprefix("/")
+            while target in taken:
+                target += "_"
+        yield target, frame
+        last = frame
+
+
+def _frame_numbers(stems: Iterable[str]) -> dict[str, int]:
+    """Number the frames of each folder, in the order in which the family reads a sequence."""
+    counters = defaultdict[str, Iterator[int]](count)
+    in_order = sorted(sorted(stems), key=lambda stem: numbers_by_value(stem.rpartition("/")[2]))
+    return {stem: next(counters[_folder_of(stem)]) for stem in in_order}
+
+
+def _folder_of(stem: str) -> str:
+    return stem.rpartition("/")[0]
