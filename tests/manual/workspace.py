@@ -1,5 +1,6 @@
 """A working directory with synthetic data at the paths that the manual and the configs name."""
 
+import json
 import shutil
 
 import numpy as np
@@ -57,9 +58,13 @@ def _write_coco(root):
 
 
 def _write_photos(folder):
-    folder.mkdir()
+    for each in (folder, folder.with_name("masks"), folder.with_name("labels")):
+        each.mkdir()
     for number in range(8):
         scene = draw_scene(np.random.default_rng(number), (192, 192))
         (folder / f"{number}.jpg").write_bytes(encode(scene.image, "JPEG"))
         (folder / f"{number}.txt").write_text(scene.caption())
+        (folder / f"../masks/{number}.png").write_bytes(encode(scene.instances))
+        labels = {n: shape.kind for n, shape in enumerate(scene.shapes, start=1)}
+        (folder / f"../labels/{number}.json").write_text(json.dumps(labels))
     (folder / "0.mp4").write_bytes(encode_video([scene.image] * 4))
