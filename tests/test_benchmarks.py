@@ -11,7 +11,7 @@ from PIL import Image
 
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
-from benchmarks import device, large_photos, sources, versions
+from benchmarks import device, features, large_photos, sources, versions
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.scaling.data import FAMILIES
@@ -156,6 +156,15 @@ def test_the_sources_command_compares_each_with_the_tar_image_job(photo, capsys,
     (rows,) = tables_in(capsys.readouterr().out)
     assert [row["Source"] for row in rows][:3] == ["tar image", "WebDataset", "Parquet"]
     assert all(float(row["Samples/s"]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_features_command_compares_latents_with_images(photo, capsys, monkeypatch):
+    monkeypatch.setattr(features, "ROWS", 20)
+    features.main([str(photo.parent), *ONE_SHORT_TURN, "--samples", "30"])
+    rates, (grown,) = tables_in(capsys.readouterr().out)
+    assert [row["Batches of"] for row in rates] == ["images", "latents", "both"]
+    assert all(float(row["Samples/s"]) > 0 for row in (*rates, grown))
 
 
 @pytest.mark.slow

@@ -15,14 +15,16 @@ from lit_data.views.on_device import VIEW_DATA, render
 Batch = dict[str, Any]
 
 
-class MaybePadding(TypedDict):
-    """The field that any family's evaluation batch may have.
+class CommonFields(TypedDict):
+    """The fields that any family's batch may have, beside any stored features.
 
     Attributes:
         is_padding: True in a batch that only keeps the ranks in step, and absent from all others.
+        variant: `[B]` int64, which draw each sample is, in a sweep or from a store with variants.
     """
 
     is_padding: NotRequired[bool]
+    variant: NotRequired[torch.Tensor]
 
 
 @dataclass(frozen=True)

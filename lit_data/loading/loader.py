@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import islice, tee
 from typing import Any, cast
 
+import torch
 from torch.utils.data import DataLoader
 
 from lit_data.datasets.bad_samples import SkipCounter
@@ -138,7 +139,11 @@ class _Loader(DataLoader[Any]):
         """Leave the workers behind, so that a loader that was used can go to spawned ranks."""
         state = self.__dict__ | {"_iterator": None, "_read_ahead": iter(())}
         state.pop("_workers_lock", None)
+        state.pop("generator")  # torch would share its state in a file that is closed too soon.
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator())
 
     @cached_property
     def _workers_lock(self) -> threading.Lock:

@@ -82,7 +82,7 @@ def test_a_familys_batch_table_has_the_fields_of_its_batch(family):
     }
     kinds = [getattr(lit_data, name) for name in FAMILIES[family][1]]
     fields = {field for kind in kinds for field in kind.__annotations__}
-    assert documented == fields - {"is_padding"}  # Every family's, so it is in strategies.md.
+    assert documented == fields - {"is_padding", "variant"}  # Every family's, so not on its page.
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ def test_a_familys_batch_table_has_the_fields_of_its_batch(family):
     [
         ("BaseDataModule", "options", "## Arguments", 0, 0),
         ("LoaderOptions", "options", "## Arguments", 1, 0),
+        ("FeatureWriter", "features", "## Writing", 0, 0),
         ("MixedDataModule", "mixtures", "## Options", 0, 0),
         ("Degradation", "super_resolution", "### Degradation", 0, 1),
         ("SubjectFilter", "subject", "## Selection", 0, 2),

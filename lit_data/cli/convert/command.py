@@ -11,6 +11,7 @@ from lit_data.checks import require_integer
 from lit_data.cli.convert.captioned_folder import CaptionedFolder
 from lit_data.cli.convert.coco_to_subject import convert_coco
 from lit_data.cli.convert.destination import REPORT_NAME, describe, new_folder, write_report
+from lit_data.cli.convert.features_to_neighbors import write_neighbors
 from lit_data.cli.convert.folder_to_jsonl import write_metadata
 from lit_data.cli.convert.folder_to_tars import write_tars
 from lit_data.cli.convert.masked_folder import MaskedFolder
@@ -134,12 +135,28 @@ def masks_to_subject(
     show(*describe_selection(source.storage, output))
 
 
+def features_to_neighbors(features: str, field: str, out: str, count: int = 30) -> None:
+    """Write the `neighbors` file of RegionDistillDataModule from a stored vector for each image.
+
+    Args:
+        features: The folder or URL that a FeatureWriter has filled from that DataModule's sweep.
+        field: The name under which `predict_step` returned the vectors.
+        out: A new local JSON file.
+        count: How many of the nearest by cosine each image gets, itself included.
+    """
+    require_integer("count", count, least=1)
+    output = _local(out, "file")
+    images = write_neighbors(Storage(), resolve(features), field, output, count)
+    show(f"Wrote the {min(count, images)} nearest of {counted(images, 'image')} to {output}")
+
+
 _CONVERTERS: dict[str, Any] = {
     "folder-to-jsonl": folder_to_jsonl,
     "folder-to-tars": folder_to_tars,
     "coco-to-subject": coco_to_subject,
     "masks-to-subject": masks_to_subject,
     "masks-to-quadruped": masks_to_quadruped,
+    "features-to-neighbors": features_to_neighbors,
 }
 
 
@@ -167,7 +184,7 @@ def _show_left_out(source: SourceFolder) -> None:
         show(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
 
 
-def _local(out: str) -> Path:
+def _local(out: str, kind: str = "folder") -> Path:
     if is_remote(path := resolve(out)):
-        raise LitDataError(f"--out must be a local folder; got {path}.")
+        raise LitDataError(f"--out must be a local {kind}; got {path}.")
     return Path(path)

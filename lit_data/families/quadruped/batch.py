@@ -6,10 +6,10 @@ from typing import Any, NotRequired
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import MaybePadding
+from lit_data.datasets.layout import CommonFields
 
 
-class QuadrupedBatch(MaybePadding):
+class QuadrupedBatch(CommonFields):
     """B windows of F frames, all of one category. Fields that are switched off are absent.
 
     S is `image_size` and M is `mask_size`. Images and masks are in 0..1.

@@ -6,10 +6,10 @@ from typing import Any, NotRequired
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import MaybePadding
+from lit_data.datasets.layout import CommonFields
 
 
-class RegionBatch(MaybePadding):
+class RegionBatch(CommonFields):
     """B images with N slots for regions each. Fields that are switched off are absent.
 
     S is `image_size`, c is `crop_size`, T is the teacher's size and m is `S // patch_size`.

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import MaybePadding
+from lit_data.datasets.layout import CommonFields
 
 
-class SubjectBatch(MaybePadding):
+class SubjectBatch(CommonFields):
     """B images with K slots for subjects each. Used slots come first, and unused ones are 0.
 
     S is `image_size`, s is `subject_size` and K is `max_subjects`.

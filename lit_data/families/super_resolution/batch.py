@@ -4,10 +4,10 @@ from typing import NotRequired
 
 from torch import Tensor
 
-from lit_data.datasets.layout import MaybePadding
+from lit_data.datasets.layout import CommonFields
 
 
-class _Captioned(MaybePadding):
+class _Captioned(CommonFields):
     caption: list[str]
     text_features: NotRequired[Tensor]
     text_mask: NotRequired[Tensor]

@@ -6,7 +6,7 @@ from typing import Any, NotRequired
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import BatchLayout, MaybePadding
+from lit_data.datasets.layout import BatchLayout, CommonFields
 from lit_data.transforms.pixels import SYMMETRIC
 
 LAYOUT = BatchLayout(
@@ -18,7 +18,7 @@ LAYOUT = BatchLayout(
 OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
 
 
-class TarCaptionBatch(MaybePadding):
+class TarCaptionBatch(CommonFields):
     """B images, or clips of T frames, from one bucket. Fields that do not apply are absent.
 
     Attributes:
@@ -47,11 +47,12 @@ class TarCaptionBatch(MaybePadding):
     sample_id: list[str]
 
 
-class CaptionedBatch(MaybePadding):
+class CaptionedBatch(CommonFields):
     """B images, or clips of T frames, from one bucket. Fields that are switched off are absent.
 
     Attributes:
-        image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1.
+        image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1. Absent without
+            `load_images`.
         caption: B strings.
         bucket: The batch's aspect as `width:height`.
         original_size: `[B, 2]` int64, the height and width of each upright image or video.
