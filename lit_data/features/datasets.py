@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.datasets.base import RecordDataset, Sample, Transform, ViewDataset
+from lit_data.datasets.base import RecordDataset, Sample, ViewDataset
 from lit_data.datasets.layout import BatchLayout
 from lit_data.features.keys import derived_index, places_among
 from lit_data.features.rows import decode_fields
@@ -19,6 +19,9 @@ from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
 
 NOT_STORED = "samples without stored features"
+
+Revisit = Callable[[Sample, float], Sample]
+"""Changes a variant by a uniform draw that is new at each visit, as by dropping its caption."""
 
 
 class VariantDataset(ViewDataset):
@@ -100,7 +103,7 @@ class FeatureDataset(VariantDataset):
         keys: Their keys.
         stores: They have the same variants, and different features.
         load_images: Make each sample again. Otherwise its fields come from the first store.
-        revisit: Draws what is not part of a variant, such as dropping its caption.
+        revisit: What is no part of a variant.
     """
 
     def __init__(
@@ -109,7 +112,7 @@ class FeatureDataset(VariantDataset):
         keys: PackedIndex,
         stores: Sequence[FeatureStore],
         load_images: bool,
-        revisit: Transform | None,
+        revisit: Revisit | None,
     ) -> None:
         super().__init__(inner, stores[0].settings.variants)
         self.stores, self.load_images, self.revisit = stores, load_images, revisit
@@ -143,8 +146,7 @@ class FeatureDataset(VariantDataset):
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw a variant, and return it with its features."""
-        variant = int(rng.integers(self.draws))
-        visit = np.random.default_rng(rng.integers(2**63)) if self.revisit else rng
+        variant, coin = int(rng.integers(self.draws)), rng.random()
         entries = zip(self.stores, self.joined["entries"][record].tolist(), strict=True)
         found = [store.read(entry, variant) for store, entry in entries]
         if self.load_images:
@@ -155,7 +157,7 @@ class FeatureDataset(VariantDataset):
         # Without an image, Lightning takes the batch size from the first of these.
         stacked = {name: value for name, value in features.items() if name not in self.ragged}
         sample = stacked | sample | features
-        return self.revisit(sample, visit) if self.revisit else sample
+        return self.revisit(sample, coin) if self.revisit else sample
 
     def groups(self) -> Groups:
         """Return what is left of the inner groups."""

@@ -35,9 +35,7 @@ class Listing(NamedTuple):
     unstored: tuple[str, ...] = ()
 
 
-def list_records(
-    records: RecordDataset, stored: Array, listing: Listing
-) -> tuple[dict[str, Array], dict[str, Any]]:
+def list_records(records: RecordDataset, stored: Array) -> tuple[dict[str, Array], dict[str, Any]]:
     """Return the arrays and JSON values from which `ListedRecords` gets the `stored` records."""
     if isinstance(records, ShardedDataset):
         names, window = records.shard_groups.group_names, {"window": records.window}
@@ -53,8 +51,7 @@ def list_records(
         "weights": weights[stored],
     }
     left_out = records.left_out | {NOT_STORED: int((~stored).sum())}
-    meta = {"selection": listing.selection, "inventory": listing.inventory()}
-    return arrays, meta | {"groups": names, "left_out": left_out, **window}
+    return arrays, {"groups": names, "left_out": left_out, **window}
 
 
 class ListedRecords(ShardedDataset):

@@ -1,7 +1,7 @@
 """One store on its way from a sweep to its index."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,10 +42,13 @@ class PartWriter:
         self.keys = keys_of(self.records.inner)["keys"]
         groups = self.records.inner.groups()
         self._group_names, self._groups = list(groups), group_numbers(groups, len(self.keys))
+        self._origin: dict[str, Any] = {}
 
     def begin(self, weights: str | None) -> Progress:
         """Begin the store, or check that it was begun for these samples and see what it has."""
         wanted = Settings(self.records.variants, self.part.recipe(), weights)
+        if listing := self.part.listing:  # Now, as the files may be edited while the sweep runs.
+            self._origin = {"selection": listing.selection, "inventory": listing.inventory()}
         found = Settings.read(self.storage, self.folder)
         if not self._has_files():  # A run that stored nothing has no say.
             wanted.write(self.storage, self.folder)
@@ -82,7 +85,7 @@ class PartWriter:
                 f"The ranks wrote {files} files to {self.folder}, and rank 0 sees {seen}. Gather "
                 "them in a folder or URL that all nodes see, and run the sweep again there."
             )
-        stored = survey.write_index(self.part, self.keys)
+        stored = survey.write_index(self.records.inner, self.keys, self._origin)
         return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.")
 
     def _has_files(self) -> bool:

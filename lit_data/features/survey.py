@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
 from lit_data.features.file_writer import Schema
 from lit_data.features.keys import places_among
 from lit_data.features.listed import list_records
 from lit_data.features.store import INDEX_NAME
-from lit_data.features.sweep import SweepPart
 from lit_data.features.tensor_files import read_table, write_table
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import list_folder
@@ -61,8 +61,11 @@ class Survey:
         present = np.pad(self.places["sizes"] > 0, ((0, 1), (0, 0)))  # The last is for place -1.
         return np.asarray(present[places_among(self.keys, keys)])
 
-    def write_index(self, part: SweepPart, keys: Array) -> int:
-        """Finish the store, and count the swept samples that have all their variants in it."""
+    def write_index(self, records: RecordDataset, keys: Array, origin: dict[str, Any]) -> int:
+        """Finish the store, and count the swept records that have all their variants in it.
+
+        They are listed in it if their `origin` is given: a `Listing`'s selection and inventory.
+        """
         stored = np.asarray(self.has(keys).all(axis=1))
         if not stored.any():
             raise LitDataError(f"Nothing was stored in {self.folder}, as every sample is bad.")
@@ -73,8 +76,8 @@ class Survey:
         arrays = {name: array[order] for name, array in {"keys": self.keys, **self.places}.items()}
         meta: dict[str, Any] = {"features": self.schema.features, "files": self.files}
         meta["swept"] = len(swept)
-        if part.listing:
-            listed, meta["listed"] = list_records(part.records.inner, stored, part.listing)
-            arrays |= listed
+        if origin:
+            columns, listed = list_records(records, stored)
+            arrays, meta["listed"] = arrays | columns, listed | origin
         write_table(self.storage, join(self.folder, INDEX_NAME), arrays, meta, {})
         return len(swept)

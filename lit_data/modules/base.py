@@ -17,6 +17,7 @@ from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
+from lit_data.features.datasets import Revisit
 from lit_data.features.listed import Listing
 from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.precision import keep_full_precision
@@ -304,7 +305,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """Describe a split's data, if it has any and can do without its images."""
         return None
 
-    def _lit_revisit(self, split: Split) -> Transform | None:
+    def _lit_revisit(self, split: Split) -> Revisit | None:
         """Return what draws anew at each visit to a sample that has stored features."""
         return None
 

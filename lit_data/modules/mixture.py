@@ -174,11 +174,9 @@ class MixedSplits(Splits):
         """Give each source a store of its own."""
         parts: list[SweepPart] = []
         for key, member in zip(self.sources, self.members(), strict=True):
-            member.forget_features()
             if split == "train" or member.data.dataset(split) is not None:
                 parts += member.prepare_sweep(split, variants, key, first)
                 first += len(parts[-1].records)
-        self.built.clear()
         return parts
 
     def state_dict(self) -> dict[str, Any]:

@@ -177,7 +177,7 @@ class Splits:
 
     def sweep_loader(self, split: Split, variants: int) -> SweepLoader:
         """Return a new loader of a split's variants, whatever features are given."""
-        swept = self.for_ranks(self.link.fixed_ranks)
+        swept = self._copy_for_sweep()
         parts = swept.prepare_sweep(split, variants)
         # A Trainer that is given a loader does not call the hook that would finish its batches.
         plain = {"uint8": False, "device_transforms": False, "persistent_workers": False}
@@ -194,24 +194,15 @@ class Splits:
         self, split: Split, variants: int, source: SourceKey | None = None, first: int = 0
     ) -> list[SweepPart]:
         """Turn this copy's records into their variants, and say which stores they are for."""
-        self.forget_features()
         records = self.built[split] = SweptDataset(self.records(split), variants)
         if listing := self.data._lit_listing(split):
             listing = listing._replace(selection=as_json(listing.selection))
         name, recipe = store_name(self.swept_as(split), source), partial(self.recipe, variants > 0)
         return [SweepPart(name, source, records, first, recipe, listing)]
 
-    def forget_features(self) -> None:
-        """Let this copy have all its records, as they are without `features` and streaming."""
-        if self.features.roots or self.streaming:
-            self.built, self.streaming = {}, None
-        self.features = StoredFeatures()
-
     def needs_own_sweep(self, split: Split) -> bool:
         """Tell whether a split has data, for which no other split's features serve."""
-        members = [member.for_ranks(None) for member in self.members()]
-        for member in members:
-            member.forget_features()
+        members = self._copy_for_sweep().members()
         return any(m.swept_as(split) == split and m.data.dataset(split) for m in members)
 
     def swept_as(self, split: Split) -> Split:
@@ -270,6 +261,13 @@ class Splits:
         self.link, self.tracker = link, PositionTracker(link)
         limit, warned = self.data.loader.max_bad_fraction, set[str]()
         self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
+
+    def _copy_for_sweep(self) -> Self:
+        """Return a copy that will index all its records afresh, without `features` or streaming."""
+        swept = self.for_ranks(self.link.fixed_ranks)
+        for each in (swept, *swept.members()):
+            each.built, each.streaming, each.features = {}, None, StoredFeatures()
+        return swept
 
     def _fingerprint(self, plan: Plan) -> Fingerprint:
         records = self.records("train")

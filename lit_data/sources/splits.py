@@ -20,7 +20,7 @@ from lit_data.sources.indexing import index_source, share_offsets
 from lit_data.sources.inventory import inventory_of
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
-from lit_data.storage.files import Storage, is_pipe, resolve
+from lit_data.storage.files import Storage, changed_during_run, is_pipe, resolve
 from lit_data.storage.locations import folder_and_parents
 
 Paths = str | Path | Sequence[str | Path]
@@ -78,13 +78,19 @@ class SourceSplits:
             "val_fraction": self.fraction,
             "shard_window": window,
         }
-        inventory = partial(_inventory_at, storage, patterns, self.options)
+        inventory = partial(self._inventory_at, storage, patterns)
         return Listing(selection, inventory, sync_buckets)
 
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that indexing has left out, by reason."""
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
+
+    def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> str:
+        source, opened = find_source(storage, patterns, self.options), self._opened.get(patterns)
+        if opened and list(opened.packed.strings("revisions")) != source.revisions():
+            raise changed_during_run(str(opened))
+        return inventory_of(source)
 
     def _patterns_of(self, training: bool) -> tuple[str, ...]:
         return self.patterns[training or bool(self.fraction)]
@@ -93,10 +99,6 @@ class SourceSplits:
 def as_window(shard_window: Any) -> Window:
     """Check a `shard_window`."""
     return "all" if shard_window == "all" else optional_count("shard_window", shard_window)
-
-
-def _inventory_at(storage: Storage, patterns: Sequence[str], options: SourceOptions) -> str:
-    return inventory_of(find_source(storage, patterns, options))
 
 
 def _resolved(paths: Paths) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Reading parts of a file, of which a server is asked for little more."""
 
 import io
-from pathlib import Path
 from typing import IO, Any
 
 from lit_data.storage.files import Storage, is_remote
@@ -18,7 +17,7 @@ def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
         OSError: If the file is missing or cannot be read.
     """
     if not is_remote(path):
-        return read_at(Path(path).open("rb"), start, stop)
+        return read_at(io.BufferedReader(io.FileIO(path)), start, stop)  # A Path would be slow.
     try:
         return storage.request(path, range(start, stop))
     except RangesIgnoredError:

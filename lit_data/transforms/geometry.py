@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from lit_data.arrays import Array, Size, is_planar, size_of
+from lit_data.arrays import Array, Rect, Size, is_planar
 
 Place = tuple[float, float]
 """Where a crop lies from the top and from the left, each from 0 to under 1."""
@@ -21,18 +21,12 @@ def covering_size(size: Size, target: Size) -> Size:
     return max(rows, height * columns // width), max(columns, width * rows // height)
 
 
-def crop_at(image: Array, size: Size, place: Place) -> Array:
-    """Return a view of a crop, which is placed as in `crop_offsets`."""
-    top, left = crop_offsets(size_of(image), size, place)
-    return image[top : top + size[0], left : left + size[1]]
-
-
-def crop_offsets(whole: Size, size: Size, place: Place) -> tuple[int, int]:
-    """Return the top and the left of a crop.
+def crop_rect(whole: Size, size: Size, place: Place) -> Rect:
+    """Place a crop of a size.
 
     A uniform `place` gives uniform offsets, and 0.5 gives the centre with floored offsets.
     """
-    return _offset(whole[0] - size[0], place[0]), _offset(whole[1] - size[1], place[1])
+    return Rect(_offset(whole[0] - size[0], place[0]), _offset(whole[1] - size[1], place[1]), *size)
 
 
 def fitted_size(size: tuple[int, ...], side: int) -> Size:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lit_data.arrays import Array, LazyImage, Rect, Size, SourceImage, size_of
 from lit_data.transforms.degradation import DrawnDegradation
-from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_offsets, fitted_size
+from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect, fitted_size
 from lit_data.transforms.resizing import Filter
 
 OUTSIDE_LEVEL = 114
@@ -158,7 +158,7 @@ def is_encoded(sample: Mapping[str, Any]) -> bool:
 def covering(image: SourceImage, size: Size, method: Filter, place: Place = CENTER) -> View:
     """Resize an image so that it covers a size, and cut off what is left over."""
     whole = covering_size(size_of(image), size)
-    return View.of(image, whole, method).keeping(Rect(*crop_offsets(whole, size, place), *size))
+    return View.of(image, whole, method).keeping(crop_rect(whole, size, place))
 
 
 def letterboxed(image: SourceImage, side: int, *, centered: bool = False) -> Views:

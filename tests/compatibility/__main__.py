@@ -1,4 +1,4 @@
-"""Record new public names and new runs. What is recorded already stays as it is."""
+"""Record new public names, runs and stores. What is recorded already stays as it is."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from lit_data.loading.state import FORMAT_VERSION
-from tests.compatibility import fixtures, frozen_data, interface, runs
+from tests.compatibility import fixtures, frozen_data, interface, runs, stores
 
 
 def record_interface(accept_breaks):
@@ -31,6 +31,10 @@ def record_new_runs():
             if name not in recorded:
                 recorded[name] = runs.record(name, "last.ckpt")
                 print(f"Recorded the run {name!r}")
+        for name in stores.STORES:
+            if not (stores.FOLDER / name).exists():
+                stores.record(name)
+                print(f"Recorded the store {name!r}")
     fixtures.write_checkpoints(path, recorded)
 
 

@@ -104,6 +104,14 @@ def test_an_edited_caption_is_never_served_as_it_was(kind, tmp_path):
     assert (summary.records, summary.left_out) == (17, {"samples without stored features": 1})
 
 
+def test_rows_that_were_indexed_before_an_edit_are_not_swept(table, tmp_path):
+    data = captioned(table)
+    data.setup("fit")
+    write_table(table.parent, draw_items(19))
+    with pytest.raises(LitDataError, match="has changed since this run indexed it"):
+        write(data, tmp_path / "f")
+
+
 def test_it_needs_features_and_has_a_plot_but_no_original_form(table, tmp_path):
     with pytest.raises(LitDataError, match="`load_images=False` needs `features`"):
         captioned(table, load_images=False).setup("fit")

@@ -10,7 +10,7 @@ from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import walk
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex, pack_strings
-from lit_data.transforms.geometry import covering_size, crop_at
+from lit_data.transforms.geometry import covering_size, crop_rect
 from lit_data.transforms.resizing import resize
 
 _FILES_TRIED = 16
@@ -52,7 +52,7 @@ class Backgrounds(ImageReaderMixin):
         for step in range(min(_FILES_TRIED, self.count)):
             number = (first + step) % self.count
             if (image := self._usable(number)) is not None:
-                return crop_at(image, (self.side, self.side), place)
+                return crop_rect(size_of(image), (self.side, self.side), place).cut(image)
         raise LitDataError(
             f"None of the {step + 1} backgrounds tried can be read, such as "
             f"{self._damaged[first]}. Repair or remove them."

@@ -34,7 +34,7 @@ class _RecipeDataset(ViewDataset):
     @property
     def has_views(self) -> bool:
         """Whether the samples have images, and not stored latents."""
-        return not self.recipe.latents
+        return super().has_views and not self.recipe.latents
 
     def without_augmentation(self) -> Self:
         """Return the records with the middle crop, no flip and their whole long captions."""

@@ -15,7 +15,7 @@ from lit_data.readers.media import media_kind
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.locations import Location, below_any_folder, leading_folders
-from lit_data.transforms.geometry import Place, covering_size, crop_offsets
+from lit_data.transforms.geometry import Place, covering_size, crop_rect
 from lit_data.views.description import View
 
 _SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*\.[^.]+|\.[^.]+")  # Such as `x4.png` or `_lr.jpg`.
@@ -60,10 +60,10 @@ class Pairs:
             raise BadSampleError(name, "image too small", f"each side needs {scale} pixels")
         small = size[0] // scale, size[1] // scale
         if fit == "patch":
-            window, grid = Rect(*crop_offsets(common.size, small, place), *small), small
+            window, grid = crop_rect(common.size, small, place), small
         else:
             window, grid = common, small if fit == "none" else covering_size(common.size, small)
-        kept = Rect(*crop_offsets(grid, small, place), *small)
+        kept = crop_rect(grid, small, place)
 
         def view(image: SourceImage, times: int) -> View:
             whole, part = (grid[0] * times, grid[1] * times), window.scaled(times)

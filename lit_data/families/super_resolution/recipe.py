@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lit_data.arrays import Rect, Size, SourceImage, size_of
+from lit_data.arrays import Size, SourceImage, size_of
 from lit_data.datasets.base import Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.errors import BadSampleError
@@ -19,7 +19,7 @@ from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.readers.images.decode import lazy_image, lazy_image_for
 from lit_data.readers.images.orientation import check_recorded_shape
 from lit_data.storage.files import Blob, Storage
-from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_offsets
+from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect
 from lit_data.views.description import Degraded, View, covering
 from lit_data.views.in_worker import as_array
 
@@ -148,7 +148,7 @@ class AspectRecipe(PairedTransformMixin):
                 low = View.of(as_array(low.alone()), size, "bilinear")
             return {"image": target.alone(), "low_quality": low.alone()}
         if crop == "patch":
-            view = View.of(image, window=Rect(*crop_offsets(size_of(image), size, place), *size))
+            view = View.of(image, window=crop_rect(size_of(image), size, place))
         elif crop == "none":
             view = View.of(image, size, "lanczos")
         else:

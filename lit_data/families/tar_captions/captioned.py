@@ -15,6 +15,7 @@ from lit_data.families.tar_captions.buckets import aspects_of
 from lit_data.families.tar_captions.dataset import CaptionedDataset, SampleOptions
 from lit_data.families.tar_captions.dropout import CaptionDropout
 from lit_data.families.tar_captions.grouping import NearestGrouping
+from lit_data.features.datasets import Revisit
 from lit_data.features.listed import Listing
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
@@ -225,7 +226,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             unstored=() if self._tokenizer is None else ("tokens", "token_mask"),
         )
 
-    def _lit_revisit(self, split: Split) -> Transform | None:
+    def _lit_revisit(self, split: Split) -> Revisit | None:
         options = self._sample_options()
         probability = options.caption_dropout if split == "train" else 0.0
         return CaptionDropout(probability, options.tokenizer)

@@ -98,7 +98,7 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
     @property
     def has_views(self) -> bool:
         """Whether the samples are images."""
-        return not self.options.clip
+        return super().has_views and not self.options.clip
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw, then read."""

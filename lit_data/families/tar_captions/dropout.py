@@ -2,22 +2,20 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from lit_data.datasets.base import Sample
 from lit_data.transforms.tokens import FixedLengthTokenizer
 
 
 @dataclass(frozen=True)
 class CaptionDropout:
-    """Tosses its coin at each visit, as the features are of the whole caption."""
+    """Decides anew at each visit, as the features are of the whole caption."""
 
     probability: float
     tokenizer: FixedLengthTokenizer | None
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+    def __call__(self, sample: Sample, coin: float) -> Sample:
         """Return the sample, perhaps without its caption, and with the tokens of what is left."""
-        if is_dropped := rng.random() < self.probability:
+        if is_dropped := coin < self.probability:
             sample = sample | {"caption": "", "caption_dropped": True}
         if self.tokenizer and (is_dropped or "tokens" not in sample):
             tokens, mask = self.tokenizer(sample["caption"])
