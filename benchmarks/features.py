@@ -79,11 +79,11 @@ def grow(folder: Path, count: int, options: Namespace) -> tuple[str, ...]:
     rows = (row | {"caption": f"A photo, the one with the number {n}."} for n in range(count))
     table = in_fork(lambda: write_tsv(folder / "list.tsv", list(rows)))
     module, store = partial(_module, table, folder, options, image_size=32), folder / "features"
-    in_fork(lambda: write_store(module(batch_size=256), store))
+    in_fork(lambda: write_store(module(), store))
     alone = partial(module, features=store, load_images=False)
     caches = [f"cache {number}" for number in range(options.rounds)]
     cold, warm = ([_setup_seconds(partial(alone, cache=c)) for c in caches] for _ in range(2))
-    _setup_seconds(partial(module, cache=caches[0], batch_size=256))
+    _setup_seconds(partial(module, cache=caches[0]))
     joined = [_setup_seconds(partial(module, features=store, cache=caches[0])) for _ in range(2)]
     turn = in_fork(lambda: measure(alone().train_dataloader, options.workers, options.seconds))
     seconds = f"{median(cold):.2f}", f"{median(warm):.2f}", "{:.2f}, {:.2f}".format(*joined)
@@ -94,9 +94,8 @@ def _module(
     data: Path, folder: Path, options: Namespace, cache: str = "cache", **more: Any
 ) -> CaptionedDataModule:
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
-    return CaptionedDataModule(
-        data, loader=LoaderOptions(cache_dir=folder / cache), **common | more
-    )
+    loader = LoaderOptions(cache_dir=folder / cache, eval_batch_size=256)  # For the sweep.
+    return CaptionedDataModule(data, loader=loader, **common | more)
 
 
 def _setup_seconds(module: Module) -> float:

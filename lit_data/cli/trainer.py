@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from torch.utils.data import DataLoader
 
 from lit_data.cli.config import find_classes
@@ -12,7 +12,9 @@ from lit_data.errors import LitDataError
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.feature_writer import FeatureWriter
 from lit_data.modules.splits import SPLITS, Split, splits_of
+from lit_data.modules.sweeps import needs_own_sweep
 
+_STAGES = {"train": "fit", "val": "validate", "test": "test"}
 _SWEEP_HELP = "Run on each sample of these splits; with a FeatureWriter, by default of all."
 _VARIANTS_HELP = "Sweep so many augmented draws of each training sample."
 
@@ -32,8 +34,13 @@ class _Sweep(LightningDataModule):
     def prepare_data(self) -> None:
         self.data.prepare_data()
 
-    def predict_dataloader(self) -> DataLoader[Any]:
+    def setup(self, stage: str) -> None:
         self.data.trainer = self.trainer
+        splits_of(self.data).drop_features()  # They are what is about to be written.
+        if not type(self.data).setup.__module__.startswith("lit_data."):  # Ours only checks.
+            self.data.setup(_STAGES[self.split])
+
+    def predict_dataloader(self) -> DataLoader[Any]:
         return self.data.sweep(self.split, self.variants if self.split == "train" else 0)
 
 
@@ -53,18 +60,21 @@ class _Cli(LightningCLI):
     def predict(self, datamodule: Any = None, **options: Any) -> None:
         """Predict on the test data, or sweep some splits in turn."""
         asked, variants = self.config["predict"]["sweep"], self.config["predict"]["variants"]
-        writes = any(isinstance(each, FeatureWriter) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        callbacks: list[Callback] = vars(self.trainer)["callbacks"]
+        writes = any(isinstance(each, FeatureWriter) for each in callbacks)
         splits = asked or (SPLITS if writes else ())
-        if variants and "train" not in splits:
-            raise LitDataError("--variants goes with --sweep train.")
+        if variants and not splits:
+            raise LitDataError("--variants goes with --sweep or a FeatureWriter.")
         if not splits:
             self.trainer.predict(datamodule=datamodule, **options)
             return
         if not isinstance(datamodule, BaseDataModule):
             raise LitDataError("Only a lit_data DataModule can be swept. Check --data.")
+        if not self.trainer.loggers:  # A config.yaml in the working directory would bar a resume.
+            callbacks[:] = [each for each in callbacks if not isinstance(each, SaveConfigCallback)]
         options["return_predictions"] = False  # They would fill the memory, for nobody.
         for split in splits:  # The first has prepared the data, so the others can be looked for.
-            if asked or split == "train" or splits_of(datamodule).needs_own_sweep(split):
+            if asked or split == "train" or needs_own_sweep(splits_of(datamodule), split):
                 self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
 
 

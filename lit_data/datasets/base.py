@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -121,10 +122,12 @@ class RecordDataset(ABC):
     def without_augmentation(self) -> Self:
         """Return the same records as evaluation would load them, for a sweep without variants.
 
-        By default it is a copy whose `augment` and `flip` attributes, if it has them, are false.
+        By default it is a copy whose `augment` and `flip` flags, if it has them, are false.
         """
         plain = copy.copy(self)
-        vars(plain).update({name: False for name in ("augment", "flip") if hasattr(self, name)})
+        for name in ("augment", "flip"):
+            if isinstance(getattr(self, name, None), Real | np.bool):
+                vars(plain)[name] = False
         return plain
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.datasets.base import RecordDataset, Sample, ViewDataset
 from lit_data.datasets.layout import BatchLayout
+from lit_data.errors import LitDataError
 from lit_data.features.keys import derived_index, places_among
 from lit_data.features.rows import decode_fields
 from lit_data.features.store import FeatureStore
@@ -100,7 +101,7 @@ class FeatureDataset(VariantDataset):
 
     Args:
         inner: A split's records.
-        keys: Their keys.
+        keys: Their keys, which others may follow.
         stores: They have the same variants, and different features.
         load_images: Make each sample again. Otherwise its fields come from the first store.
         revisit: What is no part of a variant.
@@ -153,11 +154,16 @@ class FeatureDataset(VariantDataset):
             sample = self._describe_variant(int(self.joined["records"][record]), variant, rng)
         else:
             sample = decode_fields(found[0].fields)
+        sample = self.revisit(sample, coin) if self.revisit else sample
         features = {name: value for each in found for name, value in each.features.items()}
+        if taken := features.keys() & sample.keys():
+            raise LitDataError(
+                f"`{min(taken)}` is both a stored feature and a field of the batch. Switch off the "
+                "option that adds the field, or store the feature under another name."
+            )
         # Without an image, Lightning takes the batch size from the first of these.
         stacked = {name: value for name, value in features.items() if name not in self.ragged}
-        sample = stacked | sample | features
-        return self.revisit(sample, coin) if self.revisit else sample
+        return stacked | sample | features
 
     def groups(self) -> Groups:
         """Return what is left of the inner groups."""

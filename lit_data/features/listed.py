@@ -17,22 +17,33 @@ from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 
+class Inventory(NamedTuple):
+    """A source's kind, and a string that changes with its rows."""
+
+    kind: str
+    digest: str
+
+
 class Listing(NamedTuple):
     """What a DataModule that can do without its images says of a split, before indexing it.
 
     Attributes:
+        names: The last part of each path that it was given.
         selection: The options that decide its records, as JSON values.
-        inventory: Returns a string that changes with its files, or raises `NoDataError`.
+        inventory: Describes its files, or raises `NoDataError`.
         sync_buckets: Whether all ranks take the same group at each step.
         batch_limits: The groups whose batches are smaller than others, by name.
         unstored: The fields beside the images that are not worth storing.
+        min_sizes: The sizes under which its buckets are merged, if the batch size decides them.
     """
 
+    names: list[str]
     selection: dict[str, Any]
-    inventory: Callable[[], str]
+    inventory: Callable[[], Inventory]
     sync_buckets: bool
     batch_limits: Mapping[str, int] = {}
     unstored: tuple[str, ...] = ()
+    min_sizes: list[int] | None = None
 
 
 def list_records(records: RecordDataset, stored: Array) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -67,8 +78,13 @@ class ListedRecords(ShardedDataset):
         parts = derived_index(store.storage, "feature-parts-1", [self.index], pack)
         groups = ShardGroups(parts, listed["groups"])
         super().__init__(store.storage, groups, listed.get("window"), listing.sync_buckets)
-        self.batch_limits, self.left_out = listing.batch_limits, listed["left_out"]
+        self.batch_limits, self.left_out = listing.batch_limits, dict(listed["left_out"])
         self.notes["source"] = f"the samples that {store.folder} lists"
+
+    @property
+    def keys(self) -> PackedIndex:
+        """What `keys_of` would give, and then those of other entries."""
+        return self.index
 
     def __len__(self) -> int:
         return len(self.index["groups"])

@@ -34,15 +34,21 @@ def columns_of(outputs: Any, count: int, batch_fields: Sequence[str]) -> dict[st
 
 
 def _column(name: str, value: Any, count: int) -> Column:
-    if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
+    if _is_real_array(value) and value.shape[:1] == (count,):
         return Column(_on_cpu(value).unbind(), ragged=False)
     is_listed = isinstance(value, list | tuple) and len(value) == count
-    if is_listed and all(isinstance(item, Tensor | np.ndarray) for item in value):
+    if is_listed and all(map(_is_real_array, value)):
         return Column(list(map(_on_cpu, value)), ragged=True)
     raise LitDataError(
         f"`predict_step` returned {_form_of(value)} as {name!r}, for a batch of {count}. Return a "
-        "tensor whose first dimension is the batch, or a list with a tensor for each sample."
+        "real tensor whose first dimension is the batch, or a list with one for each sample."
     )
+
+
+def _is_real_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Tensor) and not value.is_complex()
 
 
 def _on_cpu(value: Tensor | np.ndarray[Any, Any]) -> Tensor:
@@ -52,4 +58,6 @@ def _on_cpu(value: Tensor | np.ndarray[Any, Any]) -> Tensor:
 def _form_of(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"a list of {len(value)} {'/'.join(sorted({type(v).__name__ for v in value}))}"
-    return f"shape {list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    if isinstance(value, Tensor | np.ndarray):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -10,8 +10,9 @@ from lit_data.errors import LitDataError, for_message, warn
 from lit_data.features.file_writer import FileWriter, Schema
 from lit_data.features.keys import keys_of
 from lit_data.features.outputs import Column
-from lit_data.features.settings import SETTINGS_NAME, Settings
-from lit_data.features.survey import FILE_PREFIX, Survey
+from lit_data.features.settings import SETTINGS_NAME, Settings, differences
+from lit_data.features.store import FILE_PREFIX
+from lit_data.features.survey import Survey
 from lit_data.features.sweep import Receipt, SweepPart
 from lit_data.plans.buckets import group_numbers
 from lit_data.storage.files import join
@@ -23,6 +24,23 @@ class Progress(NamedTuple):
 
     schema: Schema
     done: Array
+
+
+def other_min_sizes(root: str, parts: Sequence[SweepPart]) -> dict[str, list[int]]:
+    """Return the stores' `min_sizes` by their names, if any differ from those of the parts."""
+    stored, differs = {}, False
+    for part in parts:
+        settings = Settings.read(part.records.storage, join(root, part.name))
+        own = part.listing.min_sizes if part.listing else None
+        if (
+            own
+            and settings
+            and settings.min_sizes
+            and not differences(settings.recipe, part.recipe())
+        ):
+            stored[part.name] = settings.min_sizes
+            differs |= settings.min_sizes != own
+    return stored if differs else {}
 
 
 class PartWriter:
@@ -46,9 +64,11 @@ class PartWriter:
 
     def begin(self, weights: str | None) -> Progress:
         """Begin the store, or check that it was begun for these samples and see what it has."""
-        wanted = Settings(self.records.variants, self.part.recipe(), weights)
-        if listing := self.part.listing:  # Now, as the files may be edited while the sweep runs.
-            self._origin = {"selection": listing.selection, "inventory": listing.inventory()}
+        wanted = Settings(self.records.variants, self.part.recipe(), weights=weights)
+        if listing := self.part.listing:
+            wanted.min_sizes = listing.min_sizes
+            self._origin = {"names": listing.names, "selection": listing.selection}
+            self._origin["inventory"] = listing.inventory()  # Now, as files may change meanwhile.
         found = Settings.read(self.storage, self.folder)
         if not self._has_files():  # A run that stored nothing has no say.
             wanted.write(self.storage, self.folder)
@@ -86,7 +106,8 @@ class PartWriter:
                 "them in a folder or URL that all nodes see, and run the sweep again there."
             )
         stored = survey.write_index(self.records.inner, self.keys, self._origin)
-        return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.")
+        news = "" if files else " Nothing was encoded: for other features, choose another folder."
+        return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.{news}")
 
     def _has_files(self) -> bool:
         if not self.storage.exists(self.folder, fresh=True):

@@ -72,8 +72,8 @@ def dtype_name(tensor: Tensor) -> str:
 
 def bytes_of(tensor: Tensor) -> bytes:
     """Return a tensor's values, of any type and from any device."""
-    flat = tensor.detach().cpu().reshape(-1).contiguous()
-    return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
+    packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return packed.view(-1).view(torch.uint8).numpy().tobytes() if packed.numel() else b""
 
 
 def tensor_of(dtype: str, shape: list[int], content: bytes | bytearray) -> Tensor:

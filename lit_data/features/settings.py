@@ -23,11 +23,13 @@ class Settings(msgspec.Struct):
     Attributes:
         variants: How many augmented draws each sample has, or 0 for the plain sample.
         recipe: The options that decide what a sample is, as JSON values.
+        min_sizes: Those of the sweep's `Listing`.
         weights: A checksum of the model that began the store, unless its weights were sharded.
     """
 
     variants: int
     recipe: dict[str, Any]
+    min_sizes: list[int] | None = None
     weights: str | None = None
     lit_data_format: int = FORMAT_VERSION
 

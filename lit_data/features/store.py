@@ -1,5 +1,6 @@
 """Reading the stored features of one split."""
 
+import re
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.features.rows import Piece, Row, tensor_of
-from lit_data.features.settings import Settings
+from lit_data.features.settings import SETTINGS_NAME, Settings
 from lit_data.features.tensor_files import damaged, read_table
 from lit_data.storage.files import Storage, join
 from lit_data.storage.index_cache import cached_index, look_up_all
@@ -17,8 +18,19 @@ from lit_data.storage.packed import PackedIndex
 from lit_data.storage.ranges import read_range
 
 INDEX_NAME = "index.safetensors"
+FILE_PREFIX = "features-"
 ROWS = "rows"
 """The tensor of a file that holds its encoded rows."""
+
+_STORE_FILE = re.compile(
+    rf"(^|/)(train|val|test)/(source-[^/]*/)?"
+    rf"({SETTINGS_NAME}|{INDEX_NAME}|{FILE_PREFIX}[^/]*\.safetensors)(\.partial)?$"
+)
+
+
+def is_of_a_store(name: str) -> bool:
+    """Tell whether a relative path is a file of a store that lies among the user's images."""
+    return bool(_STORE_FILE.search(name))
 
 
 def tensor_name(feature: str) -> str:

@@ -10,13 +10,11 @@ from lit_data.errors import LitDataError
 from lit_data.features.file_writer import Schema
 from lit_data.features.keys import places_among
 from lit_data.features.listed import list_records
-from lit_data.features.store import INDEX_NAME
+from lit_data.features.store import FILE_PREFIX, INDEX_NAME
 from lit_data.features.tensor_files import read_table, write_table
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import list_folder
 from lit_data.storage.overlap import in_threads
-
-FILE_PREFIX = "features-"
 
 
 class Survey:
@@ -64,7 +62,7 @@ class Survey:
     def write_index(self, records: RecordDataset, keys: Array, origin: dict[str, Any]) -> int:
         """Finish the store, and count the swept records that have all their variants in it.
 
-        They are listed in it if their `origin` is given: a `Listing`'s selection and inventory.
+        They are listed in it if their `origin` is given: what a `Listing` says of the data.
         """
         stored = np.asarray(self.has(keys).all(axis=1))
         if not stored.any():

@@ -9,7 +9,6 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.datasets.base import Sample
-from lit_data.datasets.mixture import SourceKey
 from lit_data.errors import LitDataError
 from lit_data.features.datasets import SweptDataset
 from lit_data.features.listed import Listing
@@ -29,7 +28,6 @@ class SweepPart(NamedTuple):
 
     Attributes:
         name: Its folder below the user's.
-        source: Its key in the mixture.
         records: Its variants.
         first: The sweep's number for the first of them.
         recipe: Returns the options that decide what its samples are.
@@ -37,7 +35,6 @@ class SweepPart(NamedTuple):
     """
 
     name: str
-    source: SourceKey | None
     records: SweptDataset
     first: int
     recipe: Callable[[], dict[str, Any]]
@@ -59,29 +56,40 @@ class Delivery(NamedTuple):
     field_names: list[str]
 
 
+class _StoredFields(NamedTuple):
+    """Which of a sample's fields beside its images go into a receipt."""
+
+    has_arrays: bool  # Else only numbers and strings.
+    left_out: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class SweepDataset(PaddingDataset):
-    """Gives each sample a receipt once a writer has asked for them.
-
-    Attributes:
-        unstored: By source, the fields beside its images that a receipt leaves out; or None if it
-            has only the numbers and strings. It is empty without a writer.
-    """
+    """Gives each sample a receipt once a writer has asked for them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.unstored: dict[SourceKey | None, tuple[str, ...] | None] = {}
+        self._stored: list[tuple[int, _StoredFields]] = []
+
+    def write_receipts(self, parts: Sequence[SweepPart]) -> None:
+        """Say which stores the samples are for. Without any they get no receipts."""
+        self._stored = [
+            (
+                part.first,
+                _StoredFields(bool(part.listing), part.listing.unstored if part.listing else ()),
+            )
+            for part in parts
+        ]
 
     def _accepted(self, record: int, sample: Sample) -> Sample:
-        if not self.unstored:
+        if not self._stored:
             return sample
-        unstored = self.unstored[None if None in self.unstored else sample["source"]]
-        left_out = {"sample_id", *self.layout.for_fields(sample).pixels, *(unstored or ())}
+        has_arrays, unstored = next(own for first, own in self._stored[::-1] if first <= record)
+        left_out = {"sample_id", *self.layout.for_fields(sample).pixels, *unstored}
         fields = {
             name: value
             for name, value in sample.items()
-            if name not in left_out
-            and (unstored is not None or isinstance(value, str | int | float))
+            if name not in left_out and (has_arrays or isinstance(value, str | int | float))
         }
         try:
             receipt = Receipt(record, self.records.sample_id(record), encode_fields(fields))
@@ -98,6 +106,7 @@ class SweepSampler(EvaluationSampler):
 
     Attributes:
         parts: The stores that the sweep is for.
+        remake: Makes the sweep again with other `min_sizes`, given by the names of its parts.
         deliveries: One for each batch that is on its way to a writer, or None without one.
         steps_done: How many of this rank's steps have been read.
     """
@@ -109,21 +118,23 @@ class SweepSampler(EvaluationSampler):
         batch_sizes: Mapping[str, int],
         pad: bool | None,
         parts: Sequence[SweepPart],
+        remake: "Callable[[Mapping[str, list[int]]], SweepLoader]",
     ) -> None:
         super().__init__(link, groups, batch_sizes, pad)
-        self.parts, self._unwritten = parts, (link, groups)
+        self.parts, self.remake, self._own_link, self.all_groups = parts, remake, link, groups
         self.deliveries: deque[Delivery] | None = None
         self.steps_done = 0
 
     def serve_writer(self, link: TrainerLink, is_done: Array) -> None:
         """Pass over the records that are stored, and take the ranks from the writer's Trainer."""
-        arrays = {name: np.asarray(group) for name, group in self._unwritten[1].items()}
+        arrays = {name: np.asarray(group) for name, group in self.all_groups.items()}
         self.groups = {name: group[~is_done[group]] for name, group in arrays.items()}
         self.link, self.deliveries, self.steps_done, self._plan = link, deque(), 0, None
 
     def leave_writer(self) -> None:
         """Become a whole sweep again."""
-        (self.link, self.groups), self.deliveries, self._plan = self._unwritten, None, None
+        self.link, self.groups = self._own_link, self.all_groups
+        self.deliveries, self._plan = None, None
 
     def warnings(self) -> list[str]:
         """Spare a writer those on uneven steps, as it has no collective call in a step."""
@@ -142,14 +153,19 @@ class SweepLoader(EvaluationLoader):
     dataset: SweepDataset
     sampler: SweepSampler
 
+    def merge_buckets(self, min_sizes: Mapping[str, list[int]]) -> None:
+        """Merge rare buckets as some stores did, which were begun at another batch size."""
+        other, sampler = self.sampler.remake(min_sizes), self.sampler
+        self.dataset.records, sampler.parts = other.dataset.records, other.sampler.parts
+        sampler.all_groups, sampler.batch_sizes = other.sampler.groups, other.sampler.batch_sizes
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, because Lightning calls `iter` before a writer learns of the loader.
         sampler = self.sampler
+        self.dataset.write_receipts(() if sampler.deliveries is None else sampler.parts)
         if sampler.deliveries is None:
-            self.dataset.unstored = {}
             yield from super().__iter__()
             return
-        self.dataset.unstored = {p.source: p.listing and p.listing.unstored for p in sampler.parts}
         self.skip_counter.judge_afresh()
         for batch in self._batches(sampler.batch_keys(), len(self)):
             sampler.steps_done += 1

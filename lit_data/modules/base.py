@@ -28,6 +28,7 @@ from lit_data.modules.replay import describe_place, evaluation_batch, training_b
 from lit_data.modules.splits import SPLITS, Split, Splits
 from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.modules.summary import SplitSummary, Summary
+from lit_data.modules.sweeps import sweep_loader
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
 
@@ -61,12 +62,14 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         loader: The rarer options.
 
     Attributes:
-        sample_arguments: The attributes that decide what a sample is. Stored features are refused
-            if one differs from their sweep's. By default, the arguments that are numbers or flags.
+        sample_arguments: Your subclass's attributes that decide what a sample is. Stored features
+            are refused if one differs from their sweep's. By default, those of its own arguments
+            that are numbers, flags or None.
     """
 
     layout: BatchLayout
     sample_arguments: tuple[str, ...] | None = None
+    _lit_sample_arguments: tuple[str, ...] = ()  # A family's.
     _tests_on_val = False  # True where one set of data is both splits.
     _takes_torchvision = False  # True where no box or mask has to move with the images.
 
@@ -121,7 +124,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         if split not in splits.built:
             splits.link.locate(self.storage.cluster)
             with self.storage.looking_up_once():
-                splits.built[split] = splits.features.build(splits, split)
+                splits.built[split] = splits.build(split)
         return splits.built[split]
 
     def setup(self, stage: str | None = None) -> None:
@@ -164,7 +167,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         count = require_integer("variants", variants, least=0)
         if require_choice("split", split, SPLITS) != "train" and count:
             raise LitDataError("`variants` go with the train split. Evaluation never augments.")
-        return self._lit_splits.sweep_loader(split, count)
+        self._lit_splits.reopen_features()
+        return sweep_loader(self._lit_splits, split, count)
 
     def set_ranks(self, *, rank: int, num_replicas: int) -> None:
         """Say which share of the data is this process's, for new and existing loaders alike.
@@ -298,7 +302,10 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_splits.load_state_dict(state_dict)
 
     def _lit_derived_options(self) -> dict[str, Any]:
-        """Return what decides a sample beside `sample_arguments`."""
+        """Return what decides a sample beside its arguments.
+
+        A name is compared only if the sweep and the training both have it.
+        """
         return {}
 
     def _lit_listing(self, split: Split) -> Listing | None:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lit_data.checks import require_integer, require_number
 from lit_data.errors import LitDataError, warn
 from lit_data.features.outputs import Column, columns_of
-from lit_data.features.part_writer import PartWriter
+from lit_data.features.part_writer import PartWriter, other_min_sizes
 from lit_data.features.rows import bytes_of
 from lit_data.features.sweep import Receipt, SweepLoader
 from lit_data.loading.precision import keep_full_precision
@@ -68,6 +68,10 @@ class FeatureWriter(Callback):
             link.locate(loader.dataset.records.storage.cluster)
             self._writes = _is_first_of_its_peers(trainer, link)
             weights = None if link.shards_weights else _checksum_of(pl_module)
+            if min_sizes := _on_first_rank(
+                trainer, other_min_sizes, self.path, loader.sampler.parts
+            ):
+                loader.merge_buckets(min_sizes)
             parts = [PartWriter(self.path, part, run) for part in loader.sampler.parts]
             done = [
                 part.go_on(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
@@ -185,8 +189,14 @@ def _summed(trainer: Trainer, values: list[int]) -> list[int]:
 
 def _is_first_of_its_peers(trainer: Trainer, link: TrainerLink) -> bool:
     """Under tensor parallelism several processes encode the same batches, and one writes them."""
-    rank = link.ranks().rank
-    return _from_all_ranks(trainer, [rank])[:, 0].tolist().index(rank) == trainer.global_rank
+    rank, world_size = link.ranks()
+    ranks = _from_all_ranks(trainer, [rank])[:, 0].tolist()
+    if len(set(ranks)) < world_size:
+        raise LitDataError(
+            f"`set_ranks` splits the data among {world_size} ranks, and this Trainer has only "
+            f"{sorted(set(ranks))}. One job must write the whole sweep, so leave that call out."
+        )
+    return ranks.index(rank) == trainer.global_rank
 
 
 def _checksum_of(model: LightningModule) -> str:

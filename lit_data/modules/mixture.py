@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from lit_data.datasets.base import Transform
+from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.datasets.mixture import (
     MixedDataset,
@@ -19,12 +19,11 @@ from lit_data.datasets.mixture import (
 )
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError, warn
-from lit_data.features.sweep import SweepPart
 from lit_data.loading.state import Fingerprint
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import Split, Splits, splits_of
-from lit_data.modules.stored_features import FeaturePaths, roots_of
+from lit_data.modules.splits import Split, Splits, TransformPair, splits_of
+from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.options import LoaderOptions, storage_for
 from lit_data.plans.base import Plan
 
@@ -69,6 +68,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         given = _by_key("sources", sources)
         built = {key: _as_source(key, value) for key, value in given.items()}
         self._lit_splits = MixedSplits(self, built, train_transform)
+        self._lit_splits.features = StoredFeatures(roots_of(features))
         self.train_transform = train_transform
         if not self._sources:
             raise LitDataError("`sources` is empty. Give at least one DataModule.")
@@ -76,10 +76,7 @@ class MixedDataModule(BaseDataModule[Batch]):
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
-        for key, source in self._sources.items():  # Each finds, checks and indexes its own files.
-            if roots := roots_of(features, key):
-                splits = splits_of(source)
-                splits.features, splits.built = splits.features.with_roots(roots), {}
+        for source in self._sources.values():  # Each finds, checks and indexes its own files.
             source.loader = _laid_over(source.loader, self.loader)
             source.storage = dataclasses.replace(
                 storage_for(source.loader), cluster=self.storage.cluster
@@ -100,8 +97,8 @@ class MixedDataModule(BaseDataModule[Batch]):
         """Join the sources' records. Every source trains; any of them may evaluate."""
         sources = []
         for key, source in self._sources.items():
-            if split == "train" or source.dataset(split) is not None:
-                splits, weight = splits_of(source), self._weights.get(key)
+            splits, weight = cast(MixedSplits, self._lit_splits).reader(key), self._weights.get(key)
+            if split == "train" or splits.data.dataset(split) is not None:
                 size = splits.batch_size(split)
                 sources.append(MixtureSource(key, splits.records(split), size, source.seed, weight))
         return MixedDataset(self.storage, sources) if sources else None
@@ -145,12 +142,27 @@ class MixedSplits(Splits):
     ) -> None:
         super().__init__(data)
         self.sources = sources
-        for source in sources.values():
-            splits_of(source).outer_transforms = (
-                data.transform,
-                source._as_transform(train_transform),
-            )
+        self._train_transforms = {k: s._as_transform(train_transform) for k, s in sources.items()}
+        self._with_features: dict[SourceKey, Splits] = {}
         self._unused_batch_size = data.batch_size
+
+    def build(self, split: Split) -> RecordDataset | None:
+        """Leave the features to the sources."""
+        return self.data.build_dataset(split)
+
+    def reader(self, key: SourceKey) -> Splits:
+        """Return a source's machinery or, with features, a copy that knows of this mixture."""
+        own = splits_of(self.sources[key])
+        roots = (*own.features.roots, *(root._replace(source=key) for root in self.features.roots))
+        if roots and key not in self._with_features:
+            reader = self._with_features[key] = own.for_ranks(None)
+            reader.built, reader.outer_transforms = {}, self._outer_transforms(key)
+            reader.features = StoredFeatures(roots, own.features.load_images)
+        return self._with_features.get(key, own)
+
+    def readers(self) -> dict[SourceKey | None, Splits]:
+        """Return each source's."""
+        return {key: self.reader(key) for key in self.sources}
 
     def batch_size(self, split: Split) -> int:
         """Return the largest of the sources' batch sizes."""
@@ -160,24 +172,24 @@ class MixedSplits(Splits):
 
     def layout(self, split: Split) -> BatchLayout:
         """Return the layout that stands for each source's."""
-        layouts = {key: splits_of(source).layout(split) for key, source in self.sources.items()}
+        layouts = {key: self.reader(key).layout(split) for key in self.sources}
         return MixedLayout({}, layouts=layouts)
 
     def transformed_source(self, split: Split) -> BaseDataModule[Any] | None:
         """Return the first source whose views a user's transform would get."""
-        transformed = (self.sources[key] for key in self.sources if self._steps_of(key, split))
-        return next((source for source in transformed if splits_of(source).has_views(split)), None)
+        transformed = (self.reader(key) for key in self.sources if self._steps_of(key, split))
+        return next((reader.data for reader in transformed if reader.has_views(split)), None)
 
-    def prepare_sweep(
-        self, split: Split, variants: int, source: SourceKey | None = None, first: int = 0
-    ) -> list[SweepPart]:
-        """Give each source a store of its own."""
-        parts: list[SweepPart] = []
-        for key, member in zip(self.sources, self.members(), strict=True):
-            if split == "train" or member.data.dataset(split) is not None:
-                parts += member.prepare_sweep(split, variants, key, first)
-                first += len(parts[-1].records)
-        return parts
+    def reopen_features(self) -> None:
+        """Forget the copies that have read any."""
+        self.built, self._with_features = {}, {}
+
+    def drop_features(self) -> None:
+        """Drop the sources' too."""
+        super().drop_features()
+        self._with_features = {}
+        for member in self.members():
+            member.drop_features()
 
     def state_dict(self) -> dict[str, Any]:
         """Add what each source's plan rests on."""
@@ -203,6 +215,9 @@ class MixedSplits(Splits):
         """Copy the sources too."""
         splits = super().for_ranks(ranks)
         splits.sources = {k: splits_of(s).for_ranks(ranks).data for k, s in self.sources.items()}
+        splits._with_features = dict(self._with_features)
+        for key, source in splits.sources.items():
+            splits_of(source).outer_transforms = self._outer_transforms(key)
         return splits
 
     def members(self) -> list[Splits]:
@@ -215,7 +230,10 @@ class MixedSplits(Splits):
 
     def _steps_of(self, key: SourceKey, split: Split) -> list[Transform]:
         """Return a source's transforms, followed by the mixture's."""
-        return splits_of(self.sources[key]).transform_steps(split, in_mixture=True)
+        return self.reader(key).transform_steps(split, self._outer_transforms(key))
+
+    def _outer_transforms(self, key: SourceKey) -> TransformPair:
+        return self.data.transform, self._train_transforms[key]
 
     def _chained_transforms(self, split: Split) -> Transform | None:
         kept = "sample_id", "source"

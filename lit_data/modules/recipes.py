@@ -1,6 +1,9 @@
 """Describing what a DataModule makes of a record, so that stored features are never another's."""
 
-from collections.abc import Sequence
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -8,26 +11,24 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from lit_data.datasets.base import Transform
-from lit_data.datasets.user_transforms import ImageTransform
+from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.modules.hyperparameters import plain_value
 from lit_data.plans.seeding import hash_key, keyed_generator
 
 if TYPE_CHECKING:
     from lit_data.modules.base import BaseDataModule
 
-_RUN_ARGUMENTS = ("batch_size", "num_workers", "seed")
-
 
 def recipe_of(data: "BaseDataModule[Any]", transforms: Sequence[Transform]) -> dict[str, Any]:
     """Return what decides a DataModule's samples, as JSON values."""
-    family = next(kind for kind in type(data).__mro__ if kind.__module__.startswith("lit_data."))
+    ours = [kind for kind in type(data).__mro__ if kind.__module__.startswith("lit_data.")]
     return as_json(
         {
-            "class": family.__name__,
-            **_arguments_of(data),
+            "class": ours[0].__name__,
+            **_arguments_of(data, ours),
             **data._lit_derived_options(),
             **{f"loader.{name}": value for name, value in data.storage.decoding._asdict().items()},
-            "transforms": list(map(_name_of, transforms)),
+            **dict(_described("transforms", transforms)),
             "numpy.random": _checksum_of_draws(),
         }
     )
@@ -38,23 +39,54 @@ def as_json(options: dict[str, Any]) -> dict[str, Any]:
     return dict(msgspec.json.decode(msgspec.json.encode(plain_value(options))))
 
 
-def _arguments_of(data: "BaseDataModule[Any]") -> dict[str, Any]:
-    if data.sample_arguments is not None:
-        return {name: getattr(data, name) for name in data.sample_arguments}
-    given = {name: value for name, value in data.hparams.items() if name not in _RUN_ARGUMENTS}
-    return {name: value for name, value in given.items() if _is_numeric(value)}
+def _arguments_of(data: "BaseDataModule[Any]", ours: Sequence[type]) -> dict[str, Any]:
+    """Return the family's arguments, and those that a user's class adds."""
+    names, declared = data._lit_sample_arguments, data.sample_arguments
+    arguments = {name: getattr(data, name) for name in (*names, *(declared or ()))}
+    if declared is not None:
+        return arguments
+    known = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+    return arguments | {n: v for n, v in data.hparams.items() if n not in known and _is_numeric(v)}
 
 
 def _is_numeric(value: Any) -> bool:
-    return all(map(_is_numeric, value)) if isinstance(value, list) else isinstance(value, Real)
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return value is None or isinstance(value, Real)
+
+
+def _described(path: str, transforms: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield some transforms' names, and then each one's settings under names of their own."""
+    bare = [each.transform if isinstance(each, ImageTransform) else each for each in transforms]
+    yield path, list(map(_name_of, bare))
+    for number, transform in enumerate(bare):
+        for name, value in _settings_of(transform).items():
+            steps = list(value) if isinstance(value, list | tuple) else [value]
+            if steps and all(map(callable, steps)):
+                yield from _described(f"{path}.{number}.{name}", steps)
+            elif _is_numeric(value) or (
+                is_torchvision(transform) and isinstance(value, str | Enum)
+            ):
+                yield f"{path}.{number}.{name}", value
 
 
 def _name_of(transform: Any) -> str:
-    if isinstance(transform, ImageTransform):
-        return " ".join(repr(transform.transform).split())
+    function = transform.func if isinstance(transform, partial) else transform
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _settings_of(transform: Any) -> Mapping[str, Any]:
+    """Other objects' attributes may be state, such as a count of calls."""
     if isinstance(transform, partial):
-        return _name_of(transform.func)
-    return str(getattr(transform, "__name__", type(transform).__name__))
+        return {
+            str(place): value for place, value in enumerate(transform.args)
+        } | transform.keywords
+    if dataclasses.is_dataclass(transform):
+        return {each.name: getattr(transform, each.name) for each in dataclasses.fields(transform)}
+    if not (is_torchvision(transform) or hasattr(transform, "_modules")):
+        return {}
+    public = {n: v for n, v in vars(transform).items() if n[0] != "_" and n != "training"}
+    return public | getattr(transform, "_modules", {})
 
 
 def _checksum_of_draws() -> str:

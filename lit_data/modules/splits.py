@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
@@ -14,7 +13,6 @@ from lit_data.datasets.mixture import SourceKey
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
-from lit_data.features.sweep import SweepDataset, SweepLoader, SweepPart, SweepSampler
 from lit_data.loading.batch_dataset import TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
 from lit_data.loading.padding import PaddingDataset
@@ -24,8 +22,8 @@ from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, Traini
 from lit_data.loading.state import Fingerprint, LoaderState
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
-from lit_data.modules.recipes import as_json, recipe_of
-from lit_data.modules.stored_features import StoredFeatures, store_name
+from lit_data.modules.recipes import recipe_of
+from lit_data.modules.stored_features import StoredFeatures
 from lit_data.plans.base import Plan
 
 if TYPE_CHECKING:
@@ -33,6 +31,9 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+TransformPair = tuple[Transform | None, Transform | None]
+"""A `transform` and a `train_transform`."""
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Splits:
         streaming: Set by a DataModule whose training shards may be streamed.
         train_transform: Kept here, as users' subclasses often have an attribute of that name.
         features: Likewise.
-        outer_transforms: The `transform` and `train_transform` of a mixture that it is part of.
+        outer_transforms: Those of the mixture whose private copy of a source this is.
     """
 
     def __init__(self, data: "BaseDataModule[Any]") -> None:
@@ -76,8 +77,12 @@ class Splits:
         self.streaming: StreamingChoice | None = None
         self.train_transform: Transform | None = None
         self.features = StoredFeatures()
-        self.outer_transforms: tuple[Transform | None, Transform | None] = None, None
+        self.outer_transforms: TransformPair = None, None
         self._begin_run(TrainerLink(data))
+
+    def build(self, split: Split) -> RecordDataset | None:
+        """Index and check a split, and join it with any stored features."""
+        return self.features.build(self, split)
 
     def records(self, split: Split) -> RecordDataset:
         """Return a split's records, or say why there are none."""
@@ -111,18 +116,18 @@ class Splits:
         records, layout = self.data.dataset(split), self.data.layout
         return records.layout_from(layout) if isinstance(records, FeatureDataset) else layout
 
-    def given_transforms(self, augment: bool, in_mixture: bool = True) -> list[Transform]:
-        """Return the user's transforms in order, with or without those for training."""
-        own = self.data.transform, self.train_transform
-        pairs = (own, self.outer_transforms) if in_mixture else (own,)
+    def given_transforms(
+        self, augment: bool, outer: TransformPair | None = None
+    ) -> list[Transform]:
+        """Return the user's transforms and then a mixture's, with or without those for training."""
+        pairs = (self.data.transform, self.train_transform), outer or self.outer_transforms
         return [step for pair in pairs for step in pair[: 1 + augment] if step is not None]
 
-    def transform_steps(self, split: Split, in_mixture: bool = False) -> list[Transform]:
+    def transform_steps(self, split: Split, outer: TransformPair | None = None) -> list[Transform]:
         """Return those that a split's samples go through. A variant has those of its sweep."""
         if not isinstance(records := self.data.dataset(split), VariantDataset):
-            return self.given_transforms(split == "train", in_mixture)
-        steps = self.given_transforms(records.variants > 0, in_mixture)
-        return steps if records.load_images else []
+            return self.given_transforms(split == "train", outer)
+        return self.given_transforms(records.variants > 0, outer) if records.load_images else []
 
     def transform(self, split: Split) -> Transform | None:
         """Return them as one, if there are any."""
@@ -175,36 +180,6 @@ class Splits:
             **torch_arguments(data.loader, data.num_workers),
         )
 
-    def sweep_loader(self, split: Split, variants: int) -> SweepLoader:
-        """Return a new loader of a split's variants, whatever features are given."""
-        swept = self._copy_for_sweep()
-        parts = swept.prepare_sweep(split, variants)
-        # A Trainer that is given a loader does not call the hook that would finish its batches.
-        plain = {"uint8": False, "device_transforms": False, "persistent_workers": False}
-        options = swept.data.loader = replace(self.data.loader, **plain)  # type: ignore[arg-type]
-        records, sizes = swept.records(split), swept.batch_sizes(split)
-        return SweepLoader(
-            SweepDataset(records, swept.layout(split), swept.transform(split), options),
-            sampler=SweepSampler(self.link, records.groups(), sizes, options.pad_evaluation, parts),
-            skip_counter=self.skip_counters[split],
-            **torch_arguments(options, self.data.num_workers),
-        )
-
-    def prepare_sweep(
-        self, split: Split, variants: int, source: SourceKey | None = None, first: int = 0
-    ) -> list[SweepPart]:
-        """Turn this copy's records into their variants, and say which stores they are for."""
-        records = self.built[split] = SweptDataset(self.records(split), variants)
-        if listing := self.data._lit_listing(split):
-            listing = listing._replace(selection=as_json(listing.selection))
-        name, recipe = store_name(self.swept_as(split), source), partial(self.recipe, variants > 0)
-        return [SweepPart(name, source, records, first, recipe, listing)]
-
-    def needs_own_sweep(self, split: Split) -> bool:
-        """Tell whether a split has data, for which no other split's features serve."""
-        members = self._copy_for_sweep().members()
-        return any(m.swept_as(split) == split and m.data.dataset(split) for m in members)
-
     def swept_as(self, split: Split) -> Split:
         """Return the split whose stored features serve this one."""
         return "val" if split == "test" and self.data._tests_on_val else split
@@ -212,6 +187,15 @@ class Splits:
     def recipe(self, augment: bool) -> dict[str, Any]:
         """Return what decides the samples that features are computed from."""
         return recipe_of(self.data, self.given_transforms(augment))
+
+    def reopen_features(self) -> None:
+        """Read the stores anew when they are next needed, as a sweep may add to them."""
+        if self.features.roots:
+            self.built = {}
+
+    def drop_features(self) -> None:
+        """From now on have all records, indexed afresh, without `features` or streaming."""
+        self.built, self.streaming, self.features = {}, None, StoredFeatures()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place of the next training batch, and what its plan rests on."""
@@ -242,12 +226,17 @@ class Splits:
         data = copy.copy(self.data)
         data.trainer, splits = None, cast(Self, splits_of(data))
         splits.built, splits.streaming = dict(self.built), copy.copy(self.streaming)
+        splits.features = copy.copy(self.features)
         splits._begin_run(TrainerLink(data, ranks))
         return splits
 
     def members(self) -> "list[Splits]":
         """Return those that find and index files: this one, or a mixture's sources."""
         return [self]
+
+    def readers(self) -> "dict[SourceKey | None, Splits]":
+        """Return those whose records are read, by their keys in a mixture."""
+        return {None: self}
 
     def source_of(self, batch: Mapping[str, Any]) -> "BaseDataModule[Any]":
         """Return the DataModule that made a batch: this one, or one of a mixture's sources."""
@@ -261,13 +250,6 @@ class Splits:
         self.link, self.tracker = link, PositionTracker(link)
         limit, warned = self.data.loader.max_bad_fraction, set[str]()
         self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
-
-    def _copy_for_sweep(self) -> Self:
-        """Return a copy that will index all its records afresh, without `features` or streaming."""
-        swept = self.for_ranks(self.link.fixed_ranks)
-        for each in (swept, *swept.members()):
-            each.built, each.streaming, each.features = {}, None, StoredFeatures()
-        return swept
 
     def _fingerprint(self, plan: Plan) -> Fingerprint:
         records = self.records("train")

@@ -4,18 +4,18 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import SourceKey
 from lit_data.errors import LitDataError, NoDataError, for_message, warn
-from lit_data.features.datasets import FeatureDataset
+from lit_data.features.datasets import NOT_STORED, FeatureDataset
 from lit_data.features.keys import keys_of
-from lit_data.features.listed import ListedRecords, Listing
+from lit_data.features.listed import Inventory, ListedRecords, Listing
 from lit_data.features.settings import SETTINGS_NAME, Settings, differences
 from lit_data.features.store import FeatureStore
 from lit_data.modules.recipes import as_json
@@ -23,6 +23,8 @@ from lit_data.storage.files import join, resolve
 
 if TYPE_CHECKING:
     from lit_data.modules.splits import Split, Splits
+
+_UNLISTED = "stored samples that the latest sweep did not list"
 
 FeaturePaths = str | Path | Sequence[str | Path] | None
 """The folder or URL that a `FeatureWriter` was given, or a list of them."""
@@ -44,12 +46,12 @@ def store_name(split: str, source: SourceKey | None) -> str:
     return split if source is None else f"{split}/source-{quote(str(source), safe='')}"
 
 
-def roots_of(paths: FeaturePaths, source: SourceKey | None = None) -> tuple[Root, ...]:
+def roots_of(paths: FeaturePaths) -> tuple[Root, ...]:
     """Check a `features` argument."""
     given: Any = [paths] if isinstance(paths, str | os.PathLike) else paths or []
     if not isinstance(given, Sequence) or not all(isinstance(p, str | os.PathLike) for p in given):
         raise LitDataError(f"`features` must be a folder or URL, or a list; got {paths!r}.")
-    return tuple(Root(resolve(path), source) for path in given)
+    return tuple(Root(resolve(path)) for path in given)
 
 
 @dataclass
@@ -57,16 +59,12 @@ class StoredFeatures:
     """The arguments `features` and `load_images`.
 
     Attributes:
-        stores: Those of each split that has been needed so far.
+        min_sizes: Set where a store, and not the batch size, says how rare buckets are merged.
     """
 
     roots: tuple[Root, ...] = ()
     load_images: bool = True
-    stores: "dict[Split, list[FeatureStore]]" = field(default_factory=dict)
-
-    def with_roots(self, more: Sequence[Root]) -> Self:
-        """Add a mixture's."""
-        return replace(self, roots=tuple(dict.fromkeys((*self.roots, *more))), stores={})
+    min_sizes: list[int] | None = None
 
     def require_images(self) -> None:
         """Fail in `as_original` if the batches have none."""
@@ -82,8 +80,10 @@ class StoredFeatures:
             return data.build_dataset(split)
         splits.streaming = None  # Every sample must be known, to tell which are stored.
         opened = {root: _open(splits, root, split) for root in self.roots}
-        stores = self.stores[split] = [store for store in opened.values() if store]
+        stores = [store for store in opened.values() if store]
         _require_joinable(stores)
+        if stores and split == "train":
+            self.min_sizes = stores[0].settings.min_sizes
         lacking = [root.path for root, store in opened.items() if store is None]
         listing = None if self.load_images else data._lit_listing(split)
         if listing and not stores:
@@ -94,7 +94,7 @@ class StoredFeatures:
         warn(*(_not_swept(path, split, "whose batches go without them") for path in lacking))
         if not stores or not len(inner):
             return inner
-        keys = inner.index if isinstance(inner, ListedRecords) else keys_of(inner)
+        keys = inner.keys if isinstance(inner, ListedRecords) else keys_of(inner)
         dataset = FeatureDataset(inner, keys, stores, self.load_images, data._lit_revisit(split))
         _report(splits, split, dataset)
         return dataset
@@ -108,7 +108,7 @@ def _open(splits: "Splits", root: Root, split: "Split") -> FeatureStore | None:
     if not any(Settings.read(storage, root.folder(other)) for other in ("train", "val", "test")):
         raise LitDataError(
             f"{root.path} holds no features: there is no {join(folder, SETTINGS_NAME)}. Give the "
-            "folder that `FeatureWriter` was given."
+            "folder that `FeatureWriter` was given, once it has swept this data."
         )
     return None
 
@@ -139,33 +139,55 @@ def _without_images(
     splits: "Splits", split: "Split", store: FeatureStore, listing: Listing
 ) -> RecordDataset | None:
     """Take the store's list of records, unless the options or the files may give others now."""
-    listed = store.index.meta["listed"]
-    changes = differences(listed["selection"], as_json(listing.selection))
+    swept, present = store.index.meta["listed"], None
+    changes = differences(swept["selection"], as_json(listing.selection))
     with suppress(NoDataError):
-        if not changes and listing.inventory() != listed["inventory"]:
-            changes = "its files have changed"
-    if not changes:
+        present = None if changes else listing.inventory()
+    if not changes and present is None:
+        return _in_place_of_data(store, listing)
+    if present == Inventory(*swept["inventory"]):
         return ListedRecords(store, listing)
     try:
         return splits.data.build_dataset(split)
     except LitDataError as error:
+        if present and present.kind != Inventory(*swept["inventory"]).kind:  # Such as sidecars.
+            return _in_place_of_data(store, listing)
         raise LitDataError(
             f"{error} The data is needed in spite of `load_images=False`, as it is not as it was "
-            f"swept into {store.folder}: {changes}."
+            f"swept into {store.folder}: {changes or 'its files have changed'}."
         ) from error
 
 
+def _in_place_of_data(store: FeatureStore, listing: Listing) -> ListedRecords:
+    """Take the store's list for data that is gone, and say where it may not be what is meant."""
+    records, names = ListedRecords(store, listing), store.index.meta["listed"]["names"]
+    unlisted = records.left_out[_UNLISTED] = len(store.index["keys"]) - len(records)
+    if unlisted or names != listing.names:
+        message = (
+            f"The data {listing.names} is gone. In its place are the {len(records):,} samples of "
+            f"the latest sweep into {store.folder}, of {names}. {unlisted:,} others are left out."
+        )
+        logger.warning("%s", for_message(message))
+    return records
+
+
 def _report(splits: "Splits", split: "Split", dataset: FeatureDataset) -> None:
-    folders, total = " and ".join(store.folder for store in dataset.stores), len(dataset.inner)
+    folders, missing = " and ".join(s.folder for s in dataset.stores), dataset.left_out[NOT_STORED]
     if not len(dataset):
         raise LitDataError(
-            f"None of the {total:,} samples of the {split} data, such as "
+            f"None of the {missing:,} samples of the {split} data, such as "
             f"{dataset.inner.sample_id(0)!r}, is in {folders} with its present caption, size and "
-            "bucket. Check that this is the data that was swept."
+            "bucket. Check that this is the data that was swept, and that it is split as it was."
         )
-    if missing := total - len(dataset):
-        message = f"Left out {missing:,} of {total:,} {split} samples, which are not in {folders}."
-        logger.warning("%s Running the sweep again adds them.", for_message(message))
+    if missing:
+        message = f"Left out {missing:,} of {missing + len(dataset):,} {split} samples"
+        advice = "Running the sweep again adds those that can be read."
+        logger.warning("%s", for_message(f"{message}, which are not in {folders}. {advice}"))
+    if missing and len({str(store.settings.min_sizes) for store in dataset.stores}) > 1:
+        warn(
+            f"{folders} were swept at different batch sizes, so the samples of rare buckets are "
+            "left out. Sweep into new folders with one `batch_size` or `min_bucket_size`."
+        )
     unused = len(splits.given_transforms(True)) > len(splits.given_transforms(False))
     if unused and split == "train" and not dataset.variants:
         warn(f"`train_transform` is not applied, as {folders} was swept without `variants`.")

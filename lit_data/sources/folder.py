@@ -8,6 +8,7 @@ from typing import Any
 
 from lit_data.arrays import evenly_spaced
 from lit_data.errors import BadSampleError, or_error
+from lit_data.features.store import is_of_a_store
 from lit_data.readers.media import (
     caption_file_of,
     caption_files,
@@ -93,7 +94,7 @@ class FolderSource(LooseSource):
     def _files_in(self, folder: str) -> list[str]:
         if folder in self.chosen:
             return list_folder(self.storage, folder).files
-        return files_below(self.storage, folder)
+        return [name for name in files_below(self.storage, folder) if not is_of_a_store(name)]
 
 
 class FolderRows(RowFile):

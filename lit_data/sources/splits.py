@@ -11,7 +11,7 @@ from lit_data.checks import optional_count, require_number
 from lit_data.datasets.bad_samples import log_skip, refuse_if_strict, require_few_bad
 from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError, warn
-from lit_data.features.listed import Listing
+from lit_data.features.listed import Inventory, Listing
 from lit_data.options import LoaderOptions
 from lit_data.sources.base import Source
 from lit_data.sources.finding import find_source
@@ -22,6 +22,7 @@ from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
 from lit_data.storage.files import Storage, changed_during_run, is_pipe, resolve
 from lit_data.storage.locations import folder_and_parents
+from lit_data.storage.shard_lists import short_names
 
 Paths = str | Path | Sequence[str | Path]
 """A path, folder, glob, brace range or URL, or a list of them."""
@@ -79,14 +80,14 @@ class SourceSplits:
             "shard_window": window,
         }
         inventory = partial(self._inventory_at, storage, patterns)
-        return Listing(selection, inventory, sync_buckets)
+        return Listing([short_names([p])[0] for p in patterns], selection, inventory, sync_buckets)
 
     @property
     def skipped(self) -> Counter[str]:
         """The bad samples that indexing has left out, by reason."""
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
 
-    def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> str:
+    def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
         source, opened = find_source(storage, patterns, self.options), self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))

@@ -72,7 +72,9 @@ def revision_of_files(storage: Storage, root: str, names: Sequence[str]) -> str:
     if is_remote(root):  # One listing, in place of a request for each file.
         filesystem, inner = storage.filesystem(root)
         listed = with_retries(root, lambda: filesystem.find(inner, detail=True))
-        stamps = (revision_of(listed[path]) for path in sorted(listed))
+        wanted = {name.rpartition("/")[2] for name in names}
+        paths = (path for path in sorted(listed) if path.rpartition("/")[2] in wanted)
+        stamps = (revision_of(listed[path]) for path in paths)
     else:
         stamps = (_local_stamp(f"{root}/{name}") for name in names)
     digest = hashlib.blake2b(digest_size=16)

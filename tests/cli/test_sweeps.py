@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lit_data import CaptionedDataModule
 from lit_data.testing.captioned import draw_items, write_table
 from tests.features.support import captioned, check_features, passes
 from tests.manual.pages import ROOT
@@ -47,10 +48,29 @@ def test_one_config_writes_every_split_and_is_then_read_by_the_tools(config, too
 
 
 def test_the_splits_may_be_chosen(config):
-    run_cli("predict", config, "--config=encode.yaml", "--sweep", "val", "--variants=0", ENCODER)
+    run_cli("predict", config, "--config=encode.yaml", "--sweep", "val", ENCODER)
     assert [path.name for path in Path("features").iterdir()] == ["val"]
-    with pytest.raises(SystemExit, match="--variants goes with --sweep train"):
-        run_cli("predict", config, "--config=encode.yaml", "--sweep", "val")
+    with pytest.raises(SystemExit, match="--variants goes with --sweep"):
+        run_cli("predict", config, "--variants=2")
+
+
+class Late(CaptionedDataModule):
+    def setup(self, stage=None):
+        self.is_set_up = True
+        super().setup(stage)
+
+    def build_dataset(self, split):
+        return super().build_dataset(split) if self.is_set_up else None
+
+
+def test_it_calls_a_users_setup_and_can_be_run_again(config):
+    Path("run.yaml").write_text(
+        Path("run.yaml").read_text().replace("CaptionedDataModule", f"{__name__}.Late")
+    )
+    run_cli("predict", config, "--config=encode.yaml", ENCODER)
+    next(Path("features/train").glob("features-*")).unlink()
+    run_cli("predict", config, "--config=encode.yaml", ENCODER)
+    check_features(passes(stored()))
 
 
 @pytest.mark.slow

@@ -189,6 +189,16 @@ def test_a_mixture_is_swept_into_a_store_for_each_source(table, tmp_path):
     assert all(("image" in batch) == (batch["source"] == "synthetic") for batch in light)
 
 
+def test_mixtures_that_share_a_source_keep_their_own_features_and_transforms(table, tmp_path):
+    source = captioned(table)
+    plain, before = MixedDataModule([source]), digests(passes(MixedDataModule([source])))
+    for folder, transform in ((tmp_path / "a", None), (tmp_path / "b", noisy)):
+        write(MixedDataModule([source], transform=transform), folder)
+        check_features(passes(MixedDataModule([source], transform=transform, features=folder)))
+    assert digests(passes(plain)) == before
+    assert "latents" not in source.batch_at(0)
+
+
 def test_a_sources_own_store_serves_in_a_mixture_unless_that_transforms_it(table, store):
     check_features(passes(MixedDataModule([captioned(table, features=store)])))
     with pytest.raises(LitDataError, match=r"`transforms` was \[\] and is now \['noisy'\]"):

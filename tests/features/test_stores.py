@@ -2,14 +2,18 @@
 
 import inspect
 import json
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from torchvision.transforms import v2
 
 import lit_data
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, TarCaptionDataModule
 from lit_data.testing import write_tar_caption_data
 from lit_data.testing.captioned import draw_items, write_table
+from lit_data.testing.examples import EXAMPLES
 from tests.features.support import (
     Encoder,
     captioned,
@@ -52,10 +56,7 @@ def test_stores_that_cannot_be_joined_are_refused(table, store, tmp_path):
 def test_a_caption_is_dropped_anew_at_each_visit_and_its_features_stay(
     table, tmp_path, load_images
 ):
-    def tokenizer(texts, context_length):
-        return [[len(texts[0])] * context_length]
-
-    options = {"caption_dropout": 0.5, "tokenizer": tokenizer, "max_text_length": 2}
+    options = {"caption_dropout": 0.5, "tokenizer": lengths, "max_text_length": 2}
     write(captioned(table, **options), tmp_path / "f", variants=1)
     data = captioned(table, features=tmp_path / "f", load_images=load_images, **options)
     captions, outcomes = {item.name: item.caption for item in draw_items(18)}, set()
@@ -85,6 +86,65 @@ def test_a_store_of_other_samples_is_an_error_that_says_what_differs(
 ):
     with pytest.raises(LitDataError, match=message):
         captioned(table, features=store, **changed).setup("fit")
+
+
+def lengths(texts, context_length):
+    return [[len(texts[0])] * context_length]
+
+
+def shifted(by, sample, rng):
+    return sample | {"image": sample["image"].roll(by, -1)}
+
+
+class Bordered(lit_data.CaptionedDataModule):
+    def __init__(self, table, border=None, **options):
+        super().__init__(table, image_size=16, **options)
+
+
+def sometimes(p):
+    return v2.Compose([v2.RandomApply([v2.ColorJitter(hue=0.5)], p), lambda image: image])
+
+
+@pytest.mark.parametrize(
+    ("swept", "changed", "message"),
+    [
+        ({}, {"border": 2}, "`border` was None and is now 2"),
+        ({"transform": partial(shifted, 1)}, {"transform": partial(shifted, 2)}, "0.0` was 1"),
+        ({"train_transform": sometimes(0.1)}, {"train_transform": sometimes(1)}, r"\.p` was 0.1"),
+        ({"tokenizer": lengths}, {"max_text_length": 4}, "`max_text_length` was 77 and is now 4"),
+        ({"tokenizer": lengths}, {"tokenizer": None, "load_images": False}, "`tokenizer` was"),
+    ],
+)
+def test_a_users_own_settings_are_compared_too(table, tmp_path, swept, changed, message):
+    write(Bordered(table, **swept), tmp_path / "f", variants=1)
+    again = {"train_transform": sometimes(0.1)} if "train_transform" in swept else swept
+    check_features(passes(Bordered(table, features=tmp_path / "f", **again)))
+    with pytest.raises(LitDataError, match=message):
+        Bordered(table, features=tmp_path / "f", **swept | changed).setup("fit")
+
+
+def test_a_feature_never_mixes_with_a_field_that_training_adds(table, tmp_path):
+    write(captioned(table), tmp_path / "f", model=Encoder(lambda b: {"tokens": latents_of(b)}))
+    for load_images in (True, False):
+        data = captioned(table, features=tmp_path / "f", tokenizer=lengths, load_images=load_images)
+        with pytest.raises(LitDataError, match="`tokens` is both a stored feature and a field"):
+            data.batch_at(0)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_region_whose_boxes_have_changed_is_left_out(tmp_path, split):
+    example = EXAMPLES["region"](tmp_path / "data")
+    write(example.build(), tmp_path / "f", [split])
+    path = Path(example.arguments["annotations" if split == "train" else "val_annotations"])
+    content = json.loads(path.read_text())
+    first = content["annotations"][0]
+    (first if split == "train" else first["segments_info"][0])["bbox"][0] += 1
+    path.write_text(json.dumps(content))
+    records = example.build(features=tmp_path / "f").dataset(split)
+    assert records.left_out["samples without stored features"] == 1
+    example.build(features=tmp_path / "f", teacher=None).dataset(split)
+    with pytest.raises(LitDataError, match="`teacher` was 'dinov2-B' and is now 'dino-B-8'"):
+        example.build(features=tmp_path / "f", teacher="dino-B-8").dataset(split)
 
 
 def test_what_does_not_change_a_sample_may_differ(table, store, tmp_path):
@@ -188,7 +248,7 @@ def test_a_damaged_sample_is_replaced_named_and_counted(table, store, caplog):
     assert str(path) in caplog.text
 
 
-def test_ragged_features_reach_the_model_in_its_precision(table, store):
+def test_without_an_image_a_stacked_feature_comes_first(table, store):
     batch = captioned(table, features=store, load_images=False).batch_at(0)
     assert next(iter(batch)) == "latents"  # Lightning takes the batch size from it.
     assert [type(each) for each in batch["text"]] == [torch.Tensor] * 2
@@ -211,6 +271,6 @@ OTHER_ARGUMENTS = """
 @pytest.mark.parametrize("name", [name for name in lit_data.__all__ if "DataModule" in name])
 def test_it_is_settled_for_each_argument_whether_stored_features_rest_on_it(name):
     kind = getattr(lit_data, name)
-    arguments, compared = set(inspect.signature(kind).parameters), set(kind.sample_arguments or ())
+    arguments, compared = set(inspect.signature(kind).parameters), set(kind._lit_sample_arguments)
     assert compared <= arguments <= compared | set(OTHER_ARGUMENTS.split())
     assert "features" in arguments

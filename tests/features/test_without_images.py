@@ -104,6 +104,25 @@ def test_an_edited_caption_is_never_served_as_it_was(kind, tmp_path):
     assert (summary.records, summary.left_out) == (17, {"samples without stored features": 1})
 
 
+def test_shards_may_be_gone_while_their_sidecars_stay(tmp_path):
+    shards = LAYOUTS["sidecars"](tmp_path / "data", draw_items(18))
+    write(captioned(shards), tmp_path / "f")
+    for tar in shards.glob("*.tar"):
+        tar.unlink()
+    assert len(ids_of(captioned(shards, features=tmp_path / "f", load_images=False))) == 18
+
+
+def test_where_the_data_is_gone_earlier_sweeps_are_counted(tmp_path, caplog):
+    shards = LAYOUTS["tars"](tmp_path / "data", draw_items(24))
+    for tar in sorted(shards.glob("*.tar")):
+        write(captioned(tar), tmp_path / "f")
+    assert len(ids_of(captioned(shards, features=tmp_path / "f", load_images=False))) == 24
+    shutil.rmtree(shards)
+    summary = captioned(shards, features=tmp_path / "f", load_images=False).summary()["train"]
+    assert (summary.records, list(summary.left_out.values())[-1]) == (12, 12)
+    assert "The data ['data'] is gone" in caplog.text
+
+
 def test_rows_that_were_indexed_before_an_edit_are_not_swept(table, tmp_path):
     data = captioned(table)
     data.setup("fit")

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_data import FeatureWriter, LitDataError, LitDataWarning, LoaderOptions
-from lit_data.testing.captioned import draw_items, write_table
+from lit_data.testing.captioned import draw_items, write_folder, write_table
 from tests.contract.training import CrashError
 from tests.features.support import (
     Encoder,
@@ -37,6 +37,7 @@ def many_kinds(batch):
             each.flatten()[: len(name) % 2 * 5].bfloat16()
             for each, name in zip(image, batch["caption"], strict=True)
         ],
+        "strided": image[:, 0, :2, 0].T.contiguous().T[:, :1],
         "nothing": [torch.empty(0, 3) for _ in image],
     }
 
@@ -110,6 +111,21 @@ def test_only_new_and_recaptioned_rows_are_encoded_later(table, store):
     assert len(check_features(passes(captioned(table, features=store, batch_size=1)))) == 21
 
 
+def test_a_datamodule_sees_what_its_own_sweep_has_added(table, store):
+    data = captioned(table, features=store)
+    data.setup("fit")
+    data_files(store)[0].unlink()
+    write(data, store)
+    assert len(check_features(passes(data))) == 18
+
+
+def test_a_store_may_lie_among_the_images(tmp_path):
+    folder = write_folder(tmp_path, draw_items(18))
+    write(captioned(folder, val_fraction=0.3), folder / "latents", ("train", "val"))
+    data = captioned(folder, val_fraction=0.3, features=folder / "latents", load_images=False)
+    assert "lists" in data.summary()["train"].notes["source"]
+
+
 def test_a_narrower_sweep_loses_nothing(table, store):
     assert not write(captioned(table, filters=[("aesthetic", ">", 5)]), store).encoded
     assert len(check_features(passes(captioned(table, features=store)))) == 18
@@ -118,11 +134,19 @@ def test_a_narrower_sweep_loses_nothing(table, store):
 def test_rare_buckets_stay_merged_as_in_the_sweep(tmp_path):
     items = [item for n, item in enumerate(draw_items(24)) if n % 3 or n < 9]
     table = write_table(tmp_path / "data", items)
-    write(captioned(table, batch_size=4), tmp_path / "f")
+    first = Encoder(crash_at=3)
+    with pytest.raises(CrashError):
+        write(captioned(table, batch_size=4), tmp_path / "f", model=first)
+    second = write(captioned(table, batch_size=1), tmp_path / "f")
+    assert (first.encoded + second.encoded).total() == len(items)
     data = captioned(table, features=tmp_path / "f", batch_size=1)
     assert len(check_features(passes(data))) == len(items)
     assert len(data.dataset("train").groups()) == 2
     assert len(captioned(table, batch_size=1).dataset("train").groups()) == 3
+
+    write(captioned(table), tmp_path / "g", model=Encoder(lambda batch: {"z": batch["image"]}))
+    with pytest.warns(LitDataWarning, match="swept at different batch sizes"):
+        captioned(table, features=[tmp_path / "f", tmp_path / "g"]).setup("fit")
 
 
 def test_the_model_may_change_its_batch_and_lightning_its_precision(table, tmp_path):
@@ -158,6 +182,7 @@ def test_pytorch_lightning_writes_too(table, tmp_path):
         (latents_of, "must return features by name.*got Tensor"),
         (lambda batch: {"caption": latents_of(batch)}, "a field of the batch already"),
         (lambda batch: {"z": latents_of(batch)[:1]}, r"shape \[1, \d+\] as 'z', for a batch of 2"),
+        (lambda batch: {"z": np.array(batch["caption"])}, "Return a real tensor"),
         (lambda batch: {"z": batch["caption"]}, "a list of 2 str as 'z'"),
         (lambda batch: {"z": [torch.ones(1), np.ones(1)]}, "float32.*cannot also take.*float64"),
         (lambda batch: {"z": torch.ones(2, len(batch["caption"][0]))}, "Pad it to one size"),
@@ -202,3 +227,6 @@ def test_wrong_loaders_and_folders_are_refused(table, tmp_path):
         write(data, tmp_path / "photos")
     with pytest.raises(LitDataError, match="Cannot write"):
         write(data, table)
+    data.set_ranks(rank=1, num_replicas=2)
+    with pytest.raises(LitDataError, match="One job must write the whole sweep"):
+        write(data, tmp_path / "f")

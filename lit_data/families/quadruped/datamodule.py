@@ -71,7 +71,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
     """
 
     layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))
-    sample_arguments = ("image_size", "mask_size", "num_frames", "flip", "color_jitter")
+    _lit_sample_arguments = ("image_size", "mask_size", "num_frames", "flip", "color_jitter")
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         loader: The rarer options.
     """
 
-    sample_arguments = (
+    _lit_sample_arguments = (
         *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
         *("crop_scale", "min_box_size", "max_box_size"),
     )
@@ -135,6 +135,7 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         self._image_root = resolve_optional(image_root)
         self._mode = require_choice("mode", mode, get_args(Mode))
         self._sizes = ViewSizes.of(image_size, crop_size, patch_size, teacher)
+        self._teacher = teacher
         self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
         self._max_split = require_integer("max_split", max_split, least=1, most=256)
         self._crop_scale = require_number("crop_scale", crop_scale, least=1)
@@ -218,10 +219,13 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         return plot_batch(batch, self.layout, names, max_samples)
 
     def _lit_derived_options(self) -> dict[str, Any]:
+        # A stored teacher needs no view, and a neighbour is drawn before the transforms alone.
+        derived: dict[str, Any] = {"teacher": self._teacher} if self._sizes.teacher_size else {}
         if self._neighbors:
-            return {"neighbors": f"{zlib.crc32(self.storage.read(self._neighbors)):08x}"}
-        # A neighbour is drawn last, so adding one changes only what a transform draws.
-        return {"neighbors": None} if self._lit_splits.given_transforms(augment=True) else {}
+            derived["neighbors"] = f"{zlib.crc32(self.storage.read(self._neighbors)):08x}"
+        elif self._lit_splits.given_transforms(augment=True):
+            derived["neighbors"] = None
+        return derived
 
     @cached_property
     def _categories(self) -> CocoIndex:

@@ -66,6 +66,14 @@ class RegionDataset(ViewDataset):
             raise BadSampleError(path, "image too small", detail)
         return image
 
+    def _lit_identity(self, record: int) -> Sequence[Any]:
+        row = int(self.images.rows[record])
+        return self.index.size(row), self._annotations_of(row)
+
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        """Return those that the mode's samples are made of."""
+        return ()
+
 
 class DistillationDataset(RegionDataset):
     """An image in the student's and the teacher's views, with crops of some of its regions."""
@@ -146,8 +154,8 @@ class ProposalDataset(DistillationDataset):
         """Return the image's boxes."""
         return proposals(size, self.index.boxes(row), self.box_filter)
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
-        return [self.index.boxes(int(self.images.rows[record])).tolist()]
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        return list(self.index.boxes(row).tolist())
 
 
 class RegionClipDataset(RegionDataset):
@@ -170,8 +178,8 @@ class RegionClipDataset(RegionDataset):
             "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.max_boxes),
         }
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
-        return [self.index.boxes(int(self.images.rows[record])).tolist()]
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        return self.index.boxes(row).tolist(), self.index.labels(row).tolist()
 
 
 class CaptionDataset(RegionDataset):
@@ -192,5 +200,5 @@ class CaptionDataset(RegionDataset):
             "tokens": padded_tokens(self.tokenizer, caption),
         }
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
-        return self.index.captions(int(self.images.rows[record]))
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        return self.index.captions(row)

@@ -1,7 +1,8 @@
 """The evaluation dataset: every segment of COCO panoptic images."""
 
 import io
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,6 +73,10 @@ class PanopticDataset(RegionDataset):
             "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
             "is_thing": in_slots(segments.is_thing, self.slots),
         }
+
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        columns = self.index.segment_ids(row), self.index.labels(row), self.index.boxes(row)
+        return self.slots, [column.tolist() for column in columns]
 
     def _read_ids(self, row: int, size: Size) -> Array:
         """Return the `[H, W]` segment ids of a row's PNG, which must have a given size."""

@@ -73,7 +73,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
     layout = BatchLayout(
         pixels={"image": UNIT, "subject_images": CLIP}, valid={"subject_images": "subject_valid"}
     )
-    sample_arguments = (
+    _lit_sample_arguments = (
         *("image_size", "subject_size", "max_subjects"),
         *("augment", "center_crop", "placeholder"),
     )

@@ -142,7 +142,7 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
         found = self.records.locate(record)[1]
         if isinstance(found, Fault):
             return ()
-        return found.caption, found.size, [subject.label for subject in found.subjects]
+        return found.caption, found.size, [(s.label, s.box, s.id) for s in found.subjects]
 
     def _lit_indexes(self) -> Sequence[PackedIndex]:
         return [self.records.index] if isinstance(self.records, IndexedRecords) else []

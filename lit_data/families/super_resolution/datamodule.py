@@ -41,7 +41,7 @@ class _AspectDataModule(BaseDataModule[BatchT]):
     layout = BatchLayout(
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
-    sample_arguments: tuple[str, ...] = (
+    _lit_sample_arguments = (
         *("resolution", "min_bucket_size", "crop", "flip"),
         *("short_caption_probability", "vary_caption_length"),
     )
@@ -196,7 +196,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
 
     def as_original(self, batch: TextToImageBatch) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
-        if "latents" in batch:
+        if "latents" in batch and "image" not in batch:
             return batch["latents"], batch["caption"]
         self._lit_splits.features.require_images()
         return self.to_float(batch)["image"], batch["caption"]

@@ -21,6 +21,7 @@ from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
+from lit_data.plans.seeding import hash_key
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.draws import ClipOptions
 from lit_data.sources.options import SourceOptions
@@ -83,7 +84,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
     """
 
     layout = LAYOUT
-    sample_arguments = (
+    _lit_sample_arguments = (
         *("image_size", "multiple", "buckets", "min_bucket_size"),
         *("crop", "flip", "frames", "fps"),
     )
@@ -210,8 +211,13 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
 
     def _lit_derived_options(self) -> dict[str, Any]:
         options, features = self._sources.options, self._lit_splits.features
-        reads_rows = features.roots and features.load_images  # Else `meta` is the stored one.
-        return {"columns.caption": options.caption} | ({} if reads_rows else {"keep": options.keep})
+        derived: dict[str, Any] = {"columns.caption": options.caption}
+        if not (features.roots and features.load_images):  # `meta` is stored, or is to be.
+            derived["keep"] = options.keep
+        if tokenizer := self._sample_options().tokenizer:
+            ids = tokenizer("A tokenizer's own ids tell it from others.")[0].tolist()
+            return derived | {"max_text_length": len(ids), "tokenizer": f"{hash_key(*ids):016x}"}
+        return derived if features.load_images else derived | {"tokenizer": None}
 
     def _lit_listing(self, split: Split) -> Listing | None:
         sync = self._samples.sync_buckets
@@ -219,11 +225,10 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             listing := self._sources.listing(split == "train", self.storage, self._window, sync)
         ):
             return None
-        sizes = {"min_sizes": self._min_sizes()} if split == "train" else {}
         return listing._replace(
-            selection=listing.selection | {"upscale": self._grouping.upscale} | sizes,
+            selection=listing.selection | {"upscale": self._grouping.upscale},
             batch_limits=self._batch_limits(),
-            unstored=() if self._tokenizer is None else ("tokens", "token_mask"),
+            min_sizes=self._min_sizes() if split == "train" else None,
         )
 
     def _lit_revisit(self, split: Split) -> Revisit | None:
@@ -237,8 +242,8 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         return {group.name: sizes[group.frames] for group in self._grouping.sample_groups()}
 
     def _min_sizes(self) -> list[int]:
-        if stores := self._lit_splits.features.stores.get("train"):  # Their buckets must stay.
-            return list(stores[0].index.meta["listed"]["selection"]["min_sizes"])
+        if stored := self._lit_splits.features.min_sizes:
+            return stored
         size = self._min_bucket_size or self._first_batch_size or self.batch_size
         sizes = size if isinstance(size, dict) else {0: size}
         # JSON's keys are text.

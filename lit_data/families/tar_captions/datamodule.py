@@ -18,7 +18,7 @@ from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
-from lit_data.features.listed import Listing
+from lit_data.features.listed import Inventory, Listing
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
@@ -37,6 +37,7 @@ from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection, Share
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve, resolve_optional
+from lit_data.storage.shard_lists import short_names
 
 _STILL_EXTENSIONS = set(IMAGE_EXTENSIONS) - ANIMATION_EXTENSIONS
 
@@ -100,7 +101,7 @@ class TarCaptionDataModule(TarCaptionBase):
         loader: The rarer options.
     """
 
-    sample_arguments = (
+    _lit_sample_arguments = (
         *("image_size", "buckets", "multiple", "min_bucket_size"),
         *("flip", "clip", "edit"),
     )
@@ -179,9 +180,10 @@ class TarCaptionDataModule(TarCaptionBase):
             return None
         selection = {"shard_window": self._shard_window}
         inventory = partial(self._inventory_of, manifest)
-        return Listing(selection, inventory, self._samples.sync_buckets, unstored=("condition",))
+        names, sync = short_names([manifest]), self._samples.sync_buckets
+        return Listing(names, selection, inventory, sync, unstored=("condition",))
 
-    def _inventory_of(self, manifest: str) -> str:
+    def _inventory_of(self, manifest: str) -> Inventory:
         return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))
 
     def _rows_of(self, manifest: str) -> CaptionRecords:

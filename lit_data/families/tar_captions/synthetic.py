@@ -34,7 +34,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         loader: The rarer options.
     """
 
-    sample_arguments = ("image_size", "buckets", "multiple", "flip", "clip", "edit")
+    _lit_sample_arguments = ("image_size", "buckets", "multiple", "flip", "clip", "edit")
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ WINDOWS = {"mode": "sequence", "num_frames": 3, **EVERY_MAP}
 
 def test_fields_and_shapes(tree):
     batch = next(iter(make(tree, **WINDOWS).train_dataloader()))
-    assert batch.keys() == QuadrupedBatch.__annotations__.keys() - {"is_padding"}
+    assert batch.keys() == QuadrupedBatch.__annotations__.keys() - {"is_padding", "variant"}
     assert {n: (v.shape[1:], v.dtype) for n, v in batch.items() if torch.is_tensor(v)} == {
         "image": ((3, 3, 12, 12), torch.float32),
         "mask": ((3, 1, 10, 10), torch.float32),
