@@ -15,7 +15,7 @@ from lit_data.features.store import FILE_PREFIX
 from lit_data.features.survey import Survey
 from lit_data.features.sweep import Receipt, SweepPart
 from lit_data.plans.buckets import group_numbers
-from lit_data.storage.files import join
+from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import list_folder
 
 
@@ -28,19 +28,14 @@ class Progress(NamedTuple):
 
 def other_min_sizes(root: str, parts: Sequence[SweepPart]) -> dict[str, list[int]]:
     """Return the stores' `min_sizes` by their names, if any differ from those of the parts."""
-    stored, differs = {}, False
+    own = {part.name: part.listing.min_sizes for part in parts if part.listing}
+    stored = {}
     for part in parts:
-        settings = Settings.read(part.records.storage, join(root, part.name))
-        own = part.listing.min_sizes if part.listing else None
-        if (
-            own
-            and settings
-            and settings.min_sizes
-            and not differences(settings.recipe, part.recipe())
-        ):
+        storage, folder = part.records.storage, join(root, part.name)
+        settings = Settings.read(storage, folder) if _has_files(storage, folder) else None
+        if settings and settings.min_sizes and not differences(settings.recipe, part.recipe()):
             stored[part.name] = settings.min_sizes
-            differs |= settings.min_sizes != own
-    return stored if differs else {}
+    return {} if own | stored == own else stored
 
 
 class PartWriter:
@@ -70,7 +65,7 @@ class PartWriter:
             self._origin = {"names": listing.names, "selection": listing.selection}
             self._origin["inventory"] = listing.inventory()  # Now, as files may change meanwhile.
         found = Settings.read(self.storage, self.folder)
-        if not self._has_files():  # A run that stored nothing has no say.
+        if not _has_files(self.storage, self.folder):  # A run that stored nothing has no say.
             wanted.write(self.storage, self.folder)
         elif found is None:
             raise LitDataError(
@@ -109,12 +104,6 @@ class PartWriter:
         news = "" if files else " Nothing was encoded: for other features, choose another folder."
         return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.{news}")
 
-    def _has_files(self) -> bool:
-        if not self.storage.exists(self.folder, fresh=True):
-            return False
-        names = list_folder(self.storage, self.folder).files
-        return any(name != SETTINGS_NAME and not name.endswith(".partial") for name in names)
-
     def _require_alike(self, found: Settings, wanted: Settings) -> None:
         found.require(wanted.recipe, self.folder)
         if found.variants != wanted.variants:
@@ -127,3 +116,8 @@ class PartWriter:
                 f"{self.folder} was begun by a model with other weights, and what it holds is "
                 "not encoded again. If this is another model, stop and write to another folder."
             )
+
+
+def _has_files(storage: Storage, folder: str) -> bool:
+    names = list_folder(storage, folder).files if storage.exists(folder, fresh=True) else []
+    return any(name != SETTINGS_NAME and not name.endswith(".partial") for name in names)

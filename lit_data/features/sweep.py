@@ -62,6 +62,10 @@ class _StoredFields(NamedTuple):
     has_arrays: bool  # Else only numbers and strings.
     left_out: tuple[str, ...]
 
+    @classmethod
+    def of(cls, listing: Listing | None) -> "_StoredFields":
+        return cls(True, listing.unstored) if listing else cls(False, ())
+
 
 @dataclass(eq=False)
 class SweepDataset(PaddingDataset):
@@ -73,13 +77,7 @@ class SweepDataset(PaddingDataset):
 
     def write_receipts(self, parts: Sequence[SweepPart]) -> None:
         """Say which stores the samples are for. Without any they get no receipts."""
-        self._stored = [
-            (
-                part.first,
-                _StoredFields(bool(part.listing), part.listing.unstored if part.listing else ()),
-            )
-            for part in parts
-        ]
+        self._stored = [(part.first, _StoredFields.of(part.listing)) for part in parts]
 
     def _accepted(self, record: int, sample: Sample) -> Sample:
         if not self._stored:

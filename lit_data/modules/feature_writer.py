@@ -27,6 +27,7 @@ from lit_data.storage.files import resolve
 T = TypeVar("T")
 
 _VALUES_PER_WEIGHT = 16
+_SECONDS_FOR_GLOO = 0.2
 
 
 class FeatureWriter(Callback):
@@ -68,11 +69,7 @@ class FeatureWriter(Callback):
             link.locate(loader.dataset.records.storage.cluster)
             self._writes = _is_first_of_its_peers(trainer, link)
             weights = None if link.shards_weights else _checksum_of(pl_module)
-            if min_sizes := _on_first_rank(
-                trainer, other_min_sizes, self.path, loader.sampler.parts
-            ):
-                loader.merge_buckets(min_sizes)
-            parts = [PartWriter(self.path, part, run) for part in loader.sampler.parts]
+            parts = self._part_writers(trainer, loader, run)
             done = [
                 part.go_on(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
                 for part in parts
@@ -118,6 +115,9 @@ class FeatureWriter(Callback):
                 else:
                     rank_zero_info(_on_first_rank(trainer, part.finish, count))
         self._leave()
+        if trainer.world_size > 1:
+            # A gloo thread that frees its last work while Python exits aborts the process.
+            time.sleep(_SECONDS_FOR_GLOO)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -127,6 +127,11 @@ class FeatureWriter(Callback):
             self._flush()
         finally:
             self._leave()
+
+    def _part_writers(self, trainer: Trainer, loader: SweepLoader, run: str) -> list[PartWriter]:
+        if min_sizes := _on_first_rank(trainer, other_min_sizes, self.path, loader.sampler.parts):
+            loader.merge_buckets(min_sizes)
+        return [PartWriter(self.path, part, run) for part in loader.sampler.parts]
 
     def _parts(self) -> list[PartWriter]:
         return [part for _, parts in self._sweeps for part in parts]

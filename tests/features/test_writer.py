@@ -134,6 +134,8 @@ def test_a_narrower_sweep_loses_nothing(table, store):
 def test_rare_buckets_stay_merged_as_in_the_sweep(tmp_path):
     items = [item for n, item in enumerate(draw_items(24)) if n % 3 or n < 9]
     table = write_table(tmp_path / "data", items)
+    with pytest.raises(CrashError):  # As when memory runs out. It has no say in the buckets.
+        write(captioned(table, batch_size=16), tmp_path / "f", model=Encoder(crash_at=0))
     first = Encoder(crash_at=3)
     with pytest.raises(CrashError):
         write(captioned(table, batch_size=4), tmp_path / "f", model=first)
