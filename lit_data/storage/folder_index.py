@@ -16,6 +16,9 @@ from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 Selection = Callable[[int, str, list[str]], list[str]]
 """From a root's position, a folder and its sorted names to those to index, in the order wanted."""
 
+Marker = Callable[[list[str]], bool]
+"""Tells from all of a folder's names whether it is to be marked."""
+
 _SECOND = 10**9
 # How long a file system may go on giving one time stamp, if it counts fractions and if not.
 _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
@@ -29,11 +32,13 @@ class IndexedFolder(NamedTuple):
         root: The position of its root.
         path: Its whole path.
         files: The rows of its files.
+        is_marked: What the index's `mark` said of it.
     """
 
     root: int
     path: str
     files: range
+    is_marked: bool
 
 
 class FolderIndex:
@@ -43,8 +48,8 @@ class FolderIndex:
     `stat` a folder, however many files there are. Object stores keep no such time, and are listed
     anew each time.
 
-    `kind` names `select`, with a version to raise when that changes, and `settings` are the JSON
-    values that it depends on.
+    `kind` names `select` and `mark`, with a version to raise when they change, and `settings` are
+    the JSON values that they depend on.
     """
 
     def __init__(
@@ -53,11 +58,12 @@ class FolderIndex:
         roots: Sequence[str],
         kind: str,
         select: Selection,
+        mark: Marker,
         settings: Any = None,
     ) -> None:
         @cache
         def build() -> PackedIndex:
-            return _list_trees(storage, roots, select)
+            return _list_trees(storage, roots, select, mark)
 
         def is_current(index: PackedIndex) -> bool:
             if any(map(is_remote, roots)):
@@ -69,10 +75,10 @@ class FolderIndex:
 
     def folders(self) -> Iterator[IndexedFolder]:
         """Yield the folders that have selected files, root by root in sorted order."""
-        starts, roots = self._packed["file_starts"], self._packed["roots"]
+        starts, roots, marks = (self._packed[name] for name in ("file_starts", "roots", "marks"))
         for number in np.flatnonzero(np.diff(starts)).tolist():
-            files = range(starts[number], starts[number + 1])
-            yield IndexedFolder(int(roots[number]), self._packed.string("folders", number), files)
+            path, files = self._packed.string("folders", number), range(*starts[number:][:2])
+            yield IndexedFolder(int(roots[number]), path, files, bool(marks[number]))
 
     def path(self, file: int) -> str:
         """Return a file's path."""
@@ -80,18 +86,22 @@ class FolderIndex:
         return join(self._packed.string("folders", folder), self._packed.string("files", file))
 
 
-def _list_trees(storage: Storage, roots: Sequence[str], select: Selection) -> PackedIndex:
-    root_numbers, folders, stamps, files = [], [], [], []
+def _list_trees(
+    storage: Storage, roots: Sequence[str], select: Selection, mark: Marker
+) -> PackedIndex:
+    root_numbers, folders, stamps, files, marks = [], [], [], [], []
     for number, root in enumerate(roots):
         for folder, stamp, listing in with_progress(_stamped_walk(storage, root), root, "folders"):
             root_numbers.append(number)
             folders.append(folder)
             stamps.append(stamp)
             files.append(select(number, folder, listing.files))
+            marks.append(mark(listing.files))
     return PackedIndex(
         {
             "roots": np.array(root_numbers, np.int32),
             "stamps": np.array(stamps, np.int64),
+            "marks": np.array(marks, bool),
             "file_starts": starts_of(map(len, files)),
             **pack_strings("folders", folders),
             **pack_strings("files", (name for names in files for name in names)),
@@ -127,5 +137,5 @@ def _stamp(folder: str) -> int:
 
 
 def _same_listing(first: PackedIndex, second: PackedIndex) -> bool:
-    names = ("folders", "folders.starts", "files", "files.starts", "file_starts")
+    names = ("folders", "folders.starts", "files", "files.starts", "file_starts", "marks")
     return all(np.array_equal(first[name], second[name]) for name in names)

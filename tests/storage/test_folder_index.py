@@ -14,6 +14,10 @@ def jpegs(root, folder, names):
     return [name for name in names if name.endswith(".jpg")]
 
 
+def has_notes(names):
+    return "notes.txt" in names
+
+
 @pytest.fixture
 def root(tmp_path):
     for name in ("a/1.jpg", "a/2.jpg", "a/notes.txt", "b/c/é.jpg", "empty/deep/notes.txt"):
@@ -25,7 +29,7 @@ def root(tmp_path):
 @pytest.fixture
 def index_of(tmp_path):
     storage = Storage(cache_dir=tmp_path / "cache")
-    return lambda *roots: FolderIndex(storage, list(map(str, roots)), "test-1", jpegs)
+    return lambda *roots: FolderIndex(storage, list(map(str, roots)), "test-1", jpegs, has_notes)
 
 
 def names(index, root):
@@ -35,7 +39,10 @@ def names(index, root):
 
 def test_files_are_numbered_root_by_root_and_folder_by_folder(root, index_of):
     index = pickle.loads(pickle.dumps(index_of(root / "b", root / "a")))
-    assert list(index.folders()) == [(0, f"{root}/b/c", range(1)), (1, f"{root}/a", range(1, 3))]
+    assert list(index.folders()) == [
+        (0, f"{root}/b/c", range(1), False),
+        (1, f"{root}/a", range(1, 3), True),
+    ]
     assert names(index, root) == ["b/c/é.jpg", "a/1.jpg", "a/2.jpg"]
 
 
@@ -75,5 +82,7 @@ def test_a_store_without_folder_times_is_listed_anew(index_of):
         for count in (1, 2):
             memory.pipe_file(f"{root}/a/{count}.jpg", b"")
             assert len(names(index_of(root), root)) == count
+        memory.pipe_file(f"{root}/a/notes.txt", b"")
+        assert next(index_of(root).folders()).is_marked
     finally:
         memory.rm(root, recursive=True)

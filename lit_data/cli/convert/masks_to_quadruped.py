@@ -12,8 +12,9 @@ from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
 from lit_data.cli.convert.masked_image import Orientation, read_masked_image
 from lit_data.cli.output import counted
 from lit_data.errors import BadSampleError
-from lit_data.families.quadruped.catalog import Catalog, holds_sequence, resolve_roots
+from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.files import numbers_by_value
+from lit_data.families.quadruped.places import holds_sequence, resolve_roots
 from lit_data.families.quadruped.writing import box_around, cut_crop, frame_files
 from lit_data.readers.images.foreground import decode_foreground
 from lit_data.storage.files import Storage

@@ -35,6 +35,11 @@ class CropBox(NamedTuple):
         return self._replace(x0=self.frame_width - self.x0 - self.crop_width)
 
 
+def stand_in_box(label: int) -> CropBox:
+    """Return the box that 3DAnimals gives a crop without one. All of that crop is valid."""
+    return CropBox(0, 100, 100, 512, 512, 1920, 1080, 0, label)
+
+
 def parse_box(blob: Blob, default_label: int) -> CropBox:
     """Parse 8 or 9 numbers set apart by spaces, tabs, commas, semicolons or line breaks.
 

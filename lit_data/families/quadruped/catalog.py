@@ -1,39 +1,19 @@
 """Finding the categories, splits and sequences in the user's folders."""
 
-import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
-from pathlib import Path
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.files import crops_in_order
-from lit_data.storage.files import Storage, is_remote, resolve
+from lit_data.families.quadruped.files import crops_in_order, has_box_files
+from lit_data.families.quadruped.places import SPLITS, FolderPlace, Root, place_of
+from lit_data.storage.files import Storage
 from lit_data.storage.folder_index import FolderIndex, IndexedFolder
 
-Roots = str | Path | Mapping[str, str | Path | Sequence[str | Path]]
-"""A folder, or one or more folders for each category."""
-
-SPLITS = ("train", "val", "test")
 _BACK = "_back"
 
-
-class Root(NamedTuple):
-    """A folder that the user gave.
-
-    Attributes:
-        path: The folder.
-        category: The name given with it, if any.
-        base: What its sample ids leave out of their paths.
-        is_test_root: Whether it belongs to `test_root`.
-    """
-
-    path: str
-    category: str | None
-    base: str
-    is_test_root: bool
+_Placed = list[tuple[IndexedFolder, FolderPlace]]
 
 
 class Folder(NamedTuple):
@@ -46,6 +26,7 @@ class Folder(NamedTuple):
         split: `train`, `val` or `test`.
         is_sequence: Whether the crops are frames of one video, or single images.
         is_back: Whether it lies in a set of back views.
+        has_boxes: Whether it holds any box file.
     """
 
     path: str
@@ -54,53 +35,47 @@ class Folder(NamedTuple):
     split: str
     is_sequence: bool
     is_back: bool
+    has_boxes: bool
 
 
 @dataclass
 class Category:
-    """The folders of one kind of animal in one set."""
+    """The folders of one kind of animal in one set. `set_name` is None if the user named it."""
 
     name: str
     folders: list[Folder] = field(default_factory=list)
+    set_name: str | None = None
 
     @property
     def has_sequences(self) -> bool:
         """Whether any of its folders is a video."""
         return any(folder.is_sequence for folder in self.folders)
 
+    def is_named(self, name: str) -> bool:
+        """Tell whether a name is this category's, with or without its set."""
+        return name in (self.name, *self._spellings(self._own_name))
 
-class _FolderPlace(NamedTuple):
-    """What a folder's path says about it. `split` is None if no part of it names one."""
+    def begins_with(self, name: str) -> bool:
+        """Tell whether it is video in a folder that is named as 3D-Fauna's `horse_comb_...` are."""
+        is_found_video = self.set_name is not None and self.has_sequences
+        return is_found_video and name in self._spellings(self._own_name.partition("_")[0])
 
-    set_name: str
-    category: str
-    split: str | None
-    is_sequence: bool
+    @property
+    def _own_name(self) -> str:
+        return self.name.rpartition("/")[2]
 
-
-def resolve_roots(roots: Roots, option: str) -> list[Root]:
-    """Turn the value of `root` or `test_root` into a list of folders."""
-    named: Mapping[str | None, str | Path | Sequence[str | Path]]
-    named = {str(k): v for k, v in roots.items()} if isinstance(roots, Mapping) else {None: roots}
-    pairs = [
-        (_normalized(path), name)
-        for name, paths in named.items()
-        for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())
-    ]
-    if not pairs:
-        raise LitDataError(f"`{option}` names no folder.")
-    if empty := set(named).difference(name for _, name in pairs):
-        raise LitDataError(f"`{option}` names no folder for the category {empty.pop()!r}.")
-    levels = zip(*(path.split("/") for path, _ in pairs), strict=False)
-    base = "".join(f"{parts[0]}/" for parts in takewhile(lambda p: len(set(p)) == 1, levels))
-    return [Root(path, name, base, option == "test_root") for path, name in pairs]
+    def _spellings(self, name: str) -> tuple[str, ...]:
+        return (name, f"{self.set_name}/{name}") if self.set_name else (name,)
 
 
 class Catalog:
     """The categories below some roots.
 
-    `roots` are those of `root`, then of `test_root`. `lone_sequence` says whether crops that lie in
-    a root itself are a video, or single images.
+    Args:
+        storage: Lists the folders.
+        roots: Those of `root`, then of `test_root`, then of `val_root`.
+        lone_sequence: Whether crops that lie in a root itself are a video, or single images.
+        val_split: Which folders to take from a `val_root` that has several splits.
 
     Attributes:
         index: Every crop.
@@ -108,28 +83,34 @@ class Catalog:
         strays: Folders of a tree with splits that belong to none of its categories.
     """
 
-    def __init__(self, storage: Storage, roots: list[Root], lone_sequence: bool) -> None:
+    def __init__(
+        self, storage: Storage, roots: list[Root], lone_sequence: bool, val_split: str = "val"
+    ) -> None:
         def crops(root: int, folder: str, names: list[str]) -> list[str]:
-            return crops_in_order(names, _place_of(folder, roots[root], lone_sequence).is_sequence)
+            return crops_in_order(names, place_of(folder, roots[root], lone_sequence).is_sequence)
 
         self.roots = roots
-        settings = [lone_sequence, [root.is_test_root for root in roots]]
-        self.index = FolderIndex(storage, [root.path for root in roots], "crops-3", crops, settings)
+        paths, settings = [r.path for r in roots], [lone_sequence, [r.option for r in roots]]
+        self.index = FolderIndex(storage, paths, "crops-4", crops, has_box_files, settings)
         self.strays: list[Folder] = []
-        found: list[list[IndexedFolder]] = [[] for _ in roots]
-        for folder in self.index.folders():
-            found[folder.root].append(folder)
+        placed: list[_Placed] = [[] for _ in roots]
+        for found in self.index.folders():
+            place = place_of(found.path, roots[found.root], lone_sequence)
+            placed[found.root].append((found, place))
 
         by_name: dict[str, Category] = {}
-        for root, folders in zip(roots, found, strict=True):
+        for root, folders in zip(roots, placed, strict=True):
             if not folders:
                 raise LitDataError(
                     f"Found no crop (`*rgb.png` or `*rgb.jpg`) below {root.path}. "
-                    f"Check `{'test_root' if root.is_test_root else 'root'}`."
+                    f"Check `{root.option}`."
                 )
-            places = [_place_of(folder.path, root, lone_sequence) for folder in folders]
-            for category in self._categories_of(root, list(zip(folders, places, strict=True))):
-                known = by_name.setdefault(category.name, Category(category.name))
+            if root.option == "val_root":
+                categories = _validation_in(root, folders, val_split, list(by_name.values()))
+            else:
+                categories = self._categories_of(root, folders)
+            for category in categories:
+                known = by_name.setdefault(category.name, replace(category, folders=[]))
                 known.folders += category.folders
         self.categories = [_with_a_front(category) for category in by_name.values()]
 
@@ -137,15 +118,14 @@ class Catalog:
         """Return the named categories. A name without its set stands for those of all sets."""
         if names is None:
             return self.categories
-        kept = [c for c in self.categories if not _names_of(c).isdisjoint(names)]
-        if unknown := set(names).difference(*map(_names_of, kept)):
+        meant = {name: _meant_by(name, self.categories) for name in names}
+        if unknown := [name for name, categories in meant.items() if not categories]:
             known = ", ".join(category.name for category in self.categories)
             raise LitDataError(f"No category is named {min(unknown)!r}; found {known}.")
-        return kept
+        kept = {category.name for categories in meant.values() for category in categories}
+        return [category for category in self.categories if category.name in kept]
 
-    def _categories_of(
-        self, root: Root, placed: list[tuple[IndexedFolder, _FolderPlace]]
-    ) -> list[Category]:
+    def _categories_of(self, root: Root, placed: _Placed) -> list[Category]:
         if root.category is not None:
             return [Category(root.category, [_folder(*pair) for pair in placed])]
 
@@ -162,46 +142,61 @@ class Catalog:
 
         uses = Counter(name for _, name in sets)
         categories = [
-            Category(name if uses[name] == 1 else f"{set_name}/{name}", folders)
+            Category(name if uses[name] == 1 else f"{set_name}/{name}", folders, set_name)
             for (set_name, name), folders in sorted(sets.items())
         ]
         return sorted(categories, key=lambda category: not category.has_sequences)
 
 
-def holds_sequence(root: Path, folder: str) -> bool:
-    """Tell whether the crops of a folder, given relative to a root, are a video in every mode."""
-    (resolved,) = resolve_roots(root, "root")
-    return _place_of(_normalized(root / folder), resolved, lone_sequence=False).is_sequence
+def _meant_by(name: str, categories: list[Category]) -> list[Category]:
+    """A name's first word counts only if no video has the whole, as `horse` beside `horse_old`."""
+    named = [category for category in categories if category.is_named(name)]
+    if any(category.has_sequences for category in named):
+        return named
+    return named + [category for category in categories if category.begins_with(name)]
 
 
-def _place_of(path: str, root: Root, lone_sequence: bool) -> _FolderPlace:
-    parts, depth = ["", "", *path.split("/")], 2 + len(root.path.split("/"))
-    below_root = len(parts) > depth
-    if root.is_test_root:
-        return _FolderPlace("", parts[depth if below_root else -1], "test", False)
-    # The root itself may be a split's folder, or one sequence in such a folder.
-    for at in [*range(depth, len(parts)), depth - 1, *([] if below_root else [depth - 2])]:
-        if parts[at] in SPLITS:
-            return _FolderPlace(parts[at - 2], parts[at - 1], parts[at], at < len(parts) - 1)
-    return _FolderPlace("", parts[depth - 1], None, below_root or lone_sequence)
+def _validation_in(
+    root: Root, placed: _Placed, val_split: str, known: list[Category]
+) -> list[Category]:
+    """Return a `val_root`'s folders one by one, in the known categories where names match."""
+    below = [(found, place, root.parts_to(found.path)) for found, place in placed]
+    is_tree = any(not set(parts).isdisjoint(SPLITS) for _, _, parts in below)
+    categories = []
+    for found, place, parts in below:
+        if is_tree and place.split != val_split:
+            continue
+        name = root.category
+        if name is None and not is_tree and parts and (name := _known_name(known, parts[0])):
+            place = place._replace(is_sequence=len(parts) > 1)
+        name = name or _known_name(known, f"{place.set_name}/{place.category}", place.category)
+        folder = _folder(found, place)._replace(split="val", is_back=False)
+        set_name = None if root.category else place.set_name
+        categories.append(Category(name or place.category, [folder], set_name))
+    if not categories:
+        raise LitDataError(
+            f"{root.path} has splits, but no crop in a `{val_split}` folder. Set `val_split`, or "
+            "give `val_root` the folder to validate on."
+        )
+    return categories
 
 
-def _folder(found: IndexedFolder, place: _FolderPlace) -> Folder:
+def _known_name(known: list[Category], *names: str) -> str | None:
+    """Return the category that the first unambiguous one of some names stands for."""
+    return next(
+        (meant[0].name for name in names if len(meant := _meant_by(name, known)) == 1), None
+    )
+
+
+def _folder(found: IndexedFolder, place: FolderPlace) -> Folder:
     split, is_back = place.split or "train", place.set_name.endswith(_BACK)
-    return Folder(found.path, found.files, found.root, split, place.is_sequence, is_back)
+    return Folder(
+        found.path, found.files, found.root, split, place.is_sequence, is_back, found.is_marked
+    )
 
 
 def _with_a_front(category: Category) -> Category:
     """Treat back views as ordinary images where they are all that a category has."""
     if any(folder.split == "train" and not folder.is_back for folder in category.folders):
         return category
-    return Category(category.name, [f._replace(is_back=False) for f in category.folders])
-
-
-def _names_of(category: Category) -> set[str]:
-    return {category.name, category.name.rpartition("/")[2]}
-
-
-def _normalized(path: str | Path) -> str:
-    resolved = resolve(path)
-    return resolved.rstrip("/") if is_remote(resolved) else os.path.normpath(resolved)
+    return replace(category, folders=[f._replace(is_back=False) for f in category.folders])

@@ -10,9 +10,10 @@ from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
-from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
+from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import IMAGES, Augmentation, Contents, QuadrupedDataset
-from lit_data.families.quadruped.selection import Mode, Selection, Windows
+from lit_data.families.quadruped.places import Roots, resolve_roots
+from lit_data.families.quadruped.selection import Mode, Selection, ValSplit, Windows
 from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
@@ -35,7 +36,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
             name.
         mode: Single frames of all categories in `balanced` turns, windows of each `sequence`, the
             flat `few_shot` folders' images, or every crop as an `image`.
-        categories: The categories to keep. A name without its set keeps those of all sets.
+        categories: The categories to keep. A name without its set keeps those of all sets, and
+            `horse` also keeps sequences in a folder such as `horse_comb_dinov2_new`.
         image_size: The side of `image` and `background`.
         mask_size: The side of the mask, its distances, its valid region and the flow.
         num_frames: Frames in a window. A short window repeats its first frame at the front.
@@ -58,6 +60,9 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         val_images: How many of a few-shot category's last images are for validation.
         category_size: In balanced mode, each category's samples in a pass, in place of the longest
             one's. A sequence category becomes as many chunks of this size as it needs.
+        val_split: The folders to validate on. MagicPony takes those named `test`.
+        val_root: Validate on this alone. It is a folder like `root`, or one with a folder for each
+            category, or one or more folders for each category name.
         test_root: More test data: a folder with a flat folder for each category, or one or more
             folders for each category name.
         features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
@@ -98,6 +103,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         back_views: bool = True,
         val_images: int = 5,
         category_size: int | None = None,
+        val_split: ValSplit = "val",
+        val_root: Roots | None = None,
         test_root: Roots | None = None,
         features: FeaturePaths = None,
         batch_size: int = 4,
@@ -118,6 +125,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         )
         self._roots = resolve_roots(root, "root")
         self._roots += [] if test_root is None else resolve_roots(test_root, "test_root")
+        self._roots += [] if val_root is None else resolve_roots(val_root, "val_root")
         self._mode = require_choice("mode", mode, get_args(Mode))
         names = [categories] if isinstance(categories, str) else categories
         self._options = SplitOptions(
@@ -133,6 +141,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
                 few_shot=few_shot,
                 back_views=back_views,
                 val_images=require_integer("val_images", val_images, least=0),
+                val_split=require_choice("val_split", val_split, get_args(ValSplit)),
+                has_val_root=val_root is not None,
             ),
             contents=Contents(
                 image_size=require_integer("image_size", image_size, least=1),
@@ -152,7 +162,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
         self._lit_splits.advice = (
             f"Check `root`, `categories` and `mode`, which is {mode!r}. The sequences of a split "
-            "lie in `<category>/<split>/<sequence>`."
+            "lie in `<category>/<split>/<sequence>`. `val_split` and `val_root` choose others to "
+            "validate on."
         )
         if names is not None and not len(names):
             raise LitDataError("`categories` is empty. Leave it out to keep all of them.")
@@ -186,7 +197,8 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
     @cached_property
     def _builder(self) -> SplitBuilder:
-        catalog = Catalog(self.storage, self._roots, lone_sequence=self._mode == "sequence")
+        lone_sequence, val_split = self._mode == "sequence", self._options.selection.val_split
+        catalog = Catalog(self.storage, self._roots, lone_sequence, val_split)
         return SplitBuilder(self.storage, catalog, self._options, int(self.batch_size))
 
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from lit_data.ambiguities import is_thorough, note_ambiguity
 from lit_data.arrays import Array, Size, SourceImage, size_of
 from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
-from lit_data.families.quadruped.box_files import CropBox, parse_box
+from lit_data.families.quadruped.box_files import CropBox, parse_box, stand_in_box
 from lit_data.families.quadruped.files import FrameFiles
 from lit_data.families.quadruped.maps import (
     cut_box,
@@ -20,7 +21,7 @@ from lit_data.families.quadruped.maps import (
     untile,
     valid_region,
 )
-from lit_data.families.quadruped.records import WindowRecords
+from lit_data.families.quadruped.records import FrameWindow, WindowRecords
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.readers.images.decode import decode_values, lazy_image_to_match, size_mismatch
@@ -33,6 +34,11 @@ from lit_data.views.description import MaskDistances, View, Views
 from lit_data.views.in_worker import as_array
 
 IMAGES = ("image", "mask", "background", "features", "clusters")
+
+_STRETCHED = (
+    "It is stretched to `image_size`, where 3D-Fauna's loader keeps its aspect. "
+    "Cut square crops to avoid that."
+)
 
 Planner = Callable[[int, int], Plan]
 """Makes a training plan from a batch size and a seed."""
@@ -53,6 +59,11 @@ class Contents:
     feature_channels: int | None
     clusters: bool
     image_mode: bool
+
+    @property
+    def cuts_backgrounds(self) -> bool:
+        """Whether the background is cut at each box, so that no stand-in for a box will do."""
+        return self.background and not self.image_mode
 
 
 class Augmentation(NamedTuple):
@@ -138,8 +149,7 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     def describe_window(self, record: int, draws: QuadrupedDraws) -> Sample:
         """Read each frame's maps, pad a short window at the front, and flip."""
         window, contents = self.windows.window(record), self.contents
-        box_files = (self.storage.read_sample(files.beside("box.txt")) for files in window.frames)
-        boxes = [parse_box(file, self.labels[window.category]) for file in box_files]
+        boxes = self._boxes(window)
         pairs = zip(window.frames, boxes, strict=True)
         frames = [self._frame(files, box, draws.jitter) for files, box in pairs]
         if contents.background:
@@ -166,6 +176,13 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
 
     def _lit_identity(self, record: int) -> Sequence[Any]:
         return [files.sample_id for files in self.windows.window(record).frames[1:]]
+
+    def _boxes(self, window: FrameWindow) -> list[CropBox]:
+        label = self.labels[window.category]
+        if not (window.has_boxes or self.contents.cuts_backgrounds):
+            return [stand_in_box(label)] * len(window.frames)
+        paths = (files.beside("box.txt") for files in window.frames)
+        return [parse_box(self.storage.read_sample(path), label) for path in paths]
 
     def _frame(self, files: FrameFiles, box: CropBox, jitter: Jitter | None) -> Sample:
         """Return one frame's maps, each as `[H, W, C]`."""
@@ -225,6 +242,8 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         crop = lazy_image_to_match(file, fits)
         if not fits(size_of(crop)):
             raise size_mismatch(path, mask.shape, crop.shape)
+        if is_thorough() and crop.shape[0] != crop.shape[1]:
+            note_ambiguity(files.crop, "crop is not square", _STRETCHED)
         return crop, mask
 
     def _read_values(self, path: str) -> Array:

@@ -70,6 +70,11 @@ def crops_in_order(names: list[str], is_sequence: bool) -> list[str]:
     return [crops[stem][1] for stem in stems]
 
 
+def has_box_files(names: list[str]) -> bool:
+    """Tell whether a folder has any. Misnamed ones count, so that they are reported as missing."""
+    return any("box.txt" in name.lower() for name in names)
+
+
 def numbers_by_value(stem: str) -> list[str | Decimal]:
     """Return the sort key that puts `frame_2` before `frame_10`."""
     parts = _NUMBER.split(stem.rstrip("_"))

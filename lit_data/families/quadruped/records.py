@@ -28,6 +28,7 @@ class FrameWindow(NamedTuple):
     category: str
     sequence_index: int
     first_index: int
+    has_boxes: bool
 
 
 class WindowRecords:
@@ -72,6 +73,7 @@ class WindowRecords:
                 num_frames if span.folder.is_sequence and cut != "single" else 1,
                 numbers[span.category],
                 span.folder.root,
+                span.folder.has_boxes,
             )
             for members in grouped.values()
             for span in members
@@ -97,7 +99,8 @@ class WindowRecords:
             start = min(start, max(0, row.length - 2))  # A lone last frame would show no motion.
         positions = range(start, min(start + row.window_length, row.length))
         frames = [self._files(row.first_frame + position, row.root) for position in positions]
-        return FrameWindow(frames, self._categories[row.category], span, row.first_index + start)
+        category = self._categories[row.category]
+        return FrameWindow(frames, category, span, row.first_index + start, bool(row.has_boxes))
 
     def _window_starts(self, row: "_Row") -> range:
         if row.window_length == 1:
@@ -108,7 +111,7 @@ class WindowRecords:
 
     def _files(self, frame: int, root_number: int) -> FrameFiles:
         crop, root = self._index.path(frame), self._roots[root_number]
-        feature_root = None if root.is_test_root else self._feature_root
+        feature_root = self._feature_root if root.option == "root" else None
         return FrameFiles(crop, stem_of(crop).removeprefix(root.base), feature_root)
 
 
@@ -121,6 +124,7 @@ class _Row(NamedTuple):
     window_length: int
     category: int
     root: int
+    has_boxes: int
 
 
 class OneWindowPlan(BucketPlan):

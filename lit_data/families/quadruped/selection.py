@@ -10,6 +10,7 @@ from lit_data.families.quadruped.catalog import Catalog, Category, Folder
 
 Mode = Literal["balanced", "sequence", "few_shot", "image"]
 Windows = Literal["dense", "strided", "random"]
+ValSplit = Literal["val", "test"]
 
 STRAY_CATEGORY = "other"
 
@@ -49,7 +50,10 @@ class Chosen:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """The DataModule's arguments of the same names that choose frames."""
+    """The DataModule's arguments of the same names that choose frames.
+
+    With `has_val_root`, validation has the folders of that alone.
+    """
 
     mode: Mode
     categories: tuple[str, ...] | None
@@ -60,6 +64,8 @@ class Selection:
     few_shot: bool
     back_views: bool
     val_images: int
+    val_split: ValSplit
+    has_val_root: bool
 
     def categories_in(self, catalog: Catalog) -> list[Category]:
         """Return the categories that have a folder in use, in the order of their labels."""
@@ -81,6 +87,10 @@ class Selection:
             chosen.spans = [_named_sequence(chosen.spans, self.sequence)]
         return chosen
 
+    def is_asked_for(self, split: str) -> bool:
+        """Tell whether the arguments name a split's data, so that finding none is a fault."""
+        return split == "val" and (self.has_val_root or self.val_split != "val")
+
     def _candidates(self, catalog: Catalog) -> list[Category]:
         categories = catalog.select(self.categories)
         if self.mode == "image" and self.categories is None and catalog.strays:
@@ -89,7 +99,7 @@ class Selection:
 
     def _objection(self, catalog: Catalog, folder: Folder) -> str | None:
         """Say why a folder is not used, if it is not."""
-        if catalog.roots[folder.root].is_test_root:
+        if catalog.roots[folder.root].option == "test_root":
             return None
         if folder.is_back:
             used = self.back_views and self.few_shot and self.mode in ("balanced", "image")
@@ -98,6 +108,13 @@ class Selection:
             return "frames of sequences" if self.mode == "few_shot" else None
         return None if self.few_shot and self.mode != "sequence" else "few-shot images"
 
+    def _is_in(self, catalog: Catalog, folder: Folder, split: str) -> bool:
+        if split != "val":
+            return folder.split == split
+        if self.has_val_root:
+            return catalog.roots[folder.root].option == "val_root"
+        return folder.split == self.val_split
+
     def _add_category(
         self, chosen: Chosen, catalog: Catalog, category: Category, split: str
     ) -> None:
@@ -105,7 +122,9 @@ class Selection:
         for folder in category.folders:
             if not (objection := self._objection(catalog, folder)):
                 used.append(FrameSpan(category.name, folder, folder.frames))
-            elif folder.split == split == "train":
+            elif self._is_in(catalog, folder, split) and (
+                split == "train" or self.is_asked_for(split)
+            ):
                 chosen.left_out[objection] += len(folder.frames)
 
         training = [span for span in used if span.folder.split == "train"]
@@ -115,8 +134,9 @@ class Selection:
         backs = [span for span in training if span.folder.is_back]
         count = sum(len(span.frames) for span in singles)
 
-        has_val_folder = any(span.folder.split == "val" for span in used)
-        held_out = 0 if has_val_folder or self.mode == "image" else self.val_images
+        has_val_folder = any(self._is_in(catalog, span.folder, "val") for span in used)
+        holds_out = not (has_val_folder or self.has_val_root or self.mode == "image")
+        held_out = self.val_images if holds_out else 0
         if count <= held_out:
             chosen.unvalidated += [f"{category.name} ({count})"] if count else []
             held_out = 0
@@ -131,7 +151,7 @@ class Selection:
                 chosen.back_entries[category.name] = entries
                 spans += backs
         else:
-            spans = [span for span in used if span.folder.split == split]
+            spans = [span for span in used if self._is_in(catalog, span.folder, split)]
             spans += _stretch(singles, count - held_out, count) if split == "val" else []
         chosen.spans += self._trimmed(spans, chosen.left_out) if self.mode == "sequence" else spans
 

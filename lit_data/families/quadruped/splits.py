@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from lit_data.arrays import evenly_spaced
-from lit_data.errors import warn
+from lit_data.datasets.bad_samples import logger
+from lit_data.errors import LitDataError, for_message, warn
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
@@ -78,9 +79,19 @@ class SplitBuilder:
 
     def evaluation(self, split: str) -> QuadrupedDataset | None:
         """Return the validation or test data, or None if there is none."""
-        chosen = self._options.selection.choose(self._catalog, split)
+        selection = self._options.selection
+        chosen = selection.choose(self._catalog, split)
+        if not chosen.spans and selection.is_asked_for(split):
+            where = "`val_root`" if selection.has_val_root else f"a `{selection.val_split}` folder"
+            cause = f" Left out: {dict(chosen.left_out)}." if chosen.left_out.total() else ""
+            raise LitDataError(
+                f"Found nothing to validate on in {where}.{cause} Check it, `categories` and "
+                f"`mode`, which is {selection.mode!r}."
+            )
         if not chosen.spans and not chosen.left_out.total():
             return None
+        if split == "val" and selection.has_val_root:
+            self._warn_of_training_folders(chosen)
         windows = self._windows(chosen, self._cut(training=False))
         self._require_files(windows, range(len(windows)), f"The {split} data")
         return self._dataset(chosen, windows, partial(BucketPlan, windows.groups), Augmentation())
@@ -92,7 +103,17 @@ class SplitBuilder:
             self._storage, windows, self._options.contents, augmentation, self._labels, planner
         )
         dataset.left_out = dict(chosen.left_out)
+        boxless = [span for span in chosen.spans if not span.folder.has_boxes]
+        if boxless and not self._options.contents.cuts_backgrounds:
+            crops, first = sum(len(span.frames) for span in boxless), boxless[0].folder.path
+            note = dataset.notes["crops without box files"] = f"{crops:,}, such as those in {first}"
+            logger.warning("Crops without box files count as wholly valid: %s", for_message(note))
         return dataset
+
+    def _warn_of_training_folders(self, validation: Chosen) -> None:
+        trained = {span.folder.path for span in self._training.spans}
+        if both := trained.intersection(span.folder.path for span in validation.spans):
+            warn(f"`val_root` has folders that are trained on too, such as {min(both)}.")
 
     def _cut(self, training: bool) -> Cut:
         if self._options.selection.mode != "sequence":
@@ -147,12 +168,15 @@ class SplitBuilder:
         """Yield what to do if a kind of file is missing, and the window's first such file."""
         contents, files = self._options.contents, window.frames[0]
         yield "Add the masks", files.beside("mask.png")
-        yield "Add the boxes", files.beside("box.txt")
+        if contents.cuts_backgrounds:
+            yield "Add the boxes, switch `background` off", files.beside("box.txt")
+        elif window.has_boxes:
+            yield "Add the boxes", files.beside("box.txt")
         if channels := contents.feature_channels:
             yield "Check `feature_channels` and `feature_root`", files.features(channels)
         if contents.clusters:
             yield "Switch `clusters` off", files.beside("clusters.png")
         if contents.flow and len(window.frames) > 1:
             yield "Switch `flow` off", files.beside("flow.png")
-        if contents.background and not contents.image_mode:
+        if contents.cuts_backgrounds:
             yield "Switch `background` off", files.background
