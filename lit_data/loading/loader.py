@@ -34,19 +34,29 @@ from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 _Results = Generator[BatchResult, None, None]
 
 
-class _Loader(DataLoader[Any]):
+class Loader(DataLoader[Any]):
     """A DataLoader whose workers answer with results.
 
     Lightning rebuilds a loader for prediction from the attributes that are named like the
     constructor's arguments, so keep the two alike.
+
+    `arrange` gives each batch the form in which it is yielded.
     """
 
     dataset: BatchDataset
     sampler: BatchKeySampler
 
-    def __init__(self, dataset: BatchDataset, *, skip_counter: SkipCounter, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: BatchDataset,
+        *,
+        skip_counter: SkipCounter,
+        arrange: Callable[[Batch], Any] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(dataset, **options)
         self.skip_counter = skip_counter
+        self.arrange = arrange
         self._audit = Audit(dataset)
         self._read_ahead: Iterator[Any] = iter(())
 
@@ -82,6 +92,9 @@ class _Loader(DataLoader[Any]):
             with one_torch_thread():
                 self._audit.judge(self.skip_counter)
         return batch
+
+    def _arranged(self, batch: Batch | None) -> Any:
+        return self.arrange(batch) if self.arrange and batch else batch
 
     def _pin_once_cuda_is_in_use(self) -> None:
         """A loader may be built, and even looked at, before the model is moved to its device."""
@@ -159,7 +172,7 @@ class _Loader(DataLoader[Any]):
         return results
 
 
-class EvaluationLoader(_Loader):
+class EvaluationLoader(Loader):
     """Yields each readable sample once across the ranks, always in the same order."""
 
     sampler: EvaluationSampler
@@ -171,9 +184,9 @@ class EvaluationLoader(_Loader):
         for batch in self._batches(self.sampler.batch_keys(), len(self)):
             empty += batch is None
             if batch is not None:
-                yield batch
+                yield self._arranged(batch)
             elif empty == len(self):
-                yield self._only_batch()
+                yield self._arranged(self._only_batch())
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
                 warn(f"{message} {UNEVEN_STEPS_RISK}")
@@ -193,7 +206,7 @@ class EvaluationLoader(_Loader):
             return self.dataset[key].accept(self.skip_counter)
 
 
-class TrainingLoader(_Loader):
+class TrainingLoader(Loader):
     """Yields one epoch at each iteration, going on where the last one stopped.
 
     Attributes:
@@ -237,7 +250,7 @@ class TrainingLoader(_Loader):
             keys = with_following(keys, self.num_workers, self.batch_sampler.batch_size)
         return super()._start_reading(keys)
 
-    def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Batch | None]:
+    def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Any]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
         warn(*self.sampler.warnings())
         cursor = self.cursor
@@ -250,7 +263,7 @@ class TrainingLoader(_Loader):
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             self.samples_yielded += len(batch["sample_id"]) if batch else 0
-            yield batch
+            yield self._arranged(batch)
 
     def _load_overlooked_state(self) -> None:
         found = None if self.sampler.link.trains_on(self) else overlooked_state(self)

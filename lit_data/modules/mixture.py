@@ -19,9 +19,11 @@ from lit_data.datasets.mixture import (
 )
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError, warn
+from lit_data.loading.original_dataset import DatasetFacts
 from lit_data.loading.state import Fingerprint
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split, Splits, TransformPair, splits_of
 from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.options import LoaderOptions, storage_for
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class MixedDataModule(BaseDataModule[Batch]):
+class MixedDataModule(ResearchDataModule[Batch]):
     """Interleaves DataModules, such as video with images at another batch size.
 
     A batch comes from one source, has that source's fields, and names it in `source`. All ranks
@@ -121,6 +123,22 @@ class MixedDataModule(BaseDataModule[Batch]):
         """Draw a batch as its source does, with the options of that source's `plot`."""
         source, fields = self._split(batch)
         return cast("Figure", source.plot(fields, **options))
+
+    def _lit_facts(self, split: Split) -> DatasetFacts:
+        sources = (reader.data for reader in self._lit_splits.readers().values())
+        ours = (source for source in sources if isinstance(source, ResearchDataModule))
+        facts = [each._lit_facts(split) for each in ours if each.dataset(split) is not None]
+        return DatasetFacts.of_mixture(facts)
+
+    def _lit_check_trainer(self, trainer: str | None) -> None:
+        for key, source in self._sources.items():
+            if isinstance(source, ResearchDataModule):
+                source._lit_check_trainer(trainer)
+            elif not hasattr(source, "as_original"):
+                raise LitDataError(
+                    f"Source {key!r} is a {type(source).__name__}, which has no `as_original`. "
+                    "Use `train_dataloader()` and its siblings."
+                )
 
     @property
     def _sources(self) -> dict[SourceKey, BaseDataModule[Any]]:

@@ -15,6 +15,11 @@ from lit_data.errors import LitDataError
 from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
 from lit_data.loading.batch_dataset import TrainingDataset
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
+from lit_data.loading.original_loader import (
+    OriginalEvaluationLoader,
+    OriginalForm,
+    OriginalTrainingLoader,
+)
 from lit_data.loading.padding import PaddingDataset
 from lit_data.loading.position import LoaderCursor, PositionTracker
 from lit_data.loading.precision import keep_full_precision
@@ -155,13 +160,15 @@ class Splits:
         groups, pad = self.records(split).groups(), self.data.loader.pad_evaluation
         return EvaluationSampler(self.link, groups, self.batch_sizes(split), pad)
 
-    def training_loader(self) -> TrainingLoader:
+    def training_loader(self, form: OriginalForm | None = None) -> TrainingLoader:
         """Return a new loader that goes on where the run stands."""
         data, records, sampler = self.data, self.records("train"), self._training_sampler()
-        transform = self.transform("train")
+        transform, layout = self.transform("train"), self.layout("train")
         self._keep_full_precision()
-        return TrainingLoader(
-            TrainingDataset(records, self.layout("train"), transform, data.loader, sampler.plan),
+        dataset = TrainingDataset(records, layout, transform, data.loader, sampler.plan)
+        return (OriginalTrainingLoader if form else TrainingLoader)(
+            form.around(dataset) if form else dataset,
+            arrange=form and form.arrange,
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(sampler.plan)),
             largest_batch=self.batch_size("train"),
@@ -169,12 +176,14 @@ class Splits:
             **torch_arguments(data.loader, data.num_workers),
         )
 
-    def evaluation_loader(self, split: Split) -> EvaluationLoader:
+    def evaluation_loader(self, split: Split, form: OriginalForm | None = None) -> EvaluationLoader:
         """Return a new loader of the validation or test data."""
         data, records = self.data, self.records(split)
         self._keep_full_precision()
-        return EvaluationLoader(
-            PaddingDataset(records, self.layout(split), self.transform(split), data.loader),
+        dataset = PaddingDataset(records, self.layout(split), self.transform(split), data.loader)
+        return (OriginalEvaluationLoader if form else EvaluationLoader)(
+            form.around(dataset) if form else dataset,
+            arrange=form and form.arrange,
             sampler=self.sampler(split),
             skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),

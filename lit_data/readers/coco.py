@@ -27,12 +27,12 @@ class CocoIndex:
         self.path = path
         if files is None:
             build = partial(pack_annotations, storage, path)
-            self.packed = shared_index(storage, "coco-3", [path], build, storage.measures_all)
+            self.packed = shared_index(storage, "coco-4", [path], build, storage.measures_all)
         else:
             listed = zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
             build = partial(pack_file_names, files, listed)
             self.packed = cached_index(
-                storage, "coco-3", [], build, path, lambda index: index.meta["listed"] == listed
+                storage, "coco-4", [], build, path, lambda index: index.meta["listed"] == listed
             )
 
     def __len__(self) -> int:
@@ -42,6 +42,11 @@ class CocoIndex:
     def class_names(self) -> list[str]:
         """The categories' names, in the order of their sorted ids. A label is a position here."""
         return list(self.packed.meta["class_names"])
+
+    @property
+    def class_ids(self) -> list[int | str]:
+        """The categories' ids, in the same order."""
+        return list(self.packed.meta["class_ids"])
 
     @property
     def left_out(self) -> dict[str, int]:

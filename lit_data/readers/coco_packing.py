@@ -193,6 +193,7 @@ class _Builder:
         }
         meta = {
             "class_names": [id_text(k.id if k.name is None else k.name) for k in self.categories],
+            "class_ids": [_plain_id(kind.id) for kind in self.categories],
             "integer_ids": all(_is_int64(image.id) for image in self.images),
             "left_out": self.left_out,
             "categories_of_one_id": self._categories_of_one_id(),
@@ -232,6 +233,10 @@ def _side(length: float | None) -> int:
 
 def _is_int64(value: Id | None) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**63 and value == int(value)
+
+
+def _plain_id(value: Id | None) -> int | str:
+    return int(id_text(value)) if _is_int64(value) else id_text(value)
 
 
 def _segment_id(value: Id | None) -> int:

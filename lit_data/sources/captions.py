@@ -22,10 +22,13 @@ class CaptionRule:
 
     @classmethod
     def parse(cls, text: str) -> "CaptionRule":
-        """Read STARFlow's `a`, `a:b` (the first) or `a:b|0.25:0.75`, or raise `ValueError`."""
+        """Read STARFlow's `a:b|0.25:0.75`, or raise `ValueError`.
+
+        Without weights, or with `none` for them, it means the first column.
+        """
         names, is_drawn, listed = (text or "caption").partition("|")
         sources = [column_name(name) for name in names.split(":")]
-        if not is_drawn:
+        if not is_drawn or listed.strip().lower() == "none":
             return cls(sources[:1], [1.0])
         texts = [weight.strip() for weight in listed.split(":")]
         weights = [parse_number(weight) or 0.0 for weight in texts]

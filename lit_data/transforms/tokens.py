@@ -87,6 +87,13 @@ def start_and_end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
     return getattr(tokenizer, "sot_token_id", None), getattr(tokenizer, "eot_token_id", None)
 
 
+def padding_of(tokenizer: Any) -> tuple[int | None, bool]:
+    """Return the id that a tokenizer pads with, if it has one, and whether it pads on the left."""
+    if is_hugging_face(tokenizer):
+        return tokenizer.pad_token_id, tokenizer.padding_side == "left"
+    return 0, False
+
+
 @cache
 def _clip_tokenizer() -> Any:
     from open_clip.tokenizer import SimpleTokenizer  # Takes seconds, so only when needed.

@@ -264,7 +264,8 @@ OTHER_ARGUMENTS = """
     neighbors attention_cache val_annotations val_image_root val_segment_root class_embeddings mean
     std shards backgrounds filter splits streaming samples_per_shard mode categories flow background
     feature_channels feature_root clusters windows skip_start skip_end min_sequence_length sequence
-    few_shot back_views val_images category_size test_root sources weights
+    few_shot back_views val_images category_size test_root sources weights val_split val_root
+    train_class_embeddings
 """
 
 

@@ -1,9 +1,7 @@
-"""The fields of a quadruped batch, and the original loaders' tuples."""
+"""The fields of a quadruped batch."""
 
-from collections.abc import Mapping
-from typing import Any, NotRequired
+from typing import NotRequired
 
-import torch
 from torch import Tensor
 
 from lit_data.datasets.layout import CommonFields
@@ -46,21 +44,3 @@ class QuadrupedBatch(CommonFields):
     frame_index: Tensor
     category: list[str]
     sample_id: list[str]
-
-
-def original_tuple(batch: Mapping[str, Any], mode: str) -> tuple[Any, ...]:
-    """Arrange a float batch as the original loader of its mode does."""
-    image, boxes = batch["image"], batch["boxes"]
-    placeholder = image.new_zeros(len(image), 1)
-    first = (image, batch["mask"].repeat(1, 1, 3, 1, 1), batch["mask_distance"])
-    flow = batch["flow"] if "flow" in batch and batch["flow"].numel() else placeholder
-    background = batch["background"] if "background" in batch else torch.zeros_like(image)
-    indices = (batch["sequence_index"][:, None], batch["frame_index"])
-    if mode == "image":
-        boxes = torch.cat([torch.zeros_like(boxes[..., :1]), boxes[..., 1:]], dim=-1)  # No ids.
-        return (*first, flow, boxes, background[:, 0], *indices)
-    if mode != "sequence":  # The original does not say where a single image came from.
-        indices = (torch.zeros_like(indices[0]), torch.zeros_like(indices[1]))
-    features, clusters = batch.get("features", placeholder), batch.get("clusters", placeholder)
-    valid = batch["mask_valid"].to(image.dtype)
-    return (*first, valid, flow, boxes, background, features, clusters, *indices, batch["category"])

@@ -9,13 +9,14 @@ from lit_data.checks import optional_count, require_choice, require_integer, req
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.batch import QuadrupedBatch, original_tuple
+from lit_data.families.quadruped.batch import QuadrupedBatch
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import IMAGES, Augmentation, Contents, QuadrupedDataset
+from lit_data.families.quadruped.original import TrainerName, original_tuple, trainer_tuple
 from lit_data.families.quadruped.places import Roots, resolve_roots
 from lit_data.families.quadruped.selection import Mode, Selection, ValSplit, Windows
 from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
-from lit_data.modules.base import BaseDataModule
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
+class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
     """Crops of animals with their masks, for learning 3D shape as 3D-Fauna, MagicPony and DOVE do.
 
     Every batch holds one category. Validation and test see each image once.
@@ -77,6 +78,7 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
 
     layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))
     _lit_sample_arguments = ("image_size", "mask_size", "num_frames", "flip", "color_jitter")
+    _lit_trainers = get_args(TrainerName)
 
     def __init__(
         self,
@@ -185,9 +187,20 @@ class QuadrupedDataModule(BaseDataModule[QuadrupedBatch]):
         """The categories in use, or their chunks. A box without a label gets its position here."""
         return list(self._builder.names)
 
-    def as_original(self, batch: QuadrupedBatch) -> tuple[Any, ...]:
-        """Return a float or uint8 batch as the tuple that the original loader of its mode gives."""
-        return original_tuple(self.to_float(batch), self._mode)
+    def as_original(
+        self, batch: QuadrupedBatch, *, trainer: TrainerName | None = None
+    ) -> tuple[Any, ...]:
+        """Return a batch as the tuple that the original loader of its mode gives.
+
+        Args:
+            batch: A batch of any split, float or uint8.
+            trainer: Give the 11 tensors that `3danimals` takes in every mode, with NaN for what is
+                switched off; for `magicpony`, with 8 box columns.
+        """
+        self._lit_check_trainer(trainer)
+        if trainer is None:
+            return original_tuple(self.to_float(batch), self._mode)
+        return trainer_tuple(self.to_float(batch), self._mode, trainer, self.layout)
 
     def plot(self, batch: QuadrupedBatch, *, max_samples: int = 4, max_frames: int = 2) -> "Figure":
         """Draw the first frames of a batch's first samples, with flow and features as images."""

@@ -1,12 +1,14 @@
 """The fields of a region batch, and the original loaders' tuples."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired
+from typing import Any, Literal, NotRequired
 
 import torch
 from torch import Tensor
 
 from lit_data.datasets.layout import CommonFields
+
+TrainerName = Literal["clipself"]
 
 
 class RegionBatch(CommonFields):
@@ -56,8 +58,10 @@ class RegionBatch(CommonFields):
     sample_id: list[str]
 
 
-def original_tuple(batch: Mapping[str, Any], with_image_id: bool) -> tuple[Any, ...]:
-    """Arrange a float batch as the original loader of its mode does."""
+def original_tuple(
+    batch: Mapping[str, Any], with_image_id: bool, trainer: TrainerName | None
+) -> tuple[Any, ...]:
+    """Arrange a float batch as DeCLIP's loader of its mode does, or as CLIPSelf's."""
     image = batch["image"]
     ids = [batch["image_id"]] if with_image_id else []
     if "tokens" in batch:
@@ -65,12 +69,15 @@ def original_tuple(batch: Mapping[str, Any], with_image_id: bool) -> tuple[Any, 
     if "masks" in batch:
         boxes = _boxes_with(batch, "labels", "box_valid", "areas", "is_thing")
         views = (batch["crops"], batch["masks"].float(), batch["masked_crops"])
-        return (batch["sample_id"], image, boxes, *views, *ids)
+        names = [] if trainer == "clipself" else [batch["sample_id"]]
+        return (*names, image, boxes, *views, *ids)
     if "labels" in batch:
         return (image, _boxes_with(batch, "labels", "box_valid"), *ids)
 
-    no_teacher = image.new_empty(len(image), 0)
     items = [image, _boxes_with(batch, "box_valid"), batch["crops"]]
+    if trainer == "clipself":
+        return (*items, *ids)
+    no_teacher = image.new_empty(len(image), 0)
     items.append(batch.get("teacher_image", no_teacher))
     if "diffusion_image" in batch:
         items.append(batch["diffusion_image"])

@@ -11,7 +11,7 @@ from lit_data.checks import require_choice, require_integer, require_number
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.families.region.batch import RegionBatch, original_tuple
+from lit_data.families.region.batch import RegionBatch, TrainerName, original_tuple
 from lit_data.families.region.dataset import (
     CaptionDataset,
     DistillationDataset,
@@ -24,7 +24,8 @@ from lit_data.families.region.panoptic import PanopticDataset, load_class_embedd
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.sizes import ViewSizes
-from lit_data.modules.base import BaseDataModule
+from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 Mode = Literal["grid", "proposal", "region_clip", "caption"]
 
 
-class RegionDistillDataModule(BaseDataModule[RegionBatch]):
+class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
     """Images with region crops, for distilling CLIP's dense features as DeCLIP and CLIPSelf do.
 
     Validation, test and prediction all use the panoptic files.
@@ -69,8 +70,11 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         val_annotations: A COCO panoptic JSON file.
         val_image_root: The folder of its images; by default `image_root`.
         val_segment_root: The folder of its PNGs; by default the file's path less `.json`.
-        class_embeddings: A `.npy` file with a row for each category, loaded as the attribute of
-            this name.
+        fill_empty_masks: Give a segment that is too small for the masks' grid its best-covered
+            cell. DeCLIP and CLIPSelf leave it empty, which changes their mask-pooling score.
+        class_embeddings: A `.npy` file with a row for each of `class_names`, loaded as the
+            attribute of this name.
+        train_class_embeddings: Likewise for `train_class_names`, such as RegionCLIP's nouns.
         mean: The student's channel means, for `image` and the crops; by default CLIP's.
         std: Its standard deviations.
         features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
@@ -85,8 +89,9 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
 
     _lit_sample_arguments = (
         *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
-        *("crop_scale", "min_box_size", "max_box_size"),
+        *("crop_scale", "min_box_size", "max_box_size", "fill_empty_masks"),
     )
+    _lit_trainers = get_args(TrainerName)
     _tests_on_val = True
 
     def __init__(
@@ -111,7 +116,9 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         val_annotations: str | Path | None = None,
         val_image_root: str | Path | None = None,
         val_segment_root: str | Path | None = None,
+        fill_empty_masks: bool = True,
         class_embeddings: str | Path | None = None,
+        train_class_embeddings: str | Path | None = None,
         mean: tuple[float, float, float] = CLIP_MEAN,
         std: tuple[float, float, float] = CLIP_STD,
         features: FeaturePaths = None,
@@ -150,7 +157,9 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         self._val_annotations = resolve_optional(val_annotations)
         self._val_image_root = resolve(val_image_root or image_root or annotations)
         self._val_segment_root = resolve_optional(val_segment_root)
+        self._fill_empty_masks = bool(fill_empty_masks)
         self._class_embeddings = resolve_optional(class_embeddings)
+        self._train_class_embeddings = resolve_optional(train_class_embeddings)
         self.layout = _layout(Normalization(tuple(mean), tuple(std)))
 
         if (neighbors or attention_cache) and mode not in ("grid", "proposal"):
@@ -159,6 +168,8 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
             )
         if image_root is None and mode != "grid":
             raise LitDataError(f"{mode!r} mode needs an annotation file and its `image_root`.")
+        if image_root is None and train_class_embeddings:
+            raise LitDataError("`train_class_embeddings` needs an annotation file's categories.")
         if (val_image_root or val_segment_root) and not val_annotations:
             raise LitDataError("Validation folders are given, but `val_annotations` is not.")
 
@@ -171,45 +182,63 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
         images = ImageRecords(self.storage, self._val_annotations, self._val_image_root)
         images.check_image_root("val_image_root")
         segment_root = self._val_segment_root or self._val_annotations.removesuffix(".json")
-        return PanopticDataset(images, self._sizes, segment_root, self._box_filter)
+        return PanopticDataset(
+            images, self._sizes, segment_root, self._box_filter, self._fill_empty_masks
+        )
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
         super().setup(stage)
         _ = self.class_embeddings
+        if stage in (None, "fit"):
+            _ = self.train_class_embeddings
 
     @property
     def class_names(self) -> list[str]:
         """The names of the validation labels, or without validation of the training labels."""
         return self._categories.class_names if self._val_annotations else self.train_class_names
 
-    @cached_property
+    @property
     def train_class_names(self) -> list[str]:
         """The names of the training labels, which `region_clip` mode has."""
-        if self._image_root is None:
-            return []
-        return CocoIndex(self.storage, self._annotations).class_names
+        return [] if self._image_root is None else self._train_categories.class_names
 
     @cached_property
     def class_embeddings(self) -> Tensor | None:
         """The content of the `class_embeddings` file: a row for each of `class_names`."""
         if not self._class_embeddings:
             return None
-        return load_class_embeddings(self.storage, self._class_embeddings, self._categories)
+        advice = (
+            "`class_embeddings` needs a row for each. "
+            "Those of the training labels go in `train_class_embeddings`."
+        )
+        return load_class_embeddings(self.storage, self._class_embeddings, self._categories, advice)
+
+    @cached_property
+    def train_class_embeddings(self) -> Tensor | None:
+        """The content of the `train_class_embeddings` file: a row for each training label."""
+        if not (path := self._train_class_embeddings):
+            return None
+        advice = "`train_class_embeddings` needs a row for each."
+        return load_class_embeddings(self.storage, path, self._train_categories, advice)
 
     @cached_property
     def coco(self) -> Any:
         """The training annotations as a `pycocotools.coco.COCO`, loaded on first use."""
         return open_with_pycocotools(self.storage, self._annotations)
 
-    def as_original(self, batch: RegionBatch, *, with_image_id: bool = False) -> tuple[Any, ...]:
+    def as_original(
+        self, batch: RegionBatch, *, with_image_id: bool = False, trainer: TrainerName | None = None
+    ) -> tuple[Any, ...]:
         """Return a batch as the tuple that the original loader of its mode gives.
 
         Args:
             batch: A batch of any split, float or uint8.
             with_image_id: Add the ids at the end, as the original does to precompute neighbours.
+            trainer: `clipself` takes no teacher's view, and in validation no file names.
         """
-        return original_tuple(self.to_float(batch), with_image_id)
+        self._lit_check_trainer(trainer)
+        return original_tuple(self.to_float(batch), with_image_id, trainer)
 
     def plot(self, batch: RegionBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first samples of a batch with their boxes, crops, masks and captions."""
@@ -227,9 +256,26 @@ class RegionDistillDataModule(BaseDataModule[RegionBatch]):
             derived["neighbors"] = None
         return derived
 
+    def _lit_facts(self, split: Split) -> DatasetFacts:
+        if split != "train":
+            categories, embeddings = self._categories, self.class_embeddings
+        elif self._image_root is None:
+            return DatasetFacts()
+        else:
+            categories, embeddings = self._train_categories, self.train_class_embeddings
+            if embeddings is None and not self._val_annotations:
+                embeddings = self.class_embeddings
+        return DatasetFacts(
+            categories.class_ids, None if embeddings is None else embeddings.numpy()
+        )
+
     @cached_property
     def _categories(self) -> CocoIndex:
         return CocoIndex(self.storage, self._val_annotations or self._annotations)
+
+    @cached_property
+    def _train_categories(self) -> CocoIndex:
+        return CocoIndex(self.storage, self._annotations)
 
     def _training_dataset(self) -> RegionDataset:
         if self._image_root is None and not is_folder(self.storage, self._annotations):

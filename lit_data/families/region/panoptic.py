@@ -40,11 +40,17 @@ class PanopticDataset(RegionDataset):
     """An image with the box, crop, mask and label of each segment. Nothing is random."""
 
     def __init__(
-        self, images: ImageRecords, sizes: ViewSizes, segment_root: str, box_filter: BoxFilter
+        self,
+        images: ImageRecords,
+        sizes: ViewSizes,
+        segment_root: str,
+        box_filter: BoxFilter,
+        fill_empty_masks: bool,
     ) -> None:
         super().__init__(images, sizes)
         self.segment_root = segment_root
         self.box_filter = box_filter
+        self.fill_empty_masks = fill_empty_masks
         images.keep(images.counts("segment_files.starts") > 0, "images without a panoptic PNG")
         if not len(self):
             raise LitDataError(
@@ -118,18 +124,20 @@ class PanopticDataset(RegionDataset):
         return _Segments(ids[kept], labels[kept], is_thing[kept], xywh[kept])
 
     def _masks(self, id_map: Array, ids: Array) -> Array:
-        """Return a mask for each slot on the student's patches. None in use is empty."""
+        """Return a mask for each slot on the student's patches."""
         side = self.sizes.patches
         height, width = size = fitted_size(id_map.shape, side)
         masks = np.zeros((self.slots, side, side), bool)
         masks[: len(ids), :height, :width] = shrink_segments(id_map, ids, size)
         for mask, segment_id in zip(masks, ids, strict=False):
-            if not mask.any():
+            if self.fill_empty_masks and not mask.any():
                 mask[best_covered_cell(id_map == segment_id, size)] = True
         return masks
 
 
-def load_class_embeddings(storage: Storage, path: str, categories: CocoIndex) -> Tensor:
+def load_class_embeddings(
+    storage: Storage, path: str, categories: CocoIndex, advice: str
+) -> Tensor:
     """Read a `.npy` file with one row for each category of an annotation file."""
     try:
         array = np.lib.format.read_array(io.BytesIO(storage.read(path)), allow_pickle=False)
@@ -139,7 +147,7 @@ def load_class_embeddings(storage: Storage, path: str, categories: CocoIndex) ->
     if embeddings.shape[:1] != (len(categories.class_names),):
         raise LitDataError(
             f"{path} has shape {array.shape}, but {categories.path} has "
-            f"{len(categories.class_names)} categories. `class_embeddings` needs a row for each."
+            f"{len(categories.class_names)} categories. {advice}"
         )
     return embeddings
 

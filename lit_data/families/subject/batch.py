@@ -16,7 +16,7 @@ class SubjectBatch(CommonFields):
     Attributes:
         image: `[B, 3, S, S]` in 0..1.
         prompt: B strings: the caption, then `, the {label} is {placeholder}` for each subject.
-        tokens: `[B, 77]` int64, padded with the end token.
+        tokens: `[B, 77]` int64, padded as `tokenizer` pads; by default with the end token.
         segmentation: `[B, 1, S, S]` int32 instance ids, 0 for the background.
         subject_images: `[B, K, 3, s, s]` with CLIP's statistics.
         subject_masks: `[B, K, S, S]` bool, holes filled.

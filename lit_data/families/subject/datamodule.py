@@ -24,7 +24,7 @@ from lit_data.families.subject.records import (
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.splits import checked_splits, divide
-from lit_data.modules.base import BaseDataModule
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split, StreamingChoice
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
@@ -32,13 +32,12 @@ from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve_optional
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from lit_data.transforms.pixels import CLIP, UNIT
-from lit_data.transforms.tokens import load_tokenizer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
+class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
     """Images with cut-out subjects and a placeholder token for each, as Subject-Diffusion uses.
 
     Args:
@@ -50,7 +49,8 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         backgrounds: A folder of images to put the subjects on; by default they are on white.
         augment: Flip, rotate and tilt the subject images in training.
         center_crop: Always take the central square, not a random one that keeps the boxes whole.
-        tokenizer: A Hugging Face tokenizer, or its name or folder; by default CLIP's.
+        tokenizer: A Hugging Face tokenizer, or its name or folder; by default CLIP's, padded
+            with its end token. Yours pads as it does itself.
         placeholder: The word that stands for a subject in the prompt. It must be one token.
         filter: The thresholds that choose samples and subjects.
         splits: The shares of the shards for training, validation and test, dealt out by `seed`.
@@ -157,8 +157,9 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         scans = (Counter(each.records.bad) for each in built if isinstance(each, SubjectDataset))
         return sum(scans, super().skipped)
 
-    def as_original(self, batch: SubjectBatch) -> dict[str, Any]:
+    def as_original(self, batch: SubjectBatch, *, trainer: None = None) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
+        self._lit_check_trainer(trainer)
         return original_dictionary(self.to_float(batch))
 
     def plot(self, batch: SubjectBatch, *, max_samples: int = 4) -> "Figure":
@@ -184,7 +185,7 @@ class SubjectPromptDataModule(BaseDataModule[SubjectBatch]):
         if self._backgrounds:
             strict = self.loader.on_error == "raise"
             backgrounds = Backgrounds(self.storage, self._backgrounds, side, strict)
-        prompts = PromptWriter(load_tokenizer(self._tokenizer), self._placeholder)
+        prompts = PromptWriter(self._tokenizer, self._placeholder)
         return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
 
     def _is_indexed(self) -> bool:

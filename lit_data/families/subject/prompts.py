@@ -9,7 +9,13 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.transforms.tokens import CONTEXT_LENGTH, plain_tokens, start_and_end_tokens
+from lit_data.transforms.tokens import (
+    CONTEXT_LENGTH,
+    load_tokenizer,
+    padding_of,
+    plain_tokens,
+    start_and_end_tokens,
+)
 
 _MAX_CAPTION_LENGTH = 64 * CONTEXT_LENGTH  # Characters; more than can fit, but quick to tokenize.
 
@@ -25,20 +31,24 @@ class Prompt(NamedTuple):
 class PromptWriter:
     """Adds `, the {label} is {placeholder}` to a caption for each subject.
 
+    `tokenizer` is what `load_tokenizer` takes. CLIP's, for None, pads with the end token.
+
     Raises:
         LitDataError: If the tokenizer has no end token, or the placeholder is not one token of it.
     """
 
     def __init__(self, tokenizer: Any, placeholder: str) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer = load_tokenizer(tokenizer)
         self.placeholder = placeholder
-        start, end = start_and_end_tokens(tokenizer)
+        start, end = start_and_end_tokens(self.tokenizer)
         if end is None:
             raise LitDataError(
-                f"`tokenizer` has no end token to pad with: {type(tokenizer).__name__}. Give a "
+                f"`tokenizer` has no end token: {type(self.tokenizer).__name__}. Give a "
                 "Hugging Face tokenizer with an `eos_token`, or None for CLIP's."
             )
         self.opening, self.end = [] if start is None else [start], end
+        pad, self.pads_left = (None, False) if tokenizer is None else padding_of(self.tokenizer)
+        self.pad = end if pad is None else pad
         self.room = CONTEXT_LENGTH - len(self.opening) - 1
         self.placeholder_id = self._single_token()
 
@@ -58,9 +68,10 @@ class PromptWriter:
         ends.append(len(ids))
         if not clauses or any(ids[end - 1 : end] != [self.placeholder_id] for end in ends):
             raise BadSampleError(name, "bad prompt", f"no placeholder fits after {labels[0]!r}")
-        tokens = np.full(CONTEXT_LENGTH, self.end, np.int64)
-        tokens[: len(self.opening) + len(ids)] = self.opening + ids
-        positions = [len(self.opening) + end - 1 for end in ends]
+        padding = [self.pad] * (self.room - len(ids))
+        before, after = (padding, []) if self.pads_left else ([], padding)
+        tokens = np.array([*before, *self.opening, *ids, self.end, *after], np.int64)
+        positions = [len(before) + len(self.opening) + end - 1 for end in ends]
         return Prompt(caption + "".join(clauses), tokens, positions)
 
     def _encode(self, *parts: str) -> list[int]:

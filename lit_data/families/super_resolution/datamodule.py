@@ -20,7 +20,9 @@ from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrou
 from lit_data.families.super_resolution.records import JsonlRecords, infinity_files
 from lit_data.families.super_resolution.settings import Crop, Fit, Settings
 from lit_data.features.listed import Listing
-from lit_data.modules.base import BaseDataModule, BatchT
+from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.modules.base import BatchT
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class _AspectDataModule(BaseDataModule[BatchT]):
+class _AspectDataModule(ResearchDataModule[BatchT]):
     """The two DataModules differ only in the settings that they can make."""
 
     layout = BatchLayout(
@@ -56,7 +58,9 @@ class _AspectDataModule(BaseDataModule[BatchT]):
         settings = self._settings if training else self._settings.for_evaluation()
         settings = replace(settings, load_images=self._lit_splits.features.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
-            records = JsonlRecords(self.storage, paths, settings)
+            records = JsonlRecords(
+                self.storage, paths, settings, self._sources.options.needs_captions
+            )
             if records.first_fault:  # Now, and not days into the run.
                 refuse_if_strict(self.loader, [records.first_fault])
             return JsonlDataset(records, settings)
@@ -90,6 +94,10 @@ class _AspectDataModule(BaseDataModule[BatchT]):
             "max_text_length": settings.max_text_length if settings.text_features else None,
             **{name: bool(getattr(settings, name)) for name in folders},
         }
+
+    def _lit_facts(self, split: Split) -> DatasetFacts:
+        groups = self._lit_splits.records(split).groups()
+        return DatasetFacts(ratios=[ratio for ratio, records in groups.items() if len(records)])
 
     def _lit_listing(self, split: Split) -> Listing | None:
         sync = self._settings.sync_buckets
@@ -194,8 +202,11 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
         self._window = as_window(shard_window)
 
-    def as_original(self, batch: TextToImageBatch) -> tuple[Tensor | list[Tensor], list[str]]:
+    def as_original(
+        self, batch: TextToImageBatch, *, trainer: None = None
+    ) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
+        self._lit_check_trainer(trainer)
         if "latents" in batch and "image" not in batch:
             return batch["latents"], batch["caption"]
         self._lit_splits.features.require_images()
@@ -313,8 +324,11 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
                 "Give `val_low_quality_root` too, even if it is the same folder."
             )
 
-    def as_original(self, batch: SuperResolutionBatch) -> tuple[Tensor, list[str], Tensor]:
+    def as_original(
+        self, batch: SuperResolutionBatch, *, trainer: None = None
+    ) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""
+        self._lit_check_trainer(trainer)
         self._lit_splits.features.require_images()
         batch = self.to_float(batch)
         return batch["image"], batch["caption"], batch["low_quality"]

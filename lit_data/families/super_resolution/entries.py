@@ -29,7 +29,7 @@ _FIRST_FLAG = re.compile(
 
 
 class JsonlEntry(NamedTuple):
-    """A checked line. It has at least one of the two captions.
+    """A checked line.
 
     Attributes:
         image_path: As written, with forward slashes.
@@ -51,13 +51,16 @@ class _Line(msgspec.Struct, gc=False):
 
     image_path: str | None = None
     h_div_w: float | None = None
-    long_caption: str | int | float | None = None
-    text: str | int | float | None = None
+    long_caption: str | int | float | msgspec.UnsetType | None = msgspec.UNSET
+    text: str | int | float | msgspec.UnsetType | None = msgspec.UNSET
     long_caption_type: str | float | None = None
 
 
-def parse_entry(line: bytes, where: str) -> JsonlEntry:
-    """Check a line, or raise a `BadSampleError` that says what it lacks."""
+def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEntry:
+    """Check a line, or raise a `BadSampleError` that says what it lacks.
+
+    Even where a caption may be empty, a line needs the key of one, as that may be misspelt.
+    """
     fields = decode_line(line, _Line, where)
     ratio = math.nan if fields.h_div_w is None else fields.h_div_w
     if not fields.image_path:
@@ -65,7 +68,8 @@ def parse_entry(line: bytes, where: str) -> JsonlEntry:
     entry = entry_of(
         fields.image_path, ratio, fields.long_caption, fields.text, fields.long_caption_type
     )
-    if not entry.long and not entry.short:
+    has_key = not (fields.long_caption is fields.text is msgspec.UNSET)
+    if not (entry.long or entry.short or (has_key and not needs_caption)):
         raise _lacking(line, where, "no caption", "`long_caption` or `text`")
     if ratio <= 0 or ratio == math.inf:
         raise BadSampleError(where, "bad aspect ratio", f"`h_div_w` is {ratio}")
@@ -116,10 +120,10 @@ def _first_sentences(caption: str, short: bool, length: float) -> str:
     return ".".join(parts[: in_short + 1 + int(length * (len(parts) - in_short))])
 
 
-def _as_text(value: str | float | None) -> str:
+def _as_text(value: str | float | msgspec.UnsetType | None) -> str:
     if isinstance(value, str):
         return "" if value.isspace() else whole_characters(value)
-    return "" if value is None or value != value else str(value)
+    return "" if value in (None, msgspec.UNSET) or value != value else str(value)
 
 
 def _lacking(line: bytes, where: str, reason: str, wanted: str) -> BadSampleError:

@@ -60,14 +60,18 @@ def _has_a_usable_line(storage: Storage, paths: Sequence[str]) -> bool:
 class JsonlRecords:
     """Every line that is not blank. A bad one is kept, to be met and counted as a bad sample."""
 
-    def __init__(self, storage: Storage, paths: Sequence[str], settings: Settings) -> None:
+    def __init__(
+        self, storage: Storage, paths: Sequence[str], settings: Settings, needs_captions: bool
+    ) -> None:
         self.storage = storage
         self.settings = settings
         self.buckets = settings.buckets
+        self.needs_captions = needs_captions
         self._measures_all = storage.measures_all and not settings.latents
 
-        key: list[object] = [[bucket.ratio for bucket in self.buckets], storage.max_line_length]
-        scan = partial(scan_metadata, storage, paths, self.buckets)
+        ratios = [bucket.ratio for bucket in self.buckets]
+        key: list[object] = [ratios, storage.max_line_length, needs_captions]
+        scan = partial(scan_metadata, storage, paths, self.buckets, needs_captions)
         scanned = shared_index(storage, "aspect-lines-3", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
         # A second index, so that another `image_root` never means a second pass through the text.
@@ -146,7 +150,7 @@ class JsonlRecords:
         return notes
 
     def _entry_at(self, row: int) -> JsonlEntry:
-        return parse_entry(self.lines.read(row), self.lines.where(row))
+        return parse_entry(self.lines.read(row), self.lines.where(row), self.needs_captions)
 
     def _fits(self, index: PackedIndex) -> bool:
         """Tell whether an order is of this very scan. A file may change while it is scanned."""

@@ -25,13 +25,15 @@ _EXAMPLES = 16
 _COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
 
 
-def scan_metadata(storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket]) -> PackedIndex:
+def scan_metadata(
+    storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket], needs_captions: bool = True
+) -> PackedIndex:
     """Return the arrays of a `LineIndex`, and each line's bucket as `labels`.
 
     Raises:
         LitDataError: If a file has lines, but none that can be used.
     """
-    scan = _Scan(storage, buckets)
+    scan = _Scan(storage, buckets, needs_captions)
     labels = np.concatenate([scan.label_lines(path) for path in paths])
     usable = np.flatnonzero(labels >= UNMEASURED)
     meta = {
@@ -46,10 +48,11 @@ def scan_metadata(storage: Storage, paths: Sequence[str], buckets: Sequence[Buck
 
 
 class _Scan:
-    def __init__(self, storage: Storage, buckets: Sequence[Bucket]) -> None:
+    def __init__(self, storage: Storage, buckets: Sequence[Bucket], needs_captions: bool) -> None:
         self.scanner = LineScanner(storage)
         self.limit = storage.max_line_length
         self.buckets = buckets
+        self.needs_captions = needs_captions
         self.checksum = 0  # Of the images' names without their folders, which moving changes.
         self.faults: Counter[str] = Counter()
         self.first_fault: str | None = None
@@ -79,7 +82,7 @@ class _Scan:
             raise line_too_long(where, self.limit)
         if is_blank(line):
             return BLANK
-        entry = parse_entry(line, where)
+        entry = parse_entry(line, where, self.needs_captions)
         name = entry.image_path.rpartition("/")[2]
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio

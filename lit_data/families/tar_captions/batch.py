@@ -1,7 +1,7 @@
 """The fields of the family's batches, and the original loader's tuple."""
 
-from collections.abc import Mapping
-from typing import Any, NotRequired
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from lit_data.transforms.pixels import SYMMETRIC
 LAYOUT = BatchLayout(
     pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC},
     shared=("bucket",),
-    full_precision=("fps", "meta"),
+    full_precision=("fps", "requested_fps", "meta"),
 )
 
 OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
+TrainerName = Literal["starflow"]
 
 
 class TarCaptionBatch(CommonFields):
@@ -27,6 +28,7 @@ class TarCaptionBatch(CommonFields):
         bucket: The batch's aspect as `width:height`.
         fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
         frame_index: `[B, T]` int64, each frame's number in its video.
+        requested_fps: `[B]` float32, the rate that each clip drew, if `clip` has several.
         edited_image: Like `image`, after the edit.
         edit_instruction: B strings.
         condition: Float32 with its channels last. A camera gives
@@ -40,6 +42,7 @@ class TarCaptionBatch(CommonFields):
     bucket: str
     fps: NotRequired[Tensor]
     frame_index: NotRequired[Tensor]
+    requested_fps: NotRequired[Tensor]
     edited_image: NotRequired[Tensor]
     edit_instruction: NotRequired[list[str]]
     condition: NotRequired[Tensor]
@@ -84,9 +87,20 @@ class CaptionedBatch(CommonFields):
 
 def original_tuple(batch: Mapping[str, Any]) -> OriginalBatch:
     """Arrange a float batch as images, captions and a dictionary of the other fields."""
-    meta = dict(batch)
+    meta = {name: value for name, value in batch.items() if name != "requested_fps"}
     images, captions = meta.pop("image"), list(meta.pop("caption"))
     if "edited_image" in meta:
         images = torch.cat([images, meta.pop("edited_image")])
         captions += meta.pop("edit_instruction")
+    return images, captions, meta
+
+
+def starflow_tuple(batch: Mapping[str, Any], rates: Sequence[float]) -> OriginalBatch:
+    """Do likewise, but give each row the `fps` that it asked for, of `clip`'s `rates`."""
+    images, captions, meta = original_tuple(batch)
+    count = len(batch["image"])
+    fps = batch.get("requested_fps", torch.full((count,), rates[0] if rates else 0))
+    # The trainer writes it into the prompt, where 16 must not become 16.0.
+    kind = torch.float32 if any(rate % 1 for rate in rates) else torch.int64
+    meta["fps"] = fps.to(images.device, kind).repeat(len(images) // count)
     return images, captions, meta

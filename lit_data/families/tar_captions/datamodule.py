@@ -12,14 +12,18 @@ from lit_data.families.tar_captions.batch import (
     LAYOUT,
     OriginalBatch,
     TarCaptionBatch,
+    TrainerName,
     original_tuple,
+    starflow_tuple,
 )
+from lit_data.families.tar_captions.buckets import Aspect
 from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
 from lit_data.features.listed import Inventory, Listing
-from lit_data.modules.base import BaseDataModule
+from lit_data.loading.original_dataset import BatchShape, DatasetFacts
+from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
@@ -45,25 +49,46 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class TarCaptionBase(BaseDataModule[TarCaptionBatch]):
+class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
     """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
 
     layout = LAYOUT
     _takes_torchvision = _tests_on_val = True
+    _lit_trainers = get_args(TrainerName)
+    _samples: SampleOptions
 
-    def as_original(self, batch: TarCaptionBatch) -> OriginalBatch:
+    def as_original(
+        self, batch: TarCaptionBatch, *, trainer: TrainerName | None = None
+    ) -> OriginalBatch:
         """Return `(images, captions, meta)`, where `meta` holds the batch's other fields.
 
         Edit pairs make 2B rows: sources then edits, and captions then instructions.
+
+        Args:
+            batch: A batch of any split, float or uint8.
+            trainer: For `starflow`, `meta["fps"]` is each row's requested rate, and 0 for images.
         """
+        self._lit_check_trainer(trainer)
         self._lit_splits.features.require_images()
-        return original_tuple(self.to_float(batch))
+        if trainer is None:
+            return original_tuple(self.to_float(batch))
+        clip = self._samples.clip
+        return starflow_tuple(self.to_float(batch), clip.rates if clip else ())
 
     def plot(self, batch: TarCaptionBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first samples of a batch with their captions, edits and conditions."""
         from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
 
         return plot_batch(batch, max_samples)
+
+    def _lit_facts(self, split: Split) -> DatasetFacts:
+        names: dict[BatchShape, str] = {}
+        for group, records in self._lit_splits.records(split).groups().items():
+            if len(records):
+                bucket = group.partition(" ")[0]  # The other words are its fields.
+                size = self._samples.framing.size(Aspect.parse(bucket))
+                names.setdefault(BatchShape(*size, is_video=bool(self._samples.clip)), bucket)
+        return DatasetFacts(bucket_names=names)
 
 
 class TarCaptionDataModule(TarCaptionBase):

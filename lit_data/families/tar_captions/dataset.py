@@ -128,6 +128,8 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         if fitted.clip:
             sample["fps"] = np.float32(draw.delivered_rate(fitted.clip.timeline))
             sample["frame_index"] = fitted.clip.numbers
+            if self.options.clip and self.options.clip.draws_rate:
+                sample["requested_fps"] = np.float32(draw.rate)
         sample["caption"] = "" if draws.drop_caption else self.source.caption(row, draws.caption)
         sample["bucket"] = group.aspect.name
         if tokenizer := self.options.tokenizer:

@@ -75,6 +75,8 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         if self.clip:
             clip = self.clip.draw(rng) if self.augment else self.clip.middle()
             sample |= {"fps": np.float32(clip.rate), "frame_index": np.arange(clip.length)}
+            if self.clip.draws_rate:
+                sample["requested_fps"] = sample["fps"]
         if self.edit:
             sample["edited_image"] = painted(new_disc)
             sample["edit_instruction"] = f"Make the disc {new_disc}."

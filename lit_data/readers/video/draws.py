@@ -41,6 +41,11 @@ class ClipOptions:
         """Draw a rate and a start, both uniformly."""
         return ClipDraw(self.length, self.rates[rng.integers(len(self.rates))], rng.random())
 
+    @property
+    def draws_rate(self) -> bool:
+        """Whether clips differ in the rate that they ask for."""
+        return len(set(self.rates)) > 1
+
     def middle(self) -> "ClipDraw":
         """Return the clip for evaluation: the first rate, in the middle of the video."""
         return ClipDraw(self.length, self.rates[0], 0.5)

@@ -70,7 +70,9 @@ def catalogue(reference):
 def data_for(case, reference, folder, loader):
     inputs, options = case["inputs"], dict(case["options"])
     options.pop("precompute_knn", None)
-    arguments = {ARGUMENTS.get(name, name): value or None for name, value in options.items()}
+    arguments = {
+        ARGUMENTS.get(name, name): None if value == "" else value for name, value in options.items()
+    }
     annotations = reference / inputs.get("annotations", "")
     if "annotations_json_content" in inputs:
         annotations = folder / "annotations.json"
@@ -148,6 +150,19 @@ def test_case(name, catalogue, reference, tmp_path, executor):
         expected = {key: {k: v[i] for k, v in arrays.items()} for i, key in enumerate(ids)}
     for image_id, theirs in expected.items():
         compare(case, our_items(data, case, image_id), theirs, catalogue["scales"])
+
+
+def test_without_filling_the_masks_are_the_papers(catalogue, reference, tmp_path, executor):
+    case = next(case for case in catalogue["cases"] if case["name"] == "panoptic_all_masks_560")
+    case = case | {"options": case["options"] | {"fill_empty_masks": False}}
+    data = data_for(case, reference, tmp_path, executor)
+    arrays, empty = np.load(reference / "expected/region" / case["file"]), 0
+    for number, image_id in enumerate(case["inputs"]["image_ids_along_first_axis"]):
+        theirs = arrays["masks"][number][arrays["boxes"][number][:, 5] == 1]
+        ours = our_items(data, case, image_id)["masks"][: len(theirs)]
+        np.testing.assert_array_equal(ours, theirs)
+        empty += (~theirs.any(axis=(1, 2))).sum()
+    assert empty == 1
 
 
 def test_every_case_is_compared(catalogue):

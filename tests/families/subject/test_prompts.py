@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from lit_data import BadSampleError, LitDataError
 from lit_data.families.subject.prompts import PromptWriter
@@ -27,9 +28,7 @@ def clip_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["open_clip", "hugging_face"])
 def writer(request, clip_folder):
-    return PromptWriter(
-        load_tokenizer(None if request.param == "open_clip" else clip_folder), "sks"
-    )
+    return PromptWriter(None if request.param == "open_clip" else clip_folder, "sks")
 
 
 def test_a_prompt_and_its_tokens(writer):
@@ -92,3 +91,28 @@ def test_an_added_token_is_a_placeholder(files, clip_folder):
     assert all(prompt.endswith(" is <my-dog>") for prompt in batch["prompt"])
     assert (batch["subject_token_mask"] == (batch["tokens"] == END + 1)).all()
     assert batch["subject_token_mask"].sum() == batch["subject_valid"].sum() >= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "pad"),
+    [({"pad_token": "!"}, 0), ({"pad_token": "!", "padding_side": "left"}, 0), ({}, END)],
+    ids=["Stable Diffusion 2", "on the left", "Stable Diffusion 1"],
+)
+def test_a_users_tokenizer_pads_as_it_does_itself(files, clip_folder, options, pad):
+    tokenizer = AutoTokenizer.from_pretrained(clip_folder, **options)
+    batch = first_batch(make_subject(files.shards, tokenizer=tokenizer))
+    assert batch["tokens"].tolist() == tokenizer(batch["prompt"], padding="max_length").input_ids
+    assert (batch["tokens"] == pad).sum() > 2 * 20
+    assert (batch["subject_token_mask"] == (batch["tokens"] == SKS)).all()
+
+
+def test_an_open_clip_tokenizer_that_is_given_pads_with_0(files):
+    tokenizer = load_tokenizer(None)
+    batch = first_batch(make_subject(files.shards, tokenizer=tokenizer))
+    assert batch["tokens"].tolist() == tokenizer(batch["prompt"]).tolist()
+
+
+def test_a_tokenizer_that_cannot_pad_gets_the_end_token(clip_folder):
+    tokenizer = load_tokenizer(clip_folder)
+    tokenizer.pad_token = None
+    assert PromptWriter(tokenizer, "sks").write("a dog", ["dog"], "a").tokens[-1] == END

@@ -168,6 +168,7 @@ def test_caption_rules(tmp_path, file):
         return Counter(next(iter(getattr(data, f"{split}_dataloader")()))["caption"])
 
     assert captions("Long Text:unused") == {"long": 200}
+    assert captions("Long Text|none") == captions("Long Text:caption| None") == {"long": 200}
     assert captions("folder") == {"cats": 200}
     assert captions("caption:folder|0:3") == {"cats": 200}
     assert 35 <= captions("caption:long_text|0.25:0.75")["short"] <= 65

@@ -1,0 +1,120 @@
+"""What the research projects' training loops read of `loader.dataset`, under their names for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lit_data.arrays import Array
+from lit_data.errors import LitDataError
+from lit_data.loading.batch_dataset import BatchDataset, BatchResult
+
+
+class BatchShape(NamedTuple):
+    """The size of a batch's images, and whether they are frames of clips."""
+
+    height: int
+    width: int
+    is_video: bool
+
+
+@dataclass(frozen=True)
+class DatasetFacts:
+    """What a family knows of one split. Workers get a copy, so it is plain data.
+
+    Attributes:
+        category_ids: The annotation file's id for each label.
+        embeddings: A row for each label.
+        bucket_names: STARFlow's name for each shape of batch.
+        ratios: The height / width of each of Infinity's buckets that has records.
+    """
+
+    category_ids: Sequence[int | str] = ()
+    embeddings: Array | None = None
+    bucket_names: Mapping[BatchShape, str] = field(default_factory=dict)
+    ratios: Sequence[str] = ()
+
+    @classmethod
+    def of_mixture(cls, sources: Sequence["DatasetFacts"]) -> "DatasetFacts":
+        """Join the sources' buckets. Labels are each source's own, so only a lone one's count."""
+        labelled = [source for source in sources if source.category_ids]
+        classes = labelled[0] if len(labelled) == 1 else cls()
+        return cls(
+            classes.category_ids,
+            classes.embeddings,
+            {shape: name for each in sources[::-1] for shape, name in each.bucket_names.items()},
+            list(dict.fromkeys(ratio for each in sources for ratio in each.ratios)),
+        )
+
+
+class OriginalDataset(Dataset[BatchResult]):
+    """A loader's own dataset, with the attributes of the projects' datasets added.
+
+    Attributes:
+        requested_epoch: What `set_epoch` was given since the last iteration began.
+    """
+
+    def __init__(self, batches: BatchDataset, facts: DatasetFacts) -> None:
+        self._batches, self._facts = batches, facts
+        self.requested_epoch: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, key: Any) -> BatchResult:
+        return self._batches[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Unpickling asks for such names before `_batches` is there.
+            raise AttributeError(name)
+        return getattr(self._batches, name)
+
+    @property
+    def embeddings(self) -> Array:
+        """DeCLIP's class embeddings: a row for each of this split's labels."""
+        if self._facts.embeddings is None:
+            raise LitDataError(
+                "This split has no class embeddings. A RegionDistillDataModule takes those of its "
+                "validation labels as `class_embeddings`, and of its training labels as "
+                "`train_class_embeddings`."
+            )
+        return self._facts.embeddings
+
+    @property
+    def label2cat_id(self) -> dict[int, int | str]:
+        """DeCLIP's map from each label to its category's id in the annotation file."""
+        return dict(enumerate(self._facts.category_ids))
+
+    @property
+    def total_num_samples(self) -> int:
+        """STARFlow's count of records, over all ranks."""
+        return len(self)
+
+    def get_batch_modes(self, images: Tensor) -> tuple[str, bool]:
+        """Return, as STARFlow does, the name of a batch's bucket and whether it is video."""
+        known = self._facts.bucket_names
+        shape = BatchShape(images.shape[-2], images.shape[-1], is_video=images.ndim == 5)
+        if shape not in known:
+            raise LitDataError(
+                f"No bucket gives images of shape {tuple(images.shape)}. Pass them as the loader "
+                'gave them, or read `meta["bucket"]`.'
+            )
+        return known[shape], shape.is_video
+
+    def total_samples(self) -> int:
+        """Return Infinity's count of records, over all ranks."""
+        return len(self)
+
+    @property
+    def h_div_w_template2generator(self) -> dict[str, None]:
+        """Infinity's buckets. Its trainer reads only the keys, which are their ratios."""
+        return dict.fromkeys(self._facts.ratios)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Ask for an epoch by number. It is optional, as a loader counts epochs itself."""
+        self.requested_epoch = epoch
+
+    def _shuffle_all(self) -> None:
+        """Do nothing. 3DAnimals calls this between epochs, and each has a new order anyway."""

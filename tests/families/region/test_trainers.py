@@ -1,0 +1,82 @@
+"""What DeCLIP's, CLIPSelf's and RegionCLIP's training code reads."""
+
+import numpy as np
+import pytest
+import torch
+
+from lit_data import LitDataError, MixedDataModule, RegionDistillDataModule
+from tests.families.region.support import edit_json, make_region
+from tests.support import digests
+
+
+@pytest.fixture
+def nouns(tmp_path):
+    np.save(tmp_path / "nouns.npy", np.arange(6, dtype=np.float32).reshape(3, 2))
+    return tmp_path / "nouns.npy"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "split", "kept"),
+    [
+        ({"mode": "grid", "teacher": "sd_dino"}, "train", slice(3)),
+        ({"mode": "proposal", "teacher": None}, "train", slice(3)),
+        ({"mode": "region_clip"}, "train", slice(2)),
+        ({}, "val", slice(1, 6)),
+    ],
+)
+def test_clipself_takes_no_teachers_view_and_no_names(files, arguments, split, kept):
+    data = make_region(files, **arguments)
+    batch = data.batch_at(split=split)
+    ours = data.as_original(batch, trainer="clipself")
+    assert len(ours) == len(range(6)[kept])
+    assert digests(ours) == digests(data.as_original(batch)[kept])
+    assert data.as_original(batch, trainer="clipself", with_image_id=True)[-1] is batch["image_id"]
+
+
+def test_only_an_empty_mask_changes_without_filling(files):
+    filled, empty = (
+        make_region(files, patch_size=24, fill_empty_masks=fill).batch_at(split="val")
+        for fill in (True, False)
+    )
+    is_empty = empty["box_valid"] & ~empty["masks"].any(dim=(2, 3))
+    assert is_empty.any()
+    assert filled["masks"][is_empty].sum(dim=(1, 2)).unique().tolist() == [1]
+    filled["masks"][is_empty] = False
+    assert digests([filled]) == digests([empty])
+
+
+def test_each_split_has_its_own_embeddings_and_category_ids(files, nouns):
+    embeddings = {"class_embeddings": files.class_embeddings, "train_class_embeddings": nouns}
+    data = make_region(files, mode="region_clip", **embeddings)
+    data.setup("fit")
+    assert torch.equal(data.train_class_embeddings, torch.arange(6.0).reshape(3, 2))
+    train, val = (data.original_loader(split).dataset for split in ("train", "val"))
+    assert type(val.embeddings) is np.ndarray
+    np.testing.assert_array_equal(val.embeddings, np.load(files.class_embeddings))
+    np.testing.assert_array_equal(train.embeddings, np.load(nouns))
+    assert train.label2cat_id == {0: 1, 1: 3, 2: 5}
+    assert val.label2cat_id == {0: 1, 1: 3, 2: 5, 3: 7, 4: 9}
+    assert MixedDataModule([data]).original_loader("val").dataset.label2cat_id == val.label2cat_id
+
+
+def test_without_validation_class_embeddings_are_the_training_labels(own_files, nouns):
+    edit_json(own_files.annotations, lambda content: content["categories"][2].update(id="x"))
+    data = RegionDistillDataModule(
+        own_files.annotations, own_files.image_root, class_embeddings=nouns
+    )
+    dataset = data.original_loader().dataset
+    np.testing.assert_array_equal(dataset.embeddings, np.load(nouns))
+    assert dataset.label2cat_id == {0: 1, 1: 3, 2: "x"}
+
+
+def test_embeddings_of_other_labels_are_never_given(files, nouns):
+    with pytest.raises(LitDataError, match=r"has 5 categories.* go in `train_class_embeddings`"):
+        make_region(files, class_embeddings=nouns).setup("fit")
+    with pytest.raises(LitDataError, match=r"has 3 categories. `train_class_embeddings` needs"):
+        make_region(files, train_class_embeddings=files.class_embeddings).setup("fit")
+    loader = make_region(files, class_embeddings=files.class_embeddings).original_loader()
+    with pytest.raises(LitDataError, match="This split has no class embeddings"):
+        _ = loader.dataset.embeddings
+    with pytest.raises(LitDataError, match="needs an annotation file's categories"):
+        RegionDistillDataModule(files.image_root, train_class_embeddings=nouns)
+    assert not RegionDistillDataModule(files.image_root).original_loader().dataset.label2cat_id
