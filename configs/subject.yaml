@@ -1,4 +1,4 @@
-# Subject-Diffusion's settings: 512 pixels, up to two subjects, each put on a random background.
+# Up to two subjects an image, each put on a random background, with a few shards held out.
 data:
   class_path: lit_data.SubjectPromptDataModule
   init_args:

@@ -10,13 +10,13 @@ from lit_data.testing import (
     write_quadruped_data,
     write_region_data,
     write_subject_data,
-    write_super_resolution_data,
     write_tar_caption_data,
 )
 from lit_data.testing.examples import EXAMPLES
 from lit_data.testing.scenes import draw_scene
 from lit_data.testing.videos import encode_video
 from tests.manual.pages import ROOT
+from tests.papers.downloads import write_downloads
 from tests.support import encode
 
 MY_PROJECT = """
@@ -30,31 +30,15 @@ class Distiller(TinyAutoencoder):
 def write_workspace(root):
     shutil.copytree(ROOT / "configs", root / "configs")
     (root / "my_project.py").write_text(MY_PROJECT)
-    _write_coco(root / "data/coco")
+    write_downloads(root)
     write_region_data(root / "data/pets", images=8)
     write_subject_data(root / "data").shards.rename(root / "data/subjects")
     write_quadruped_data(root / "data/fauna")
-    write_super_resolution_data(root / "data/infinity_toy_data")
-    for file in (root / "data/infinity_toy_data/splits/train").iterdir():
-        file.rename(file.parent.parent / file.name)
     write_tar_caption_data(root / "data/tars", image_size=192, videos=4, aspects=["3:2"])
     write_captioned_data(root / "data/captioned")
     _write_photos(root / "photos")
     example = EXAMPLES["region"](root / "demo/region")
     (root / "demo/region.yaml").write_text(example.config(max_steps=30))
-
-
-def _write_coco(root):
-    files = write_region_data(root, images=64)
-    for path, name in {
-        files.annotations: "instances_train2017.json",
-        files.captions: "captions_train2017.json",
-        files.image_root: "train2017",
-        files.val_annotations: "panoptic_val2017.json",
-        files.val_image_root: "val2017",
-        files.val_segment_root: "panoptic_val2017",
-    }.items():
-        path.rename(path.with_name(name))
 
 
 def _write_photos(folder):

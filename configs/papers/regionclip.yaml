@@ -1,0 +1,21 @@
+# RegionCLIP as CLIPSelf trains it, on boxes labelled with 4,764 nouns, on 8 ranks.
+# `metadata/` is the folder of that name in the project's repository.
+data:
+  class_path: lit_data.RegionDistillDataModule
+  init_args:
+    annotations: data/coco/coco_pseudo_4764.json
+    image_root: data/coco/train2017
+    mode: region_clip
+    image_size: 1024
+    crop_size: 224
+    patch_size: 16
+    teacher: null
+    val_annotations: data/coco/annotations/panoptic_val2017.json
+    val_image_root: data/coco/val2017
+    fill_empty_masks: false
+    class_embeddings: metadata/coco_panoptic_clip_hand_craft_EVACLIP_ViTB16.npy
+    train_class_embeddings: metadata/coco_pseudo_4764_clip_hand_craft_EVACLIP_ViTB16.npy
+    batch_size: 2
+    num_workers: 4
+trainer:
+  max_epochs: 6
