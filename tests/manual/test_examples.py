@@ -7,7 +7,9 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+import lit_data
 from lit_data import BaseDataModule, RegionDistillDataModule, TinyAutoencoder
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 from tests.manual.workspace import write_workspace
@@ -76,6 +78,7 @@ def test_a_pages_examples_run(page):
     coco = "data/coco/annotations/instances_train2017.json", "data/coco/train2017"
     data = RegionDistillDataModule(*coco, image_size=32, crop_size=8)
     namespace = {"__name__": "__main__", "data": data, "model": TinyAutoencoder()}
+    namespace |= {"epochs": 0, "train_step": None}  # The loops have a test of their own.
     for language, indented in blocks(page):
         code = textwrap.dedent(indented)
         assert language in ("python", "sh", "yaml", "json", "text")
@@ -87,6 +90,49 @@ def test_a_pages_examples_run(page):
         elif language == "yaml" and "data:" in code:
             Path("example.yaml").write_text(code)
             run_command(["fit", "--config=example.yaml"])
+
+
+def described(value):
+    if torch.is_tensor(value):
+        return value.ndim
+    return type(value[0]).__name__ if isinstance(value, list) else value
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_in_the_workspace")
+@pytest.mark.parametrize(
+    ("page", "given"),
+    [
+        ("region", {(4, 3, 5, 4)}),
+        ("subject", {(4, "str", 5, 4, 2)}),
+        ("quadruped", {(5, 5, 5, 4, None, 3, None, 5)}),
+        ("super_resolution", {(4, "str", "str")}),
+        ("tar_captions", {(5, "str", 1, "3:2", True), (4, "str", 1, "3:2", False)}),
+    ],
+)
+def test_a_projects_plain_loop_trains(page, given):
+    model, steps, scored = TinyAutoencoder(), [], []
+    optimizer = model.configure_optimizers()
+
+    def train_step(images, *others, step=None):
+        assert step in (None, len(steps))
+        steps.append(tuple(map(described, (images, *others))))
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(*model({"image": images})).backward()
+        optimizer.step()
+
+    namespace = {name: getattr(lit_data, name) for name in lit_data.__all__}
+    namespace |= {
+        "epochs": 2,
+        "train_step": train_step,
+        "score": lambda *items: scored.append(items[-1].shape),
+    }
+    (loop,) = (code for _, code in blocks(ROOT / f"docs/{page}.md") if "The loop stays" in code)
+    exec(loop, namespace)
+    assert len(steps) == 2 * len(namespace["loader"]) > 0
+    assert set(steps) == given
+    assert scored == [(5, 8)] * 4 * (page == "region")
+    assert not namespace["data"].skipped
 
 
 @pytest.mark.usefixtures("_in_the_workspace")

@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+import yaml
 
 import lit_data
 from tests.manual.pages import NOTEBOOKS, PAGES, ROOT, names, prose, table
@@ -101,6 +102,37 @@ def test_a_table_of_arguments_is_complete(name, page, heading, number, column):
     assert {name for row in rows for name in names(row[0])} == set(parameters(name))
     if page in ("options", "super_resolution"):
         assert_same_defaults(rows, parameters(name))
+
+
+def departures(module):
+    """A config's settings that are neither defaults nor paths, as the manual spells them."""
+    if "sources" in (arguments := module["init_args"]):
+        return {each for source in arguments["sources"].values() for each in departures(source)}
+    defaults = parameters(module["class_path"].removeprefix("lit_data."))
+    return {
+        f"{name}={json.dumps(value) if isinstance(value, str) else value}"
+        for name, value in arguments.items()
+        if (tuple(value) if isinstance(value, list) else value) != defaults[name]
+        and "/" not in str(value)
+        and name != "num_workers"
+    }
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/papers/*")), ids=lambda path: path.stem)
+def test_a_page_says_what_to_set_for_each_paper(path):
+    assert f"`{path.stem}`" in prose(DOCS / "papers.md")
+    pages = (prose(DOCS / f"{family}.md").split("\n## ") for family in FAMILIES)
+    (section,) = (
+        part
+        for parts in pages
+        for part in parts
+        if f"`{path.stem}`" in part and part.startswith("The paper")
+    )
+    settings = departures(yaml.safe_load(path.read_text())["data"])
+    if "starflow" in path.stem:  # The page gives the batch of all ranks.
+        settings = {each for each in settings if not each.startswith("batch_size")}
+    assert settings
+    assert [each for each in settings if f"`{each}`" not in section] == []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
