@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.loading.batch_dataset import BatchDataset, BatchResult
+
+_IN_A_MIXTURE = "A mixture has them only if its sources' categories and embeddings are the same."
 
 
 class BatchShape(NamedTuple):
@@ -38,15 +41,19 @@ class DatasetFacts:
 
     @classmethod
     def of_mixture(cls, sources: Sequence["DatasetFacts"]) -> "DatasetFacts":
-        """Join the sources' buckets. Labels are each source's own, so only a lone one's count."""
-        labelled = [source for source in sources if source.category_ids]
-        classes = labelled[0] if len(labelled) == 1 else cls()
+        """Join the sources' buckets. Their labels count only if they are all the same."""
+        labelled = [source for source in sources if source.category_ids] or [cls()]
+        classes = labelled[0] if all(map(labelled[0]._has_labels_of, labelled)) else cls()
         return cls(
             classes.category_ids,
             classes.embeddings,
             {shape: name for each in sources[::-1] for shape, name in each.bucket_names.items()},
             list(dict.fromkeys(ratio for each in sources for ratio in each.ratios)),
         )
+
+    def _has_labels_of(self, other: "DatasetFacts") -> bool:
+        same_rows = np.array_equal(np.asarray(self.embeddings), np.asarray(other.embeddings))
+        return same_rows and self.category_ids == other.category_ids
 
 
 class OriginalDataset(Dataset[BatchResult]):
@@ -78,13 +85,15 @@ class OriginalDataset(Dataset[BatchResult]):
             raise LitDataError(
                 "This split has no class embeddings. A RegionDistillDataModule takes those of its "
                 "validation labels as `class_embeddings`, and of its training labels as "
-                "`train_class_embeddings`."
+                f"`train_class_embeddings`. {_IN_A_MIXTURE}"
             )
         return self._facts.embeddings
 
     @property
     def label2cat_id(self) -> dict[int, int | str]:
         """DeCLIP's map from each label to its category's id in the annotation file."""
+        if not self._facts.category_ids:
+            raise LitDataError(f"This split has no annotation file's categories. {_IN_A_MIXTURE}")
         return dict(enumerate(self._facts.category_ids))
 
     @property

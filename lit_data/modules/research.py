@@ -15,6 +15,10 @@ _UNMARKED_FILLER = (
     "An evaluation batch is a filler, which the original's form cannot mark, so it will be scored. "
     "Use the DataModule's own loader, skip batches with `is_padding`, and call `as_original`."
 )
+_ROUNDED = (
+    "This precision rounds every float of the original's form to 16 bits, labels and frame ids "
+    "among its boxes too. Use mixed precision, or the DataModule's own loader."
+)
 
 
 class ResearchDataModule(BaseDataModule[BatchT]):
@@ -40,6 +44,8 @@ class ResearchDataModule(BaseDataModule[BatchT]):
         self._lit_check_trainer(trainer)
         splits = self._lit_splits
         splits.records(split)
+        if splits.link.running and str(splits.link.running.precision).endswith("16-true"):
+            warn(_ROUNDED)
         form = OriginalForm(partial(self._lit_arrange, trainer), self._lit_facts(split))
         if split == "train":
             return cast(OriginalLoader, splits.training_loader(form))

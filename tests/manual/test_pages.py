@@ -131,6 +131,8 @@ def test_a_page_says_what_to_set_for_each_paper(path):
     settings = departures(yaml.safe_load(path.read_text())["data"])
     if "starflow" in path.stem:  # The page gives the batch of all ranks.
         settings = {each for each in settings if not each.startswith("batch_size")}
+    rows = re.findall(rf"^\| (?:All|`{path.stem}`) \|.*", section, re.MULTILINE)
+    section = "".join(rows) or section  # A page with one paper has no row for it.
     assert settings
     assert [each for each in settings if f"`{each}`" not in section] == []
 

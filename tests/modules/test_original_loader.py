@@ -108,6 +108,7 @@ def test_set_epoch_after_a_loaded_state_finishes_that_epoch():
     next(batches)
     resumed = synthetic().original_loader()
     resumed.load_state_dict(loader.state_dict())
+    assert loader.state_dict()["epoch"] == 1
     resumed.dataset.set_epoch(1)
     assert ids(resumed) == ids(batches)
 
@@ -150,6 +151,11 @@ def test_it_resumes_under_a_trainer(given, step, tmp_path):
     whole = fit(callbacks=[saver], enable_checkpointing=True)
     assert len(whole) == 12
     assert fit(tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
+def test_a_precision_that_rounds_labels_is_warned_of():
+    with pytest.warns(LitDataWarning, match="rounds every float"):
+        quiet_trainer(max_steps=1, precision="bf16-true").fit(Model(), Original(72, image_size=16))
 
 
 def test_prediction_and_fabric_take_it():

@@ -40,6 +40,11 @@ def stand_in_box(label: int) -> CropBox:
     return CropBox(0, 100, 100, 512, 512, 1920, 1080, 0, label)
 
 
+def is_stand_in(box: CropBox) -> bool:
+    """Tell whether a box is that one, mirrored or not."""
+    return stand_in_box(int(box.label)) in (box, box.mirrored())
+
+
 def parse_box(blob: Blob, default_label: int) -> CropBox:
     """Parse 8 or 9 numbers set apart by spaces, tabs, commas, semicolons or line breaks.
 

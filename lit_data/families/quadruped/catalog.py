@@ -51,6 +51,16 @@ class Category:
         """Whether any of its folders is a video."""
         return any(folder.is_sequence for folder in self.folders)
 
+    @property
+    def training_folders(self) -> list[Folder]:
+        """Those of the train split."""
+        return [folder for folder in self.folders if folder.split == "train"]
+
+    @property
+    def trains_on_video(self) -> bool:
+        """Whether any of those is a video."""
+        return any(folder.is_sequence for folder in self.training_folders)
+
     def is_named(self, name: str) -> bool:
         """Tell whether a name is this category's, with or without its set."""
         return name in (self.name, *self._spellings(self._own_name))
@@ -151,28 +161,33 @@ class Catalog:
 def _meant_by(name: str, categories: list[Category]) -> list[Category]:
     """A name's first word counts only if no video has the whole, as `horse` beside `horse_old`."""
     named = [category for category in categories if category.is_named(name)]
-    if any(category.has_sequences for category in named):
+    if any(category.trains_on_video for category in named):
         return named
-    return named + [category for category in categories if category.begins_with(name)]
+    return named + [c for c in categories if c.begins_with(name) and not c.is_named(name)]
 
 
 def _validation_in(
     root: Root, placed: _Placed, val_split: str, known: list[Category]
 ) -> list[Category]:
-    """Return a `val_root`'s folders one by one, in the known categories where names match."""
+    """Return a `val_root`'s folders one by one, each in the known category that it is of."""
     below = [(found, place, root.parts_to(found.path)) for found, place in placed]
     is_tree = any(not set(parts).isdisjoint(SPLITS) for _, _, parts in below)
+    is_unnamed = not is_tree and root.category is None
+    by_category = is_unnamed and any(parts and _meant_by(parts[0], known) for _, _, parts in below)
+    trained = [category for category in known if category.training_folders]
     categories = []
     for found, place, parts in below:
         if is_tree and place.split != val_split:
             continue
-        name = root.category
-        if name is None and not is_tree and parts and (name := _known_name(known, parts[0])):
-            place = place._replace(is_sequence=len(parts) > 1)
-        name = name or _known_name(known, f"{place.set_name}/{place.category}", place.category)
+        names = [f"{place.set_name}/{place.category}", place.category]
+        if root.category is not None:
+            names = [root.category]
+        elif by_category and parts:
+            names, place = parts[:1], place._replace(is_sequence=len(parts) > 1)
+        elif is_unnamed and len(trained) == 1:
+            names = [trained[0].name]
         folder = _folder(found, place)._replace(split="val", is_back=False)
-        set_name = None if root.category else place.set_name
-        categories.append(Category(name or place.category, [folder], set_name))
+        categories.append(Category(_name_among(known, names, folder), [folder]))
     if not categories:
         raise LitDataError(
             f"{root.path} has splits, but no crop in a `{val_split}` folder. Set `val_split`, or "
@@ -181,11 +196,16 @@ def _validation_in(
     return categories
 
 
-def _known_name(known: list[Category], *names: str) -> str | None:
-    """Return the category that the first unambiguous one of some names stands for."""
-    return next(
-        (meant[0].name for name in names if len(meant := _meant_by(name, known)) == 1), None
-    )
+def _name_among(known: list[Category], names: list[str], folder: Folder) -> str:
+    """Return the category that the first known one of some names means, or else the last name."""
+    meant = next(filter(None, (_meant_by(name, known) for name in names)), [])
+    alike = [category for category in meant if category.trains_on_video == folder.is_sequence]
+    if len(found := [category.name for category in alike or meant]) > 1:
+        raise LitDataError(
+            f"{folder.path} could be of any of the categories {found}. Give `val_root` as a "
+            "mapping from one of these names."
+        )
+    return found[0] if found else names[-1]
 
 
 def _folder(found: IndexedFolder, place: FolderPlace) -> Folder:
@@ -197,6 +217,6 @@ def _folder(found: IndexedFolder, place: FolderPlace) -> Folder:
 
 def _with_a_front(category: Category) -> Category:
     """Treat back views as ordinary images where they are all that a category has."""
-    if any(folder.split == "train" and not folder.is_back for folder in category.folders):
+    if any(not folder.is_back for folder in category.training_folders):
         return category
     return replace(category, folders=[f._replace(is_back=False) for f in category.folders])

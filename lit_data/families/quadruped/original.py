@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.box_files import CropBox
+from lit_data.families.quadruped.box_files import CropBox, is_stand_in
 from lit_data.families.quadruped.maps import cut_box, frame_size
 from lit_data.transforms.resizing import resize
 
@@ -74,10 +74,10 @@ def _cut_backgrounds(batch: Mapping[str, Any], layout: BatchLayout) -> Tensor:
     cut, frames = [], layout.to_levels(batch, "background")[:, 0]
     for name, frame, values in zip(batch["sample_id"], frames, batch["boxes"][:, 0], strict=True):
         box = CropBox(*values.tolist())
-        if frame.shape[:2] != frame_size(box):
+        if is_stand_in(box) or frame.shape[:2] != frame_size(box):
             raise LitDataError(
-                f"The background of {name} cannot be cut, as it does not have the frame size of "
-                "its box file. Correct or add that, or switch `background` off."
+                f"The background of {name} cannot be cut, as it has no box file with that frame's "
+                "size. Add or correct that, or switch `background` off."
             )
         cut.append(resize(cut_box(frame, box), (image.shape[-2], image.shape[-1]), "bilinear"))
     levels = torch.from_numpy(np.stack(cut)).movedim(-1, 1).contiguous()

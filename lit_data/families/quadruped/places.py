@@ -60,7 +60,9 @@ def resolve_roots(roots: Roots, option: RootOption) -> list[Root]:
     if empty := set(named).difference(name for _, name in pairs):
         raise LitDataError(f"`{option}` names no folder for the category {empty.pop()!r}.")
     levels = zip(*(path.split("/") for path, _ in pairs), strict=False)
-    base = "".join(f"{parts[0]}/" for parts in takewhile(lambda p: len(set(p)) == 1, levels))
+    shared = [f"{parts[0]}/" for parts in takewhile(lambda p: len(set(p)) == 1, levels)]
+    # A split's sequences may be named as another's are, and stored features go by the ids.
+    base = "".join(shared[:-1] if option == "val_root" else shared)
     return [Root(path, name, base, option) for path, name in pairs]
 
 

@@ -118,13 +118,11 @@ class Selection:
     def _add_category(
         self, chosen: Chosen, catalog: Catalog, category: Category, split: str
     ) -> None:
-        used = []
+        used, counts_unused = [], split == "train" or self.is_asked_for(split)
         for folder in category.folders:
             if not (objection := self._objection(catalog, folder)):
                 used.append(FrameSpan(category.name, folder, folder.frames))
-            elif self._is_in(catalog, folder, split) and (
-                split == "train" or self.is_asked_for(split)
-            ):
+            elif counts_unused and self._is_in(catalog, folder, split):
                 chosen.left_out[objection] += len(folder.frames)
 
         training = [span for span in used if span.folder.split == "train"]

@@ -81,7 +81,8 @@ class SplitBuilder:
         """Return the validation or test data, or None if there is none."""
         selection = self._options.selection
         chosen = selection.choose(self._catalog, split)
-        if not chosen.spans and selection.is_asked_for(split):
+        has_own_folders = any(span.folder.split != "train" for span in chosen.spans)
+        if selection.is_asked_for(split) and not has_own_folders:
             where = "`val_root`" if selection.has_val_root else f"a `{selection.val_split}` folder"
             cause = f" Left out: {dict(chosen.left_out)}." if chosen.left_out.total() else ""
             raise LitDataError(
@@ -91,7 +92,7 @@ class SplitBuilder:
         if not chosen.spans and not chosen.left_out.total():
             return None
         if split == "val" and selection.has_val_root:
-            self._warn_of_training_folders(chosen)
+            self._compare_with_training(chosen)
         windows = self._windows(chosen, self._cut(training=False))
         self._require_files(windows, range(len(windows)), f"The {split} data")
         return self._dataset(chosen, windows, partial(BucketPlan, windows.groups), Augmentation())
@@ -110,10 +111,18 @@ class SplitBuilder:
             logger.warning("Crops without box files count as wholly valid: %s", for_message(note))
         return dataset
 
-    def _warn_of_training_folders(self, validation: Chosen) -> None:
+    def _compare_with_training(self, validation: Chosen) -> None:
+        """Warn of a `val_root` that overlaps the training data, or seems to be of other animals."""
         trained = {span.folder.path for span in self._training.spans}
         if both := trained.intersection(span.folder.path for span in validation.spans):
             warn(f"`val_root` has folders that are trained on too, such as {min(both)}.")
+        catalog = self._catalog
+        found = {s.category for s in validation.spans if not catalog.roots[s.folder.root].category}
+        if new := found.difference(c.name for c in catalog.categories if c.training_folders):
+            warn(
+                f"`root` has no training data of `val_root`'s categories {sorted(new)}, which get "
+                "labels of their own. Give `val_root` as a mapping to name its categories."
+            )
 
     def _cut(self, training: bool) -> Cut:
         if self._options.selection.mode != "sequence":

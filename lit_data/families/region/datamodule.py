@@ -89,7 +89,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
 
     _lit_sample_arguments = (
         *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
-        *("crop_scale", "min_box_size", "max_box_size", "fill_empty_masks"),
+        *("crop_scale", "min_box_size", "max_box_size"),
     )
     _lit_trainers = get_args(TrainerName)
     _tests_on_val = True
@@ -198,7 +198,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         """The names of the validation labels, or without validation of the training labels."""
         return self._categories.class_names if self._val_annotations else self.train_class_names
 
-    @property
+    @cached_property
     def train_class_names(self) -> list[str]:
         """The names of the training labels, which `region_clip` mode has."""
         return [] if self._image_root is None else self._train_categories.class_names

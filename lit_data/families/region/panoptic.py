@@ -82,7 +82,8 @@ class PanopticDataset(RegionDataset):
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         columns = self.index.segment_ids(row), self.index.labels(row), self.index.boxes(row)
-        return self.slots, [column.tolist() for column in columns]
+        unfilled = [] if self.fill_empty_masks else ["unfilled"]  # Training's stores do not care.
+        return self.slots, [column.tolist() for column in columns], *unfilled
 
     def _read_ids(self, row: int, size: Size) -> Array:
         """Return the `[H, W]` segment ids of a row's PNG, which must have a given size."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_data.datasets.layout import BatchLayout, CommonFields
+from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import SYMMETRIC
 
 LAYOUT = BatchLayout(
@@ -98,9 +99,15 @@ def original_tuple(batch: Mapping[str, Any]) -> OriginalBatch:
 def starflow_tuple(batch: Mapping[str, Any], rates: Sequence[float]) -> OriginalBatch:
     """Do likewise, but give each row the `fps` that it asked for, of `clip`'s `rates`."""
     images, captions, meta = original_tuple(batch)
-    count = len(batch["image"])
-    fps = batch.get("requested_fps", torch.full((count,), rates[0] if rates else 0))
-    # The trainer writes it into the prompt, where 16 must not become 16.0.
-    kind = torch.float32 if any(rate % 1 for rate in rates) else torch.int64
-    meta["fps"] = fps.to(images.device, kind).repeat(len(images) // count)
+    # The trainer writes it into the prompt, so 16 must not become 16.0, nor 23.976 a float32.
+    exact = torch.tensor(sorted(set(rates)) or [0], dtype=torch.float64)
+    exact = exact if exact.frac().any() else exact.long()
+    drawn = torch.zeros(len(batch["image"]), dtype=torch.int64)
+    if len(exact) > 1:
+        if "requested_fps" not in batch:
+            raise LitDataError(
+                "`clip` has several rates, so a transform must keep `requested_fps`."
+            )
+        drawn = (batch["requested_fps"].cpu()[:, None] - exact).abs().argmin(dim=1)
+    meta["fps"] = exact[drawn].repeat(len(images) // len(drawn)).to(images.device)
     return images, captions, meta

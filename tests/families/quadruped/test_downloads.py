@@ -121,6 +121,10 @@ def test_no_background_is_cut_at_a_stand_in_for_a_box(own_tree):
     Image.new("RGB", (1920, 1080)).save(own_tree / HORSE / "background_frame.jpg")
     with pytest.raises(LitDataError, match="Add the boxes, switch `background` off"):
         make(own_tree / HORSE, background=True).setup()
+    data = make(own_tree / HORSE, background=True, mode="image")
+    for flip in (False, True):
+        with pytest.raises(LitDataError, match="cannot be cut, as it has no box file"):
+            data.as_original(load(data, 0, flip=flip), trainer="3danimals")
     data = make(own_tree / "large_scale/horse", background=True, mode="sequence")
     assert all("seq_001" in name for name in served(data.train_dataloader()))
     assert data.skipped["missing file"] >= 5
@@ -147,9 +151,44 @@ def test_a_val_root_beside_the_training_folder_is_of_its_category(pony, mode):
     data = make(pony / "train", val_root=pony / "test", mode=mode, num_frames=2)
     assert data.category_names == ["horse_combined"]
     whole = make(pony, val_split="test", mode=mode, num_frames=2)
-    for ours, theirs in zip(data.val_dataloader(), whole.val_dataloader(), strict=True):
-        assert [f"test/{name}" for name in ours.pop("sample_id")] == theirs.pop("sample_id")
-        assert digests([ours]) == digests([theirs])
+    assert digests(data.val_dataloader()) == digests(whole.val_dataloader())
+    assert not set(ids(data)) & set(ids(data, "val"))
+
+
+def test_a_val_root_of_any_name_is_of_the_only_category(pony, tmp_path):
+    drop_labels(pony)
+    data = make(pony / "train", val_root=(pony / "test").rename(tmp_path / "held"))
+    assert groups(data, "val") == {"horse_combined": 5}
+    assert labels(data.val_dataloader()) == {0}
+
+
+@pytest.mark.parametrize("as_mapping", [False, True])
+@pytest.mark.parametrize(
+    ("held", "meant"), [("large_scale/giraffe/test", {VIDEO: 5}), (CAT, {"horse": 10})]
+)
+def test_a_val_root_joins_the_namesake_of_its_kind(fauna, tmp_path, as_mapping, held, meant):
+    horses = shutil.copytree(fauna / held, tmp_path / "held/horse")
+    val_root = {"horse": horses} if as_mapping else horses.parent
+    data = make(fauna, categories=["horse"], val_root=val_root)
+    assert groups(data) == {VIDEO: 10, "horse": 10}
+    assert groups(data, "val") == meant
+    assert data.category_names == [VIDEO, "horse"]
+
+
+def test_a_val_root_never_hides_the_video_of_its_name(fauna):
+    val_root = {"few_shot_animal3d/horse": fauna / "large_scale/giraffe/test"}
+    assert groups(make(fauna, categories=["horse"], val_root=val_root)) == {VIDEO: 10, "horse": 10}
+
+
+def test_a_val_root_that_fits_two_categories_or_none_is_reported(fauna, tmp_path):
+    shutil.copytree(fauna / CAT, fauna / "few_shot_web/horse/train")
+    for name in ("horse", "okapi"):
+        shutil.copytree(fauna / CAT, tmp_path / "held" / name)
+    with pytest.raises(LitDataError, match=r"held/horse could be of any of .*few_shot_web/horse"):
+        make(fauna, val_root=tmp_path / "held").setup()
+    (tmp_path / "held/horse").rename(tmp_path / "held/cow")
+    with pytest.warns(LitDataWarning, match=r"no training data of .*\['okapi'\]"):
+        assert groups(make(fauna, val_root=tmp_path / "held"), "val") == {"cow": 10, "okapi": 10}
 
 
 def test_a_val_root_takes_the_place_of_all_other_validation(tree, tmp_path):
@@ -167,11 +206,9 @@ def test_a_val_root_takes_the_place_of_all_other_validation(tree, tmp_path):
 
 
 def test_a_val_root_with_splits_gives_its_val_split(tree, pony):
-    data = make(tree, val_root=pony, val_split="test")
-    assert ids(data, "val") == [f"test/seq_000/000000{n}" for n in range(5)]
-    assert data.category_names[-1] == "horse_combined"
-    named = make(tree, val_root={"horse": pony}, val_split="test")
-    assert groups(named, "val") == {"horse": 5}
+    data = make(tree, val_root={"horse": pony}, val_split="test")
+    assert ids(data, "val") == [f"horse_combined/test/seq_000/000000{n}" for n in range(5)]
+    assert groups(data, "val") == {"horse": 5}
     with pytest.raises(LitDataError, match=r"no crop in a `val` folder. Set `val_split`"):
         make(tree, val_root=pony).setup()
 
@@ -192,9 +229,9 @@ def test_the_features_of_a_val_root_lie_beside_its_crops(pony):
 
 def test_validation_that_was_asked_for_must_be_there(tree, pony):
     with pytest.raises(LitDataError, match="nothing to validate on in a `test` folder"):
-        make(pony / "train", val_split="test").setup("fit")
+        make(tree / "few_shot_drawn", val_split="test").setup("fit")
     with pytest.raises(LitDataError, match=r"validate on in `val_root`.*few-shot images"):
-        make(pony, val_root=tree / CAT, mode="sequence").setup("fit")
+        make(pony, val_root={"cat": tree / CAT}, mode="sequence").setup("fit")
     (pony / "empty").mkdir()
     with pytest.raises(LitDataError, match="Check `val_root`"):
         make(pony, val_root=pony / "empty").setup("fit")

@@ -3,10 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 
-from lit_data import LitDataError, MixedDataModule, RegionDistillDataModule
+from lit_data import FeatureWriter, LitDataError, MixedDataModule, RegionDistillDataModule
 from tests.families.region.support import edit_json, make_region
-from tests.support import digests
+from tests.support import digests, quiet_trainer
+
+
+class Means(LightningModule):
+    def predict_step(self, batch):
+        return {"mean": batch["image"].mean(dim=(2, 3))}
 
 
 @pytest.fixture
@@ -56,7 +62,10 @@ def test_each_split_has_its_own_embeddings_and_category_ids(files, nouns):
     np.testing.assert_array_equal(train.embeddings, np.load(nouns))
     assert train.label2cat_id == {0: 1, 1: 3, 2: 5}
     assert val.label2cat_id == {0: 1, 1: 3, 2: 5, 3: 7, 4: 9}
-    assert MixedDataModule([data]).original_loader("val").dataset.label2cat_id == val.label2cat_id
+    mixed = MixedDataModule([data, make_region(files, class_embeddings=files.class_embeddings)])
+    assert mixed.original_loader("val").dataset.label2cat_id == val.label2cat_id
+    with pytest.raises(LitDataError, match="A mixture has them only if"):
+        _ = mixed.original_loader("train").dataset.embeddings
 
 
 def test_without_validation_class_embeddings_are_the_training_labels(own_files, nouns):
@@ -79,4 +88,15 @@ def test_embeddings_of_other_labels_are_never_given(files, nouns):
         _ = loader.dataset.embeddings
     with pytest.raises(LitDataError, match="needs an annotation file's categories"):
         RegionDistillDataModule(files.image_root, train_class_embeddings=nouns)
-    assert not RegionDistillDataModule(files.image_root).original_loader().dataset.label2cat_id
+    with pytest.raises(LitDataError, match="no annotation file's categories"):
+        _ = RegionDistillDataModule(files.image_root).original_loader().dataset.label2cat_id
+
+
+def test_filling_decides_the_stored_features_of_validation_alone(files, tmp_path):
+    for split in ("train", "val"):
+        trainer = quiet_trainer(callbacks=[FeatureWriter(tmp_path)])
+        trainer.predict(Means(), make_region(files).sweep(split))
+    data = make_region(files, fill_empty_masks=False, features=tmp_path)
+    assert "mean" in data.batch_at()
+    with pytest.raises(LitDataError, match="None of the 7 samples of the val data"):
+        data.dataset("val")

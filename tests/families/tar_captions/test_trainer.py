@@ -43,8 +43,12 @@ def test_images_have_a_rate_of_0_for_each_row(files):
 
 
 def test_synthetic_clips_keep_a_rate_that_is_not_whole():
-    data = SyntheticCaptionDataModule(16, image_size=16, buckets=False, clip="2:7.5:8")
-    assert set(rates_of(data)) == {7.5, 8}
+    data = SyntheticCaptionDataModule(16, image_size=16, buckets=False, clip="2:23.976:8")
+    assert set(rates_of(data)) == {23.976, 8}
+    batch = data.batch_at()
+    del batch["requested_fps"]
+    with pytest.raises(LitDataError, match="must keep `requested_fps`"):
+        data.as_original(batch, trainer="starflow")
 
 
 @pytest.mark.parametrize(("name", "clip"), [("manifest", None), ("camera", "2:8")])
