@@ -1,4 +1,5 @@
 # Infinity's first resolution, on the toy set of its repository. Later stages take 0.25M and 1M.
+# The batch size and the length of the run are yours to set.
 data:
   class_path: lit_data.TextToImageDataModule
   init_args:
