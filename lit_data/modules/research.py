@@ -43,7 +43,7 @@ class ResearchDataModule(BaseDataModule[BatchT]):
         require_choice("split", split, SPLITS)
         self._lit_check_trainer(trainer)
         splits = self._lit_splits
-        splits.records(split)
+        splits.records(split)  # Says that a split is absent before its facts are looked for.
         if splits.link.running and str(splits.link.running.precision).endswith("16-true"):
             warn(_ROUNDED)
         form = OriginalForm(partial(self._lit_arrange, trainer), self._lit_facts(split))

@@ -77,7 +77,8 @@ class FolderIndex:
         """Yield the folders that have selected files, root by root in sorted order."""
         starts, roots, marks = (self._packed[name] for name in ("file_starts", "roots", "marks"))
         for number in np.flatnonzero(np.diff(starts)).tolist():
-            path, files = self._packed.string("folders", number), range(*starts[number:][:2])
+            path = self._packed.string("folders", number)
+            files = range(starts[number], starts[number + 1])
             yield IndexedFolder(int(roots[number]), path, files, bool(marks[number]))
 
     def path(self, file: int) -> str:

@@ -175,6 +175,7 @@ def _validation_in(
     is_unnamed = not is_tree and root.category is None
     by_category = is_unnamed and any(parts and _meant_by(parts[0], known) for _, _, parts in below)
     trained = [category for category in known if category.training_folders]
+    matched: dict[tuple[bool, tuple[str, ...]], str] = {}  # Matching reads all training folders.
     categories = []
     for found, place, parts in below:
         if is_tree and place.split != val_split:
@@ -187,7 +188,9 @@ def _validation_in(
         elif is_unnamed and len(trained) == 1:
             names = [trained[0].name]
         folder = _folder(found, place)._replace(split="val", is_back=False)
-        categories.append(Category(_name_among(known, names, folder), [folder]))
+        if (key := (folder.is_sequence, tuple(names))) not in matched:
+            matched[key] = _name_among(known, names, folder)
+        categories.append(Category(matched[key], [folder]))
     if not categories:
         raise LitDataError(
             f"{root.path} has splits, but no crop in a `{val_split}` folder. Set `val_split`, or "

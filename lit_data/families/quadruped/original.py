@@ -27,9 +27,8 @@ def original_tuple(batch: Mapping[str, Any], mode: str) -> tuple[Any, ...]:
         items["bg_images"] = torch.zeros_like(image)
     if mode != "image":
         return (*items.values(), batch["category"])
-    items["bboxs"] = torch.cat(
-        [torch.zeros_like(boxes[..., :1]), boxes[..., 1:]], dim=-1
-    )  # No ids.
+    no_ids = torch.zeros_like(boxes[..., :1])
+    items["bboxs"] = torch.cat([no_ids, boxes[..., 1:]], dim=-1)
     items["bg_images"] = items["bg_images"][:, 0]
     absent = ("mask_valid", "dino_features", "dino_clusters")
     return tuple(item for name, item in items.items() if name not in absent)

@@ -96,8 +96,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         }
 
     def _lit_facts(self, split: Split) -> DatasetFacts:
-        groups = self._lit_splits.records(split).groups()
-        return DatasetFacts(ratios=[ratio for ratio, records in groups.items() if len(records)])
+        return DatasetFacts(ratios=list(self._lit_splits.records(split).groups()))
 
     def _lit_listing(self, split: Split) -> Listing | None:
         sync = self._settings.sync_buckets

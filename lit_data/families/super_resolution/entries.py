@@ -68,9 +68,10 @@ def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEnt
     entry = entry_of(
         fields.image_path, ratio, fields.long_caption, fields.text, fields.long_caption_type
     )
-    has_key = not (fields.long_caption is fields.text is msgspec.UNSET)
-    if not (entry.long or entry.short or (has_key and not needs_caption)):
-        raise _lacking(line, where, "no caption", "`long_caption` or `text`")
+    if not entry.long and not entry.short:
+        lacks_keys = fields.long_caption is msgspec.UNSET and fields.text is msgspec.UNSET
+        if needs_caption or lacks_keys:
+            raise _lacking(line, where, "no caption", "`long_caption` or `text`")
     if ratio <= 0 or ratio == math.inf:
         raise BadSampleError(where, "bad aspect ratio", f"`h_div_w` is {ratio}")
     return entry
@@ -123,7 +124,7 @@ def _first_sentences(caption: str, short: bool, length: float) -> str:
 def _as_text(value: str | float | msgspec.UnsetType | None) -> str:
     if isinstance(value, str):
         return "" if value.isspace() else whole_characters(value)
-    return "" if value in (None, msgspec.UNSET) or value != value else str(value)
+    return "" if value is None or value is msgspec.UNSET or value != value else str(value)
 
 
 def _lacking(line: bytes, where: str, reason: str, wanted: str) -> BadSampleError:

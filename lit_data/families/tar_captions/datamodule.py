@@ -83,11 +83,10 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 
     def _lit_facts(self, split: Split) -> DatasetFacts:
         names: dict[BatchShape, str] = {}
-        for group, records in self._lit_splits.records(split).groups().items():
-            if len(records):
-                bucket = group.partition(" ")[0]  # The other words are its fields.
-                size = self._samples.framing.size(Aspect.parse(bucket))
-                names.setdefault(BatchShape(*size, is_video=bool(self._samples.clip)), bucket)
+        for group in self._lit_splits.records(split).groups():
+            bucket = group.partition(" ")[0]  # The other words are its fields.
+            size = self._samples.framing.size(Aspect.parse(bucket))
+            names.setdefault(BatchShape(*size, is_video=bool(self._samples.clip)), bucket)
         return DatasetFacts(bucket_names=names)
 
 
