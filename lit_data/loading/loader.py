@@ -200,7 +200,7 @@ class EvaluationLoader(Loader):
         )
         if sampler.num_replicas == 1 or sampler.pad is False:
             raise LitDataError(message)
-        warn(f"{message} Meanwhile it takes one filler, with `is_padding`. {UNEVEN_STEPS_RISK}")
+        warn(f"{message} Meanwhile it takes one batch with `is_padding`. {UNEVEN_STEPS_RISK}")
         key = next(sampler.plan.padded_batches(sampler.rank))._replace(records=[])
         with one_torch_thread():
             return self.dataset[key].accept(self.skip_counter)

@@ -15,12 +15,18 @@ from lightning.fabric.plugins import Precision
 from lit_data.datasets.layout import Batch, BatchLayout
 
 
+def casts_to_16_bits(plugin: Precision) -> bool:
+    """Try a plugin on an input, as DeepSpeed's casts at mixed precision and others do not."""
+    probe = plugin.convert_input({"image": torch.zeros(1, dtype=torch.float32)})
+    return bool(probe["image"].element_size() < 4)
+
+
 def keep_full_precision(plugin: Precision, layout: BatchLayout) -> None:
     """Make a plugin that casts inputs to 16 bits pass over some fields of a layout's batches."""
     convert = plugin.convert_input
     if isinstance(convert, _SparingCast):
         convert.layout = layout
-    elif convert({"image": torch.zeros(1, dtype=torch.float32)})["image"].element_size() < 4:
+    elif casts_to_16_bits(plugin):
         vars(plugin)["convert_input"] = _SparingCast(convert, layout)
 
 

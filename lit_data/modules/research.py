@@ -8,16 +8,17 @@ from lit_data.checks import require_choice
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.original_dataset import DatasetFacts
 from lit_data.loading.original_loader import OriginalForm, OriginalLoader
+from lit_data.loading.precision import casts_to_16_bits
 from lit_data.modules.base import BaseDataModule, BatchT
 from lit_data.modules.splits import SPLITS, Split
 
 _UNMARKED_FILLER = (
-    "An evaluation batch is a filler, which the original's form cannot mark, so it will be scored. "
+    "An evaluation batch is padding, which the original's form cannot mark, so it will be scored. "
     "Use the DataModule's own loader, skip batches with `is_padding`, and call `as_original`."
 )
 _ROUNDED = (
     "This precision rounds every float of the original's form to 16 bits, labels and frame ids "
-    "among its boxes too. Use mixed precision, or the DataModule's own loader."
+    "among its boxes too. Use the DataModule's own loader, or a precision that casts no inputs."
 )
 
 
@@ -37,14 +38,14 @@ class ResearchDataModule(BaseDataModule[BatchT]):
         `dataset` also have the attributes that the projects' training loops read.
 
         Args:
-            split: Whose batches.
+            split: The split to load.
             trainer: As for `as_original`.
         """
         require_choice("split", split, SPLITS)
         self._lit_check_trainer(trainer)
         splits = self._lit_splits
         splits.records(split)  # Says that a split is absent before its facts are looked for.
-        if splits.link.running and str(splits.link.running.precision).endswith("16-true"):
+        if splits.link.running and casts_to_16_bits(splits.link.running.precision_plugin):
             warn(_ROUNDED)
         form = OriginalForm(partial(self._lit_arrange, trainer), self._lit_facts(split))
         if split == "train":

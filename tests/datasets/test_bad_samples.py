@@ -133,7 +133,7 @@ def test_bad_samples_at_the_start_of_evaluation_do_not_end_it():
 def test_a_rank_whose_evaluation_samples_are_all_bad_takes_a_filler():
     data = ToyData(val_sizes=(40,), bad={0, 1})
     data.set_ranks(rank=0, num_replicas=20)
-    with pytest.warns(LitDataWarning, match="Every evaluation sample of rank 0 is bad.*filler"):
+    with pytest.warns(LitDataWarning, match="Every evaluation sample of rank 0 is bad.*padding"):
         (batch,) = data.val_dataloader()
     assert batch["is_padding"]
 

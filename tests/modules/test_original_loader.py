@@ -8,6 +8,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import DeepSpeedPrecision
 
 from lit_data import (
     LitDataError,
@@ -158,6 +159,20 @@ def test_a_precision_that_rounds_labels_is_warned_of():
         quiet_trainer(max_steps=1, precision="bf16-true").fit(Model(), Original(72, image_size=16))
 
 
+def test_the_warning_goes_by_what_the_plugin_casts_and_not_by_its_name():
+    class WithoutItsEngine(DeepSpeedPrecision):
+        def optimizer_step(self, optimizer, model, closure):
+            closure()
+
+        def backward(self, *_):
+            pass
+
+    trainer = quiet_trainer(max_steps=1, plugins=[WithoutItsEngine("bf16-mixed")])
+    with pytest.warns(LitDataWarning, match="rounds every float"):
+        trainer.fit(Model(), Original(72, image_size=16))
+    quiet_trainer(max_steps=1, precision="bf16-mixed").fit(Model(), Original(72, image_size=16))
+
+
 def test_prediction_and_fabric_take_it():
     data = synthetic()
     predicted = quiet_trainer().predict(Model(), data.original_loader("test"))
@@ -192,7 +207,7 @@ def test_it_can_be_pickled_and_have_spawned_workers(family):
 def test_a_filler_is_warned_of():
     data = synthetic(num_val_samples=1, loader=LoaderOptions(pad_evaluation=True))
     data.set_ranks(rank=1, num_replicas=2)
-    with pytest.warns(LitDataWarning, match="filler, which the original's form cannot mark"):
+    with pytest.warns(LitDataWarning, match="padding, which the original's form cannot mark"):
         list(data.original_loader("val"))
 
 
