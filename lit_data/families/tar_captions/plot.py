@@ -11,7 +11,7 @@ from lit_data.arrays import Array, evenly_spaced
 from lit_data.families.tar_captions.batch import LAYOUT
 from lit_data.modules.plotting import draw_arrows, panel_grid, plot_fields, show
 
-_FRAMES_SHOWN = 4
+_COLUMNS = 4
 _HEADING_INCHES = 0.3
 
 _Panel = tuple[Array, str]
@@ -35,17 +35,22 @@ def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
             for clips, titles in shown
         ]
     else:
-        rows = [[(images[n], titles[n]) for n in range(count)] for images, titles in shown]
+        rows = [
+            [(images[n], titles[n]) for n in range(count)[first : first + _COLUMNS]]
+            for first in range(0, count, _COLUMNS)
+            for images, titles in shown
+        ]
     height, width = batch["image"].shape[-2:]
-    figure, panels = panel_grid(len(rows), len(rows[0]), height / width)
+    figure, panels = panel_grid(len(rows), max(map(len, rows), default=0), height / width)
     figure.set_figheight(figure.get_figheight() + _HEADING_INCHES)
     for row, row_panels in zip(rows, panels, strict=True):
-        for (image, title), panel in zip(row, row_panels, strict=True):
+        for (image, title), panel in zip(row, row_panels, strict=False):
             show(panel, image, title)
     if "force_caption" in batch:
         for sample, row_panels in enumerate(panels[len(shown) - 1 :: len(shown)]):
             _draw_wind(row_panels[0], batch["condition"][sample, 0].float().cpu().numpy())
-    figure.suptitle(f"bucket {batch['bucket']}, {width} x {height}", fontsize=10)
+    heading = f"bucket {batch['bucket']}, {width} x {height}"
+    figure.suptitle(f"{heading}, {count} of {len(batch['sample_id'])} samples", fontsize=10)
     return figure
 
 
@@ -54,7 +59,7 @@ def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> 
     first = f"{title} (frame {numbers[0]}, {rate:.3g} a second)"
     return [
         (frames[place], f"frame {numbers[place]}" if place else first)
-        for place in evenly_spaced(len(frames), _FRAMES_SHOWN)
+        for place in evenly_spaced(len(frames), _COLUMNS)
     ]
 
 

@@ -46,6 +46,18 @@ def test_a_batch_has_only_documented_fields_and_is_plotted(files, kind, panels):
     assert figure.axes[0].get_title().startswith(r"$\frac$ 5")
 
 
+def test_many_images_are_plotted_in_rows_of_four_above_their_edits():
+    data = SyntheticCaptionDataModule(8, batch_size=8, image_size=16, buckets=False, edit=True)
+    batch = first_batch(data)
+    figure = data.plot(batch, max_samples=5)
+    assert figure.get_suptitle().endswith("5 of 8 samples")
+    assert [len(panel.images) for panel in figure.axes] == [1] * 8 + [1, 0, 0, 0] * 2
+    for panel, name in [(8, "image"), (12, "edited_image")]:
+        assert (
+            figure.axes[panel].images[0].get_array() == data.layout.to_levels(batch, name)[4]
+        ).all()
+
+
 def test_as_original(files):
     data = make(files.wind, clip="3:8", loader=LoaderOptions(uint8=True))
     batch = first_batch(data)
