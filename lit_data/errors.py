@@ -12,7 +12,13 @@ T = TypeVar("T")
 class LitDataError(Exception):
     """A fault in the data or the options. The message names the file, the cause and the remedy.
 
-    It is shown as `for_message` makes it, so it may hold any name, URL or caption.
+    Secrets in URLs are hidden and control characters escaped, so it may quote any name or caption.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule
+        >>> CaptionedDataModule("photos", batch_size=0)
+        Traceback (most recent call last):
+        lit_data.errors.LitDataError: `batch_size` must be...
     """
 
     def __str__(self) -> str:
@@ -29,6 +35,16 @@ class BadSampleError(LitDataError):
         source: The file at fault, with its line or member if it has one.
         reason: A few fixed words, under which `data.skipped` counts the sample.
         detail: What is wrong in this case.
+
+    Examples:
+        >>> from lit_data import BadSampleError, SyntheticCaptionDataModule
+        >>> def reject_one(sample, rng):
+        ...     if sample["sample_id"].endswith("3"):
+        ...         raise BadSampleError(sample["sample_id"], "too dark", "its mean is under 5")
+        ...     return sample
+        >>> data = SyntheticCaptionDataModule(12, num_val_samples=12, transform=reject_one)
+        >>> sum(len(batch["image"]) for batch in data.val_dataloader()), data.skipped
+        (11, Counter({'too dark': 1}))
     """
 
     def __init__(self, source: str, reason: str, detail: str = "") -> None:
@@ -47,7 +63,16 @@ class NoDataError(LitDataError):
 
 
 class LitDataWarning(UserWarning):
-    """The run goes on, but not quite as it was asked to."""
+    """The run goes on, but not quite as it was asked to.
+
+    Examples:
+        >>> import warnings
+        >>> from lit_data import LitDataWarning, SyntheticCaptionDataModule
+        >>> with warnings.catch_warnings(action="error", category=LitDataWarning):
+        ...     SyntheticCaptionDataModule(3, buckets=False).setup("fit")
+        Traceback (most recent call last):
+        lit_data.errors.LitDataWarning: ...repeat...
+    """
 
     def __str__(self) -> str:
         return for_message(super().__str__())

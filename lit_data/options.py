@@ -26,15 +26,16 @@ from lit_data.storage.files import (
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderOptions:
-    """The rarer options of a DataModule's loaders.
+    """DataLoader, cache and error-handling options, which every DataModule takes as `loader`.
 
-    Attributes:
+    Args:
         steps_per_epoch: Training steps in a Trainer epoch; by default, one pass through the data.
             Epochs follow on from each other, whatever their length.
         eval_batch_size: The batch size for validation, test and prediction; by default
             `batch_size`.
-        pad_evaluation: Give every rank as many evaluation steps, with filler batches that have
-            `is_padding`; by default, if the Trainer's strategy shards the weights.
+        pad_evaluation: Give every rank as many evaluation steps, with padding batches that have
+            `is_padding`; by default, if the Trainer's strategy shards the weights. False never
+            pads.
         pin_memory: Copy batches to page-locked memory; by default, if CUDA is in use.
         persistent_workers: Keep workers between epochs, and let them read ahead into the next.
         prefetch_factor: Batches that each worker prepares ahead.
@@ -46,26 +47,43 @@ class LoaderOptions:
             on the device. Subjects and video clips are made as without it.
         reduced_jpeg: Decode large JPEGs at a half, a quarter or an eighth of their size where they
             would only be shrunk. It is faster, and changes pixels slightly.
-        transparency: The ground that transparent images and videos are blended onto. `drop`
+        transparency: The background that transparent images and videos are blended onto. `drop`
             shows the colours that the alpha channel hides.
         srgb: Convert images that have another colour profile to sRGB.
-        orientation: Turn all photos and videos as their metadata says (`upright`, which also
-            measures them in place of recorded sizes), or none (`stored`). `auto` turns those
+        orientation: Rotate all photos and videos as their metadata says (`upright`, which also
+            measures them in place of recorded sizes), or none (`stored`). `auto` rotates those
             without boxes or masks, and warns where it cannot tell.
         on_error: Whether a bad sample is skipped and counted, or raises.
         max_bad_fraction: Raise when more than this share of the data as a whole is bad.
-        max_pixels: Larger images are bad samples, refused before they are decoded.
+        max_pixels: Larger images, masks and frames are bad samples, refused before they are
+            decoded. It replaces Pillow's limit.
         max_member_size: Tar members, HDF5 arrays and unpacked npz files of more bytes are bad
             samples, refused before they are read.
-        max_line_length: Longer lines of a JSONL or TSV file are refused before they are read.
+        max_line_length: A longer JSONL line, in bytes, is a bad sample, and a longer TSV line, in
+            characters, an error. Neither is read into memory.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
-        cache_size: Bytes of downloaded shards to keep.
+        cache_size: Bytes of downloaded or unpacked shards to keep, downloads in progress included.
         fetch: Download remote tars whole (`shards`), or ask for single members (`ranges`). `auto`
             takes what moves fewer bytes. It never changes the batches.
         index_dir: A folder or URL that all nodes see. They divide the indexing of tars and tables
             among themselves, and share the results there.
-        storage_options: Passed to fsspec for URLs. They are never written to checkpoints.
+        storage_options: Passed to fsspec. Web servers get the options that its HTTP client has, and
+            S3 the others; `{"s3": {...}}` names a protocol. They are never written to checkpoints.
+
+    Examples:
+        >>> from lit_data import LoaderOptions, SyntheticCaptionDataModule
+        >>> options = LoaderOptions(uint8=True, steps_per_epoch=1000)
+        >>> loader = SyntheticCaptionDataModule(100, loader=options).train_dataloader()
+        >>> len(loader), next(iter(loader))["image"].dtype
+        (1000, torch.uint8)
+
+        The default limits:
+
+        >>> options.max_pixels == 2**27, options.max_line_length == 2**24
+        (True, True)
+        >>> options.max_member_size // 2**30, options.cache_size // 2**30  # In GiB.
+        (2, 50)
     """
 
     steps_per_epoch: int | None = None

@@ -13,7 +13,8 @@ from lit_data.storage.files import default_cache_dir, resolve
 
 _DESCRIPTION = """Show the cached indexes and shards, or clear them. Only files that lit_data made
 are removed, and none that a running job is writing or has mapped. Given --config or --data flags,
-as for `lit-data fit`, it looks at that DataModule's cache folder."""
+as for `lit-data fit`, it looks at that DataModule's cache folder. Empty lock files stay. Between
+nodes it needs a file system on which flock works."""
 _SECONDS_IN_A_DAY = 86400
 
 

@@ -41,7 +41,10 @@ def add_split_and_workers(parser: Parser) -> None:
     splits = list(get_args(Split))
     parser.add_argument("--split", nargs="+", choices=splits, default=splits, help="The splits.")
     parser.add_argument(
-        "--workers", type=int, default=available_cpus(), help="Processes to work in; 0 for none."
+        "--workers",
+        type=int,
+        default=available_cpus(),
+        help="Processes to work in, by default one for each core; 0 for none.",
     )
 
 

@@ -9,7 +9,7 @@ from lit_data.storage.cache_contents import cached_files
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of
 annotations and folders, of each tar's members, and the scans of subject shards, streamed ones
 too. What is cached already is kept. Run it with the job's paths, and with its
-`index_dir` or cache folder."""
+`index_dir` or cache folder. Remote tars are downloaded, and stay cached within `cache_size`."""
 
 
 def index(args: list[str]) -> None:

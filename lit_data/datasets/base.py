@@ -44,7 +44,15 @@ class RecordDataset(ABC):
         notes: Other facts for `summary()`, such as a folder that was found by searching.
         overlaps_reads: Whether the next samples of a batch may be begun, on other threads, while
             `load` waits for a remote file. Only one runs at a time. Set it unless `load` keeps a
-            lock, a seeded global generator or a thread's own handle across a read.
+            lock, a seeded global generator or a thread's own handle across a read. Many nodes need
+            it to fetch each byte only once.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule
+        >>> from lit_data.testing import write_captioned_data
+        >>> records = CaptionedDataModule(write_captioned_data("data").folder).dataset("train")
+        >>> len(records), records.sample_id(0), list(records.groups())
+        (36, '000000000.jpg', ['1:1', '2:3', '3:2'])
     """
 
     overlaps_reads = False

@@ -35,7 +35,7 @@ class BatchLayout:
     collated item by item, and anything else becomes a list. A layout may name fields that samples
     do not have.
 
-    Attributes:
+    Args:
         pixels: Each image field's normalisation.
         valid: For an image field with unused slots, the boolean field that marks the used ones.
             Unused slots are 0 in both uint8 and float batches.
@@ -43,6 +43,14 @@ class BatchLayout:
         ragged: Fields whose shape varies, such as boxes. Each becomes a list of tensors.
         full_precision: Float fields that 16 bits would spoil, such as ids and source pixels. A
             Trainer's `precision` does not cast them down.
+
+    Examples:
+        >>> import torch
+        >>> from lit_data import BatchLayout, Normalization
+        >>> layout = BatchLayout(pixels={"image": Normalization()}, ragged=("boxes",))
+        >>> white = torch.full((1, 3, 8, 8), 255, dtype=torch.uint8)
+        >>> layout.to_float({"image": white})["image"].max()
+        tensor(1.)
     """
 
     pixels: Mapping[str, Normalization]

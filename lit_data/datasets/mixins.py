@@ -25,7 +25,17 @@ _CLIP_READER = ClipReader.within("auto", LoaderOptions())
 
 
 class ImageReaderMixin:
-    """Reads image files. A file that is missing or damaged raises `BadSampleError`."""
+    """Reads image files. A file that is missing or damaged raises `BadSampleError`.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule, ImageReaderMixin
+        >>> from lit_data.testing import write_captioned_data
+        >>> files = write_captioned_data("data")
+        >>> class Reader(ImageReaderMixin):  # In a dataset, RecordDataset sets `storage`.
+        ...     storage = CaptionedDataModule(files.folder).storage
+        >>> Reader().read_image(files.folder / "000000000.jpg").shape
+        (96, 100, 3)
+    """
 
     storage: Storage
 
@@ -69,6 +79,20 @@ class TarReaderMixin:
 
     Attributes:
         allow_pipes: Whether `pipe:` shards are run. Only for names that the user typed.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule, TarReaderMixin
+        >>> from lit_data.testing import write_captioned_data
+        >>> files = write_captioned_data("data")
+        >>> class Reader(TarReaderMixin):  # In a dataset, RecordDataset sets `storage`.
+        ...     storage = CaptionedDataModule(files.folder).storage
+        ...
+        ...     def shard_path(self, shard):
+        ...         return f"{files.webdataset}/{shard:05}.tar"
+        >>> Reader().list_samples(0)[0].key
+        '000000000'
+        >>> Reader().read_member(0, "000000000.txt").data[:12]
+        b'A drawing of'
     """
 
     storage: Storage
@@ -99,7 +123,18 @@ class TarReaderMixin:
 
 
 class VideoReaderMixin:
-    """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`."""
+    """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule, VideoReaderMixin
+        >>> from lit_data.testing import write_captioned_data
+        >>> files = write_captioned_data("data")
+        >>> class Reader(VideoReaderMixin):  # In a dataset, RecordDataset sets `storage`.
+        ...     storage = CaptionedDataModule(files.folder).storage
+        >>> video = files.videos.with_name("000000001.mp4").read_bytes()
+        >>> Reader().decode_clip(video, 4, fps=8, size=(32, 48)).frames.shape
+        (4, 32, 48, 3)
+    """
 
     storage: Storage
 
@@ -127,16 +162,23 @@ class VideoReaderMixin:
 
 
 class PairedTransformMixin:
-    """Flips all the maps of a sample on one coin, so that they stay aligned.
+    """Flips a sample's images and masks together, so that they stay aligned.
 
     Attributes:
-        flip: Whether the coin counts. Switch it off for evaluation.
+        flip: Whether to flip at all. Switch it off for evaluation.
+
+    Examples:
+        >>> import numpy as np
+        >>> from lit_data import PairedTransformMixin
+        >>> sample = {"mask": np.array([[[1], [0]]]), "label": 7}
+        >>> PairedTransformMixin().mirrored(sample, ["image", "mask"])["mask"].tolist()
+        [[[0], [1]]]
     """
 
     flip: bool = True
 
     def draw_flip(self, rng: np.random.Generator) -> bool:
-        """Toss the coin. It is tossed even with `flip` off, so later draws stay the same."""
+        """Decide whether to flip. It uses `rng` even with `flip` off, so later values agree."""
         return bool(rng.random() < 0.5) and self.flip
 
     @staticmethod

@@ -48,23 +48,48 @@ _SPLIT_OF_STAGE: dict[str, Split] = {
 class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     """Sharding, seeding, resuming and the bad-sample policy, for any `RecordDataset`.
 
-    A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed.
-    The arguments of the library's own DataModules can be read back as attributes.
+    A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed,
+    and no method needs a Trainer or a call to `setup`. The arguments of the library's own
+    DataModules can be read back as attributes, as LightningCLI's `link_arguments` needs.
+
+    A batch is a dictionary with `image` first and `sample_id` last.
 
     Args:
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
-        transform: A function of a sample and its random generator that returns the sample. It
-            runs in every split, on uint8 images, before they are normalised.
+        transform: A function of a sample and its random generator that returns the sample. It runs
+            in every split, on uint8 images, before they are normalised. It may raise
+            `BadSampleError` to reject one.
         train_transform: The same for training only, run after `transform`.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
 
     Attributes:
         sample_arguments: Your subclass's attributes that decide what a sample is. Stored features
             are refused if one differs from their sweep's. By default, those of its own arguments
             that are numbers, flags or None.
+
+    Examples:
+        >>> import numpy as np
+        >>> from lit_data import BaseDataModule, BatchLayout, Normalization, RecordDataset
+        >>> class Noise(RecordDataset):
+        ...     def __len__(self):
+        ...         return 100
+        ...
+        ...     def sample_id(self, record):
+        ...         return str(record)
+        ...
+        ...     def load(self, record, rng):
+        ...         return {"image": rng.integers(256, size=(8, 8, 3), dtype=np.uint8)}
+        >>> class NoiseDataModule(BaseDataModule):
+        ...     layout = BatchLayout(pixels={"image": Normalization()})
+        ...
+        ...     def build_dataset(self, split):
+        ...         return Noise(self.storage) if split == "train" else None
+        >>> NoiseDataModule(batch_size=10).summary()
+        train: 100 records, 10 steps at batch size 10
     """
 
     layout: BatchLayout
@@ -157,12 +182,15 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def sweep(self, split: Split = "train", variants: int = 0) -> DataLoader[BatchT]:
         """Return a loader of each sample once across the ranks, such as for a `FeatureWriter`.
 
-        It ignores weights, `features` and `caption_dropout`, and its images are always floats.
+        It ignores weights, `features` and `caption_dropout`, drops bad samples, and gives finished
+        floats in batches of `eval_batch_size`. A Trainer that is given this loader calls no hook of
+        the DataModule.
 
         Args:
-            split: Whose samples.
-            variants: Give so many augmented draws of each training sample, numbered in the field
-                `variant`. They do not depend on the seed. By default nothing is augmented.
+            split: The split to visit.
+            variants: Give so many augmented versions of each training sample, numbered in the field
+                `variant`. They depend on its id, and not on the seed. By default a sample is as in
+                evaluation, with one fixed region grid or degradation.
         """
         count = require_integer("variants", variants, least=0)
         if require_choice("split", split, SPLITS) != "train" and count:
@@ -195,13 +223,16 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def for_pytorch_lightning(self) -> Self:
         """Return this DataModule in the form that a `pytorch_lightning.Trainer` accepts.
 
-        The two share their attributes, and so their place in the data.
+        The two share their attributes, and so their position in the data.
         """
         return pytorch_lightning_twin(self, LightningDataModule)
 
     @property
     def skipped(self) -> Counter[str]:
-        """The bad samples that this rank has met so far, by reason, from all its workers."""
+        """The bad samples that this rank has met so far, by reason, from all its workers.
+
+        The counts start from zero in each process.
+        """
         skip_counters = self._lit_splits.skip_counters.values()
         return sum((skip_counter.by_reason for skip_counter in skip_counters), Counter())
 
@@ -263,7 +294,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         split: Split = "train",
         **options: Any,
     ) -> "Figure":
-        """Draw the batch that `batch_at` returns above its sample ids, with `plot`'s options."""
+        """Plot the batch that `batch_at` returns above its sample ids, with `plot`'s options."""
         from lit_data.modules.plotting import add_caption  # Spares training matplotlib.
 
         batch = self.batch_at(
@@ -294,11 +325,11 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return self.trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place of the next training batch, as plain values."""
+        """Return the position of the next training batch, as plain values."""
         return self._lit_splits.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved place, with any batch size and any number of ranks and workers."""
+        """Resume from a saved state, with any batch size and any number of ranks and workers."""
         self._lit_splits.load_state_dict(state_dict)
 
     def _lit_derived_options(self) -> dict[str, Any]:

@@ -33,17 +33,27 @@ _SECONDS_FOR_GLOO = 0.2
 class FeatureWriter(Callback):
     """Stores what `predict_step` returns for the batches of `data.sweep`, for `features=`.
 
-    `predict_step` returns a dictionary. Each value is a tensor whose first dimension is the batch,
-    or a list with a tensor of any shape for each sample. Types are kept. Run again, on any number
-    of ranks, it encodes only what the folder lacks.
+    `predict_step` returns a dictionary, with names that the batch does not have. Each value is a
+    tensor whose first dimension is the batch and whose shape is fixed within a bucket, or a list
+    with a tensor of any shape for each sample. It comes back in the same form and dtype.
 
     Args:
         path: A folder or URL that all ranks see. The DataModule's `storage_options` apply.
         file_size: A rank writes a file once it has gathered so many bytes.
         flush_seconds: And at least this often, which bounds what a killed job loses.
 
-    Example:
-        `Trainer(callbacks=[FeatureWriter("features")]).predict(encoder, data.sweep("train"))`
+    Examples:
+        >>> from lightning import LightningModule, Trainer
+        >>> from lit_data import FeatureWriter, SyntheticCaptionDataModule
+        >>> class Encoder(LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return {"color": batch["image"].mean(dim=(2, 3))}
+        >>> data = SyntheticCaptionDataModule(8, buckets=False)
+        >>> trainer = Trainer(callbacks=[FeatureWriter("store")], enable_progress_bar=False)
+        >>> trainer.predict(Encoder(), data.sweep("train"), return_predictions=False)
+        >>> data = SyntheticCaptionDataModule(8, buckets=False, features="store")
+        >>> data.batch_at(0)["color"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(

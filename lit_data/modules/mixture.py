@@ -37,7 +37,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
     """Interleaves DataModules, such as video with images at another batch size.
 
     A batch comes from one source, has that source's fields, and names it in `source`. All ranks
-    take the same source at a step. Evaluation goes through each source that has the split.
+    take the same source at a step, so a model may use different parameters for each.
 
     Args:
         sources: The DataModules, by name or in a list; `sources[batch["source"]]` made the batch.
@@ -47,11 +47,21 @@ class MixedDataModule(ResearchDataModule[Batch]):
         features: Stores that a sweep of this mixture has filled. A source may also have its own.
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
-        transform: A function of a sample and its random generator, run after the source's own.
+        transform: A function of a sample and its random generator. It runs after the source's own,
+            and sees `source`.
         train_transform: The same for training only, run last. It may be a torchvision v2 transform
             if every source takes one.
-        loader: The rarer options. A source's own decide how it reaches and indexes its files, and
-            its `eval_batch_size`. It is given these in place of those that it left unset.
+        loader: The options that batches are loaded with. A source's own decide how it reaches and
+            indexes its files, and its `eval_batch_size`; those that it left unset are taken from
+            these.
+
+    Examples:
+        >>> from lit_data import MixedDataModule, SyntheticCaptionDataModule
+        >>> images = SyntheticCaptionDataModule(24, batch_size=8, buckets=False)
+        >>> video = SyntheticCaptionDataModule(2, batch_size=2, buckets=False, clip="4:8")
+        >>> data = MixedDataModule({"images": images, "video": video})
+        >>> sorted(batch["source"] for batch in data.train_dataloader())
+        ['images', 'images', 'images', 'video']
     """
 
     def __init__(

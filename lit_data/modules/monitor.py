@@ -30,10 +30,20 @@ class LoaderMonitor(Callback):
     - `data/samples_per_second`: the samples that the ranks trained on together.
     - `data/skipped`: the bad training samples since the run began, across resumes.
 
-    The first two cover the steps since they were last logged, and leave validation out.
+    The first two cover the steps since they were last logged, and leave validation out. A device
+    that is still busy hides part of a wait, so the fraction is an upper bound on its idle time.
+    Tensor-parallel peers count once. On several ranks it gathers four numbers at each step.
 
-    Example:
-        `Trainer(callbacks=[LoaderMonitor()])`, or `--trainer.callbacks=lit_data.LoaderMonitor`.
+    On the command line, add `--trainer.callbacks+=lit_data.LoaderMonitor`.
+
+    Examples:
+        >>> from lightning import Trainer
+        >>> from lit_data import LoaderMonitor, SyntheticCaptionDataModule, TinyAutoencoder
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=LoaderMonitor(), max_steps=2, log_every_n_steps=1, **quiet)
+        >>> trainer.fit(TinyAutoencoder(), SyntheticCaptionDataModule(100))
+        >>> sorted(name for name in trainer.logged_metrics if name.startswith("data/"))
+        ['data/samples_per_second', 'data/skipped', 'data/wait_fraction']
     """
 
     def __init__(self) -> None:

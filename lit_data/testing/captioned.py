@@ -34,6 +34,11 @@ class CaptionedFiles:
         imagefolder: Images and a `metadata.jsonl`.
         folder: Images, each with a `.txt` file.
         videos: A TSV of videos that have 12 or 24 frames, at 24 a second.
+
+    Examples:
+        >>> from lit_data.testing import write_captioned_data
+        >>> sorted(path.name for path in write_captioned_data("data", images=1).folder.iterdir())
+        ['000000000.jpg', '000000000.txt']
     """
 
     webdataset: Path

@@ -34,6 +34,11 @@ class RegionFiles:
         val_image_root: The validation images.
         val_segment_root: Their panoptic PNGs.
         class_embeddings: A random vector for each panoptic category.
+
+    Examples:
+        >>> from lit_data.testing import write_region_data
+        >>> len(list(write_region_data("data", images=5).image_root.iterdir()))
+        5
     """
 
     annotations: Path

@@ -37,6 +37,11 @@ class SubjectFiles:
         backgrounds: A folder of images.
         accepted: The keys that the default filter accepts, at an `image_size` of 64 or more.
         rejected: The other keys.
+
+    Examples:
+        >>> from lit_data.testing import write_subject_data
+        >>> len(write_subject_data("data", shards=2, accepted=3).accepted)
+        6
     """
 
     shards: Path

@@ -28,6 +28,11 @@ class SuperResolutionFiles:
         image_root: The folder that the image paths start from.
         text_features: Random float16 features for both captions of each image, a row a word.
         latents: Each image's grey levels at every scale of its bucket, standing in for tokens.
+
+    Examples:
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> len(list(write_super_resolution_data("data").meta_folder.glob("*.jsonl")))
+        3
     """
 
     meta_folder: Path

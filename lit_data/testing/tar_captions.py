@@ -43,6 +43,11 @@ class TarCaptionFiles:
         wind: The training videos with winds.
         point: The training videos with point forces.
         tars: The tars of `manifest`.
+
+    Examples:
+        >>> from lit_data.testing import write_tar_caption_data
+        >>> write_tar_caption_data("data").manifest.name
+        'images.tsv'
     """
 
     root: Path

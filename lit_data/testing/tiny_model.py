@@ -20,6 +20,12 @@ class TinyAutoencoder(LightningModule):
     Args:
         width: Channels in the hidden layers.
         learning_rate: Adam's learning rate.
+
+    Examples:
+        >>> from lit_data import SyntheticCaptionDataModule, TinyAutoencoder
+        >>> output, target = TinyAutoencoder()(SyntheticCaptionDataModule(100).batch_at(0))
+        >>> output.shape
+        torch.Size([4, 3, 64, 64])
     """
 
     def __init__(self, width: int = 16, learning_rate: float = 3e-3) -> None:
@@ -59,7 +65,7 @@ class TinyAutoencoder(LightningModule):
         self._score(batch, "test_loss")
 
     def predict_step(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Return each sample's id and reconstruction error. A filler batch gives none."""
+        """Return each sample's id and reconstruction error. A padding batch gives none."""
         output, target = self(batch)
         errors = (output - target).square()
         per_sample = errors.reshape(len(batch["image"]), -1).mean(dim=1)

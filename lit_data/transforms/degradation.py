@@ -59,17 +59,28 @@ class DrawnDegradation(NamedTuple):
 class Degradation:
     """How low-quality copies are made: blur, shrink, noise, JPEG, then enlarge again.
 
-    Each value is drawn uniformly from a `(low, high)` range. Equal ends fix it, and None switches
-    its stage off.
+    The blur is Gaussian, with a reflected border. Both resizes are bilinear without antialiasing,
+    the noise is clipped, and the JPEG is 4:2:0. Each value is sampled uniformly from a `(low,
+    high)` range. Equal ends fix it, and None switches its stage off.
 
-    Attributes:
+    Args:
         blur_sigma: The Gaussian's standard deviations, in pixels.
         blur_angle: The rotation of an anisotropic Gaussian, in radians.
         blur_kernel_size: The kernel's side, an odd number.
-        isotropic_probability: How often the blur is the same in all directions.
+        isotropic_probability: How often the blur is the same in all directions. Otherwise it has
+            two sigmas and an angle.
         scale: What height and width are divided by.
-        noise_sigma: The standard deviation of Gaussian noise, in levels of 0..255.
+        noise_sigma: The standard deviation of each channel's Gaussian noise, out of 255.
         jpeg_quality: Whole numbers, both ends included.
+
+    Examples:
+        >>> from lit_data import Degradation, SuperResolutionDataModule
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> files = write_super_resolution_data("data")
+        >>> x4 = Degradation(scale=(4, 4), noise_sigma=None)
+        >>> batch = SuperResolutionDataModule(files.meta_folder, degradation=x4).batch_at(0)
+        >>> batch["degradation"]["scale"].tolist()
+        [4.0, 4.0, 4.0, 4.0]
     """
 
     blur_sigma: tuple[float, float] | None = (0.1, 12.0)

@@ -17,11 +17,18 @@ CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 @dataclass(frozen=True)
 class Normalization:
-    """The map `(level / 255 - mean) / std`. The default gives 0..1.
+    """The map `(pixel / 255 - mean) / std`. The default gives 0..1.
 
-    Attributes:
+    Args:
         mean: One value for each channel, or one for all.
         std: Likewise.
+
+    Examples:
+        >>> import torch
+        >>> from lit_data import Normalization
+        >>> pixels = torch.tensor([[[0, 255]]], dtype=torch.uint8)
+        >>> Normalization(mean=(0.5,), std=(0.5,)).apply(pixels)
+        tensor([[[-1.0000,  1.0000]]])
     """
 
     mean: tuple[float, ...] = (0.0,)

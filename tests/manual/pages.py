@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
@@ -27,12 +27,8 @@ def commands(script, program="lit-data"):
     return [shlex.split(line.removeprefix(program), comments=True) for line in wanted]
 
 
-def table(page, heading, number=0):
-    """The cells of a table below a heading, less its header."""
+def table(page, heading):
+    """The cells of the first table below a heading, less its header."""
     section = prose(page).split(f"\n{heading}\n")[1]
-    rows = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[number].splitlines()[2:]
+    rows = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()[2:]
     return [[cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in rows]
-
-
-def names(cell):
-    return re.findall(r"`(\w+)`", cell)

@@ -11,6 +11,7 @@ import torch
 
 import lit_data
 from lit_data import BaseDataModule, RegionDistillDataModule, TinyAutoencoder
+from lit_data.testing import write_captioned_data
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 from tests.manual.workspace import write_workspace
 from tests.support import quiet_trainer, run_cli
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:pycocotools",
 )
 NEW_FAMILY = next(code for kind, code in blocks(ROOT / "docs/new_family.md") if kind == "python")
+WITH_EXAMPLES = [page for page in PAGES if blocks(page) and page.stem != "tutorial"]
 SHORT_RUN = [
     "--trainer.accelerator=cpu",
     "--trainer.devices=1",
@@ -73,7 +75,7 @@ def run_command(arguments):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_in_the_workspace")
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_a_pages_examples_run(page):
     coco = "data/coco/annotations/instances_train2017.json", "data/coco/train2017"
     data = RegionDistillDataModule(*coco, image_size=32, crop_size=8)
@@ -147,9 +149,14 @@ def test_the_new_family_is_under_60_lines_and_validates():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("source", ["photos", "shards/*.tar"])
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
-def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, tmp_path):
+def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, source, tmp_path):
+    files = write_captioned_data(tmp_path / "data", videos=1)
+    files.folder.rename(tmp_path / "photos")
+    files.webdataset.rename(tmp_path / "shards")
     code = next(code for kind, code in blocks(ROOT / "README.md") if kind == "python")
+    code = code.replace("photos", source)
     default = f"import multiprocessing\nmultiprocessing.set_start_method({start_method!r}, True)\n"
     (tmp_path / "train.py").write_text(default + code)
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)

@@ -1,56 +1,25 @@
-"""What the manual says of links, options and fields, against the files and the code."""
+"""What the manual says of links, settings and files, against the files and the code."""
 
-import ast
 import inspect
 import json
 import re
+import tomllib
+from contextlib import suppress
 
 import pytest
 import yaml
 
 import lit_data
-from tests.manual.pages import NOTEBOOKS, PAGES, ROOT, names, prose, table
+from tests.manual.pages import NOTEBOOKS, PAGES, ROOT, prose, table
+from tests.support import run_cli
 
-DOCS = ROOT / "docs"
-COMMON = set(inspect.signature(lit_data.BaseDataModule).parameters)
-FAMILIES = {
-    "captioned": (["CaptionedDataModule"], ["CaptionedBatch"]),
-    "region": (["RegionDistillDataModule"], ["RegionBatch"]),
-    "subject": (["SubjectPromptDataModule"], ["SubjectBatch"]),
-    "quadruped": (["QuadrupedDataModule"], ["QuadrupedBatch"]),
-    "super_resolution": (
-        ["TextToImageDataModule", "SuperResolutionDataModule"],
-        ["TextToImageBatch", "SuperResolutionBatch"],
-    ),
-    "tar_captions": (["TarCaptionDataModule"], ["TarCaptionBatch"]),
-}
-
-
-def parameters(*class_names):
-    signatures = (inspect.signature(getattr(lit_data, name)) for name in class_names)
-    return {name: p.default for each in signatures for name, p in each.parameters.items()}
+DOCS, PACKAGE = ROOT / "docs", ROOT / "lit_data"
+FAMILIES = "region", "subject", "quadruped", "super_resolution", "tar_captions"
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def literal_defaults(rows):
-    """The defaults that a table gives as Python values. Others are described in words."""
-    for cells in rows:
-        try:
-            values = ast.literal_eval(f"[{cells[1].replace('`', '')}]")
-        except (ValueError, SyntaxError):
-            values = names(cells[1]) if re.fullmatch(r"`[a-z]+`", cells[1]) else []
-        if len(values) == len(names(cells[0])):
-            yield from zip(names(cells[0]), values, strict=True)
-
-
-def assert_same_defaults(rows, defaults):
-    documented = {name: value for name, value in literal_defaults(rows) if name in defaults}
-    assert documented
-    assert documented == {name: defaults[name] for name in documented}
 
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
@@ -59,56 +28,21 @@ def test_relative_links_lead_somewhere(page):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+        is_generated = target.parent.name == "api"  # The site's build checks those.
+        assert not anchor or is_generated or anchor in anchors(target), link
 
 
 def test_the_readme_lists_every_page():
-    listed = "".join(row[0] for row in table(ROOT / "README.md", "## Manual"))
-    assert set(re.findall(r"docs/(\w+\.md)", listed)) == {page.name for page in PAGES[1:]}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_options_and_defaults_are_those_of_its_signature(family):
-    page, defaults = DOCS / f"{family}.md", parameters(*FAMILIES[family][0])
-    rows = table(page, "## Options")
-    assert {name for row in rows for name in names(row[0])} <= set(defaults)
-    assert set(defaults) - COMMON <= set(names(prose(page)))
-    assert_same_defaults(rows, defaults)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_batch_table_has_the_fields_of_its_batch(family):
-    documented = {
-        name for row in table(DOCS / f"{family}.md", "## Batch") for name in names(row[0])
-    }
-    kinds = [getattr(lit_data, name) for name in FAMILIES[family][1]]
-    fields = {field for kind in kinds for field in kind.__annotations__}
-    assert documented == fields - {"is_padding", "variant"}  # Every family's, so not on its page.
-
-
-@pytest.mark.parametrize(
-    ("name", "page", "heading", "number", "column"),
-    [
-        ("BaseDataModule", "options", "## Arguments", 0, 0),
-        ("LoaderOptions", "options", "## Arguments", 1, 0),
-        ("FeatureWriter", "features", "## Writing", 0, 0),
-        ("MixedDataModule", "mixtures", "## Options", 0, 0),
-        ("Degradation", "super_resolution", "### Degradation", 0, 1),
-        ("SubjectFilter", "subject", "## Selection", 0, 2),
-    ],
-)
-def test_a_table_of_arguments_is_complete(name, page, heading, number, column):
-    rows = [row[column:] for row in table(DOCS / f"{page}.md", heading, number)]
-    assert {name for row in rows for name in names(row[0])} == set(parameters(name))
-    if page in ("options", "super_resolution"):
-        assert_same_defaults(rows, parameters(name))
+    listed = "".join(row[1] for row in table(ROOT / "README.md", "## Manual"))
+    assert set(re.findall(r"docs/(\w+\.md)", listed)) == {page.name for page in DOCS.glob("*.md")}
 
 
 def departures(module):
     """A config's settings that are neither defaults nor paths, as the manual spells them."""
     if "sources" in (arguments := module["init_args"]):
         return {each for source in arguments["sources"].values() for each in departures(source)}
-    defaults = parameters(module["class_path"].removeprefix("lit_data."))
+    kind = getattr(lit_data, module["class_path"].removeprefix("lit_data."))
+    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
     return {
         f"{name}={json.dumps(value) if isinstance(value, str) else value}"
         for name, value in arguments.items()
@@ -144,10 +78,32 @@ def test_a_notebook_has_no_outputs_and_one_line_to_change(path):
     assert sum("# Your data here." in line for cell in code for line in cell["source"]) == 1
 
 
-def test_the_files_that_the_architecture_names_exist_and_it_names_every_layer():
+def test_the_files_that_the_architecture_names_exist():
     named = set(re.findall(r"`([\w/]+(?:\.pyi?|/))`", prose(DOCS / "architecture.md")))
-    package = ROOT / "lit_data"
-    folders = ROOT, package, package / "loading", package / "families/tar_captions"
+    folders = PACKAGE, PACKAGE / "loading", PACKAGE / "families/tar_captions"
     assert [name for name in named if not any((f / name).exists() for f in folders)] == []
-    layers = (path for path in package.iterdir() if path.name[0] != "_" and path.suffix != ".typed")
-    assert {path.name + "/" * path.is_dir() for path in layers} <= named
+
+
+def test_the_architecture_lists_every_plan():
+    sources = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    listed = "".join(row[0] for row in table(DOCS / "architecture.md", "## Plans"))
+    assert set(re.findall(r"\w+Plan\b", listed)) == set(re.findall(r"class (\w+Plan)\b", sources))
+
+
+def test_the_contributing_guide_lists_the_layers_in_their_order():
+    listed = "".join(row[0] for row in table(ROOT / "CONTRIBUTING.md", "## Layers"))
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = " ".join(contracts["contracts"][0]["layers"]).replace("|", "").split()
+    assert ["__main__", *re.findall(r"`(\w+)[/.]", listed)] == layers
+
+
+def test_the_command_line_page_has_the_help_of_every_tool_and_converter(capsys):
+    def listed_by(*arguments):
+        with suppress(SystemExit):
+            run_cli(*arguments, "--help")
+        return capsys.readouterr().out
+
+    tools = re.findall(r"^  (\w+)", listed_by().split("\n\n")[2], re.MULTILINE)
+    converters = re.findall(r"\w+-to-\w+", listed_by("convert"))
+    shown = re.findall(r"^`lit-data .*?(\S+) --help`$", prose(DOCS / "cli.md"), re.MULTILINE)
+    assert {*shown, "convert"} == {*tools, *converters}

@@ -21,7 +21,9 @@ from lit_data.progress import progress_bar
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
 time finished batches on the device as float32, with uint8 and with device_transforms. Last, find
 where a sample's time goes: to reading, decoding, resizing and augmenting, your transform, or
-normalising and collating."""
+normalising and collating. Indexing and start-up are not counted, and each run moves on through the
+data, so only a small set comes from the page cache. `device ms/batch` is the transfer and the work
+after it, which every training step pays."""
 _NEARLY_AS_FAST = 0.9
 _WITHIN_NOISE = 0.95
 _FUNCTIONS_NAMED = 3

@@ -45,8 +45,12 @@ def check(args: list[str]) -> None:
         help="Numbers of GPUs to count steps for; by default trainer.devices x trainer.num_nodes.",
     )
     parser.add_argument("--examples", type=int, default=5, help="Cases to name for each reason.")
-    parser.add_argument("--out", type=str, help="Also list the faults in this JSONL file.")
-    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
+    parser.add_argument(
+        "--out",
+        type=str,
+        help="A JSONL file for each fault's split, sample_id, reason and message.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON, with `ok` and `splits`.")
     options, data = parse(parser, args)
     sizes = options.world_size or [world_size_of(options.trainer)]
     prepare_for_whole_data(data, options.workers)

@@ -37,14 +37,17 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
             name.
         mode: Single frames of all categories in `balanced` turns, windows of each `sequence`, the
             flat `few_shot` folders' images, or every crop as an `image`.
-        categories: The categories to keep. A name without its set keeps those of all sets, and
-            `horse` also keeps sequences in a folder such as `horse_comb_dinov2_new`.
+        categories: The categories to keep: `horse` of all sets, or `large_scale/horse` of one.
+            Sequences also match by their folder's name up to its first `_`, as in
+            `horse_comb_dinov2_new`, unless others have that very name.
         image_size: The side of `image` and `background`.
         mask_size: The side of the mask, its distances, its valid region and the flow.
         num_frames: Frames in a window. A short window repeats its first frame at the front.
-        flip: Mirror half of the training samples.
-        color_jitter: A probability, a range of brightness about 1 and a range of hue about 0. The
-            foreground and the background each get one draw for the whole window.
+        flip: Flip half of the training samples horizontally. It negates the flow's x, and sets `x0
+            = frame_w - x0 - crop_w`.
+        color_jitter: `(p, b, h)` gives a fraction p of the samples a brightness factor in `[1 - b,
+            1 + b]` and a hue shift in `[-h, h]`. Foreground and background each get their own for
+            the whole window, blended by the mask.
         flow: Add the motion between a window's frames.
         background: Add the frame without the animal, cut at each box; in image mode, uncut.
         feature_channels: Add features with so many channels, from `*feat{C}.png`.
@@ -55,7 +58,8 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         skip_start: In sequence mode, frames to drop from the start of each sequence.
         skip_end: And from its end.
         min_sequence_length: In sequence mode, drop sequences that have fewer frames left.
-        sequence: In sequence mode, train on only the one whose path ends so, for debugging.
+        sequence: In sequence mode, train on only the one whose path ends so, such as
+            `horse/train/seq_003`.
         few_shot: Use the flat folders of single images.
         back_views: Add the images of `<set>_back` to the training data of `<set>`'s categories.
         val_images: How many of a few-shot category's last images are for validation.
@@ -66,14 +70,22 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
             category, or one or more folders for each category name.
         test_root: More test data: a folder with a flat folder for each category, or one or more
             folders for each category name.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import QuadrupedDataModule
+        >>> from lit_data.testing import write_quadruped_data
+        >>> data = QuadrupedDataModule(write_quadruped_data("data"), categories=["horse"])
+        >>> next(iter(data.train_dataloader()))["image"].shape
+        torch.Size([4, 1, 3, 256, 256])
     """
 
     layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))

@@ -14,28 +14,40 @@ TrainerName = Literal["clipself"]
 class RegionBatch(CommonFields):
     """B images with N slots for regions each. Fields that are switched off are absent.
 
-    S is `image_size`, c is `crop_size`, T is the teacher's size and m is `S // patch_size`.
-    Used slots come first, and unused ones are 0 in every field.
+    S is `image_size`, c is `crop_size`, m is `S // patch_size` and T is m times the teacher's
+    patch. Images are resized bicubically on their longer side, and padded with black before
+    normalising. Used slots come first, and unused ones are 0 in every field.
 
     Attributes:
         image: `[B, 3, S, S]`, padded right and bottom. In caption mode `[B, 3, c, c]`, centred.
-        boxes: `[B, N, 4]` xyxy, as fractions of the padded square.
+        boxes: `[B, N, 4]` xyxy, as fractions of the padded square. Not in caption mode.
         box_valid: `[B, N]` bool, true for the used slots.
-        crops: `[B, N, 3, c, c]`, cut from the full-size image and centred.
-        teacher_image: `[B, 3, T, T]`, like `image`, with ImageNet statistics.
-        diffusion_image: `[B, 3, S, S]`, like `image`, in 0..1.
+        crops: `[B, N, 3, c, c]`, cut from the full-size image and centred. In grid and proposal
+            mode, and in validation.
+        teacher_image: `[B, 3, T, T]`, like `image`, with ImageNet statistics. In grid and proposal
+            mode.
+        diffusion_image: `[B, 3, S, S]`, like `image`, in 0..1. With the teacher `sd_dino`.
         neighbor_image: `[B, 3, S, S]`, the `image` of one neighbour.
         neighbor_teacher_image: `[B, 3, T, T]`, that neighbour's `teacher_image`.
         attention: `[B, ...]`, the attention cache's arrays in their stored type.
-        labels: `[B, N]` int64 positions in `class_names`; in training, `train_class_names`.
-        areas: `[B, N]` box areas in source pixels.
+        labels: `[B, N]` int64 positions in `class_names` or, in region_clip mode's training,
+            `train_class_names`. Both follow the sorted category ids.
+        areas: `[B, N]` box areas in source pixels. It and the next three are for validation.
         is_thing: `[B, N]` bool, false for stuff.
-        masks: `[B, N, m, m]` bool.
-        masked_crops: `[B, N, 3, c, c]`, like `crops`, grey outside the segment.
-        caption: B strings.
+        masks: `[B, N, m, m]` bool: resized bicubically without antialiasing, then `> 0`.
+        masked_crops: `[B, N, 3, c, c]`, like `crops`, grey (114) outside the segment.
+        caption: B strings, in caption mode.
         tokens: `[B, 77]` int64, padded with 0.
         image_id: `[B]` int64, or B strings if the file's ids are not all integers.
         sample_id: B file names.
+
+    Examples:
+        >>> from lit_data import RegionDistillDataModule
+        >>> from lit_data.testing import write_region_data
+        >>> files = write_region_data("data")
+        >>> batch = RegionDistillDataModule(files.annotations, files.image_root).batch_at(0)
+        >>> batch["crops"][batch["box_valid"]].shape[1:]  # The used slots alone.
+        torch.Size([3, 224, 224])
     """
 
     image: Tensor

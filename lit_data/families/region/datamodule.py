@@ -47,23 +47,26 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
     Validation, test and prediction all use the panoptic files.
 
     Args:
-        annotations: A COCO, LVIS, COCO captions or LLaVA JSON file, told apart by its content.
-            Grid mode also takes a plain folder of images.
+        annotations: A COCO, LVIS, COCO captions or LLaVA JSON file, told apart by its content. Grid
+            mode also takes a plain folder of images, without `image_root`; their ids are their
+            paths.
         image_root: The folder that the file's names start from.
         mode: The regions: cells of a random `grid`, annotated boxes as `proposal`s, labelled boxes
             without crops for `region_clip`, or the whole image with a `caption`.
         image_size: The side of the student's view.
         crop_size: The side of each crop.
         patch_size: The student's patch. It sets the size of masks and of the teacher's view.
-        teacher: `dino-B-8`, `dino-B-16`, `dinov2-B`, `dinov2-L`, `sam-B`, `sam-L`, `sd_dino`,
-            another teacher's patch size, or None for no teacher's view.
+        teacher: `dino-B-8` (patch 8); `dinov2-B`, `dinov2-L` or `sd_dino` (14); `dino-B-16`,
+            `sam-B` or `sam-L` (16); another teacher's patch size; or None for no teacher's view.
         max_boxes: Slots for regions in a training sample.
         max_split: The most rows or columns of a grid, up to 256.
         crop_scale: Grows each grid cell's crop about its centre. The box stays.
         min_box_size: Proposals and segments need at least this side's square as their area.
         max_box_size: And at most this side's square.
-        train_fraction: Train on one seeded share of the images.
-        neighbors: A JSON object from image id to a list of image ids. Adds one neighbour's views.
+        train_fraction: Train on one seeded subset of the images, the same on every rank. A smaller
+            one is part of each larger one.
+        neighbors: A JSON object from image id to a list of image ids. Adds the views of one random
+            neighbour.
         attention_cache: An HDF5 file with an array for each image's base name. Adds `attention`.
         tokenizer: For captions: an open_clip or Hugging Face tokenizer, or the latter's name or
             folder; by default CLIP's.
@@ -77,14 +80,23 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         train_class_embeddings: Likewise for `train_class_names`, such as RegionCLIP's nouns.
         mean: The student's channel means, for `image` and the crops; by default CLIP's.
         std: Its standard deviations.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import RegionDistillDataModule
+        >>> from lit_data.testing import write_region_data
+        >>> files = write_region_data("data")
+        >>> data = RegionDistillDataModule(files.annotations, files.image_root, max_boxes=6)
+        >>> next(iter(data.train_dataloader()))["crops"].shape
+        torch.Size([4, 6, 3, 224, 224])
     """
 
     _lit_sample_arguments = (

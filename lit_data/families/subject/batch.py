@@ -26,6 +26,13 @@ class SubjectBatch(CommonFields):
         subject_token_index: `[B, K]` int64 positions of the placeholders in `tokens`.
         subject_token_mask: `[B, 77]` bool, true at those positions.
         sample_id: B strings: the shard's name, a slash and the sample's key.
+
+    Examples:
+        >>> from lit_data import SubjectPromptDataModule
+        >>> from lit_data.testing import write_subject_data
+        >>> batch = SubjectPromptDataModule(write_subject_data("data").shards).batch_at(0)
+        >>> batch["tokens"][batch["subject_token_mask"]].unique()  # The token of "sks".
+        tensor([48136])
     """
 
     image: Tensor

@@ -51,23 +51,34 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         center_crop: Always take the central square, not a random one that keeps the boxes whole.
         tokenizer: A Hugging Face tokenizer, or its name or folder; by default CLIP's, padded
             with its end token. Yours pads as it does itself.
-        placeholder: The word that stands for a subject in the prompt. It must be one token.
+        placeholder: The word that stands for a subject in the prompt. It must be one token. Add a
+            new one with `tokenizer.add_tokens`.
         filter: The thresholds that choose samples and subjects.
-        splits: The shares of the shards for training, validation and test, dealt out by `seed`.
+        splits: The fractions of the shards for training, validation and test, assigned by `seed`.
+            One above 0 gets at least one shard.
         streaming: Scan each training shard when it is reached, not all of them first. A pass then
             drops or repeats some samples. It needs `loader.steps_per_epoch`.
         samples_per_shard: What streaming takes from each shard in a pass; by default as many as
             the first shard that it reads accepts.
         shard_window: How many shards training reads at a time; by default up to 16. `all` is a
             full shuffle.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         batch_size: Samples in a batch, on each rank.
         num_workers: Processes for each rank that load, and that scan. It never changes the batches.
         seed: Decides splits, order and augmentation. Give all ranks the same.
         transform: A function of a sample and its random generator that returns the sample. It
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import SubjectPromptDataModule
+        >>> from lit_data.testing import write_subject_data
+        >>> files = write_subject_data("data")
+        >>> data = SubjectPromptDataModule(files.shards, backgrounds=files.backgrounds)
+        >>> next(iter(data.train_dataloader()))["subject_images"].shape
+        torch.Size([4, 2, 3, 224, 224])
     """
 
     layout = BatchLayout(

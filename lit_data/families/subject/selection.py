@@ -33,7 +33,7 @@ _REASONS = (
 class SubjectFilter:
     """The thresholds that choose subjects. The defaults are Subject-Diffusion's.
 
-    Attributes:
+    Args:
         white_level: A pixel is white if all its channels are above this, in 0..1.
         max_white_fraction: An image with a larger share of white pixels is rejected.
         min_box_area: A box's share of the image must be above this.
@@ -51,6 +51,16 @@ class SubjectFilter:
         min_cropped_area: After the crop and resize, a box needs more pixels than this.
         min_cropped_aspect: And a height over width above this.
         max_cropped_aspect: And below this.
+
+    Examples:
+        >>> from lit_data import SubjectFilter, SubjectPromptDataModule
+        >>> from lit_data.testing import write_subject_data
+        >>> files = write_subject_data("data", shards=1, accepted=6, rejected=2)
+        >>> SubjectPromptDataModule(files.shards).summary()["train"].left_out
+        {'too white': 2}
+        >>> wider = SubjectFilter(max_white_fraction=1)
+        >>> SubjectPromptDataModule(files.shards, filter=wider).summary()["train"].records
+        8
     """
 
     white_level: float = 0.9

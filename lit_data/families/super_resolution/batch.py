@@ -26,8 +26,16 @@ class TextToImageBatch(_Captioned):
         text_features: `[B, max_text_length, D]` in their stored type, padded with 0.
         text_mask: `[B, max_text_length]` bool, false for the padding.
         bucket: The bucket's height / width.
-        scale_schedule: Its `(t, h, w)` scales in tokens, coarse to fine.
+        scale_schedule: Its `(t, h, w)` scales in tokens of 16 pixels, coarse to fine.
         sample_id: B strings; for Infinity's lines `<file name>:<line number from 1>`.
+
+    Examples:
+        >>> from lit_data import TextToImageDataModule
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> files = write_super_resolution_data("data")
+        >>> data = TextToImageDataModule(files.meta_folder, text_features=files.text_features)
+        >>> data.batch_at(0)["text_mask"].shape
+        torch.Size([4, 512])
     """
 
     image: NotRequired[Tensor]
@@ -40,8 +48,16 @@ class SuperResolutionBatch(_Captioned):
     Attributes:
         image: `[B, 3, H, W]` RGB in -1..1.
         low_quality: Likewise, or with `enlarge=False` smaller by the scale.
-        degradation: A `[B]` tensor for each value drawn: `sigma_x`, `sigma_y`, `angle`, `scale`,
+        degradation: A `[B]` tensor for each sampled value: `sigma_x`, `sigma_y`, `angle`, `scale`,
             `noise_sigma` and `jpeg_quality`, less those of stages that are off. Pairs have none.
+
+    Examples:
+        >>> from lit_data import SuperResolutionDataModule
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> files = write_super_resolution_data("data")
+        >>> batch = SuperResolutionDataModule(files.meta_folder).batch_at(0)
+        >>> batch["degradation"]["noise_sigma"].shape
+        torch.Size([4])
     """
 
     image: Tensor

@@ -121,20 +121,23 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         val_meta_folder: The same for validation, test and prediction.
         columns: The columns that have unusual names, as for `CaptionedDataModule`.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
-        resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, or a table from height / width to
-            `(height, width)` or to `{"pixel": (height, width), "scales": [(t, h, w), ...]}`.
-        crop: Keep the `center` or a `random` part of what overhangs the bucket's size, or with
-            `none` stretch the whole image to it.
-        flip: Mirror half of the training images.
+        resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, whose squares have sides of 256, 512, 768 and
+            1024; or a table from height / width to `(height, width)` or to `{"pixel": (height,
+            width), "scales": [(t, h, w), ...]}`.
+        crop: Take a `center` crop or, in training, a `random` one. `none` stretches the whole
+            image.
+        flip: Flip half of the training images horizontally.
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
-        sync_buckets: Give all ranks the same bucket at each step.
+        sync_buckets: Give all ranks the same bucket at each step. A bucket smaller than one step
+            then repeats its records.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
         shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
         latents: A folder of `<image stem>.npz` files with tokens, to give in place of `image`.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
@@ -143,7 +146,15 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
             It may be a torchvision v2 transform.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import TextToImageDataModule
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> files = write_super_resolution_data("data")
+        >>> data = TextToImageDataModule(files.meta_folder, resolution={1.0: (64, 64)})
+        >>> next(iter(data.train_dataloader()))["image"].shape
+        torch.Size([4, 3, 64, 64])
     """
 
     def __init__(
@@ -225,15 +236,17 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         val_meta_folder: The same for validation, test and prediction.
         columns: The columns that have unusual names, as for `CaptionedDataModule`.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
-        resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, or a table from height / width to
-            `(height, width)` or to `{"pixel": (height, width), "scales": [(t, h, w), ...]}`.
-        crop: Keep the `center` or a `random` part of what overhangs the bucket's size, or with
-            `none` stretch the whole image to it. `patch` cuts that size out without resizing, at
-            random in training, and leaves out smaller images.
-        flip: Mirror half of the training images.
+        resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, whose squares have sides of 256, 512, 768 and
+            1024; or a table from height / width to `(height, width)` or to `{"pixel": (height,
+            width), "scales": [(t, h, w), ...]}`.
+        crop: Take a `center` crop or, in training, a `random` one. `none` stretches the whole
+            image. `patch` crops without resizing, at random in training, and leaves out smaller
+            images.
+        flip: Flip half of the training images horizontally.
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
-        sync_buckets: Give all ranks the same bucket at each step.
+        sync_buckets: Give all ranks the same bucket at each step. A bucket smaller than one step
+            then repeats its records.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
         shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
@@ -242,8 +255,10 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         low_quality_root: Read low-quality images in place of making them, from a folder that
             mirrors the targets' names, with or without a suffix such as `x4`.
         val_low_quality_root: The same for `val_meta_folder`, if that is other data.
-        enlarge: Bring the low-quality image to the target's size. Without it the scale is fixed.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        enlarge: Resize the low-quality image to the target's size. If false, the scale must be one
+            whole number.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
@@ -252,7 +267,15 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
             It may be a torchvision v2 transform.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import SuperResolutionDataModule
+        >>> from lit_data.testing import write_super_resolution_data
+        >>> files = write_super_resolution_data("data")
+        >>> data = SuperResolutionDataModule(files.meta_folder, resolution={1.0: (64, 64)})
+        >>> next(iter(data.train_dataloader()))["low_quality"].shape
+        torch.Size([4, 3, 64, 64])
     """
 
     def __init__(

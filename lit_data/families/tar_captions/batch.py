@@ -29,13 +29,19 @@ class TarCaptionBatch(CommonFields):
         bucket: The batch's aspect as `width:height`.
         fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
         frame_index: `[B, T]` int64, each frame's number in its video.
-        requested_fps: `[B]` float32, the rate that each clip drew, if `clip` has several.
+        requested_fps: `[B]` float32, the rate that each clip picked, if `clip` has several.
         edited_image: Like `image`, after the edit.
         edit_instruction: B strings.
         condition: Float32 with its channels last. A camera gives
             `[B, T, H / multiple, W / multiple, 6]`, and a force `[B, T, H, W, 3]`.
         force_caption: B strings.
         sample_id: B strings, `<tar as written>:<member>`.
+
+    Examples:
+        >>> from lit_data import SyntheticCaptionDataModule
+        >>> batch = SyntheticCaptionDataModule(8, clip="16:8", buckets=False).batch_at(0)
+        >>> batch["frame_index"].shape, batch["fps"].tolist()
+        (torch.Size([4, 16]), [8.0, 8.0, 8.0, 8.0])
     """
 
     image: Tensor
@@ -60,15 +66,23 @@ class CaptionedBatch(CommonFields):
         caption: B strings.
         bucket: The batch's aspect as `width:height`.
         original_size: `[B, 2]` int64, the height and width of each upright image or video.
-        crop_top_left: `[B, 2]` int64, where each crop lies in its resized and mirrored image.
+        crop_top_left: `[B, 2]` int64, each crop's top and left in its resized and flipped image.
         flipped: `[B]` bool.
         caption_dropped: `[B]` bool.
-        tokens: `[B, L]` int64.
+        tokens: `[B, L]` int64, padded as the tokenizer pads.
         token_mask: `[B, L]` bool, false for the padding.
         fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
         frame_index: `[B, T]` int64, each frame's number in its video.
         meta: For each column of `keep`, a `[B]` tensor if it holds numbers, else a list.
         sample_id: B strings.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule
+        >>> from lit_data.testing import write_captioned_data
+        >>> files = write_captioned_data("data")
+        >>> batch = CaptionedDataModule(files.parquet, keep=["aesthetic"]).batch_at(0)
+        >>> batch["original_size"].shape, batch["meta"]["aesthetic"].shape
+        (torch.Size([4, 2]), torch.Size([4]))
     """
 
     image: Tensor

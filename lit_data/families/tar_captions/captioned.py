@@ -50,27 +50,30 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`, as pandas and
             pyarrow take them. A missing value fails.
         keep: Columns for `batch["meta"]`.
-        image_size: Every bucket has about this many pixels, squared.
+        image_size: Every bucket has about `image_size`² pixels.
         multiple: Heights and widths are multiples of this.
-        buckets: Use nine standard aspect ratios, or those listed, such as `["1:1", "3:2"]`.
-            Otherwise every sample is square.
+        buckets: Use the standard width:height ratios (1:1, 2:3, 3:2, 16:9, 9:16, 4:5, 5:4, 21:9 and
+            9:21), or those listed, such as `["1:1", "3:2"]`; quote them in YAML. If false, every
+            sample is square.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio; by
             default the batch size that the run began with.
         upscale: If false, what is smaller than its bucket is left out.
-        crop: Keep the `center` or, in training, a `random` part of what overhangs the bucket.
-        flip: Mirror half of the training samples.
+        crop: Take a `center` crop or, in training, a `random` one.
+        flip: Flip half of the training samples horizontally.
         caption_dropout: How often a training caption is `""`.
-        tokenizer: Adds `tokens` and `token_mask`: an open_clip or Hugging Face tokenizer, or the
-            latter's name or folder.
+        tokenizer: Adds `tokens` and `token_mask`: an open_clip or Hugging Face tokenizer, or with
+            the `hf` extra the latter's name or folder.
         max_text_length: What tokens are cut or padded to; by default the tokenizer's own length.
         frames: Read videos, as clips of this length. Of several lengths each video takes the
             longest that it fills. Shorter videos are left out.
-        fps: The frames a second in a clip; by default every frame is taken.
+        fps: The frames a second in a clip. By default, and from a slower video, every frame is
+            taken.
         video_backend: The library that decodes; `auto` takes PyAV, the faster one.
         sync_buckets: Give all ranks the same bucket and length at each step.
         shard_window: How many tars or row groups are mixed at a time. `all` is a full shuffle,
             except for gzipped tars and Parquet, whose rows cannot be read singly.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank; or that for each length in `frames`.
         num_workers: Processes for each rank that load, and that index. It never changes the
@@ -80,7 +83,15 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`. It may be a
             torchvision v2 transform.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import CaptionedDataModule
+        >>> from lit_data.testing import write_captioned_data
+        >>> files = write_captioned_data("data")
+        >>> data = CaptionedDataModule(files.webdataset, image_size=64, buckets=["3:2"])
+        >>> next(iter(data.train_dataloader()))["image"].shape
+        torch.Size([4, 3, 56, 80])
     """
 
     layout = LAYOUT

@@ -93,27 +93,32 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 class TarCaptionDataModule(TarCaptionBase):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
 
+    Setup indexes the TSVs with their captions, and without `index_dir` opens no tar.
+
     Args:
         manifest: A TSV that lists shard TSVs, each with a storage bucket, a caption rule and a
             weight; or one shard TSV.
         val_manifest: The same for validation, test and prediction, which see each row once.
-        image_size: Every bucket has about this many pixels, squared. Rows whose `width` and
-            `height` make under half of that are left out.
+        image_size: A bucket of ratio R is `image_size / √R` high and `image_size · √R` wide. Rows
+            whose `width` and `height` make under half of `image_size`² are left out.
         buckets: Keep aspect ratios. Otherwise every sample is square.
-        multiple: Heights and widths are multiples of this. It is also a camera ray's cell.
-        flip: Mirror half of the training samples, with their edits and conditions.
-        clip: Read videos. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
+        multiple: Heights and widths are rounded to multiples of this, ties to even. It is also a
+            camera ray's cell.
+        flip: Flip half of the training samples horizontally, with their edits and conditions.
+        clip: Read videos. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` picks a rate at
+            random. Quote it in YAML.
         video_backend: The library that decodes; `auto` takes PyAV, the faster one. A decode may
             last half of the loader's `timeout`.
-        edit: Also read each row's `edited_file` and `edit_instruction`.
+        edit: Also read each row's `edited_file` and `edit_instruction`. With `clip`, both videos
+            give the same frames.
         storage: An fsspec protocol such as `s3`, which makes a tar `<storage>://<bucket>/<tar>`.
             `data.storage` is not this string, but the `Storage` that every DataModule has.
         sync_buckets: Give all ranks the same bucket, and the same fields, at each step.
-        shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to
-            16. For remote tars, `cache_size` should hold a few more than that. `all` is a full
-            shuffle.
+        shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to 16.
+            `all` is a full shuffle.
         min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
@@ -122,7 +127,15 @@ class TarCaptionDataModule(TarCaptionBase):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
             It may be a torchvision v2 transform.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import TarCaptionDataModule
+        >>> from lit_data.testing import write_tar_caption_data
+        >>> files = write_tar_caption_data("data")
+        >>> data = TarCaptionDataModule(files.manifest, image_size=64, buckets=False)
+        >>> next(iter(data.train_dataloader()))["image"].shape
+        torch.Size([4, 3, 64, 64])
     """
 
     _lit_sample_arguments = (

@@ -13,17 +13,21 @@ from lit_data.options import LoaderOptions
 class SyntheticCaptionDataModule(TarCaptionBase):
     """Synthetic batches with `TarCaptionDataModule`'s fields and sizes, to try or to time a model.
 
+    They show discs on plain backgrounds, and have no conditions.
+
     Args:
         num_samples: How many training samples there are. They take the buckets in turn.
         num_val_samples: How many there are for validation, test and prediction.
-        image_size: Every bucket has about this many pixels, squared.
+        image_size: Every bucket has about `image_size`² pixels.
         buckets: Use the nine standard aspect ratios. Otherwise every sample is square.
         multiple: Heights and widths are multiples of this.
-        flip: Mirror half of the training samples.
-        clip: Give clips. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` draws a rate.
+        flip: Flip half of the training samples horizontally.
+        clip: Give clips. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` picks a rate at
+            random.
         edit: Give edit pairs.
         sync_buckets: Give all ranks the same bucket at each step.
-        features: The folder or URL of a `FeatureWriter`, or several. Adds what it stored.
+        features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
+            or in several.
         batch_size: Samples in a batch, on each rank.
         num_workers: Loading processes for each rank. It never changes the batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -31,7 +35,13 @@ class SyntheticCaptionDataModule(TarCaptionBase):
             runs in every split, on uint8 images, before they are normalised.
         train_transform: The same for training only, run after `transform`.
             It may be a torchvision v2 transform.
-        loader: The rarer options.
+        loader: DataLoader, cache and error-handling options.
+
+    Examples:
+        >>> from lit_data import SyntheticCaptionDataModule
+        >>> data = SyntheticCaptionDataModule(1000, clip="16:8", image_size=64, buckets=False)
+        >>> next(iter(data.train_dataloader()))["image"].shape
+        torch.Size([4, 16, 3, 64, 64])
     """
 
     _lit_sample_arguments = ("image_size", "buckets", "multiple", "flip", "clip", "edit")
