@@ -310,7 +310,10 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return plot_fields(batch, self.layout.for_fields(batch), max_samples)
 
     def to_float(self, batch: BatchT) -> BatchT:
-        """Finish a batch of `uint8` or `device_transforms` on its device. A Trainer does this."""
+        """Finish a batch of `uint8` or `device_transforms` on its device.
+
+        A Trainer does this if it is given the DataModule, but not if it is given a loader.
+        """
         return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:

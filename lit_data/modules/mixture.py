@@ -51,9 +51,10 @@ class MixedDataModule(ResearchDataModule[Batch]):
             and sees `source`.
         train_transform: The same for training only, run last. It may be a torchvision v2 transform
             if every source takes one.
-        loader: The options that batches are loaded with. A source's own decide how it reaches and
-            indexes its files, and its `eval_batch_size`; those that it left unset are taken from
-            these.
+        loader: The options that batches are loaded with, such as `uint8`, `device_transforms`,
+            `on_error` and `steps_per_epoch`. A source keeps its own storage and cache options,
+            `fetch`, `index_dir`, size limits and `eval_batch_size`; those that it left unset are
+            taken from these.
 
     Examples:
         >>> from lit_data import MixedDataModule, SyntheticCaptionDataModule
@@ -121,7 +122,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
         return sum((source.skipped for source in self._sources.values()), super().skipped)
 
     def to_float(self, batch: Batch) -> Batch:
-        """Finish a batch on its device as its source does. A Trainer does this for you."""
+        """Finish a batch on its device as its source does."""
         return cast(Batch, self._sources[batch["source"]].to_float(batch))
 
     def as_original(self, batch: Batch, **options: Any) -> Any:

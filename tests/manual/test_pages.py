@@ -86,7 +86,7 @@ def test_the_files_that_the_architecture_names_exist():
 
 def test_the_architecture_lists_every_plan():
     sources = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    listed = "".join(row[0] for row in table(DOCS / "architecture.md", "## Plans"))
+    listed = prose(DOCS / "architecture.md")
     assert set(re.findall(r"\w+Plan\b", listed)) == set(re.findall(r"class (\w+Plan)\b", sources))
 
 

@@ -33,6 +33,10 @@ _REASONS = (
 class SubjectFilter:
     """The thresholds that choose subjects. The defaults are Subject-Diffusion's.
 
+    `summary()` names each reason after its threshold. `box poorly covered` is `min_coverage`,
+    `subject larger than box` is `max_subject_area`, `unusable label` an empty one or
+    `single_word_labels`, and `no subject after the crop` the last three.
+
     Args:
         white_level: A pixel is white if all its channels are above this, in 0..1.
         max_white_fraction: An image with a larger share of white pixels is rejected.

@@ -93,14 +93,15 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 class TarCaptionDataModule(TarCaptionBase):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
 
-    Setup indexes the TSVs with their captions, and without `index_dir` opens no tar.
+    Setup indexes the TSVs with their captions. It opens no tar, unless `index_dir` or
+    `orientation="upright"` is set.
 
     Args:
         manifest: A TSV that lists shard TSVs, each with a storage bucket, a caption rule and a
             weight; or one shard TSV.
         val_manifest: The same for validation, test and prediction, which see each row once.
-        image_size: A bucket of ratio R is `image_size / √R` high and `image_size · √R` wide. Rows
-            whose `width` and `height` make under half of `image_size`² are left out.
+        image_size: A bucket of width / height R is `image_size / √R` high and `image_size · √R`
+            wide. Rows whose `width` and `height` make under half of `image_size`² are left out.
         buckets: Keep aspect ratios. Otherwise every sample is square.
         multiple: Heights and widths are rounded to multiples of this, ties to even. It is also a
             camera ray's cell.
