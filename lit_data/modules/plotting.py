@@ -17,6 +17,10 @@ from lit_data.arrays import Array
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError, printable
 
+Panel = tuple[Array, str]
+"""An image and its title."""
+
+_COLUMNS = 4
 _PANEL_INCHES = 3.2
 _TITLE_INCHES = 0.6
 _ARROWS_ACROSS = 6
@@ -60,6 +64,23 @@ def show(panel: Axes, image: Array, title: str) -> None:
     panel.imshow(image, interpolation="antialiased")
     lines = textwrap.wrap(printable(title), width=44, max_lines=4, placeholder=" ...")
     panel.set_title("\n".join(lines), fontsize=9, parse_math=False)
+
+
+def show_rows(
+    rows: Sequence[Sequence[Panel]], ratio: float
+) -> tuple[Figure, Sequence[Sequence[Axes]]]:
+    """Return a `panel_grid` with titled images drawn in it. A short row ends in blank panels."""
+    figure, axes = panel_grid(len(rows), max(map(len, rows), default=0), ratio)
+    for row, row_axes in zip(rows, axes, strict=True):
+        for (image, title), panel in zip(row, row_axes, strict=False):
+            show(panel, image, title)
+    return figure, axes
+
+
+def wrap_rows(rows: Sequence[Sequence[Panel]]) -> list[Sequence[Panel]]:
+    """Break equally long rows into short ones, with each sample's panels still in one column."""
+    starts = range(0, len(rows[0]), _COLUMNS)
+    return [row[start : start + _COLUMNS] for start in starts for row in rows]
 
 
 def slot_color(slot: int) -> tuple[float, float, float]:

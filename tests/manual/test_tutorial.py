@@ -9,7 +9,6 @@ from tests.support import run_cli
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("default::lit_data.errors.LitDataWarning")
 def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace, compared = {"__name__": "__main__"}, 0

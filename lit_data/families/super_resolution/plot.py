@@ -1,6 +1,5 @@
 """Drawing a text-to-image or super-resolution batch."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,25 +8,19 @@ from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
 from lit_data.datasets.layout import BatchLayout
-from lit_data.modules.plotting import panel_grid, show
-
-_COLUMNS = 4
+from lit_data.modules.plotting import show_rows, wrap_rows
 
 
 def plot_batch(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) -> Figure:
     """Draw each image under its caption, and below it its degraded copy under what was done."""
-    count = min(max_samples, len(batch["sample_id"]))
+    samples = range(min(max_samples, len(batch["sample_id"])))
     images = layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch)
-    degraded = layout.to_levels(batch, "low_quality") if "low_quality" in batch else None
-    rows_each = 1 if degraded is None else 2
-    shape = rows_each * math.ceil(count / _COLUMNS), min(count, _COLUMNS)
-    figure, rows = panel_grid(*shape, ratio=images.shape[1] / images.shape[2])
-    for sample in range(count):
-        row, column = rows_each * (sample // _COLUMNS), sample % _COLUMNS
-        caption = " ".join(batch["caption"][sample].split())
-        show(rows[row][column], images[sample], f"{batch['sample_id'][sample]}: {caption}")
-        if degraded is not None:
-            show(rows[row + 1][column], degraded[sample], _describe(batch["degradation"], sample))
+    captions = [" ".join(caption.split()) for caption in batch["caption"]]
+    rows = [[(images[n], f"{batch['sample_id'][n]}: {captions[n]}") for n in samples]]
+    if "low_quality" in batch:
+        degraded = layout.to_levels(batch, "low_quality")
+        rows.append([(degraded[n], _describe(batch["degradation"], n)) for n in samples])
+    figure, _ = show_rows(wrap_rows(rows), images.shape[1] / images.shape[2])
     return figure
 
 

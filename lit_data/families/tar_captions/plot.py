@@ -1,6 +1,6 @@
 """Drawing a tar caption batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,10 @@ from matplotlib.figure import Figure
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.families.tar_captions.batch import LAYOUT
-from lit_data.modules.plotting import draw_arrows, panel_grid, plot_fields, show
+from lit_data.modules.plotting import Panel, draw_arrows, plot_fields, show_rows, wrap_rows
 
-_COLUMNS = 4
+_FRAMES_SHOWN = 4
 _HEADING_INCHES = 0.3
-
-_Panel = tuple[Array, str]
 
 
 def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
@@ -35,17 +33,12 @@ def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
             for clips, titles in shown
         ]
     else:
-        rows = [
-            [(images[n], titles[n]) for n in range(count)[first : first + _COLUMNS]]
-            for first in range(0, count, _COLUMNS)
-            for images, titles in shown
-        ]
+        rows = wrap_rows(
+            [[(images[n], titles[n]) for n in range(count)] for images, titles in shown]
+        )
     height, width = batch["image"].shape[-2:]
-    figure, panels = panel_grid(len(rows), max(map(len, rows), default=0), height / width)
+    figure, panels = show_rows(rows, height / width)
     figure.set_figheight(figure.get_figheight() + _HEADING_INCHES)
-    for row, row_panels in zip(rows, panels, strict=True):
-        for (image, title), panel in zip(row, row_panels, strict=False):
-            show(panel, image, title)
     if "force_caption" in batch:
         for sample, row_panels in enumerate(panels[len(shown) - 1 :: len(shown)]):
             _draw_wind(row_panels[0], batch["condition"][sample, 0].float().cpu().numpy())
@@ -54,12 +47,12 @@ def plot_batch(batch: Mapping[str, Any], max_samples: int) -> Figure:
     return figure
 
 
-def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> list[_Panel]:
+def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> Sequence[Panel]:
     numbers, rate = batch["frame_index"][sample].tolist(), float(batch["fps"][sample])
     first = f"{title} (frame {numbers[0]}, {rate:.3g} a second)"
     return [
         (frames[place], f"frame {numbers[place]}" if place else first)
-        for place in evenly_spaced(len(frames), _COLUMNS)
+        for place in evenly_spaced(len(frames), _FRAMES_SHOWN)
     ]
 
 
