@@ -93,3 +93,7 @@ def earlier_equals(values: Array) -> Array:
     counts = np.empty(len(values), np.int32)
     counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
     return counts
+
+
+class ListedInteger(int):
+    """An integer of a column with gaps. It is collated into a list, even in a batch without any."""

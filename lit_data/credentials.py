@@ -1,13 +1,21 @@
-"""Finding the parts of a URL that grant access, in any text that holds one."""
+"""Keeping the parts of a URL that may grant access out of names, messages and files.
 
+No list of parameter names can be complete, so a URL's user part and every query value are secret.
+"""
+
+import hashlib
 import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
-# A web address's user without a password is a token.
-_PASSWORD = re.compile(r"(://[^/\s:]*:|\bhttps?://(?![^/\s:]*:[^/\s]*@))[^/\s]*(?=@)")
-_SECRET = re.compile(
-    r"([?&](?:[\w-]*(?:signature|token|secret|password|credential|api_?key)|sig)=)[^&\s:'\"\\]*",
-    re.IGNORECASE,
+# A password may hold a slash, as AWS keys do, unless what precedes that is a port.
+_USER = re.compile(
+    r"(?<=://)(?:[^/\s:@?]*:(?![\d{}.,]*/|:)(?:(?!://)[^\s@?])*|[^/\s?]*(?=@))(?:@[^/\s?]*(?=@))*@"
 )
+# Up to a space, or to the quote or punctuation with which a message goes on.
+_REST = r"(?:(?![.,:;')\]]*(?:[\s\"\\]|$))[^\s\"\\])"
+_QUERY = re.compile(rf"(https?://[^\s?\"\\]*\?|\?(?=[\w.%~\[\]&-]+=))({_REST}+)", re.IGNORECASE)
+_VALUE = re.compile(r"(^|&)([\w.%~\[\]-]+=(?![=]|&|$))?[^&]+")
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig)=", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure write anew each time that they sign.
 _SIGNING = re.compile(
@@ -15,11 +23,17 @@ _SIGNING = re.compile(
     r"|googleaccessid|sig|s[etpvrs]|sip|spr|srt|sk[etsv]|sk[ot]id)=[^&\s'\"]*&?",
     re.IGNORECASE,
 )
+_LIKELY_CREDENTIAL = re.compile(r"token|secret|pass|cred|key|auth|jwt|code|sig|exp|hmac", re.I)
+_FEW_QUERIES = 8
 
 
 def without_secrets(text: str) -> str:
-    """Put stars in place of passwords, signatures and tokens."""
-    return _SECRET.sub(r"\1***", _PASSWORD.sub(r"\1***", text))
+    """Put stars in place of the user part and the query values of the URLs in a text."""
+    if "@" in text:
+        text = _USER.sub("***@", text)
+    if "?" in text:
+        text = _QUERY.sub(lambda match: match[1] + _VALUE.sub(r"\1\2***", match[2]), text)
+    return text
 
 
 def has_secrets(text: str) -> bool:
@@ -27,9 +41,65 @@ def has_secrets(text: str) -> bool:
     return without_secrets(text) != text
 
 
-def unsigned(text: str) -> str:
-    """Leave out what changes when a URL is signed anew.
+def any_has_secrets(texts: Iterable[str]) -> bool:
+    """Tell the same of many texts, quickly where none has any."""
+    return has_secrets(" ".join(texts))
 
-    The rest of a query stays, as it may be all that names the file.
-    """
+
+def bare_url(url: str) -> str:
+    """Return a URL without its user part and its query."""
+    if "?" not in url and "@" not in url:
+        return url
+    url = _USER.sub("", url)
+    return url.partition("?")[0] if _QUERY.search(url) else url
+
+
+def unsigned(text: str) -> str:
+    """Leave out what changes when a cloud service signs a URL anew, for the key of a cache."""
     return _SIGNING.sub("", text).rstrip("?&") if "?" in text and _SIGNATURE.search(text) else text
+
+
+class PublicNames:
+    """Names some URLs without their secrets, so that new credentials leave the names as they are.
+
+    A name is the `bare_url`. Where many URLs share that, as in `get?id=7&key=...`, the query is
+    what names the file. A hash of the values that tell those URLs apart is then added.
+    """
+
+    def __init__(self, urls: Collection[str]) -> None:
+        queries: defaultdict[str, list[str]] = defaultdict(list)
+        for url in urls:
+            queries[bare_url(url)].append(url)
+        least = min(_FEW_QUERIES, max(1, len(urls) // 2))
+        shared = {base: set(own) for base, own in queries.items() if len(own) > least}
+        self._naming = {base: _naming_keys(own) for base, own in shared.items() if len(own) > least}
+
+    def __call__(self, url: str) -> str:
+        """Return the name of one of the URLs."""
+        if not (keys := self._naming.get(base := bare_url(url))):
+            return base
+        values = repr(list(map(_parameters(url).get, keys))).encode()
+        return f"{base}~{hashlib.blake2b(values, digest_size=8).hexdigest()}"
+
+
+def _parameters(url: str) -> dict[str, str]:
+    pairs = (part.partition("=") for part in unsigned(url).partition("?")[2].split("&"))
+    return dict((key, value) if equals else ("", key) for key, equals, value in pairs)
+
+
+def _naming_keys(urls: Collection[str]) -> list[str]:
+    """Choose the fewest parameters that tell most of some URLs apart.
+
+    Short values go first, as a token for each file would be longer than that file's id.
+    """
+    rows = list(map(_parameters, urls))
+
+    def rank(key: str) -> tuple[bool, int, str]:
+        return bool(_LIKELY_CREDENTIAL.search(key)), sum(len(row.get(key, "")) for row in rows), key
+
+    chosen, distinct = list[str](), 1
+    for is_likely_credential, _, key in sorted(map(rank, {key for row in rows for key in row})):
+        count = len({tuple(map(row.get, (*chosen, key))) for row in rows})
+        if 2 * count >= 3 * distinct and not (chosen and is_likely_credential):
+            chosen, distinct = [*chosen, key], count
+    return sorted(chosen)

@@ -48,10 +48,10 @@ class BadSampleError(LitDataError):
     """
 
     def __init__(self, source: str, reason: str, detail: str = "") -> None:
-        super().__init__(source, reason, detail)
-        self.source = source
+        # Indexes store these, so the secrets go at once.
+        self.source, self.detail = without_secrets(str(source)), without_secrets(str(detail))
         self.reason = reason
-        self.detail = detail
+        super().__init__(self.source, reason, self.detail)
 
     def __str__(self) -> str:
         detail = f" ({self.detail})" if self.detail else ""
@@ -93,7 +93,7 @@ def printable(text: str) -> str:
 
 
 def for_message(text: str) -> str:
-    """Make a text one printable line, without the passwords and signatures of its URLs."""
+    """Make a text one printable line, without the user parts and query values of its URLs."""
     return printable(without_secrets(text))
 
 

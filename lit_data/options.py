@@ -49,7 +49,8 @@ class LoaderOptions:
             would only be shrunk. It is faster, and changes pixels slightly.
         transparency: The background that transparent images and videos are blended onto. `drop`
             shows the colours that the alpha channel hides.
-        srgb: Convert images that have another colour profile to sRGB.
+        srgb: Convert images and videos of another colour space, such as Display P3, to sRGB. By
+            default `CaptionedDataModule` does, and the others keep the stored values.
         orientation: Rotate all photos and videos as their metadata says (`upright`, which also
             measures them in place of recorded sizes), or none (`stored`). `auto` rotates those
             without boxes or masks, and warns where it cannot tell.
@@ -57,8 +58,8 @@ class LoaderOptions:
         max_bad_fraction: Raise when more than this share of the data as a whole is bad.
         max_pixels: Larger images, masks and frames are bad samples, refused before they are
             decoded. It replaces Pillow's limit.
-        max_member_size: Tar members, HDF5 arrays and unpacked npz files of more bytes are bad
-            samples, refused before they are read.
+        max_member_size: Loose files, tar members, HDF5 arrays and unpacked npz files of more bytes
+            are bad samples, refused before they are read.
         max_line_length: A longer JSONL line, in bytes, is a bad sample, and a longer TSV line, in
             characters, an error. Neither is read into memory.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
@@ -69,7 +70,7 @@ class LoaderOptions:
         index_dir: A folder or URL that all nodes see. They divide the indexing of tars and tables
             among themselves, and share the results there.
         storage_options: Passed to fsspec. Web servers get the options that its HTTP client has, and
-            S3 the others; `{"s3": {...}}` names a protocol. They are never written to checkpoints.
+            S3 the others; `{"s3": {...}}` names a protocol. Their texts are never saved.
 
     Examples:
         >>> from lit_data import LoaderOptions, SyntheticCaptionDataModule
@@ -99,7 +100,7 @@ class LoaderOptions:
     device_transforms: bool = False
     reduced_jpeg: bool = False
     transparency: Literal["white", "black", "drop"] = "white"
-    srgb: bool = False
+    srgb: bool | None = None
     orientation: Literal["auto", "upright", "stored"] = "auto"
     on_error: Literal["skip", "raise"] = "skip"
     max_bad_fraction: float = 0.1
@@ -146,5 +147,5 @@ def storage_for(options: LoaderOptions) -> Storage:
         max_member_size=options.max_member_size,
         max_line_length=options.max_line_length,
         reduced_jpeg=options.reduced_jpeg,
-        decoding=Decoding(options.transparency, options.srgb, options.orientation),
+        decoding=Decoding(options.transparency, bool(options.srgb), options.orientation),
     )

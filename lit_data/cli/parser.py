@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, Namespace
 
+from lit_data.credentials import without_secrets
 from lit_data.errors import LitDataError
 
 _NOT_A_DICT = "Expected a <class 'dict'>"
@@ -21,6 +22,17 @@ class Parser(ArgumentParser):
         if args is not None and not self.exit_on_error:
             args = [re.sub(r"^(--[^=]+)=None$", r"\1=null", arg) for arg in args]
         return super().parse_args(args, *arguments, **options)
+
+    def dump(self, cfg: Namespace, *arguments: Any, **options: Any) -> str:  # type: ignore[override]
+        """Return a config as YAML; for `--print_config`, without its secrets."""
+        parser: Any = self
+        while parser and not hasattr(parser, "print_config"):
+            parser = getattr(parser, "parent_parser", None)
+        if parser:
+            from lit_data.modules.saved_config import with_marks  # It imports Lightning.
+
+            cfg = with_marks(cfg)
+        return super().dump(cfg, *arguments, **options)
 
     def instantiate(self, *arguments: Any, **options: Any) -> Any:
         """Build the classes. An error of ours is taken out of those that jsonargparse adds."""
@@ -46,4 +58,4 @@ class Parser(ArgumentParser):
 
 def _in_one_line(message: str) -> str:
     """Leave off the closing dump of the whole value, which is long and may hold credentials."""
-    return " ".join(message.partition("Given value type:")[0].split())
+    return without_secrets(" ".join(message.partition("Given value type:")[0].split()))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from torch.utils.data import DataLoader
 
@@ -11,6 +11,7 @@ from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.feature_writer import FeatureWriter
+from lit_data.modules.saved_config import hide_from_saved_config, marked_keys
 from lit_data.modules.splits import SPLITS, Split, splits_of
 from lit_data.modules.sweeps import needs_own_sweep
 
@@ -47,6 +48,18 @@ class _Sweep(LightningDataModule):
 class _Cli(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": {"class_path": "lit_data.TinyAutoencoder"}})
+
+    def before_instantiate_classes(self) -> None:
+        if key := next(marked_keys(self.config[self.config["subcommand"]]), None):
+            raise LitDataError(
+                f"The saved config does not hold `{key}`, which had credentials or a command in "
+                f"it. Give it again, with --{key} or in a second --config."
+            )
+
+    def instantiate_trainer(self, **options: Any) -> Trainer:
+        trainer = super().instantiate_trainer(**options)
+        hide_from_saved_config(trainer)
+        return trainer
 
     def _prepare_subcommand_parser(
         self, klass: type, subcommand: str, **options: Any

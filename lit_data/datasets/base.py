@@ -13,7 +13,7 @@ from lit_data.checks import optional_count
 from lit_data.errors import LitDataError
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
-from lit_data.plans.seeding import hash_key
+from lit_data.plans.seeding import hash_key, seeded_global_generators
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import Storage
@@ -44,8 +44,8 @@ class RecordDataset(ABC):
         notes: Other facts for `summary()`, such as a folder that was found by searching.
         overlaps_reads: Whether the next samples of a batch may be begun, on other threads, while
             `load` waits for a remote file. Only one runs at a time. Set it unless `load` keeps a
-            lock, a seeded global generator or a thread's own handle across a read. Many nodes need
-            it to fetch each byte only once.
+            lock or a thread's own handle across a read. Many nodes need it to fetch each byte only
+            once.
 
     Examples:
         >>> from lit_data import CaptionedDataModule
@@ -76,11 +76,13 @@ class RecordDataset(ABC):
 
         Args:
             record: The record's number.
-            rng: The only source of randomness. In evaluation it is fixed for each record.
+            rng: The source of randomness. In evaluation it is fixed for each record. The global
+                generators of torch, NumPy and Python are seeded from it during the call.
 
         Returns:
             Arrays, numbers, strings and dictionaries of those. Images are `[..., H, W, C]` uint8;
-            the loader moves their channels first and normalises them.
+            the loader moves their channels first and normalises them. It also takes
+            `[..., C, H, W]`, and torchvision's tv_tensors, which keep their types.
 
         Raises:
             BadSampleError: If the record's files are at fault.
@@ -169,7 +171,11 @@ class RecordDataset(ABC):
 
     def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Do as `load` does, but leave to the loader what pixel work can be left."""
-        return self.load(record, rng)
+        if type(self).load.__module__.startswith("lit_data."):  # Ours draw from `rng` alone.
+            return self.load(record, rng)
+        # The seed takes no draw, which would change those of `load`.
+        with seeded_global_generators(hash_key(rng.bit_generator.state["state"]["state"])):
+            return self.load(record, rng)
 
     def _lit_undropped(self) -> Self:
         """Return the same records, augmented, but with no caption ever dropped."""
@@ -204,7 +210,7 @@ class ViewDataset(RecordDataset):
         return rendered(self.describe(record, rng))
 
     def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return (self.load if self._has_own_load else self.describe)(record, rng)
+        return (super()._lit_describe if self._has_own_load else self.describe)(record, rng)
 
     @property
     def _has_own_load(self) -> bool:

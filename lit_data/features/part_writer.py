@@ -26,13 +26,26 @@ class Progress(NamedTuple):
     done: Array
 
 
+def other_rules(root: str, parts: Sequence[SweepPart]) -> dict[str, int]:
+    """Return the stores' rules by their names, if any differ from those of the parts.
+
+    A split that is swept later takes the rules of the training data beside it.
+    """
+    own, stored = {part.name: part.records.storage.rules.version for part in parts}, {}
+    for part in parts:
+        _, slash, source = part.name.partition("/")
+        for name in dict.fromkeys([f"train{slash}{source}", part.name]):
+            if settings := _settings_if_begun(part.records.storage, join(root, name)):
+                stored[part.name] = settings.rules
+    return {} if own | stored == own else stored
+
+
 def other_min_sizes(root: str, parts: Sequence[SweepPart]) -> dict[str, list[int]]:
     """Return the stores' `min_sizes` by their names, if any differ from those of the parts."""
     own = {part.name: part.listing.min_sizes for part in parts if part.listing}
     stored = {}
     for part in parts:
-        storage, folder = part.records.storage, join(root, part.name)
-        settings = Settings.read(storage, folder) if _has_files(storage, folder) else None
+        settings = _settings_if_begun(part.records.storage, join(root, part.name))
         if settings and settings.min_sizes and not differences(settings.recipe, part.recipe()):
             stored[part.name] = settings.min_sizes
     return {} if own | stored == own else stored
@@ -60,6 +73,7 @@ class PartWriter:
     def begin(self, weights: str | None) -> Progress:
         """Begin the store, or check that it was begun for these samples and see what it has."""
         wanted = Settings(self.records.variants, self.part.recipe(), weights=weights)
+        wanted.rules = self.storage.rules.version
         if listing := self.part.listing:
             wanted.min_sizes = listing.min_sizes
             self._origin = {"names": listing.names, "selection": listing.selection}
@@ -116,6 +130,10 @@ class PartWriter:
                 f"{self.folder} was begun by a model with other weights, and what it holds is "
                 "not encoded again. If this is another model, stop and write to another folder."
             )
+
+
+def _settings_if_begun(storage: Storage, folder: str) -> Settings | None:
+    return Settings.read(storage, folder) if _has_files(storage, folder) else None
 
 
 def _has_files(storage: Storage, folder: str) -> bool:

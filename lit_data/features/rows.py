@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_data.arrays import ListedInteger
 from lit_data.datasets.base import Sample
 
-_TENSOR, _SCALAR, _TUPLE = 1, 2, 3  # MessagePack's extension codes.
+_TENSOR, _SCALAR, _TUPLE, _LISTED = 1, 2, 3, 4  # MessagePack's extension codes.
 _SUM_BYTES = 4
 
 
@@ -91,6 +92,8 @@ def _tagged(value: Any) -> Any:
         return list(map(_tagged, value))
     if isinstance(value, tuple):
         return _extension(_TUPLE, list(map(_tagged, value)))
+    if isinstance(value, ListedInteger):
+        return _extension(_LISTED, [int(value)])
     if isinstance(value, np.generic):
         return _extension(_SCALAR, [value.dtype.str, value.item()])
     if isinstance(value, np.ndarray):
@@ -110,6 +113,8 @@ def _untagged(code: int, content: memoryview) -> Any:
     parts = _FIELD_DECODER.decode(content)
     if code == _TENSOR:
         return tensor_of(*parts)
+    if code == _LISTED:
+        return ListedInteger(*parts)
     return np.dtype(parts[0]).type(parts[1]) if code == _SCALAR else tuple(parts)
 
 

@@ -6,10 +6,11 @@ import msgspec
 
 from lit_data.errors import LitDataError
 from lit_data.readers.json_files import decode_json
+from lit_data.rules import FIRST_RULES
 from lit_data.storage.files import Storage, join
 from lit_data.storage.publishing import publish
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS_NAME = "settings.json"
 
 
@@ -25,12 +26,14 @@ class Settings(msgspec.Struct):
         recipe: The options that decide what a sample is, as JSON values.
         min_sizes: Those of the sweep's `Listing`.
         weights: A checksum of the model that began the store, unless its weights were sharded.
+        rules: The version of the rules that made its samples. Format 1 lacks it.
     """
 
     variants: int
     recipe: dict[str, Any]
     min_sizes: list[int] | None = None
     weights: str | None = None
+    rules: int = FIRST_RULES.version
     lit_data_format: int = FORMAT_VERSION
 
     def write(self, storage: Storage, folder: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.credentials import without_secrets
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
 from lit_data.features.datasets import SweptDataset
@@ -89,6 +90,8 @@ class SweepDataset(PaddingDataset):
             for name, value in sample.items()
             if name not in left_out and (has_arrays or isinstance(value, str | int | float))
         }
+        if isinstance(meta := fields.get("meta"), dict):  # A kept column may be the table's URLs.
+            fields["meta"] = {name: _masked(value) for name, value in meta.items()}
         try:
             receipt = Receipt(record, self.records.sample_id(record), encode_fields(fields))
         except TypeError as error:
@@ -99,12 +102,18 @@ class SweepDataset(PaddingDataset):
         return sample | {_RECEIPTS: receipt}
 
 
+def _masked(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_masked, value))
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 class SweepSampler(EvaluationSampler):
     """Also holds what a writer and the loader share, as Lightning rebuilds the loader itself.
 
     Attributes:
         parts: The stores that the sweep is for.
-        remake: Makes the sweep again with other `min_sizes`, given by the names of its parts.
+        remake: Makes the sweep again with other `rules` or `min_sizes`, by the names of its parts.
         deliveries: One for each batch that is on its way to a writer, or None without one.
         steps_done: How many of this rank's steps have been read.
     """
@@ -116,7 +125,7 @@ class SweepSampler(EvaluationSampler):
         batch_sizes: Mapping[str, int],
         pad: bool | None,
         parts: Sequence[SweepPart],
-        remake: "Callable[[Mapping[str, list[int]]], SweepLoader]",
+        remake: "Callable[..., SweepLoader]",
     ) -> None:
         super().__init__(link, groups, batch_sizes, pad)
         self.parts, self.remake, self._own_link, self.all_groups = parts, remake, link, groups
@@ -151,9 +160,10 @@ class SweepLoader(EvaluationLoader):
     dataset: SweepDataset
     sampler: SweepSampler
 
-    def merge_buckets(self, min_sizes: Mapping[str, list[int]]) -> None:
-        """Merge rare buckets as some stores did, which were begun at another batch size."""
-        other, sampler = self.sampler.remake(min_sizes), self.sampler
+    def match_stores(self, **settings: Mapping[str, Any]) -> None:
+        """Make the samples as some stores did, which have other `rules` or `min_sizes`."""
+        other, sampler = self.sampler.remake(**settings), self.sampler
+        sampler.remake = other.sampler.remake
         self.dataset.records, sampler.parts = other.dataset.records, other.sampler.parts
         sampler.all_groups, sampler.batch_sizes = other.sampler.groups, other.sampler.batch_sizes
 

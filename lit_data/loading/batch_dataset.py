@@ -18,7 +18,7 @@ from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.loading.batch_filler import BatchFiller, Draw
 from lit_data.loading.buffers import BufferPool
-from lit_data.loading.collation import as_tensors, collate, contiguous_copy
+from lit_data.loading.collation import as_tensors, collate, contiguous_copy, with_channels_first
 from lit_data.loading.packed_batch import PackedBatch, map_fields
 from lit_data.loading.read_ahead import Begun, ReadAhead
 from lit_data.options import LoaderOptions
@@ -165,7 +165,8 @@ class BatchDataset(Dataset[BatchResult], ABC):
         if self.transform is None or is_for_device:
             return as_tensors(layout, loaded)
         sample = as_tensors(layout, in_worker.rendered(loaded))
-        return _transformed(contiguous_copy(layout, sample), self.transform, rng)
+        transformed = _transformed(contiguous_copy(layout, sample), self.transform, rng)
+        return with_channels_first(layout, transformed)
 
 
 @dataclass(eq=False)

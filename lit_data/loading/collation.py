@@ -1,6 +1,7 @@
 """Writing samples into one buffer."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, ListedInteger
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.loading.buffers import ALIGNMENT, Buffer
-from lit_data.loading.packed_batch import Extent, PackedBatch
+from lit_data.loading.packed_batch import Extent, PackedBatch, Subclass
 from lit_data.transforms.pixels import Normalization, write_levels
 from lit_data.views import in_worker
 from lit_data.views.description import Deferred, Degraded, MaskDistances, Views
 from lit_data.views.on_device import VIEW_DATA, pack
+
+_MOST_CHANNELS = 4  # Of an ordinary image.
 
 
 def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
@@ -33,8 +36,20 @@ def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
                 f"`{name}` of {sample.get('sample_id')!r} is {form}. "
                 "`load` must return images as `[..., H, W, C]` arrays."
             )
-        tensors[name] = tensors[name].movedim(-1, -3)
+        if not _has_channels_first(sample[name], layout.pixels[name]):
+            tensors[name] = tensors[name].movedim(-1, -3)
     return tensors
+
+
+def with_channels_first(layout: BatchLayout, sample: Sample) -> Sample:
+    """Move the channels of the images that a user's transform has returned as `[..., H, W, C]`."""
+    shapes: dict[str, Sequence[int]] = {
+        name: getattr(sample.get(name), "shape", ()) for name in layout.pixels
+    }
+    moved = (
+        n for n, s in shapes.items() if len(s) >= 3 and s[-1] <= _MOST_CHANNELS < min(s[-3:-1])
+    )
+    return sample | {name: _as_tensor(sample[name]).movedim(-1, -3) for name in moved}
 
 
 def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
@@ -51,6 +66,8 @@ def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
                 _write_images(list(_used_images(value, None)), None, copy[name][None])
             else:
                 copy[name].copy_(value)
+            if subclass := Subclass.of(value):
+                copy[name] = subclass.wrap(copy[name])
     return copy
 
 
@@ -115,6 +132,8 @@ class _Packer:
             self.require_equal(f"The length of `{name}`", [len(value) for value in values])
             columns = enumerate(zip(*values, strict=True))
             return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
+        if any(isinstance(value, ListedInteger) for value in values):
+            return [None if value is None else int(value) for value in values]
         if all(isinstance(value, int | float | np.number | np.bool) for value in values):
             as_arrays = isinstance(values[0], np.generic)
             return self.add_single(torch.tensor(np.array(values) if as_arrays else values))
@@ -122,14 +141,18 @@ class _Packer:
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return values
         shape, detached = self._stacked_shape(name, tensors), [each.detach() for each in tensors]
-        return self._reserve(shape, tensors[0].dtype, lambda out: torch.stack(detached, out=out))
+        extent = self._reserve(shape, tensors[0].dtype, lambda out: torch.stack(detached, out=out))
+        return _typed_like(extent, tensors)
 
     def add_single(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: self.add_single(item) for key, item in value.items()}
         if not isinstance(tensor := _as_tensor(value), Tensor):
             return value
-        return self._reserve(tuple(tensor.shape), tensor.dtype, lambda o: o.copy_(tensor.detach()))
+        extent = self._reserve(
+            tuple(tensor.shape), tensor.dtype, lambda o: o.copy_(tensor.detach())
+        )
+        return _typed_like(extent, [tensor])
 
     def add_images(
         self,
@@ -195,6 +218,24 @@ def _write_images(
             slot.view(np.uint8).fill(0)
         else:
             write_levels(normalization, image, slot)
+
+
+def _typed_like(extent: Extent, tensors: list[Tensor]) -> Extent:
+    """Keep the type of some tv_tensors, unless they differ, as boxes on two canvases do."""
+    subclass = Subclass.of(tensors[0])
+    is_common = subclass and all(Subclass.of(each) == subclass for each in tensors)
+    return replace(extent, subclass=subclass) if is_common else extent
+
+
+def _has_channels_first(image: Array | Tensor, normalization: Normalization) -> bool:
+    """Tell a loaded `[..., C, H, W]` image from the usual `[..., H, W, C]`."""
+    if Subclass.of(image):
+        return True
+    front, middle, last = image.shape[-3:]
+    if (count := len(normalization.mean)) > 1:
+        return front == count != last
+    is_few = front <= _MOST_CHANNELS or isinstance(image, Tensor)
+    return is_few and front < min(middle, last) and last > _MOST_CHANNELS
 
 
 def _field_order(name: str) -> int:

@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from lit_data.datasets.bad_samples import SkipCounter
@@ -19,6 +20,7 @@ from lit_data.loading.audit import Audit
 from lit_data.loading.background import fetched_ahead
 from lit_data.loading.batch_dataset import BatchDataset, BatchResult
 from lit_data.loading.position import LoaderCursor
+from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.read_ahead import with_following
 from lit_data.loading.samplers import (
     BatchKeySampler,
@@ -27,7 +29,7 @@ from lit_data.loading.samplers import (
     TrainingSampler,
 )
 from lit_data.loading.state import LoaderState
-from lit_data.loading.trainer_link import overlooked_state
+from lit_data.loading.trainer_link import calling_trainer, overlooked_state
 from lit_data.loading.workers import Workers, one_torch_thread, should_pin
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
@@ -80,7 +82,7 @@ class Loader(DataLoader[Any]):
                 closing(read(keys, steps)) as source,
                 fetched_ahead(source, depth, self.pin_memory) as results,
             ):
-                yield from map(self._accept, results)
+                yield from map(self._finisher(), map(self._accept, results))
         except LitDataError:
             with self._workers_lock:
                 self._stop_workers()
@@ -92,6 +94,17 @@ class Loader(DataLoader[Any]):
             with one_torch_thread():
                 self._audit.judge(self.skip_counter)
         return batch
+
+    def _finisher(self) -> Callable[[Batch | None], Batch | None]:
+        """Do the work of the DataModule's hooks for a Trainer that was given only the loader."""
+        trainer, layout, options = calling_trainer(self), self.dataset.layout, self.dataset.options
+        if trainer is None or self.arrange or self.sampler.link.has_hooks_in(trainer):
+            return lambda batch: batch
+        keep_full_precision(trainer.precision_plugin, layout)
+        if not (options.uint8 or options.device_transforms):
+            return lambda batch: batch
+        move = partial(move_data_to_device, device=trainer.strategy.root_device)
+        return lambda batch: batch and layout.for_fields(batch).to_float(move(batch))
 
     def _arranged(self, batch: Batch | None) -> Any:
         return self.arrange(batch) if self.arrange and batch else batch
@@ -203,31 +216,47 @@ class EvaluationLoader(Loader):
         warn(f"{message} Meanwhile it takes one batch with `is_padding`. {UNEVEN_STEPS_RISK}")
         key = next(sampler.plan.padded_batches(sampler.rank))._replace(records=[])
         with one_torch_thread():
-            return self.dataset[key].accept(self.skip_counter)
+            return self._finisher()(self.dataset[key].accept(self.skip_counter))
 
 
 class TrainingLoader(Loader):
     """Yields one epoch at each iteration, going on where the last one stopped.
+
+    `remake` returns a new loader like this one, for a state that has other rules.
 
     Attributes:
         samples_yielded: How many samples its batches have held so far.
     """
 
     sampler: TrainingSampler
-    batch_sampler: BatchSizeLabel
     _auto_collation = False  # Whatever `batch_sampler` is, the dataset makes whole batches.
 
     def __init__(
-        self, dataset: BatchDataset, *, cursor: LoaderCursor, largest_batch: int, **options: Any
+        self,
+        dataset: BatchDataset,
+        *,
+        cursor: LoaderCursor,
+        largest_batch: int,
+        remake: Callable[[], "TrainingLoader"],
+        **options: Any,
     ) -> None:
         super().__init__(dataset, **options)
-        self.cursor = cursor
+        self.cursor, self.remake, self._rules = cursor, remake, cursor.tracker.loaded.rules
         self.samples_yielded = 0
         self._overlooked: object = None
-        # torch refuses `setattr`.
-        vars(self)["batch_sampler"] = BatchSizeLabel(largest_batch, cursor)
+        self._largest_batch = largest_batch
+
+    @property
+    def batch_sampler(self) -> BatchSizeLabel:
+        """What Lightning looks at. It is not kept, as a cycle would keep the workers alive."""
+        return BatchSizeLabel(self._largest_batch, self._prepare_for_trainer)
+
+    @batch_sampler.setter
+    def batch_sampler(self, _: Any) -> None:
+        """Ignore the None that torch assigns."""
 
     def __len__(self) -> int:
+        self._follow_rules()
         return self.cursor.epoch_length()
 
     def state_dict(self) -> dict[str, Any]:
@@ -247,30 +276,39 @@ class TrainingLoader(Loader):
 
     def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
         if self.num_workers:
-            keys = with_following(keys, self.num_workers, self.batch_sampler.batch_size)
+            keys = with_following(keys, self.num_workers, self._largest_batch)
         return super()._start_reading(keys)
 
     def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Any]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
+        self._follow_rules()
         warn(*self.sampler.warnings())
         cursor = self.cursor
-        if is_driven():
-            epoch = cursor.begin_trainer_epoch()
-        else:
-            self._load_overlooked_state()
-            epoch = cursor.begin_plain_epoch()
+        epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
         keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             self.samples_yielded += len(batch["sample_id"]) if batch else 0
             yield self._arranged(batch)
 
-    def _load_overlooked_state(self) -> None:
-        found = None if self.sampler.link.trains_on(self) else overlooked_state(self)
-        if found is None or found[0] is self._overlooked:
+    def _prepare_for_trainer(self) -> None:
+        if (trainer := calling_trainer(self)) is None:
             return
-        self._overlooked, is_within_epoch = found
-        state = LoaderState.from_dict(found[0])
-        if state.step and not is_within_epoch:  # `limit_train_batches` has ended it.
-            state = replace(state, epoch=state.epoch + 1, step=0)
-        self.cursor.tracker.load(state)
+        saved = None if self.sampler.link.trains_on(self) else overlooked_state(trainer, self)
+        if saved is not None and saved is not self._overlooked:
+            self._overlooked, state = saved, LoaderState.from_dict(saved)
+            if state.step and not trainer.fit_loop.restarting:  # `limit_train_batches` ended it.
+                state = replace(state, epoch=state.epoch + 1, step=0)
+            self.cursor.tracker.load(state)
+        self._follow_rules()
+        self.cursor.recount_epoch(trainer)
+
+    def _follow_rules(self) -> None:
+        """Take other records and another plan if a state with other rules has been loaded."""
+        if self._rules != (rules := self.cursor.tracker.loaded.rules):
+            with self._workers_lock:
+                self._stop_workers()
+            new, self._rules = self.remake(), rules
+            new.sampler.requested_epoch = self.sampler.requested_epoch
+            vars(self).update(dataset=new.dataset, sampler=new.sampler, cursor=new.cursor)
+            self._audit = Audit(self.dataset)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,13 +12,34 @@ from lit_data.datasets.layout import Batch
 from lit_data.loading.buffers import Buffer
 
 
+class Subclass(NamedTuple):
+    """A tv_tensor's class and attributes, by which v2 transforms tell masks and boxes."""
+
+    kind: type[Tensor]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: object) -> "Subclass | None":
+        """Describe a tv_tensor, without importing torchvision."""
+        if type(value) is Tensor or all(k.__name__ != "TVTensor" for k in type(value).__mro__):
+            return None
+        return cls(cast(type[Tensor], type(value)), dict(vars(value)))
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        """Return a view of a tensor that has this type."""
+        wrapped = tensor.as_subclass(self.kind)
+        vars(wrapped).update(self.attributes)
+        return wrapped
+
+
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor lies in a batch's buffer."""
+    """Where a tensor lies in a batch's buffer, and its type if that is one of torchvision's."""
 
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    subclass: Subclass | None = None
 
     @property
     def size(self) -> int:
@@ -50,7 +71,7 @@ class PackedBatch:
         # `share_memory_` and queues give the storage other memory and let go of the buffer, though
         # what `.numpy()` returned before still points into it.
         vars(tensor.untyped_storage())["_lit_memory"] = self.buffer.memory
-        return tensor
+        return extent.subclass.wrap(tensor) if extent.subclass else tensor
 
 
 def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:

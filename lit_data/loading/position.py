@@ -14,8 +14,9 @@ from lit_data.errors import warn
 from lit_data.loading.resuming import Resumer, Resumption
 from lit_data.loading.samplers import TrainingSampler
 from lit_data.loading.state import Fingerprint, LoaderState
-from lit_data.loading.trainer_link import StepCounter, TrainerLink
+from lit_data.loading.trainer_link import StepCounter, TrainerLink, recount_epoch
 from lit_data.plans.schedule import Position, Schedule
+from lit_data.rules import Rules
 
 _NO_STATE = (
     "The Trainer has trained before, but no position in this data was loaded, so the data starts "
@@ -66,9 +67,9 @@ class PositionTracker:
         trainer_epoch: The epoch that a Trainer began last.
     """
 
-    def __init__(self, link: TrainerLink) -> None:
+    def __init__(self, link: TrainerLink, rules: Rules) -> None:
         self.link = link
-        self.load(LoaderState())
+        self.load(LoaderState(rules=rules))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plain_cursor": None}
@@ -102,7 +103,8 @@ class PositionTracker:
         if epoch is None:
             return self.loaded
         # A second Trainer without a checkpoint is a new run.
-        return epoch.state() if epoch.counter and epoch.counter.follows(trainer) else LoaderState()
+        is_same_run = epoch.counter and epoch.counter.follows(trainer)
+        return epoch.state() if is_same_run else LoaderState(rules=self.loaded.rules)
 
 
 class LoaderCursor:
@@ -130,17 +132,14 @@ class LoaderCursor:
             return len(self.sampler)
         return self.carry_over(state).schedule.steps_per_pass
 
-    def set_epoch(self, epoch: int) -> None:
-        """Keep a resumed epoch from going on with a count of steps of another batch size.
-
-        This is Lightning's only call between restoring that count and acting on it.
-        """
-        link, loaded = self.tracker.link, self.tracker.loaded
-        if link.is_restarting and not self.sampler.steps_per_epoch:
+    def recount_epoch(self, trainer: Trainer) -> None:
+        """Keep a resumed epoch from going on with the count of another batch size or world size."""
+        loaded = self.tracker.loaded
+        if trainer.fit_loop.restarting and not self.sampler.steps_per_epoch:
             resumed = self.carry_over(loaded)
             if resumed.steps_done is not None:
                 steps = resumed.schedule.steps_per_pass
-                link.recount_epoch(resumed.steps_done if loaded.step else None, steps)
+                recount_epoch(trainer, resumed.steps_done if loaded.step else None, steps)
 
     def begin_trainer_epoch(self) -> Epoch:
         """Begin where the Trainer's own count of steps says that the run is."""

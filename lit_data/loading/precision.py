@@ -4,7 +4,7 @@ The cast comes before every hook of a DataModule. So this file, like `trainer_li
 into Lightning: it replaces a method of the run's precision plugin.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +25,9 @@ def keep_full_precision(plugin: Precision, layout: BatchLayout) -> None:
     """Make a plugin that casts inputs to 16 bits pass over some fields of a layout's batches."""
     convert = plugin.convert_input
     if isinstance(convert, _SparingCast):
-        convert.layout = layout
+        convert.layouts += [layout] * (layout not in convert.layouts)
     elif casts_to_16_bits(plugin):
-        vars(plugin)["convert_input"] = _SparingCast(convert, layout)
+        vars(plugin)["convert_input"] = _SparingCast(convert, [layout])
 
 
 class _Hidden:
@@ -40,15 +40,16 @@ class _Hidden:
 @dataclass
 class _SparingCast:
     convert: Callable[[Any], Any]
-    layout: BatchLayout
+    layouts: list[BatchLayout]
 
     def __call__(self, inputs: Any) -> Any:
         return _map_batches(self.convert(_map_batches(inputs, self._hide)), _reveal)
 
     def _hide(self, batch: Batch) -> Batch:
-        spared: Collection[str] = ()
-        with suppress(KeyError):  # A batch that is not this mixture's.
-            spared = self.layout.for_fields(batch).full_precision
+        spared: set[str] = set()
+        for layout in self.layouts:
+            with suppress(KeyError):  # A batch that is not this mixture's.
+                spared.update(layout.for_fields(batch).full_precision)
         return {name: _Hidden(value) if name in spared else value for name, value in batch.items()}
 
 

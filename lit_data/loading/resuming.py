@@ -11,7 +11,8 @@ from lit_data.plans.schedule import Position, Schedule
 class Resumption(NamedTuple):
     """A state in the present run's terms, the schedule that it refers to, and any warning.
 
-    After a change of batch size, `steps_done` is what the part of a pass that is over amounts to.
+    After a change of batch size or of world size, `steps_done` is the number of steps that the
+    finished part of the pass amounts to.
     """
 
     state: LoaderState
@@ -51,14 +52,20 @@ class Resumer:
             return self._in_next_pass(state, ranks)
         if parts := self._parts_of(stored, ranks):
             resumed = self._resumed(state, stored, position, ranks, parts)
-            has_same_size = state.fingerprint.get("batch_size") == self.fingerprint["batch_size"]
-            has_same_steps = state.pass_steps == resumed.state.pass_steps
-            return resumed if has_same_size or has_same_steps else _recounted(state, resumed)
+            return resumed if self._has_same_steps(state, resumed) else _recounted(state, resumed)
         taken = Schedule(stored, 1).taken_before(position)
         if plan := stored.resized(self.plan.batching.sizes, position.pass_index, taken):
             position = Position.at_cursors(plan, plan.batching.pass_index)
             return _recounted(state, self._resumed(state, plan, position, ranks))
         return self._in_next_pass(state, ranks)
+
+    def _has_same_steps(self, state: LoaderState, resumed: Resumption) -> bool:
+        """Tell whether a state's count of steps holds for the present ranks and batch size."""
+        if state.pass_steps:
+            return state.pass_steps == resumed.state.pass_steps
+        # Format 1 lacks that number. Another world size shows only where epochs are passes.
+        has_same_size = state.fingerprint.get("batch_size") == self.fingerprint["batch_size"]
+        return has_same_size and state.epoch != state.position.pass_index
 
     def _resumed(
         self, state: LoaderState, plan: Plan, position: Position, ranks: int, parts: int = 1

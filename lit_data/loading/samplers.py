@@ -1,7 +1,7 @@
 """The samplers that hand batch keys to workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -97,11 +97,20 @@ class BatchSizeLabel:
 
     Attributes:
         batch_size: Its DeepSpeed strategy reads this.
-        sampler: It calls `set_epoch` on this before each epoch.
+        on_epoch_start: What to call when it is about to begin an epoch.
     """
 
     batch_size: int
-    sampler: object
+    on_epoch_start: Callable[[], None]
+
+    @property
+    def sampler(self) -> "BatchSizeLabel":
+        """The object on which Lightning calls `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass on Lightning's only call between restoring its count of steps and acting on it."""
+        self.on_epoch_start()
 
     def __iter__(self) -> Iterator[list[int]]:
         raise LitDataError(

@@ -7,8 +7,9 @@ from typing import Any
 from lit_data.errors import LitDataError
 from lit_data.plans.base import Batching, Cursor
 from lit_data.plans.schedule import Position, StepSize
+from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Fingerprint = Mapping[str, int | str]
 """What a position's meaning depends on: `seed`, `batch_size`, `records`, `data` and `plan`."""
@@ -25,6 +26,7 @@ class LoaderState:
         fingerprint: What the position refers to. Empty before the first epoch.
         batching: How that plan is cut into batches. It has no sizes then, nor from format 1.
         pass_steps: How many steps a whole pass has, or 0 in those two cases.
+        rules: Those by which the run makes its samples.
     """
 
     position: Position = field(default_factory=Position)
@@ -33,6 +35,7 @@ class LoaderState:
     fingerprint: Fingerprint = field(default_factory=dict)
     batching: Batching = field(default_factory=lambda: Batching(()))
     pass_steps: int = 0
+    rules: Rules = RULES
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, which `torch.load(weights_only=True)` accepts."""
@@ -44,6 +47,7 @@ class LoaderState:
             "epoch": self.epoch,
             "step": self.step,
             "pass_steps": self.pass_steps,
+            "rules": self.rules.version,
             "fingerprint": dict(self.fingerprint),
             "batching": {
                 "sizes": list(self.batching.sizes),
@@ -66,7 +70,8 @@ class LoaderState:
             position = Position(stored["pass"], stored["offset"], step_sizes)
             fingerprint, batching = dict(stored["fingerprint"]), _batching_in(stored)
             epoch, step, pass_steps = stored["epoch"], stored["step"], stored.get("pass_steps", 0)
-            return cls(position, epoch, step, fingerprint, batching, pass_steps)
+            rules = rules_of(stored.get("rules", FIRST_RULES.version))
+            return cls(position, epoch, step, fingerprint, batching, pass_steps, rules)
         except (KeyError, TypeError) as error:
             raise LitDataError(
                 f"This is not the state of a lit_data loader ({error!r}). "

@@ -59,11 +59,6 @@ class TrainerLink:
         return self.running is not None and self.running.state.fn == "fit"
 
     @property
-    def is_restarting(self) -> bool:
-        """Whether the running Trainer is about to go on within a checkpoint's epoch."""
-        return self.running is not None and self.fitting and self.running.fit_loop.restarting
-
-    @property
     def may_resume(self) -> bool:
         """Whether a state loaded now is for training. Lightning also loads one to evaluate it."""
         return self.running is None or self.fitting
@@ -111,21 +106,11 @@ class TrainerLink:
         """Return the loaders that the Trainer trains on, or last trained on."""
         return [] if self.trainer is None else train_loaders_of(self.trainer)
 
-    def recount_epoch(self, done: int | None, steps: int) -> None:
-        """Tell a restarting Trainer that `done` of an epoch's `steps` are over, or None for all.
-
-        An epoch that is limited, or shared with other loaders, keeps the count that it has.
-        """
-        trainer = cast(Trainer, self.trainer)
-        progress = _batch_progress(trainer)
-        if trainer.num_training_batches != steps or len(self.train_loaders()) > 1:
-            return
-        if done is None:  # So it was at the old size, unless the epoch had not begun.
-            done = steps if progress.current.processed else 0
-        elif done == steps:  # A full count would have Lightning run this epoch once more.
-            done, progress.is_last_batch = steps - 1, True
-        shift = done - progress.current.processed
-        progress.current.load_state_dict({k: n + shift for k, n in vars(progress.current).items()})
+    def has_hooks_in(self, trainer: Trainer) -> bool:
+        """Tell whether a Trainer calls this DataModule's hooks on its batches."""
+        given = trainer._data_connector._datahook_selector
+        # The two forms of `for_pytorch_lightning` share their attributes.
+        return getattr(given and given.datamodule, "__dict__", None) is vars(self._owner)
 
     def trains_on(self, loader: object) -> bool:
         """Tell whether this very loader is the Trainer's, even if it has finished or crashed."""
@@ -194,27 +179,43 @@ def recount_prediction(trainer: Trainer) -> None:
         loop._data_fetcher.reset()
 
 
-def overlooked_state(loader: object) -> tuple[dict[str, Any], bool] | None:
-    """Return a loader's saved state if the calling Trainer has not loaded it, as it often does not.
+def recount_epoch(trainer: Trainer, done: int | None, steps: int) -> None:
+    """Tell a restarting Trainer that `done` of an epoch's `steps` are over, or None for all.
 
-    It does only within an epoch, and then not if `estimated_stepping_batches` was read first. The
-    second value says whether the Trainer goes on within that epoch. A loader that was given to
-    `fit` without its DataModule has no way to the Trainer but the stack.
+    An epoch that is limited, or shared with other loaders, keeps the count that it has.
     """
-    runs = (
-        frame
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_code.co_name == "run"
-    )
-    owners = (frame.f_locals.get("self") for frame in runs)
-    loop: Any = next((owner for owner in owners if _is_a(owner, "_FitLoop")), None)
-    if loop is None or loop._combined_loader is None:  # A hook may look at a batch before that.
-        return None
-    stateful = (
-        each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")
-    )
-    pairs = zip(stateful, loop._combined_loader_states_to_load, strict=False)
-    return next(((state, loop.restarting) for each, state in pairs if each is loader), None)
+    progress = _batch_progress(trainer)
+    if trainer.num_training_batches != steps or len(train_loaders_of(trainer)) > 1:
+        return
+    if done is None:  # So it was at the old size, unless the epoch had not begun.
+        done = steps if progress.current.processed else 0
+    elif done == steps:  # A full count would have Lightning run this epoch once more.
+        done, progress.is_last_batch = steps - 1, True
+    shift = done - progress.current.processed
+    progress.current.load_state_dict({k: n + shift for k, n in vars(progress.current).items()})
+
+
+def calling_trainer(loader: object) -> Trainer | None:
+    """Return the Trainer whose loop over a loader has led to this call, if one has.
+
+    A loader that was given without its DataModule has no way to the Trainer but the stack.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    for loop in (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "run"):
+        combined: Any = getattr(loop, "_combined_loader", None) if _is_a(loop, "_Loop") else None
+        if combined is not None and any(_unwrapped(each) is loader for each in combined.flattened):
+            return cast(Trainer, cast(Any, loop).trainer)
+    return None
+
+
+def overlooked_state(trainer: Trainer, loader: object) -> dict[str, Any] | None:
+    """Return a loader's saved state if a Trainer has not loaded it, as it often does not.
+
+    It does only within an epoch, and then not if `estimated_stepping_batches` was read first.
+    """
+    stateful = (each for each in train_loaders_of(trainer) if hasattr(each, "load_state_dict"))
+    pairs = zip(stateful, trainer.fit_loop._combined_loader_states_to_load, strict=False)
+    return next((state for each, state in pairs if each is loader), None)
 
 
 def logs_this_step(trainer: Trainer) -> bool:

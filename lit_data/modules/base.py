@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.fabric import Fabric
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
@@ -25,18 +27,21 @@ from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.checkpoints import Checkpoint, read_run
 from lit_data.modules.hyperparameters import plain_arguments
 from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
+from lit_data.modules.saved_config import hide_from_saved_config
 from lit_data.modules.splits import SPLITS, Split, Splits
 from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.modules.summary import SplitSummary, Summary
 from lit_data.modules.sweeps import sweep_loader
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
+from lit_data.rules import RULES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BatchT = TypeVar("BatchT", bound=Mapping[str, Any])
 
+_ALWAYS_OURS = ("batch_size", "num_workers", "seed", "transform", "loader")
 _SPLIT_OF_STAGE: dict[str, Split] = {
     "fit": "train",
     "validate": "val",
@@ -50,7 +55,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed,
     and no method needs a Trainer or a call to `setup`. The arguments of the library's own
-    DataModules can be read back as attributes, as LightningCLI's `link_arguments` needs.
+    DataModules can be read back as attributes, as LightningCLI's `link_arguments` needs. You may
+    assign `batch_size`, `num_workers`, `seed`, `transform`, `train_transform` and `loader`, which
+    hold for the loaders made afterwards. Assigning any other argument is an error.
 
     A batch is a dictionary with `image` first and `sample_id` last.
 
@@ -95,6 +102,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     layout: BatchLayout
     sample_arguments: tuple[str, ...] | None = None
     _lit_sample_arguments: tuple[str, ...] = ()  # A family's.
+    _lit_arguments: frozenset[str] = frozenset()  # The attributes that stand for our arguments.
+    _lit_converts_profiles = False  # What `srgb=None` means.
     _tests_on_val = False  # True where one set of data is both splits.
     _takes_torchvision = False  # True where no box or mask has to move with the images.
 
@@ -114,6 +123,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         calls = collect_init_args(cast(Any, inspect.currentframe()), [], classes=(BaseDataModule,))
         self.hparams.update(plain_arguments(calls[-1]))
 
+        taken = {*vars(self), *dir(type(self))}  # By a user's subclass.
         self.batch_size = require_integer("batch_size", batch_size, least=1)
         self.num_workers = require_integer("num_workers", num_workers, least=0)
         self.seed = require_integer("seed", seed, least=0)
@@ -123,6 +133,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
         self._lit_splits.train_transform = self._as_transform(train_transform)
         self._lit_splits.features = StoredFeatures(roots_of(features))
+        self._lit_splits.use_rules(RULES)
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
         ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
         names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
@@ -132,6 +143,20 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             for name in names.intersection(arguments):
                 if not hasattr(type(self), name):
                     vars(self).setdefault(name, arguments[name])
+        self._lit_arguments = frozenset(names.intersection(vars(self)) - taken)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._lit_arguments:
+            caller = sys._getframe(1)
+            is_own_method = caller.f_locals.get("self") is self
+            is_unused = caller.f_code.co_name == "__init__" or getattr(self, name) is None
+            if is_own_method and is_unused and name not in _ALWAYS_OURS:
+                self._lit_arguments -= {name}  # A subclass has an attribute of this name.
+            else:
+                value = self._lit_assign(name, value)
+                if name in self.hparams and not is_own_method:  # A new one, as copies share it.
+                    self._hparams = AttributeDict(self.hparams, **plain_arguments({name: value}))
+        super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
         data = object.__new__(type(self))
@@ -146,6 +171,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def dataset(self, split: Split) -> RecordDataset | None:
         """Return a split's records, built on first use."""
         splits = self._lit_splits
+        splits.refresh()
         if split not in splits.built:
             splits.link.locate(self.storage.cluster)
             with self.storage.looking_up_once():
@@ -155,6 +181,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
         splits = self._lit_splits
+        if self.trainer is not None:  # A user's own LightningCLI saves its config after this.
+            hide_from_saved_config(self.trainer, "data")
         splits.agree_across_ranks()
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
         optional = {None: SPLITS, "fit": ("val",) if splits.link.validates else ()}.get(stage, ())
@@ -213,7 +241,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def keep_full_precision(self, runner: Fabric | Trainer) -> None:
         """Stop Fabric from casting the layout's `full_precision` fields of a batch to 16 bits.
 
-        A Trainer needs this only if it is given a loader in place of the DataModule.
+        A Trainer does not need this.
         """
         plugin = (
             runner.strategy.precision if isinstance(runner, Fabric) else runner.precision_plugin
@@ -312,7 +340,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def to_float(self, batch: BatchT) -> BatchT:
         """Finish a batch of `uint8` or `device_transforms` on its device.
 
-        A Trainer does this if it is given the DataModule, but not if it is given a loader.
+        A Trainer does this by itself. A batch that is finished already stays as it is.
         """
         return cast(BatchT, self.layout.for_fields(batch).to_float(batch))
 
@@ -334,6 +362,24 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved state, with any batch size and any number of ranks and workers."""
         self._lit_splits.load_state_dict(state_dict)
+
+    def _lit_assign(self, name: str, value: Any) -> Any:
+        """Make a new value of an argument take effect and return it, or fail."""
+        splits = self._lit_splits
+        if name in ("batch_size", "num_workers", "seed"):
+            value = require_integer(name, value, least=int(name == "batch_size"))
+            if name == "seed" and value != self.seed:
+                splits.forget()
+        elif name == "loader":
+            splits.set_loader(value := as_options(LoaderOptions, value))
+        elif name == "train_transform":
+            splits.set_train_transform(value)
+        elif name != "transform":
+            raise LitDataError(
+                f"`{name}` cannot be changed once a {type(self).__name__} is made. "
+                f"Make another with `{name}=...`; it reuses the cached indexes where it can."
+            )
+        return value
 
     def _lit_derived_options(self) -> dict[str, Any]:
         """Return what decides a sample beside its arguments.

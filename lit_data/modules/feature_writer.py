@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lit_data.checks import require_integer, require_number
 from lit_data.errors import LitDataError, warn
 from lit_data.features.outputs import Column, columns_of
-from lit_data.features.part_writer import PartWriter, other_min_sizes
+from lit_data.features.part_writer import PartWriter, other_min_sizes, other_rules
 from lit_data.features.rows import bytes_of
 from lit_data.features.sweep import Receipt, SweepLoader
 from lit_data.loading.precision import keep_full_precision
@@ -139,8 +139,10 @@ class FeatureWriter(Callback):
             self._leave()
 
     def _part_writers(self, trainer: Trainer, loader: SweepLoader, run: str) -> list[PartWriter]:
+        if rules := _on_first_rank(trainer, other_rules, self.path, loader.sampler.parts):
+            loader.match_stores(rules=rules)
         if min_sizes := _on_first_rank(trainer, other_min_sizes, self.path, loader.sampler.parts):
-            loader.merge_buckets(min_sizes)
+            loader.match_stores(min_sizes=min_sizes)
         return [PartWriter(self.path, part, run) for part in loader.sampler.parts]
 
     def _parts(self) -> list[PartWriter]:

@@ -11,9 +11,10 @@ from lightning.pytorch import LightningDataModule
 
 from lit_data.credentials import has_secrets
 from lit_data.errors import LitDataError
+from lit_data.options import LoaderOptions
 from lit_data.storage.files import is_pipe, is_remote
 
-_NOT_SAVED = "<not saved>"
+NOT_SAVED = "<not saved>"
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,8 +26,9 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if _has_mark(value):
             raise LitDataError(
-                f"The checkpoint does not hold `{name}`, which had an object, credentials or a "
-                f"command in it. Pass it again: load_from_checkpoint(path, {name}=...)."
+                f"The checkpoint or config does not hold `{name}`, which had an object, "
+                "credentials or a command in it. Pass it again: "
+                f"load_from_checkpoint(path, {name}=...), or --data.{name}."
             )
     return _plain_items(arguments)
 
@@ -37,12 +39,12 @@ def plain_value(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, enum.Enum):
         return plain_value(value.value)
-    if isinstance(value, str) and _may_hold_credentials(value):
-        return _NOT_SAVED
+    if isinstance(value, str) and may_hold_credentials(value):
+        return NOT_SAVED
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return plain_value(os.fspath(value))
     if isinstance(value, LightningDataModule):
         kind = type(value)
         module = "lit_data" if kind.__module__.startswith("lit_data.") else kind.__module__
@@ -53,12 +55,12 @@ def plain_value(value: Any) -> Any:
         return _plain_items(value)
     if isinstance(value, list | tuple):
         return [plain_value(item) for item in value]
-    return _NOT_SAVED
+    return NOT_SAVED
 
 
 def _plain_items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
-        _plain_key(key): _NOT_SAVED if key == "storage_options" and item else plain_value(item)
+        _plain_key(key): NOT_SAVED if key == "storage_options" and item else plain_value(item)
         for key, item in mapping.items()
     }
 
@@ -67,15 +69,16 @@ def _plain_key(key: Any) -> Any:
     return tuple(map(_plain_key, key)) if isinstance(key, tuple) else plain_value(key)
 
 
-def _may_hold_credentials(text: str) -> bool:
-    return any(
-        is_pipe(part) or (is_remote(part) and has_secrets(part)) for part in text.split("::")
-    )
+def may_hold_credentials(text: str) -> bool:
+    """Tell whether an argument is a command, or a URL with a user part or a query."""
+    return any(map(is_pipe, text.split("::"))) or (is_remote(text) and has_secrets(text))
 
 
 def _has_mark(value: Any) -> bool:
+    if isinstance(value, LoaderOptions):
+        value = vars(value)
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):
         return any(map(_has_mark, value))
-    return isinstance(value, str) and value == _NOT_SAVED
+    return isinstance(value, str) and value == NOT_SAVED

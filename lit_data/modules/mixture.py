@@ -1,5 +1,6 @@
 """Several DataModules in one plan."""
 
+import copy
 import dataclasses
 import math
 import numbers
@@ -26,7 +27,7 @@ from lit_data.modules.base import BaseDataModule
 from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split, Splits, TransformPair, splits_of
 from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
-from lit_data.options import LoaderOptions, storage_for
+from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
         sources: The DataModules, by name or in a list; `sources[batch["source"]]` made the batch.
             Each keeps its `batch_size`, transforms and `sync_buckets`.
         weights: Each source's share of the steps, by name or in order. By default the shares are
-            such that an epoch is one pass through every source.
+            such that an epoch is one pass through every source. You may assign them later.
         features: Stores that a sweep of this mixture has filled. A source may also have its own.
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
@@ -65,6 +66,8 @@ class MixedDataModule(ResearchDataModule[Batch]):
         ['images', 'images', 'images', 'video']
     """
 
+    weights: dict[str, float] | list[float] | None
+
     def __init__(
         self,
         sources: dict[str, BaseDataModule] | list[BaseDataModule],  # type: ignore[type-arg]
@@ -82,19 +85,19 @@ class MixedDataModule(ResearchDataModule[Batch]):
         built = {key: _as_source(key, value) for key, value in given.items()}
         self._lit_splits = MixedSplits(self, built, train_transform)
         self._lit_splits.features = StoredFeatures(roots_of(features))
-        self.train_transform = train_transform
+        vars(self)["train_transform"] = train_transform
         if not self._sources:
             raise LitDataError("`sources` is empty. Give at least one DataModule.")
-        self._weights = _checked_weights(weights, list(self._sources))
+        _checked_weights(weights, list(self._sources))
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
         for source in self._sources.values():  # Each finds, checks and indexes its own files.
-            source.loader = _laid_over(source.loader, self.loader)
-            source.storage = dataclasses.replace(
-                storage_for(source.loader), cluster=self.storage.cluster
+            vars(source).update(
+                storage=dataclasses.replace(source.storage, cluster=self.storage.cluster),
+                num_workers=source.num_workers or self.num_workers,
             )
-            source.num_workers = source.num_workers or self.num_workers
+        self._lit_splits.set_loader(self.loader)
 
     def prepare_data(self) -> None:
         """Call each source's hook of this name."""
@@ -108,9 +111,9 @@ class MixedDataModule(ResearchDataModule[Batch]):
 
     def build_dataset(self, split: Split) -> MixedDataset | None:
         """Join the sources' records. Every source trains; any of them may evaluate."""
-        sources = []
+        sources, weights = [], _checked_weights(self.weights, list(self._sources))
         for key, source in self._sources.items():
-            splits, weight = cast(MixedSplits, self._lit_splits).reader(key), self._weights.get(key)
+            splits, weight = cast(MixedSplits, self._lit_splits).reader(key), weights.get(key)
             if split == "train" or splits.data.dataset(split) is not None:
                 size = splits.batch_size(split)
                 sources.append(MixtureSource(key, splits.records(split), size, source.seed, weight))
@@ -134,6 +137,14 @@ class MixedDataModule(ResearchDataModule[Batch]):
         """Draw a batch as its source does, with the options of that source's `plot`."""
         source, fields = self._split(batch)
         return cast("Figure", source.plot(fields, **options))
+
+    def _lit_assign(self, name: str, value: Any) -> Any:
+        if name == "batch_size":  # As Lightning's tuner would set it.
+            raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
+        if name != "weights":
+            return super()._lit_assign(name, value)
+        _checked_weights(value, list(self._sources))
+        return value
 
     def _lit_facts(self, split: Split) -> DatasetFacts:
         sources = (reader.data for reader in self._lit_splits.readers().values())
@@ -171,9 +182,33 @@ class MixedSplits(Splits):
     ) -> None:
         super().__init__(data)
         self.sources = sources
-        self._train_transforms = {k: s._as_transform(train_transform) for k, s in sources.items()}
+        self._own_options = {key: source.loader for key, source in sources.items()}
         self._with_features: dict[SourceKey, Splits] = {}
-        self._unused_batch_size = data.batch_size
+        self.set_train_transform(train_transform)
+
+    def set_loader(self, options: LoaderOptions) -> None:
+        """Also give the sources those of the options that they have not set themselves."""
+        super().set_loader(options)
+        for key, source in self.sources.items():
+            splits_of(source).set_loader(_laid_over(self._own_options[key], options))
+
+    def set_train_transform(self, transform: Transform | None) -> None:
+        """Give it the form that each source needs."""
+        self._train_transforms = {k: s._as_transform(transform) for k, s in self.sources.items()}
+        self.forget()
+
+    def forget(self) -> None:
+        """Also drop the copies that read features."""
+        super().forget()
+        self._with_features = {}
+
+    def refresh(self) -> None:
+        """Pass the run's rules on, and notice what has been assigned here or to a source."""
+        for member in self.members():
+            if member.rules != self.rules:
+                member.tracker.load(dataclasses.replace(member.tracker.loaded, rules=self.rules))
+            member.refresh()
+        super().refresh()
 
     def build(self, split: Split) -> RecordDataset | None:
         """Leave the features to the sources."""
@@ -195,8 +230,6 @@ class MixedSplits(Splits):
 
     def batch_size(self, split: Split) -> int:
         """Return the largest of the sources' batch sizes."""
-        if self.data.batch_size != self._unused_batch_size:  # As Lightning's tuner would set it.
-            raise LitDataError("A mixture has no `batch_size` of its own. Set each source's.")
         return max(source.batch_size for source in cast(MixedDataset, self.records(split)).sources)
 
     def layout(self, split: Split) -> BatchLayout:
@@ -256,6 +289,10 @@ class MixedSplits(Splits):
     def source_of(self, batch: Mapping[str, Any]) -> BaseDataModule[Any]:
         """Return the source that a batch names."""
         return self.sources[batch["source"]]
+
+    def _basis(self) -> object:
+        own = [(m.edits, m.data.batch_size, m.given_transforms(True)) for m in self.members()]
+        return own, copy.copy(cast(MixedDataModule, self.data).weights), self.data.transform
 
     def _steps_of(self, key: SourceKey, split: Split) -> list[Transform]:
         """Return a source's transforms, followed by the mixture's."""

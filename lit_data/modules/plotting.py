@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lit_data.arrays import Array
 from lit_data.datasets.layout import BatchLayout
-from lit_data.errors import LitDataError, printable
+from lit_data.errors import LitDataError, for_message
 
 Panel = tuple[Array, str]
 """An image and its title."""
@@ -62,7 +62,7 @@ def panel_grid(
 def show(panel: Axes, image: Array, title: str) -> None:
     """Draw an image under a title, which is wrapped and never read as mathematics."""
     panel.imshow(image, interpolation="antialiased")
-    lines = textwrap.wrap(printable(title), width=44, max_lines=4, placeholder=" ...")
+    lines = textwrap.wrap(for_message(title), width=44, max_lines=4, placeholder=" ...")
     panel.set_title("\n".join(lines), fontsize=9, parse_math=False)
 
 
@@ -93,7 +93,7 @@ def tag(panel: Axes, x: float, y: float, text: str, slot: int, *, above: bool = 
     """Write a small label in a slot's colour, to the right of a pixel and below or above it."""
     background = {"facecolor": slot_color(slot), "edgecolor": "none", "pad": 1}
     style: dict[str, Any] = {"color": "white", "fontsize": 7, "va": "bottom" if above else "top"}
-    label = panel.text(x, y, printable(text), bbox=background, parse_math=False, **style)
+    label = panel.text(x, y, for_message(text), bbox=background, parse_math=False, **style)
     label.set_in_layout(False)
 
 
@@ -133,7 +133,9 @@ def plot_fields(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int)
         for panel, (label, levels) in zip(panels, images, strict=False):
             show(panel, _as_rgb(levels[sample]), label)
         facts = [f"{name}: {_describe_field(batch, layout, name, sample)}" for name in others]
-        lines = [line for fact in facts for line in textwrap.wrap(printable(fact), 42, max_lines=4)]
+        lines = [
+            line for fact in facts for line in textwrap.wrap(for_message(fact), 42, max_lines=4)
+        ]
         panels[-1].text(0, 0.5, "\n".join(lines), va="center", fontsize=9, parse_math=False)
     return figure
 
@@ -142,7 +144,7 @@ def add_caption(figure: Figure, place: str, sample_ids: Sequence[str]) -> Figure
     """Write a batch's place in the run, and its samples, below a figure."""
     width, height = figure.get_size_inches()
     lines = textwrap.wrap(
-        printable(f"{place}: {', '.join(sample_ids)}"),
+        for_message(f"{place}: {', '.join(sample_ids)}"),
         int(width * _CHARACTERS_PER_INCH),
         max_lines=_MAX_CAPTION_LINES,
         break_on_hyphens=False,

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
@@ -29,7 +30,9 @@ from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
 from lit_data.modules.recipes import recipe_of
 from lit_data.modules.stored_features import StoredFeatures
+from lit_data.options import LoaderOptions, storage_for
 from lit_data.plans.base import Plan
+from lit_data.rules import RULES, Rules
 
 if TYPE_CHECKING:
     from lit_data.modules.base import BaseDataModule
@@ -71,8 +74,9 @@ class Splits:
         advice: What to tell users about a split that is needed but absent.
         streaming: Set by a DataModule whose training shards may be streamed.
         train_transform: Kept here, as users' subclasses often have an attribute of that name.
-        features: Likewise.
+        features: The stored features' settings.
         outer_transforms: Those of the mixture whose private copy of a source this is.
+        edits: Counts the assignments that have changed the records, for a mixture to notice.
     """
 
     def __init__(self, data: "BaseDataModule[Any]") -> None:
@@ -83,7 +87,50 @@ class Splits:
         self.train_transform: Transform | None = None
         self.features = StoredFeatures()
         self.outer_transforms: TransformPair = None, None
-        self._begin_run(TrainerLink(data))
+        self.edits = 0
+        self._begin_run(TrainerLink(data), RULES)
+        self._built_on: object = None
+
+    @property
+    def rules(self) -> Rules:
+        """The run's rules, which are the latest unless a loaded state has others."""
+        return self.tracker.loaded.rules
+
+    def use_rules(self, rules: Rules) -> None:
+        """Make the DataModule's storage, and so what is built from now on, follow some rules."""
+        data, srgb = self.data, self.data.loader.srgb
+        if srgb is None:
+            srgb = data._lit_converts_profiles and rules.converts_colors
+        decoding = data.storage.decoding._replace(
+            srgb=bool(srgb), converts_video=rules.converts_colors
+        )
+        vars(data)["storage"] = replace(data.storage, rules=rules, decoding=decoding)
+
+    def set_loader(self, options: LoaderOptions) -> None:
+        """Take other loader options, and build the datasets again if they rest on those."""
+        data, old = self.data, self.data.loader
+        vars(data)["loader"] = options
+        if storage_for(options) != storage_for(old) or options.srgb != old.srgb:
+            vars(data)["storage"] = replace(storage_for(options), cluster=data.storage.cluster)
+            self.use_rules(self.rules)
+            self.forget()
+
+    def set_train_transform(self, transform: Transform | None) -> None:
+        """Check and take a `train_transform`."""
+        self.train_transform = self.data._as_transform(transform)
+
+    def forget(self) -> None:
+        """Drop all that was built from the DataModule's options."""
+        self.built, self.edits = {}, self.edits + 1
+        for name in list(vars(self.data)):
+            if name[0] == "_" and isinstance(getattr(type(self.data), name, None), cached_property):
+                del vars(self.data)[name]
+
+    def refresh(self) -> None:
+        """Forget what was built before a state with other rules was loaded."""
+        before, self._built_on = self._built_on, self._basis()
+        if before not in (None, self._built_on):
+            self.forget()
 
     def build(self, split: Split) -> RecordDataset | None:
         """Index and check a split, and join it with any stored features."""
@@ -172,6 +219,7 @@ class Splits:
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(sampler.plan)),
             largest_batch=self.batch_size("train"),
+            remake=partial(self.training_loader, form),
             skip_counter=self.skip_counters["train"],
             **torch_arguments(data.loader, data.num_workers),
         )
@@ -200,7 +248,7 @@ class Splits:
     def reopen_features(self) -> None:
         """Read the stores anew when they are next needed, as a sweep may add to them."""
         if self.features.roots:
-            self.built = {}
+            self.built, self.features.rules = {}, None
 
     def drop_features(self) -> None:
         """From now on have all records, indexed afresh, without `features` or streaming."""
@@ -232,11 +280,12 @@ class Splits:
 
     def for_ranks(self, ranks: Ranks | None) -> Self:
         """Copy the DataModule with its built datasets, to play a rank in a run of its own."""
+        self.refresh()
         data = copy.copy(self.data)
         data.trainer, splits = None, cast(Self, splits_of(data))
         splits.built, splits.streaming = dict(self.built), copy.copy(self.streaming)
         splits.features = copy.copy(self.features)
-        splits._begin_run(TrainerLink(data, ranks))
+        splits._begin_run(TrainerLink(data, ranks), self.rules)
         return splits
 
     def members(self) -> "list[Splits]":
@@ -255,8 +304,11 @@ class Splits:
         """Return the folders for indexes and downloads. A mixture may have several."""
         return sorted({member.data.storage.cache_dir for member in self.members()})
 
-    def _begin_run(self, link: TrainerLink) -> None:
-        self.link, self.tracker = link, PositionTracker(link)
+    def _basis(self) -> object:
+        return self.rules
+
+    def _begin_run(self, link: TrainerLink, rules: Rules) -> None:
+        self.link, self.tracker = link, PositionTracker(link, rules)
         limit, warned = self.data.loader.max_bad_fraction, set[str]()
         self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
 

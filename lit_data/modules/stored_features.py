@@ -19,11 +19,13 @@ from lit_data.features.listed import Inventory, ListedRecords, Listing
 from lit_data.features.settings import SETTINGS_NAME, Settings, differences
 from lit_data.features.store import FeatureStore
 from lit_data.modules.recipes import as_json
+from lit_data.rules import FIRST_RULES, rules_of
 from lit_data.storage.files import join, resolve
 
 if TYPE_CHECKING:
     from lit_data.modules.splits import Split, Splits
 
+_SPLITS = ("train", "val", "test")
 _UNLISTED = "stored samples that the latest sweep did not list"
 
 FeaturePaths = str | Path | Sequence[str | Path] | None
@@ -60,20 +62,35 @@ class StoredFeatures:
 
     Attributes:
         min_sizes: Set where a store, and not the batch size, says how rare buckets are merged.
+        rules: Set where a store, and not the run, says which version of the rules holds.
     """
 
     roots: tuple[Root, ...] = ()
     load_images: bool = True
     min_sizes: list[int] | None = None
+    rules: int | None = None
 
     def require_images(self) -> None:
         """Fail in `as_original` if the batches have none."""
         if not self.load_images:
             raise LitDataError("`as_original` needs the images. Leave `load_images` on.")
 
+    def caption_option(self, caption: object) -> dict[str, Any]:
+        """Return the caption's columns for a recipe, if a store must have been swept with them.
+
+        The first rules chose among captions that now have to be named. Where samples are made, the
+        keys show whether the named one is the one that was stored.
+        """
+        is_shown_by_keys = self.rules == FIRST_RULES.version and self.load_images
+        return {} if is_shown_by_keys else {"columns.caption": caption}
+
     def build(self, splits: "Splits", split: "Split") -> RecordDataset | None:
         """Return a split's records, with their features if it has any."""
         data = splits.data
+        if self.roots and self.rules is None:
+            begun = (Settings.read(data.storage, self.roots[0].folder(each)) for each in _SPLITS)
+            self.rules = next((settings.rules for settings in begun if settings), None)
+        splits.use_rules(rules_of(self.rules) if self.rules else splits.rules)
         if not self.roots:
             if not self.load_images:
                 raise LitDataError("`load_images=False` needs `features` to take their place.")
@@ -103,9 +120,15 @@ class StoredFeatures:
 def _open(splits: "Splits", root: Root, split: "Split") -> FeatureStore | None:
     storage, folder = splits.data.storage, root.folder(splits.swept_as(split))
     if settings := Settings.read(storage, folder):
+        if settings.rules != storage.rules.version:
+            raise LitDataError(
+                f"The features in {folder} are of samples made by rules {settings.rules}, and "
+                f"the others by rules {storage.rules.version}, so their colours, flips and buckets "
+                "may differ. Sweep the older ones again into a new folder."
+            )
         settings.require(splits.recipe(augment=settings.variants > 0), folder)
         return FeatureStore(storage, folder, settings)
-    if not any(Settings.read(storage, root.folder(other)) for other in ("train", "val", "test")):
+    if not any(Settings.read(storage, root.folder(other)) for other in _SPLITS):
         raise LitDataError(
             f"{root.path} holds no features: there is no {join(folder, SETTINGS_NAME)}. Give the "
             "folder that `FeatureWriter` was given, once it has swept this data."

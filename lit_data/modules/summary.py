@@ -30,7 +30,9 @@ class SplitContents:
     def of(cls, records: RecordDataset, batch_size: int, **more: Any) -> Self:
         """Describe a dataset, given the fields that a subclass adds."""
         groups = {name: len(group) for name, group in records.groups().items()}
-        left_out = {reason: count for reason, count in records.left_out.items() if count}
+        left_out = {
+            without_secrets(reason): count for reason, count in records.left_out.items() if count
+        }
         notes = {name: without_secrets(str(note)) for name, note in records.notes.items()}
         return cls(len(records), groups, left_out, notes, batch_size, **more)
 

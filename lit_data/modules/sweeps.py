@@ -13,29 +13,35 @@ from lit_data.modules.stored_features import store_name
 
 
 def sweep_loader(
-    splits: Splits, split: Split, variants: int, min_sizes: Mapping[str, list[int]] | None = None
+    splits: Splits,
+    split: Split,
+    variants: int,
+    rules: Mapping[str, int] | None = None,
+    min_sizes: Mapping[str, list[int]] | None = None,
 ) -> SweepLoader:
     """Return a new loader of a split's variants, whatever features are given.
 
-    `min_sizes` says by a store's name how its rare buckets are merged, in place of the batch size.
+    By a store's name, `rules` gives the version that it was begun with, and `min_sizes` says how
+    its rare buckets are merged, in place of the batch size.
     """
     swept, parts = _bare_copy(splits), list[SweepPart]()
     for source, member in swept.readers().items():
         name = store_name(member.swept_as(split), source)
         member.features.min_sizes = (min_sizes or {}).get(name)
+        member.features.rules = (rules or {}).get(name)
         if source is None or split == "train" or member.data.dataset(split) is not None:
             member.built[split] = records = SweptDataset(member.records(split), variants)
             first = sum(len(part.records) for part in parts)
             parts.append(_part_of(member, split, name, records, first))
 
     # A Trainer that is given a loader does not call the hook that would finish its batches.
-    options = swept.data.loader = replace(
+    options = vars(swept.data)["loader"] = replace(
         splits.data.loader, uint8=False, device_transforms=False, persistent_workers=False
     )
     dataset = SweepDataset(
         swept.records(split), swept.layout(split), swept.transform(split), options
     )
-    remake = partial(sweep_loader, splits, split, variants)
+    remake = partial(sweep_loader, splits, split, variants, rules=rules, min_sizes=min_sizes)
     groups, sizes = dataset.records.groups(), swept.batch_sizes(split)
     return SweepLoader(
         dataset,

@@ -177,5 +177,6 @@ def repeat_warnings(sizes: Mapping[str, int], needed: int) -> list[str]:
         return []
     return [
         f"A step needs {needed} records of one kind, and these have fewer, so their records "
-        f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that."
+        f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that. "
+        "Rare aspect ratios can also be merged, as far as `max_crop` allows."
     ]

@@ -9,7 +9,6 @@ import json
 import math
 import operator
 import random
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 
 from lit_data.arrays import Array
+from lit_data.storage.overlap import around_waits, runs_for_main_thread
 
 KeyPart = int | str
 _Values = TypeVar("_Values", int, Any)  # One integer, or an array of uint64.
@@ -102,23 +102,41 @@ def cycled_shuffle(size: int, positions: range, *key: KeyPart) -> Array:
 def seeded_global_generators(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for a block, then put them back.
 
-    torchvision's random transforms draw from these. Another thread would share them with the
-    model, so outside the main thread they are left alone.
+    torchvision's random transforms draw from these. A thread that runs beside the model would share
+    them with it, so there they are left alone.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not runs_for_main_thread():
         yield
         return
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    torch_state = torch.get_rng_state()
+    outside = _global_states()
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))  # noqa: NPY002
     torch.default_generator.manual_seed(seed)
+
+    @contextmanager
+    def while_others_run() -> Iterator[None]:
+        own = _global_states()
+        _restore(outside)
+        try:
+            yield
+        finally:
+            _restore(own)
+
     try:
-        yield
+        with around_waits(while_others_run):
+            yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-        torch.set_rng_state(torch_state)
+        _restore(outside)
+
+
+def _global_states() -> tuple[Any, Any, Any]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+
+
+def _restore(states: tuple[Any, Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])  # noqa: NPY002
+    torch.set_rng_state(states[2])
 
 
 @lru_cache(maxsize=256)  # A run of batches goes through the same few permutations.

@@ -27,12 +27,12 @@ class CocoIndex:
         self.path = path
         if files is None:
             build = partial(pack_annotations, storage, path)
-            self.packed = shared_index(storage, "coco-4", [path], build, storage.measures_all)
+            self.packed = shared_index(storage, "coco-5", [path], build, storage.measures_all)
         else:
             listed = zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
             build = partial(pack_file_names, files, listed)
             self.packed = cached_index(
-                storage, "coco-4", [], build, path, lambda index: index.meta["listed"] == listed
+                storage, "coco-5", [], build, path, lambda index: index.meta["listed"] == listed
             )
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lit_data.credentials import any_has_secrets
 from lit_data.errors import LitDataError
 from lit_data.readers.coco_boxes import box_fault, enclosing_box
 from lit_data.readers.json_files import decode_json, keys_in, whole_characters
@@ -79,7 +80,7 @@ def pack_annotations(storage: Storage, path: str) -> PackedIndex:
 
 def pack_file_names(files: Sequence[str], listed: int) -> PackedIndex:
     """Do the same for a folder's images, given a checksum of their names."""
-    index = _Builder([_Image(name, name) for name in files], []).pack()
+    index = _Builder([_Image(name, name) for name in files], [], is_listing=True).pack()
     index.meta["listed"] = listed
     return index
 
@@ -113,6 +114,8 @@ def _implied_categories(annotations: list[_Annotation]) -> list[_Category]:
 class _Builder:
     """Gathers annotations by image, counting what cannot be used.
 
+    With `is_listing` the names are a folder's own, in which a backslash parts no folders.
+
     Attributes:
         may_be_turned: Whether boxes may lie on images whose recorded sides are swapped.
     """
@@ -120,7 +123,11 @@ class _Builder:
     may_be_turned = False
 
     def __init__(
-        self, images: list[_Image], categories: list[_Category], unique_ids: bool = True
+        self,
+        images: list[_Image],
+        categories: list[_Category],
+        unique_ids: bool = True,
+        is_listing: bool = False,
     ) -> None:
         self.left_out: Counter[str] = Counter()
         self.categories = sorted(categories, key=_category_order)
@@ -130,7 +137,7 @@ class _Builder:
         self.shared_ids: set[str] = set()
         for number, image in enumerate(images):
             image.id = number if image.id is None else image.id
-            image.file_name = _file_name(image)
+            image.file_name = image.file_name if is_listing else _file_name(image)
             if not image.file_name:
                 self.left_out["rows without an image"] += 1
             elif unique_ids and id_text(image.id) in self.rows:
@@ -197,6 +204,7 @@ class _Builder:
             "integer_ids": all(_is_int64(image.id) for image in self.images),
             "left_out": self.left_out,
             "categories_of_one_id": self._categories_of_one_id(),
+            "private": any_has_secrets(image.file_name or "" for image in self.images),
         }
         return PackedIndex(arrays, meta)
 

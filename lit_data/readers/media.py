@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Literal, NamedTuple
 
 from lit_data.arrays import Size
-from lit_data.errors import BadSampleError
+from lit_data.errors import NoDataError
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
 from lit_data.readers.images.headers import measure_image_file
 from lit_data.readers.images.orientation import SIDEWAYS, turn_for
@@ -71,10 +71,11 @@ def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
     """Do as `measure` does, and read no more of the file than that takes."""
     if kind == "images":
         return Measures(*measure_image_file(storage, path, upright=True))
-    if not storage.exists(path):
-        raise BadSampleError(path, "missing file")
-    with open_in_ranges(storage, path) as file:
-        return _measure_video(file, storage.blob(b"", path))
+    try:
+        with open_in_ranges(storage, path) as file:
+            return _measure_video(file, storage.blob(b"", path))
+    except NoDataError:
+        return measure(storage.read_sample(path), kind)  # This says what is wrong.
 
 
 def stored_and_shown_size(blob: Blob, kind: MediaKind) -> tuple[Size, Size]:

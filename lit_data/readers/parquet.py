@@ -22,6 +22,7 @@ MAGIC = b"PAR1"
 _BUFFER_SIZE = 4 * 2**20  # Without one, pyarrow reads a row group of any size into memory.
 _FILES_AT_A_TIME = 16
 _WRITE_SIZE = 32 * 2**20
+_BYTES = "\0bytes"
 _EXTENT = struct.Struct("<qq")
 
 
@@ -41,13 +42,21 @@ class ParquetRows(RowFile):
                 Block(range(count)[n:][:BLOCK_ROWS], {}) for n in range(0, count, BLOCK_ROWS)
             )
             return
-        leaves = [f"{name}.path" if self._is_struct(name) else name for name in names]
-        first = 0
+        places = {name: self._place_of(name) for name in names}
+        leaves = [".".join(filter(None, place)) for place in places.values()]
+        has_files = any(part == "bytes" for _, part in places.values())
+        first, size = 0, _FILES_AT_A_TIME if has_files else BLOCK_ROWS
         with self._opened() as file:
-            for batch in file.iter_batches(BLOCK_ROWS, columns=leaves, use_threads=False):
-                columns = {name: self._values(batch, name) for name in names}
+            for batch in file.iter_batches(size, columns=leaves, use_threads=False):
+                columns = {name: _values(batch, *place) for name, place in places.items()}
                 yield Block(range(first, first + len(batch)), columns)
                 first += len(batch)
+
+    def to_keep(self, name: str, is_media: bool) -> str:
+        """Give a column of images as their bytes, but the rows' own images by any paths."""
+        if not self._is_struct(name) or self._lacks(name, "bytes"):
+            return name
+        return name if is_media and not self._lacks(name, "path") else name + _BYTES
 
     def where(self, block: Block, row: int) -> str:
         """Name a row by its number."""
@@ -65,10 +74,11 @@ class ParquetRows(RowFile):
 
     def contents(self, group: int, name: str) -> Iterator[bytes | None]:
         """Yield the files of a row group. If it cannot be decoded, its rows are bad samples."""
-        leaves = [f"{name}.bytes" if self._is_struct(name) else name]
+        part = "bytes" if self._is_struct(name) else None
+        leaves = [f"{name}.{part}" if part else name]
         with self._opened(group) as file:
             for batch in file.iter_batches(_FILES_AT_A_TIME, [group], leaves, use_threads=False):
-                yield from self._values(batch, name)
+                yield from _values(batch, name, part)
 
     @cached_property
     def _metadata(self) -> Any:
@@ -103,13 +113,11 @@ class ParquetRows(RowFile):
                     "Copy or download it again."
                 ) from error
 
-    def _values(self, batch: Any, name: str) -> list[Any]:
-        column = batch[name].flatten()[0] if self._is_struct(name) else batch[name]
-        if getattr(column.type, "unit", None) == "ns" and hasattr(column.type, "tz"):
-            import pyarrow  # Python's own times end at microseconds.
-
-            column = column.cast(pyarrow.timestamp("us", column.type.tz), safe=False)
-        return list(column.to_pylist())
+    def _place_of(self, name: str) -> tuple[str, str | None]:
+        """Return the column that a name stands for, and which part of it if it has two."""
+        if name.endswith(_BYTES):
+            return name.removesuffix(_BYTES), "bytes"
+        return name, "path" if self._is_struct(name) else None
 
     def _is_struct(self, name: str) -> bool:
         kind = self._schema.field(name).type
@@ -118,13 +126,27 @@ class ParquetRows(RowFile):
     def _holds_bytes(self, field: Any) -> bool:
         if not self._is_struct(field.name):
             return str(field.type) in ("binary", "large_binary", "binary_view")
+        return not self._lacks(field.name, "bytes")  # `datasets` leaves out those of loose files.
+
+    def _lacks(self, name: str, part: str) -> bool:
+        """Tell whether the `bytes` or the `path` of a column is null in all of the first group."""
         if not self._metadata.num_row_groups:
-            return True
-        # `datasets` leaves the bytes out when it refers to loose files.
+            return False
         first = self._metadata.row_group(0)
         chunks = map(first.column, range(first.num_columns))
-        chunk = next(each for each in chunks if each.path_in_schema == f"{field.name}.bytes")
-        return not (chunk.statistics and chunk.statistics.null_count == chunk.num_values > 0)
+        chunk = next(each for each in chunks if each.path_in_schema == f"{name}.{part}")
+        return bool(chunk.statistics and chunk.statistics.null_count == chunk.num_values > 0)
+
+
+def _values(batch: Any, name: str, part: str | None) -> list[Any]:
+    column = batch[name]
+    if part:
+        column = column.flatten()[column.type.get_field_index(part)]
+    if getattr(column.type, "unit", None) == "ns" and hasattr(column.type, "tz"):
+        import pyarrow  # Python's own times end at microseconds.
+
+        column = column.cast(pyarrow.timestamp("us", column.type.tz), safe=False)
+    return list(column.to_pylist())
 
 
 class RowGroup(NamedTuple):

@@ -47,6 +47,10 @@ class RowFile(ABC):
     def blocks(self, names: Sequence[str]) -> Iterator[Block]:
         """Yield some columns. A value that a row lacks is None, or in text an empty string."""
 
+    def to_keep(self, name: str, is_media: bool) -> str:
+        """Return what to ask `blocks` for, to get a column's whole values."""
+        return name
+
     def where(self, block: Block, row: int) -> str:
         """Name one of a block's rows, for a message."""
         return f"{self.path}, line {block.lines[row]}"

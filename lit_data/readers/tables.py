@@ -4,7 +4,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, cast
 
@@ -30,10 +30,12 @@ class Block(NamedTuple):
     Attributes:
         lines: The line on which each row starts, or its number.
         columns: The cells by column. Those of a text file come without the spaces round them.
+        written: Those of a text file with the spaces, which may belong to a file's name.
     """
 
     lines: Sequence[int]
     columns: dict[str, list[Any]]
+    written: Mapping[str, list[str]] = {}
 
 
 class Table:
@@ -78,7 +80,8 @@ class Table:
             self._rows += len(numbers)
             if numbers:
                 columns = {name: cells[place :: self._width] for name, place in places.items()}
-                yield Block(numbers, {n: list(map(str.strip, c)) for n, c in columns.items()})
+                stripped = {name: list(map(str.strip, own)) for name, own in columns.items()}
+                yield Block(numbers, stripped, columns)
 
     def require(self, names: Collection[str]) -> None:
         """Fail, listing what the file has, unless it has all these columns."""

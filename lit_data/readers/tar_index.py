@@ -13,7 +13,7 @@ from lit_data.arrays import Array
 from lit_data.errors import LitDataError
 from lit_data.readers.media import KIND_OF_EXTENSION
 from lit_data.readers.tar_headers import CutError, regular_files
-from lit_data.storage.folders import is_clutter
+from lit_data.storage.folders import is_clutter, is_hidden
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _CHUNK_SIZE = 2**22
@@ -64,6 +64,12 @@ class TarIndex:
         """Yield the members in the tar's order."""
         return map(Member, self._packed.strings("names"), *self._packed["extents"].T.tolist())
 
+    def hidden(self) -> list[str]:
+        """Name the members in hidden or system folders, unless the tar is of such a folder."""
+        names = list(self._packed.strings("names"))
+        hidden = [name for name in names if any(map(is_hidden, name.split("/")))]
+        return hidden if len(hidden) < len(names) else []
+
     def find(self, name: str) -> Member | None:
         """Return the member of a name, with or without `./` before it."""
         name = plain_name(name)
@@ -79,10 +85,11 @@ class TarIndex:
     def samples(self) -> list[TarSample]:
         """Group the members as WebDataset samples, wherever in the tar they lie.
 
-        A sample is left out if the tar ends inside one of its members.
+        A sample is left out if the tar ends inside one of its members, or if it is `hidden`.
         """
         grouped: dict[str, dict[str, Member]] = {}
-        for member in self.members():
+        hidden = set(self.hidden())
+        for member in (each for each in self.members() if each.name not in hidden):
             key, extension = _split_name(member.name)
             grouped.setdefault(key, {})[extension] = member
         owners = {key: _owner_of(key, grouped) for key in grouped}

@@ -1,6 +1,7 @@
 """What every source offers a recipe, and what it tells the indexer."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -18,13 +19,16 @@ from lit_data.sources.columns import SIDES, Columns
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import as_kind
-from lit_data.storage.files import Blob, Storage
+from lit_data.storage.files import Blob, Storage, is_pipe, is_remote
 from lit_data.storage.index_cache import revisions
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
 
 FILE = "\0file"
 """The cell that names a row's file, under a name that no user's column has."""
+
+PUBLIC_NAME, ORIGINAL_SIZE = "\1name", ("\1height", "\1width")
+"""The cells of `Row.public_name` and `Source.original_size`, in the rows that need them."""
 
 
 class Row(NamedTuple):
@@ -44,6 +48,11 @@ class Row(NamedTuple):
     rule: CaptionRule
     cells: dict[str, Any]
 
+    @property
+    def public_name(self) -> str:
+        """Its `file`, without the secrets of a URL."""
+        return str(self.cells.get(PUBLIC_NAME, self.file))
+
 
 class Source(ABC):
     """The usable rows of some files, in their order. It holds no open file.
@@ -54,6 +63,8 @@ class Source(ABC):
 
     Attributes:
         paths: The files or folders that it was given.
+        measures_all: Whether its files are measured even where its tables give their sizes.
+        unused: Counts of the files in its folders that it makes no row of, by reason.
     """
 
     kind: ClassVar[str]
@@ -65,10 +76,15 @@ class Source(ABC):
     stored: ClassVar[tuple[str, ...]] = ()
     """Which of the columns that it reads for itself stay in the rows' cells."""
 
+    is_sharded: ClassVar[bool] = True
+    """Whether its files lie inside others, which cost more to open than to read on in."""
+
     packed: PackedIndex
 
     def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:
         self.storage, self.paths, self.options = storage, paths, options
+        self.media_kind, self.measures_all = options.kind, storage.measures_all
+        self.unused: dict[str, int] = {}
 
     def __str__(self) -> str:
         more = len(self.paths) - 1
@@ -105,9 +121,28 @@ class Source(ABC):
     def read(self, row: Row) -> Blob:
         """Return a row's image or video, or raise `BadSampleError`."""
 
+    def read_header(self, row: Row) -> Blob:
+        """Return as much of a row's file as tells its size and orientation."""
+        return self.read(row)
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the index has anything that only the files themselves can confirm."""
+        return bool(self.packed.meta["has_recorded_sizes"])
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its images or videos lie on this machine's disks."""
+        return not any(is_remote(path) or is_pipe(path) for path in self.paths)
+
     def size(self, row: Row) -> Size | None:
         """Return the height and width that a row's file must have, if they are known."""
         height, width = (int(self.packed[side][row.number]) for side in ("heights", "widths"))
+        return (height, width) if height and width else None
+
+    def original_size(self, row: Row) -> Size | None:
+        """Return the size that a row's image had before it was resized for the data set."""
+        height, width = map(row.cells.get, ORIGINAL_SIZE)
         return (height, width) if height and width else None
 
     def ratio(self, row: Row) -> float:
@@ -148,12 +183,17 @@ class Source(ABC):
         captions = dict.fromkeys(
             name for _, names, _ in self.packed.meta["forms"] for name in names
         )
-        return {"source": f"{self.kind}, {self}", "captions": ", ".join(captions) or "none"}
+        notes = {"source": f"{self.kind}, {self}", "captions": ", ".join(captions) or "none"}
+        return notes | self._note_on_sizes()
+
+    def _note_on_sizes(self) -> dict[str, str]:
+        is_probed = self.measures_all and not self.storage.measures_all
+        return {"sizes": "measured, as some were recorded before a rotation"} if is_probed else {}
 
     @property
     def left_out(self) -> dict[str, int]:
-        """The rows that are not used, by reason."""
-        return dict(self.packed.meta["left_out"])
+        """The rows and files that are not used, by reason."""
+        return dict(Counter(self.packed.meta["left_out"]) + Counter(self.unused))
 
     @property
     def faults(self) -> dict[str, str]:
@@ -202,9 +242,15 @@ class Source(ABC):
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file's rows and find their columns. A file without rows needs none."""
 
-    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+    def file_names(self, file: int, rows: RowFilter, columns: Columns) -> list[str]:
         """Return what each row's file is called, and drop the rows that have none."""
         return rows.names(columns.roles["media"])
+
+    def public_names(
+        self, file: int, table: RowFile, columns: Columns
+    ) -> Callable[[list[str]], list[str]]:
+        """Return a function that takes the secrets out of the names of a file's rows."""
+        return lambda names: names
 
     def shards_of(self, file: int, rows: RowFilter, columns: Columns) -> tuple[int, Sequence[str]]:
         """Return the file that a block's shards belong to, and the name of each row's shard."""
@@ -237,4 +283,4 @@ class Source(ABC):
     def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
         """Tell by the first file whether several should be measured side by side."""
         has_sides = columns and all(side in columns.roles for side in SIDES)
-        return self.options.kind == "videos" or not has_sides or self.storage.measures_all
+        return self.options.kind == "videos" or not has_sides or self.measures_all

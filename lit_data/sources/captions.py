@@ -1,16 +1,23 @@
 """Which columns a row's caption comes from."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import Any
 
 from lit_data.readers.tables import column_name, has_value, parse_number
+from lit_data.rules import Rules
 
 FOLDER = "folder"
 """Stands for the name of the folder that a row's file lies in."""
+
+_SIDE = re.compile(
+    r"(?<![a-z])((left|right)(most|wards?|hand(ed)?)?|(anti|counter)?clockwise)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,16 @@ class CaptionRule:
 
 
 NO_CAPTIONS = CaptionRule((), ())
+
+
+def is_same_caption(text: str, others: Iterable[str]) -> bool:
+    """Tell whether a text is one of some captions, but for its spacing."""
+    return text.split() in map(str.split, others)
+
+
+def may_mirror(rules: Rules, *texts: str) -> bool:
+    """Tell whether a sample's texts stay true when its images are mirrored."""
+    return not (rules.keeps_left_and_right and any(map(_SIDE.search, texts)))
 
 
 def folder_of(name: str) -> str:

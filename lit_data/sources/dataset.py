@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from lit_data.credentials import unsigned
 from lit_data.datasets.sharded import ShardedDataset
 from lit_data.sources.base import Row
 from lit_data.sources.selection import Selection
@@ -54,7 +53,7 @@ class SourceDataset(ShardedDataset):
     def _lit_identity(self, record: int) -> Sequence[Any]:
         row = self.row(record)
         captions = [row.cells.get(name) for name in row.rule.sources]
-        return unsigned(row.file), self.source.size(row), captions, row.rule.weights
+        return row.public_name, self.source.size(row), captions, row.rule.weights
 
     def _lit_indexes(self) -> Sequence[PackedIndex]:
         return self.source.packed, self.selection.packed

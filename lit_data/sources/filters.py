@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from lit_data.credentials import without_secrets
 from lit_data.errors import LitDataError
+from lit_data.readers.tables import column_name
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import number_of, text_of, time_of, truth_of
 
@@ -57,6 +59,9 @@ class Filter:
         return cls(column, op, tuple(sorted(values)) if is_list else values[0])
 
     def __str__(self) -> str:
+        return without_secrets(self._as_text())
+
+    def _as_text(self) -> str:
         if self.op not in _MEMBERSHIPS:
             shown = self.value if isinstance(self.value, datetime.datetime) else repr(self.value)
             return f"{self.column} {self.op} {shown}"
@@ -105,6 +110,14 @@ class Filters:
     def all(self) -> list[Filter]:
         """Return every filter."""
         return [each for filters in self.alternatives for each in filters]
+
+    def wanted_in(self, columns: Collection[str | None]) -> list[Any]:
+        """Return the values that the filters ask some columns to have."""
+        tests = (each for each in self.all() if column_name(each.column) in columns)
+        values = (
+            f.value if f.op == "in" else [f.value] for f in tests if f.op in ("in", "==", "=")
+        )
+        return [value for each in values for value in each]
 
     def apply(self, rows: RowFilter) -> None:
         """Drop the rows that fail, each under the first filter that it fails."""

@@ -8,11 +8,10 @@ from itertools import islice
 from lit_data.errors import LitDataError, NoDataError
 from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
-from lit_data.readers.tables import open_table
+from lit_data.readers.tables import column_name, open_table
 from lit_data.sources.base import Source
 from lit_data.sources.columns import USUAL_NAMES, ColumnError, ColumnFinder
 from lit_data.sources.folder import FolderRows, FolderSource
-from lit_data.sources.folder_checks import ambiguous, require_one_split, require_one_table_each
 from lit_data.sources.formats import Format, format_by_name, format_of, head_of
 from lit_data.sources.loose import (
     InfinitySource,
@@ -25,11 +24,13 @@ from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.manifest_file import KEY_COLUMNS, names_a_table
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.parquet import ParquetSource
+from lit_data.sources.unused import ambiguous
 from lit_data.sources.webdataset import WebDatasetSource
 from lit_data.storage.files import Storage, is_remote, join
-from lit_data.storage.folders import files_below, is_folder
+from lit_data.storage.folders import Tree, is_folder, tree_of
 from lit_data.storage.remote_options import is_http
-from lit_data.storage.shard_lists import matches, once_each, without_query
+from lit_data.storage.shard_lists import matches, once_each, sibling_of, without_query
+from lit_data.storage.split_names import require_one_split
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
 _IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
@@ -43,16 +44,20 @@ _WHAT_OPENS = (
 _Found = tuple[type[Source], str]
 
 
-def find_source(storage: Storage, patterns: Sequence[str], options: SourceOptions) -> Source:
-    """Return the source of some files, not yet indexed.
+def find_source(
+    storage: Storage, patterns: Sequence[str], options: SourceOptions
+) -> tuple[Source, list[Tree]]:
+    """Return the source of some files, not yet indexed, and the folders that it was found in.
 
     Raises:
-        LitDataError: If the files are of an unknown kind, or of several.
+        LitDataError: If the files are of an unknown kind, of several kinds or of several splits.
     """
     found: list[_Found] = []
     chosen: defaultdict[str, list[str]] = defaultdict(list)
     finder = _Finder(storage, patterns, options)
-    paths = [path for pattern in patterns for path in finder.data_among(matches(storage, pattern))]
+    paths = [
+        path for each in patterns for path in finder.data_among(matches(storage, each, _places))
+    ]
     for path in once_each(paths, "files"):
         if format_by_name(path) == "media":
             folder, _, name = path.rpartition("/")
@@ -73,8 +78,18 @@ def find_source(storage: Storage, patterns: Sequence[str], options: SourceOption
         )
     kind, paths = found[0][0], list(dict.fromkeys(path for _, path in found))
     if kind is FolderSource:
-        return FolderSource(storage, paths, options, chosen)
-    return kind(storage, paths, options)
+        return FolderSource(storage, paths, options, chosen), finder.trees
+    return kind(storage, paths, options), finder.trees
+
+
+def _places(names: list[str]) -> set[str]:
+    """Return what may name a split among a glob's matches: images' folders, and other data."""
+    kinds = {name: format_by_name(f"./{name}") for name in names}
+    return {
+        name.rpartition("/")[0] if kind == "media" else name
+        for name, kind in kinds.items()
+        if kind or not extension_of(name)
+    }
 
 
 class _Finder:
@@ -83,6 +98,7 @@ class _Finder:
     def __init__(self, storage: Storage, patterns: Sequence[str], options: SourceOptions) -> None:
         self.storage, self.patterns, self.options = storage, patterns, options
         self._kinds: dict[Format, type[Source]] = {"tar": WebDatasetSource}
+        self.trees: list[Tree] = []
 
     def data_among(self, paths: list[str]) -> list[str]:
         """Pass over what a glob has caught beside the data, such as captions or a README."""
@@ -113,15 +129,17 @@ class _Finder:
         return [(self._kinds[form], path)]
 
     def in_folder(self, folder: str) -> list[_Found]:
-        names = files_below(self.storage, folder)
+        self.trees.append(tree := tree_of(self.storage, folder))
+        names = tree.files
         by_format: defaultdict[Format | None, list[str]] = defaultdict(list)
         for name in names:
-            by_format[format_by_name(name)].append(name)
+            by_format[format_by_name(f"./{name}")].append(name)
         if data := self._data_files(folder, names, by_format):
             require_one_split(folder, data)
             return [each for name in data for each in self.of_file(join(folder, name))]
         if not by_format["media"]:
             kinds = Counter(f".{extension_of(name)}" for name in names).most_common(10)
+            kinds += [("hidden", len(tree.hidden))] * bool(tree.hidden)
             raise NoDataError(
                 f"{folder} holds no known kind of data, only {dict(kinds)}. {_WHAT_OPENS}"
             )
@@ -132,30 +150,83 @@ class _Finder:
         self, folder: str, names: list[str], by_format: Mapping[Format | None, list[str]]
     ) -> list[str]:
         """Return a folder's shards or tables, or none if its images or videos stand alone."""
-        described = [name for name in names if name.rpartition("/")[2] in _IMAGEFOLDER_TABLES]
-        if described and (by_format["media"] or not by_format["tar"]):
-            require_one_table_each(folder, described, by_format["media"])
-            return described
-        if by_format["tar"]:
-            return ["manifest.tsv"] if "manifest.tsv" in by_format["csv"] else by_format["tar"]
-        inside = by_format["parquet"]
-        first = (ParquetRows(self.storage, join(folder, name)) for name in inside)
-        if any(table.columns_with_bytes() for table in islice(first, 2)):  # One may be empty.
-            return inside
-        forms = [form for form in _TABLES if by_format[form]]
-        if by_format["media"]:  # A table beside them may be about something else.
-            forms = [f for f in forms if self._lists_files(join(folder, by_format[f][0]))]
-        tables = [name for form in forms for name in by_format[form]]
-        beside = FolderRows(self.storage, folder, names).names if tables else []
-        has_captions = not set(USUAL_NAMES["caption"]).isdisjoint(beside)
-        if len(forms) + has_captions > 1:
-            raise ambiguous(folder, f"{tables[:5]}{' and caption files' * has_captions}")
+        media, shards = by_format["media"], self._shards(folder, by_format)
+        if shards and not media:
+            return shards
+        tables = self._tables(folder, by_format, has_rivals=bool(media or shards), shards=shards)
+        beside = FolderRows(self.storage, folder, names) if media and (tables or shards) else None
+        if beside is None:
+            return tables
+        if shards:
+            may_do_without = self.options.caption or not self.options.needs_captions
+            has_captions = beside.caption_kinds or "json" in beside.names
+            if tables or has_captions or (may_do_without and len(media) > len(shards)):
+                raise ambiguous(folder, f"{shards[:5]} and {(tables or media)[:5]}")
+            return shards
+        if self._names_only_files(join(folder, tables[0]), beside):
+            return []
+        # An `imagefolder`'s table is compared with the caption files once its rows are known.
+        if beside.caption_kinds and not _is_imagefolder(tables[0]):
+            raise ambiguous(folder, f"{tables[:5]} and caption files")
+        return tables
+
+    def _shards(self, folder: str, by_format: Mapping[Format | None, list[str]]) -> list[str]:
+        """Return a folder's tars, their manifest, or its Parquet files with the images inside."""
+        tars = by_format["tar"]
+        sidecars = {sibling_of(tar, ".parquet") for tar in tars}
+        inside = [name for name in by_format["parquet"] if name not in sidecars]
+        if not any(self._is_a(ParquetSource, join(folder, name)) for name in inside[:2]):
+            inside = []  # Two are tried, as one may be empty.
+        if tars and inside:
+            raise ambiguous(folder, f"{tars[:5]} and {inside[:5]}")
+        return ["manifest.tsv"] if tars and "manifest.tsv" in by_format["csv"] else tars or inside
+
+    def _tables(
+        self,
+        folder: str,
+        by_format: Mapping[Format | None, list[str]],
+        has_rivals: bool,
+        shards: list[str],
+    ) -> list[str]:
+        """Return a folder's tables of loose files. One beside other data may be about anything."""
+        taken = set(shards)
+        own = {form: [n for n in by_format[form] if n not in taken] for form in _TABLES}
+        if described := [name for form in _TABLES for name in own[form] if _is_imagefolder(name)]:
+            if len({name.rpartition("/")[0] for name in described}) < len(described):
+                raise ambiguous(folder, f"{described[:5]}")
+            return sorted(described, key=lambda name: name.split("/")[:-1])
+        forms = [form for form in _TABLES if own[form]]
+        if has_rivals or len(forms) > 1:
+            listing = [form for form in forms if self._lists_files(join(folder, own[form][0]))]
+            forms = listing if listing or has_rivals else forms
+        tables = [name for form in forms for name in own[form]]
+        if len(forms) > 1:
+            raise ambiguous(folder, f"{[own[form][0] for form in forms]}")
         return tables
 
     def _lists_files(self, path: str) -> bool:
-        table = open_rows(self.storage, path, self.options)
+        if self._is_a(ManifestSource, path):
+            return False
+        if format_by_name(path) == "jsonl" and "media" not in self.options.columns:
+            keys = (key for record in first_records(self.storage, path) for key in record)
+            return any(column_name(key) in USUAL_NAMES["media"] for key in keys)
         with suppress(ColumnError):
-            return bool(ColumnFinder(table, self.options).media())
+            return bool(
+                ColumnFinder(open_rows(self.storage, path, self.options), self.options).media()
+            )
+        return False
+
+    def _names_only_files(self, table: str, beside: FolderRows) -> bool:
+        """Tell whether the user's `caption` is an extension of caption files, and no column."""
+        named = self.options.caption.columns if self.options.caption else []
+        if not named or not set(named) <= set(beside.names):
+            return False
+        finder = ColumnFinder(open_rows(self.storage, table, self.options), self.options)
+        return not any(map(finder.find, named))
+
+    def _is_a(self, kind: type[Source], path: str) -> bool:
+        with suppress(ColumnError):
+            return self._kind_of_table(path, format_of(self.storage, path)) is kind
         return False
 
     def _kind_of_table(self, path: str, form: Format) -> type[Source]:
@@ -174,3 +245,7 @@ class _Finder:
             first = [] if rows.names else list(islice(rows.rows(), _ROWS_TRIED))
         is_manifest = rows.names or any(names_a_table([cells[0].strip()]) for _, cells in first)
         return ManifestSource if is_manifest else TableSource
+
+
+def _is_imagefolder(table: str) -> bool:
+    return table.rpartition("/")[2] in _IMAGEFOLDER_TABLES

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from lit_data.arrays import evenly_spaced
@@ -19,7 +19,7 @@ from lit_data.readers.media import (
 from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
 from lit_data.readers.tables import Block
 from lit_data.sources.captions import CaptionRule
-from lit_data.sources.columns import SIDES, ColumnError, ColumnFinder, Columns
+from lit_data.sources.columns import SIDES, USUAL_NAMES, ColumnFinder, Columns
 from lit_data.sources.loose import LooseSource
 from lit_data.sources.options import SourceOptions
 from lit_data.storage.files import Blob, Storage, is_remote, join
@@ -57,6 +57,10 @@ class FolderSource(LooseSource):
         """Return a path below its folder, or among several below the one that holds all."""
         return f"{self.short_names[file]}/{name}" if len(self.paths) > 1 else name
 
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        """Take a backslash for part of a name, as these come from a listing."""
+        return [PurePosixPath(self.relative_path(file, name)).parent.name for name in names]
+
     def settings(self) -> Any:
         """Add the files that were picked."""
         return [self.paths, self.chosen]
@@ -82,14 +86,20 @@ class FolderSource(LooseSource):
         folder = self.paths[file]
         chosen = self.chosen[folder].split("\0") if folder in self.chosen else None
         table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
-        finder, rule = ColumnFinder(table, self.options), None
-        if "txt" in table.names:  # As in a tar, it comes before a `caption` in the JSON.
-            rule = CaptionRule(["txt"])
-        with suppress(ColumnError):
-            if not (columns := finder.columns({"media": _FILE}, rule)).absent:
-                return table, columns
-        table.add_json_keys()
-        return table, finder.columns({"media": _FILE}, rule)
+        kinds, options = table.caption_kinds, self.options
+        keys = table.add_json_keys()
+        # A `weight` in the JSON is too likely to be something else.
+        finder = ColumnFinder(
+            table, options, [n for n in table.names if n.lower() != "weight" or n not in keys]
+        )
+        columns = finder.columns({"media": _FILE}, CaptionRule(kinds[:1]) if kinds else None)
+        if options.caption or not kinds:
+            return table, columns
+        # As in a tar, a `caption` in the JSON counts only for an image without a caption file.
+        in_json = [key for key in finder.usual_captions(keys) if key not in kinds]
+        has_gaps = len(in_json) == 1 and len(table.caption_files()) < len(table.media)
+        others = dict.fromkeys(kinds[1:], True) | dict.fromkeys(in_json * has_gaps, False)
+        return table, columns._replace(other_captions=others)
 
     def _files_in(self, folder: str) -> list[str]:
         if folder in self.chosen:
@@ -119,12 +129,29 @@ class FolderRows(RowFile):
         """`file`, the extensions of the files beside the images or videos, and any JSON keys."""
         return list(dict.fromkeys([_FILE, *self._beside, *self._json_keys]))
 
-    def add_json_keys(self) -> None:
+    @property
+    def caption_kinds(self) -> list[str]:
+        """The extensions of the caption files, with `txt` first."""
+        kinds = (each for each in self._beside if each in USUAL_NAMES["caption"])
+        return sorted(kinds, key=lambda each: each != "txt")
+
+    def caption_files(self) -> dict[str, str]:
+        """Return a caption file for each image or video that has one."""
+        kinds = [self._beside[kind] for kind in reversed(self.caption_kinds)]
+        pairs = ((name, caption_file_of(name, files)) for files in kinds for name in self.media)
+        return {name: file for name, file in pairs if file}
+
+    def read_text(self, name: str) -> str:
+        """Return the text of one of the folder's files."""
+        return decode_caption(self.storage.read_sample(join(self.path, name)))
+
+    def add_json_keys(self) -> list[str]:
         """Make columns of the keys that some of the `.json` files have. Sizes stay measured."""
         some = (self.media[n] for n in evenly_spaced(len(self.media), _JSON_FILES_TRIED))
         found = (or_error(self._json_of, name) for name in some)
         keys = (key for record in found if isinstance(record, dict) for key in record)
         self._json_keys = [key for key in dict.fromkeys(keys) if key not in SIDES]
+        return self._json_keys
 
     def blocks(self, names: Sequence[str]) -> Iterator[Block]:
         """Yield the files, each with what is in those beside it."""

@@ -2,13 +2,15 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
+from lit_data.credentials import any_has_secrets
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.progress import progress_bar
 from lit_data.readers.images.pillow import pillow_settings
@@ -32,6 +34,13 @@ _LONGEST_SIDE = 2**31 - 1
 _MEASURES = ("heights", "widths", "frame_counts", "rates")
 _ERROR_PARTS = ("source", "reason", "detail")
 
+T = TypeVar("T")
+Stamps = Sequence[tuple[int, str, str]]
+"""Loose files, each as its table's place in `paths`, its name there and its revision.
+
+A whole path would put the secrets of the user's URLs into the index.
+"""
+
 
 def given_sizes(
     source: Source, rows: RowFilter, columns: Columns
@@ -39,7 +48,7 @@ def given_sizes(
     """Return the arrays of sizes as far as the table gives them, and which rows to measure."""
     count = len(rows.kept)
     is_video = source.options.kind == "videos"  # No table says how many frames a decoder will find.
-    if is_video or source.storage.measures_all:
+    if is_video or source.measures_all:
         sizes: dict[str, Array] = {f"{side}s": np.zeros(count, np.int32) for side in SIDES}
         if is_video:
             sizes |= {"frame_counts": np.zeros(count, np.int32), "rates": np.zeros(count)}
@@ -61,6 +70,10 @@ class Measured:
 
     def __init__(self, packed: PackedIndex) -> None:
         self.packed = packed
+
+    def stamps(self, file: int) -> Stamps:
+        """Return the files that are watched, given their table's present place."""
+        return [(file, name, stamp) for name, stamp in self.packed.meta["stamps"].items()]
 
     def fill_in(
         self, arrays: dict[str, Array], block: Block, lacking: Array
@@ -87,7 +100,7 @@ def measure_rows(
     table = copy.copy(table)  # A pass resets `faults`, and the caller may be in the middle of one.
 
     def is_current(index: PackedIndex) -> bool:
-        return index.meta["of"] == revision and still_current(storage, index)
+        return index.meta["of"] == revision and still_current(source, Measured(index).stamps(file))
 
     asked = source.options.kind, source.options.columns.get("media"), list(columns.roles)
     settings = [
@@ -96,26 +109,29 @@ def measure_rows(
         asked,
         columns.for_measuring(),
         storage.index_settings,
+        source.measures_all,
     ]
     build = partial(_measure, source, file, revision, table, columns)
     return Measured(
-        shared_index(storage, "sizes-2", [], build, settings, is_current, revision=revision)
+        shared_index(storage, "sizes-3", [], build, settings, is_current, revision=revision)
     )
 
 
-def some_stamps(stamps: Mapping[str, str]) -> dict[str, str]:
+def some_stamps(stamps: Stamps) -> Stamps:
     """Thin out the `stamps` of several indexes, as each setup looks all of them up."""
-    return {path: stamps[path] for path in _some(list(stamps), 2 * _WATCHED_BAD_FILES)}
+    return _some(stamps, 2 * _WATCHED_BAD_FILES)
 
 
-def still_current(storage: Storage, index: PackedIndex) -> bool:
-    """Tell whether none of the loose files in an index's `stamps` has changed since."""
-    stamps = index.meta["stamps"]
-    return look_up_all(partial(_stamp, storage), list(stamps)) == list(stamps.values())
+def still_current(source: Source, stamps: Stamps) -> bool:
+    """Tell whether none of some loose files has changed since it was measured."""
+    if not isinstance(source, LooseSource):
+        return True
+    paths = [source.location(file).of(name) for file, name, _ in stamps]
+    return look_up_all(partial(_stamp, source.storage), paths) == [stamp for *_, stamp in stamps]
 
 
-def _some(paths: Sequence[str], count: int) -> list[str]:
-    return [paths[n] for n in evenly_spaced(len(paths), count)]
+def _some(items: Sequence[T], count: int) -> list[T]:
+    return [items[n] for n in evenly_spaced(len(items), count)]
 
 
 def _stamp(storage: Storage, path: str) -> str:
@@ -127,13 +143,13 @@ def _measure(
 ) -> PackedIndex:
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
-    examples: list[str] = []
+    examples, bad_names = list[str](), list[str]()
     attempt = partial(or_error, source.measurer(file, columns))
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
     with bar, pillow_settings(source.storage.max_pixels), ThreadPoolExecutor(_THREADS) as pool:
         for block in table.blocks(columns.for_measuring()):
             rows = RowFilter(table, block, Counter(), {})
-            names = source.file_names(rows, columns)
+            names = source.file_names(file, rows, columns)
             shards = source.shards_of(file, rows, columns)[1]
             wanted = np.flatnonzero(given_sizes(source, rows, columns)[1]).tolist()
             jobs = [shards[row] for row in wanted], [names[row] for row in wanted]
@@ -144,6 +160,7 @@ def _measure(
             measures = [each if isinstance(each, Measures) else Measures(0, 0) for each in found]
             values.append(np.array(measures).reshape(-1, len(Measures._fields)))
             lines.append(np.asarray(block.lines)[wanted])
+            bad_names += [n for n, each in zip(jobs[1], measures, strict=True) if not each.height]
             examples += _some(jobs[1], _WATCHED_FILES)
             bar.update(len(found))
             _require_right_root(errors, sum(map(len, lines)))
@@ -152,12 +169,14 @@ def _measure(
     arrays["bad"] = np.flatnonzero(arrays["values"][:, 0] == 0)
     for part in _ERROR_PARTS:
         arrays |= pack_strings(part, (getattr(error, part) for error in errors))
-    watched: list[str] = []
+    stamps: dict[str, str] = {}
     if isinstance(source, LooseSource):  # Its revision does not cover the files that it names.
-        watched += map(source.location(file).of, _some(examples, _WATCHED_FILES))
-        watched += _some([error.source for error in errors], _WATCHED_BAD_FILES)
-    stamps = look_up_all(partial(_stamp, source.storage), watched)
-    meta = {"of": revision, "stamps": dict(zip(watched, stamps, strict=True))}
+        watched = _some(examples, _WATCHED_FILES) + _some(bad_names, _WATCHED_BAD_FILES)
+        paths = list(map(source.location(file).of, watched))
+        stamps = dict(
+            zip(watched, look_up_all(partial(_stamp, source.storage), paths), strict=True)
+        )
+    meta = {"of": revision, "stamps": stamps, "private": any_has_secrets(stamps)}
     return PackedIndex(arrays, meta)
 
 

@@ -14,7 +14,10 @@ from lit_data.sources.captions import NO_CAPTIONS, CaptionRule
 from lit_data.sources.filters import Filters
 from lit_data.storage.files import resolve_optional
 
-ROLES = ("media", "caption", "width", "height", "start", "end", "weight")
+ROLES = (
+    *("media", "caption", "width", "height", "start", "end", "weight"),
+    *("original_width", "original_height", "split"),
+)
 OF_THE_OTHER_KIND = {
     "images": "videos, which need `frames`",
     "videos": "images, as `frames` is set",
@@ -35,6 +38,9 @@ class SourceOptions:
         kind: Whether images or videos are wanted.
         needs_captions: Whether a source without captions is an error, unless the user says so.
         needs_sizes: Whether images are measured even where a table gives their ratio.
+        needs_original_sizes: Whether the sizes from before a data set's own resizing are read.
+        searches_as_infinity: Whether the images of any JSONL with `image_path` are looked for as
+            Infinity's are, in the working directory first.
     """
 
     root: str | None = None
@@ -45,6 +51,13 @@ class SourceOptions:
     kind: MediaKind = "images"
     needs_captions: bool = True
     needs_sizes: bool = True
+    needs_original_sizes: bool = False
+    searches_as_infinity: bool = False
+
+    @property
+    def allows_several_splits(self) -> bool:
+        """Whether the user has switched off the check for a test set among the rows."""
+        return self.columns.get("split", "") is None
 
     @classmethod
     def of(

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.credentials import any_has_secrets
 from lit_data.errors import BadSampleError
 from lit_data.sources.captions import CaptionRule
 from lit_data.sources.row_filter import RowFilter
@@ -38,7 +39,7 @@ class RowWriter:
 
     def __init__(self, storage: Storage, arrays: Sequence[str] = ()) -> None:
         self.left_out, self.faults = Counter[str](), dict[str, str]()
-        self.count = 0
+        self.count, self._is_private = 0, False
         self._cells = BytesColumnWriter(storage.cache_dir)
         self._bad: list[BadSampleError] = []
         self._shards, self._forms = Numbering(), Numbering()
@@ -62,7 +63,10 @@ class RowWriter:
             rows.drop(odd, "rows with an unusable value", "a name is no text, or a number too long")
             self._cells.extend(_encoded(cells, rows.kept))
         home, names = shards[0], list(compress(shards[1], rows.kept.tolist()))
-        shard_of = {name: self._shards[home, name] for name in dict.fromkeys(names)}
+        distinct = list(dict.fromkeys(names))
+        files = compress(next(iter(cells.values())), rows.kept.tolist())
+        self._is_private = self._is_private or any_has_secrets([*distinct, *files])
+        shard_of = {name: self._shards[home, name] for name in distinct}
         form = self._forms[tuple(cells), tuple(rule.sources), tuple(rule.weights)]
         self._arrays["shards"].append(np.fromiter(map(shard_of.get, names), np.int32, len(names)))
         self._arrays["forms"].append(np.full(len(names), form, np.int32))
@@ -84,7 +88,12 @@ class RowWriter:
         joined |= pack_strings("bad_reasons", (error.reason for error in self._bad))
         joined |= pack_strings("bad_cases", map(str, self._bad))
         joined["shard_homes"] = np.array([home for home, _ in self._shards], np.int32)
-        own = {"forms": list(self._forms), "left_out": self.left_out, "faults": self.faults}
+        own: dict[str, Any] = {
+            "forms": list(self._forms),
+            "left_out": self.left_out,
+            "faults": self.faults,
+        }
+        own["private"] = self._is_private
         return PackedIndex(joined | dict(arrays), own | dict(meta))
 
     def close(self) -> None:

@@ -56,9 +56,9 @@ class ParquetSource(Source):
             return table, None
         finder = ColumnFinder(table, self.options)
         inside = finder.media(table.columns_with_bytes())
-        return table, finder.columns({}, read=[STATUS])._replace(inside=inside)
+        return table, finder.columns({}, read=[STATUS], inside=inside)
 
-    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+    def file_names(self, file: int, rows: RowFilter, columns: Columns) -> list[str]:
         """Return the rows' numbers, and drop failed downloads."""
         rows.drop_failed_downloads()
         return list(map(str, rows.block.lines))

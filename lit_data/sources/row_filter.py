@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.credentials import without_secrets
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block, has_value, parse_number
 from lit_data.sources.values import text_of
@@ -37,9 +38,8 @@ class RowFilter:
             self.kept[dropped] = False
             self.left_out[reason] += len(dropped)
             if fault:
-                self.faults.setdefault(
-                    reason, f"{self.table.where(self.block, dropped[0])}: {fault}"
-                )
+                case = f"{self.table.where(self.block, dropped[0])}: {fault}"
+                self.faults.setdefault(reason, without_secrets(case))
 
     def drop_failed_downloads(self) -> None:
         """Leave out the rows whose `status` img2dataset or video2dataset has set to a failure."""
@@ -54,15 +54,31 @@ class RowFilter:
             return np.zeros_like(self.kept)
         return np.fromiter(map(has_value, cells), bool, len(cells))
 
-    def names(self, column: str) -> list[str]:
-        """Return a column of files' names, and drop the rows that have none."""
+    def names(self, column: str, *, exact: bool = False) -> list[str]:
+        """Return a column of files' names, and drop the rows that have none.
+
+        They lose the spaces round them, unless they are `exact`, as the names in a listing are.
+        """
         names = self.block.columns[column]
-        if not self.table.is_text:
+        if not self.table.is_text and not (exact and set(map(type, names)) == {str}):
             names = [name or "" for name in self.converted(column, text_of)]
         if not all(names):
             empty = np.array([not name for name in names])
             self.drop(empty, f"rows without a {column}", f"{column} is empty")
         return names
+
+    def as_written(
+        self, column: str, names: list[str], exists: Callable[[int, str], bool]
+    ) -> list[str]:
+        """Undo the tidying of a column's names in the rows where a file has the very name."""
+        written = self.block.written.get(column, self.block.columns[column])
+        if written == names:
+            return names
+        cells = (cell.removeprefix("./") if isinstance(cell, str) else None for cell in written)
+        return [
+            cell if cell and name and cell != name and exists(row, cell) else name
+            for row, (cell, name) in enumerate(zip(cells, names, strict=True))
+        ]
 
     def converted(self, column: str, convert: Callable[[Any], Any]) -> list[Any]:
         """Convert each cell of a column. Rows that raise `ValueError` are dropped, and get None."""

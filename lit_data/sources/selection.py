@@ -8,9 +8,10 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.datasets.sharded import Window
-from lit_data.plans.merging import Group, merge_rare
+from lit_data.plans.merging import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.sources.base import Source
+from lit_data.sources.unused import warn_if_mostly_unused
 from lit_data.storage.index_cache import cached_index
 from lit_data.storage.packed import PackedIndex
 
@@ -55,6 +56,7 @@ class Selection:
         grouping: The recipe's buckets.
         window: The user's `shard_window`.
         min_sizes: A group with fewer records than this, or than its own number, joins another.
+        max_crop: Unless that would cut a greater share from one of its images.
 
     Attributes:
         window: How many shards are mixed at a time.
@@ -68,16 +70,19 @@ class Selection:
         share: Share,
         grouping: Grouping,
         window: Window,
-        min_sizes: int | Sequence[int] | None = None,
+        min_sizes: int | Sequence[int] | None,
+        max_crop: float,
     ) -> None:
         self.source, self.share, self.grouping = source, share, grouping
         self.window, self.min_sizes = source.window(window), min_sizes
+        self.max_crop = crop_limit(max_crop, source.storage.rules)
         self.packed = self._cached() if source.packed.stored else self._select()
         self.shard_groups = ShardGroups(self.packed, [group.name for group in grouping.groups()])
         # A source's own are counted once, with its training side.
         of_source = {} if share.is_held_out else source.left_out
         self.left_out = of_source | self.packed.meta["left_out"]
         self.notes: dict[str, str] = source.notes() | self.packed.meta["notes"]
+        warn_if_mostly_unused(source, len(self.packed["rows"]), self.left_out)
 
     def _cached(self) -> PackedIndex:
         assert self.source.packed.stored
@@ -88,10 +93,11 @@ class Selection:
             index.meta["of"] = checksum
             return index
 
-        key = [path.name, self.share, repr(self.grouping), self.window == "all", self.min_sizes]
+        merging = self.min_sizes, self.max_crop
+        key = [path.name, self.share, repr(self.grouping), self.window == "all", merging]
         storage = self.source.storage
         return cached_index(
-            storage, "selection-1", [], build, key, lambda i: i.meta["of"] == checksum
+            storage, "selection-2", [], build, key, lambda i: i.meta["of"] == checksum
         )
 
     def _select(self) -> PackedIndex:
@@ -111,7 +117,10 @@ class Selection:
         if self.min_sizes:
             groups = self.grouping.groups()
             counts = np.bincount(numbers[kept], weights[kept], len(groups))
-            targets, notes_on_merges = merge_rare(groups, counts, self.min_sizes)
+            ranges = shape_ranges(len(groups), numbers[kept], source.packed["ratios"][kept])
+            targets, notes_on_merges = merge_rare(
+                groups, counts, self.min_sizes, ranges, self.max_crop
+            )
             numbers, notes = targets[numbers], notes | notes_on_merges
             drop_misfits()
 

@@ -20,6 +20,7 @@ from lit_data.sources.indexing import index_source, share_offsets
 from lit_data.sources.inventory import inventory_of
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
+from lit_data.sources.unused import unused_files
 from lit_data.storage.files import Storage, changed_during_run, is_pipe, resolve
 from lit_data.storage.locations import folder_and_parents
 from lit_data.storage.shard_lists import short_names
@@ -51,10 +52,11 @@ class SourceSplits:
         """Return a split's source and its share of that, or None if it has none."""
         if not (patterns := self._patterns_of(training)):
             return None
-        if patterns not in self._opened:
-            source = find_source(storage, patterns, self.options)
+        if patterns not in self._opened or self._opened[patterns].storage != storage:
+            source, trees = find_source(storage, patterns, self.options)
             index_source(source, workers, loader)
             _report(source, loader)
+            source.unused = unused_files(source, trees)
             share_offsets(source, workers, loader)
             self._opened[patterns] = source
             if len(self._opened) == 2:
@@ -88,7 +90,10 @@ class SourceSplits:
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
 
     def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
-        source, opened = find_source(storage, patterns, self.options), self._opened.get(patterns)
+        (source, _), opened = (
+            find_source(storage, patterns, self.options),
+            self._opened.get(patterns),
+        )
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
         return inventory_of(source)

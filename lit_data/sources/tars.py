@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from lit_data.datasets.sharded import Window
 from lit_data.readers.tar import TarReader
 from lit_data.sources.base import Row, Source
-from lit_data.storage.files import is_pipe
+from lit_data.storage.files import is_pipe, is_remote
 from lit_data.storage.shard_lists import is_gzipped
 
 
@@ -38,6 +38,11 @@ class TarSource(Source):
         """Whether some of the tars have to be unpacked or piped."""
         names = map(self.tar_name, range(self.shard_count))
         return any(map(is_gzipped, names)) or any(map(is_pipe, self.paths))
+
+    @property
+    def is_local(self) -> bool:
+        """Go by the first tar."""
+        return not (is_remote(tar := self.tar_path(0)) or is_pipe(tar))
 
     def window(self, asked: Window) -> Window:
         """Keep to the default window if tars are read whole."""

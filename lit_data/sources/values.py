@@ -9,10 +9,14 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from lit_data.arrays import ListedInteger
 from lit_data.readers.tables import has_value, parse_number
 
-ValueKind = Literal["missing", "bool", "int", "float", "unclear", "other"]
-"""`unclear` is text such as `1,024`, whose mark may part thousands or decimals."""
+ValueKind = Literal["missing", "bool", "int", "long", "float", "unclear", "other"]
+"""`long` is an integer that a float would round.
+
+`unclear` is text such as `1,024`, whose mark may part thousands or decimals.
+"""
 
 _MAX_WEIGHT = 10**6
 _TRUTHS = {"true": True, "false": False}
@@ -88,16 +92,21 @@ def kinds_of(values: Iterable[Any], is_text: bool) -> set[ValueKind]:
         return set(map(_kind_of_text, set(values)))
     cells = list(values)
     kinds = {_KIND_OF_TYPE.get(kind, "other") for kind in set(map(type, cells))}
-    if "int" in kinds and not all(_fits(value) for value in cells if isinstance(value, int)):
-        kinds.add("other")
+    if "int" in kinds:
+        numbers = [value for value in cells if isinstance(value, int)]
+        kinds |= {_kind_of_integer(min(numbers)), _kind_of_integer(max(numbers))}
     return kinds
 
 
 def common_kind(kinds: set[ValueKind]) -> ValueKind:
     """Return the one kind that holds all of a column's values."""
-    if kinds in ({"bool"}, {"int"}):
-        return next(iter(kinds))
-    if "other" in kinds or kinds == {"missing"}:
+    if kinds == {"bool"}:
+        return "bool"
+    if kinds and kinds <= {"int", "long"}:
+        return "int"
+    if "long" in kinds and kinds <= {"int", "long", "missing"}:
+        return "long"
+    if not kinds.isdisjoint(("other", "long")) or kinds == {"missing"}:
         return "other"
     return "unclear" if "unclear" in kinds else "float"
 
@@ -112,6 +121,8 @@ def as_kind(value: Any, kind: ValueKind) -> Any:
         return None if value != value else msgspec.json.encode(value).decode()
     if isinstance(value, str):
         value = _TRUTHS[value.lower()] if value.lower() in _TRUTHS else number_of(value)
+    if kind == "long":
+        return None if value is None else ListedInteger(value)
     numpy_type = {"bool": np.bool, "int": np.int64, "float": np.float64}[kind]
     return numpy_type(math.nan if value is None else value)
 
@@ -126,9 +137,11 @@ def _kind_of_text(cell: str) -> ValueKind:
     except ValueError:
         return "unclear" if _THOUSANDS.fullmatch(cell) else "other"
     if isinstance(number, int):
-        return "int" if _fits(number) else "other"
+        return _kind_of_integer(number)
     return "other" if number is None else "float"
 
 
-def _fits(number: int) -> bool:
-    return -(2**63) <= number < 2**63
+def _kind_of_integer(number: int) -> ValueKind:
+    if abs(number) <= 2**53:
+        return "int"
+    return "long" if -(2**63) <= number < 2**63 else "other"

@@ -1,27 +1,31 @@
 """WebDataset shards, as img2dataset and video2dataset write them."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.credentials import without_secrets
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure, media_kind
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
-from lit_data.readers.tables import Block
+from lit_data.readers.tables import Block, column_name
 from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_index import TarIndex, TarSample
+from lit_data.readers.tar_index import Member, TarIndex, TarSample
 from lit_data.sources.base import Row
-from lit_data.sources.captions import CaptionRule
+from lit_data.sources.captions import CaptionRule, is_same_caption
 from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
+from lit_data.sources.one_split import SPLIT
 from lit_data.sources.options import OF_THE_OTHER_KIND
 from lit_data.sources.row_filter import STATUS, RowFilter
 from lit_data.sources.tars import TarSource
-from lit_data.storage.files import Blob, changed_during_run, is_pipe
+from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote
+from lit_data.storage.folders import HIDDEN
 from lit_data.storage.index_cache import current_revision, look_up_all
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
@@ -35,8 +39,8 @@ _SAMPLES_TRIED = 8
 class WebDatasetSource(TarSource):
     """A row is a sample: one image or video, a `txt` caption, and the keys of a `json` as columns.
 
-    With a sidecar, `00000.parquet` beside `00000.tar`, the rows come from that, if it has `key`
-    and every column that is needed. Only then is indexing spared a pass through the tar.
+    With a sidecar, `00000.parquet` beside `00000.tar`, the rows come from that, if it has `key`.
+    Indexing is then spared a pass through the tar, unless it needs a column that the sidecar lacks.
     """
 
     kind = "WebDataset shards"
@@ -44,11 +48,16 @@ class WebDatasetSource(TarSource):
 
     def read(self, row: Row) -> Blob:
         """Return a sample's image or video."""
-        file = self.file_of(row.shard)
-        tar = self.paths[file]
-        if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
-            raise changed_during_run(tar)  # Its keys may now go with other captions.
-        return self._read_key(tar, row.file)
+        return self._read_row(row, is_probe=False)
+
+    def read_header(self, row: Row) -> Blob:
+        """Do the same, and always compare a sidecar's caption with the sample's own."""
+        return self._read_row(row, is_probe=True)
+
+    @property
+    def needs_probe(self) -> bool:
+        """Count the captions of sidecars too."""
+        return super().needs_probe or any(map(self._compares_captions, range(len(self.paths))))
 
     def tar_path(self, shard: int) -> str:
         """Return a shard's path, URL or command."""
@@ -79,29 +88,29 @@ class WebDatasetSource(TarSource):
 
     def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
         """Count a shard without a sidecar too, as it has to be read."""
-        return isinstance(table, _TarRows) or super().is_slow_to_index(table, columns)
+        return not isinstance(table, ParquetRows) or super().is_slow_to_index(table, columns)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
-        """Open a shard's sidecar, or the shard if that has more of the columns."""
-        options, choices, errors = self.options, [], []
-        for table in self._tables_of(self.paths[file]):
-            is_tar = isinstance(table, _TarRows)
-            if is_tar and not table.names:
-                return table, None
-            rule = CaptionRule(["txt"]) if is_tar and "txt" in table.names else None
-            try:
-                columns = ColumnFinder(table, options).columns({"media": _KEY}, rule, [STATUS])
-            except ColumnError as error:
-                errors.append(error)
-                continue
-            choices.append((table, columns._replace(read=[_EXTENSIONS]) if is_tar else columns))
-            if not columns.absent:
-                break
-        if not choices:
-            raise errors[0]
-        return min(choices, key=lambda choice: len(choice[1].absent))
+        """Open a shard's sidecar, with the shard itself if more is needed; or else the shard."""
+        tar, options = self.paths[file], self.options
+        path = self._sidecar_of(tar)
+        if path is None or _KEY not in (sidecar := ParquetRows(self.storage, path)).names:
+            return self._open_tar(tar)
+        finder = ColumnFinder(sidecar, options)
+        has_captions = options.caption or finder.usual_captions(sidecar.names)
+        follows = self.storage.rules.follows_sidecars
+        with suppress(ColumnError):
+            columns = finder.columns({"media": _KEY}, read=[STATUS])
+            if not self._lacks(columns) and (has_captions or not follows):
+                return sidecar, columns
+        if not follows:
+            return self._open_tar(tar)
+        joined = _JoinedRows(sidecar, _TarRows(self.tars, tar))
+        return joined, self._columns_of(
+            joined, sidecar.names, takes_own=not has_captions, read=[STATUS]
+        )
 
-    def file_names(self, rows: RowFilter, columns: Columns) -> list[str]:
+    def file_names(self, file: int, rows: RowFilter, columns: Columns) -> list[str]:
         """Return the keys, and drop failed downloads and samples without an image or a video."""
         cells = rows.block.columns
         if STATUS in columns.read:
@@ -114,27 +123,77 @@ class WebDatasetSource(TarSource):
                 if any(KIND_OF_EXTENSION.get(e, kind) != kind for e in extensions.split()):
                     reason = OF_THE_OTHER_KIND[kind]
                 rows.drop(np.array(cells[_EXTENSIONS]) == extensions, reason)
-        return rows.names(_KEY)
+        return rows.names(_KEY, exact=True)
 
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a sample by its key."""
-        return lambda _, key: measure(self._read_key(self.paths[file], key), self.options.kind)
+        return lambda _, key: measure(self._read_key(self.paths[file], key)[0], self.options.kind)
 
     @cached_property
     def _wanted(self) -> str:
         return self.options.columns.get("media") or self.options.kind
 
-    def _tables_of(self, tar: str) -> Iterator[RowFile]:
-        sidecar = self._sidecar_of(tar)
-        if sidecar and _KEY in (table := ParquetRows(self.storage, sidecar)).names:
-            yield table
-        yield _TarRows(self.tars, tar)
+    def _open_tar(self, tar: str) -> tuple[RowFile, Columns | None]:
+        if not (table := _TarRows(self.tars, tar)).names:
+            return table, None
+        columns = self._columns_of(table, table.names, takes_own=not self.options.caption, read=[])
+        return table, columns._replace(read=[_EXTENSIONS])
 
-    def _read_key(self, tar: str, key: str) -> Blob:
+    def _columns_of(
+        self, table: RowFile, own: list[str], takes_own: bool, read: list[str]
+    ) -> Columns:
+        """With `takes_own`, a sample's caption is its `txt`, or without one that of its JSON."""
+        finder = ColumnFinder(table, self.options, own)
+        if not takes_own:
+            return finder.columns({"media": _KEY}, read=read)
+        first = "txt" if "txt" in table.names else finder.for_role("caption", table.names)
+        columns = finder.columns({"media": _KEY}, CaptionRule([first]) if first else None, read)
+        others = [name for name in finder.usual_captions(table.names) if name != first]
+        return columns._replace(other_captions=dict.fromkeys(others * (len(others) == 1), False))
+
+    def _lacks(self, columns: Columns) -> bool:
+        """Tell whether the tar may have a column that is asked for, even one that has a default."""
+        asked = {*self.options.keep, *(each.column for each in self.options.filters.all())}
+        return bool(columns.absent) or (SPLIT in asked and SPLIT not in columns.named)
+
+    def _compares_captions(self, file: int) -> bool:
+        has_sidecar = not self.packed.string("revisions", file).endswith("|None")
+        return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
+
+    def _read_row(self, row: Row, is_probe: bool) -> Blob:
+        file = self.file_of(row.shard)
+        tar = self.paths[file]
+        if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
+            raise changed_during_run(tar)  # Its keys may now go with other captions.
+        blob, text = self._read_key(tar, row.file)
+        if text and row.rule.sources and self._compares_captions(file):
+            self._require_one_caption(tar, row, text, is_probe)
+        return blob
+
+    def _require_one_caption(self, tar: str, row: Row, text: Member, is_probe: bool) -> None:
+        """Fail if a sample's `txt` is not the caption that its sidecar gave it."""
+        column = row.rule.sources[0]
+        listed = cell if isinstance(cell := row.cells[column], list) else [cell or ""]
+        is_as_long = 0 <= text.size - len(listed[0].encode()) <= len("\r\n")
+        if is_as_long and is_remote(tar) and not is_probe:  # Not worth a request for each sample.
+            return
+        own = or_error(decode_caption, self.tars.read(tar, text))
+        if own and isinstance(own, str) and not is_same_caption(own, listed):
+            raise LitDataError(
+                f"{tar}:{row.file} has two captions: {own[:60]!r} in the tar, and "
+                f'{listed[0][:60]!r} in its sidecar. Choose with `columns={{"caption": "txt"}}` or '
+                f'`columns={{"caption": "{column}"}}`.'
+            )
+
+    def _read_key(self, tar: str, key: str) -> tuple[Blob, Member | None]:
+        """Return a sample's image or video, and its `txt` member."""
         index = self.tars.index(tar)
         _require_one_sample(tar, index, key)
         sample = self._sample(index, key)
-        return self.tars.read(tar, sample.members[self._media_in(tar, sample)])
+        own = index.sample(key) if "." in self._wanted else sample
+        return self.tars.read(tar, sample.members[self._media_in(tar, sample)]), own.members.get(
+            "txt"
+        )
 
     def _sample(self, index: TarIndex, key: str) -> TarSample:
         """Return a key's members, or for a `media` such as `depth.png` those like it."""
@@ -180,7 +239,7 @@ class _TarRows(RecordRows):
         super().__init__(tars.storage, path)
         self.tars = tars
         settings = [path, tars.revision(path), self.storage.max_member_size]
-        self.packed = shared_index(self.storage, "tar-rows-2", [], self._scan, settings)
+        self.packed = shared_index(self.storage, "tar-rows-3", [], self._scan, settings)
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
         self.left_out = self.packed.meta["left_out"]
 
@@ -199,7 +258,7 @@ class _TarRows(RecordRows):
 
     def _scan(self) -> PackedIndex:
         index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
-        faults = [(self.path, "truncated tar", index.cut)] if index.cut else []
+        faults = [(without_secrets(self.path), "truncated tar", index.cut)] if index.cut else []
         samples = index.samples()
         for sample in samples:
             try:
@@ -213,7 +272,9 @@ class _TarRows(RecordRows):
                 faults.append((error.source, error.reason, error.detail))
         with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
             writer.extend(encoded)
-            meta = {"names": list(names), "faults": faults, "left_out": _doubtful_extras(samples)}
+            hidden = Counter(HIDDEN for name in index.hidden() if media_kind(name))
+            left_out = _doubtful_extras(samples) | hidden
+            meta = {"names": list(names), "faults": faults, "left_out": left_out}
             return PackedIndex(writer.arrays("records"), meta)
 
     def _record_of(self, sample: TarSample) -> Record:
@@ -224,6 +285,35 @@ class _TarRows(RecordRows):
                 text = decode_caption(self.tars.read(self.path, member))
                 record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
         return record | {_KEY: sample.key}
+
+
+class _JoinedRows(RowFile):
+    """A sidecar's rows, with the columns that only its tar has."""
+
+    def __init__(self, sidecar: ParquetRows, tar: _TarRows) -> None:
+        super().__init__(sidecar.storage, sidecar.path)
+        self.sidecar, self.tar = sidecar, tar
+
+    @property
+    def names(self) -> list[str]:
+        listed = set(map(column_name, self.sidecar.names))
+        return self.sidecar.names + [n for n in self.tar.names if column_name(n) not in listed]
+
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        records = {own[_KEY]: own for _, own in self.tar.records() if isinstance(own, dict)}
+        unlisted, listed = set(records), set(self.sidecar.names)
+        for block in self.sidecar.blocks([name for name in names if name in listed]):
+            keys = list(map(str, block.columns[_KEY]))
+            unlisted.difference_update(keys)
+            own = [records.get(key, {}) for key in keys]
+            added = {name: [each.get(name) for each in own] for name in names if name not in listed}
+            yield Block(block.lines, block.columns | added)
+        self.left_out = (
+            {"samples that their sidecar does not list": len(unlisted)} if unlisted else {}
+        )
+
+    def where(self, block: Block, row: int) -> str:
+        return self.sidecar.where(block, row)
 
 
 def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,9 +15,11 @@ import fsspec
 import platformdirs
 
 from lit_data.errors import BadSampleError, LitDataError, NoDataError
+from lit_data.rules import RULES, Rules
 from lit_data.storage.cluster import Cluster
 from lit_data.storage.remote import (
     ABSENT,
+    TooLargeError,
     ask_for_content,
     ask_for_info,
     cause_to_show,
@@ -33,6 +36,7 @@ _REVISION_KEYS = (
     *("blob_id", "xet_hash"),  # Hugging Face.
     *("Content-MD5", "Digest", "sha", "modify", "modificationTime"),  # HTTP, GitHub, FTP, WebHDFS.
 )
+_WITHOUT_WAITING = getattr(os, "O_NONBLOCK", 0)
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 
 Info = Mapping[str, Any]
@@ -84,11 +88,15 @@ def local_info(status: os.stat_result) -> Info:
 
 
 class Decoding(NamedTuple):
-    """The loader options of these names, which settle how a file's pixels are read."""
+    """How a file's pixels are read. The first three are the loader options of these names.
+
+    Without `converts_video`, a video's colours stay as stored, even if it is HDR.
+    """
 
     transparency: str = "white"
     srgb: bool = False
     orientation: str = "auto"
+    converts_video: bool = True
 
 
 class Blob(NamedTuple):
@@ -139,6 +147,7 @@ class Storage:
     max_line_length: int = 2**24
     reduced_jpeg: bool = False
     decoding: Decoding = field(default_factory=Decoding)
+    rules: Rules = RULES
     cluster: Cluster = field(default_factory=Cluster, compare=False)
     _look_ups: _LookUps = field(default_factory=_LookUps, compare=False, repr=False)
 
@@ -165,19 +174,24 @@ class Storage:
             raise LitDataError(f"Cannot open {url}: {error}") from cause_to_show(url, error)
         return filesystem, path
 
-    def request(self, url: str, span: range | None = None) -> bytes:
+    def request(self, url: str, span: range | None = None, most: int | None = None) -> bytes:
         """Ask a server for a file or a span of it. It raises as `ask_for_content` does."""
         filesystem, inner = self.filesystem(url)
-        return ask_for_content(filesystem, url, inner, span)
+        return ask_for_content(filesystem, url, inner, span, most)
 
-    def read_sample(self, path: str) -> Blob:
-        """Read a file that belongs to one sample; if it is missing, the sample is bad."""
+    def read_sample(self, path: str, *, limited: bool = True) -> Blob:
+        """Read one sample's file. If it is missing, or `limited` and too large, that is bad."""
         try:
             if not is_remote(path):
-                # A Path and a buffer would cost more than reading a small file does.
-                with io.FileIO(path) as file:
+                file, size = open_local(path)  # A buffer would cost more than a small file does.
+                with file:
+                    self._check_file_size(size, path, limited)
                     return self.blob(file.readall(), path)
-            return self.blob(self.request(path), path)
+            content = self.request(path, most=self.max_member_size if limited else None)
+            self._check_file_size(len(content), path, limited)
+            return self.blob(content, path)
+        except TooLargeError as error:
+            raise self._too_large(error.size, path, "file") from None
         except ABSENT as error:
             raise BadSampleError(path, "missing file") from error
         except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
@@ -188,7 +202,7 @@ class Storage:
     def read(self, path: str) -> bytes:
         """Read a file that the whole data set depends on."""
         try:
-            return self.read_sample(path).data
+            return self.read_sample(path, limited=False).data
         except BadSampleError as error:
             raise cannot_open(path, error.detail or "no such file") from error
 
@@ -196,7 +210,7 @@ class Storage:
         """Open a file that the whole data set depends on, for reading and seeking."""
         try:
             if not is_remote(path):
-                return io.BufferedReader(io.FileIO(path))
+                return io.BufferedReader(open_local(path)[0])
             filesystem, inner = self.filesystem(path)
             file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
         except (OSError, ValueError) as error:
@@ -234,8 +248,15 @@ class Storage:
     def check_member_size(self, size: int, name: str) -> None:
         """Refuse a part of a file that would be over `max_member_size` once unpacked."""
         if size > self.max_member_size:
-            detail = f"{size:,} bytes, and `max_member_size` is {self.max_member_size:,}"
-            raise BadSampleError(name, "member too large", detail)
+            raise self._too_large(size, name, "member")
+
+    def _check_file_size(self, size: int, path: str, limited: bool) -> None:
+        if limited and size > self.max_member_size:
+            raise self._too_large(size, path, "file")
+
+    def _too_large(self, size: int, name: str, kind: str) -> BadSampleError:
+        detail = f"{size:,} bytes, and `max_member_size` is {self.max_member_size:,}"
+        return BadSampleError(name, f"{kind} too large", detail)
 
     def _look_up(self, url: str, fresh: bool) -> Info | None:
         known = None if fresh else self._look_ups.known
@@ -250,6 +271,22 @@ class Storage:
         if known is not None:
             known[url] = info
         return info
+
+
+def open_local(path: str) -> tuple[io.FileIO, int]:
+    """Open a file and return it with its size. A pipe or a device raises, where it would hang."""
+    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | _WITHOUT_WAITING))
+    if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+        file.close()
+        raise OSError(errno.EINVAL, "it is a pipe or a device, not a file")
+    return file, status.st_size
+
+
+def create_file(path: Path, *, private: bool) -> IO[bytes]:
+    """Open a new file for writing. A `private` one is never readable by anyone but its owner."""
+    path.unlink(missing_ok=True)
+    path.touch(0o600 if private else 0o666)
+    return path.open("wb")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lit_data.credentials import any_has_secrets
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Listing, walk
 from lit_data.storage.index_cache import cached_index, with_progress
@@ -106,7 +107,8 @@ def _list_trees(
             "file_starts": starts_of(map(len, files)),
             **pack_strings("folders", folders),
             **pack_strings("files", (name for names in files for name in names)),
-        }
+        },
+        {"private": any_has_secrets(roots)},
     )
 
 

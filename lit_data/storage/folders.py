@@ -1,4 +1,4 @@
-"""Listing folders, without the clutter that laptops leave in them."""
+"""Listing folders, without hidden folders and the clutter that laptops leave in them."""
 
 import hashlib
 import os
@@ -11,13 +11,37 @@ from lit_data.storage.files import Storage, is_remote, join, revision_of
 from lit_data.storage.remote import with_retries
 
 _CLUTTER = frozenset({".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints"})
+_SYSTEM_FOLDERS = frozenset(
+    {"@eadir", "@tmp", "#recycle", "#snapshot"}  # Synology.
+    | {"@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot"}  # QNAP and NetApp.
+    | {"$recycle.bin", "recycler", "system volume information", "lost+found"}
+    | {"network trash folder", "temporary items", "__pycache__"}
+    | {"_temporary", "_delta_log", "_spark_metadata"}  # Spark.
+)
+
+HIDDEN = "images and videos in hidden or system folders"
+"""The reason under which `summary()` counts them, and hidden files too."""
 
 
 class Listing(NamedTuple):
-    """The sorted names in a folder."""
+    """The sorted names in a folder. `hidden` has the others, each with whether it is a folder."""
 
     files: list[str]
     folders: list[str]
+    hidden: list[tuple[str, bool]]
+
+
+class Tree(NamedTuple):
+    """The relative paths of the `files` below a folder, and of the `hidden` ones."""
+
+    root: str
+    files: list[str]
+    hidden: list[str]
+
+
+def is_hidden(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or is a system's own, such as a recycle bin."""
+    return (name.startswith(".") and name not in (".", "..")) or name.lower() in _SYSTEM_FOLDERS
 
 
 def is_clutter(path: str) -> bool:
@@ -40,10 +64,16 @@ def list_folder(storage: Storage, folder: str) -> Listing:
     except OSError as error:
         cause = error.strerror or "no such folder"
         raise NoDataError(f"Cannot list {folder}: {cause}. Check the path.") from error
-    kept = sorted(entry for entry in entries if not is_clutter(entry[0]))
+    kept, hidden = [], []
+    for name, is_dir in sorted(entries):
+        if is_hidden(name):
+            hidden += [(name, is_dir)] * (is_dir or not is_clutter(name))
+        elif not is_clutter(name):
+            kept.append((name, is_dir))
     return Listing(
         files=[name for name, is_dir in kept if not is_dir],
         folders=[name for name, is_dir in kept if is_dir],
+        hidden=hidden,
     )
 
 
@@ -62,9 +92,38 @@ def walk(storage: Storage, root: str) -> Iterator[tuple[str, Listing]]:
 
 def files_below(storage: Storage, root: str) -> list[str]:
     """Return the relative paths of all files below a folder, in `walk`'s order."""
+    return [
+        prefix + name for prefix, listing in _walk_below(storage, root) for name in listing.files
+    ]
+
+
+def tree_of(storage: Storage, root: str) -> Tree:
+    """Do as `files_below` does, and also list what that passes over, so that it can be counted."""
+    tree = Tree(root, [], [])
+    for prefix, listing in _walk_below(storage, root):
+        tree.files.extend(prefix + name for name in listing.files)
+        for name, is_dir in listing.hidden:
+            below = _all_below(storage, join(root, prefix + name)) if is_dir else [""]
+            tree.hidden.extend(prefix + name + each for each in below)
+    return tree
+
+
+def _walk_below(storage: Storage, root: str) -> Iterator[tuple[str, Listing]]:
     start = len(join(root, ""))
-    folders = ((join(folder, "")[start:], listing) for folder, listing in walk(storage, root))
-    return [prefix + name for prefix, listing in folders for name in listing.files]
+    return ((join(folder, "")[start:], listing) for folder, listing in walk(storage, root))
+
+
+def _all_below(storage: Storage, folder: str) -> list[str]:
+    """List a hidden folder as far as it can be read, without following links."""
+    if is_remote(folder):
+        filesystem, inner = storage.filesystem(folder)
+        paths = with_retries(folder, lambda: filesystem.find(inner))
+    else:
+        inner, paths = (
+            folder,
+            (f"{at}/{name}" for at, _, names in os.walk(folder) for name in names),
+        )
+    return [name for path in paths if not is_clutter(name := path.removeprefix(inner))]
 
 
 def revision_of_files(storage: Storage, root: str, names: Sequence[str]) -> str:

@@ -12,7 +12,14 @@ from filelock import FileLock
 from lit_data.credentials import unsigned, without_secrets
 from lit_data.errors import warn
 from lit_data.progress import progress_bar
-from lit_data.storage.files import Info, Storage, is_remote, revision_of, whole_or_absent
+from lit_data.storage.files import (
+    Info,
+    Storage,
+    create_file,
+    is_remote,
+    revision_of,
+    whole_or_absent,
+)
 from lit_data.storage.overlap import in_threads, uninterrupted
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.remote_options import is_http
@@ -90,7 +97,10 @@ class CacheEntry:
         index.meta["revision"] = self.revision
         try:
             # Under the lock one name will do, and the next build overwrites what a killed one left.
-            with whole_or_absent(self.path) as draft, draft.open("wb") as file:
+            with (
+                whole_or_absent(self.path) as draft,
+                create_file(draft, private=index.is_private) as file,
+            ):
                 checksum = index.write(file)
             return PackedIndex.open(self.path, checksum) or index
         except OSError as error:

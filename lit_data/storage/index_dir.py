@@ -2,8 +2,12 @@
 
 A shared index is named after its kind, its settings, and its sources' names and revisions. It is
 published whole, and every node checks its copy, so one that is damaged is simply built again.
+
+An index that holds a table's credentials is readable by its owner alone. An object store cannot
+promise that, so there each node builds its own, and an empty file tells the others not to wait.
 """
 
+import os
 import shutil
 import tempfile
 import time
@@ -15,7 +19,7 @@ from typing import Any
 
 from lit_data.errors import LitDataError, warn
 from lit_data.storage.claims import Claim
-from lit_data.storage.files import Storage, is_remote, join, revision_of
+from lit_data.storage.files import Storage, create_file, is_remote, join, revision_of
 from lit_data.storage.index_cache import CacheEntry, IsCurrent, digest
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.remote import with_retries
@@ -75,7 +79,7 @@ class _SharedFile:
     def __init__(self, entry: CacheEntry, folder: str, revision: Any = None) -> None:
         self.storage, self.folder, self.revision = entry.storage, folder, entry.revision
         self.path = join(folder, f"{entry.name}-{digest([entry.revision, revision])}.index")
-        self._was_seen = False
+        self._was_seen = self._is_withheld = False
         self._refused: str | None = None
 
     def exists(self) -> bool:
@@ -87,6 +91,8 @@ class _SharedFile:
     ) -> PackedIndex:
         claim, pause = Claim(self.storage, self.path), _FIRST_PAUSE
         while not (index := self._fetch(is_current)):
+            if self._is_withheld:
+                return build()
             try:
                 if not is_remote(self.folder):
                     Path(self.folder).mkdir(parents=True, exist_ok=True)
@@ -105,7 +111,9 @@ class _SharedFile:
         if not self.exists():
             return None
         info = self.storage.info(self.path, fresh=True)
-        if revision_of(info) == self._refused:
+        is_readable = is_remote(self.path) or os.access(self.path, os.R_OK)
+        self._is_withheld = not is_readable or (is_remote(self.path) and info["size"] == 0)
+        if self._is_withheld or revision_of(info) == self._refused:
             return None
         with self._scratch_file() as copy:
             try:
@@ -139,7 +147,7 @@ class _SharedFile:
             if is_remote(self.path):  # An object shows only once it is whole.
                 filesystem, inner = self.storage.filesystem(self.path)
                 with self._scratch_file() as copy:
-                    _write(index, copy)
+                    copy.touch() if index.is_private else _write(index, copy)
                     with_retries(self.path, lambda: filesystem.put_file(str(copy), inner))
             else:
                 partial = Path(f"{self.path}.{uuid.uuid4().hex}.partial")
@@ -173,6 +181,6 @@ class _SharedFile:
 
 
 def _write(index: PackedIndex, path: Path) -> Path:
-    with path.open("wb") as file:
+    with create_file(path, private=index.is_private) as file:
         index.write(file)
     return path

@@ -1,5 +1,6 @@
 """Finding and checking the folder that the paths in a user's annotations start from."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from lit_data.errors import LitDataError
 from lit_data.storage.files import Storage, is_remote, join
+from lit_data.storage.shard_lists import without_query
 
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
 
@@ -55,9 +57,14 @@ def find_location(
 
 
 def find_images(
-    storage: Storage, folders: Sequence[str], table: str, paths: Sequence[str]
+    storage: Storage, table: str, paths: Sequence[str], working_directory: str, is_first: bool
 ) -> Location:
-    """Look for some of the images that one of Infinity's files names."""
+    """Look for some images that one of Infinity's files names, beside and above that file.
+
+    The working directory is tried last, or if it `is_first` before them, as Infinity itself does.
+    """
+    above = list(folder_and_parents(without_query(table)))
+    folders = [working_directory, *above] if is_first else [*above, working_directory]
     remedy = (
         f"Relative paths were also tried in {table.rpartition('/')[0]} and its parents. "
         "Set `image_root`, or `root`, to the folder that `image_path` starts from."
@@ -76,6 +83,11 @@ def folder_and_parents(file: str) -> Iterator[str]:
 def plain_path(path: str) -> str:
     """Spell a path from a table with forward slashes, and without a leading `./`."""
     return path.replace("\\", "/").removeprefix("./")
+
+
+def is_local_file(path: str) -> bool:
+    """Tell whether a file on disk has a very name. A server is not asked about each row."""
+    return not is_remote(path) and os.path.isfile(path)  # noqa: PTH113 (it never raises)
 
 
 def below_any_folder(path: str) -> str:

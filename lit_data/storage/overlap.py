@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -33,11 +33,12 @@ class Overlap:
         turn: The right to run. The thread that made this has it at all other times.
         waits: How often a call has waited.
         is_abandoned: Whether the user has interrupted it, so that no call may go on.
+        owner: The thread that made it.
     """
 
     def __init__(self, width: int) -> None:
         self.width, self.waits, self.is_abandoned = width, 0, False
-        self.turn = threading.Semaphore(0)
+        self.turn, self.owner = threading.Semaphore(0), threading.current_thread()
         self._unstarted: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._helpers: list[threading.Thread] = []
         self._idle, self._wake = 0, SimpleQueue[bool]()
@@ -105,6 +106,7 @@ class Overlap:
 
 class _ThisThread(threading.local):
     overlap: Overlap | None = None
+    around_wait: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 _this_thread = _ThisThread()
@@ -127,14 +129,31 @@ def waiting() -> Iterator[None]:
     if (overlap := _this_thread.overlap) is None:
         yield
         return
-    overlap.hand_over()
-    try:
-        with uninterrupted():
-            yield
-    finally:
-        overlap.turn.acquire()
+    with _this_thread.around_wait():
+        overlap.hand_over()
+        try:
+            with uninterrupted():
+                yield
+        finally:
+            overlap.turn.acquire()
     if overlap.is_abandoned:
         raise CancelledError
+
+
+@contextmanager
+def around_waits(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """During a block, enter a context whenever this call lets others run, as to hide its state."""
+    before, _this_thread.around_wait = _this_thread.around_wait, context
+    try:
+        yield
+    finally:
+        _this_thread.around_wait = before
+
+
+def runs_for_main_thread() -> bool:
+    """Tell whether this is the main thread, or one that runs only while that waits for it."""
+    overlap = _this_thread.overlap
+    return (overlap.owner if overlap else threading.current_thread()) is threading.main_thread()
 
 
 def uninterrupted() -> AbstractContextManager[None]:

@@ -59,6 +59,11 @@ class PackedIndex:
             return PackedIndex, (self._arrays, self.meta)
         return _reopen, self.stored
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it holds credentials, which its builder says with `private` in `meta`."""
+        return bool(self.meta.get("private"))
+
     def span(self, starts: str, row: int) -> slice:
         """Return a row's part of a ragged array, given the name of its `starts_of` array."""
         bounds = self._arrays[starts]

@@ -3,7 +3,7 @@
 import io
 from typing import IO, Any
 
-from lit_data.storage.files import Storage, is_remote
+from lit_data.storage.files import Storage, is_remote, open_local
 from lit_data.storage.remote import RangesIgnoredError, with_retries
 from lit_data.storage.shard_cache import ShardCache
 
@@ -17,7 +17,7 @@ def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
         OSError: If the file is missing or cannot be read.
     """
     if not is_remote(path):
-        return read_at(io.BufferedReader(io.FileIO(path)), start, stop)  # A Path would be slow.
+        return read_at(io.BufferedReader(open_local(path)[0]), start, stop)
     try:
         return storage.request(path, range(start, stop))
     except RangesIgnoredError:

@@ -34,6 +34,14 @@ class RangesIgnoredError(LitDataError):
     """A web server was about to send a whole file in answer to a request for a part."""
 
 
+class TooLargeError(LitDataError):
+    """A server was about to send a file of `size` bytes, more than were wanted."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size = size
+
+
 def with_retries(url: str, request: Callable[[], T], verb: str = "read") -> T:
     """Make a remote request, again after a growing pause if it fails, or when the server says.
 
@@ -81,16 +89,22 @@ def ask_for_info(filesystem: Any, url: str, path: str) -> Mapping[str, Any]:
     return dict(_ask(filesystem, url, "info", path))
 
 
-def ask_for_content(filesystem: Any, url: str, path: str, span: range | None = None) -> bytes:
+def ask_for_content(
+    filesystem: Any, url: str, path: str, span: range | None = None, most: int | None = None
+) -> bytes:
     """Return a remote file, or a span of it. It raises as `with_retries` does.
 
     Raises:
         RangesIgnoredError: Before the rest of the file is sent.
+        TooLargeError: If a web server says that it has over `most` bytes. Of such a file an object
+            store sends one byte more than that.
     """
+    if span is None and most is not None and not is_http(url):
+        span = range(most + 1)
     if span is None:
-        return bytes(
-            _ask(filesystem, url, "cat_file", path, **_in_one_request(filesystem.__class__))
-        )
+        limit = {"raise_for_status": partial(_require_at_most, most)} if most else {}
+        options = {**_in_one_request(filesystem.__class__), **limit}
+        return bytes(_ask(filesystem, url, "cat_file", path, **options))
     check = {"raise_for_status": _require_range} if is_http(url) else {}
     try:
         part = _ask(filesystem, url, "cat_file", path, start=span.start, end=span.stop, **check)
@@ -117,6 +131,12 @@ async def _require_range(response: Any) -> None:
     if response.status == 200:
         response.close()
         raise RangesIgnoredError
+
+
+async def _require_at_most(size: int, response: Any) -> None:
+    if response.status == 200 and (response.content_length or 0) > size:
+        response.close()
+        raise TooLargeError(response.content_length)
 
 
 @cache

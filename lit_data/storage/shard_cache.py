@@ -148,6 +148,8 @@ class ShardCache:
                 with self.folder.attempt(key):
                     copy = self._uncompressed_copy(shard, key)
                     self._require_unchanged(shard)
+                    if not self.inflate:  # A table, whose URLs may have credentials.
+                        copy.chmod(0o600)
                     return self.folder.publish(key, copy)
             except CacheFullError as full:
                 if full.rival is None:

@@ -2,18 +2,23 @@
 
 import glob
 import os
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
+from lit_data.credentials import bare_url
 from lit_data.errors import LitDataError, NoDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve
-from lit_data.storage.folders import files_below, is_clutter, is_folder
+from lit_data.storage.folders import files_below, is_clutter, is_folder, is_hidden
 from lit_data.storage.packed import PackedIndex, pack_strings
 from lit_data.storage.remote import with_retries
+from lit_data.storage.split_names import require_one_split
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+PlacesOf = Callable[[list[str]], Iterable[str]]
+"""Returns those parts of some relative paths that may name a split."""
 
 
 class Shards:
@@ -54,20 +59,26 @@ def as_patterns(shards: str | Path | Sequence[str | Path]) -> list[str]:
 
 def find_shards(storage: Storage, patterns: Sequence[str]) -> list[str]:
     """Expand braces, globs and folders. A name that ends like a tar is not looked up."""
-    paths = (path for pattern in patterns for path in matches(storage, pattern))
+    paths = (path for pattern in patterns for path in matches(storage, pattern, list))
     return once_each([tar for path in paths for tar in _tars_at(storage, path)], "shards")
 
 
-def matches(storage: Storage, pattern: str) -> list[str]:
-    """Expand braces and globs. A glob that catches tars gives only those."""
+def matches(storage: Storage, pattern: str, places_of: PlacesOf) -> list[str]:
+    """Expand braces and globs. A glob that catches tars gives only those.
+
+    Raises:
+        LitDataError: If the `places_of` a glob's matches are of several splits.
+    """
     if is_pipe(pattern):
         return _expand_braces(pattern)
     literal, rest = _split_at_pattern(pattern)
-    return [
-        path
-        for name in _expand_braces(rest)
-        for path in (_glob(storage, literal, name) if _is_glob(literal, name) else [literal + name])
-    ]
+    paths = []
+    for name in _expand_braces(rest):
+        found = _glob(storage, literal, name) if _is_glob(literal, name) else [literal + name]
+        if len(found) > 1:
+            require_one_split(literal + name, places_of(short_names(found)))
+        paths += found
+    return paths
 
 
 def once_each(paths: Sequence[str], what: str) -> list[str]:
@@ -104,7 +115,7 @@ def sibling_of(tar: str, suffix: str) -> str | None:
 def short_names(paths: Sequence[str]) -> list[str]:
     """Leave out the shared folder, and commands and queries, which may hold credentials."""
     plain = {
-        number: re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if is_remote(path) else path
+        number: without_query(bare_url(path)) if is_remote(path) else path
         for number, path in enumerate(paths)
         if not is_pipe(path)
     }
@@ -148,18 +159,26 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
         filesystem, inner = storage.filesystem(literal + name)
         filesystem.invalidate_cache()
         found = with_retries(literal + name, lambda: filesystem.glob(inner))
-        paths = sorted(filesystem.unstrip_protocol(p) for p in found if not is_clutter(p))
+        paths = sorted(filesystem.unstrip_protocol(p) for p in found if _is_meant(p, name))
     else:
         found = glob.glob(name, root_dir=literal, recursive=True)  # noqa: PTH207
-        paths = sorted(literal + path for path in found if not is_clutter(path))
+        paths = sorted(literal + path for path in found if _is_meant(path, name))
     if not paths:
         raise NoDataError(f"Nothing matches {literal + name}. Check the pattern.")
     return [path for path in paths if is_tar(path)] or paths  # Tools put statistics beside.
 
 
+def _is_meant(path: str, pattern: str) -> bool:
+    """Tell whether a glob's match is no clutter, and hidden only where the pattern says so."""
+    named = [part for part in pattern.split("/") if part[:1] not in "*?["]
+    hidden = filter(is_hidden, path.split("/"))
+    return not is_clutter(path) and all(any(fnmatch(h, each) for each in named) for h in hidden)
+
+
 def _tars_at(storage: Storage, path: str) -> list[str]:
     if is_pipe(path) or is_tar(path) or not is_folder(storage, path):
         return [path]
-    if tars := [join(path, name) for name in files_below(storage, path) if is_tar(name)]:
-        return tars
+    if tars := list(filter(is_tar, files_below(storage, path))):
+        require_one_split(path, tars)
+        return [join(path, name) for name in tars]
     raise LitDataError(f"{path} holds no {', '.join(_SUFFIXES)} files. Check `shards`.")

@@ -155,6 +155,9 @@ def _rounded(levels: Array, out: Array | None = None) -> Array:
     return cv2.convertScaleAbs(levels, out)
 
 
+NO_DEGRADATION = Degradation(blur_sigma=None, scale=None, noise_sigma=None, jpeg_quality=None)
+
+
 def _between(ends: tuple[float, float], fraction: float) -> float:
     return ends[0] + (ends[1] - ends[0]) * fraction
 

@@ -18,8 +18,18 @@ def load_tokenizer(tokenizer: Any) -> Any:
     """Return CLIP's tokenizer for None, Hugging Face's for a name or folder, or the object."""
     if tokenizer is None:
         return _clip_tokenizer()
-    if not isinstance(tokenizer, str | Path):
-        return tokenizer
+    loaded = _from_pretrained(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer
+    inner = _hugging_face_part(loaded)
+    # From a folder without tokenizer files, transformers makes one of special tokens and a space.
+    if inner is not None and len(inner) <= len(inner.added_tokens_decoder) + 1:
+        raise LitDataError(
+            f"The tokenizer of {inner.name_or_path} knows no words, so all would get one id. Give "
+            "a model's name, or a folder that has its tokenizer files, such as `tokenizer.json`."
+        )
+    return loaded
+
+
+def _from_pretrained(tokenizer: str | Path) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
@@ -37,8 +47,13 @@ def is_hugging_face(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "model_max_length")
 
 
+def _hugging_face_part(tokenizer: Any) -> Any:
+    """Return a Hugging Face tokenizer, or the one that open_clip has wrapped, or None."""
+    return next(filter(is_hugging_face, (tokenizer, getattr(tokenizer, "tokenizer", None))), None)
+
+
 def padded_tokens(tokenizer: Any, text: str) -> Array:
-    """Return the int64 ids of a text with its start and end tokens, padded with 0."""
+    """Return the int64 ids of a text with its start and end tokens, padded as open_clip pads."""
     if not is_hugging_face(tokenizer):
         return np.asarray(tokenizer([text])[0], np.int64)
     ids = tokenizer(text, truncation=True, max_length=CONTEXT_LENGTH)["input_ids"]
@@ -59,6 +74,11 @@ class FixedLengthTokenizer:
             raise LitDataError("The tokenizer has no usable length. Set `max_text_length`.")
         if is_hugging_face(self.tokenizer) and self.tokenizer.pad_token is None:
             raise LitDataError("The tokenizer cannot pad. Pass one whose `pad_token` is set.")
+        inner = _hugging_face_part(self.tokenizer)
+        self._pad = padding_of(self.tokenizer)[0] or 0
+        # SigLIP's pads with its end token, the first of which belongs to the text.
+        self._ends_in_pad = inner is not None and inner("a")["input_ids"][-1] == self._pad
+        self._ends_in_class = getattr(self.tokenizer, "tokenizer_mode", None) == "clips"
 
     def __call__(self, text: str) -> tuple[Array, Array]:
         """Return the int64 ids, and a mask that is false for the padding."""
@@ -69,8 +89,13 @@ class FixedLengthTokenizer:
                 encoded["attention_mask"], bool
             )
         ids = np.asarray(self.tokenizer([text], context_length=self.length)[0], np.int64)
-        # It pads with 0, which before the end token is an exclamation mark.
-        return ids, np.arange(self.length) < len(np.trim_zeros(ids, "b"))
+        # Only a closing run is padding: CLIP's 0 is also an exclamation mark.
+        body = ids[: self.length - self._ends_in_class]
+        mask = (
+            np.arange(self.length) < len(np.trim_zeros(body != self._pad, "b")) + self._ends_in_pad
+        )
+        mask[len(body) :] = True
+        return ids, mask
 
 
 def plain_tokens(tokenizer: Any, text: str) -> list[int]:
@@ -89,8 +114,8 @@ def start_and_end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
 
 def padding_of(tokenizer: Any) -> tuple[int | None, bool]:
     """Return the id that a tokenizer pads with, if it has one, and whether it pads on the left."""
-    if is_hugging_face(tokenizer):
-        return tokenizer.pad_token_id, tokenizer.padding_side == "left"
+    if (inner := _hugging_face_part(tokenizer)) is not None:
+        return inner.pad_token_id, inner.padding_side == "left"
     return 0, False
 
 

@@ -8,6 +8,7 @@ INTERFACE = Path(__file__).with_name("interface.json")
 CHECKPOINTS = {
     1: Path(__file__).with_name("checkpoints.json"),
     2: Path(__file__).with_name("checkpoints_2.json"),
+    3: Path(__file__).with_name("checkpoints_3.json"),
 }
 """The recorded runs of each format."""
 

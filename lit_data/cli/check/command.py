@@ -103,8 +103,8 @@ class _Checker:
         self.splits, self.configured = splits_of(data), data.loader
         for each in (self.splits, *self.splits.members()):  # A run would stop where this goes on.
             each.data.loader = replace(each.data.loader, on_error="skip", max_bad_fraction=1.0)
-            if each.data.storage.fetch == "auto":  # One node reads all of each tar, in order.
-                each.data.storage = replace(each.data.storage, fetch="shards")
+            if each.data.loader.fetch == "auto":  # One node reads all of each tar, in order.
+                each.data.loader = replace(each.data.loader, fetch="shards")
 
     def check(self, split: Split) -> SplitReport | None:
         self.noted: set[str] = set()

@@ -101,7 +101,7 @@ class Catalog:
 
         self.roots = roots
         paths, settings = [r.path for r in roots], [lone_sequence, [r.option for r in roots]]
-        self.index = FolderIndex(storage, paths, "crops-4", crops, has_box_files, settings)
+        self.index = FolderIndex(storage, paths, "crops-5", crops, has_box_files, settings)
         self.strays: list[Folder] = []
         placed: list[_Placed] = [[] for _ in roots]
         for found in self.index.folders():

@@ -1,7 +1,9 @@
 """The names of a frame's files."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
@@ -79,3 +81,25 @@ def numbers_by_value(stem: str) -> list[str | Decimal]:
     """Return the sort key that puts `frame_2` before `frame_10`."""
     parts = _NUMBER.split(stem.rstrip("_"))
     return [Decimal(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def gaps_among(count: int, stem_at: Callable[[int], str]) -> list[int]:
+    """Return the places of the frames that follow a missing one, in a sequence of `count`.
+
+    Frames may be numbered in any steps, so a gap is a step of over 1.5 times the least.
+    """
+
+    def numbers_at(place: int) -> list[Decimal]:
+        return list(map(Decimal, _NUMBER.findall(stem_at(place).rpartition("/")[2])))
+
+    def step(before: list[Decimal], after: list[Decimal]) -> Decimal:
+        return next((b - a for a, b in zip(before, after, strict=False) if a != b), Decimal(0))
+
+    if count < 3:
+        return []
+    first = numbers_at(0)
+    if step(first, numbers_at(1)) == 1 and step(first, numbers_at(count - 1)) == count - 1:
+        return []  # The usual case, without a look at every name.
+    steps = list(starmap(step, pairwise(map(numbers_at, range(count)))))
+    least = min((each for each in steps if each > 0), default=0)
+    return [place for place, each in enumerate(steps, 1) if 2 * each > 3 * least]

@@ -1,14 +1,14 @@
 """Numbering the windows of a split."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.families.quadruped.catalog import Catalog
-from lit_data.families.quadruped.files import FrameFiles, stem_of
+from lit_data.families.quadruped.files import FrameFiles, gaps_among, stem_of
 from lit_data.families.quadruped.selection import FrameSpan
 from lit_data.plans.base import BatchKey
 from lit_data.plans.buckets import BucketPlan, Groups
@@ -40,12 +40,14 @@ class WindowRecords:
         cut: How sequences are cut. Single images always make a window each.
         num_frames: The most frames in a window.
         feature_root: The tree that is parallel to `root`, if there is one.
+        has_flow: Whether a window must not span a missing frame, across which no flow is stored.
         group_of: Names a span's group; by default, after its category.
 
     Attributes:
         groups: The records of each group.
         spans_of: The spans of each group.
         starts: The first record of each span, and then the number of records.
+        gaps: How many places there are at which a missing frame has cut a sequence.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class WindowRecords:
         cut: Cut,
         num_frames: int,
         feature_root: str | None,
+        has_flow: bool,
         group_of: Callable[[FrameSpan], str] = lambda span: span.category,
     ) -> None:
         self._index, self._roots = catalog.index, catalog.roots
@@ -65,21 +68,17 @@ class WindowRecords:
         grouped: dict[str, list[FrameSpan]] = {}
         for name, members in groupby(spans, group_of):
             grouped.setdefault(name, []).extend(members)
-        rows = [
-            _Row(
-                span.frames.start,
-                len(span.frames),
-                span.first_index,
-                num_frames if span.folder.is_sequence and cut != "single" else 1,
-                numbers[span.category],
-                span.folder.root,
-                span.folder.has_boxes,
-            )
-            for members in grouped.values()
-            for span in members
-        ]
-        self._rows = np.array(rows, np.int32)
-        self.starts = starts_of(len(self._window_starts(row)) for row in rows)
+        rows = []
+        for sequence, span in enumerate(chain.from_iterable(grouped.values())):
+            length = num_frames if span.folder.is_sequence and cut != "single" else 1
+            own = length, numbers[span.category], span.folder.root, span.folder.has_boxes, sequence
+            for part in self._unbroken(span) if has_flow and length > 1 else [span.frames]:
+                first_index = span.first_index + part.start - span.frames.start
+                rows.append(_Row(part.start, len(part), first_index, *own))
+        self._rows, self.gaps = np.array(rows, np.int32), len(rows) - len(spans)
+        self._row_starts = starts_of(len(self._window_starts(row)) for row in rows)
+        sequences = [row.sequence for row in rows]
+        self.starts = self._row_starts[np.searchsorted(sequences, range(len(spans) + 1))]
         bounds = starts_of(map(len, grouped.values())).tolist()
         self.spans_of = {name: range(*bounds[n : n + 2]) for n, name in enumerate(grouped)}
         self.groups = {
@@ -92,15 +91,24 @@ class WindowRecords:
 
     def window(self, record: int) -> FrameWindow:
         """Return a record's frames."""
-        span = int(self.starts.searchsorted(record, "right")) - 1
-        row = _Row(*self._rows[span].tolist())
-        start = self._window_starts(row)[record - self.starts[span]]
+        number = int(self._row_starts.searchsorted(record, "right")) - 1
+        row = _Row(*self._rows[number].tolist())
+        start = self._window_starts(row)[record - self._row_starts[number]]
         if self._cut == "strided" and row.window_length > 1:
             start = min(start, max(0, row.length - 2))  # A lone last frame would show no motion.
         positions = range(start, min(start + row.window_length, row.length))
         frames = [self._files(row.first_frame + position, row.root) for position in positions]
         category = self._categories[row.category]
-        return FrameWindow(frames, category, span, row.first_index + start, bool(row.has_boxes))
+        return FrameWindow(
+            frames, category, row.sequence, row.first_index + start, bool(row.has_boxes)
+        )
+
+    def _unbroken(self, span: FrameSpan) -> list[range]:
+        """Cut a span wherever a frame is missing."""
+        whole, frames = span.folder.frames, span.frames
+        gaps = gaps_among(len(whole), lambda place: stem_of(self._index.path(whole[place])))
+        cuts = [whole[place] for place in gaps if whole[place] in frames[1:]]
+        return [range(*ends) for ends in pairwise([frames.start, *cuts, frames.stop])]
 
     def _window_starts(self, row: "_Row") -> range:
         if row.window_length == 1:
@@ -116,7 +124,7 @@ class WindowRecords:
 
 
 class _Row(NamedTuple):
-    """A span, as plain numbers."""
+    """A span, or its part between two missing frames, as plain numbers."""
 
     first_frame: int
     length: int
@@ -125,6 +133,7 @@ class _Row(NamedTuple):
     category: int
     root: int
     has_boxes: int
+    sequence: int
 
 
 class OneWindowPlan(BucketPlan):

@@ -104,6 +104,10 @@ class SplitBuilder:
             self._storage, windows, self._options.contents, augmentation, self._labels, planner
         )
         dataset.left_out = dict(chosen.left_out)
+        if windows.gaps:
+            dataset.notes["gaps in the frames' numbers"] = (
+                f"{windows.gaps:,}, which no window spans"
+            )
         boxless = [span for span in chosen.spans if not span.folder.has_boxes]
         if boxless and not self._options.contents.cuts_backgrounds:
             crops, first = sum(len(span.frames) for span in boxless), boxless[0].folder.path
@@ -134,7 +138,13 @@ class SplitBuilder:
     def _windows(self, chosen: Chosen, cut: Cut) -> WindowRecords:
         contents, feature_root = self._options.contents, self._options.feature_root
         records = partial(
-            WindowRecords, self._catalog, chosen.spans, cut, contents.num_frames, feature_root
+            WindowRecords,
+            self._catalog,
+            chosen.spans,
+            cut,
+            contents.num_frames,
+            feature_root,
+            contents.flow,
         )
         if not (contents.background and contents.image_mode):
             return records()

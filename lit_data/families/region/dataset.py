@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from lit_data.arrays import Size, SourceImage, in_slots, size_of
+from lit_data.credentials import bare_url
 from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.errors import BadSampleError
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
 from lit_data.families.region.sizes import ViewSizes
 from lit_data.readers.images.decode import lazy_image, lazy_image_for
+from lit_data.storage.files import is_remote
 from lit_data.transforms.boxes import clip, overlaps_image, to_corners
 from lit_data.transforms.tokens import padded_tokens
 from lit_data.views.description import letterboxed
@@ -36,8 +38,9 @@ class RegionDataset(ViewDataset):
         return len(self.images.rows)
 
     def sample_id(self, record: int) -> str:
-        """Return the image's file name."""
-        return self.index.file_name(self.images.rows[record])
+        """Return the image's file name, or its URL without any secrets."""
+        name = self.index.file_name(self.images.rows[record])
+        return bare_url(name) if self.storage.rules.has_public_ids and is_remote(name) else name
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Return the mode's fields and the image's id."""

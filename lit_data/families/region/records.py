@@ -13,12 +13,12 @@ from lit_data.readers.coco_packing import Id, id_text
 from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.media import media_kind
-from lit_data.sources.folder_checks import require_one_split
 from lit_data.storage.files import Storage, join
-from lit_data.storage.folders import files_below
+from lit_data.storage.folders import HIDDEN, Tree, tree_of
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
+from lit_data.storage.split_names import require_one_split
 
 _FILES_TRIED = 32
 
@@ -37,7 +37,7 @@ class ImageRecords:
     def __init__(self, storage: Storage, annotations: str, image_root: str | None) -> None:
         self.storage = storage
         self.is_folder = image_root is None
-        files = files_below(storage, annotations) if self.is_folder else []
+        _, files, hidden = tree_of(storage, annotations) if self.is_folder else Tree("", [], [])
         images = [name for name in files if media_kind(name) == "images"]
         require_one_split(annotations, {name.rpartition("/")[0] for name in images})
         self.index = CocoIndex(storage, annotations, images if self.is_folder else None)
@@ -47,6 +47,8 @@ class ImageRecords:
         self.left_out = self.index.left_out
         if len(files) > len(images):
             self.left_out["files of other kinds"] = len(files) - len(images)
+        if count := len(list(filter(media_kind, hidden))):
+            self.left_out[HIDDEN] = count
 
     def image_path(self, row: int) -> str:
         """Return where a row's image lies."""

@@ -36,7 +36,7 @@ from lit_data.storage.open_indexes import OpenIndexes
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
-_VERSION = 5  # Of the scans and of the index that is made from them.
+_VERSION = 6  # Of the scans and of the index that is made from them.
 
 
 class Selected(NamedTuple):
@@ -103,7 +103,7 @@ class Scanner:
             storage.max_pixels,
             storage.max_member_size,
         ]
-        self.cache_key += storage.decoding
+        self.cache_key += storage.decoding[:3]  # The rest is about videos.
         self._scans = OpenIndexes()
 
     def prepare(self, tar: str) -> None:

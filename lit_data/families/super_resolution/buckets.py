@@ -79,7 +79,7 @@ def nearest(buckets: Sequence[Bucket], ratios: Sequence[float] | Array) -> Array
 
 def as_groups(buckets: Sequence[Bucket]) -> list[Group]:
     """Describe buckets for merging."""
-    return [Group(str(bucket.ratio), bucket.ratio) for bucket in buckets]
+    return [Group(str(ratio), ratio, size[0] / size[1]) for ratio, size, _ in buckets]
 
 
 def _users_buckets(table: Mapping[Any, Any]) -> tuple[Bucket, ...]:

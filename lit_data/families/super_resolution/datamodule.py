@@ -26,11 +26,15 @@ from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
+from lit_data.plans.merging import MAX_CROP
+from lit_data.sources.finding import find_source
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
+from lit_data.sources.unused import ambiguous, unused_files, warn_if_mostly_unused
 from lit_data.storage.files import resolve_optional
-from lit_data.transforms.degradation import Degradation
+from lit_data.storage.shard_lists import short_names
+from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 from lit_data.transforms.pixels import SYMMETRIC
 
 if TYPE_CHECKING:
@@ -44,7 +48,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
     _lit_sample_arguments = (
-        *("resolution", "min_bucket_size", "crop", "flip"),
+        *("resolution", "min_bucket_size", "max_crop", "crop", "flip"),
         *("short_caption_probability", "vary_caption_length"),
     )
     _takes_torchvision = _tests_on_val = True
@@ -58,17 +62,22 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         settings = self._settings if training else self._settings.for_evaluation()
         settings = replace(settings, load_images=self._lit_splits.features.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
-            records = JsonlRecords(
-                self.storage, paths, settings, self._sources.options.needs_captions
-            )
+            unused = self._unused_beside(paths, self._sources.patterns[training][0])
+            records = JsonlRecords(self.storage, paths, settings, self._sources.options)
             if records.first_fault:  # Now, and not days into the run.
                 refuse_if_strict(self.loader, [records.first_fault])
-            return JsonlDataset(records, settings)
+            warn_if_mostly_unused(short_names(paths)[0], len(records), unused)
+            return JsonlDataset(records, settings, unused)
         opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
         if opened is None:
             return None
-        grouping = AspectGrouping(settings.buckets, settings.crop == "patch")
-        selection = Selection(*opened, grouping, self._window, settings.min_bucket_size)
+        roots = self._settings.low_quality_root, self._settings.val_low_quality_root
+        grouping = AspectGrouping(
+            settings.buckets, settings.crop == "patch", tuple(filter(None, roots))
+        )
+        selection = Selection(
+            *opened, grouping, self._window, settings.min_bucket_size, settings.crop_limit
+        )
         return AspectDataset(selection, settings)
 
     @property
@@ -88,7 +97,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         settings = self._settings
         folders = ("text_features", "latents", "low_quality_root")
         return {
-            "columns.caption": self._sources.options.caption,
+            **self._lit_splits.features.caption_option(self._sources.options.caption),
             "degradation": settings.degradation,
             "enlarge": settings.enlarge,
             "max_text_length": settings.max_text_length if settings.text_features else None,
@@ -105,9 +114,19 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     def _whole_jsonl_files(self, patterns: Sequence[str]) -> list[str]:
         """Return Infinity's files if every line of them is a record, as checkpoints expect."""
         options = self._sources.options
-        if len(patterns) != 1 or options.columns or options.caption or options.filters.all():
+        names_columns = len(options.columns) > options.allows_several_splits or options.caption
+        if len(patterns) != 1 or names_columns or options.filters.all():
             return []
         return [] if options.needs_sizes else infinity_files(self.storage, patterns[0])
+
+    def _unused_beside(self, paths: list[str], given: str) -> dict[str, int]:
+        """Account for the other files of a folder of Infinity's, as is done with `filters`."""
+        if paths == [given]:
+            return {}
+        source, trees = find_source(self.storage, [given], self._sources.options)
+        if others := sorted(set(source.paths).symmetric_difference(paths)):
+            raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
+        return unused_files(source, trees)
 
 
 class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
@@ -126,12 +145,15 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             width), "scales": [(t, h, w), ...]}`.
         crop: Take a `center` crop or, in training, a `random` one. `none` stretches the whole
             image.
-        flip: Flip half of the training images horizontally.
+        flip: Flip half of the training images horizontally, but none whose caption says left or
+            right.
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
         sync_buckets: Give all ranks the same bucket at each step. A bucket smaller than one step
             then repeats its records.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
+        max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
+            such neighbour stays, and repeats its records if they fill no batch.
         shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
@@ -172,6 +194,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
         min_bucket_size: int | None = None,
+        max_crop: float = MAX_CROP,
         shard_window: int | Literal["all"] = "all",
         text_features: str | Path | None = None,
         max_text_length: int = 512,
@@ -199,6 +222,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
             min_bucket_size=min_bucket_size,
+            max_crop=max_crop,
             crop=crop,
             flip=flip,
             short_caption_probability=short_caption_probability,
@@ -208,7 +232,9 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             max_text_length=max_text_length,
             latents=resolve_optional(latents),
         )
-        options = SourceOptions.of(image_root, columns, filters, needs_sizes=False)
+        options = SourceOptions.of(
+            image_root, columns, filters, needs_sizes=False, searches_as_infinity=True
+        )
         self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
         self._window = as_window(shard_window)
 
@@ -242,18 +268,23 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         crop: Take a `center` crop or, in training, a `random` one. `none` stretches the whole
             image. `patch` crops without resizing, at random in training, and leaves out smaller
             images.
-        flip: Flip half of the training images horizontally.
+        flip: Flip half of the training images horizontally, but none whose caption says left or
+            right.
         short_caption_probability: How often training uses the short caption.
         vary_caption_length: Train on a random number of a generated caption's sentences.
         sync_buckets: Give all ranks the same bucket at each step. A bucket smaller than one step
             then repeats its records.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio.
+        max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
+            such neighbour stays, and repeats its records if they fill no batch.
         shard_window: How many tars or row groups are mixed at a time.
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
-        degradation: The ranges of blur, shrinking, noise and JPEG quality.
+        degradation: The ranges of blur, shrinking, noise and JPEG quality. With None, `low_quality`
+            is the image itself.
         low_quality_root: Read low-quality images in place of making them, from a folder that
-            mirrors the targets' names, with or without a suffix such as `x4`.
+            mirrors the targets' names, with or without a suffix such as `x4`, or with `_LR` for
+            `_HR`. It may be the targets' own folder, or lie in it.
         val_low_quality_root: The same for `val_meta_folder`, if that is other data.
         enlarge: Resize the low-quality image to the target's size. If false, the scale must be one
             whole number.
@@ -293,10 +324,11 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
         min_bucket_size: int | None = None,
+        max_crop: float = MAX_CROP,
         shard_window: int | Literal["all"] = "all",
         text_features: str | Path | None = None,
         max_text_length: int = 512,
-        degradation: Degradation = Degradation(),
+        degradation: Degradation | None = Degradation(),
         low_quality_root: str | Path | None = None,
         val_low_quality_root: str | Path | None = None,
         enlarge: bool = True,
@@ -323,6 +355,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
             min_bucket_size=min_bucket_size,
+            max_crop=max_crop,
             crop=crop,
             flip=flip,
             short_caption_probability=short_caption_probability,
@@ -330,13 +363,20 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             sync_buckets=bool(sync_buckets),
             text_features=resolve_optional(text_features),
             max_text_length=max_text_length,
-            degradation=as_options(Degradation, degradation),
+            degradation=NO_DEGRADATION
+            if degradation is None
+            else as_options(Degradation, degradation),
             low_quality_root=resolve_optional(low_quality_root),
             val_low_quality_root=resolve_optional(val_low_quality_root),
             enlarge=bool(enlarge),
         )
         options = SourceOptions.of(
-            image_root, columns, filters, needs_captions=False, needs_sizes=crop == "patch"
+            image_root,
+            columns,
+            filters,
+            needs_captions=False,
+            needs_sizes=crop == "patch",
+            searches_as_infinity=True,
         )
         self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
         self._window = as_window(shard_window)

@@ -9,23 +9,29 @@ from typing import Any, Self
 
 import numpy as np
 
-from lit_data.arrays import Array, SourceImage, size_of
-from lit_data.credentials import unsigned
+from lit_data.arrays import Array, SourceImage, evenly_spaced, size_of
+from lit_data.credentials import bare_url, unsigned
 from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
+from lit_data.families.super_resolution.pair_names import low_quality_among
 from lit_data.families.super_resolution.recipe import AspectDraws, AspectRecipe
 from lit_data.families.super_resolution.records import JsonlRecords
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.merging import Group
+from lit_data.rules import Rules
 from lit_data.sources.base import Row, Source
 from lit_data.sources.dataset import SourceDataset
+from lit_data.sources.folder import FolderSource
 from lit_data.sources.loose import INFINITY_CAPTIONS, InfinitySource, LooseSource
 from lit_data.sources.selection import Grouping, Selection
+from lit_data.sources.unused import LOW_QUALITY
 from lit_data.storage.packed import PackedIndex
+
+_PAIRS_TRIED = 16
 
 
 class _RecipeDataset(ViewDataset):
@@ -48,15 +54,15 @@ class JsonlDataset(_RecipeDataset):
 
     overlaps_reads = True
 
-    def __init__(self, records: JsonlRecords, settings: Settings) -> None:
+    def __init__(self, records: JsonlRecords, settings: Settings, unused: dict[str, int]) -> None:
         super().__init__(records.storage)
-        self.records = records
+        self.records, self.left_out = records, unused
         self.settings = settings
         if settings.reads_images:
             self.notes["images"] = str(records.images)
         examples = records.examples()
         self.recipe = AspectRecipe(
-            self.storage, settings, examples, lambda n: records.images.of(examples[n].image_path)
+            self.storage, settings, examples, lambda n: records.path_of(examples[n])
         )
         self.notes |= self.recipe.notes | records.notes()
 
@@ -87,13 +93,13 @@ class JsonlDataset(_RecipeDataset):
 
     def _lit_identity(self, record: int) -> Sequence[Any]:
         entry = or_error(self.records.entry, record)
-        return () if isinstance(entry, BadSampleError) else _identity_of(entry)
+        return () if isinstance(entry, BadSampleError) else _identity_of(entry, self.storage.rules)
 
     def _lit_indexes(self) -> Sequence[PackedIndex]:
         return self.records.indexes()
 
     def _image(self, entry: JsonlEntry, bucket: Bucket) -> SourceImage:
-        path = self.records.images.of(entry.image_path)
+        path = self.records.path_of(entry)
         image = self.recipe.open(self.storage.read_sample(path), bucket, entry.ratio)
         height, width = size_of(image)
         ratios = [height / width]
@@ -107,10 +113,14 @@ class JsonlDataset(_RecipeDataset):
 
 @dataclass(frozen=True)
 class AspectGrouping(Grouping):
-    """Gives each row the nearest bucket. With `patches` it must be at least as large as that."""
+    """Gives each row the nearest bucket. With `patches` it must be at least as large as that.
+
+    The images in `low_quality_roots` are no targets, even if they lie in the targets' folder.
+    """
 
     buckets: tuple[Bucket, ...]
     patches: bool
+    low_quality_roots: tuple[str, ...] = ()
 
     def groups(self) -> Sequence[Group]:
         """List the buckets."""
@@ -121,7 +131,9 @@ class AspectGrouping(Grouping):
         return nearest(self.buckets, source.packed["ratios"])
 
     def misfits(self, source: Source, numbers: Array) -> Iterator[tuple[str, Array]]:
-        """Mark the images that hold no patch."""
+        """Mark the low-quality images, and those that hold no patch."""
+        if self.low_quality_roots and isinstance(source, FolderSource):
+            yield LOW_QUALITY, low_quality_among(source, self.low_quality_roots)
         if self.patches:
             sizes = [bucket.size for bucket in self.buckets]
             yield "images smaller than their patch", source.smaller_than(sizes, numbers)
@@ -135,8 +147,10 @@ class AspectDataset(_RecipeDataset, SourceDataset):
         source, self.buckets = self.source, settings.buckets
         if settings.reads_images:
             source.check_files()
+        if not len(self):  # The DataModule says why.
+            return
         if isinstance(source, LooseSource):
-            rows = source.examples()
+            rows = list(map(self.row, evenly_spaced(len(self), _PAIRS_TRIED)))
             examples, path_of = list(map(self._entry, rows)), lambda n: source.path(rows[n])
             self.recipe = AspectRecipe(self.storage, settings, examples, path_of)
         elif settings.latents or settings.text_features or settings.low_quality_root:
@@ -165,7 +179,11 @@ class AspectDataset(_RecipeDataset, SourceDataset):
 
     def _lit_identity(self, record: int) -> Sequence[Any]:
         entry = self._entry(self.row(record))
-        return _identity_of(entry) if entry.long or entry.short else super()._lit_identity(record)
+        return (
+            _identity_of(entry, self.storage.rules)
+            if entry.long or entry.short
+            else super()._lit_identity(record)
+        )
 
     def _entry(self, row: Row) -> JsonlEntry:
         """Describe a row as a line. Only one with Infinity's own captions has any here."""
@@ -177,9 +195,10 @@ class AspectDataset(_RecipeDataset, SourceDataset):
         return entry_of(source.relative_path(source.file_of(row.shard), row.file), math.nan, *texts)
 
 
-def _identity_of(entry: JsonlEntry) -> Sequence[Any]:
+def _identity_of(entry: JsonlEntry, rules: Rules) -> Sequence[Any]:
     """It is the same in both datasets, as adding `filters` leads from one to the other."""
-    return unsigned(entry.image_path), entry.long, entry.short, entry.is_prompt
+    path = (bare_url if rules.has_public_ids else unsigned)(entry.image_path)
+    return path, entry.long, entry.short, entry.is_prompt
 
 
 def _infinity_caption(entry: JsonlEntry, draws: AspectDraws) -> str:

@@ -37,6 +37,8 @@ class JsonlEntry(NamedTuple):
         long: The long caption, or an empty string.
         short: The short one, likewise.
         is_prompt: Whether a person wrote the long caption, so that it is never shortened.
+        written: The path with any backslashes, which may belong to a file's name.
+        split: What the line says of its split.
     """
 
     image_path: str
@@ -44,6 +46,8 @@ class JsonlEntry(NamedTuple):
     long: str
     short: str
     is_prompt: bool
+    written: str = ""
+    split: Any = None
 
 
 class _Line(msgspec.Struct, gc=False):
@@ -54,6 +58,7 @@ class _Line(msgspec.Struct, gc=False):
     long_caption: str | int | float | msgspec.UnsetType | None = msgspec.UNSET
     text: str | int | float | msgspec.UnsetType | None = msgspec.UNSET
     long_caption_type: str | float | None = None
+    split: Any = None
 
 
 def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEntry:
@@ -65,9 +70,8 @@ def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEnt
     ratio = math.nan if fields.h_div_w is None else fields.h_div_w
     if not fields.image_path:
         raise _lacking(line, where, "no image path", "`image_path`")
-    entry = entry_of(
-        fields.image_path, ratio, fields.long_caption, fields.text, fields.long_caption_type
-    )
+    path, texts = fields.image_path, (fields.long_caption, fields.text, fields.long_caption_type)
+    entry = entry_of(plain_path(path), ratio, *texts, path, fields.split)
     if not entry.long and not entry.short:
         lacks_keys = fields.long_caption is msgspec.UNSET and fields.text is msgspec.UNSET
         if needs_caption or lacks_keys:
@@ -77,10 +81,12 @@ def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEnt
     return entry
 
 
-def entry_of(path: str, ratio: float, long: Any, short: Any, long_type: Any) -> JsonlEntry:
+def entry_of(
+    path: str, ratio: float, long: Any, short: Any, long_type: Any, *more: Any
+) -> JsonlEntry:
     """Make an entry of a line's `image_path`, `h_div_w`, captions and `long_caption_type`."""
     is_prompt = _as_text(long_type) in ("", _USER_PROMPT)
-    return JsonlEntry(plain_path(path), ratio, _as_text(long), _as_text(short), is_prompt)
+    return JsonlEntry(path, ratio, _as_text(long), _as_text(short), is_prompt, *more)
 
 
 def takes_short(entry: JsonlEntry, short: bool) -> bool:

@@ -1,30 +1,24 @@
 """Low-quality images that are read from a folder, in place of being made."""
 
-import posixpath
-import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from itertools import starmap
 
 from lit_data.arrays import Rect, Size, SourceImage, size_of
 from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.families.super_resolution.pair_names import find_naming
 from lit_data.families.super_resolution.settings import Fit
 from lit_data.readers.images.decode import lazy_image
 from lit_data.readers.images.headers import measure_image_file
-from lit_data.readers.media import media_kind
-from lit_data.storage.files import Storage, join
-from lit_data.storage.folders import is_folder, list_folder
-from lit_data.storage.locations import Location, below_any_folder, leading_folders
+from lit_data.storage.files import Storage
 from lit_data.transforms.geometry import Place, covering_size, crop_rect
 from lit_data.views.description import View
 
-_SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*\.[^.]+|\.[^.]+")  # Such as `x4.png` or `_lr.jpg`.
-
 
 class Pairs:
-    """A folder that mirrors the targets' names, perhaps with a suffix, as in `0001x4.png`.
+    """A folder that mirrors the targets' names, perhaps as in `0001x4.png` or `a_LR.png`.
 
-    The suffix and the scale are found from a few `examples`: each a target's name and its path.
+    The naming and the scale are found from a few `examples`: each a target's name and its path.
 
     Attributes:
         scale: How many times as high and wide a target is.
@@ -32,18 +26,21 @@ class Pairs:
 
     def __init__(self, storage: Storage, folder: str, examples: Sequence[tuple[str, str]]) -> None:
         self.storage = storage
-        names = [below_any_folder(name) for name, _ in examples]
-        self.location, self.ending = _find_naming(storage, folder, names)
+        self.naming = find_naming(storage, folder, examples)
         found = [or_error(self._scale_of, name, path) for name, path in examples]
         if not (scales := Counter(each for each in found if isinstance(each, int))):
             raise LitDataError(
                 f"No pair that was tried fits, such as {found[0]}. Check `low_quality_root`."
             )
         self.scale = scales.most_common(1)[0][0]
+        fitting = (pair for pair, scale in zip(examples, found, strict=True) if scale == 1)
+        if self.scale == 1 and all(starmap(self._is_copy, fitting)):
+            raise LitDataError(
+                f"The images in {folder} are copies of the targets. Check `low_quality_root`."
+            )
 
     def __str__(self) -> str:
-        named = f", named *{self.ending}" if self.ending else ""
-        return f"{self.location}{named}, at 1/{self.scale} of the size"
+        return f"{self.naming}, at 1/{self.scale} of the size"
 
     def views(
         self, name: str, target: SourceImage, size: Size, fit: Fit, place: Place
@@ -52,7 +49,7 @@ class Pairs:
 
         All goes by the small one's pixels, so that they stay aligned.
         """
-        path, scale = self._path_of(name), self.scale
+        path, scale = self.naming.path_of(name), self.scale
         low = lazy_image(self.storage.read_sample(path), upright=True)
         _require_scale(path, size_of(target), size_of(low), scale)
         common = Rect(0, 0, *map(min, (side // scale for side in size_of(target)), size_of(low)))
@@ -71,12 +68,11 @@ class Pairs:
 
         return view(target, scale), view(low, 1)
 
-    def _path_of(self, name: str) -> str:
-        name = below_any_folder(name)
-        return self.location.of(posixpath.splitext(name)[0] + self.ending if self.ending else name)
+    def _is_copy(self, name: str, target_path: str) -> bool:
+        return self.storage.read(self.naming.path_of(name)) == self.storage.read(target_path)
 
     def _scale_of(self, name: str, target_path: str) -> int:
-        path = self._path_of(name)
+        path = self.naming.path_of(name)
         large, small = (
             measure_image_file(self.storage, p, upright=True) for p in (target_path, path)
         )
@@ -89,33 +85,3 @@ def _require_scale(path: str, large: Size, small: Size, scale: int) -> None:
     if any(abs(a - b * scale) >= scale for a, b in zip(large, small, strict=True)):
         detail = f"it is {small[1]} x {small[0]}, not 1/{scale} of {large[1]} x {large[0]}"
         raise BadSampleError(path, "low-quality image of another scale", detail)
-
-
-def _find_naming(storage: Storage, folder: str, names: Sequence[str]) -> tuple[Location, str]:
-    """Return where some targets' low-quality images lie, and any other ending that they have."""
-    files_in = cache(
-        lambda path: list_folder(storage, path).files if is_folder(storage, path) else []
-    )
-    for location in (Location(folder, dropped) for dropped in leading_folders(names)):
-        paths = list(map(location.of, names))
-        if 2 * sum(map(storage.exists, paths)) > len(paths):
-            return location, ""
-        counts: Counter[str] = Counter()
-        for parent, _, name in (path.rpartition("/") for path in paths):
-            stem = posixpath.splitext(name)[0]
-            alike = (
-                n[len(stem) :] for n in files_in(parent) if n.startswith(stem) and media_kind(n)
-            )
-            counts.update(filter(_SUFFIX.fullmatch, alike))
-        endings = [ending for ending, count in counts.items() if 2 * count > len(paths)]
-        if len(endings) > 1:
-            raise LitDataError(
-                f"{folder} has several images for each target, ending in {endings}. Give "
-                "`low_quality_root` a folder with one of them."
-            )
-        if endings:
-            return location, endings[0]
-    raise LitDataError(
-        f"Found no low-quality images, such as {join(folder, names[0])} or that name with a suffix "
-        f"like x4. The folder's first files are {files_in(folder)[:5]}. Check `low_quality_root`."
-    )

@@ -17,7 +17,9 @@ from lit_data.families.super_resolution.pairs import Pairs
 from lit_data.families.super_resolution.settings import Settings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.readers.images.decode import lazy_image, lazy_image_for
-from lit_data.readers.images.orientation import check_recorded_shape
+from lit_data.readers.images.orientation import require_upright_bucket
+from lit_data.sources.captions import may_mirror
+from lit_data.sources.probing import trusts_sizes
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect
 from lit_data.views.description import Degraded, View, covering
@@ -100,8 +102,8 @@ class AspectRecipe(PairedTransformMixin):
             image = lazy_image(blob, size=size, upright=True)
         else:
             image = lazy_image_for(self.storage, blob, bucket.size, size)
-        if bucket.ratio != 1:
-            check_recorded_shape(blob, size_of(image), ratio)
+        if len(self.settings.buckets) > 1 and trusts_sizes(self.storage):
+            require_upright_bucket(blob, size_of(image), (ratio, bucket.ratio))
         return image
 
     def describe(
@@ -119,7 +121,8 @@ class AspectRecipe(PairedTransformMixin):
             sample = {"latents": self.latents.read(entry, bucket.scales)}
         else:
             sample = self._fitted(entry, read_image(), bucket, draws.place)
-        if draws.flip:
+        text = caption(draws)
+        if draws.flip and may_mirror(self.storage.rules, text):
             sample = self.mirrored(sample, ["image", "low_quality"])
         if self.pairs:
             sample["degradation"] = {}
@@ -129,7 +132,7 @@ class AspectRecipe(PairedTransformMixin):
             sample["low_quality"] = Degraded(sample["image"], drawn, noise, self.settings.enlarge)
             sample["degradation"] = drawn.as_fields()
 
-        sample["caption"] = caption(draws)
+        sample["caption"] = text
         if self.text_features:
             sample |= self.text_features.read(entry, draws.short)
         sample["bucket"] = bucket.ratio

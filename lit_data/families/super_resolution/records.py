@@ -9,23 +9,31 @@ from itertools import pairwise
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.credentials import bare_url
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
 from lit_data.families.super_resolution.settings import Settings
-from lit_data.plans.merging import merge_rare
+from lit_data.plans.merging import crop_limit, merge_rare, shape_ranges
 from lit_data.plans.seeding import hash_key
-from lit_data.readers.images.headers import image_sizes
+from lit_data.readers.images.headers import image_sizes, read_header
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.rows import JsonlRows
 from lit_data.sources.formats import format_by_name, format_of
 from lit_data.sources.loose import INFINITY_CAPTIONS, first_records, has_image_path
-from lit_data.storage.files import Storage, join
+from lit_data.sources.options import SourceOptions
+from lit_data.sources.probing import probe, some_of, trusts_sizes
+from lit_data.storage.files import Blob, Storage, is_remote, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.index_cache import with_progress
 from lit_data.storage.index_dir import shared_index
-from lit_data.storage.locations import Location, find_images, folder_and_parents, require_any
+from lit_data.storage.locations import (
+    Location,
+    find_images,
+    is_local_file,
+    require_any,
+)
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _HEADER_THREADS = 16
@@ -61,24 +69,27 @@ class JsonlRecords:
     """Every line that is not blank. A bad one is kept, to be met and counted as a bad sample."""
 
     def __init__(
-        self, storage: Storage, paths: Sequence[str], settings: Settings, needs_captions: bool
+        self, storage: Storage, paths: Sequence[str], settings: Settings, options: SourceOptions
     ) -> None:
         self.storage = storage
         self.settings = settings
         self.buckets = settings.buckets
-        self.needs_captions = needs_captions
-        self._measures_all = storage.measures_all and not settings.latents
+        self.needs_captions = options.needs_captions
+        self._max_crop = crop_limit(settings.crop_limit, storage.rules)
 
         ratios = [bucket.ratio for bucket in self.buckets]
-        key: list[object] = [ratios, storage.max_line_length, needs_captions]
-        scan = partial(scan_metadata, storage, paths, self.buckets, needs_captions)
-        scanned = shared_index(storage, "aspect-lines-3", paths, scan, key)
+        key: list[object] = [ratios, storage.max_line_length, options.needs_captions]
+        key += [options.allows_several_splits, storage.rules.version]
+        scan = partial(scan_metadata, storage, paths, self.buckets, options)
+        scanned = shared_index(storage, "aspect-lines-4", paths, scan, key)
         self.lines = LineIndex(storage, paths, scanned)
+        self._measures_all = not settings.latents and (storage.measures_all or self._probe())
         # A second index, so that another `image_root` never means a second pass through the text.
         if scanned.meta["unmeasured"] or self._measures_all:
             key += [self.images, storage.max_pixels, storage.decoding.orientation]
-        key.append(settings.min_bucket_size)
-        self._sorted = shared_index(storage, "aspect-buckets-4", paths, self._sort, key, self._fits)
+        shapes = [bucket.size for bucket in self.buckets] if settings.min_bucket_size else None
+        key += [settings.min_bucket_size, self._max_crop, shapes, self._measures_all]
+        self._sorted = shared_index(storage, "aspect-buckets-5", paths, self._sort, key, self._fits)
 
     def __len__(self) -> int:
         return len(self._sorted["rows"])
@@ -90,9 +101,13 @@ class JsonlRecords:
         if root := self.settings.image_root:
             require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
             return Location(root)
-        table = self.lines.paths[0]
-        folders = [self.settings.working_directory, *folder_and_parents(table)]
-        return find_images(self.storage, folders, table, paths)
+        here = self.settings.working_directory
+        return find_images(self.storage, self.lines.paths[0], paths, here, is_first=True)
+
+    def path_of(self, entry: JsonlEntry) -> str:
+        """Return where a line's image lies."""
+        is_as_written = "\\" in entry.written and is_local_file(self.images.of(entry.written))
+        return self.images.of(entry.written if is_as_written else entry.image_path)
 
     @property
     def first_fault(self) -> str | None:
@@ -123,7 +138,10 @@ class JsonlRecords:
 
     def name(self, record: int) -> str:
         """Return `<file name>:<line number from 1>`."""
-        return self.lines.where(int(self._sorted["rows"][record])).rpartition("/")[2]
+        path, _, line = self.lines.where(int(self._sorted["rows"][record])).rpartition(":")
+        if self.storage.rules.has_public_ids and is_remote(path):
+            path = bare_url(path)
+        return f"{path.rpartition('/')[2]}:{line}"
 
     def entry(self, record: int) -> JsonlEntry:
         """Read a record's line."""
@@ -152,6 +170,24 @@ class JsonlRecords:
     def _entry_at(self, row: int) -> JsonlEntry:
         return parse_entry(self.lines.read(row), self.lines.where(row), self.needs_captions)
 
+    def _probe(self) -> bool:
+        """Tell whether `h_div_w` is from before the images' rotation."""
+        if len(self.buckets) == 1 or not trusts_sizes(self.storage):
+            return False
+        try:
+            images = self.images
+        except LitDataError:  # A run that needs them says so later.
+            return False
+
+        def read(row: int) -> tuple[Blob, float]:
+            entry = self._entry_at(row)
+            return read_header(self.storage, self.path_of(entry)), entry.ratio
+
+        packed = self.lines.packed
+        places = self.lines.paths[0], images.of(self.examples()[0].image_path)
+        rows, is_local = partial(some_of, len(packed["labels"])), not any(map(is_remote, places))
+        return probe(self.storage, packed, rows, read, "images", is_local, images)
+
     def _fits(self, index: PackedIndex) -> bool:
         """Tell whether an order is of this very scan. A file may change while it is scanned."""
         return bool(index.meta["scan"] == self.lines.packed.meta.get("revision"))
@@ -160,12 +196,16 @@ class JsonlRecords:
         labels = self.lines.packed["labels"].copy()
         if self._measures_all:
             labels[labels >= 0] = UNMEASURED
-        self._measure(labels)
+        ranges = self._measure(labels)
         # A bad line has no bucket of its own. The largest has the most replacements to offer.
         labels[labels == BAD] = np.bincount(labels[labels >= 0], minlength=1).argmax()
         counts = np.bincount(labels[labels >= 0], minlength=len(self.buckets))
         targets, notes = merge_rare(
-            as_groups(self.buckets), counts, self.settings.min_bucket_size or 0
+            as_groups(self.buckets),
+            counts,
+            self.settings.min_bucket_size or 0,
+            ranges,
+            self._max_crop,
         )
         if notes:
             labels[labels >= 0] = targets[labels[labels >= 0]]
@@ -175,15 +215,20 @@ class JsonlRecords:
         meta = {"scan": self.lines.packed.meta.get("revision"), "notes": notes}
         return PackedIndex(arrays | {"targets": targets}, meta)
 
-    def _measure(self, labels: Array) -> None:
-        """Label the lines that are `UNMEASURED` by their images' headers."""
+    def _measure(self, labels: Array) -> Array:
+        """Label the lines that are `UNMEASURED` by their images, and return `shape_ranges`."""
+        ranges = np.array(self.lines.packed["shape_ranges"])
+        if self._measures_all:
+            ranges[:] = [[np.inf], [0]]
         rows = np.flatnonzero(labels == UNMEASURED)
         starts = range(0, len(rows), _HEADERS_AT_A_TIME)
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:  # On a network the wait dominates.
             for start in with_progress(starts, "image headers", f"x {_HEADERS_AT_A_TIME}"):
                 some = rows[start : start + _HEADERS_AT_A_TIME]
-                paths = [self.images.of(e.image_path) for e in pool.map(self._entry_at, some)]
+                paths = list(map(self.path_of, pool.map(self._entry_at, some)))
                 sizes = image_sizes(self.storage, paths, pool, upright=True)
                 # Loading meets a bad image again, and names and counts it.
                 ratios = np.array([size[0] / size[1] if size else BAD for size in sizes])
                 labels[some] = np.where(ratios > 0, nearest(self.buckets, ratios), BAD)
+                ranges = shape_ranges(len(self.buckets), labels[some], ratios, ranges)
+        return ranges

@@ -10,10 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
+from lit_data.credentials import bare_url
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import parse_entry
+from lit_data.plans.merging import shape_ranges
 from lit_data.readers.jsonl import LineScanner, is_blank, line_too_long
+from lit_data.sources.one_split import OneSplit
+from lit_data.sources.options import SourceOptions
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import with_progress
 from lit_data.storage.packed import PackedIndex
@@ -26,14 +30,14 @@ _COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
 
 
 def scan_metadata(
-    storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket], needs_captions: bool = True
+    storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket], options: SourceOptions
 ) -> PackedIndex:
-    """Return the arrays of a `LineIndex`, and each line's bucket as `labels`.
+    """Return the arrays of a `LineIndex`, each line's bucket as `labels`, and `shape_ranges`.
 
     Raises:
-        LitDataError: If a file has lines, but none that can be used.
+        LitDataError: If a file has lines, but none that can be used, or is of several splits.
     """
-    scan = _Scan(storage, buckets, needs_captions)
+    scan = _Scan(storage, buckets, options)
     labels = np.concatenate([scan.label_lines(path) for path in paths])
     usable = np.flatnonzero(labels >= UNMEASURED)
     meta = {
@@ -44,19 +48,21 @@ def scan_metadata(
         "first_fault": scan.first_fault,
         "miscounted": scan.miscounted,
     }
-    return scan.scanner.packed({"labels": labels}, meta)
+    return scan.scanner.packed({"labels": labels, "shape_ranges": scan.shape_ranges}, meta)
 
 
 class _Scan:
-    def __init__(self, storage: Storage, buckets: Sequence[Bucket], needs_captions: bool) -> None:
+    def __init__(self, storage: Storage, buckets: Sequence[Bucket], options: SourceOptions) -> None:
         self.scanner = LineScanner(storage)
         self.limit = storage.max_line_length
         self.buckets = buckets
-        self.needs_captions = needs_captions
+        self.options, self.has_public_ids = options, storage.rules.has_public_ids
+        self.one_split, self.splits, self.folders = OneSplit(), set[str](), set[str]()
         self.checksum = 0  # Of the images' names without their folders, which moving changes.
         self.faults: Counter[str] = Counter()
         self.first_fault: str | None = None
         self.miscounted: list[str] = []
+        self.shape_ranges = shape_ranges(len(buckets), np.empty(0, int), np.empty(0))
 
     def label_lines(self, path: str) -> Array:
         ratios, first_fault = array("d"), None
@@ -73,17 +79,24 @@ class _Scan:
                 f"No line of a file can be used. The first is {first_fault}. Each line should be "
                 "a JSON object with `image_path`, `h_div_w`, and `long_caption` or `text`."
             )
+        if not self.options.allows_several_splits:
+            self.one_split.add(path, self.splits, self.folders)
+        self.splits, self.folders = set(), set()
         self.first_fault = self.first_fault or first_fault
         self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
-        return np.where(values > 0, nearest(self.buckets, values), values).astype(np.int16)
+        numbers = nearest(self.buckets, values)
+        self.shape_ranges = shape_ranges(len(self.buckets), numbers, values, self.shape_ranges)
+        return np.where(values > 0, numbers, values).astype(np.int16)
 
     def _ratio_or_label(self, line: bytes | None, where: str) -> float:
         if line is None:
             raise line_too_long(where, self.limit)
         if is_blank(line):
             return BLANK
-        entry = parse_entry(line, where, self.needs_captions)
-        name = entry.image_path.rpartition("/")[2]
+        entry = parse_entry(line, where, self.options.needs_captions)
+        path = bare_url(entry.image_path) if self.has_public_ids else entry.image_path
+        folder, _, name = path.rpartition("/")
+        self.splits.add(entry.split) if isinstance(entry.split, str) else self.folders.add(folder)
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
 

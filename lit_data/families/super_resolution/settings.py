@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from lit_data.checks import optional_count, require_choice, require_integer, require_number
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import Bucket
-from lit_data.transforms.degradation import Degradation
+from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 
 Crop = Literal["center", "random", "none"]
 Fit = Literal[Crop, "patch"]
@@ -20,6 +20,7 @@ class Settings:
     image_root: str | None
     buckets: tuple[Bucket, ...]
     min_bucket_size: int | None
+    max_crop: float
     crop: Fit
     flip: bool
     short_caption_probability: float
@@ -39,13 +40,15 @@ class Settings:
     def __post_init__(self) -> None:
         require_choice("crop", self.crop, get_args(Fit if self.degradation else Crop))
         optional_count("min_bucket_size", self.min_bucket_size)
+        require_number("max_crop", self.max_crop, least=0, most=1)
         require_number("short_caption_probability", self.short_caption_probability, 0, most=1)
         require_integer("max_text_length", self.max_text_length, least=1)
         if self.latents and (self.flip or self.crop == "random"):
             raise LitDataError(
                 "Stored `latents` cannot be flipped or cropped. Leave out `flip` and `crop`."
             )
-        if self.training and self.low_quality_root and self.degradation != Degradation():
+        is_chosen = self.degradation not in (Degradation(), NO_DEGRADATION)
+        if self.training and self.low_quality_root and is_chosen:
             raise LitDataError("`low_quality_root` takes the place of `degradation`. Give one.")
         if self.degradation and not (self.enlarge or self.low_quality_root):
             low, high = self.degradation.scale or (0, 1)
@@ -55,6 +58,11 @@ class Settings:
                     f"got {self.degradation.scale}."
                 )
             self.require_multiples_of(int(low))
+
+    @property
+    def crop_limit(self) -> float:
+        """What a merge of buckets may cut from an image. A patch is as large in any bucket."""
+        return 1.0 if self.crop == "patch" else self.max_crop
 
     @property
     def reads_images(self) -> bool:

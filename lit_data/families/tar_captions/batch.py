@@ -65,7 +65,8 @@ class CaptionedBatch(CommonFields):
             `load_images`.
         caption: B strings.
         bucket: The batch's aspect as `width:height`.
-        original_size: `[B, 2]` int64, the height and width of each upright image or video.
+        original_size: `[B, 2]` int64, the height and width of each upright image or video, or
+            img2dataset's `original_height` and `original_width` where the data has them.
         crop_top_left: `[B, 2]` int64, each crop's top and left in its resized and flipped image.
         flipped: `[B]` bool.
         caption_dropped: `[B]` bool.
@@ -73,7 +74,8 @@ class CaptionedBatch(CommonFields):
         token_mask: `[B, L]` bool, false for the padding.
         fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
         frame_index: `[B, T]` int64, each frame's number in its video.
-        meta: For each column of `keep`, a `[B]` tensor if it holds numbers, else a list.
+        meta: For each column of `keep`, a `[B]` tensor if one holds its values exactly, else a
+            list.
         sample_id: B strings.
 
     Examples:

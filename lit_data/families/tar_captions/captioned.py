@@ -21,6 +21,7 @@ from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
+from lit_data.plans.merging import MAX_CROP
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.draws import ClipOptions
@@ -44,9 +45,9 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         val_data: The same for validation, test and prediction.
         val_fraction: Or hold out this share of `data`, by a hash of each `sample_id`.
         root: The folder that a table's paths start from; by default the table's own.
-        columns: The columns for `media`, `caption`, `width`, `height`, `start`, `end` and
-            `weight`, where their names are unusual. `caption` may be None, or map several columns
-            to their weights.
+        columns: The columns for `media`, `caption`, `width`, `height`, `original_width`,
+            `original_height`, `start`, `end` and `weight`, where their names are unusual. `caption`
+            may be None, or map several columns to their weights.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`, as pandas and
             pyarrow take them. A missing value fails.
         keep: Columns for `batch["meta"]`.
@@ -57,9 +58,12 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             sample is square.
         min_bucket_size: In training a bucket with fewer records joins the nearest ratio; by
             default the batch size that the run began with.
+        max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
+            such neighbour stays, and repeats its records if they fill no batch.
         upscale: If false, what is smaller than its bucket is left out.
         crop: Take a `center` crop or, in training, a `random` one.
-        flip: Flip half of the training samples horizontally.
+        flip: Flip half of the training samples horizontally, but none whose caption says left
+            or right.
         caption_dropout: How often a training caption is `""`.
         tokenizer: Adds `tokens` and `token_mask`: an open_clip or Hugging Face tokenizer, or with
             the `hf` extra the latter's name or folder.
@@ -96,10 +100,10 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
 
     layout = LAYOUT
     _lit_sample_arguments = (
-        *("image_size", "multiple", "buckets", "min_bucket_size"),
+        *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
         *("crop", "flip", "frames", "fps"),
     )
-    _takes_torchvision = _tests_on_val = True
+    _takes_torchvision = _tests_on_val = _lit_converts_profiles = True
 
     def __init__(
         self,
@@ -115,6 +119,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         multiple: int = 8,
         buckets: bool | Sequence[str] = True,
         min_bucket_size: int | None = None,
+        max_crop: float = MAX_CROP,
         upscale: bool = True,
         crop: Literal["center", "random"] = "center",
         flip: bool = False,
@@ -147,9 +152,10 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             loader=loader,
         )
         self._lit_splits.features.load_images = bool(load_images)
-        self.batch_size = sizes  # type: ignore[assignment]
+        vars(self)["batch_size"] = sizes
+        kind = "videos" if lengths else "images"
         options = SourceOptions.of(
-            root, columns, filters, keep, kind="videos" if lengths else "images"
+            root, columns, filters, keep, kind=kind, needs_original_sizes=True
         )
         self._sources = SourceSplits(data, val_data, val_fraction, options)
         rate = math.inf if fps is None else require_number("fps", fps, least=0.001)
@@ -170,6 +176,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         self._min_bucket_size: _BatchSize | None = optional_count(
             "min_bucket_size", min_bucket_size
         )
+        self._max_crop = require_number("max_crop", max_crop, least=0, most=1)
         self._first_batch_size: _BatchSize | None = None
 
     def build_dataset(self, split: Split) -> CaptionedDataset | None:
@@ -182,7 +189,9 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if self._lit_splits.features.load_images:
             source.check_files()
         min_sizes = self._min_sizes() if training else None
-        selection = Selection(source, share, self._grouping, self._window, min_sizes)
+        selection = Selection(
+            source, share, self._grouping, self._window, min_sizes, self._max_crop
+        )
         dataset = CaptionedDataset(selection, options, augment=training)
         dataset.batch_limits = self._batch_limits()
         return dataset
@@ -220,9 +229,17 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if self._lit_splits.link.may_resume:
             self._first_batch_size = state_dict.get("first_batch_size")
 
+    def _lit_assign(self, name: str, value: Any) -> Any:
+        if name != "batch_size":
+            return super()._lit_assign(name, value)
+        sizes = _batch_size_of(value, self._grouping.lengths)
+        if isinstance(sizes, dict) or isinstance(self.batch_size, dict):
+            self._lit_splits.forget()  # The datasets hold each length's size.
+        return sizes
+
     def _lit_derived_options(self) -> dict[str, Any]:
         options, features = self._sources.options, self._lit_splits.features
-        derived: dict[str, Any] = {"columns.caption": options.caption}
+        derived = features.caption_option(options.caption)
         if not (features.roots and features.load_images):  # `meta` is stored, or is to be.
             derived["keep"] = options.keep
         if tokenizer := self._sample_options().tokenizer:

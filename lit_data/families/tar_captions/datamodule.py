@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from lit_data.checks import optional_count, require_choice
+from lit_data.checks import optional_count, require_choice, require_number
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, warn
@@ -27,6 +27,7 @@ from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
+from lit_data.plans.merging import MAX_CROP
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.readers.media import ANIMATION_EXTENSIONS
 from lit_data.readers.video.clips import (
@@ -93,8 +94,8 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 class TarCaptionDataModule(TarCaptionBase):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
 
-    Setup indexes the TSVs with their captions. It opens no tar, unless `index_dir` or
-    `orientation="upright"` is set.
+    Setup indexes the TSVs with their captions. The first one also reads some files, and measures
+    them all if any size was recorded before its rotation.
 
     Args:
         manifest: A TSV that lists shard TSVs, each with a storage bucket, a caption rule and a
@@ -106,6 +107,7 @@ class TarCaptionDataModule(TarCaptionBase):
         multiple: Heights and widths are rounded to multiples of this, ties to even. It is also a
             camera ray's cell.
         flip: Flip half of the training samples horizontally, with their edits and conditions.
+            Those whose caption or instruction says left or right stay as they are.
         clip: Read videos. `"16:8"` is 16 frames at 8 a second, and `"16:8:12"` picks a rate at
             random. Quote it in YAML.
         video_backend: The library that decodes; `auto` takes PyAV, the faster one. A decode may
@@ -118,6 +120,8 @@ class TarCaptionDataModule(TarCaptionBase):
         shard_window: How many tars are mixed at a time; by default an eighth of them, from 2 to 16.
             `all` is a full shuffle.
         min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
+        max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
+            such neighbour stays, and repeats its records if they fill no batch.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
@@ -140,7 +144,7 @@ class TarCaptionDataModule(TarCaptionBase):
     """
 
     _lit_sample_arguments = (
-        *("image_size", "buckets", "multiple", "min_bucket_size"),
+        *("image_size", "buckets", "multiple", "min_bucket_size", "max_crop"),
         *("flip", "clip", "edit"),
     )
 
@@ -160,6 +164,7 @@ class TarCaptionDataModule(TarCaptionBase):
         sync_buckets: bool = False,
         shard_window: int | Literal["all"] | None = None,
         min_bucket_size: int | None = None,
+        max_crop: float = MAX_CROP,
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: int = 4,
@@ -187,9 +192,10 @@ class TarCaptionDataModule(TarCaptionBase):
         self._protocol = storage.removesuffix("://") if storage else None
         self._shard_window = as_window(shard_window)
         self._min_bucket_size = optional_count("min_bucket_size", min_bucket_size)
+        self._max_crop = require_number("max_crop", max_crop, least=0, most=1)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
-        """Index and check a split. It looks for a few tars, and without `index_dir` opens none."""
+        """Index and check a split."""
         manifest = self._manifest if split == "train" else self._val_manifest
         if manifest is None:
             return None
@@ -207,7 +213,9 @@ class TarCaptionDataModule(TarCaptionBase):
         if split != "train" and records.force_ranges:  # A force must mean what it did in training.
             records.force_ranges |= self._rows_of(self._manifest).force_ranges
         least = self._min_bucket_size if split == "train" else None
-        selection = Selection(records, Share(), records.grouping, self._shard_window, least)
+        selection = Selection(
+            records, Share(), records.grouping, self._shard_window, least, self._max_crop
+        )
         options = self._samples._replace(
             clip_reader=ClipReader.within(self._video_backend, self.loader)
         )

@@ -15,15 +15,15 @@ from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.families.tar_captions.grouping import CaptionGrouping, SampleGroup
 from lit_data.readers.images.decode import lazy_image_for, size_mismatch
 from lit_data.readers.images.orientation import (
-    check_recorded_shape,
-    note_misrecorded_shape,
-    was_misrecorded,
+    require_upright_bucket,
 )
 from lit_data.readers.video.clips import Clip, ClipReader, installed_backend
 from lit_data.readers.video.draws import ClipDraw, ClipOptions
 from lit_data.readers.video.timeline import Timeline
 from lit_data.sources.base import Row
+from lit_data.sources.captions import may_mirror
 from lit_data.sources.dataset import SourceDataset
+from lit_data.sources.probing import trusts_sizes
 from lit_data.sources.selection import Selection
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import CENTER, Place
@@ -92,6 +92,10 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         self.options, self.framing, self.flip = options, options.framing, options.flip
         self.augment = augment
         self.sample_groups = cast(CaptionGrouping, selection.grouping).sample_groups()
+        has_choice = (
+            len({group.aspect for group in self.sample_groups}) > 1 and self.framing.buckets
+        )
+        self._checks_buckets = has_choice and trusts_sizes(self.storage)
         if options.clip:
             self.notes["video backend"] = installed_backend(options.clip_reader.backend)
 
@@ -118,19 +122,27 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         """Read and fit a row's image or clip, choose its caption, and mirror it if so drawn."""
         row, group = self.row(record), self.sample_groups[self.group_number(record)]
         blob, size = self.source.read(row), self.source.size(row)
+        caption = self.source.caption(row, draws.caption)
+        if draws.flip and not may_mirror(self.storage.rules, caption, *self._texts_of(row, group)):
+            draws = replace(draws, flip=False)
         if draws.clip:
             draw = self._clip_of(row, group, draws.clip)
             fitted = self._fit_clip(blob, size, group.aspect, draws.place, draw.frame_numbers)
         else:
             fitted = self._fit_image(blob, size, group.aspect, draws.place)
-        self._check_bucket(blob, row, group.aspect, fitted)
+        if self._checks_buckets:
+            ratios, stored = (
+                (self.source.ratio(row), 1 / group.aspect.ratio),
+                fitted.clip and fitted.clip.stored_size,
+            )
+            require_upright_bucket(blob, fitted.source_size, ratios, stored)
         sample: Sample = {"image": fitted.pixels}
         if fitted.clip:
             sample["fps"] = np.float32(draw.delivered_rate(fitted.clip.timeline))
             sample["frame_index"] = fitted.clip.numbers
             if self.options.clip and self.options.clip.draws_rate:
                 sample["requested_fps"] = np.float32(draw.rate)
-        sample["caption"] = "" if draws.drop_caption else self.source.caption(row, draws.caption)
+        sample["caption"] = "" if draws.drop_caption else caption
         sample["bucket"] = group.aspect.name
         if tokenizer := self.options.tokenizer:
             sample["tokens"], sample["token_mask"] = tokenizer(sample["caption"])
@@ -166,7 +178,8 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
     ) -> Sample:
         """Return what SDXL conditions on, what was drawn, and the kept columns."""
         height, width = decoded = fitted.source_size
-        rows, columns = self.source.size(row) or decoded  # `reduced_jpeg` decodes fewer.
+        # The recorded size comes before the decoded one, which `reduced_jpeg` makes smaller.
+        rows, columns = self.source.original_size(row) or self.source.size(row) or decoded
         is_sideways = (rows - columns) * (height - width) < 0
         offsets = self.framing.resized_offsets(decoded, group.aspect, draws.place, draws.flip)
         fields = {
@@ -179,18 +192,9 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         }
         return fields | {"meta": meta} if (meta := self.source.meta(row)) else fields
 
-    def _check_bucket(self, blob: Blob, row: Row, aspect: Aspect, fitted: Fitted) -> None:
-        """Note a file whose bucket was chosen by its shape before it is turned or stretched."""
-        if not self.framing.buckets:
-            return
-        ratio = self._recorded_ratio(row, aspect)
-        if fitted.clip is None:
-            check_recorded_shape(blob, fitted.source_size, ratio)
-        elif was_misrecorded(ratio, fitted.clip.stored_size, fitted.source_size):
-            note_misrecorded_shape(blob)
-
-    def _recorded_ratio(self, row: Row, aspect: Aspect) -> float:
-        return self.source.ratio(row)
+    def _texts_of(self, row: Row, group: SampleGroup) -> list[str]:
+        """Return the texts of a sample beside its caption."""
+        return []
 
     def _fit_image(self, blob: Blob, size: Size | None, aspect: Aspect, place: Place) -> Fitted:
         image = lazy_image_for(self.storage, blob, self.framing.size(aspect), size)

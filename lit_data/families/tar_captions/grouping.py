@@ -49,7 +49,13 @@ class CaptionGrouping(Grouping):
 
     def groups(self) -> Sequence[Group]:
         """Describe the groups for merging, which changes only the bucket."""
-        return [Group(each.name, each.aspect.ratio, each[1:]) for each in self.sample_groups()]
+        return [
+            Group(each.name, each.aspect.ratio, self._shape_of(each.aspect), each[1:])
+            for each in self.sample_groups()
+        ]
+
+    def _shape_of(self, aspect: Aspect) -> float:
+        return 1 / aspect.ratio
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,10 @@ class StoredGrouping(CaptionGrouping):
     def assign(self, source: Source) -> Array:
         """Return the stored numbers."""
         return source.packed["groups"]
+
+    def aspect_of(self, group: int) -> Aspect:
+        """Return a group's bucket."""
+        return self.aspects[group // (2 * len(CONDITIONS))]
 
 
 def group_numbers(aspects: Array, conditions: Array, is_edit: Array) -> Array:
@@ -101,6 +111,10 @@ class NearestGrouping(CaptionGrouping):
         if not self.upscale:
             sizes = [self.framing.size(group.aspect) for group in self.sample_groups()]
             yield "rows smaller than their bucket", source.smaller_than(sizes, numbers)
+
+    def _shape_of(self, aspect: Aspect) -> float:
+        height, width = self.framing.size(aspect)
+        return height / width
 
     def _fill(self, source: Source, length: int) -> Array:
         starts, ends, counts, rates = map(

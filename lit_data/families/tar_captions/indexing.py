@@ -1,4 +1,4 @@
-"""Turning shard TSVs into one packed index. Only `orientation="upright"` opens tars for it."""
+"""Turning shard TSVs into one packed index. Tars are opened only if all files are measured."""
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -8,11 +8,12 @@ from functools import cache
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, Aspect, nearest_aspects
 from lit_data.families.tar_captions.grouping import CONDITIONS, group_numbers
 from lit_data.readers.images.orientation import was_misrecorded
-from lit_data.readers.media import MediaKind, stored_and_shown_size
+from lit_data.readers.media import stored_and_shown_size
 from lit_data.readers.rows import CsvRows
 from lit_data.readers.tables import (
     Block,
@@ -47,7 +48,7 @@ class RowOptions:
 
 def index_tables(source: ManifestSource, manifest: str, options: RowOptions) -> PackedIndex:
     """Index the rows of a manifest's TSVs, with each one's place in `StoredGrouping`."""
-    with closing(RowWriter(source.storage, ["groups"])) as writer:
+    with closing(RowWriter(source.storage, ["groups", "ratios"])) as writer:
         indexer = _Indexer(source, options, writer)
         files = downloaded_ahead(source.storage, source.paths)
         blocks = ((file, block) for file in files for block in indexer.read(file))
@@ -76,27 +77,26 @@ class _Indexer:
         if table.misfits:
             reason, detail = "rows with too many or too few cells", "it does not fit the header"
             self.writer.left_out[reason] += len(table.misfits)
-            self.writer.faults.setdefault(
-                reason, f"{entry.table}, line {table.misfits[0]}: {detail}"
-            )
+            case = f"{entry.table}, line {table.misfits[0]}: {detail}"
+            self.writer.faults.setdefault(reason, without_secrets(case))
 
     def add(self, file: int, block: Block) -> None:
         source, writer, entry = self.source, self.writer, self.source.entries[file]
         table = CsvRows(source.storage, entry.table, KEY_COLUMNS)
         rows = RowFilter(table, block, writer.left_out, writer.faults)
-        for column in KEY_COLUMNS:
-            rows.names(column)
+        block.columns["file"] = source.members(file, rows, "file")
         rows.drop(np.asarray(entry.weight == 0), "rows of weight 0")
         rows.drop(rows.filled("visual_file"), "rows with a visual_file")
         conditions = self._conditions(rows)  # First, so that `image_size` moves no force range.
-        groups = group_numbers(self._aspects(file, rows), conditions, rows.filled("edited_file"))
+        aspects, ratios = self._aspects(file, rows)
+        groups = group_numbers(aspects, conditions, rows.filled("edited_file"))
 
         unneeded = {"tar", "image_bucket"} - set(entry.rule.columns)
         cells = {
             name: block.columns[name] for name in ("file", *block.columns) if name not in unneeded
         }
         shards, weights = source.shards_of(file, rows), np.array(entry.weight, np.float64)
-        writer.add(rows, cells, entry.rule, shards, groups=groups, weights=weights)
+        writer.add(rows, cells, entry.rule, shards, groups=groups, ratios=ratios, weights=weights)
 
     def finish(self) -> PackedIndex:
         meta = {
@@ -142,29 +142,33 @@ class _Indexer:
                 self.force_ranges[kind] = min(used), max(used)
         return np.select([present[kind] for kind in CONDITIONS if kind], range(1, len(CONDITIONS)))
 
-    def _aspects(self, file: int, rows: RowFilter) -> Array:
-        """Return each row's number in `self.aspects`, and drop the small ones."""
+    def _aspects(self, file: int, rows: RowFilter) -> tuple[Array, Array]:
+        """Return each row's number in `self.aspects` and its height / width. Drop small rows."""
         widths, heights = rows.sides("width"), rows.sides("height")
         named = rows.parsed("image_bucket", cache(self._aspect_number))
         small = widths * heights < self.options.image_size**2 / 2
         rows.drop(small, "rows under half of image_size squared")
         if not self.options.buckets:
-            return np.zeros(len(named), int)
-        numbers = np.where(np.isnan(named), nearest_aspects(widths, heights), named)
-        if self.source.storage.measures_all:
-            self._follow_shown_shapes(file, rows, numbers)
-        return numbers
+            return np.zeros(len(named), int), heights / widths
+        numbers = np.where(np.isnan(named), nearest_aspects(widths, heights), named).astype(int)
+        of_buckets = np.array([1 / aspect.ratio for aspect in self.aspects])[numbers]
+        ratios = np.where(np.isnan(heights / widths), of_buckets, heights / widths)
+        if self.source.measures_all:
+            self._follow_shown_shapes(file, rows, numbers, ratios)
+        return numbers, ratios
 
-    def _follow_shown_shapes(self, file: int, rows: RowFilter, numbers: Array) -> None:
+    def _follow_shown_shapes(
+        self, file: int, rows: RowFilter, numbers: Array, ratios: Array
+    ) -> None:
         """Move the rows whose bucket fits their file only before it is turned or stretched."""
         read, aspects = self.source.member_reader(file), list(self.aspects)
-        kind: MediaKind = "videos" if self.options.clips else "images"
         for row in np.flatnonzero(rows.kept).tolist():
             with suppress(BadSampleError):  # Loading meets it again, and names and counts it.
                 blob = read(*(rows.block.columns[name][row] for name in KEY_COLUMNS))
-                stored, shown = stored_and_shown_size(blob, kind)
+                stored, shown = stored_and_shown_size(blob, self.source.media_kind)
                 if was_misrecorded(1 / aspects[int(numbers[row])].ratio, stored, shown):
                     (numbers[row],) = nearest_aspects(*np.array([shown[::-1]]).T)
+                    ratios[row] = shown[0] / shown[1]
 
     def _aspect_number(self, cell: str) -> int | None:
         return self.aspects[Aspect.parse(cell)] if has_value(cell) else None

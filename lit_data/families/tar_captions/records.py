@@ -15,6 +15,7 @@ from lit_data.sources.base import Row
 from lit_data.sources.captions import FOLDER, folder_of
 from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.options import SourceOptions
+from lit_data.sources.probing import probe_source, trusts_sizes
 from lit_data.sources.row_filter import parse_side
 from lit_data.storage.files import Storage
 from lit_data.storage.index_dir import shared_index
@@ -23,7 +24,7 @@ _ROWS_TRIED = 64
 
 
 class CaptionRecords(ManifestSource):
-    """The usable rows of a manifest, in the order of its files. No tar is opened for them.
+    """The usable rows of a manifest, in the order of its files.
 
     Attributes:
         grouping: The rows' buckets and kinds of fields.
@@ -36,11 +37,22 @@ class CaptionRecords(ManifestSource):
         self, storage: Storage, manifest: str, protocol: str | None, options: RowOptions
     ) -> None:
         super().__init__(storage, [manifest], SourceOptions(), protocol)
+        self.media_kind = "videos" if options.clips else "images"
+        self._index(manifest, options)
+        if options.buckets and trusts_sizes(storage) and probe_source(self):
+            self.measures_all = True
+            self._index(manifest, options)
+
+    def _index(self, manifest: str, options: RowOptions) -> None:
         build = partial(index_tables, self, manifest, options)
-        settings = [asdict(options), self.settings(), storage.measures_all]
-        self.packed = shared_index(storage, "tar-captions-4", self.paths, build, settings)
+        settings = [asdict(options), self.settings(), self.measures_all]
+        self.packed = shared_index(self.storage, "tar-captions-5", self.paths, build, settings)
         self.grouping = StoredGrouping(tuple(Aspect(*each) for each in self.packed.meta["aspects"]))
         self.force_ranges: dict[str, tuple[float, float]] = dict(self.packed.meta["force_ranges"])
+
+    def ratio(self, row: Row) -> float:
+        """Return the height / width of a row's own bucket, which it may name without a size."""
+        return 1 / self.grouping.aspect_of(self.packed["groups"][row.number]).ratio
 
     def size(self, row: Row) -> Size | None:
         """Return the height and width, if the row gives both."""
@@ -59,7 +71,7 @@ class CaptionRecords(ManifestSource):
             notes[f"{kind} range"] = f"{least:g} to {greatest:g}"
         if self.packed.meta["unused_conditions"]:
             notes["conditions"] = "not used, as they need `clip`"
-        return notes
+        return notes | self._note_on_sizes()
 
     def has_edits(self) -> bool:
         """Tell whether any row is an edit pair."""

@@ -1,6 +1,5 @@
 """What STARFlow's rows add to a captioned sample: edits, camera rays and forces."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.datasets.base import Sample
-from lit_data.families.tar_captions.buckets import Aspect
 from lit_data.families.tar_captions.conditions import (
     CameraPath,
     mirror_condition,
@@ -43,9 +41,10 @@ class TarCaptionDataset(CaptionedDataset):
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
         return draws  # A further draw would change what a user's transform draws.
 
-    def _recorded_ratio(self, row: Row, aspect: Aspect) -> float:
-        is_unknown = aspect.ratio == 1 and not self.source.size(row)
-        return math.nan if is_unknown else 1 / aspect.ratio  # It may name a bucket and no size.
+    def _texts_of(self, row: Row, group: SampleGroup) -> list[str]:
+        has_force = group.condition in FORCE_COLUMNS
+        names = ["edit_instruction"] * group.is_edit + ["force_caption"] * has_force
+        return [row.cells[name] for name in names]
 
     def _further_fields(
         self, row: Row, group: SampleGroup, draws: CaptionDraws, fitted: Fitted

@@ -1,6 +1,7 @@
 """From any colour mode, depth, transparency and profile to 8-bit RGB."""
 
 import io
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -8,7 +9,9 @@ from PIL import Image, ImageCms
 
 from lit_data.ambiguities import is_thorough, note_ambiguity
 from lit_data.arrays import Array
+from lit_data.readers.images.jpeg import jpeg_profile
 from lit_data.readers.images.pillow import open_image
+from lit_data.readers.images.png import PNG_SIGNATURE
 from lit_data.storage.files import Blob
 
 # What white may be, each with the least peak that speaks for it: a lower one would look black.
@@ -16,6 +19,7 @@ _WHITES_OF_FLOATS = {1: 1 / 64, 255: 16, 65535: 2**12}
 _WHITES_OF_32_BITS = {255: 4, 65535: 2**10, 2**31 - 1: 2**27}
 _WHITES_OF_16_BITS = {65535: 2**8}
 _OVERSHOOT = 0.05  # Resampling and restoration leave floats a little outside their range.
+_PROFILE_FAULTS = OSError, ValueError, TypeError, ImageCms.PyCMSError
 _SRGB_TOLERANCE = 2  # In levels. Vendors' sRGB profiles round their curves differently.
 
 
@@ -60,7 +64,7 @@ def grey_levels(image: Image.Image, blob: Blob) -> Array:
 
 def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
     """Return what takes an image to sRGB, if the user asks for that and it is in another space."""
-    if not (blob.decoding.srgb or is_thorough()):
+    if not (blob.decoding.srgb or is_thorough()) or _is_plainly_srgb(blob.data):
         return None
     with open_image(blob) as image:
         profile, mode = image.info.get("icc_profile"), image.mode
@@ -68,7 +72,7 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
         return None
     try:
         transform = _to_srgb(profile, "CMYK" if mode == "CMYK" else Image.getmodebase(mode))
-    except (OSError, ValueError, TypeError, ImageCms.PyCMSError):
+    except _PROFILE_FAULTS:
         advice = "It is read as sRGB, as browsers read it. Remove or repair the profile."
         note_ambiguity(blob.name, "unusable colour profile", advice)
         return None
@@ -79,7 +83,17 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
     return transform
 
 
-@lru_cache(16)  # A data set has few profiles, and building a transform takes milliseconds.
+def _is_plainly_srgb(data: bytes) -> bool:
+    """Spare the commonest files the cost of opening them with Pillow."""
+    if data.startswith(PNG_SIGNATURE):
+        return data.find(b"iCCP", 0, data.find(b"IDAT")) < 0
+    if profile := jpeg_profile(data):
+        with suppress(*_PROFILE_FAULTS):
+            return profile[16:20] == b"RGB " and _to_srgb(profile, "RGB") is None
+    return profile == b""
+
+
+@lru_cache(256)  # A data set has few profiles, and building a transform takes milliseconds.
 def _to_srgb(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """Return None for a profile that changes no colour, as its name does not tell."""
     profile = ImageCms.ImageCmsProfile(io.BytesIO(content))

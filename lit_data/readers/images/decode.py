@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from PIL import ImageCms
+from PIL import Image, ImageCms
 
 from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
 from lit_data.errors import BadSampleError
@@ -71,7 +71,7 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
 
     At least the given height and width are left. `size` is as for `decode_image`.
     """
-    if (stored := plain_jpeg_size(blob)) and not srgb_conversion(blob):
+    if stored := plain_jpeg_size(blob):
         turn = turn_for(blob, upright=True)
         upright = stored[::-1] if turn in SIDEWAYS else stored
         spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
@@ -79,7 +79,7 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
         if size in (None, stored, upright):
             image = decode_jpeg(blob, stored, reduction)
             if image is not None:
-                return oriented(image, turn)
+                return oriented(_converted(image, blob, srgb_conversion(blob)), turn)
     return decode_image(blob, size=size, upright=True)
 
 
@@ -123,16 +123,19 @@ def _oriented(stored: SourceImage, turn: int) -> SourceImage:
 def _decode(
     blob: Blob, jpeg_size: Size | None, to_srgb: ImageCms.ImageCmsTransform | None = None
 ) -> Array:
-    image = None
-    if to_srgb is None:
-        image = decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
-    if image is None:
-        image = _decode_with_pillow(blob, to_srgb)
-        if jpeg_size not in (None, size_of(image)):  # Views rest on the size in the header.
-            raise blob.fault("damaged image", "two decoders find two sizes")
-        if blob.data.startswith(JPEG_START):
-            _require_whole_jpeg(blob, image, to_srgb)
+    image = decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
+    if image is not None:
+        return _converted(image, blob, to_srgb)
+    image = _decode_with_pillow(blob, to_srgb)
+    if jpeg_size not in (None, size_of(image)):  # Views rest on the size in the header.
+        raise blob.fault("damaged image", "two decoders find two sizes")
+    if blob.data.startswith(JPEG_START):
+        _require_whole_jpeg(blob, image, to_srgb)
     return image
+
+
+def _converted(image: Array, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None) -> Array:
+    return to_rgb(Image.fromarray(image), blob, to_srgb) if to_srgb else image
 
 
 def _require_whole_jpeg(

@@ -10,7 +10,7 @@ from lit_data.readers.images.decode import measure_image
 from lit_data.readers.images.orientation import may_turn_png
 from lit_data.readers.images.pillow import pillow_settings
 from lit_data.readers.images.png import PNG_SIGNATURE
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Blob, Storage
 from lit_data.storage.ranges import read_range
 
 _HEAD_BYTES = 2**16
@@ -25,6 +25,13 @@ def measure_image_file(storage: Storage, path: str, *, upright: bool) -> Size:
             return measure_image(storage.blob(head, path), upright=upright)
     # Metadata or the format may need more. Otherwise this says what is wrong.
     return measure_image(storage.read_sample(path), upright=upright)
+
+
+def read_header(storage: Storage, path: str) -> Blob:
+    """Return enough of an image file to tell its size and orientation, in nearly all cases."""
+    with suppress(OSError, ValueError):
+        return storage.blob(read_range(storage, path, 0, 2 * _HEAD_BYTES), path)
+    return storage.read_sample(path)  # This says what is wrong.
 
 
 def image_sizes(

@@ -8,6 +8,7 @@ from lit_data.storage.files import Blob
 JPEG_START = b"\xff\xd8"
 
 _PIXELS, _METADATA = 0xDA, 0xE1  # The second marker is that of both EXIF and XMP.
+_PROFILE, _PROFILE_NAME = 0xE2, b"ICC_PROFILE\0"
 _SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 
 
@@ -37,9 +38,27 @@ def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
 
 def lacks_jpeg_metadata(data: bytes) -> bool:
     """Tell whether a file is a JPEG whose header is sound, and has neither EXIF nor XMP."""
-    offset = len(JPEG_START) if data.startswith(JPEG_START) else len(data)
+    return _segments(data, _METADATA) == []
+
+
+def jpeg_profile(data: bytes) -> bytes | None:
+    """Return a JPEG's colour profile, which may be empty, or None if its header is not sound."""
+    if (segments := _segments(data, _PROFILE)) is None:
+        return None
+    parts = sorted(
+        each[len(_PROFILE_NAME) :] for each in segments if each.startswith(_PROFILE_NAME)
+    )
+    return b"".join(part[2:] for part in parts)  # Each starts with its number and their count.
+
+
+def _segments(data: bytes, marker: int) -> list[bytes] | None:
+    """Return the contents of a header's segments of one kind, or None for any other file."""
+    offset, found = len(JPEG_START) if data.startswith(JPEG_START) else len(data), list[bytes]()
     while offset + 4 <= len(data) and data[offset] == 0xFF:
-        if data[offset + 1] in (_PIXELS, _METADATA):
-            return data[offset + 1] == _PIXELS
-        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
-    return False
+        if data[offset + 1] == _PIXELS:
+            return found
+        end = offset + 2 + int.from_bytes(data[offset + 2 : offset + 4])
+        if data[offset + 1] == marker:
+            found.append(data[offset + 4 : end])
+        offset = end
+    return None

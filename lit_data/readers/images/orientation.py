@@ -59,10 +59,21 @@ def turn_under_annotations(blob: Blob, stored: Size, fits: Fits) -> int:
     return 1
 
 
-def check_recorded_shape(blob: Blob, shown: Size, ratio: float) -> None:
-    """Note an image whose bucket was chosen by a height / width from before its turn."""
-    if was_misrecorded(ratio, shown[::-1], shown) and orientation_of(blob) in SIDEWAYS:
-        note_misrecorded_shape(blob)
+def require_upright_bucket(
+    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
+) -> None:
+    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
+
+    Args:
+        blob: The file.
+        shown: Its upright height and width.
+        ratios: The height / width that was recorded for it, and that of its bucket.
+        stored: A video's size before that. An image's follows from its metadata.
+    """
+    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
+    if is_wrong and (stored or turn_for(blob, upright=True) in SIDEWAYS):
+        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
+        raise blob.fault("size recorded before its rotation", remedy)
 
 
 def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
@@ -71,17 +82,6 @@ def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
         abs(math.log(ratio * width / height)) for height, width in (stored, shown)
     )
     return to_stored < to_shown and not math.isclose(to_stored, to_shown)
-
-
-def note_misrecorded_shape(blob: Blob) -> None:
-    """Note an image or a video that is shown in another shape than its table gives."""
-    if blob.decoding.orientation == "upright":  # It has been measured.
-        return
-    advice = (
-        "Its metadata turns or stretches it, and it is cut to a bucket of its other shape. "
-        '`LoaderOptions(orientation="upright")` measures every file in place of its table.'
-    )
-    note_ambiguity(blob.name, "shown in another shape than recorded", advice)
 
 
 def orientation_of(blob: Blob) -> int:

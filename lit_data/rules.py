@@ -1,0 +1,48 @@
+"""The versions of the rules by which files become samples.
+
+Checkpoints and feature stores record their version, so that a resumed run keeps its order and a
+stored feature stays true to its sample.
+"""
+
+from typing import NamedTuple
+
+from lit_data.errors import LitDataError
+
+
+class Rules(NamedTuple):
+    """One version.
+
+    Attributes:
+        version: The number that is stored.
+        converts_colors: Whether HDR is tone-mapped, and `CaptionedDataModule` applies profiles.
+        limits_crops: Whether `max_crop` has its default, and rotated photos get upright buckets.
+        keeps_left_and_right: Whether samples whose text says left or right stay unmirrored.
+        reads_original_sizes: Whether `original_size` comes from img2dataset's columns.
+        has_public_ids: Whether a URL's user part and query stay out of its `sample_id`.
+        follows_sidecars: Whether a tar's rows always have the order of its sidecar.
+    """
+
+    version: int
+    converts_colors: bool = True
+    limits_crops: bool = True
+    keeps_left_and_right: bool = True
+    reads_original_sizes: bool = True
+    has_public_ids: bool = True
+    follows_sidecars: bool = True
+
+
+FIRST_RULES = Rules(1, False, False, False, False, False, False)
+"""Those of the checkpoints and stores that record none."""
+
+RULES = Rules(2)
+
+
+def rules_of(version: int) -> Rules:
+    """Return the rules that a checkpoint or a store names."""
+    for rules in (FIRST_RULES, RULES):
+        if rules.version == version:
+            return rules
+    raise LitDataError(
+        f"The samples were made by rules {version}, and this release has up to rules "
+        f"{RULES.version}. Upgrade lit_data."
+    )

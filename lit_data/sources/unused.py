@@ -1,0 +1,105 @@
+"""Accounting for the images and videos below a folder that its source makes no row of."""
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from lit_data.errors import BadSampleError, LitDataError, or_error, warn
+from lit_data.readers.media import media_kind
+from lit_data.sources.base import Source
+from lit_data.sources.captions import is_same_caption
+from lit_data.sources.folder import FolderRows, FolderSource
+from lit_data.sources.loose import LooseSource
+from lit_data.sources.row_filter import RowFilter
+from lit_data.sources.values import captions_of
+from lit_data.storage.files import join
+from lit_data.storage.folders import HIDDEN, Tree, revision_of_files
+from lit_data.storage.index_cache import cached_index, digest
+from lit_data.storage.packed import PackedIndex
+
+LOW_QUALITY = "low-quality images among the targets"
+
+_NO_SAMPLES = (HIDDEN, LOW_QUALITY, "files of other kinds", "failed downloads")
+_CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
+
+
+def unused_files(source: Source, trees: Sequence[Tree]) -> dict[str, int]:
+    """Count them by reason, given the folders in which the source was found.
+
+    Raises:
+        LitDataError: If a table and an image's caption file disagree.
+    """
+    counts = Counter[str]()
+    for tree in trees:
+        counts[HIDDEN] += sum(map(bool, map(media_kind, tree.hidden)))
+        if isinstance(source, FolderSource) or not (media := list(filter(media_kind, tree.files))):
+            continue
+        if isinstance(source, LooseSource):
+            counts["images and videos that no table lists"] += _unlisted(source, tree)
+        else:
+            counts["images and videos beside the shards"] += len(media)
+    return dict(+counts)
+
+
+def warn_if_mostly_unused(name: object, used: int, left_out: Mapping[str, int]) -> None:
+    """Warn if over half of the images are left out, and not because the user chose so."""
+    counts = {reason: n for reason, n in left_out.items() if reason not in _NO_SAMPLES}
+    lost = Counter({reason: n for reason, n in counts.items() if not reason.startswith(_CHOSEN)})
+    if used and 2 * lost.total() > (total := used + sum(counts.values())):
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in lost.most_common(3))
+        warn(f"{name}: {lost.total():,} of {total:,} images or videos are not used ({reasons}).")
+
+
+def ambiguous(folder: str, contents: str) -> LitDataError:
+    """Return the error for a folder that could be read in several ways."""
+    return LitDataError(
+        f"{folder} can be read in several ways, as it has {contents}. Give the table, or a glob "
+        "of the shards or of the images."
+    )
+
+
+def _unlisted(source: LooseSource, tree: Tree) -> int:
+    """Count the files that no table lists. It takes a pass through the tables, so it is cached."""
+    storage, folder = source.storage, FolderRows(source.storage, tree.root, tree.files)
+    captions = {} if source.options.caption else folder.caption_files()
+    caption_stamps = (
+        revision_of_files(storage, tree.root, list(captions.values())) if captions else ""
+    )
+    state = digest([folder.media, source.revisions(), caption_stamps])
+
+    def build() -> PackedIndex:
+        unlisted = {posixpath.normpath(join(tree.root, name)): name for name in folder.media}
+        names, listed = dict(unlisted), defaultdict[str, list[str]](list)
+        for path, texts in _listed_files(source):
+            unlisted.pop(path, None)
+            if texts and names.get(path) in captions:
+                listed[names[path]] += texts
+        for name, texts in listed.items():
+            own = or_error(folder.read_text, captions[name])
+            if own and not isinstance(own, BadSampleError) and not is_same_caption(own, texts):
+                raise ambiguous(
+                    tree.root,
+                    f"the table {source} and caption files that disagree: {name} is "
+                    f"{texts[0][:60]!r} in one and {own[:60]!r} in the other",
+                )
+        return PackedIndex({}, {"of": state, "count": len(unlisted)})
+
+    key = [tree.root, source.paths, repr(source.options)]
+    index = cached_index(storage, "unlisted-1", [], build, key, lambda i: i.meta["of"] == state)
+    return int(index.meta["count"])
+
+
+def _listed_files(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
+    """Yield the path and the captions of every row, whatever the filters."""
+    for file in range(len(source.paths)):
+        table, columns = source.open_file(file)
+        for block in table.blocks(columns.all()) if columns else ():
+            assert columns
+            rows = RowFilter(table, block, Counter(), {})
+            paths = map(source.location(file).of, source.file_names(file, rows, columns))
+            read = partial(rows.converted, convert=captions_of)
+            own = [read(columns.named[n]) for n in columns.rule.sources if n in columns.named]
+            for path, *cells in zip(paths, *own, strict=True):
+                lists = ([cell] if isinstance(cell, str) else cell or [] for cell in cells)
+                yield posixpath.normpath(path), [text for each in lists for text in each]
