@@ -15,7 +15,8 @@ _USER = re.compile(
 # Up to a space, or to the quote or punctuation with which a message goes on.
 _REST = r"(?:(?![.,:;')\]]*(?:[\s\"\\]|$))[^\s\"\\])"
 _QUERY = re.compile(rf"(https?://[^\s?\"\\]*\?|\?(?=[\w.%~\[\]&-]+=))({_REST}+)", re.IGNORECASE)
-_VALUE = re.compile(r"(^|&)([\w.%~\[\]-]+=(?![=]|&|$))?[^&]+")
+# One that is hidden already may be followed by a tar's member.
+_VALUE = re.compile(r"(^|&)([\w.%~\[\]-]+=(?![=&]|$))?(?:\*\*\*(?=:)|[^&]+)")
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig)=", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure write anew each time that they sign.
 _SIGNING = re.compile(

@@ -23,7 +23,7 @@ class Parser(ArgumentParser):
             args = [re.sub(r"^(--[^=]+)=None$", r"\1=null", arg) for arg in args]
         return super().parse_args(args, *arguments, **options)
 
-    def dump(self, cfg: Namespace, *arguments: Any, **options: Any) -> str:  # type: ignore[override]
+    def dump(self, cfg: Namespace, *arguments: Any, **options: Any) -> str:
         """Return a config as YAML; for `--print_config`, without its secrets."""
         parser: Any = self
         while parser and not hasattr(parser, "print_config"):
@@ -32,7 +32,7 @@ class Parser(ArgumentParser):
             from lit_data.modules.saved_config import with_marks  # It imports Lightning.
 
             cfg = with_marks(cfg)
-        return super().dump(cfg, *arguments, **options)
+        return str(super().dump(cfg, *arguments, **options))
 
     def instantiate(self, *arguments: Any, **options: Any) -> Any:
         """Build the classes. An error of ours is taken out of those that jsonargparse adds."""

@@ -171,7 +171,7 @@ class RecordDataset(ABC):
 
     def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Do as `load` does, but leave to the loader what pixel work can be left."""
-        if type(self).load.__module__.startswith("lit_data."):  # Ours draw from `rng` alone.
+        if str(type(self).load.__module__).startswith("lit_data."):  # Ours use `rng` alone.
             return self.load(record, rng)
         # The seed takes no draw, which would change those of `load`.
         with seeded_global_generators(hash_key(rng.bit_generator.state["state"]["state"])):

@@ -65,7 +65,8 @@ class Resumer:
             return state.pass_steps == resumed.state.pass_steps
         # Format 1 lacks that number. Another world size shows only where epochs are passes.
         has_same_size = state.fingerprint.get("batch_size") == self.fingerprint["batch_size"]
-        return has_same_size and state.epoch != state.position.pass_index
+        has_same_ranks = state.position.offset == state.step * resumed.schedule.world_size
+        return has_same_size and (has_same_ranks or state.epoch != state.position.pass_index)
 
     def _resumed(
         self, state: LoaderState, plan: Plan, position: Position, ranks: int, parts: int = 1

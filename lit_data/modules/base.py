@@ -123,7 +123,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         calls = collect_init_args(cast(Any, inspect.currentframe()), [], classes=(BaseDataModule,))
         self.hparams.update(plain_arguments(calls[-1]))
 
-        taken = {*vars(self), *dir(type(self))}  # By a user's subclass.
+        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
+        users = type(self).__mro__[: type(self).__mro__.index(ours[0])]
+        taken = {name for owner in (self, *users) for name in vars(owner)}
         self.batch_size = require_integer("batch_size", batch_size, least=1)
         self.num_workers = require_integer("num_workers", num_workers, least=0)
         self.seed = require_integer("seed", seed, least=0)
@@ -135,7 +137,6 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_splits.features = StoredFeatures(roots_of(features))
         self._lit_splits.use_rules(RULES)
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
-        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
         names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
         for kind in ours:  # `calls` go from here outwards, and the innermost value counts.
             require_flags(kind, ChainMap(*calls))
@@ -143,13 +144,13 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             for name in names.intersection(arguments):
                 if not hasattr(type(self), name):
                     vars(self).setdefault(name, arguments[name])
-        self._lit_arguments = frozenset(names.intersection(vars(self)) - taken)
+        self._lit_arguments = frozenset(names - taken - {"self"})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._lit_arguments:
             caller = sys._getframe(1)
             is_own_method = caller.f_locals.get("self") is self
-            is_unused = caller.f_code.co_name == "__init__" or getattr(self, name) is None
+            is_unused = caller.f_code.co_name == "__init__" or vars(self).get(name) is None
             if is_own_method and is_unused and name not in _ALWAYS_OURS:
                 self._lit_arguments -= {name}  # A subclass has an attribute of this name.
             else:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, warn
 from lit_data.readers.tar_index import Member, TarIndex, scan_tar
 from lit_data.storage.files import (
@@ -74,7 +75,7 @@ class TarReader:
         """
         if isinstance(member, str):
             member = self._find(tar, member)
-        where = f"{tar}:{member.name}"
+        where = f"{without_secrets(tar)}:{member.name}"
         self.storage.check_member_size(member.size, where)
         data = self._content(tar, member)
         if len(data) < member.size:
@@ -125,7 +126,7 @@ class TarReader:
         if member := index.find(name):
             return member
         reason = "truncated tar" if index.cut else "missing member"
-        raise BadSampleError(f"{tar}:{name}", reason, index.cut or "")
+        raise BadSampleError(f"{without_secrets(tar)}:{name}", reason, index.cut or "")
 
     def _content(self, tar: str, member: Member) -> bytes:
         window, unfetched = self._ahead.window, self._ahead.unfetched

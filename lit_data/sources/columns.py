@@ -27,7 +27,7 @@ USUAL_NAMES = {
 SIDES = ("height", "width")
 ORIGINAL_SIDES = ("original_height", "original_width")
 
-_SPLIT_NAMES = ("split", "data_split", "dataset_split", "subset", "set", "partition")
+_SPLIT_NAMES = ("split", "subset", "partition")
 _SHOWN_COLUMNS = 60
 
 

@@ -5,6 +5,7 @@ Measuring every file would make large tables slow, so that is done only if a pro
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -51,9 +52,10 @@ def probe_source(source: Source) -> bool:
                 break
         return found
 
-    if not len(source):
-        return False
-    return probe(source.storage, source.packed, rows, read, source.media_kind, source.is_local)
+    with suppress(NoDataError):  # A run that needs the files says so later.
+        storage, kind = source.storage, source.media_kind
+        return len(source) > 0 and probe(storage, source.packed, rows, read, kind, source.is_local)
+    return False
 
 
 def probe(

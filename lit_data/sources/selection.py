@@ -82,7 +82,8 @@ class Selection:
         of_source = {} if share.is_held_out else source.left_out
         self.left_out = of_source | self.packed.meta["left_out"]
         self.notes: dict[str, str] = source.notes() | self.packed.meta["notes"]
-        warn_if_mostly_unused(source, len(self.packed["rows"]), self.left_out)
+        sound = {why: n for why, n in self.left_out.items() if why not in source.faults}
+        warn_if_mostly_unused(source, len(self.packed["rows"]), sound)  # Faults are named anyway.
 
     def _cached(self) -> PackedIndex:
         assert self.source.packed.stored

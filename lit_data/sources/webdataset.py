@@ -165,7 +165,7 @@ class WebDatasetSource(TarSource):
         tar = self.paths[file]
         if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
-        blob, text = self._read_key(tar, row.file)
+        blob, text = self._read_key(tar, row.file, warn=not is_probe)
         if text and row.rule.sources and self._compares_captions(file):
             self._require_one_caption(tar, row, text, is_probe)
         return blob
@@ -185,9 +185,9 @@ class WebDatasetSource(TarSource):
                 f'`columns={{"caption": "{column}"}}`.'
             )
 
-    def _read_key(self, tar: str, key: str) -> tuple[Blob, Member | None]:
+    def _read_key(self, tar: str, key: str, warn: bool = True) -> tuple[Blob, Member | None]:
         """Return a sample's image or video, and its `txt` member."""
-        index = self.tars.index(tar)
+        index = self.tars.index(tar, warn=warn)
         _require_one_sample(tar, index, key)
         sample = self._sample(index, key)
         own = index.sample(key) if "." in self._wanted else sample

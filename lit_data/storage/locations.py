@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lit_data.errors import LitDataError
+from lit_data.errors import NoDataError
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.shard_lists import without_query
 
@@ -30,7 +30,7 @@ class Location(NamedTuple):
 def require_any(storage: Storage, paths: Sequence[str], remedy: str) -> None:
     """Fail if none of a few files from all over the data exists, as an option is then wrong."""
     if paths and not any(map(storage.exists, paths)):
-        raise LitDataError(
+        raise NoDataError(
             f"None of the {len(paths)} files tried exists, such as {paths[0]}. {remedy}"
         )
 

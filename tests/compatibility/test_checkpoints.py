@@ -1,6 +1,6 @@
 """Users keep checkpoints. If one of these fails, mend the code or migrate; keep the fixture."""
 
-from itertools import islice
+from itertools import islice, product
 
 import lightning
 import pytest
@@ -11,11 +11,11 @@ from lit_data.loading.state import FORMAT_VERSION
 from tests.compatibility import fixtures, runs
 from tests.families.subject.support import STREAMING_WARNING
 
-pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING)
+pytestmark = pytest.mark.filterwarnings(STREAMING_WARNING, "ignore:.*are repeated. 21.9")
 RECORDED = {version: fixtures.read(path) for version, path in fixtures.CHECKPOINTS.items()}
 LATEST = RECORDED[FORMAT_VERSION]
-REORDERED = {"tar captions, a heavy tar"}
-"""New runs spread heavy tars over the pass, which those of format 1 did not."""
+REORDERED = {(1, "tar captions, a heavy tar"), *product((1, 2), ("captioned", "captioned, window"))}
+"""Unlike these, new runs spread heavy tars over the pass, and limit what a merge crops."""
 
 
 def holds(present, recorded):
@@ -55,16 +55,17 @@ def test_a_recorded_checkpoint_builds_its_datamodule_and_resumes(version, name, 
 @pytest.mark.parametrize("name", LATEST)
 def test_a_new_run_has_the_recorded_order_and_stores_the_recorded_state(name, tmp_path):
     present = runs.record(name, tmp_path / "new.ckpt")
-    first_format = {} if name in REORDERED else in_present_format(RECORDED[1].get(name, {}))
-    for part, recorded in [*LATEST[name].items(), *first_format.items()]:
-        assert holds(present[part], recorded), f"{part} is now {present[part]}"
+    for version in (each for each in RECORDED if (each, name) not in REORDERED):
+        for part, recorded in in_present_format(RECORDED[version].get(name, {})).items():
+            assert holds(present[part], recorded), f"{part} is now {present[part]}"
 
 
 def test_the_runs_that_were_reordered_differ():
-    assert all(RECORDED[1][name]["after"] != LATEST[name]["after"] for name in REORDERED)
+    assert all(RECORDED[v][name]["after"] != LATEST[name]["after"] for v, name in REORDERED)
 
 
 def in_present_format(value):
     if not isinstance(value, dict):
         return value
-    return {k: FORMAT_VERSION if k == "version" else in_present_format(v) for k, v in value.items()}
+    changed = {"version": FORMAT_VERSION, "srgb": None}
+    return {k: changed[k] if k in changed else in_present_format(v) for k, v in value.items()}

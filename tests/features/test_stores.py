@@ -77,7 +77,7 @@ def test_a_caption_is_dropped_anew_at_each_visit_and_its_features_stay(
         ({"buckets": ["1:1", "3:2"]}, r"`buckets` was True and is now \['1:1', '3:2'\]"),
         ({"crop": "random", "flip": True}, "`crop` was 'center' and is now 'random'; `flip` was"),
         ({"columns": {"caption": None}}, "`columns.caption` was None"),
-        ({"loader": LoaderOptions(srgb=True)}, "`loader.srgb` was False and is now True"),
+        ({"loader": LoaderOptions(srgb=False)}, "`loader.srgb` was True and is now False"),
         ({"keep": ["aesthetic"], "load_images": False}, r"`keep` was \[\]"),
     ],
 )
@@ -163,9 +163,9 @@ def test_another_kind_of_datamodule_or_other_data_is_refused(table, store, tmp_p
 
 
 def test_a_later_format_is_refused_whatever_else_it_holds(table, store):
-    (store / "train/settings.json").write_text(json.dumps({"lit_data_format": 2}))
+    (store / "train/settings.json").write_text(json.dumps({"lit_data_format": 3}))
     for attempt in (captioned(table, features=store).setup, lambda: write(captioned(table), store)):
-        with pytest.raises(LitDataError, match="have format 2, and this release reads up to"):
+        with pytest.raises(LitDataError, match="have format 3, and this release reads up to"):
             attempt()
 
 

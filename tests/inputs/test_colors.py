@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
-from lit_data import BadSampleError, CaptionedDataModule, LoaderOptions
+from lit_data import BadSampleError, CaptionedDataModule, LoaderOptions, MixedDataModule
 from lit_data.readers.images.decode import decode_image, decode_reduced, decode_values
 from lit_data.storage.files import Blob, Decoding
 from tests.inputs.families import (
@@ -119,10 +119,30 @@ def test_check_counts_other_profiles(tmp_path, capsys):
         return {reason: cases["count"] for reason, cases in report["ambiguous"].items()}
 
     unusable = {"unusable colour profile": 1}
-    assert counts() == {"colour profile other than sRGB": 2} | unusable
-    assert counts("--data.loader.srgb=true") == unusable
-    data = CaptionedDataModule(tmp_path, image_size=32, batch_size=1, loader=LoaderOptions())
+    assert counts("--data.loader.srgb=false") == {"colour profile other than sRGB": 2} | unusable
+    assert counts() == unusable
+    loader = LoaderOptions(srgb=False)
+    data = CaptionedDataModule(tmp_path, image_size=32, batch_size=1, loader=loader)
     assert len(batches(data)) == 5  # And a run does not warn, as such files are everywhere.
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+def test_captioned_images_are_converted_unless_told_not_to(kind, tmp_path):
+    image = encode(Image.new("RGB", (64, 64), (200, 90, 40)), kind, icc_profile=BGR, quality=95)
+    write_files(tmp_path, {f"a.{kind}": image, "a.txt": "a"})
+
+    def color(data):
+        return ((data.batch_at(0)["image"][0, :, 4, 4] + 1) * 127.5).tolist()
+
+    def photos(**options):
+        return CaptionedDataModule(
+            tmp_path, image_size=8, batch_size=1, loader=LoaderOptions(**options)
+        )
+
+    for data in (photos(), photos(reduced_jpeg=True), MixedDataModule([photos()])):
+        assert color(data) == pytest.approx([40, 90, 200], abs=4)
+    for data in (photos(srgb=False), MixedDataModule([photos()], loader=LoaderOptions(srgb=False))):
+        assert color(data) == pytest.approx([200, 90, 40], abs=4)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from lit_data.readers.images.png import decode_png
 from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.tar_index import TarIndex, scan_tar
 from lit_data.sources.captions import CaptionRule
+from lit_data.sources.options import SourceOptions
 from lit_data.storage.files import Blob, Storage
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
@@ -168,7 +169,7 @@ LINE = {"image_path": "a.jpg", "h_div_w": 1.5, "text": "é", "long_caption": "A.
 def test_json_lines(stored):
     def read(lines):
         storage, path = stored(lines=b"\n".join(lines))
-        packed = scan_metadata(storage, [path], buckets_of("0.06M"))
+        packed = scan_metadata(storage, [path], buckets_of("0.06M"), SourceOptions())
         index, usable = LineIndex(storage, [path], packed), packed["labels"] >= UNMEASURED
         entries = [parse_entry(index.read(row), path) for row in np.flatnonzero(usable)]
         for entry in entries:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from lit_data import CaptionedDataModule, LitDataWarning, LoaderOptions
+from lit_data import CaptionedDataModule, LitDataError, LitDataWarning, LoaderOptions
 from lit_data.readers.images.headers import measure_image_file
 from lit_data.storage.files import Storage
 from tests.inputs.families import (
@@ -116,10 +116,9 @@ def test_a_choice_that_contradicts_the_annotation_makes_a_bad_sample(
 @pytest.mark.parametrize("family", BUCKETED, ids=repr)
 def test_a_size_from_before_the_turn(family, fresh):
     folder = fresh()  # One for all, so that each choice meets the caches of the others.
-    with pytest.warns(LitDataWarning, match="odd.jpg: shown in another shape than recorded"):
-        batches(family.write(folder, [Item(SIDEWAYS)]))
-    upright = contents(family.open(folder, orientation="upright"))
-    assert upright == clean(family, fresh(), np.rot90(STORED, -1))
+    upright = clean(family, fresh(), np.rot90(STORED, -1))
+    assert contents(family.write(folder, [Item(SIDEWAYS)])) == upright
+    assert contents(family.open(folder, orientation="upright")) == upright
     assert contents(family.open(folder, orientation="stored")) == clean(family, fresh(), STORED)
 
 
@@ -131,8 +130,7 @@ def test_a_tables_sizes_are_set_aside_for_upright(tmp_path):
         loader = LoaderOptions(**options)
         return batches(CaptionedDataModule(tmp_path, batch_size=1, loader=loader))[0]["bucket"]
 
-    with pytest.warns(LitDataWarning, match="another shape"):
-        assert bucket() == "21:9"
+    assert bucket() == "9:21"
     assert (bucket(orientation="upright"), bucket(orientation="stored")) == ("9:21", "21:9")
 
 
@@ -178,3 +176,11 @@ def test_a_large_png_is_measured_upright_wherever_its_orientation_is(kind, place
         image.load()
         assert ImageOps.exif_transpose(image).size == (200, 400)
     assert measure_image_file(Storage(), str(path), upright=True) == (400, 200)
+
+
+@pytest.mark.parametrize("family", BUCKETED, ids=repr)
+def test_a_turned_photo_that_the_probe_missed_is_bad_and_never_cropped(family, fresh, monkeypatch):
+    monkeypatch.setattr("lit_data.sources.probing._LOCAL_IMAGES", 0)
+    data = family.write(fresh(), [Item(SIDEWAYS)], on_error="raise")
+    with pytest.raises(LitDataError, match=r'odd.jpg: size recorded before.*orientation="upright"'):
+        batches(data)

@@ -1,19 +1,20 @@
 """Videos that a player stretches, turns, blends or tone-maps."""
 
-import json
+import io
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from lit_data import CaptionedDataModule, LitDataWarning
+from lit_data import CaptionedDataModule, LoaderOptions
 from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Blob, Decoding
 from lit_data.testing.videos import encode_video
 from tests.inputs.families import TAR_CAPTIONS, VIDEO_BACKENDS, Item, batches, write_files
 from tests.readers.video.test_clips import backends
-from tests.support import encode, run_cli
+from tests.support import encode
 from tests.videos import numbered, timed_video
 
 SQUEEZED = np.pad(np.full((32, 16, 3), 255, np.uint8), [(16, 16), (24, 24), (0, 0)])
@@ -73,8 +74,8 @@ def test_a_video_is_bucketed_by_the_shape_that_is_shown(tmp_path):
 )
 def test_a_table_with_the_stored_size(video, stored, bucket, tmp_path):
     family = TAR_CAPTIONS.with_options(clip="3:24", buckets=True)
-    with pytest.warns(LitDataWarning, match="odd.mp4: shown in another shape than recorded"):
-        batches(family.write(tmp_path, [Item(video, suffix="mp4", size=stored)]))
+    (batch,) = batches(family.write(tmp_path, [Item(video, suffix="mp4", size=stored)]))
+    assert batch["bucket"] == bucket
     assert batches(family.open(tmp_path, orientation="upright"))[0]["bucket"] == bucket
 
 
@@ -110,26 +111,78 @@ def test_a_transparent_video_is_blended(data, backend):
     assert first_frame(data, backend, transparency="black")[16, 28] == pytest.approx([0] * 3, abs=4)
 
 
-def hdr(transfer):
-    return timed_video([SQUEEZED] * 3, TIMES, form="yuv420p10le", color_trc=transfer)
+PQ, HLG, BT709, BT2020, P3 = 16, 18, 1, 9, 12  # FFmpeg's numbers.
+SRGB_TO_BT2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]
+LUMA = np.array([0.2627, 0.678, 0.0593])
+
+
+def signal_of(nits, transfer):
+    """BT.2100's encoding of a display's light."""
+    if transfer == PQ:
+        power = (nits / 10_000) ** 0.1593017578125
+        return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    scene = nits / 1000 * max(LUMA @ nits / 1000, 1e-9) ** (-0.2 / 1.2)
+    upper = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
+
+
+def flat_video(signal, transfer, primaries=BT2020, codec="libx264"):
+    """One colour in 10 bits, with BT.2020's matrix."""
+    luma = LUMA @ signal
+    levels = (
+        64 + 876 * luma,
+        512 + 896 * (signal[2] - luma) / 1.8814,
+        512 + 896 * (signal[0] - luma) / 1.4746,
+    )
+    with av.open(file := io.BytesIO(), "w", "mp4") as output:
+        stream = output.add_stream(codec, 24, width=64, height=64, pix_fmt="yuv420p10le")
+        tags = {"color_trc": transfer, "color_primaries": primaries, "colorspace": BT2020}
+        for name, value in (tags | {"thread_count": 1, "options": {"qp": "0"}}).items():
+            setattr(stream.codec_context, name, value)
+        for _ in range(3):
+            frame = av.VideoFrame(64, 64, "yuv420p10le")
+            for plane, level in zip(frame.planes, levels, strict=True):
+                plane.update(np.full(plane.buffer_size // 2, round(level), np.uint16))
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def shown_color(family, folder, video):
+    (batch,) = batches(family.write(folder, [Item(video, suffix="mp4", size=(64, 64))]))
+    return batch["image"][0, 0, :, 8, 8].numpy().astype(int)
 
 
 @pytest.mark.parametrize("family", VIDEO_BACKENDS, ids=repr)
-@pytest.mark.parametrize("transfer", [16, 18], ids=["PQ", "HLG"])
-def test_hdr_is_warned_of_once(family, transfer, tmp_path):
-    videos = [Item(hdr(transfer), stem, "mp4", (64, 64)) for stem in "ab"]
-    with pytest.warns(LitDataWarning, match=r"shard.tar:.\.mp4: HDR video") as heard:
-        batches(family.write(tmp_path, videos))
-    assert len(heard) == 1
+@pytest.mark.parametrize("transfer", [PQ, HLG], ids=["PQ", "HLG"])
+def test_hdr_shows_the_colours_that_it_was_made_of(family, transfer, fresh):
+    for color in ([0, 0, 0], [40, 40, 40], [118, 118, 118], [200, 60, 40], [60, 120, 210]):
+        values = np.array(color) / 255
+        light = np.where(values < 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
+        video = flat_video(signal_of(203 * np.dot(SRGB_TO_BT2020, light), transfer), transfer)
+        assert shown_color(family, fresh(), video) == pytest.approx(color, abs=3)
 
 
-def test_check_counts_hdr_videos(tmp_path, capsys):
-    videos = {"a.mp4": hdr(16), "b.mp4": hdr(18), "c.mp4": hdr(1)}
-    write_files(tmp_path, videos | {f"{name}.txt": "a square" for name in videos})
-    data = "--data=CaptionedDataModule", f"--data.data={tmp_path}", "--data.frames=2"
-    run_cli("check", *data, "--data.batch_size=1", "--json")
-    report = json.loads(capsys.readouterr().out)
-    assert (report["ok"], report["splits"]["train"]["ambiguous"]["HDR video"]["count"]) == (True, 2)
+@pytest.mark.parametrize("transfer", [PQ, HLG], ids=["PQ", "HLG"])
+def test_highlights_above_reference_white_are_rolled_off(transfer, fresh):
+    videos = (
+        flat_video(signal_of(np.full(3, nits), transfer), transfer) for nits in (203, 400, 990)
+    )
+    greys = [shown_color(VIDEO_BACKENDS[0], fresh(), video) for video in videos]
+    assert np.array(greys) == pytest.approx(np.array([[240] * 3, [250] * 3, [253] * 3]), abs=1)
+
+
+def test_a_wide_gamut_video_is_converted_as_a_colour_profile_is(tmp_path):
+    video = flat_video(np.array([200, 80, 60]) / 255, BT709, P3)
+    write_files(tmp_path, {"a.mp4": video, "a.txt": "red"})
+
+    def color(**options):
+        loader = LoaderOptions(uint8=True, **options)
+        data = CaptionedDataModule(tmp_path, frames=2, batch_size=1, loader=loader)
+        return batches(data)[0]["image"][0, 0, :, 8, 8].tolist()
+
+    assert color(srgb=False) == pytest.approx([200, 80, 60], abs=3)
+    assert color() == pytest.approx([216, 70, 51], abs=3)
 
 
 @pytest.mark.parametrize("kind", ["gif", "webp"])

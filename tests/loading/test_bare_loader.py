@@ -5,8 +5,10 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_data import SyntheticCaptionDataModule
-from tests.support import quiet_trainer
+from lit_data import CaptionedDataModule, LoaderOptions, SyntheticCaptionDataModule
+from lit_data.testing import write_captioned_data
+from tests.contract.training import Probe
+from tests.support import digest, quiet_trainer
 
 
 class Model(LightningModule):
@@ -55,3 +57,36 @@ def test_a_hook_may_look_at_a_batch_while_the_trainer_sets_up():
 
     quiet_trainer(max_steps=1).fit(model := Looking(estimates=False))
     assert model.seen == model.first
+
+
+class Receiver(Probe):
+    def __init__(self):
+        super().__init__()
+        self.received = []
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.received.append(digest(batch))
+        return batch
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+@pytest.mark.parametrize("mode", ["uint8", "device_transforms"])
+def test_a_trainer_gives_the_model_finished_batches_from_a_loader_alone(
+    stage, precision, mode, tmp_path
+):
+    files = write_captioned_data(tmp_path)
+
+    def received(is_bare):
+        loader = LoaderOptions(**{mode: True})
+        data = CaptionedDataModule(
+            files.parquet, val_fraction=0.3, image_size=16, keep=["aesthetic"], loader=loader
+        )
+        own = data.train_dataloader() if stage == "fit" else data.val_dataloader()
+        trainer = quiet_trainer(
+            max_epochs=1, precision=precision, limit_val_batches=float(stage != "fit")
+        )
+        getattr(trainer, stage)(model := Receiver(), own if is_bare else data)
+        return model.received
+
+    assert received(is_bare=True) == received(is_bare=False) != []

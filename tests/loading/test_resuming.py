@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_data import (
     LitDataError,
@@ -361,3 +362,54 @@ def test_two_ranks_of_eight_resume_as_four_of_four(tars, tmp_path):
     )
     assert len(after) > 10
     assert after == before[3:]
+
+
+def ids_trained(data, is_bare, ranks, options, checkpoint=None, callbacks=()):
+    data.set_ranks(rank=ranks[0], num_replicas=ranks[1])
+    model, _ = fit(data.train_dataloader() if is_bare else data, options, checkpoint, callbacks)
+    return [name for batch in model.trained for name in batch.ids]
+
+
+@pytest.mark.parametrize("is_bare", [False, True], ids=["datamodule", "loader"])
+@pytest.mark.parametrize(
+    ("before", "after", "size", "steps"),
+    [(1, 4, 4, 20), (1, 4, 4, 60), (4, 1, 4, 5), (2, 5, 4, 10), (1, 4, 4, 100), (1, 1, 8, 20)],
+)
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_each_epoch_ends_with_its_pass_on_other_ranks(
+    before, after, size, steps, is_bare, epochs, tmp_path
+):
+    options, seen = {"max_epochs": epochs, "limit_val_batches": 0}, Counter()
+    for rank in range(before):
+        saver = ModelCheckpoint(
+            tmp_path / str(rank), "{step}", every_n_train_steps=steps, save_top_k=-1
+        )
+        first = options | {"enable_checkpointing": True}
+        seen.update(
+            ids_trained(
+                ToyData((400,), batch_size=4), is_bare, (rank, before), first, None, [saver]
+            )[: 4 * steps]
+        )
+    for rank in range(after):
+        checkpoint = tmp_path / f"0/step={steps}.ckpt"
+        seen.update(
+            ids_trained(
+                ToyData((400,), batch_size=size), is_bare, (rank, after), options, checkpoint
+            )
+        )
+    assert Counter(seen.values()) == {epochs: 400}
+
+
+def finish_on_rank(folder):
+    options = {"devices": 4, "strategy": "ddp", "max_epochs": 1, "limit_val_batches": 0}
+    model, _ = fit(ToyData((400,), batch_size=4), options, folder / "batch-20.ckpt")
+    return [name for batch in model.trained for name in batch.ids]
+
+
+@pytest.mark.slow
+def test_an_epoch_begun_on_one_rank_is_finished_on_four(tmp_path):
+    options = {"max_steps": 21, "limit_val_batches": 0}
+    model, _ = fit(ToyData((400,), batch_size=4), options, callbacks=[SaveEverywhere(tmp_path)])
+    seen = [name for batch in model.trained[:20] for name in batch.ids]
+    seen += chain(*on_ranks(finish_on_rank, tmp_path, world_size=4))
+    assert len(seen) == len(set(seen)) == 400

@@ -17,6 +17,5 @@ def test_a_trainer_reaches_the_sources_own_hooks():
 
 def test_scaling_a_mixtures_batch_size_is_refused():
     data = MixedDataModule([ToyData()])
-    data.batch_size *= 2
     with pytest.raises(LitDataError, match="Set each source's"):
-        data.train_dataloader()
+        data.batch_size *= 2

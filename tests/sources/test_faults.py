@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.sources.folder_checks import require_one_split
+from lit_data.storage.split_names import require_one_split
 from lit_data.testing.captioned import (
     draw_items,
     write_folder,
@@ -163,6 +163,7 @@ def test_measuring_between_a_tables_blocks_counts_no_broken_line_twice(
     assert data.skipped.total() == 1
 
 
+@pytest.mark.filterwarnings("ignore:a.tar. 2 of 3 images or videos are not used")
 def test_broken_lines_cells_and_members_are_counted(items, tmp_path):
     lines = write_imagefolder(tmp_path / "a", items) / "metadata.jsonl"
     odd = [
@@ -270,8 +271,8 @@ def test_validation_data_inside_the_training_data_is_warned_of(items, tmp_path):
 def test_an_imagefolder_neither_doubles_nor_loses_images_in_silence(items, tmp_path):
     write_imagefolder(tmp_path / "a", items)
     write_folder(tmp_path / "b", items[:2])
-    with pytest.warns(LitDataWarning, match="2 files .* b/000000000.jpg, have no metadata"):
-        make(tmp_path).setup("fit")
+    left_out = make(tmp_path).summary()["train"].left_out
+    assert left_out == {"images and videos that no table lists": 2}
     (tmp_path / "a/metadata.csv").touch()
     fails("several ways.*metadata.csv", tmp_path)
 

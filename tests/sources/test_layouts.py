@@ -8,10 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_data import LitDataWarning, LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
+from lit_data import LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
 from lit_data.plans.base import BatchKey
 from lit_data.readers import media
-from lit_data.readers.parquet import ParquetRows
 from lit_data.testing.captioned import Item, write_folder, write_parquet, write_webdataset
 from tests.sources.support import KINDS, LAYOUTS, WITH_COLUMNS, evaluate, ids_of, make, samples_of
 from tests.support import assert_same_pixels, digest, digests, encode, noise
@@ -20,7 +19,9 @@ RESOLUTION = {1.0: (32, 32), 1.5: (48, 32), 0.666: (32, 48)}
 
 
 def contents(samples):
-    return sorted(digest(sample | {"sample_id": ""}) for sample in samples.values())
+    """img2dataset's layouts alone know the size from before their resizing."""
+    unshared = {"sample_id": "", "original_size": ""}
+    return sorted(digest(sample | unshared) for sample in samples.values())
 
 
 @pytest.fixture(scope="module")
@@ -130,11 +131,14 @@ def test_a_file_without_a_telling_name_is_known_by_its_content(items, expected, 
 
 
 @pytest.mark.parametrize("layout", ["sidecars", "binary parquet"])
-def test_given_sizes_spare_indexing_every_image(layout, items, tmp_path, monkeypatch):
-    path = LAYOUTS[layout](tmp_path, items)
-    monkeypatch.setattr("lit_data.readers.tar.TarReader.read", lambda *_: pytest.fail("read"))
-    monkeypatch.setattr(ParquetRows, "contents", lambda *_: pytest.fail("read"))
-    assert make(path).summary()["train"].records == len(items)
+def test_given_sizes_spare_indexing_all_images_but_a_probe(layout, items, tmp_path, monkeypatch):
+    path, read = LAYOUTS[layout](tmp_path, items), []
+    monkeypatch.setattr("lit_data.sources.probing._LOCAL_IMAGES", 2)
+    monkeypatch.setattr("lit_data.sources.measuring._measure", lambda *_: pytest.fail("measured"))
+    monkeypatch.setattr("lit_data.sources.probing.turn_for", lambda blob, **_: read.append(blob))
+    for _ in range(2):
+        assert make(path).summary()["train"].records == len(items)
+        assert len(read) == 2
 
 
 @pytest.mark.parametrize("layout", ["bare tars", "parquet", "table", "folder", "manifest"])
@@ -258,12 +262,10 @@ def test_a_folder_and_globs_of_it_agree_on_ids_splits_and_folder_captions(items,
     assert len(ids_of(make(tmp_path / "*"))) == len(items) + 1
 
 
-def test_a_turned_photo_with_its_stored_size_in_a_table_is_warned_of(tmp_path):
+def test_a_turned_photo_with_its_stored_size_in_a_table_gets_its_upright_bucket(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     write_webdataset(
         tmp_path, [Item("a.jpg", encode(noise(40, 60), "JPEG", exif=exif), "A", (40, 60), {})]
     )
-    with pytest.warns(LitDataWarning, match=r"00000.tar:a.jpg: shown in another shape"):
-        evaluate(tmp_path)
-    assert [s["bucket"] for s in evaluate(tmp_path, columns={"width": None}).values()] == ["2:3"]
+    assert [sample["bucket"] for sample in evaluate(tmp_path).values()] == ["2:3"]

@@ -20,8 +20,8 @@ def root(request, tmp_path):
 
 
 def test_a_listing_is_sorted_and_free_of_clutter(root):
-    assert list_folder(Storage(), root) == (["a.jpg", "b.jpg"], ["[x] é", "z"])
-    assert list_folder(Storage(), f"{root}/[x] é") == (["c.jpg"], ["d"])
+    assert list_folder(Storage(), root) == (["a.jpg", "b.jpg"], ["[x] é", "z"], [])
+    assert list_folder(Storage(), f"{root}/[x] é") == (["c.jpg"], ["d"], [])
 
 
 def test_a_walk_goes_depth_first_in_sorted_order(root):

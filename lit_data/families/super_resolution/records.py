@@ -10,7 +10,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.credentials import bare_url
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, NoDataError
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
@@ -176,7 +176,7 @@ class JsonlRecords:
             return False
         try:
             images = self.images
-        except LitDataError:  # A run that needs them says so later.
+        except NoDataError:  # A run that needs them says so later.
             return False
 
         def read(row: int) -> tuple[Blob, float]:

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -199,3 +200,26 @@ def test_an_empty_choice_of_folders_or_categories_is_an_error(tree):
         make(None)
     with pytest.raises(LitDataError, match="`categories` is empty"):
         make(tree, categories=[])
+
+
+@pytest.mark.parametrize("windows", ["dense", "strided", "random"])
+@pytest.mark.parametrize("step", [1, 5])
+def test_no_window_with_flow_spans_a_deleted_frame(windows, step, tmp_path):
+    source = next((write_small(tmp_path / "a") / HORSE).glob("*_rgb.*"))
+    kept = [step * n for n in (0, 1, 2, 3, 5, 6, 7)]
+    for number in kept:
+        copy_frame(source.with_name(source.name.rpartition("_")[0]), tmp_path / f"b/v7_{number}")
+    options = {"mode": "sequence", "num_frames": 3, "windows": windows, "batch_size": 1}
+
+    def steps(**arguments):
+        records = make(tmp_path / "b", **options, **arguments).dataset("train").windows
+        found = [records.window(record) for record in range(len(records))]
+        numbers = [[int(frame.sample_id[3:]) for frame in window.frames] for window in found]
+        assert {number for own in numbers for number in own} == set(kept)
+        assert [kept[window.first_index] for window in found] == [own[0] for own in numbers]
+        assert {window.sequence_index for window in found} == {0}
+        return {b - a for own in numbers for a, b in pairwise(own)}
+
+    assert (steps(flow=True), steps()) == ({step}, {step, 2 * step})
+    data = make(tmp_path / "b", flow=True, **options)
+    assert len(served(data.train_dataloader())) == {"dense": 5, "strided": 3, "random": 1}[windows]

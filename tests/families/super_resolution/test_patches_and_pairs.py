@@ -185,7 +185,7 @@ def test_filtered_lines_keep_their_ids_captions_and_stored_files(stored, tmp_pat
 
 @pytest.mark.parametrize("filters", [None, [("width", ">", 0)]])
 def test_rare_buckets_merge_only_if_asked(filters, tmp_path):
-    write(tmp_path, {"a.png": noise(20, 20), "b.png": noise(20, 60)})
+    write(tmp_path, {"a.png": noise(20, 20), "b.png": noise(20, 30)})
     lines = [json.dumps({"image_path": name, "text": "A"}) for name in ("a.png", "a.png", "b.png")]
     (tmp_path / "lines.jsonl").write_text("\n".join(lines))
     options = {"resolution": "0.06M", "filters": filters, "batch_size": 3}
@@ -222,3 +222,52 @@ def test_lines_stay_infinitys_however_late_their_first_caption_comes(tmp_path):
     lines = ['{"image_path": "a.png"}'] * 1001 + ['{"image_path": "a.png", "text": "A"}']
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     assert "no caption: 1,001" in make(tmp_path).summary()["train"].notes["bad lines"]
+
+
+@pytest.mark.parametrize(
+    ("high", "low", "targets", "root"),
+    [
+        ("set/img_{}_HR.png", "set/img_{}_LR.png", "set/*_HR.png", "set"),
+        ("set/img_{}_HR.png", "set/img_{}_LR.png", "set", "set"),
+        ("set/{}.png", "set/{}x4.png", "set/?.png", "set"),
+        ("set/{}.png", "set/{}x4.png", "set", "set"),
+        ("set/a_{}.png", "set/a_{}_small.png", "set", "set"),
+        ("set/{}_GT_SRGB.png", "set/{}_NOISY_SRGB.png", "set", "set"),
+        ("HR/img_{}_HR.png", "LR/img_{}_LR.png", "HR", "LR"),
+        ("HR/hr_{}.png", "LR/lr_{}.png", "HR", "LR"),
+        ("HR/{}_HR.png", "LR/{}.png", "HR", "LR"),
+        ("set/{}.png", "set/LR_bicubic/X4/{}.png", "set", "set/LR_bicubic/X4"),
+        ("set/HR/{}.png", "set/LR_bicubic/X4/{}x4.png", "set", "set/LR_bicubic/X4"),
+    ],
+)
+def test_each_target_gets_its_own_low_quality_image(high, low, targets, root, tmp_path):
+    lows = [noise(4, 4, n) for n in range(4)]
+    write(tmp_path, {high.format(n): each.repeat(4, 0).repeat(4, 1) for n, each in enumerate(lows)})
+    write(tmp_path, {low.format(n): each for n, each in enumerate(lows)})
+    if "X4" in root:
+        write(tmp_path, {low.replace("4", "2").format(n): noise(8, 8) for n in range(4)})
+    data = make(tmp_path / targets, low_quality_root=tmp_path / root, enlarge=False, crop="patch")
+    batches = list(data.train_dataloader())
+    assert (len(batches), data.skipped) == (4, {})
+    assert all(
+        torch.equal(batch["image"][..., ::4, ::4], batch["low_quality"]) for batch in batches
+    )
+
+
+@pytest.mark.parametrize(
+    ("root", "message"), [("a", "the targets themselves"), ("b", "are copies")]
+)
+def test_a_target_is_never_its_own_pair(root, message, tmp_path):
+    write(tmp_path, {f"{folder}/{n}.png": noise(16, 16, n) for folder in "ab" for n in range(3)})
+    with pytest.raises(LitDataError, match=message):
+        make(tmp_path / "a", low_quality_root=tmp_path / root).setup("fit")
+
+
+@pytest.mark.parametrize("device_transforms", [False, True])
+def test_no_degradation_means_none(device_transforms, tmp_path):
+    loader = LoaderOptions(device_transforms=device_transforms)
+    batch = make(
+        write(tmp_path, {"a.png": noise(16, 16)}), degradation=None, loader=loader
+    ).batch_at(0)
+    assert batch["degradation"] == {}
+    assert torch.equal(batch["low_quality"], batch["image"])

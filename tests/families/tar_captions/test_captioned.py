@@ -10,13 +10,24 @@ import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
 
-from lit_data import LitDataError, LitDataWarning, LoaderOptions, MixedDataModule, TinyAutoencoder
+from lit_data import (
+    CaptionedDataModule,
+    LitDataError,
+    LitDataWarning,
+    LoaderOptions,
+    MixedDataModule,
+    SuperResolutionDataModule,
+    TarCaptionDataModule,
+    TextToImageDataModule,
+    TinyAutoencoder,
+)
 from lit_data.testing.captioned import Item, draw_items, write_folder, write_webdataset
 from lit_data.testing.videos import encode_video
 from lit_data.writers import write_tsv
 from tests.families.tar_captions import support
+from tests.inputs.families import write_files
 from tests.sources.support import evaluate, ids_of, make, samples_of
-from tests.support import digests, encode, noise, quiet_trainer
+from tests.support import digest, digests, encode, noise, quiet_trainer
 
 
 def folder_of(path, sizes):
@@ -31,10 +42,10 @@ def groups_of(data, split="train"):
 
 
 def test_a_rare_bucket_joins_the_nearest_ratio_in_training_only(tmp_path):
-    folder = folder_of(tmp_path, [(20, 20)] * 8 + [(20, 30)] * 4 + [(20, 60)] + [(30, 20)] * 2)
+    folder = folder_of(tmp_path, [(20, 20)] * 8 + [(20, 30)] * 4 + [(18, 32)] + [(30, 20)] * 2)
     data = make(folder, val_data=folder, batch_size=4)
     assert groups_of(data) == {"1:1": 10, "3:2": 5}
-    assert data.summary()["train"].notes["merged buckets"] == "2:3 into 1:1, 21:9 into 3:2"
+    assert data.summary()["train"].notes["merged buckets"] == "2:3 into 1:1, 16:9 into 3:2"
     assert all(len(set(batch["sample_id"])) == 4 for batch in data.train_dataloader())
     assert len(groups_of(data, "val")) == 4
     assert groups_of(make(folder, min_bucket_size=1)) == groups_of(data, "val")
@@ -61,9 +72,9 @@ def test_the_tuner_decides_that_batch_size(tmp_path):
 
 
 def test_the_preset_merges_only_if_asked(tmp_path):
-    rows = [{"file": "a.png", "image_bucket": name} for name in ("1:1", "1:1", "21:9")]
+    rows = [{"file": "a.png", "image_bucket": name} for name in ("1:1", "1:1", "5:4")]
     table = support.write_shard(tmp_path, rows, {"a.png": encode(noise(40, 40))})
-    assert groups_of(support.make(table)) == {"1:1": 2, "21:9": 1}
+    assert groups_of(support.make(table)) == {"1:1": 2, "5:4": 1}
     assert groups_of(support.make(table, min_bucket_size=2)) == {"1:1": 3}
 
 
@@ -77,7 +88,7 @@ def test_buckets_may_be_listed_or_square(tmp_path):
 
 def test_without_upscale_small_images_are_left_out_also_after_merging(tmp_path):
     folder = folder_of(tmp_path, [(32, 32), (40, 40), (31, 31), (24, 40)])
-    data = make(folder, upscale=False)
+    data = make(folder, upscale=False, max_crop=0.5)
     assert ids_of(data) == ["0.png", "1.png"]
     assert data.summary()["train"].left_out == {"rows smaller than their bucket": 2}
 
@@ -275,3 +286,79 @@ def test_a_changed_filter_is_noticed_on_resuming_and_a_changed_keep_is_harmless(
     (filtered := make(folder, filters=[("aesthetic", ">", 4)])).load_state_dict(state)
     with pytest.warns(LitDataWarning, match="records was 24 and is now 20"):
         next(iter(filtered.train_dataloader()))
+
+
+def bucketed(module, folder, sizes, **arguments):
+    """One of the four DataModules that have buckets, on images of some sizes."""
+    images = {f"{n}.png": encode(noise(*size)) for n, size in enumerate(sizes)}
+    captions = arguments.pop("captions", ["a"] * len(sizes))
+    rows = [
+        {"file": name, "height": size[0], "width": size[1], "caption": text}
+        for name, size, text in zip(images, sizes, captions, strict=True)
+    ]
+    table = support.write_shard(folder, rows, images)
+    if module in (CaptionedDataModule, TarCaptionDataModule):
+        return module(table, **{"image_size": 64, "batch_size": 1} | arguments)
+    lines = [
+        {"image_path": f"i/{r['file']}", "text": r["caption"], "h_div_w": r["height"] / r["width"]}
+        for r in rows
+    ]
+    write_files(folder / "i", images)
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    resolution = {ratio: (round(48 * ratio), 48) for ratio in (9 / 16, 2 / 3, 1, 16 / 9)}
+    return module(folder / "a.jsonl", resolution=resolution, batch_size=1, **arguments)
+
+
+every_bucketed = pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (CaptionedDataModule, {}),
+        (TarCaptionDataModule, {}),
+        (TextToImageDataModule, {}),
+        (TextToImageDataModule, {"filters": [("h_div_w", ">", 0)]}),
+        (SuperResolutionDataModule, {}),
+    ],
+)
+
+
+@every_bucketed
+@pytest.mark.parametrize(
+    ("sizes", "limit", "counts"),
+    [
+        ([(96, 54)] * 4 + [(54, 96)], {}, [1, 4]),
+        ([(96, 54)] * 4 + [(54, 96)], {"max_crop": 0.75}, [5]),
+        ([(64, 64)] * 4 + [(64, 96)], {}, [5]),
+        ([(64, 64)] * 4 + [(64, 96)], {"max_crop": 0.3}, [1, 4]),
+        ([(64, 64)] * 4 + [(60, 96)], {}, [1, 4]),  # Its bucket would lose 33%, and it 37.5%.
+        ([(64, 64)] * 4 + [(54, 96), (64, 96), (64, 96)], {}, [3, 4]),  # Nor in two steps.
+    ],
+)
+def test_no_merge_cuts_more_than_max_crop(module, options, sizes, limit, counts, tmp_path):
+    data = bucketed(module, tmp_path, sizes, min_bucket_size=4, **options, **limit)
+    assert sorted(groups_of(data).values()) == counts
+
+
+SIDED = ["A dog on the left.", "RIGHT-handed", "1girl, facing_left", "the leftmost", "clockwise"]
+UNSIDED = ["a bright, upright piano", "leftovers", "copyright"]
+
+
+@every_bucketed
+def test_a_caption_that_says_left_or_right_keeps_its_image_unmirrored(module, options, tmp_path):
+    texts = SIDED + UNSIDED
+    data = bucketed(module, tmp_path, [(64, 64)] * len(texts), captions=texts, flip=True, **options)
+    loader, versions = data.train_dataloader(), {text: set() for text in texts}
+    for batch in (batch for _ in range(10) for batch in loader):
+        versions[batch["caption"][0]].add(digest(batch["image"]))
+        assert not ("flipped" in batch and batch["flipped"] and batch["caption"][0] in SIDED)
+    assert list(map(len, versions.values())) == [1] * len(SIDED) + [2] * len(UNSIDED)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "is_mirrored"), [("Move it left.", False), ("Zoom.", True)]
+)
+def test_so_does_an_instruction(instruction, is_mirrored, tmp_path):
+    row = {"file": "a.png", "edited_file": "a.png", "edit_instruction": instruction}
+    table = support.write_shard(tmp_path, [row], {"a.png": encode(noise(32, 32))})
+    sample = support.load(support.make(table, edit=True).dataset("train"), "a.png", flip=True)
+    for name in ("image", "edited_image"):
+        np.testing.assert_array_equal(sample[name], noise(32, 32)[:, :: -1 if is_mirrored else 1])

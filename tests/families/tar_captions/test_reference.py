@@ -95,6 +95,7 @@ def test_bucket_sizes(cases):
             assert {name: list(framing.size(Aspect.parse(name))) for name in sizes} == sizes
 
 
+@pytest.mark.filterwarnings("ignore:.*images or videos are not used")
 def test_size_filter(cases, samples):
     for image_size, kept in cases["size_filter"]["kept"].items():
         dataset = make(samples / "images.tsv", image_size=int(image_size)).dataset("train")

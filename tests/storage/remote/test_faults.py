@@ -4,12 +4,14 @@ import resource
 
 import pytest
 
+from lit_data import CaptionedDataModule, LoaderOptions
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
 from lit_data.storage.folders import list_folder
 from lit_data.storage.index_cache import current_revision
 from tests.faults.support import in_child
+from tests.inputs.families import write_files
 from tests.servers import S3Server
 from tests.storage.remote.support import cached_files
 from tests.tars import content_of, tar_bytes, write_shards
@@ -93,9 +95,21 @@ def test_a_refused_loose_file_is_never_a_bad_sample(server, folder, storage, sta
 
 def test_a_loose_file_takes_one_request(server, folder, storage, tmp_path):
     assert storage.read_sample(f"{folder}/0.tar").data == (tmp_path / "data/0.tar").read_bytes()
-    assert (server.downloads, server.look_ups) == ({"0.tar": 1}, {})
+    assert (server.downloads + server.ranges, server.look_ups) == ({"0.tar": 1}, {})
 
 
 def test_a_missing_loose_file_is_a_bad_sample(folder, storage):
     with pytest.raises(BadSampleError, match="missing file"):
         storage.read_sample(f"{folder}/absent.jpg")
+
+
+def test_a_remote_file_over_the_limit_is_a_bad_sample(server, tmp_path):
+    write_files(tmp_path / "data", {"a.png": bytes(5000), "empty.png": b""})
+    options = LoaderOptions(max_member_size=4999, storage_options=server.storage_options)
+    storage, url = CaptionedDataModule("a", loader=options).storage, server.serve(tmp_path / "data")
+    with pytest.raises(LitDataError, match="file too large"):
+        storage.read_sample(f"{url}/a.png")
+    assert (len(storage.read(f"{url}/a.png")), storage.read_sample(f"{url}/empty.png").data) == (
+        5000,
+        b"",
+    )

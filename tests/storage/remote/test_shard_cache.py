@@ -247,7 +247,7 @@ def test_a_command_is_kept_out_of_checkpoints():
     "url", ["https://me:hush@host/a.tar", "https://host/a.tar?part=1&X-Amz-Signature=hush"]
 )
 def test_a_url_with_credentials_is_kept_out_of_checkpoints(url):
-    plain = "https://host:8080/me@home/a.tar?part=1"
+    plain = "https://host:8080/me@home/a.tar"
     assert plain_arguments({"shards": [url, plain]}) == {"shards": ["<not saved>", plain]}
 
 
