@@ -19,7 +19,8 @@ class Rules(NamedTuple):
         keeps_left_and_right: Whether samples whose text says left or right stay unmirrored.
         reads_original_sizes: Whether `original_size` comes from img2dataset's columns.
         has_public_ids: Whether a URL's user part and query stay out of its `sample_id`.
-        follows_sidecars: Whether a tar's rows always have the order of its sidecar.
+        follows_sidecars: Whether a tar's Parquet file, and the JSON and caption files beside an
+            image, count whatever columns are asked for.
     """
 
     version: int

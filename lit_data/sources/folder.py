@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,7 +20,7 @@ from lit_data.readers.media import (
 from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
 from lit_data.readers.tables import Block
 from lit_data.sources.captions import CaptionRule
-from lit_data.sources.columns import SIDES, USUAL_NAMES, ColumnFinder, Columns
+from lit_data.sources.columns import SIDES, USUAL_NAMES, ColumnError, ColumnFinder, Columns
 from lit_data.sources.loose import LooseSource
 from lit_data.sources.options import SourceOptions
 from lit_data.storage.files import Blob, Storage, is_remote, join
@@ -87,12 +88,19 @@ class FolderSource(LooseSource):
         chosen = self.chosen[folder].split("\0") if folder in self.chosen else None
         table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
         kinds, options = table.caption_kinds, self.options
+        rule = CaptionRule(kinds[:1]) if kinds else None
+        if not self.storage.rules.follows_sidecars:  # The JSON is then read only if it must be.
+            with suppress(ColumnError):
+                if not (
+                    columns := ColumnFinder(table, options).columns({"media": _FILE}, rule)
+                ).absent:
+                    return table, columns
         keys = table.add_json_keys()
         # A `weight` in the JSON is too likely to be something else.
         finder = ColumnFinder(
             table, options, [n for n in table.names if n.lower() != "weight" or n not in keys]
         )
-        columns = finder.columns({"media": _FILE}, CaptionRule(kinds[:1]) if kinds else None)
+        columns = finder.columns({"media": _FILE}, rule)
         if options.caption or not kinds:
             return table, columns
         # As in a tar, a `caption` in the JSON counts only for an image without a caption file.

@@ -1,21 +1,15 @@
 """WebDataset shards, as img2dataset and video2dataset write them."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
 
-import msgspec
 import numpy as np
 
-from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure, media_kind
+from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure
 from lit_data.readers.parquet import ParquetRows
-from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
-from lit_data.readers.tables import Block, column_name
-from lit_data.readers.tar import TarReader
+from lit_data.readers.rows import RowFile
 from lit_data.readers.tar_index import Member, TarIndex, TarSample
 from lit_data.sources.base import Row
 from lit_data.sources.captions import CaptionRule, is_same_caption
@@ -23,16 +17,12 @@ from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
 from lit_data.sources.one_split import SPLIT
 from lit_data.sources.options import OF_THE_OTHER_KIND
 from lit_data.sources.row_filter import STATUS, RowFilter
+from lit_data.sources.tar_rows import EXTENSIONS, KEY, JoinedRows, TarRows, require_one_sample
 from lit_data.sources.tars import TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote
-from lit_data.storage.folders import HIDDEN
 from lit_data.storage.index_cache import current_revision, look_up_all
-from lit_data.storage.index_dir import shared_index
-from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 from lit_data.storage.shard_lists import sibling_of
 
-_KEY, _EXTENSIONS = "key", "__extensions__"
-_TEXT_MEMBERS = ("txt", "cls")
 _SAMPLES_TRIED = 8
 
 
@@ -94,18 +84,18 @@ class WebDatasetSource(TarSource):
         """Open a shard's sidecar, with the shard itself if more is needed; or else the shard."""
         tar, options = self.paths[file], self.options
         path = self._sidecar_of(tar)
-        if path is None or _KEY not in (sidecar := ParquetRows(self.storage, path)).names:
+        if path is None or KEY not in (sidecar := ParquetRows(self.storage, path)).names:
             return self._open_tar(tar)
         finder = ColumnFinder(sidecar, options)
         has_captions = options.caption or finder.usual_captions(sidecar.names)
         follows = self.storage.rules.follows_sidecars
         with suppress(ColumnError):
-            columns = finder.columns({"media": _KEY}, read=[STATUS])
+            columns = finder.columns({"media": KEY}, read=[STATUS])
             if not self._lacks(columns) and (has_captions or not follows):
                 return sidecar, columns
         if not follows:
             return self._open_tar(tar)
-        joined = _JoinedRows(sidecar, _TarRows(self.tars, tar))
+        joined = JoinedRows(sidecar, TarRows(self.tars, tar))
         return joined, self._columns_of(
             joined, sidecar.names, takes_own=not has_captions, read=[STATUS]
         )
@@ -115,15 +105,15 @@ class WebDatasetSource(TarSource):
         cells = rows.block.columns
         if STATUS in columns.read:
             rows.drop_failed_downloads()
-        if _EXTENSIONS in cells:
+        if EXTENSIONS in cells:
             where, kind = rows.table.path, self.options.kind
-            found = {each: self._media_of(where, each.split()) for each in set(cells[_EXTENSIONS])}
+            found = {each: self._media_of(where, each.split()) for each in set(cells[EXTENSIONS])}
             for extensions in (each for each, media in found.items() if not media):
                 reason = f"samples of {extensions} without {self._wanted}"
                 if any(KIND_OF_EXTENSION.get(e, kind) != kind for e in extensions.split()):
                     reason = OF_THE_OTHER_KIND[kind]
-                rows.drop(np.array(cells[_EXTENSIONS]) == extensions, reason)
-        return rows.names(_KEY, exact=True)
+                rows.drop(np.array(cells[EXTENSIONS]) == extensions, reason)
+        return rows.names(KEY, exact=True)
 
     def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
         """Measure a sample by its key."""
@@ -134,10 +124,10 @@ class WebDatasetSource(TarSource):
         return self.options.columns.get("media") or self.options.kind
 
     def _open_tar(self, tar: str) -> tuple[RowFile, Columns | None]:
-        if not (table := _TarRows(self.tars, tar)).names:
+        if not (table := TarRows(self.tars, tar)).names:
             return table, None
         columns = self._columns_of(table, table.names, takes_own=not self.options.caption, read=[])
-        return table, columns._replace(read=[_EXTENSIONS])
+        return table, columns._replace(read=[EXTENSIONS])
 
     def _columns_of(
         self, table: RowFile, own: list[str], takes_own: bool, read: list[str]
@@ -145,9 +135,9 @@ class WebDatasetSource(TarSource):
         """With `takes_own`, a sample's caption is its `txt`, or without one that of its JSON."""
         finder = ColumnFinder(table, self.options, own)
         if not takes_own:
-            return finder.columns({"media": _KEY}, read=read)
+            return finder.columns({"media": KEY}, read=read)
         first = "txt" if "txt" in table.names else finder.for_role("caption", table.names)
-        columns = finder.columns({"media": _KEY}, CaptionRule([first]) if first else None, read)
+        columns = finder.columns({"media": KEY}, CaptionRule([first]) if first else None, read)
         others = [name for name in finder.usual_captions(table.names) if name != first]
         return columns._replace(other_captions=dict.fromkeys(others * (len(others) == 1), False))
 
@@ -188,7 +178,7 @@ class WebDatasetSource(TarSource):
     def _read_key(self, tar: str, key: str, warn: bool = True) -> tuple[Blob, Member | None]:
         """Return a sample's image or video, and its `txt` member."""
         index = self.tars.index(tar, warn=warn)
-        _require_one_sample(tar, index, key)
+        require_one_sample(tar, index, key)
         sample = self._sample(index, key)
         own = index.sample(key) if "." in self._wanted else sample
         return self.tars.read(tar, sample.members[self._media_in(tar, sample)]), own.members.get(
@@ -230,107 +220,3 @@ class WebDatasetSource(TarSource):
     def _revision_of(self, tar: str) -> str:
         sidecar, revision = self._sidecar_of(tar), partial(current_revision, self.storage)
         return f"{revision(tar)}|{sidecar and revision(sidecar)}"
-
-
-class _TarRows(RecordRows):
-    """A tar's samples with their text and JSON, which a node reads once."""
-
-    def __init__(self, tars: TarReader, path: str) -> None:
-        super().__init__(tars.storage, path)
-        self.tars = tars
-        settings = [path, tars.revision(path), self.storage.max_member_size]
-        self.packed = shared_index(self.storage, "tar-rows-3", [], self._scan, settings)
-        self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
-        self.left_out = self.packed.meta["left_out"]
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.packed.meta["names"])
-
-    def records(self) -> Iterator[tuple[int, Record | BadSampleError]]:
-        yield from ((-1, BadSampleError(*parts)) for parts in self.packed.meta["faults"])
-        for number in range(len(self.packed["records.starts"]) - 1):
-            content = self.packed["records"][self.packed.span("records.starts", number)]
-            yield number, msgspec.msgpack.decode(content.data)
-
-    def where(self, block: Block, row: int) -> str:
-        return f"{self.path}:{block.columns[_KEY][row]}"
-
-    def _scan(self) -> PackedIndex:
-        index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
-        faults = [(without_secrets(self.path), "truncated tar", index.cut)] if index.cut else []
-        samples = index.samples()
-        for sample in samples:
-            try:
-                _require_one_sample(self.path, index, sample.key)
-                record = self._record_of(sample)
-                encoded.append(
-                    _encoded(record | {_EXTENSIONS: " ".join(sample.members)}, self.path)
-                )
-                names |= record
-            except BadSampleError as error:
-                faults.append((error.source, error.reason, error.detail))
-        with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
-            writer.extend(encoded)
-            hidden = Counter(HIDDEN for name in index.hidden() if media_kind(name))
-            left_out = _doubtful_extras(samples) | hidden
-            meta = {"names": list(names), "faults": faults, "left_out": left_out}
-            return PackedIndex(writer.arrays("records"), meta)
-
-    def _record_of(self, sample: TarSample) -> Record:
-        member = sample.members.get("json")
-        record = decode_json_member(self.tars.read(self.path, member)) if member else {}
-        for extension in _TEXT_MEMBERS:
-            if member := sample.members.get(extension):
-                text = decode_caption(self.tars.read(self.path, member))
-                record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
-        return record | {_KEY: sample.key}
-
-
-class _JoinedRows(RowFile):
-    """A sidecar's rows, with the columns that only its tar has."""
-
-    def __init__(self, sidecar: ParquetRows, tar: _TarRows) -> None:
-        super().__init__(sidecar.storage, sidecar.path)
-        self.sidecar, self.tar = sidecar, tar
-
-    @property
-    def names(self) -> list[str]:
-        listed = set(map(column_name, self.sidecar.names))
-        return self.sidecar.names + [n for n in self.tar.names if column_name(n) not in listed]
-
-    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
-        records = {own[_KEY]: own for _, own in self.tar.records() if isinstance(own, dict)}
-        unlisted, listed = set(records), set(self.sidecar.names)
-        for block in self.sidecar.blocks([name for name in names if name in listed]):
-            keys = list(map(str, block.columns[_KEY]))
-            unlisted.difference_update(keys)
-            own = [records.get(key, {}) for key in keys]
-            added = {name: [each.get(name) for each in own] for name in names if name not in listed}
-            yield Block(block.lines, block.columns | added)
-        self.left_out = (
-            {"samples that their sidecar does not list": len(unlisted)} if unlisted else {}
-        )
-
-    def where(self, block: Block, row: int) -> str:
-        return self.sidecar.where(block, row)
-
-
-def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:
-    """Count the further images of samples without any text, as those may be meant as samples."""
-    bare = (each.members for each in samples if all(media_kind(f".{e}") for e in each.members))
-    count = sum("." in extension for members in bare for extension in members)
-    return {"images such as a.1.jpg, which count as part of a.jpg": count} if count else {}
-
-
-def _require_one_sample(tar: str, index: TarIndex, key: str) -> None:
-    if key in index.repeated_keys:
-        raise BadSampleError(f"{tar}:{key}", "repeated key", "no caption can be matched with it")
-
-
-def _encoded(record: dict[str, Any], tar: str) -> bytes:
-    try:
-        return msgspec.msgpack.encode(record)
-    except (UnicodeEncodeError, OverflowError, RecursionError) as error:
-        where = f"{tar}:{record[_KEY]}"
-        raise BadSampleError(where, "rows with an unusable value", str(error)) from error
