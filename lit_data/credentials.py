@@ -17,6 +17,7 @@ _REST = r"(?:(?![.,:;')\]]*(?:[\s\"\\]|$))[^\s\"\\])"
 _QUERY = re.compile(rf"(https?://[^\s?\"\\]*\?|\?(?=[\w.%~\[\]&-]+=))({_REST}+)", re.IGNORECASE)
 # One that is hidden already may be followed by a tar's member.
 _VALUE = re.compile(r"(^|&)([\w.%~\[\]-]+=(?![=&]|$))?(?:\*\*\*(?=:)|[^&]+)")
+_ENDS = re.compile(r"://[^/?]*@|\?.*")
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig)=", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure write anew each time that they sign.
 _SIGNING = re.compile(
@@ -24,7 +25,13 @@ _SIGNING = re.compile(
     r"|googleaccessid|sig|s[etpvrs]|sip|spr|srt|sk[etsv]|sk[ot]id)=[^&\s'\"]*&?",
     re.IGNORECASE,
 )
-_LIKELY_CREDENTIAL = re.compile(r"token|secret|pass|cred|key|auth|jwt|code|sig|exp|hmac", re.I)
+# Only for guessing which parameters name a file. It never decides what is hidden.
+_LIKELY_CREDENTIAL = re.compile(
+    r"token|secret|passw|credential|signature|expir|hmac|jwt|nonce|timestamp|(?:api|access)key"
+    r"|(?<![a-z])(?:key|auth|authorization|code|sig|sign|exp|time|ts|t)(?![a-z])",
+    re.IGNORECASE,
+)
+_FILE_NAME = re.compile(r"[^/]/[^/]+\.(?!php|aspx?|ashx|cgi|jsp)\w{3,4}$", re.IGNORECASE)
 _FEW_QUERIES = 8
 
 
@@ -43,16 +50,23 @@ def has_secrets(text: str) -> bool:
 
 
 def any_has_secrets(texts: Iterable[str]) -> bool:
-    """Tell the same of many texts, quickly where none has any."""
-    return has_secrets(" ".join(texts))
+    """Tell the same of many names, each of which is whole, so that a space does not end it."""
+    return has_secrets("\n".join(texts).replace(" ", "%20"))
+
+
+def without_spaces_in_secrets(url: str) -> str:
+    """Escape those of a web address, as a message could not tell where such a secret ends."""
+    if " " not in url or not url.startswith(("http://", "https://")):
+        return url
+    return _ENDS.sub(lambda match: match[0].replace(" ", "%20"), url)
 
 
 def bare_url(url: str) -> str:
     """Return a URL without its user part and its query."""
     if "?" not in url and "@" not in url:
         return url
-    url = _USER.sub("", url)
-    return url.partition("?")[0] if _QUERY.search(url) else url
+    url = _USER.sub("", url.replace(" ", "\0"))  # No URL has that character.
+    return (url.partition("?")[0] if _QUERY.search(url) else url).replace("\0", " ")
 
 
 def unsigned(text: str) -> str:
@@ -73,7 +87,9 @@ class PublicNames:
             queries[bare_url(url)].append(url)
         least = min(_FEW_QUERIES, max(1, len(urls) // 2))
         shared = {base: set(own) for base, own in queries.items() if len(own) > least}
-        self._naming = {base: _naming_keys(own) for base, own in shared.items() if len(own) > least}
+        self._naming = {
+            base: _naming_keys(base, own) for base, own in shared.items() if len(own) > least
+        }
 
     def __call__(self, url: str) -> str:
         """Return the name of one of the URLs."""
@@ -88,19 +104,25 @@ def _parameters(url: str) -> dict[str, str]:
     return dict((key, value) if equals else ("", key) for key, equals, value in pairs)
 
 
-def _naming_keys(urls: Collection[str]) -> list[str]:
+def _naming_keys(base: str, urls: Collection[str]) -> list[str]:
     """Choose the fewest parameters that tell most of some URLs apart.
 
-    Short values go first, as a token for each file would be longer than that file's id.
+    Short values go first, as a token for each file would be longer than that file's id. One that is
+    named like a credential is the last resort, for URLs whose path is no file's name.
     """
     rows = list(map(_parameters, urls))
 
     def rank(key: str) -> tuple[bool, int, str]:
         return bool(_LIKELY_CREDENTIAL.search(key)), sum(len(row.get(key, "")) for row in rows), key
 
-    chosen, distinct = list[str](), 1
+    def distinct(keys: list[str]) -> int:
+        return len({tuple(map(row.get, keys)) for row in rows})
+
+    chosen: list[str] = []
     for is_likely_credential, _, key in sorted(map(rank, {key for row in rows for key in row})):
-        count = len({tuple(map(row.get, (*chosen, key))) for row in rows})
-        if 2 * count >= 3 * distinct and not (chosen and is_likely_credential):
-            chosen, distinct = [*chosen, key], count
+        so_far, few = distinct(chosen), max(1, min(_FEW_QUERIES, len(rows) // 4))
+        if is_likely_credential and (_FILE_NAME.search(base) or so_far > few):
+            break
+        if 2 * distinct([*chosen, key]) >= 3 * so_far:
+            chosen = [key] if distinct([key]) == distinct([*chosen, key]) else [*chosen, key]
     return sorted(chosen)

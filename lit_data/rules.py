@@ -21,6 +21,9 @@ class Rules(NamedTuple):
         has_public_ids: Whether a URL's user part and query stay out of its `sample_id`.
         follows_sidecars: Whether a tar's Parquet file, and the JSON and caption files beside an
             image, count whatever columns are asked for.
+        knows_cut_clips: Whether times that tell where a clip was cut from are set aside.
+        knows_missing_frames: Whether a quadruped window with flow ends at a missing frame.
+        may_skip_degradation: Whether `degradation=None` means none, and not the default.
     """
 
     version: int
@@ -30,9 +33,12 @@ class Rules(NamedTuple):
     reads_original_sizes: bool = True
     has_public_ids: bool = True
     follows_sidecars: bool = True
+    knows_cut_clips: bool = True
+    knows_missing_frames: bool = True
+    may_skip_degradation: bool = True
 
 
-FIRST_RULES = Rules(1, False, False, False, False, False, False)
+FIRST_RULES = Rules(1, **dict.fromkeys(Rules._fields[1:], False))
 """Those of the checkpoints and stores that record none."""
 
 RULES = Rules(2)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.credentials import without_secrets
+from lit_data.credentials import without_secrets, without_spaces_in_secrets
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
 from lit_data.features.datasets import SweptDataset
@@ -105,7 +105,7 @@ class SweepDataset(PaddingDataset):
 def _masked(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_masked, value))
-    return without_secrets(value) if isinstance(value, str) else value
+    return without_secrets(without_spaces_in_secrets(value)) if isinstance(value, str) else value
 
 
 class SweepSampler(EvaluationSampler):

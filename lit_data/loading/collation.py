@@ -229,13 +229,14 @@ def _typed_like(extent: Extent, tensors: list[Tensor]) -> Extent:
 
 def _has_channels_first(image: Array | Tensor, normalization: Normalization) -> bool:
     """Tell a loaded `[..., C, H, W]` image from the usual `[..., H, W, C]`."""
-    if Subclass.of(image):
-        return True
     front, middle, last = image.shape[-3:]
-    if (count := len(normalization.mean)) > 1:
-        return front == count != last
-    is_few = front <= _MOST_CHANNELS or isinstance(image, Tensor)
-    return is_few and front < min(middle, last) and last > _MOST_CHANNELS
+    if (count := len(normalization.mean)) > 1 and (front == count) != (last == count):
+        return front == count
+    if (front <= _MOST_CHANNELS) != (last <= _MOST_CHANNELS):
+        return front <= _MOST_CHANNELS and (middle > _MOST_CHANNELS or bool(Subclass.of(image)))
+    # Such as a satellite's 13 bands, before sides that are alike and far longer.
+    has_bands = 2 * front < min(middle, last) and max(middle, last) <= 2 * min(middle, last)
+    return has_bands or bool(Subclass.of(image))
 
 
 def _field_order(name: str) -> int:

@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, tee
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -34,6 +34,19 @@ from lit_data.loading.workers import Workers, one_torch_thread, should_pin
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
 _Results = Generator[BatchResult, None, None]
+_PLANNED = ("dataset", "sampler", "cursor", "_audit", "_largest_batch")
+
+
+class LoaderOrigin(NamedTuple):
+    """How a loader follows its DataModule, as when a state with other rules is loaded.
+
+    Attributes:
+        stamp: Returns a value that changes when the loader is out of date.
+        remake: Returns a new loader like it.
+    """
+
+    stamp: Callable[[], object]
+    remake: Callable[[], "Loader"]
 
 
 class Loader(DataLoader[Any]):
@@ -54,11 +67,13 @@ class Loader(DataLoader[Any]):
         *,
         skip_counter: SkipCounter,
         arrange: Callable[[Batch], Any] | None = None,
+        origin: LoaderOrigin | None = None,
         **options: Any,
     ) -> None:
         super().__init__(dataset, **options)
         self.skip_counter = skip_counter
         self.arrange = arrange
+        self.origin, self._stamp = origin, origin and origin.stamp()
         self._audit = Audit(dataset)
         self._read_ahead: Iterator[Any] = iter(())
 
@@ -70,6 +85,20 @@ class Loader(DataLoader[Any]):
             "and Accelerate would split it again. Move each batch with "
             "`accelerate.utils.send_to_device(batch, accelerator.device)`."
         )
+
+    def __len__(self) -> int:
+        self._follow_origin()
+        return len(self.sampler)
+
+    def _follow_origin(self) -> None:
+        """Take a new loader's records and plan if these are out of date."""
+        if self.origin is None or self._stamp == (stamp := self.origin.stamp()):
+            return
+        with self._workers_lock:
+            self._stop_workers()
+        new, self._stamp = self.origin.remake(), stamp
+        new.sampler.requested_epoch = self.sampler.requested_epoch
+        vars(self).update({name: vars(new)[name] for name in _PLANNED if name in vars(new)})
 
     def _batches(self, keys: Iterator[Any], steps: int) -> Iterator[Batch | None]:
         """Yield the batches of the first `steps` keys. Workers may begin on later ones."""
@@ -191,14 +220,15 @@ class EvaluationLoader(Loader):
     sampler: EvaluationSampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        steps = len(self)
         warn(*self.sampler.warnings())
         self.skip_counter.judge_afresh()
         empty = 0
-        for batch in self._batches(self.sampler.batch_keys(), len(self)):
+        for batch in self._batches(self.sampler.batch_keys(), steps):
             empty += batch is None
             if batch is not None:
                 yield self._arranged(batch)
-            elif empty == len(self):
+            elif empty == steps:
                 yield self._arranged(self._only_batch())
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
@@ -222,8 +252,6 @@ class EvaluationLoader(Loader):
 class TrainingLoader(Loader):
     """Yields one epoch at each iteration, going on where the last one stopped.
 
-    `remake` returns a new loader like this one, for a state that has other rules.
-
     Attributes:
         samples_yielded: How many samples its batches have held so far.
     """
@@ -237,11 +265,10 @@ class TrainingLoader(Loader):
         *,
         cursor: LoaderCursor,
         largest_batch: int,
-        remake: Callable[[], "TrainingLoader"],
         **options: Any,
     ) -> None:
         super().__init__(dataset, **options)
-        self.cursor, self.remake, self._rules = cursor, remake, cursor.tracker.loaded.rules
+        self.cursor = cursor
         self.samples_yielded = 0
         self._overlooked: object = None
         self._largest_batch = largest_batch
@@ -256,7 +283,7 @@ class TrainingLoader(Loader):
         """Ignore the None that torch assigns."""
 
     def __len__(self) -> int:
-        self._follow_rules()
+        self._follow_origin()
         return self.cursor.epoch_length()
 
     def state_dict(self) -> dict[str, Any]:
@@ -281,7 +308,7 @@ class TrainingLoader(Loader):
 
     def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Any]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
-        self._follow_rules()
+        self._follow_origin()
         warn(*self.sampler.warnings())
         cursor = self.cursor
         epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
@@ -300,15 +327,5 @@ class TrainingLoader(Loader):
             if state.step and not trainer.fit_loop.restarting:  # `limit_train_batches` ended it.
                 state = replace(state, epoch=state.epoch + 1, step=0)
             self.cursor.tracker.load(state)
-        self._follow_rules()
+        self._follow_origin()
         self.cursor.recount_epoch(trainer)
-
-    def _follow_rules(self) -> None:
-        """Take other records and another plan if a state with other rules has been loaded."""
-        if self._rules != (rules := self.cursor.tracker.loaded.rules):
-            with self._workers_lock:
-                self._stop_workers()
-            new, self._rules = self.remake(), rules
-            new.sampler.requested_epoch = self.sampler.requested_epoch
-            vars(self).update(dataset=new.dataset, sampler=new.sampler, cursor=new.cursor)
-            self._audit = Audit(self.dataset)

@@ -6,10 +6,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
 from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.fabric import Fabric
-from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
@@ -25,7 +26,7 @@ from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.checkpoints import Checkpoint, read_run
-from lit_data.modules.hyperparameters import plain_arguments
+from lit_data.modules.hyperparameters import NOT_SAVED, plain_arguments, plain_value
 from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
 from lit_data.modules.saved_config import hide_from_saved_config
 from lit_data.modules.splits import SPLITS, Split, Splits
@@ -56,8 +57,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed,
     and no method needs a Trainer or a call to `setup`. The arguments of the library's own
     DataModules can be read back as attributes, as LightningCLI's `link_arguments` needs. You may
-    assign `batch_size`, `num_workers`, `seed`, `transform`, `train_transform` and `loader`, which
-    hold for the loaders made afterwards. Assigning any other argument is an error.
+    assign `batch_size`, `num_workers`, `seed`, `transform`, `train_transform` and `loader`.
+    Assigning any other argument is an error.
 
     A batch is a dictionary with `image` first and `sample_id` last.
 
@@ -147,16 +148,21 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_arguments = frozenset(names - taken - {"self"})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._lit_arguments:
+        if name in self._lit_arguments and not _is_unchanged(vars(self).get(name, self), value):
             caller = sys._getframe(1)
-            is_own_method = caller.f_locals.get("self") is self
-            is_unused = caller.f_code.co_name == "__init__" or vars(self).get(name) is None
-            if is_own_method and is_unused and name not in _ALWAYS_OURS:
+            is_own_method = any(
+                caller.f_locals.get(n) is self for n in caller.f_code.co_varnames[:1]
+            )
+            builds_itself = not str(type(self).build_dataset.__module__).startswith("lit_data.")
+            is_its_own = is_own_method and (builds_itself or name == "train_transform")
+            if is_its_own and name not in _ALWAYS_OURS:
                 self._lit_arguments -= {name}  # A subclass has an attribute of this name.
             else:
                 value = self._lit_assign(name, value)
-                if name in self.hparams and not is_own_method:  # A new one, as copies share it.
-                    self._hparams = AttributeDict(self.hparams, **plain_arguments({name: value}))
+                if name not in ("batch_size", "num_workers"):  # Those need `reload_dataloaders`.
+                    self._lit_splits.edits_in_fit += self._lit_splits.link.fitting
+                if name in self.hparams and not is_its_own:
+                    self._lit_splits.save_argument(name, value)
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
@@ -416,3 +422,11 @@ def _checked_ranks(rank: int, count: int, count_name: str) -> Ranks:
     if ranks.rank >= ranks.world_size:
         raise LitDataError(f"`rank` must be less than `{count_name}`, {count}; got {rank}.")
     return ranks
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    """Tell whether an assignment only repeats a value, perhaps as a `Path` or a tuple."""
+    if old is new or not isinstance(new, str | Path | list | tuple | Real):
+        return old is new
+    plain = plain_value(new)
+    return bool(plain == plain_value(old)) and NOT_SAVED not in repr(plain)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
-from lit_data.credentials import has_secrets
+from lit_data.credentials import any_has_secrets
 from lit_data.errors import LitDataError
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import is_pipe, is_remote
@@ -71,7 +71,7 @@ def _plain_key(key: Any) -> Any:
 
 def may_hold_credentials(text: str) -> bool:
     """Tell whether an argument is a command, or a URL with a user part or a query."""
-    return any(map(is_pipe, text.split("::"))) or (is_remote(text) and has_secrets(text))
+    return any(map(is_pipe, text.split("::"))) or (is_remote(text) and any_has_secrets([text]))
 
 
 def _has_mark(value: Any) -> bool:

@@ -182,15 +182,29 @@ class MixedSplits(Splits):
     ) -> None:
         super().__init__(data)
         self.sources = sources
-        self._own_options = {key: source.loader for key, source in sources.items()}
+        self._own_options: dict[SourceKey, LoaderOptions] = {}
+        self._laid_options: dict[SourceKey, LoaderOptions] = {}
         self._with_features: dict[SourceKey, Splits] = {}
         self.set_train_transform(train_transform)
 
     def set_loader(self, options: LoaderOptions) -> None:
         """Also give the sources those of the options that they have not set themselves."""
         super().set_loader(options)
+        self._lay_options()
+
+    def _lay_options(self) -> None:
+        own, laid = dict(self._own_options), dict(self._laid_options)  # Copies share them.
         for key, source in self.sources.items():
-            splits_of(source).set_loader(_laid_over(self._own_options[key], options))
+            if source.loader is not laid.get(key):  # The user has given or assigned it.
+                own[key] = source.loader
+            laid[key] = _laid_over(own[key], self.data.loader)
+            splits_of(source).set_loader(laid[key])
+        self._own_options, self._laid_options = own, laid
+
+    def stamp(self) -> object:
+        """Cover the sources and the weights too."""
+        weights = copy.copy(cast(MixedDataModule, self.data).weights)
+        return super().stamp(), weights, [member.edits_in_fit for member in self.members()]
 
     def set_train_transform(self, transform: Transform | None) -> None:
         """Give it the form that each source needs."""
@@ -204,6 +218,11 @@ class MixedSplits(Splits):
 
     def refresh(self) -> None:
         """Pass the run's rules on, and notice what has been assigned here or to a source."""
+        if any(each.loader is not self._laid_options[key] for key, each in self.sources.items()):
+            self._lay_options()
+        if isinstance(saved := self.data.hparams.get("sources"), dict | list):
+            sources = self.sources if isinstance(saved, dict) else list(self.sources.values())
+            self.save_argument("sources", sources)
         for member in self.members():
             if member.rules != self.rules:
                 member.tracker.load(dataclasses.replace(member.tracker.loaded, rules=self.rules))

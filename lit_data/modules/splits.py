@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+from lightning.fabric.utilities import AttributeDict
+
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset, Transform, ViewDataset
 from lit_data.datasets.layout import BatchLayout
@@ -15,7 +17,7 @@ from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
 from lit_data.loading.batch_dataset import TrainingDataset
-from lit_data.loading.loader import EvaluationLoader, TrainingLoader
+from lit_data.loading.loader import EvaluationLoader, LoaderOrigin, TrainingLoader
 from lit_data.loading.original_loader import (
     OriginalEvaluationLoader,
     OriginalForm,
@@ -28,6 +30,7 @@ from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, Traini
 from lit_data.loading.state import Fingerprint, LoaderState
 from lit_data.loading.trainer_link import Ranks, TrainerLink
 from lit_data.loading.workers import torch_arguments
+from lit_data.modules.hyperparameters import plain_value
 from lit_data.modules.recipes import recipe_of
 from lit_data.modules.stored_features import StoredFeatures
 from lit_data.options import LoaderOptions, storage_for
@@ -77,6 +80,7 @@ class Splits:
         features: The stored features' settings.
         outer_transforms: Those of the mixture whose private copy of a source this is.
         edits: Counts the assignments that have changed the records, for a mixture to notice.
+        edits_in_fit: Counts those that the loaders of a running Trainer must follow.
     """
 
     def __init__(self, data: "BaseDataModule[Any]") -> None:
@@ -87,18 +91,30 @@ class Splits:
         self.train_transform: Transform | None = None
         self.features = StoredFeatures()
         self.outer_transforms: TransformPair = None, None
-        self.edits = 0
+        self.edits = self.edits_in_fit = 0
+        self._evaluated_rules: Rules | None = None
         self._begin_run(TrainerLink(data), RULES)
         self._built_on: object = None
 
     @property
     def rules(self) -> Rules:
         """The run's rules, which are the latest unless a loaded state has others."""
-        return self.tracker.loaded.rules
+        is_evaluating = not self.link.may_resume
+        return (is_evaluating and self._evaluated_rules) or self.tracker.loaded.rules
+
+    def stamp(self) -> object:
+        """Return a value that changes when the loaders that exist have to be made again."""
+        return self.rules, self.edits_in_fit
+
+    def save_argument(self, name: str, value: Any) -> None:
+        """Put an assigned value into the hyperparameters: new ones, as copies share them."""
+        self.data._hparams = AttributeDict(self.data.hparams, **{name: plain_value(value)})
 
     def use_rules(self, rules: Rules) -> None:
         """Make the DataModule's storage, and so what is built from now on, follow some rules."""
         data, srgb = self.data, self.data.loader.srgb
+        if rules != data.storage.rules:
+            self._drop_cached_properties()
         if srgb is None:
             srgb = data._lit_converts_profiles and rules.converts_colors
         decoding = data.storage.decoding._replace(
@@ -122,6 +138,9 @@ class Splits:
     def forget(self) -> None:
         """Drop all that was built from the DataModule's options."""
         self.built, self.edits = {}, self.edits + 1
+        self._drop_cached_properties()
+
+    def _drop_cached_properties(self) -> None:
         for name in list(vars(self.data)):
             if name[0] == "_" and isinstance(getattr(type(self.data), name, None), cached_property):
                 del vars(self.data)[name]
@@ -219,7 +238,7 @@ class Splits:
             sampler=sampler,
             cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(sampler.plan)),
             largest_batch=self.batch_size("train"),
-            remake=partial(self.training_loader, form),
+            origin=LoaderOrigin(self.stamp, partial(self.training_loader, form)),
             skip_counter=self.skip_counters["train"],
             **torch_arguments(data.loader, data.num_workers),
         )
@@ -233,6 +252,7 @@ class Splits:
             form.around(dataset) if form else dataset,
             arrange=form and form.arrange,
             sampler=self.sampler(split),
+            origin=LoaderOrigin(self.stamp, partial(self.evaluation_loader, split, form)),
             skip_counter=self.skip_counters[split],
             **torch_arguments(data.loader, data.num_workers),
         )
@@ -261,8 +281,11 @@ class Splits:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
+        loaded = LoaderState.from_dict(state)
         if self.link.may_resume:
-            self.tracker.load(LoaderState.from_dict(state))
+            self.tracker.load(loaded)
+        else:  # A model is evaluated on the kind of samples that it was trained on.
+            self._evaluated_rules = loaded.rules
         if state.get("true_counts") is not None:
             self.decide_streaming(use_index=state["true_counts"])
 

@@ -20,7 +20,7 @@ from lit_data.features.settings import SETTINGS_NAME, Settings, differences
 from lit_data.features.store import FeatureStore
 from lit_data.modules.recipes import as_json
 from lit_data.rules import FIRST_RULES, rules_of
-from lit_data.storage.files import join, resolve
+from lit_data.storage.files import Storage, join, resolve
 
 if TYPE_CHECKING:
     from lit_data.modules.splits import Split, Splits
@@ -84,12 +84,16 @@ class StoredFeatures:
         is_shown_by_keys = self.rules == FIRST_RULES.version and self.load_images
         return {} if is_shown_by_keys else {"columns.caption": caption}
 
+    def stored_rules(self, storage: Storage) -> int | None:
+        """Return the version of the rules that the first store was begun with, if there is one."""
+        begun = (Settings.read(storage, r.folder(each)) for r in self.roots for each in _SPLITS)
+        return next((settings.rules for settings in begun if settings), None)
+
     def build(self, splits: "Splits", split: "Split") -> RecordDataset | None:
         """Return a split's records, with their features if it has any."""
         data = splits.data
-        if self.roots and self.rules is None:
-            begun = (Settings.read(data.storage, self.roots[0].folder(each)) for each in _SPLITS)
-            self.rules = next((settings.rules for settings in begun if settings), None)
+        if self.rules is None:
+            self.rules = self.stored_rules(data.storage)
         splits.use_rules(rules_of(self.rules) if self.rules else splits.rules)
         if not self.roots:
             if not self.load_images:
@@ -124,7 +128,8 @@ def _open(splits: "Splits", root: Root, split: "Split") -> FeatureStore | None:
             raise LitDataError(
                 f"The features in {folder} are of samples made by rules {settings.rules}, and "
                 f"the others by rules {storage.rules.version}, so their colours, flips and buckets "
-                "may differ. Sweep the older ones again into a new folder."
+                "may differ. Sweep the newer ones again, into a new folder and from a DataModule "
+                "whose `features` is the older store."
             )
         settings.require(splits.recipe(augment=settings.variants > 0), folder)
         return FeatureStore(storage, folder, settings)

@@ -22,13 +22,15 @@ def sweep_loader(
     """Return a new loader of a split's variants, whatever features are given.
 
     By a store's name, `rules` gives the version that it was begun with, and `min_sizes` says how
-    its rare buckets are merged, in place of the batch size.
+    its rare buckets are merged, in place of the batch size. By default the rules are those of the
+    DataModule's own `features`, so that a new store can be used beside them.
     """
     swept, parts = _bare_copy(splits), list[SweepPart]()
     for source, member in swept.readers().items():
         name = store_name(member.swept_as(split), source)
         member.features.min_sizes = (min_sizes or {}).get(name)
-        member.features.rules = (rules or {}).get(name)
+        beside = splits.readers()[source].features.stored_rules(member.data.storage)
+        member.features.rules = (rules or {}).get(name, beside)
         if source is None or split == "train" or member.data.dataset(split) is not None:
             member.built[split] = records = SweptDataset(member.records(split), variants)
             first = sum(len(part.records) for part in parts)

@@ -15,7 +15,9 @@ FOLDER = "folder"
 """Stands for the name of the folder that a row's file lies in."""
 
 _SIDE = re.compile(
-    r"(?<![a-z])((left|right)(most|wards?|hand(ed)?)?|(anti|counter)?clockwise)(?![a-z])",
+    r"(?:(?<![a-z])(?:top|bottom|upper|lower|far)?|(?=(?-i:[LR][a-z])))"  # Or as in `turnLeft`.
+    r"(?:(?:left|right)(?:most|wards?|side|hand(?:ed)?)?|(?:anti|counter)?clockwise)"
+    r"(?![a-z])",
     re.IGNORECASE,
 )
 

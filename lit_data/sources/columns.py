@@ -27,7 +27,7 @@ USUAL_NAMES = {
 SIDES = ("height", "width")
 ORIGINAL_SIDES = ("original_height", "original_width")
 
-_SPLIT_NAMES = ("split", "subset", "partition")
+_SPLIT_NAMES = ("split", "subset", "partition", "set")
 _SHOWN_COLUMNS = 60
 
 

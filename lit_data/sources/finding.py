@@ -1,7 +1,7 @@
 """From paths, folders, globs and URLs to the source that reads them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -29,7 +29,7 @@ from lit_data.sources.webdataset import WebDatasetSource
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Tree, is_folder, tree_of
 from lit_data.storage.remote_options import is_http
-from lit_data.storage.shard_lists import matches, once_each, sibling_of, without_query
+from lit_data.storage.shard_lists import PlacesOf, matches, once_each, sibling_of, without_query
 from lit_data.storage.split_names import require_one_split
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
@@ -55,8 +55,9 @@ def find_source(
     found: list[_Found] = []
     chosen: defaultdict[str, list[str]] = defaultdict(list)
     finder = _Finder(storage, patterns, options)
+    places_of: PlacesOf = (lambda _: ()) if options.allows_several_splits else _places
     paths = [
-        path for each in patterns for path in finder.data_among(matches(storage, each, _places))
+        path for each in patterns for path in finder.data_among(matches(storage, each, places_of))
     ]
     for path in once_each(paths, "files"):
         if format_by_name(path) == "media":
@@ -135,7 +136,7 @@ class _Finder:
         for name in names:
             by_format[format_by_name(f"./{name}")].append(name)
         if data := self._data_files(folder, names, by_format):
-            require_one_split(folder, data)
+            self._require_one_split(folder, data)
             return [each for name in data for each in self.of_file(join(folder, name))]
         if not by_format["media"]:
             kinds = Counter(f".{extension_of(name)}" for name in names).most_common(10)
@@ -143,8 +144,12 @@ class _Finder:
             raise NoDataError(
                 f"{folder} holds no known kind of data, only {dict(kinds)}. {_WHAT_OPENS}"
             )
-        require_one_split(folder, {name.rpartition("/")[0] for name in by_format["media"]})
+        self._require_one_split(folder, {name.rpartition("/")[0] for name in by_format["media"]})
         return [(FolderSource, folder)]
+
+    def _require_one_split(self, folder: str, paths: Iterable[str]) -> None:
+        if not self.options.allows_several_splits:
+            require_one_split(folder, paths)
 
     def _data_files(
         self, folder: str, names: list[str], by_format: Mapping[Format | None, list[str]]
@@ -158,7 +163,8 @@ class _Finder:
         if beside is None:
             return tables
         if shards:
-            may_do_without = self.options.caption or not self.options.needs_captions
+            named = self.options.caption
+            may_do_without = not named.columns if named else not self.options.needs_captions
             has_captions = beside.caption_kinds or "json" in beside.names
             if tables or has_captions or (may_do_without and len(media) > len(shards)):
                 raise ambiguous(folder, f"{shards[:5]} and {(tables or media)[:5]}")

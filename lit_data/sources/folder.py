@@ -91,15 +91,13 @@ class FolderSource(LooseSource):
         rule = CaptionRule(kinds[:1]) if kinds else None
         if not self.storage.rules.follows_sidecars:  # The JSON is then read only if it must be.
             with suppress(ColumnError):
-                if not (
-                    columns := ColumnFinder(table, options).columns({"media": _FILE}, rule)
-                ).absent:
+                columns = ColumnFinder(table, options).columns({"media": _FILE}, rule)
+                if not columns.absent:
                     return table, columns
         keys = table.add_json_keys()
         # A `weight` in the JSON is too likely to be something else.
-        finder = ColumnFinder(
-            table, options, [n for n in table.names if n.lower() != "weight" or n not in keys]
-        )
+        own = [name for name in table.names if name.lower() != "weight" or name not in keys]
+        finder = ColumnFinder(table, options, own)
         columns = finder.columns({"media": _FILE}, rule)
         if options.caption or not kinds:
             return table, columns

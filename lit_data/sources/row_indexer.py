@@ -26,7 +26,7 @@ from lit_data.sources.measuring import (
     measure_rows,
     some_stamps,
 )
-from lit_data.sources.one_split import SPLIT, OneSplit
+from lit_data.sources.one_split import SPLIT, OneSplit, split_for_filters, value_of
 from lit_data.sources.packing import RowWriter
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import (
@@ -38,7 +38,6 @@ from lit_data.sources.values import (
     weight_of,
 )
 from lit_data.storage.packed import PackedIndex, pack_strings
-from lit_data.storage.split_names import split_of
 
 _CUT_SLACK, _ROUNDING = 1.0, 0.1  # In seconds.
 
@@ -77,12 +76,11 @@ class RowIndexer:
         if self.source.names_repeat:  # Counted among all rows, so that no filter changes an id.
             repeats = earlier_equals(np.concatenate(self.hashes))
             arrays["repeats"] = repeats[np.concatenate(self.kept)]
+        stamps = some_stamps([each for own in self.stamps.values() for each in own])
         meta: dict[str, Any] = {
             "kinds": {name: common_kind(kinds) for name, kinds in self.kinds.items()},
             "weight_column": self.weight_column,
-            "stamps": (
-                stamps := some_stamps([each for own in self.stamps.values() for each in own])
-            ),
+            "stamps": stamps,
             "has_recorded_sizes": self.has_recorded_sizes,
         }
         if any_has_secrets(name for _, name, _ in stamps):
@@ -145,8 +143,10 @@ class RowIndexer:
         if FOLDER in asked - added.keys():
             added[FOLDER] = self.source.folders_of(file, names)
         if SPLIT in asked - added.keys():
-            own = block.columns.get(columns.roles.get(SPLIT, ""))
-            added[SPLIT] = own or list(map(cache(split_of), _folders_in(names)))
+            cells = block.columns.get(columns.roles.get(SPLIT, ""), [None] * len(names))
+            added[SPLIT] = list(
+                map(cache(split_for_filters), map(value_of, cells), _folders_in(names))
+            )
         return Block(block.lines, block.columns | added)
 
     def _numbers(
@@ -165,7 +165,8 @@ class RowIndexer:
         starts, ends = numbers("start", 0), numbers("end", math.inf)
         is_odd = (starts < 0) | (ends <= starts)
         rows.drop(is_odd, "rows with a bad start or end", "they are seconds, and end comes later")
-        starts, ends = _times_in_file(rows, starts, ends, measures)
+        if self.source.storage.rules.knows_cut_clips:
+            starts, ends = _times_in_file(rows, starts, ends, measures)
         return {"weights": weights, "starts": starts, "ends": ends}
 
     def _original_sizes(self, rows: RowFilter, columns: Columns) -> dict[str, list[Any]]:
@@ -182,9 +183,10 @@ class RowIndexer:
         wanted = self.options.filters.wanted_in([SPLIT, column and column_name(column)])
         if self.options.allows_several_splits or wanted:  # The user has said which are meant.
             return
-        values = compress(rows.block.columns[column], kept) if column else ()
-        folders = set(_folders_in(list(compress(names, kept)))) if not column else ()
-        self.one_split.add(rows.table.path, values, folders)
+        values = map(value_of, rows.block.columns[column]) if column else [None] * len(names)
+        self.one_split.add(
+            rows.table.path, compress(zip(values, _folders_in(names), strict=True), kept)
+        )
 
     def _filter(self, rows: RowFilter) -> None:
         self.options.filters.apply(rows)

@@ -20,7 +20,7 @@ from lit_data.storage.index_dir import shared_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 
 KEY, EXTENSIONS = "key", "__extensions__"
-_TEXT_MEMBERS = ("txt", "cls")
+_TEXT_MEMBERS = ("txt", "caption", "cls")
 
 
 class TarRows(RecordRows):
@@ -66,7 +66,8 @@ class TarRows(RecordRows):
             writer.extend(encoded)
             hidden = Counter(HIDDEN for name in index.hidden() if media_kind(name))
             left_out = _doubtful_extras(samples) | hidden
-            meta = {"names": list(names), "faults": faults, "left_out": left_out}
+            meta: dict[str, Any] = {"names": list(names), "faults": faults, "left_out": left_out}
+            meta["has_caption_members"] = any("caption" in each.members for each in samples)
             return PackedIndex(writer.arrays("records"), meta)
 
     def _record_of(self, sample: TarSample) -> Record:

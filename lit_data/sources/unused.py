@@ -1,9 +1,10 @@
 """Accounting for the images and videos below a folder that its source makes no row of."""
 
+import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 from lit_data.errors import BadSampleError, LitDataError, or_error, warn
 from lit_data.readers.media import media_kind
@@ -13,14 +14,17 @@ from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.loose import LooseSource
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import captions_of
-from lit_data.storage.files import join
+from lit_data.storage.files import is_remote, join
 from lit_data.storage.folders import HIDDEN, Tree, revision_of_files
 from lit_data.storage.index_cache import cached_index, digest
+from lit_data.storage.locations import plain_path
 from lit_data.storage.packed import PackedIndex
 
 LOW_QUALITY = "low-quality images among the targets"
 
-_NO_SAMPLES = (HIDDEN, LOW_QUALITY, "files of other kinds", "failed downloads")
+_UNLISTED = "images and videos that no table lists"
+_IN_OTHER_COLUMNS = "images and videos that other columns name"
+_NO_SAMPLES = (HIDDEN, LOW_QUALITY, _IN_OTHER_COLUMNS, "files of other kinds", "failed downloads")
 _CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
 
 
@@ -36,7 +40,7 @@ def unused_files(source: Source, trees: Sequence[Tree]) -> dict[str, int]:
         if isinstance(source, FolderSource) or not (media := list(filter(media_kind, tree.files))):
             continue
         if isinstance(source, LooseSource):
-            counts["images and videos that no table lists"] += _unlisted(source, tree)
+            counts.update(_unlisted(source, tree))
         else:
             counts["images and videos beside the shards"] += len(media)
     return dict(+counts)
@@ -59,8 +63,8 @@ def ambiguous(folder: str, contents: str) -> LitDataError:
     )
 
 
-def _unlisted(source: LooseSource, tree: Tree) -> int:
-    """Count the files that no table lists. It takes a pass through the tables, so it is cached."""
+def _unlisted(source: LooseSource, tree: Tree) -> dict[str, int]:
+    """Count the files that are no row's. It takes a pass through the tables, so it is cached."""
     storage, folder = source.storage, FolderRows(source.storage, tree.root, tree.files)
     captions = {} if source.options.caption else folder.caption_files()
     caption_stamps = (
@@ -68,11 +72,17 @@ def _unlisted(source: LooseSource, tree: Tree) -> int:
     )
     state = digest([folder.media, source.revisions(), caption_stamps])
 
+    real_folder = cache(lambda path: path if is_remote(path) else os.path.realpath(path))
+
+    def real(path: str) -> str:
+        parent, _, name = path.rpartition("/")
+        return posixpath.normpath(f"{real_folder(parent)}/{name}")
+
     def build() -> PackedIndex:
-        unlisted = {posixpath.normpath(join(tree.root, name)): name for name in folder.media}
+        unlisted = {real(join(tree.root, name)): name for name in folder.media}
         names, listed = dict(unlisted), defaultdict[str, list[str]](list)
         for path, texts in _listed_files(source):
-            unlisted.pop(path, None)
+            unlisted.pop(path := real(path), None)
             if texts and names.get(path) in captions:
                 listed[names[path]] += texts
         for name, texts in listed.items():
@@ -83,11 +93,13 @@ def _unlisted(source: LooseSource, tree: Tree) -> int:
                     f"the table {source} and caption files that disagree: {name} is "
                     f"{texts[0][:60]!r} in one and {own[:60]!r} in the other",
                 )
-        return PackedIndex({}, {"of": state, "count": len(unlisted)})
+        others = unlisted.keys() & map(real, _other_paths(source) if unlisted else ())
+        counts = {_UNLISTED: len(unlisted) - len(others), _IN_OTHER_COLUMNS: len(others)}
+        return PackedIndex({}, {"of": state, "counts": counts})
 
     key = [tree.root, source.paths, repr(source.options)]
     index = cached_index(storage, "unlisted-1", [], build, key, lambda i: i.meta["of"] == state)
-    return int(index.meta["count"])
+    return dict(index.meta["counts"])
 
 
 def _listed_files(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
@@ -102,4 +114,16 @@ def _listed_files(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
             own = [read(columns.named[n]) for n in columns.rule.sources if n in columns.named]
             for path, *cells in zip(paths, *own, strict=True):
                 lists = ([cell] if isinstance(cell, str) else cell or [] for cell in cells)
-                yield posixpath.normpath(path), [text for each in lists for text in each]
+                yield path, [text for each in lists for text in each]
+
+
+def _other_paths(source: LooseSource) -> Iterator[str]:
+    """Yield the images that any column names, such as a ControlNet's conditions."""
+    for file in range(len(source.paths)):
+        table, columns = source.open_file(file)
+        names = [columns.roles["media"], *table.names] if columns else []
+        for block in table.blocks(list(dict.fromkeys(names))) if names else ():
+            texts = (
+                cell for own in block.columns.values() for cell in own if isinstance(cell, str)
+            )
+            yield from map(source.location(file).of, map(plain_path, filter(media_kind, texts)))

@@ -132,14 +132,17 @@ class WebDatasetSource(TarSource):
     def _columns_of(
         self, table: RowFile, own: list[str], takes_own: bool, read: list[str]
     ) -> Columns:
-        """With `takes_own`, a sample's caption is its `txt`, or without one that of its JSON."""
+        """With `takes_own`, a caption is the sample's `txt`, or else `caption` or its JSON's."""
         finder = ColumnFinder(table, self.options, own)
         if not takes_own:
             return finder.columns({"media": KEY}, read=read)
         first = "txt" if "txt" in table.names else finder.for_role("caption", table.names)
         columns = finder.columns({"media": KEY}, CaptionRule([first]) if first else None, read)
         others = [name for name in finder.usual_captions(table.names) if name != first]
-        return columns._replace(other_captions=dict.fromkeys(others * (len(others) == 1), False))
+        if len(others) != 1 or not self.storage.rules.follows_sidecars:
+            return columns
+        must_agree = isinstance(table, TarRows) and table.packed.meta["has_caption_members"]
+        return columns._replace(other_captions={others[0]: must_agree})
 
     def _lacks(self, columns: Columns) -> bool:
         """Tell whether the tar may have a column that is asked for, even one that has a default."""

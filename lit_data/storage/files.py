@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import fsspec
 import platformdirs
 
+from lit_data.credentials import without_spaces_in_secrets
 from lit_data.errors import BadSampleError, LitDataError, NoDataError
 from lit_data.rules import RULES, Rules
 from lit_data.storage.cluster import Cluster
@@ -56,8 +57,10 @@ def is_pipe(path: str) -> bool:
 def resolve(path: str | Path) -> str:
     """Return a URL as it is, and a local path in absolute form with `~` expanded."""
     text = os.fspath(path).removeprefix("file://")
+    if is_remote(text):
+        return without_spaces_in_secrets(text)
     # Path's own `expanduser` fails on a name such as `~backup`, which is no user's home.
-    return text if is_remote(text) else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
 
 
 def resolve_optional(path: str | Path | None) -> str | None:
@@ -67,9 +70,8 @@ def resolve_optional(path: str | Path | None) -> str | None:
 
 def join(folder: str, name: str) -> str:
     """Put a relative name below a folder. Absolute paths and URLs stay as they are."""
-    if is_remote(name) or name.startswith("/"):
-        return name
-    return f"{folder.removesuffix('/')}/{name}"
+    is_absolute = is_remote(name) or name.startswith("/")
+    return without_spaces_in_secrets(name if is_absolute else f"{folder.removesuffix('/')}/{name}")
 
 
 def default_cache_dir() -> Path:

@@ -10,28 +10,39 @@ from lit_data.errors import LitDataError
 _WORD = re.compile(
     r"(?P<train>train(?:ing)?(?:[-_ +]?val(?:idation|id)?)?)"
     r"|(?P<test>test(?:ing)?|h[eo]ld[-_ ]?out)"
-    r"|(?P<val>eval(?:uation)?|val(?:idation|id)?|dev)"
+    r"|(?P<val>eval(?:uation)?|val(?:idation|id)?|dev)",
+    re.IGNORECASE,
 )
 _SOME_WORD = re.compile("train|test|ld[-_ ]?out|val|dev", re.IGNORECASE)
+_UNCLEAR = re.compile("dev|valid(?!ation)", re.IGNORECASE)  # By themselves, too often no split.
 # What says nothing of the kind of data: numbers, extensions and words such as "images".
 _FILLER = re.compile(
-    r"\..*|[0-9a-f]{8,}|[^a-z]|(?:meta)?data|sets?|splits?|images?|imgs?|videos?|photos?|pics?"
+    r"\.(?:tar|tgz|gz|[ct]sv|jsonl?|ndjson|parquet)\b|[0-9a-f]{8,}|[\W\d_]"
+    r"|(?:meta)?data|sets?|splits?|images?|imgs?|videos?|photos?|pics?"
     r"|files?|shards?|parts?|lists?|captions?|annotations?|labels?|full|of"
 )
 
 
 class _Name(NamedTuple):
-    """A name with one of the words, as the split that it means and the rest of the name."""
+    """A name with one of the words.
+
+    Attributes:
+        split: What the word means.
+        rest: What else the name says.
+        is_word: Whether it stands apart, as in `test_hard` and `PublicTest` but not in `latest`.
+    """
 
     split: str
     rest: str
+    is_word: bool
 
 
 class SplitFinder:
-    """Looks for two splits among some paths.
+    """Looks for two splits among some paths. It knows them in three ways.
 
-    They are two names in one folder that differ only in such a word, as `cars_train` and
-    `cars_test` do, or a name that says only "test" or "val" beside a path that says neither.
+    - Two names in one folder differ only in such a word, as `cars_train` and `cars_test` do.
+    - A name says only "train", and another in its folder has the word "test" or "val".
+    - A name says only "test" or "val", and another path says neither.
 
     Attributes:
         found: A path of training data and one of held-out data, once both have been added.
@@ -39,38 +50,45 @@ class SplitFinder:
 
     def __init__(self) -> None:
         self.found: tuple[str, str] | None = None
-        self._siblings: dict[tuple[str, ...], dict[bool, str]] = {}
-        self._lone: dict[bool, str] = {}
+        self._pairs: dict[tuple[str, ...] | None, dict[bool, str]] = {}
 
     def add(self, paths: Iterable[str]) -> None:
         """Look at some folders, shards or tables."""
         for path in paths:
-            parts = path.lower().split("/") if _SOME_WORD.search(path) else []
+            parts = path.split("/") if _SOME_WORD.search(path) else []
             for depth, part in enumerate(parts):
-                for split, rest in _names_in(part):
-                    pair = self._siblings.setdefault((*parts[:depth], rest), {})
-                    self._note(pair, split == "train", path)
+                for split, rest, is_word in _names_in(part):
+                    self.note((*parts[:depth], rest), split == "train", path)
+                    if is_word and split != "train":
+                        self.note((*parts[:depth], ""), False, path)
             if ":" not in path and not path.startswith("/"):  # Others' folders may be anything.
-                if any(map(_says_only_held_out, parts)):
-                    self._note(self._lone, False, path)
+                if any(_is_held_out(part) and not _UNCLEAR.search(part) for part in parts):
+                    self.note(None, False, path)
                 elif not parts or split_of(path) == "train":
-                    self._note(self._lone, True, path)
+                    self.note(None, True, path)
 
-    def _note(self, pair: dict[bool, str], is_training: bool, path: str) -> None:
+    def note(self, place: tuple[str, ...] | None, is_training: bool, path: str) -> None:
+        """Take a path for one side of a pair. Both sides in one place make two splits."""
+        pair = self._pairs.setdefault(place, {})
         pair.setdefault(is_training, path or ".")
         if len(pair) == 2 and not self.found:
             self.found = pair[True], pair[False]
 
 
 def split_of(path: str) -> str:
-    """Return `train`, `val` or `test`, as the last folder with such a word says; else `train`."""
-    for part in reversed(path.lower().split("/")):
-        for match, name in zip(_WORD.finditer(part), _names_in(part), strict=True):
-            # CycleGAN has `trainA` and `testA`.
-            is_alone = not re.match("[a-z]{2}", part[match.end() :]) or not name.rest
-            if is_alone and not part[: match.start()][-1:].isalpha():
-                return name.split
-    return "train"
+    """Return `train`, `val` or `test`, as a path's folders say, and `train` if none does.
+
+    A folder that says only "test" or "val" counts first, as a class may be called "train". After
+    that the outermost counts, and a word that stands apart before one that does not.
+    """
+    names = [name for part in path.split("/") for name in _names_in(part)]
+    ranked = sorted(names, key=lambda n: (n.split == "train" or bool(n.rest), not n.is_word))
+    return ranked[0].split if ranked else "train"
+
+
+def names_a_split(text: str) -> bool:
+    """Tell whether a text has one of the words."""
+    return any(name.is_word for name in _names_in(text))
 
 
 def require_one_split(where: str, paths: Iterable[str]) -> None:
@@ -86,14 +104,15 @@ def require_one_split(where: str, paths: Iterable[str]) -> None:
 
 @lru_cache(2**12)
 def _names_in(part: str) -> list[_Name]:
-    return [
-        _Name(
-            str(match.lastgroup), _FILLER.sub("", f"{part[: match.start()]} {part[match.end() :]}")
-        )
-        for match in _WORD.finditer(part)
-    ]
+    names = []
+    for match in _WORD.finditer(part):
+        before, after = part[: match.start()], part[match.end() :]
+        rest = _FILLER.sub("", f"{before} {after}".lower())
+        starts = not before[-1:].isalpha() or (before[-1].islower() and match[0][0].isupper())
+        is_word = not rest or (starts and not after[:1].islower())
+        names.append(_Name(str(match.lastgroup), rest, is_word))
+    return names
 
 
-def _says_only_held_out(part: str) -> bool:
-    """`dev` alone is too often a folder of something else."""
-    return "dev" not in part and any(n.split != "train" and not n.rest for n in _names_in(part))
+def _is_held_out(part: str) -> bool:
+    return any(name.split != "train" and not name.rest for name in _names_in(part))

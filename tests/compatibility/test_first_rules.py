@@ -8,11 +8,13 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lit_data import LitDataError
+from lit_data import LitDataError, QuadrupedDataModule
+from lit_data.testing import write_quadruped_data
 from tests.compatibility import first_rules, fixtures, runs
 from tests.compatibility.first_rules import CASES, STORES, described, looks_of
 from tests.contract.training import Probe, SaveEverywhere, fit
-from tests.features.support import Encoder, passes, write
+from tests.features.support import Encoder, check_features, passes, write
+from tests.support import digests, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*their records are repeated")
 RECORDED = fixtures.read(first_rules.RECORDED)
@@ -113,6 +115,45 @@ def test_stores_of_different_rules_are_never_joined(tmp_path):
     write(CASES["captioned"](), tmp_path, variants=2)
     with pytest.raises(LitDataError, match="made by rules 2, and the others by rules 1"):
         CASES["captioned"](features=[STORES / "captioned", tmp_path]).setup("fit")
+
+
+def test_a_store_that_is_swept_beside_it_follows_its_rules(tmp_path):
+    write(CASES["captioned"](features=STORES / "captioned"), tmp_path, variants=2)
+    check_store(data := CASES["captioned"](features=[STORES / "captioned", tmp_path]))
+    check_features(passes(data))
+
+
+def test_its_model_is_evaluated_by_its_rules_and_a_new_run_is_not(tmp_path):
+    def make():
+        return CASES["captioned"](val_data="odd/photos/list.csv")
+
+    _, trainer = fit(make(), {"max_steps": 1})
+    trainer.save_checkpoint(path := tmp_path / "old.ckpt")
+    torch.save(torch.load(path) | {"CaptionedDataModule": RECORDED["captioned"]["state"]}, path)
+    resumed, data = make(), make()
+    loader, new = resumed.val_dataloader(), digests(make().val_dataloader())
+    resumed.load_state_dict(RECORDED["captioned"]["state"])
+    quiet_trainer().validate(model := Probe(), data, ckpt_path=path, verbose=False)
+    assert [batch.digest for batch in model.evaluated] == digests(loader) != new
+    assert digests(data.val_dataloader()) == new
+
+
+def test_no_degradation_still_means_the_default_one():
+    data = CASES["super_resolution"](degradation=None, features=STORES / "super_resolution")
+    assert "scale" in data.batch_at(0)["degradation"]
+
+
+def test_its_windows_stay_as_they_were(tmp_path):
+    root = write_quadruped_data(tmp_path, frames=6, size=16)
+    sorted(root.glob("*/horse/train/seq_000/*_rgb.*"))[2].unlink()
+    options = {"mode": "sequence", "num_frames": 2, "skip_start": 0, "skip_end": 0}
+    data, plain = (
+        QuadrupedDataModule(root, min_sequence_length=1, flow=flow, **options)
+        for flow in (True, False)
+    )
+    assert len(data.dataset("train")) == len(plain.dataset("train")) - 1
+    data.load_state_dict(data.state_dict() | {"rules": 1})
+    assert len(data.dataset("train")) == len(plain.dataset("train"))
 
 
 def test_later_rules_are_refused():

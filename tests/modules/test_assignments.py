@@ -1,12 +1,16 @@
 """An assignment to a DataModule's argument takes effect, or raises."""
 
 import inspect
+from collections import Counter
+from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
 from lit_data import (
     CaptionedDataModule,
     LitDataError,
+    LitDataWarning,
     LoaderOptions,
     MixedDataModule,
     SubjectPromptDataModule,
@@ -15,6 +19,7 @@ from lit_data import (
 )
 from lit_data.testing import write_captioned_data, write_subject_data
 from tests.compatibility import runs
+from tests.contract.training import fit
 from tests.support import digests
 from tests.toy import ToyData
 
@@ -124,23 +129,49 @@ def test_a_wrong_value_is_refused_at_once():
         TarCaptionDataModule("a.tsv").batch_size = "8"
 
 
-def test_a_subclass_keeps_its_own_attributes_of_those_names():
-    class Own(SyntheticCaptionDataModule):
-        def __init__(self):
-            super().__init__(8, image_size=16, buckets=False)
-            self.edit = "my note"
+def test_an_assignment_during_fit_holds_from_the_next_epoch_on():
+    class Schedule(Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.datamodule.weights = [1, 9]
+            trainer.datamodule.transform = lambda sample, rng: (
+                sample | {"sample_id": str(sample["source"])}
+            )
 
-        def setup(self, stage=None):
-            self.train_transform = "my pipeline"
+    data = MixedDataModule([ToyData((20,)), ToyData((20,))], [1, 1], num_workers=1)
+    with pytest.warns(LitDataWarning, match="start of pass 1"):
+        model, _ = fit(data, {"max_epochs": 2}, callbacks=[Schedule()])
+    assert Counter(batch.ids[0] for batch in model.trained[20:]) == {"0": 2, "1": 18}
+    assert {batch.ids[0] for batch in model.evaluated[-4:]} == {"1"}
 
-        def grow(self):
-            self.image_size = 32
 
-    data = Own()
-    data.setup()
-    data.edit = "another note"
-    assert batches_of(data) == batches_of(
-        SyntheticCaptionDataModule(8, image_size=16, buckets=False)
-    )
+def test_a_sources_assignments_are_kept_by_its_mixture():
+    source = SyntheticCaptionDataModule(8, buckets=False)
+    data = MixedDataModule([source], loader=LoaderOptions(transparency="black"))
+    source.loader, source.batch_size = LoaderOptions(eval_batch_size=5), 2
+    data.setup("fit")
+    assert (source.loader.eval_batch_size, source.loader.transparency) == (5, "black")
+    data.loader = LoaderOptions()
+    assert source.loader == LoaderOptions(eval_batch_size=5)
+    assert data.hparams["sources"][0]["init_args"]["batch_size"] == 2
+
+
+def test_a_familys_subclass_may_repeat_a_value_but_not_change_it():
+    class Own(CaptionedDataModule):
+        def __init__(self, size):
+            super().__init__("photos", image_size=16)
+            self.data, self.image_size = Path("photos"), size
+
     with pytest.raises(LitDataError, match="`image_size` cannot be changed"):
-        data.grow()
+        Own(32)
+    with pytest.raises(LitDataError, match="`image_size` cannot be changed"):
+        Own(16).image_size = 32
+
+
+def test_a_subclass_that_builds_its_datasets_keeps_its_own_attributes():
+    class Own(ToyData):
+        def setup(self, stage=None):
+            self.train_transform, self.features = "my pipeline", 512
+
+    (data := Own()).setup()
+    data.features = 1024
+    assert batches_of(data) == batches_of(ToyData())

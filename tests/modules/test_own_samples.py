@@ -40,8 +40,8 @@ def own(load, overlaps=False, mean=(0.0,), **arguments):
 
 @pytest.mark.parametrize(
     "image",
-    [IMAGE, torch.from_numpy(IMAGE), FIRST, FIRST.numpy(), tv_tensors.Image(FIRST)],
-    ids=["last", "last, tensor", "first", "first, array", "tv_tensor"],
+    [IMAGE, torch.from_numpy(IMAGE), FIRST, FIRST.numpy(), *map(tv_tensors.Image, (FIRST, IMAGE))],
+    ids=["last", "last, tensor", "first", "first, array", "tv_tensor", "tv_tensor, last"],
 )
 @pytest.mark.parametrize("mean", [(0.0,), (0.0,) * 3])
 @pytest.mark.parametrize(
@@ -50,6 +50,15 @@ def own(load, overlaps=False, mean=(0.0,), **arguments):
 def test_channels_may_come_first_or_last(image, mean, transform):
     data = own(lambda *_: {"image": image}, mean=mean, transform=transform)
     assert torch.equal(data.batch_at(0)["image"][0], FIRST)
+
+
+@pytest.mark.parametrize(
+    ("loaded", "batched"),
+    [((13, 64, 48), (13, 64, 48)), ((8, 16, 12), (12, 8, 16)), ((4, 4, 16), (16, 4, 4))],
+)
+def test_an_image_may_have_many_channels(loaded, batched):
+    data = own(lambda *_: {"image": torch.zeros(loaded, dtype=torch.uint8)})
+    assert data.batch_at(0)["image"].shape[1:] == batched
 
 
 def test_so_may_those_that_a_transform_returns():

@@ -105,8 +105,28 @@ def test_a_table_that_agrees_is_used_until_a_caption_file_is_edited(tmp_path):
 
 
 def test_a_picture_beside_shards_is_counted(tmp_path):
-    write_files(tmp_path, {"0.tar": tar_bytes(pairs(0, 1)), "preview.png": grey()})
-    assert left_out(make(tmp_path)) == {"images and videos beside the shards": 1}
+    write_files(tmp_path, {"0.tar": tar_bytes(pairs(0, 1)), "a.png": grey(), "b.png": grey()})
+    for columns in (None, {"caption": "txt"}):
+        assert left_out(make(tmp_path, columns=columns)) == {
+            "images and videos beside the shards": 2
+        }
+
+
+def test_a_table_is_compared_with_the_files_that_its_links_lead_to(tmp_path):
+    write_files(
+        tmp_path / "a", pairs(0) | {"metadata.csv": f"file,text\n{tmp_path}/link/0.png,old"}
+    )
+    (tmp_path / "link").symlink_to(tmp_path / "a")
+    with pytest.raises(LitDataError, match="caption files that disagree"):
+        make(tmp_path / "a").setup("fit")
+
+
+def test_images_that_other_columns_name_are_counted_without_a_warning(tmp_path):
+    row = {"image": "a.png", "control": "b.png", "mask": "./c.png", "text": "a"}
+    write_files(tmp_path, {f"{n}.png": grey() for n in "abc"} | {"list.jsonl": lines(row)})
+    assert left_out(make(tmp_path, batch_size=1)) == {
+        "images and videos that other columns name": 2
+    }
 
 
 # Hidden folders
@@ -154,6 +174,8 @@ def test_hidden_shards_and_sequences_are_not_used(tmp_path):
         ("trainA", "testA"),
         ("images", "test_set"),
         (".", "holdout"),
+        ("train2017", "test-dev2017"),
+        ("Training", "PublicTest"),
     ],
 )
 @pytest.mark.parametrize("form", ["folder", "glob", "table", "lines", "tar", "shards", "subjects"])
@@ -177,7 +199,15 @@ def test_a_test_set_is_never_trained_on(train, test, form, tmp_path):
 
 @pytest.mark.parametrize(
     "folders",
-    [("bullet_train", "test_tube"), ("train", "valley", "contest"), ("val", "test"), ("dev", "a")],
+    [
+        ("bullet_train", "test_tube"),
+        ("train", "valley", "contest"),
+        ("val", "test"),
+        ("dev", "a"),
+        ("tom", "val.kilmer"),
+        ("猫", "电路test"),
+        ("valid", "invalid"),
+    ],
 )
 def test_other_names_are_not_taken_for_splits(folders, tmp_path):
     write_files(tmp_path, pairs(*(f"{folder}/0" for folder in folders)))
@@ -202,6 +232,25 @@ def test_one_split_of_a_table_may_be_chosen_or_all(module, column, tmp_path):
     assert len(ids_of(module(tmp_path, columns={"split": None}))) == 3
 
 
+@pytest.mark.parametrize("other", [{}, {"subset": "faces"}], ids=list)
+def test_a_class_may_be_named_like_a_split(other, tmp_path):
+    names = ["train/train/0.png", "train/test_tube/0.png", "test/train/0.png", "test/cat/0.png"]
+    rows = [{"file": name, "text": "a"} | other for name in names]
+    write_files(tmp_path, dict.fromkeys(names, grey()) | {"metadata.jsonl": lines(*rows)})
+    with pytest.raises(LitDataError, match="holds several splits"):
+        make(tmp_path).setup("fit")
+    assert ids_of(make(tmp_path, filters=[("split", "==", "train")])) == names[:2]
+    assert len(ids_of(make(tmp_path / "*/*/*.png", columns={"split": None, "caption": None}))) == 4
+
+
+@pytest.mark.parametrize("values", [("train", "test_seen"), ("train", "testA"), ("", "test")])
+def test_any_held_out_value_of_a_split_column_counts(values, tmp_path):
+    table = "\n".join(["file,text,split", *(f"0.png,a,{value}" for value in values)])
+    write_files(tmp_path, {"0.png": grey(), "list.csv": table})
+    with pytest.raises(LitDataError, match="holds several splits"):
+        make(tmp_path).setup("fit")
+
+
 def test_infinitys_files_of_two_splits_are_refused(tmp_path):
     line = lines({"image_path": "../0.png", "h_div_w": 1, "text": "a"})
     write_files(tmp_path, {"0.png": grey(), "m/train.jsonl": line, "m/test.jsonl": line})
@@ -210,6 +259,15 @@ def test_infinitys_files_of_two_splits_are_refused(tmp_path):
 
 
 # Captions
+
+
+def test_each_sample_of_a_tar_has_its_own_caption(tmp_path):
+    files = {f"{n}.png": grey() for n in range(3)}
+    files |= {"0.txt": b"a", "1.caption": b"b", "2.json": b'{"caption": "c"}'}
+    write_files(tmp_path, {"a.tar": tar_bytes(files), "b.tar": tar_bytes(files | {"1.txt": b"x"})})
+    assert captions_of(tmp_path / "a.tar") == ["a", "b", "c"]
+    with pytest.raises(LitDataError, match=r"b\.tar:1 has two captions"):
+        make(tmp_path / "b.tar").setup("fit")
 
 
 def test_each_image_has_its_own_caption_file(tmp_path):

@@ -144,7 +144,7 @@ class SplitBuilder:
             cut,
             contents.num_frames,
             feature_root,
-            contents.flow,
+            contents.flow and self._storage.rules.knows_missing_frames,
         )
         if not (contents.background and contents.image_mode):
             return records()

@@ -59,7 +59,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     def build_dataset(self, split: Split) -> JsonlDataset | AspectDataset | None:
         """Index and check one split."""
         training = split == "train"
-        settings = self._settings if training else self._settings.for_evaluation()
+        settings = self._by_rules() if training else self._by_rules().for_evaluation()
         settings = replace(settings, load_images=self._lit_splits.features.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
             unused = self._unused_beside(paths, self._sources.patterns[training][0])
@@ -94,7 +94,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         return plot_batch(batch, self.layout, max_samples)
 
     def _lit_derived_options(self) -> dict[str, Any]:
-        settings = self._settings
+        settings = self._by_rules()
         folders = ("text_features", "latents", "low_quality_root")
         return {
             **self._lit_splits.features.caption_option(self._sources.options.caption),
@@ -110,6 +110,12 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     def _lit_listing(self, split: Split) -> Listing | None:
         sync = self._settings.sync_buckets
         return self._sources.listing(split == "train", self.storage, self._window, sync)
+
+    def _by_rules(self) -> Settings:
+        is_none = vars(self).get("degradation", Degradation()) is None
+        if is_none and not self.storage.rules.may_skip_degradation:
+            return replace(self._settings, degradation=Degradation())
+        return self._settings
 
     def _whole_jsonl_files(self, patterns: Sequence[str]) -> list[str]:
         """Return Infinity's files if every line of them is a record, as checkpoints expect."""

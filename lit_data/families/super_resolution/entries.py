@@ -61,6 +61,7 @@ class _Line(msgspec.Struct, gc=False):
     split: Any = None
     subset: Any = None
     partition: Any = None
+    set: Any = None
 
 
 def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEntry:
@@ -74,7 +75,11 @@ def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEnt
         raise _lacking(line, where, "no image path", "`image_path`")
     path, texts = fields.image_path, (fields.long_caption, fields.text, fields.long_caption_type)
     entry = entry_of(
-        plain_path(path), ratio, *texts, path, fields.split or fields.subset or fields.partition
+        plain_path(path),
+        ratio,
+        *texts,
+        path,
+        fields.split or fields.subset or fields.partition or fields.set,
     )
     if not entry.long and not entry.short:
         lacks_keys = fields.long_caption is msgspec.UNSET and fields.text is msgspec.UNSET

@@ -20,9 +20,10 @@ from lit_data.storage.locations import Location, below_any_folder, leading_folde
 
 _SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*|")  # Such as `x4` or `_lr`.
 _START_OF_SUFFIX = re.compile(r"[xX]\d|[-_ @]")
+_TAG = re.compile(r"[-_ .]?[a-zA-Z]+(?:(?<=[xX])\d)?")
 _WORD = r"[-_ .]?(?<![a-z])(?:{})(?![a-z])"
 _HIGH = re.compile(_WORD.format("hr|gt|hq|high(?:[-_]?res)?|target|sharp|clean"), re.IGNORECASE)
-_LOW = re.compile(_WORD.format(r"lr|lq|low(?:[-_]?res)?|lrx\d|x\d$"), re.IGNORECASE)
+_LOW = re.compile(_WORD.format(r"lr|lq|low[-_]?res|low$|lrx\d|x\d$"), re.IGNORECASE)
 
 
 class Naming(NamedTuple):
@@ -105,11 +106,23 @@ def low_quality_among(source: FolderSource, roots: Sequence[str]) -> Array:
     if not is_inside.all():  # Folders of other scales usually lie beside the root.
         is_low = [any(map(_LOW.search, stem.split("/")[:-1])) for stem in stems]
         return np.asarray(is_inside | is_low)
-    is_high = np.array([bool(_HIGH.search(stem)) for stem in stems])
-    if is_high.any():
-        return ~is_high
-    known = set(stems)
-    return np.array([not known.isdisjoint(_without_suffixes(stem)) for stem in stems])
+    known, high = (
+        set(stems),
+        {stem: _around_tag(stem, True) for stem in stems if _HIGH.search(stem)},
+    )
+    frames = set(high.values()) - {("", "")}
+
+    def is_partner(stem: str) -> bool:
+        """Tell whether it is another's name with a suffix, or with another word for `_HR`."""
+        if stem in high:
+            return any(map(high.__contains__, _without_suffixes(stem)))
+        tags = list(_TAG.finditer(stem))
+        around = [(stem[: tag.start()], rest) for tag in tags for rest in (stem[tag.end() :], "")]
+        return not (
+            frames.isdisjoint([(stem, ""), *around]) and known.isdisjoint(_without_suffixes(stem))
+        )
+
+    return np.array(list(map(is_partner, stems)))
 
 
 def _namings(

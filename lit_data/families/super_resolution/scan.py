@@ -16,7 +16,7 @@ from lit_data.families.super_resolution.buckets import Bucket, nearest
 from lit_data.families.super_resolution.entries import parse_entry
 from lit_data.plans.merging import shape_ranges
 from lit_data.readers.jsonl import LineScanner, is_blank, line_too_long
-from lit_data.sources.one_split import OneSplit
+from lit_data.sources.one_split import OneSplit, value_of
 from lit_data.sources.options import SourceOptions
 from lit_data.storage.files import Storage
 from lit_data.storage.index_cache import with_progress
@@ -57,7 +57,7 @@ class _Scan:
         self.limit = storage.max_line_length
         self.buckets = buckets
         self.options, self.has_public_ids = options, storage.rules.has_public_ids
-        self.one_split, self.splits, self.folders = OneSplit(), set[str](), set[str]()
+        self.one_split, self.places = OneSplit(), set[tuple[str | None, str]]()
         self.checksum = 0  # Of the images' names without their folders, which moving changes.
         self.faults: Counter[str] = Counter()
         self.first_fault: str | None = None
@@ -80,8 +80,8 @@ class _Scan:
                 "a JSON object with `image_path`, `h_div_w`, and `long_caption` or `text`."
             )
         if not self.options.allows_several_splits:
-            self.one_split.add(path, self.splits, self.folders)
-        self.splits, self.folders = set(), set()
+            self.one_split.add(path, self.places)
+        self.places = set()
         self.first_fault = self.first_fault or first_fault
         self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
         numbers = nearest(self.buckets, values)
@@ -96,7 +96,7 @@ class _Scan:
         entry = parse_entry(line, where, self.options.needs_captions)
         path = bare_url(entry.image_path) if self.has_public_ids else entry.image_path
         folder, _, name = path.rpartition("/")
-        self.splits.add(entry.split) if isinstance(entry.split, str) else self.folders.add(folder)
+        self.places.add((None if entry.split is None else value_of(entry.split), folder))
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
 

@@ -254,6 +254,14 @@ def test_each_target_gets_its_own_low_quality_image(high, low, targets, root, tm
     )
 
 
+def test_a_word_in_one_targets_name_costs_no_other_its_place(tmp_path):
+    stems = "0", "clean_room", "low_tide/1"
+    write(tmp_path, {f"{stem}.png": noise(16, 16) for stem in stems})
+    write(tmp_path, {f"{stem}x4.png": noise(4, 4) for stem in stems})
+    data = make(tmp_path, low_quality_root=tmp_path)
+    assert {b["sample_id"][0] for b in data.train_dataloader()} == {f"{stem}.png" for stem in stems}
+
+
 @pytest.mark.parametrize(
     ("root", "message"), [("a", "the targets themselves"), ("b", "are copies")]
 )

@@ -338,7 +338,15 @@ def test_no_merge_cuts_more_than_max_crop(module, options, sizes, limit, counts,
     assert sorted(groups_of(data).values()) == counts
 
 
-SIDED = ["A dog on the left.", "RIGHT-handed", "1girl, facing_left", "the leftmost", "clockwise"]
+SIDED = [
+    "A dog on the left.",
+    "RIGHT-handed",
+    "1girl, facing_left",
+    "the leftmost",
+    "clockwise",
+    "topleft",
+    "turnRight",
+]
 UNSIDED = ["a bright, upright piano", "leftovers", "copyright"]
 
 

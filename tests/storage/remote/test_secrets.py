@@ -67,16 +67,34 @@ def test_a_bare_url_keeps_its_port_and_path():
         "https://h/get?id={n}&anything={secret}",
         "https://h/get?t={secret}-{n}&file={n}.png",
         "https://h/get?key={n}&jwt={secret}-{n}",
+        "https://h/get?key=img{n}.png&w={odd}",
+        "https://h/get?author={half}&n={odd}&auth={secret}",
+        "https://h/get?id=photo_0000{n}&ts={secret[0]}{n}&sign={secret}{n}",
+        "https://me:my {secret}@h/{n}.png",
     ],
 )
 def test_public_names_are_distinct_and_outlast_new_credentials_and_rows(pattern):
     def names(secret, count):
-        urls = [pattern.format(n=n, secret=secret) for n in range(count)]
+        urls = [pattern.format(n=n, odd=n % 2, half=n // 2, secret=secret) for n in range(count)]
         return list(map(PublicNames(urls), urls))
 
     assert len(set(names("hush-hush", 30))) == 30
     assert names("hush-hush", 30) == names("another-one", 40)[:30]
     assert "hush" not in str(names("hush-hush", 30))
+
+
+def test_a_token_for_each_row_of_one_file_never_names_it():
+    urls = [f"https://h/a.png?token={n}" for n in range(20)]
+    assert set(map(PublicNames(urls), urls)) == {"https://h/a.png"}
+
+
+def test_a_secret_may_have_a_space(http_server, tmp_path):
+    url = f"{http_server.serve(tmp_path)}/a.tar?auth=Bearer hush".replace("//", "//me:my hush@")
+    data = CaptionedDataModule(url)
+    with pytest.raises(LitDataError, match="no such file") as caught:
+        data.setup("fit")
+    assert "hush" not in repr([caught.value, data.hparams])
+    assert http_server.passwords == {"my hush"}
 
 
 def files_with_secrets(*folders):
