@@ -150,10 +150,8 @@ class _ListedSource(LooseSource):
         def namer() -> Callable[[str], str]:
             if not self.storage.rules.has_public_ids:
                 return unsigned
-            again, column = (
-                copy.copy(table),
-                columns.roles["media"],
-            )  # It is in the middle of a pass.
+            again = copy.copy(table)  # It is in the middle of a pass.
+            column = columns.roles["media"]
             blocks = (RowFilter(again, each, Counter(), {}) for each in again.blocks([column]))
             return PublicNames(
                 [url for rows in blocks for url in self._paths_in(file, rows, column)]

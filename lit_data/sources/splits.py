@@ -90,10 +90,8 @@ class SourceSplits:
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
 
     def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
-        (source, _), opened = (
-            find_source(storage, patterns, self.options),
-            self._opened.get(patterns),
-        )
+        source, _ = find_source(storage, patterns, self.options)
+        opened = self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
         return inventory_of(source)

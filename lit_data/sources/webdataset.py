@@ -184,9 +184,8 @@ class WebDatasetSource(TarSource):
         require_one_sample(tar, index, key)
         sample = self._sample(index, key)
         own = index.sample(key) if "." in self._wanted else sample
-        return self.tars.read(tar, sample.members[self._media_in(tar, sample)]), own.members.get(
-            "txt"
-        )
+        blob = self.tars.read(tar, sample.members[self._media_in(tar, sample)])
+        return blob, own.members.get("txt")
 
     def _sample(self, index: TarIndex, key: str) -> TarSample:
         """Return a key's members, or for a `media` such as `depth.png` those like it."""

@@ -119,10 +119,8 @@ def _all_below(storage: Storage, folder: str) -> list[str]:
         filesystem, inner = storage.filesystem(folder)
         paths = with_retries(folder, lambda: filesystem.find(inner))
     else:
-        inner, paths = (
-            folder,
-            (f"{at}/{name}" for at, _, names in os.walk(folder) for name in names),
-        )
+        inner = folder
+        paths = (f"{at}/{name}" for at, _, names in os.walk(folder) for name in names)
     return [name for path in paths if not is_clutter(name := path.removeprefix(inner))]
 
 

@@ -74,13 +74,8 @@ def parse_entry(line: bytes, where: str, needs_caption: bool = True) -> JsonlEnt
     if not fields.image_path:
         raise _lacking(line, where, "no image path", "`image_path`")
     path, texts = fields.image_path, (fields.long_caption, fields.text, fields.long_caption_type)
-    entry = entry_of(
-        plain_path(path),
-        ratio,
-        *texts,
-        path,
-        fields.split or fields.subset or fields.partition or fields.set,
-    )
+    split = fields.split or fields.subset or fields.partition or fields.set
+    entry = entry_of(plain_path(path), ratio, *texts, path, split)
     if not entry.long and not entry.short:
         lacks_keys = fields.long_caption is msgspec.UNSET and fields.text is msgspec.UNSET
         if needs_caption or lacks_keys:

@@ -106,10 +106,8 @@ def low_quality_among(source: FolderSource, roots: Sequence[str]) -> Array:
     if not is_inside.all():  # Folders of other scales usually lie beside the root.
         is_low = [any(map(_LOW.search, stem.split("/")[:-1])) for stem in stems]
         return np.asarray(is_inside | is_low)
-    known, high = (
-        set(stems),
-        {stem: _around_tag(stem, True) for stem in stems if _HIGH.search(stem)},
-    )
+    known = set(stems)
+    high = {stem: _around_tag(stem, True) for stem in stems if _HIGH.search(stem)}
     frames = set(high.values()) - {("", "")}
 
     def is_partner(stem: str) -> bool:

@@ -131,10 +131,8 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         else:
             fitted = self._fit_image(blob, size, group.aspect, draws.place)
         if self._checks_buckets:
-            ratios, stored = (
-                (self.source.ratio(row), 1 / group.aspect.ratio),
-                fitted.clip and fitted.clip.stored_size,
-            )
+            ratios = self.source.ratio(row), 1 / group.aspect.ratio
+            stored = fitted.clip and fitted.clip.stored_size
             require_upright_bucket(blob, fitted.source_size, ratios, stored)
         sample: Sample = {"image": fitted.pixels}
         if fitted.clip:
