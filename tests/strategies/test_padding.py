@@ -74,7 +74,7 @@ def test_the_strategy_decides_unless_the_option_does(strategy, option, steps):
     data = ToyData(val_sizes=(3,), batch_size=1, loader=LoaderOptions(pad_evaluation=option))
     loader = data.val_dataloader()
     data.trainer = SimpleNamespace(
-        state=SimpleNamespace(status="running"),
+        state=SimpleNamespace(status="running", fn="validate"),
         strategy=strategy(),
         distributed_sampler_kwargs={"rank": 1, "num_replicas": 2},
     )
