@@ -30,7 +30,7 @@ from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Tree, is_folder, tree_of
 from lit_data.storage.remote_options import is_http
 from lit_data.storage.shard_lists import PlacesOf, matches, once_each, sibling_of, without_query
-from lit_data.storage.split_names import require_one_split
+from lit_data.storage.split_names import require_one_split, split_of
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
 _IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
@@ -45,16 +45,19 @@ _Found = tuple[type[Source], str]
 
 
 def find_source(
-    storage: Storage, patterns: Sequence[str], options: SourceOptions
+    storage: Storage, patterns: Sequence[str], options: SourceOptions, val_paths: Sequence[str]
 ) -> tuple[Source, list[Tree]]:
     """Return the source of some files, not yet indexed, and the folders that it was found in.
+
+    Infinity's files may have their validation set in a folder below them: one that is named so, or
+    that is among `val_paths`.
 
     Raises:
         LitDataError: If the files are of an unknown kind, of several kinds or of several splits.
     """
     found: list[_Found] = []
     chosen: defaultdict[str, list[str]] = defaultdict(list)
-    finder = _Finder(storage, patterns, options)
+    finder = _Finder(storage, patterns, options, val_paths)
     places_of: PlacesOf = (lambda _: ()) if options.allows_several_splits else _places
     paths = [
         path for each in patterns for path in finder.data_among(matches(storage, each, places_of))
@@ -96,8 +99,15 @@ def _places(names: list[str]) -> set[str]:
 class _Finder:
     """Opens the first file of each format, and takes the others to be like it."""
 
-    def __init__(self, storage: Storage, patterns: Sequence[str], options: SourceOptions) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        patterns: Sequence[str],
+        options: SourceOptions,
+        val_paths: Sequence[str],
+    ) -> None:
         self.storage, self.patterns, self.options = storage, patterns, options
+        self._val_paths = tuple(join(path, "") for path in val_paths if path not in patterns)
         self._kinds: dict[Format, type[Source]] = {"tar": WebDatasetSource}
         self.trees: list[Tree] = []
 
@@ -135,6 +145,9 @@ class _Finder:
         by_format: defaultdict[Format | None, list[str]] = defaultdict(list)
         for name in names:
             by_format[format_by_name(f"./{name}")].append(name)
+        tables = by_format["jsonl"]
+        if self.options.searches_as_infinity and any("/" not in name for name in tables):
+            by_format["jsonl"] = [name for name in tables if not self._is_held_out(folder, name)]
         if data := self._data_files(folder, names, by_format):
             self._require_one_split(folder, data)
             return [each for name in data for each in self.of_file(join(folder, name))]
@@ -146,6 +159,10 @@ class _Finder:
             )
         self._require_one_split(folder, {name.rpartition("/")[0] for name in by_format["media"]})
         return [(FolderSource, folder)]
+
+    def _is_held_out(self, folder: str, table: str) -> bool:
+        below, path = table.rpartition("/")[0], join(join(folder, table), "")
+        return bool(below) and (split_of(below) != "train" or path.startswith(self._val_paths))
 
     def _require_one_split(self, folder: str, paths: Iterable[str]) -> None:
         if not self.options.allows_several_splits:

@@ -22,6 +22,7 @@ from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Share
 from lit_data.sources.unused import unused_files
 from lit_data.storage.files import Storage, changed_during_run, is_pipe, resolve
+from lit_data.storage.folders import Tree
 from lit_data.storage.locations import folder_and_parents
 from lit_data.storage.shard_lists import short_names
 
@@ -53,7 +54,7 @@ class SourceSplits:
         if not (patterns := self._patterns_of(training)):
             return None
         if patterns not in self._opened or self._opened[patterns].storage != storage:
-            source, trees = find_source(storage, patterns, self.options)
+            source, trees = self.find(storage, patterns)
             index_source(source, workers, loader)
             _report(source, loader)
             source.unused = unused_files(source, trees)
@@ -68,6 +69,10 @@ class SourceSplits:
                 f"`val_fraction` of {self.fraction} takes none of {len(source):,} rows. Raise it."
             )
         return source, share
+
+    def find(self, storage: Storage, patterns: Sequence[str]) -> tuple[Source, list[Tree]]:
+        """Do as `find_source` does, with these options."""
+        return find_source(storage, patterns, self.options, self.patterns[False])
 
     def listing(
         self, training: bool, storage: Storage, window: Window, sync_buckets: bool
@@ -90,7 +95,7 @@ class SourceSplits:
         return sum((Counter(source.bad) for source in self._opened.values()), Counter())
 
     def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
-        source, _ = find_source(storage, patterns, self.options)
+        source, _ = self.find(storage, patterns)
         opened = self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))

@@ -27,7 +27,6 @@ from lit_data.modules.splits import Split
 from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.plans.merging import MAX_CROP
-from lit_data.sources.finding import find_source
 from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
@@ -129,7 +128,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         """Account for the other files of a folder of Infinity's, as is done with `filters`."""
         if paths == [given]:
             return {}
-        source, trees = find_source(self.storage, [given], self._sources.options)
+        source, trees = self._sources.find(self.storage, [given])
         if others := sorted(set(source.paths).symmetric_difference(paths)):
             raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
         return unused_files(source, trees)

@@ -279,3 +279,13 @@ def test_no_degradation_means_none(device_transforms, tmp_path):
     ).batch_at(0)
     assert batch["degradation"] == {}
     assert torch.equal(batch["low_quality"], batch["image"])
+
+
+@pytest.mark.parametrize("filters", [None, [("h_div_w", ">", 0)]])
+@pytest.mark.parametrize(("below", "is_given"), [("val", False), ("val", True), ("check", True)])
+def test_a_validation_folder_below_infinitys_files_stays_apart(tmp_path, below, is_given, filters):
+    files = write_super_resolution_data(tmp_path, images=6, val_images=3, resolution=SIZE)
+    val = files.val_meta_folder.rename(files.meta_folder / below)
+    data = make(files.meta_folder, val_meta_folder=val if is_given else None, filters=filters)
+    assert len(data.dataset("train")) == 6
+    assert len(data.dataset("val") or ()) == 3 * is_given
