@@ -35,7 +35,10 @@ def trusts_sizes(storage: Storage) -> bool:
 
 
 def probe_source(source: Source) -> bool:
-    """Tell whether an indexed source's sizes are from before a rotation."""
+    """Tell whether an indexed source's sizes are from before a rotation.
+
+    Remote shards are not probed, as a look at one file may fetch a whole shard.
+    """
 
     def read(number: int) -> tuple[Blob, float]:
         row = source.row(number)
@@ -53,8 +56,8 @@ def probe_source(source: Source) -> bool:
         return found
 
     with suppress(NoDataError):  # A run that needs the files says so later.
-        storage, kind = source.storage, source.media_kind
-        return len(source) > 0 and probe(storage, source.packed, rows, read, kind, source.is_local)
+        if len(source) and ((is_local := source.is_local) or not source.is_sharded):
+            return probe(source.storage, source.packed, rows, read, source.media_kind, is_local)
     return False
 
 

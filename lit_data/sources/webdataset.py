@@ -38,11 +38,11 @@ class WebDatasetSource(TarSource):
 
     def read(self, row: Row) -> Blob:
         """Return a sample's image or video."""
-        return self._read_row(row, is_probe=False)
+        return self._read_row(row, warn=True)
 
     def read_header(self, row: Row) -> Blob:
-        """Do the same, and always compare a sidecar's caption with the sample's own."""
-        return self._read_row(row, is_probe=True)
+        """Do the same, but leave any warning about the tar to loading."""
+        return self._read_row(row, warn=False)
 
     @property
     def needs_probe(self) -> bool:
@@ -153,22 +153,22 @@ class WebDatasetSource(TarSource):
         has_sidecar = not self.packed.string("revisions", file).endswith("|None")
         return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
 
-    def _read_row(self, row: Row, is_probe: bool) -> Blob:
+    def _read_row(self, row: Row, warn: bool) -> Blob:
         file = self.file_of(row.shard)
         tar = self.paths[file]
         if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
-        blob, text = self._read_key(tar, row.file, warn=not is_probe)
+        blob, text = self._read_key(tar, row.file, warn=warn)
         if text and row.rule.sources and self._compares_captions(file):
-            self._require_one_caption(tar, row, text, is_probe)
+            self._require_one_caption(tar, row, text)
         return blob
 
-    def _require_one_caption(self, tar: str, row: Row, text: Member, is_probe: bool) -> None:
+    def _require_one_caption(self, tar: str, row: Row, text: Member) -> None:
         """Fail if a sample's `txt` is not the caption that its sidecar gave it."""
         column = row.rule.sources[0]
         listed = cell if isinstance(cell := row.cells[column], list) else [cell or ""]
         is_as_long = 0 <= text.size - len(listed[0].encode()) <= len("\r\n")
-        if is_as_long and is_remote(tar) and not is_probe:  # Not worth a request for each sample.
+        if is_as_long and is_remote(tar):  # Not worth a request for each sample.
             return
         own = or_error(decode_caption, self.tars.read(tar, text))
         if own and isinstance(own, str) and not is_same_caption(own, listed):

@@ -99,7 +99,7 @@ def test_stored_image_and_text_features_equal_those_computed_live(coco, tmp_path
 
 
 def two_captions(*arguments, **more):
-    return photos(*arguments, columns={"caption": ["a", "b"]}, **more)
+    return photos(*arguments, columns={"caption": ["a", "b"]}, max_crop=1, **more)
 
 
 def regions(coco, **more):

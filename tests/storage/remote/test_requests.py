@@ -23,7 +23,6 @@ from lit_data.testing.captioned import draw_items, write_imagefolder
 from tests.contract.training import seen
 from tests.storage.remote.nodes import a_pass
 from tests.support import encode, noise
-from tests.tars import tar_bytes
 from tests.toy import ToyData
 from tests.toy_dataset import ToyDataset
 
@@ -94,7 +93,7 @@ def test_a_setup_looks_each_table_up_once_and_many_at_a_time(http_server, tmp_pa
     names = [f"{number}.tsv" for number in range(20)]
     for name in names:
         (tmp_path / name).write_text(f"tar\tfile\tcaption\na.tar\t{name}.jpg\tA photo.\n")
-    (tmp_path / "a.tar").write_bytes(tar_bytes({}))
+    (tmp_path / "a.tar").touch()
     (tmp_path / "manifest.tsv").write_text("\n".join(["tsv", *names]))
     url, options = http_server.serve(tmp_path), LoaderOptions(cache_dir=tmp_path / "cache")
     for downloads in (1, 0):

@@ -138,4 +138,4 @@ def test_a_mixture_keeps_a_remote_source_to_one_fetch_a_shard(server, make, file
     local = TarCaptionDataModule(files.val_manifest, image_size=16, batch_size=1)
     data = MixedDataModule({"local": local, "remote": make(sync_buckets=sync_buckets)})
     assert {batch["source"] for batch in data.train_dataloader()} == {"local", "remote"}
-    assert tars_in(server.downloads) == SHARDS + 1  # The first setup probes the sizes in one.
+    assert tars_in(server.downloads) == SHARDS
