@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -120,8 +121,9 @@ class FolderRows(RowFile):
         self, storage: Storage, path: str, files: Sequence[str], chosen: Sequence[str] | None = None
     ) -> None:
         super().__init__(storage, path)
-        self.media = list(filter(media_kind, files if chosen is None else chosen))
-        others = [name for name in files if not media_kind(name)]
+        kinds = list(map(media_kind, files))
+        self.media = list(compress(files, kinds) if chosen is None else filter(media_kind, chosen))
+        others = [name for name, kind in zip(files, kinds, strict=True) if not kind]
         stems = {*self.media, *(name.rpartition(".")[0] for name in self.media)}
         beside = [name for name in others if name.rpartition(".")[0] in stems]
         extensions = sorted(set(map(extension_of, beside)) - {_FILE})

@@ -3,33 +3,42 @@
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 
-from lit_data.errors import BadSampleError, LitDataError, or_error, warn
+from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error, warn
 from lit_data.readers.media import media_kind
 from lit_data.sources.base import Source
 from lit_data.sources.captions import is_same_caption
+from lit_data.sources.columns import Columns
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.loose import LooseSource
 from lit_data.sources.row_filter import RowFilter
 from lit_data.sources.values import captions_of
-from lit_data.storage.files import is_remote, join
+from lit_data.storage.files import is_remote
 from lit_data.storage.folders import HIDDEN, Tree, revision_of_files
-from lit_data.storage.index_cache import cached_index, digest
+from lit_data.storage.index_cache import digest
+from lit_data.storage.index_dir import shared_index
 from lit_data.storage.locations import plain_path
 from lit_data.storage.packed import PackedIndex
 
 LOW_QUALITY = "low-quality images among the targets"
 
+_BESIDE_SHARDS = "images and videos beside the shards"
 _UNLISTED = "images and videos that no table lists"
 _IN_OTHER_COLUMNS = "images and videos that other columns name"
 _NO_SAMPLES = (HIDDEN, LOW_QUALITY, _IN_OTHER_COLUMNS, "files of other kinds", "failed downloads")
 _CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
 
 
-def unused_files(source: Source, trees: Sequence[Tree]) -> dict[str, int]:
+def unused_files(
+    source: Source, trees: Sequence[Tree], known: Iterable[str] = ()
+) -> dict[str, int]:
     """Count them by reason, given the folders in which the source was found.
+
+    `known` may yield the rows' paths in a quicker way than the source does.
 
     Raises:
         LitDataError: If a table and an image's caption file disagree.
@@ -37,12 +46,12 @@ def unused_files(source: Source, trees: Sequence[Tree]) -> dict[str, int]:
     counts = Counter[str]()
     for tree in trees:
         counts[HIDDEN] += sum(map(bool, map(media_kind, tree.hidden)))
-        if isinstance(source, FolderSource) or not (media := list(filter(media_kind, tree.files))):
+        if isinstance(source, FolderSource) or not any(map(media_kind, tree.files)):
             continue
         if isinstance(source, LooseSource):
-            counts.update(_unlisted(source, tree))
+            counts.update(_unlisted(source, tree, known))
         else:
-            counts["images and videos beside the shards"] += len(media)
+            counts[_BESIDE_SHARDS] += sum(map(bool, map(media_kind, tree.files)))
     return dict(+counts)
 
 
@@ -63,7 +72,7 @@ def ambiguous(folder: str, contents: str) -> LitDataError:
     )
 
 
-def _unlisted(source: LooseSource, tree: Tree) -> dict[str, int]:
+def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str, int]:
     """Count the files that are no row's. It takes a pass through the tables, so it is cached."""
     storage, folder = source.storage, FolderRows(source.storage, tree.root, tree.files)
     captions = {} if source.options.caption else folder.caption_files()
@@ -72,49 +81,81 @@ def _unlisted(source: LooseSource, tree: Tree) -> dict[str, int]:
     )
     state = digest([folder.media, source.revisions(), caption_stamps])
 
-    real_folder = cache(lambda path: path if is_remote(path) else os.path.realpath(path))
+    @cache
+    def real_folder(path: str) -> str:
+        return posixpath.normpath(path) if is_remote(path) else os.path.realpath(path)
 
     def real(path: str) -> str:
         parent, _, name = path.rpartition("/")
-        return posixpath.normpath(f"{real_folder(parent)}/{name}")
+        return f"{real_folder(parent)}/{name}"
 
     def build() -> PackedIndex:
-        unlisted = {real(join(tree.root, name)): name for name in folder.media}
-        names, listed = dict(unlisted), defaultdict[str, list[str]](list)
-        for path, texts in _listed_files(source):
-            unlisted.pop(path := real(path), None)
-            if texts and names.get(path) in captions:
-                listed[names[path]] += texts
-        for name, texts in listed.items():
-            own = or_error(folder.read_text, captions[name])
-            if own and not isinstance(own, BadSampleError) and not is_same_caption(own, texts):
-                raise ambiguous(
-                    tree.root,
-                    f"the table {source} and caption files that disagree: {name} is "
-                    f"{texts[0][:60]!r} in one and {own[:60]!r} in the other",
-                )
-        others = unlisted.keys() & map(real, _other_paths(source) if unlisted else ())
-        counts = {_UNLISTED: len(unlisted) - len(others), _IN_OTHER_COLUMNS: len(others)}
+        names = {real(f"{tree.root}/{name}"): name for name in folder.media}
+        captioned = {path: name for path, name in names.items() if name in captions}
+        unlisted = set(names)
+
+        def strike_out(paths: Iterable[str]) -> None:
+            with suppress(NoDataError):  # A run on latents needs none of the rows' files.
+                for path in paths if unlisted else ():
+                    unlisted.discard(real(path))
+                    if not unlisted:
+                        break
+
+        if captioned:
+            listed = defaultdict[str, list[str]](list)
+            for path, texts in _listed_captions(source):
+                if texts and (name := captioned.get(real(path))):
+                    listed[name] += texts
+            _require_same_captions(source, folder, listed)
+        strike_out(chain(known, _listed_paths(source)))
+        without_a_row = len(unlisted)
+        strike_out(_other_paths(source))
+        counts = {_UNLISTED: len(unlisted), _IN_OTHER_COLUMNS: without_a_row - len(unlisted)}
         return PackedIndex({}, {"of": state, "counts": counts})
 
     key = [tree.root, source.paths, repr(source.options)]
-    index = cached_index(storage, "unlisted-1", [], build, key, lambda i: i.meta["of"] == state)
+    index = shared_index(
+        storage, "unlisted-1", [], build, key, lambda i: i.meta["of"] == state, revision=state
+    )
     return dict(index.meta["counts"])
 
 
-def _listed_files(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
-    """Yield the path and the captions of every row, whatever the filters."""
+def _require_same_captions(
+    source: LooseSource, folder: FolderRows, listed: Mapping[str, list[str]]
+) -> None:
+    files = folder.caption_files()
+    for name, texts in listed.items():
+        own = or_error(folder.read_text, files[name])
+        if own and not isinstance(own, BadSampleError) and not is_same_caption(own, texts):
+            raise ambiguous(
+                folder.path,
+                f"the table {source} and caption files that disagree: {name} is "
+                f"{texts[0][:60]!r} in one and {own[:60]!r} in the other",
+            )
+
+
+def _all_rows(source: LooseSource) -> Iterator[tuple[Iterator[str], RowFilter, Columns]]:
+    """Yield blocks of rows with their paths, whatever the filters."""
     for file in range(len(source.paths)):
         table, columns = source.open_file(file)
         for block in table.blocks(columns.all()) if columns else ():
             assert columns
             rows = RowFilter(table, block, Counter(), {})
-            paths = map(source.location(file).of, source.file_names(file, rows, columns))
-            read = partial(rows.converted, convert=captions_of)
-            own = [read(columns.named[n]) for n in columns.rule.sources if n in columns.named]
-            for path, *cells in zip(paths, *own, strict=True):
-                lists = ([cell] if isinstance(cell, str) else cell or [] for cell in cells)
-                yield path, [text for each in lists for text in each]
+            names = source.file_names(file, rows, columns)
+            yield map(source.location(file).of, names), rows, columns
+
+
+def _listed_paths(source: LooseSource) -> Iterator[str]:
+    return chain.from_iterable(paths for paths, _, _ in _all_rows(source))
+
+
+def _listed_captions(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
+    for paths, rows, columns in _all_rows(source):
+        read = partial(rows.converted, convert=captions_of)
+        own = [read(columns.named[n]) for n in columns.rule.sources if n in columns.named]
+        for path, *cells in zip(paths, *own, strict=True):
+            lists = ([cell] if isinstance(cell, str) else cell or [] for cell in cells)
+            yield path, [text for each in lists for text in each]
 
 
 def _other_paths(source: LooseSource) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lit_data.arrays import Array
 from lit_data.credentials import any_has_secrets
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Listing, walk
@@ -67,10 +68,8 @@ class FolderIndex:
             return _list_trees(storage, roots, select, mark)
 
         def is_current(index: PackedIndex) -> bool:
-            if any(map(is_remote, roots)):
-                return _same_listing(index, build())
-            stamps = [_stamp(folder) for folder in index.strings("folders")]
-            return np.array_equal(stamps, index["stamps"])
+            is_stamped = not any(map(is_remote, roots))
+            return has_same_stamps(index) if is_stamped else _same_listing(index, build())
 
         self._packed = cached_index(storage, kind, [], build, [*roots, settings], is_current)
 
@@ -86,6 +85,17 @@ class FolderIndex:
         """Return a file's path."""
         folder = int(self._packed["file_starts"].searchsorted(file, "right")) - 1
         return join(self._packed.string("folders", folder), self._packed.string("files", file))
+
+
+def pack_stamps(folders: Sequence[str]) -> dict[str, Array]:
+    """Return the arrays by which an index can tell that some local folders have changed."""
+    stamps = np.array(list(map(_settled_stamp, folders)), np.int64)
+    return {"stamps": stamps, **pack_strings("folders", folders)}
+
+
+def has_same_stamps(index: PackedIndex) -> bool:
+    """Tell whether no file was added to, removed from or renamed in an index's local folders."""
+    return np.array_equal(list(map(_stamp, index.strings("folders"))), index["stamps"])
 
 
 def _list_trees(

@@ -32,11 +32,12 @@ class Listing(NamedTuple):
 
 
 class Tree(NamedTuple):
-    """The relative paths of the `files` below a folder, and of the `hidden` ones."""
+    """The relative paths of the `files` below a folder, of `hidden` ones, and of the `folders`."""
 
     root: str
     files: list[str]
     hidden: list[str]
+    folders: list[str]
 
 
 def is_hidden(name: str) -> bool:
@@ -68,7 +69,7 @@ def list_folder(storage: Storage, folder: str) -> Listing:
     for name, is_dir in sorted(entries):
         if is_hidden(name):
             hidden += [(name, is_dir)] * (is_dir or not is_clutter(name))
-        elif not is_clutter(name):
+        elif name.lower() not in _CLUTTER:
             kept.append((name, is_dir))
     return Listing(
         files=[name for name, is_dir in kept if not is_dir],
@@ -99,8 +100,9 @@ def files_below(storage: Storage, root: str) -> list[str]:
 
 def tree_of(storage: Storage, root: str) -> Tree:
     """Do as `files_below` does, and also list what that passes over, so that it can be counted."""
-    tree = Tree(root, [], [])
+    tree = Tree(root, [], [], [])
     for prefix, listing in _walk_below(storage, root):
+        tree.folders.append(prefix)
         tree.files.extend(prefix + name for name in listing.files)
         for name, is_dir in listing.hidden:
             below = _all_below(storage, join(root, prefix + name)) if is_dir else [""]

@@ -300,6 +300,18 @@ def test_over_half_of_the_images_unused_is_warned_of(module, files, reason, tmp_
         module(tmp_path).setup("fit")
 
 
+def test_infinitys_folder_is_walked_again_only_after_a_change(tmp_path, monkeypatch):
+    listed = [{"image_path": f"a/b/{n}.png", "h_div_w": 1, "text": "a"} for n in range(3)]
+    images = {f"a/b/{n}.png": grey() for n in range(4)}
+    write_files(tmp_path, {"a.jsonl": lines(*listed)} | images)
+    assert left_out(infinity(tmp_path)) == {"images and videos that no table lists": 1}
+    with monkeypatch.context() as patch:
+        patch.delattr("lit_data.sources.finding.tree_of")
+        assert left_out(infinity(tmp_path)) == {"images and videos that no table lists": 1}
+    (tmp_path / "a/b/3.png").unlink()
+    assert left_out(infinity(tmp_path)) == {}
+
+
 def write_shard(folder, sidecar, count=3, name="0"):
     scores = {f"{n}.json": json.dumps({"score": n, "weight": 9}).encode() for n in range(count)}
     tar = tar_bytes(pairs(*range(count)) | scores)

@@ -31,7 +31,10 @@ from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
 from lit_data.sources.unused import ambiguous, unused_files, warn_if_mostly_unused
-from lit_data.storage.files import resolve_optional
+from lit_data.storage.files import is_remote, join, resolve_optional
+from lit_data.storage.folder_index import has_same_stamps, pack_stamps
+from lit_data.storage.index_dir import shared_index
+from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
 from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 from lit_data.transforms.pixels import SYMMETRIC
@@ -61,10 +64,10 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         settings = self._by_rules() if training else self._by_rules().for_evaluation()
         settings = replace(settings, load_images=self._lit_splits.features.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
-            unused = self._unused_beside(paths, self._sources.patterns[training][0])
             records = JsonlRecords(self.storage, paths, settings, self._sources.options)
             if records.first_fault:  # Now, and not days into the run.
                 refuse_if_strict(self.loader, [records.first_fault])
+            unused = self._unused_beside(records, self._sources.patterns[training][0])
             warn_if_mostly_unused(short_names(paths)[0], len(records), unused)
             return JsonlDataset(records, settings, unused)
         opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
@@ -124,14 +127,26 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
             return []
         return [] if options.needs_sizes else infinity_files(self.storage, patterns[0])
 
-    def _unused_beside(self, paths: list[str], given: str) -> dict[str, int]:
-        """Account for the other files of a folder of Infinity's, as is done with `filters`."""
+    def _unused_beside(self, records: JsonlRecords, given: str) -> dict[str, int]:
+        """Account for the other files of a folder of Infinity's, as is done with `filters`.
+
+        No record depends on them, so the folder is walked only after a change.
+        """
+        storage, paths = self.storage, records.lines.paths
         if paths == [given]:
             return {}
-        source, trees = self._sources.find(self.storage, [given])
-        if others := sorted(set(source.paths).symmetric_difference(paths)):
-            raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
-        return unused_files(source, trees)
+
+        def build() -> PackedIndex:
+            source, trees = self._sources.find(storage, [given])
+            if others := sorted(set(source.paths).symmetric_difference(paths)):
+                raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
+            folders = [] if is_remote(given) else [join(given, n) for n in trees[0].folders]
+            counts = unused_files(source, trees, records.image_paths())
+            return PackedIndex(pack_stamps(folders), {"counts": counts})
+
+        key = [self._sources.patterns[False], repr(self._sources.options)]
+        index = shared_index(storage, "beside-lines-1", paths, build, key, has_same_stamps)
+        return dict(index.meta["counts"])
 
 
 class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,7 @@ _FIRST_FLAG = re.compile(
 )
 
 
-class JsonlEntry(NamedTuple):
+class JsonlEntry(msgspec.Struct, frozen=True, gc=False):
     """A checked line.
 
     Attributes:

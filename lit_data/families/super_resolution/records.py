@@ -1,6 +1,6 @@
 """The lines of a metadata folder as numbered records, bucket by bucket."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
@@ -10,7 +10,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.credentials import bare_url
-from lit_data.errors import LitDataError, NoDataError
+from lit_data.errors import LitDataError, NoDataError, or_error
 from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, parse_entry
 from lit_data.families.super_resolution.scan import BAD, UNMEASURED, scan_metadata
@@ -18,7 +18,7 @@ from lit_data.families.super_resolution.settings import Settings
 from lit_data.plans.merging import crop_limit, merge_rare, shape_ranges
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.headers import image_sizes, read_header
-from lit_data.readers.jsonl import LineIndex
+from lit_data.readers.jsonl import LineIndex, LineScanner
 from lit_data.readers.rows import JsonlRows
 from lit_data.sources.formats import format_by_name, format_of
 from lit_data.sources.loose import INFINITY_CAPTIONS, first_records, has_image_path
@@ -135,6 +135,13 @@ class JsonlRecords:
     def buckets_for(self, ratios: Sequence[float]) -> list[Bucket]:
         """Return the buckets that images of some ratios would be in."""
         return [self.buckets[n] for n in self._sorted["targets"][nearest(self.buckets, ratios)]]
+
+    def image_paths(self) -> Iterator[str]:
+        """Yield where the image of each good line lies, in one pass through the files."""
+        for path in self.lines.paths:
+            for line in filter(None, LineScanner(self.storage).scan(path)):
+                if isinstance(entry := or_error(parse_entry, line, path), JsonlEntry):
+                    yield self.path_of(entry)
 
     def name(self, record: int) -> str:
         """Return `<file name>:<line number from 1>`."""

@@ -94,8 +94,8 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 class TarCaptionDataModule(TarCaptionBase):
     """Captioned images, video clips or edit pairs in tars, batched by aspect ratio.
 
-    Setup indexes the TSVs with their captions. The first one also reads some files, and measures
-    them all if any size was recorded before its rotation.
+    Setup indexes the TSVs with their captions. The first one also reads some files of local tars,
+    and measures them all if any size was recorded before its rotation.
 
     Args:
         manifest: A TSV that lists shard TSVs, each with a storage bucket, a caption rule and a

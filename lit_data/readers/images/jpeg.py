@@ -53,7 +53,8 @@ def jpeg_profile(data: bytes) -> bytes | None:
 
 def _segments(data: bytes, marker: int) -> list[bytes] | None:
     """Return the contents of a header's segments of one kind, or None for any other file."""
-    offset, found = len(JPEG_START) if data.startswith(JPEG_START) else len(data), list[bytes]()
+    offset = len(JPEG_START) if data.startswith(JPEG_START) else len(data)
+    found: list[bytes] = []
     while offset + 4 <= len(data) and data[offset] == 0xFF:
         if data[offset + 1] == _PIXELS:
             return found

@@ -73,6 +73,13 @@ def test_latents_take_the_place_of_images_which_need_not_exist(own_files):
     assert np.array_equal(data.plot(batch).axes[0].images[0].get_array(), batch["latents"][1][0])
 
 
+def test_a_stray_image_does_not_make_a_run_on_latents_look_for_the_others(own_files):
+    shutil.rmtree(own_files.image_root / "images")
+    (own_files.meta_folder / "preview.jpg").touch()
+    data = make_text_to_image(own_files, latents=own_files.latents)
+    assert data.summary()["train"].left_out == {"images and videos that no table lists": 1}
+
+
 def test_latents_train_under_a_trainer(files):
     class OnTokens(Probe):
         def training_step(self, batch):
