@@ -94,7 +94,8 @@ def _module(
     data: Path, folder: Path, options: Namespace, cache: str = "cache", **more: Any
 ) -> CaptionedDataModule:
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
-    loader = LoaderOptions(cache_dir=folder / cache, eval_batch_size=256)  # For the sweep.
+    # The batch size is the sweep's. Converting colours would slow the images, to the latents' gain.
+    loader = LoaderOptions(cache_dir=folder / cache, eval_batch_size=256, srgb=False)
     return CaptionedDataModule(data, loader=loader, **common | more)
 
 

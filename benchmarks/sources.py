@@ -4,11 +4,13 @@ Ratio:  samples a second over the tar image job's: the rounds' median, least and
 CPU ms: of the workers and the consumer together, for each sample.
 
 Parquet runs twice: with a cache that keeps its row groups, and with one that holds under half of
-them, so that each is decoded again in every pass.
+them, so that each is decoded again in every pass. Colours stay as stored, as in the tar image job,
+except in the last row, which converts colour profiles as `CaptionedDataModule` does by default.
 """
 
 import tempfile
 from argparse import Namespace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,24 +32,26 @@ ROWS, ROWS_A_TAR, ROWS_A_GROUP = 1600, 400, 100
 def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
     """Write the layouts, and return a row for each loader."""
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
-    loader = LoaderOptions(cache_dir=folder / "cache")
+    loader = LoaderOptions(cache_dir=folder / "cache", srgb=False)
     items = items_of(options.photos, ROWS)
 
     def captioned(data: Path, loader: LoaderOptions = loader, **more: Any) -> Any:
         module = partial(CaptionedDataModule, data, flip=True, loader=loader, **common, **more)
         return lambda: module().train_dataloader()
 
+    tars = write_webdataset(folder / "tars", items, ROWS_A_TAR)
     parquet = write_parquet(folder / "parquet", items, ROWS_A_GROUP)
     room = 7 * ROWS_A_GROUP * sum(len(item.content) for item in items) // len(items)
-    small_cache = LoaderOptions(cache_dir=folder / "small", cache_size=room)
+    small_cache = replace(loader, cache_dir=folder / "small", cache_size=room)
     loaders = {
         "tar image": partial(
             tar_captions.images(options.photos, folder).ours, cache_dir=loader.cache_dir, **common
         ),
-        "WebDataset": captioned(write_webdataset(folder / "tars", items, ROWS_A_TAR)),
+        "WebDataset": captioned(tars),
         "Parquet": captioned(parquet),
         "Parquet, small cache": captioned(parquet, small_cache, shard_window=3),
         "imagefolder": captioned(write_imagefolder(folder / "images", items)),
+        "WebDataset, to sRGB": captioned(tars, replace(loader, srgb=None)),
     }
     turns = take_turns(loaders, options)
     return [

@@ -88,7 +88,7 @@ def _makers(url: str, tars: int) -> dict[str, Make]:
 
 def _cold_node(folder: Path, **options: Any) -> LoaderOptions:
     cache = tempfile.mkdtemp(dir=folder)
-    return LoaderOptions(cache_dir=cache, index_dir=folder / "indexes", **options)
+    return LoaderOptions(cache_dir=cache, index_dir=folder / "indexes", srgb=False, **options)
 
 
 def _index(make: Make, folder: Path) -> None:
