@@ -36,7 +36,7 @@ def timed_video(
     file, reformatter, frames = io.BytesIO(), VideoReformatter(), list(frames)
     with av.open(file, "w", format=container) as output:
         stream = output.add_stream(codec, rate)
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         settings = {"pix_fmt": form, "thread_count": 1, "time_base": Fraction(1, 1000)}
         for name, value in (settings | codec_settings).items():
             setattr(stream.codec_context, name, value)

@@ -35,9 +35,10 @@ def encode_video(
     first = next(remaining)
     with av.open(file, "w", format=container) as output:
         stream: Any = output.add_stream(codec, rate, options=dict(options or {}))
-        stream.height, stream.width = first.shape[:2]
+        encoder = stream.codec_context
+        encoder.height, encoder.width = first.shape[:2]
         # No threads, here or below: they would hang workers that are forked later.
-        stream.pix_fmt, stream.codec_context.thread_count = "yuv420p", 1
+        encoder.pix_fmt, encoder.thread_count = "yuv420p", 1
         if rotation:
             stream.set_display_rotation(rotation)
         for pixels in chain([first], remaining):

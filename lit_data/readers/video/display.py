@@ -77,6 +77,12 @@ class Display(NamedTuple):
         return turned(pixels, *self.turn)
 
 
+def display_matrix(frame: av.VideoFrame) -> Any:
+    """Return the buffer that says how a frame is turned or mirrored, or None if it has none."""
+    # `frame.side_data` would make a cycle, which keeps the pixels until the next collection.
+    return cast(Any, SideDataContainer)(frame).get("DISPLAYMATRIX")
+
+
 def _colors_of(frame: av.VideoFrame, blob: Blob) -> ColorSpace | None:
     transfer, primaries = frame.color_trc, frame.color_primaries
     if transfer not in (PQ, HLG):
@@ -95,9 +101,7 @@ def _may_be_transparent(form: av.VideoFormat) -> bool:
 
 def _turn_of(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     """Read the display matrix. Its angle alone would turn a mirrored video upside down."""
-    # `frame.side_data` would make a cycle, which keeps the pixels until the next collection.
-    matrix = cast(Any, SideDataContainer)(frame).get("DISPLAYMATRIX")
-    if matrix is None:
+    if (matrix := display_matrix(frame)) is None:
         return _NO_TURN
     (a, b, _), (c, d, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
     return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)

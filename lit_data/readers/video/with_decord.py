@@ -15,6 +15,7 @@ import decord
 
 from lit_data.arrays import Array
 from lit_data.readers.video.base import MATROSKA
+from lit_data.readers.video.display import display_matrix
 from lit_data.readers.video.with_pyav import PyAvVideo
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
@@ -53,7 +54,7 @@ class DecordVideo(PyAvVideo):
             frame = self._first_frame(
                 self._packets if self._packets[0].is_discard else self._packets[:1]
             )
-        return self._display_of(frame).is_as_stored and not frame.rotation
+        return self._display_of(frame).is_as_stored and display_matrix(frame) is None
 
     def _may_lack_frames(self) -> bool:
         """Tell whether some packets may give no frame, as in open groups. decord repeats others."""
