@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from lit_data.errors import LitDataError, NoDataError
-from lit_data.readers.media import extension_of, media_kind
+from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.tables import column_name, open_table
 from lit_data.sources.base import Source
@@ -144,7 +144,7 @@ class _Finder:
         names = tree.files
         by_format: defaultdict[Format | None, list[str]] = defaultdict(list)
         for name in names:
-            by_format["media" if media_kind(name) else format_by_name(f"./{name}")].append(name)
+            by_format[format_by_name(f"./{name}")].append(name)
         tables = by_format["jsonl"]
         if self.options.searches_as_infinity and any("/" not in name for name in tables):
             by_format["jsonl"] = [name for name in tables if not self._is_held_out(folder, name)]

@@ -28,12 +28,15 @@ _BY_EXTENSION: dict[str, Format] = {
 
 def format_by_name(path: str) -> Format | None:
     """Return the format that a name stands for. Its reader says if the content is another."""
-    if is_pipe(path) or is_tar(path):
+    if is_pipe(path):
         return "tar"
-    name = without_query(path)
+    if media_kind(name := without_query(path)):  # Nearly all of a large folder's names end here.
+        return "media"
+    if is_tar(path):
+        return "tar"
     if name.lower().endswith((".csv.gz", ".tsv.gz")):
         return "csv"
-    return "media" if media_kind(name) else _BY_EXTENSION.get(extension_of(name))
+    return _BY_EXTENSION.get(extension_of(name))
 
 
 def format_of(storage: Storage, path: str) -> Format:

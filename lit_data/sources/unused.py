@@ -91,7 +91,6 @@ def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str
 
     def build() -> PackedIndex:
         names = {real(f"{tree.root}/{name}"): name for name in folder.media}
-        captioned = {path: name for path, name in names.items() if name in captions}
         unlisted = set(names)
 
         def strike_out(paths: Iterable[str]) -> None:
@@ -101,13 +100,15 @@ def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str
                     if not unlisted:
                         break
 
-        if captioned:
+        if captions:
             listed = defaultdict[str, list[str]](list)
             for path, texts in _listed_captions(source):
-                if texts and (name := captioned.get(real(path))):
-                    listed[name] += texts
-            _require_same_captions(source, folder, listed)
-        strike_out(chain(known, _listed_paths(source)))
+                unlisted.discard(path := real(path))
+                if texts and names.get(path) in captions:
+                    listed[names[path]] += texts
+            _require_same_captions(source, folder, captions, listed)
+        else:
+            strike_out(chain(known, _listed_paths(source)))
         without_a_row = len(unlisted)
         strike_out(_other_paths(source))
         counts = {_UNLISTED: len(unlisted), _IN_OTHER_COLUMNS: without_a_row - len(unlisted)}
@@ -121,9 +122,12 @@ def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str
 
 
 def _require_same_captions(
-    source: LooseSource, folder: FolderRows, listed: Mapping[str, list[str]]
+    source: LooseSource,
+    folder: FolderRows,
+    files: Mapping[str, str],
+    listed: Mapping[str, list[str]],
 ) -> None:
-    files = folder.caption_files()
+    """Compare each image's caption file with the captions that the table lists for it."""
     for name, texts in listed.items():
         own = or_error(folder.read_text, files[name])
         if own and not isinstance(own, BadSampleError) and not is_same_caption(own, texts):

@@ -14,7 +14,7 @@ from lit_data.readers.hdf5 import Hdf5Arrays
 from lit_data.readers.json_files import decode_json
 from lit_data.readers.media import media_kind
 from lit_data.storage.files import Storage, join
-from lit_data.storage.folders import HIDDEN, tree_of
+from lit_data.storage.folders import HIDDEN, Tree, tree_of
 from lit_data.storage.index_dir import shared_index
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
@@ -37,17 +37,17 @@ class ImageRecords:
     def __init__(self, storage: Storage, annotations: str, image_root: str | None) -> None:
         self.storage = storage
         self.is_folder = image_root is None
-        files, hidden = tree_of(storage, annotations)[1:3] if self.is_folder else ([], [])
-        images = [name for name in files if media_kind(name) == "images"]
+        tree = tree_of(storage, annotations) if self.is_folder else Tree("", [], [], [])
+        images = [name for name in tree.files if media_kind(name) == "images"]
         require_one_split(annotations, {name.rpartition("/")[0] for name in images})
         self.index = CocoIndex(storage, annotations, images if self.is_folder else None)
         warn(*self.index.warnings())
         self.image_root = image_root or annotations
         self.rows: Array = np.arange(len(self.index))
         self.left_out = self.index.left_out
-        if len(files) > len(images):
-            self.left_out["files of other kinds"] = len(files) - len(images)
-        if count := len(list(filter(media_kind, hidden))):
+        if len(tree.files) > len(images):
+            self.left_out["files of other kinds"] = len(tree.files) - len(images)
+        if count := len(list(filter(media_kind, tree.hidden))):
             self.left_out[HIDDEN] = count
 
     def image_path(self, row: int) -> str:
