@@ -21,7 +21,7 @@ class Normalization:
 
     Args:
         mean: One value for each channel, or one for all.
-        std: Likewise.
+        std: As many values as `mean` has.
 
     Examples:
         >>> import torch

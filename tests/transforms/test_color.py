@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from torchvision.transforms.functional import adjust_brightness, adjust_hue
 
-from lit_data.transforms.color import ColorShift, shift_by_mask
+from lit_data.transforms.augmentation import ColorShift, shift_by_mask
 from tests.support import noise
 
 IMAGE = noise(20, 30)

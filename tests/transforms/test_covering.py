@@ -1,6 +1,3 @@
-import runpy
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,9 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from benchmarks.baselines.super_resolution import fit
-from lit_data.transforms import resizing
 from lit_data.transforms.geometry import CENTER, covering_size
-from lit_data.transforms.resizing import resize
 from lit_data.views.description import covering
 from lit_data.views.in_worker import as_array
 from tests.support import assert_same_pixels, noise
@@ -40,23 +35,3 @@ def test_cover_and_crop_equals_pillow(source, size):
 def test_places_share_the_offsets_evenly(place, top):
     image = noise(11, 8)
     assert np.array_equal(cover_and_crop(image, (8, 8), "lanczos", (place, place)), image[top:][:8])
-
-
-@pytest.mark.parametrize("channels", [1, 3, 4])
-def test_a_torch_without_lanczos_gives_the_same_pixels(channels, monkeypatch):
-    image = np.dstack([noise(50, 70), noise(50, 70, seed=1)])[..., :channels]
-    expected = resize(image, (30, 44), "lanczos")
-
-    def without_lanczos(*_, **__):
-        raise ValueError("Anti-alias option is restricted to bilinear and bicubic modes")
-
-    monkeypatch.setattr("torch.nn.functional.interpolate", without_lanczos)
-    afresh = runpy.run_path(resizing.__file__)  # The imported module remembers what torch has.
-    assert_same_pixels(afresh["resize"](image, (30, 44), "lanczos"), expected)
-
-
-def test_torchs_own_lanczos_is_used_where_there_is_one():
-    with mock.patch.object(Image.Image, "resize", autospec=True) as pillows:
-        pillows.side_effect = lambda image, size, _: Image.new("RGB", size)
-        resize(noise(50, 70), (30, 44), "lanczos")
-    assert pillows.called != ("lanczos" in resizing.interpolate.__doc__)

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.baselines.super_resolution import gaussian
 from lit_data import Degradation, LitDataError
-from lit_data.transforms.blur import Blur, blur_and_shrink
-from lit_data.transforms.degradation import DrawnDegradation, degrade
+from lit_data.transforms.degradation import Blur, DrawnDegradation, blur_and_shrink, degrade
 from tests.support import assert_same_pixels, noise
 
 sides, sigmas = st.integers(1, 70), st.floats(0.1, 12)

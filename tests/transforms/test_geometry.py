@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lit_data.transforms.geometry import fitted_size, mirror
-from lit_data.transforms.resizing import resize
+from lit_data.transforms.geometry import fitted_size, mirror, resize
 from lit_data.views.description import letterboxed
 from lit_data.views.in_worker import as_array
 from tests.support import assert_same_pixels, noise
