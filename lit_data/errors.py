@@ -1,12 +1,16 @@
-"""The exceptions and the warning that lit_data raises."""
+"""The exceptions and the warning that lit_data raises, and notes on ambiguous files."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 from lit_data.credentials import without_secrets
 
 T = TypeVar("T")
+
+_collector: "ContextVar[Ambiguities | None]" = ContextVar("ambiguities", default=None)
 
 
 class LitDataError(Exception):
@@ -48,7 +52,7 @@ class BadSampleError(LitDataError):
     """
 
     def __init__(self, source: str, reason: str, detail: str = "") -> None:
-        # Indexes store these, so the secrets go at once.
+        # Secrets are removed now, as indexes store these attributes.
         self.source, self.detail = without_secrets(str(source)), without_secrets(str(detail))
         self.reason = reason
         super().__init__(self.source, reason, self.detail)
@@ -78,6 +82,12 @@ class LitDataWarning(UserWarning):
         return for_message(super().__str__())
 
 
+def size_mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> BadSampleError:
+    """Make the error for an image whose height and width are not the expected ones."""
+    detail = f"it is {found[1]} x {found[0]}, but should be {expected[1]} x {expected[0]}"
+    return BadSampleError(name, "wrong image size", detail)
+
+
 def or_error(function: Callable[..., T], *arguments: Any) -> T | BadSampleError:
     """Return what a function returns, or the `BadSampleError` that it raises."""
     try:
@@ -101,3 +111,62 @@ def warn(*messages: str) -> None:
     """Issue each message as a `LitDataWarning`."""
     for message in messages:
         warnings.warn(without_secrets(message), LitDataWarning, stacklevel=3)
+
+
+# Ambiguous files load, but may have been meant otherwise than they are read. A decoder notes each
+# as it meets it. The notes travel with the batch, so that the main process can warn once however
+# many workers there are, and `lit-data check` can count them.
+
+
+class Ambiguity(NamedTuple):
+    """A file that may have been read otherwise than it was meant.
+
+    Attributes:
+        source: The file.
+        reason: A few fixed words, under which it is counted.
+        advice: How it is read, and the option that settles it.
+    """
+
+    source: str
+    reason: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.reason}. {self.advice}"
+
+
+class Ambiguities:
+    """Keeps the first ambiguity of each reason until they are taken.
+
+    Attributes:
+        thorough: Whether decoders also look for what is too common to warn of.
+    """
+
+    def __init__(self, thorough: bool = False) -> None:
+        self.thorough = thorough
+        self.first: dict[str, Ambiguity] = {}
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Collect this thread's calls of `note_ambiguity` during a block."""
+        token = _collector.set(self)
+        try:
+            yield
+        finally:
+            _collector.reset(token)
+
+    def take(self) -> list[Ambiguity]:
+        """Return what has been noted, and forget it."""
+        return [self.first.pop(reason) for reason in list(self.first)]
+
+
+def note_ambiguity(source: str, reason: str, advice: str) -> None:
+    """Report a file to the loader that is reading it, if one is."""
+    if collector := _collector.get():
+        collector.first.setdefault(reason, Ambiguity(source, reason, advice))
+
+
+def is_thorough() -> bool:
+    """Tell whether the files are being checked, and not read for a run."""
+    collector = _collector.get()
+    return collector is not None and collector.thorough

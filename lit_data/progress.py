@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from lit_data.credentials import without_secrets
 from lit_data.errors import for_message
+
+T = TypeVar("T")
 
 
 def progress_bar(
@@ -16,3 +19,11 @@ def progress_bar(
     interval = 0.1 if sys.stderr.isatty() else 10.0
     style = {"unit": f" {unit}", "delay": 1, "mininterval": interval, "leave": False}
     return tqdm(items, for_message(title), total, **style)
+
+
+def with_progress(items: Iterable[T], path: str, unit: str) -> Iterable[T]:
+    """Show how far the indexing of a file or folder has come."""
+    bar: Iterable[T] = progress_bar(
+        f"Indexing {without_secrets(path).rpartition('/')[2]}", unit, items
+    )
+    return bar

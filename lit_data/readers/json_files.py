@@ -1,60 +1,8 @@
-"""Decoding JSON as people have it: with a byte-order mark, in UTF-16, or with NaN."""
+"""Former names."""
 
-import json
-from contextlib import suppress
-from typing import Any
-
-import msgspec
-
-from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.text import open_text
-
-_SHOWN_KEYS = 30
-
-
-def decode_json(data: bytes, schema: Any, name: str, expected: str) -> Any:
-    """Decode JSON straight into a msgspec schema, skipping the fields that it does not name.
-
-    Numbers written as `"5"` or `5.0` are accepted. `name` and `expected` are for messages.
-    """
-    try:
-        try:
-            return msgspec.json.decode(data, type=schema, strict=False)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            # The standard library is slower, but knows NaN, and names the line.
-            content = json.load(open_text(data, "surrogatepass"))
-            return msgspec.convert(content, type=schema, strict=False)
-    except msgspec.ValidationError as error:
-        found = f" Its keys are {keys_in(data)}." if "missing required" in str(error) else ""
-        raise LitDataError(f"{name} is not {expected}: {error}.{found}") from error
-    except RecursionError as error:
-        raise LitDataError(
-            f"{name} is nested deeper than Python's recursion limit. It should be {expected}."
-        ) from error
-    except ValueError as error:
-        raise LitDataError(
-            f"{name} is not valid JSON: {error}. It should be {expected}, in UTF-8."
-        ) from error
-
-
-def decode_sample_json(data: bytes, schema: Any, name: str, expected: str, reason: str) -> Any:
-    """Decode one sample's JSON. If it does not fit, only that sample is bad, for `reason`."""
-    try:
-        return decode_json(data, schema, "it", expected)
-    except LitDataError as error:
-        raise BadSampleError(name, reason, str(error)) from error
-
-
-def keys_in(data: bytes) -> list[str]:
-    """List the first distinct keys at any depth, for a message. Objects are dropped as they end."""
-    keys: dict[str, None] = {}
-    with suppress(ValueError, RecursionError):
-        json.load(open_text(data), object_hook=lambda found: keys.update(dict.fromkeys(found)))
-    return list(keys)[:_SHOWN_KEYS]
-
-
-def whole_characters(text: str) -> str:
-    """Put `?` for half an emoji. JSON can spell one, and it would crash some tokenizers."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+# TEMPORARY (plumbing)
+# ruff: noqa
+from lit_data.readers.text import decode_json as decode_json
+from lit_data.readers.text import decode_sample_json as decode_sample_json
+from lit_data.readers.text import keys_in as keys_in
+from lit_data.readers.text import whole_characters as whole_characters

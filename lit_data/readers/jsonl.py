@@ -10,11 +10,10 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.json_files import decode_json
-from lit_data.readers.text import not_text, open_text
-from lit_data.storage.files import Storage, changed_during_run, is_remote
+from lit_data.readers.text import decode_json, not_text, open_text
+from lit_data.storage.files import Storage, changed_during_run
 from lit_data.storage.packed import PackedIndex
-from lit_data.storage.ranges import RetriedReads, read_range
+from lit_data.storage.shard_cache import read_range
 
 T = TypeVar("T")
 
@@ -56,9 +55,8 @@ class LineScanner:
     def scan(self, path: str) -> Iterator[bytes | None]:
         """Yield each line of a file in UTF-8, or None for one over the limit, which is not held."""
         with self.storage.open(path) as file:
-            content = RetriedReads(file, path) if is_remote(path) else file
             try:
-                with open_text(content, newline="\n") as text:
+                with open_text(file, newline="\n") as text:
                     yield from self._lines_of(text)
             except UnicodeDecodeError as error:
                 raise LitDataError(f"{path}: {not_text(error)}.") from error

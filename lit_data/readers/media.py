@@ -1,18 +1,26 @@
 """What holds for images and videos alike: their names, their caption files and their headers."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import IO, Literal, NamedTuple
 
 from lit_data.arrays import Size
-from lit_data.errors import NoDataError
-from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
-from lit_data.readers.images.headers import measure_image_file
-from lit_data.readers.images.orientation import SIDEWAYS, turn_for
+from lit_data.errors import BadSampleError, NoDataError
+from lit_data.parallel import thread_map
+from lit_data.readers.images.decode import (
+    IMAGE_EXTENSIONS,
+    SIDEWAYS,
+    may_hold_png_orientation,
+    measure_image,
+    orientation_to_apply,
+    pillow_settings,
+)
+from lit_data.readers.images.png import PNG_SIGNATURE
 from lit_data.readers.text import not_text, open_text
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
 from lit_data.storage.files import Blob, Storage
-from lit_data.storage.ranges import open_in_ranges
+from lit_data.storage.shard_cache import open_in_ranges, read_range
 
 MediaKind = Literal["images", "videos"]
 
@@ -20,6 +28,10 @@ KIND_OF_EXTENSION: dict[str, MediaKind] = dict.fromkeys(IMAGE_EXTENSIONS, "image
 KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
 ANIMATION_EXTENSIONS = frozenset({"gif", "webp", "avif"})
 """Those of images that are videos where a table names them as such."""
+
+_HEADER_THREADS = 16  # On a network the wait dominates.
+_HEAD_BYTES = 2**16
+_TAIL_BYTES = 2**17  # More than a chunk of pixels, as most programs write them.
 
 
 class Measures(NamedTuple):
@@ -79,13 +91,52 @@ def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
 
 
 def stored_and_shown_size(blob: Blob, kind: MediaKind) -> tuple[Size, Size]:
-    """Measure a file before and after its metadata turns or stretches it."""
+    """Measure a file before and after its metadata rotates or stretches it."""
     if kind == "videos":
         return measure_video(io.BytesIO(blob.data), blob)[:2]
     shown = measure_image(blob, upright=True)
-    return shown[::-1] if turn_for(blob, upright=True) in SIDEWAYS else shown, shown
+    return shown[::-1] if orientation_to_apply(blob, upright=True) in SIDEWAYS else shown, shown
 
 
 def _measure_video(file: IO[bytes], blob: Blob) -> Measures:
     _, shown, timeline = measure_video(file, blob)
     return Measures(*shown, timeline.tick_count, timeline.rate)
+
+
+def measure_image_file(storage: Storage, path: str, *, upright: bool) -> Size:
+    """Return an image's height and width, as stored or `upright`, or raise `BadSampleError`."""
+    with suppress(BadSampleError, OSError, ValueError):  # ValueError: a NUL in the name.
+        head = read_range(storage, path, 0, _HEAD_BYTES)
+        if not _may_hide_an_orientation(storage, path, head):
+            return measure_image(storage.blob(head, path), upright=upright)
+    # Metadata or the format may need more. Otherwise this says what is wrong.
+    return measure_image(storage.read_sample(path), upright=upright)
+
+
+def read_header(storage: Storage, path: str) -> Blob:
+    """Return enough of an image file to tell its size and orientation, in nearly all cases."""
+    with suppress(OSError, ValueError):
+        return storage.blob(read_range(storage, path, 0, 2 * _HEAD_BYTES), path)
+    return storage.read_sample(path)  # This says what is wrong.
+
+
+def image_sizes(storage: Storage, paths: Sequence[str], *, upright: bool) -> list[Size | None]:
+    """Return each image's height and width, as stored or `upright`, or None if it is bad."""
+
+    def size_or_none(path: str) -> Size | None:
+        with suppress(BadSampleError):
+            return measure_image_file(storage, path, upright=upright)
+        return None
+
+    with pillow_settings(storage.max_pixels):
+        return list(thread_map(size_or_none, paths, _HEADER_THREADS))
+
+
+def _may_hide_an_orientation(storage: Storage, path: str, head: bytes) -> bool:
+    """Tell whether a file is a PNG that has to be read whole. Metadata may follow its pixels."""
+    if len(head) < _HEAD_BYTES or not head.startswith(PNG_SIGNATURE):
+        return False
+    if may_hold_png_orientation(head) or (size := storage.info(path)["size"]) is None:
+        return True
+    tail = read_range(storage, path, max(0, size - _TAIL_BYTES), size)
+    return may_hold_png_orientation(tail) or b"IDAT" not in tail

@@ -12,10 +12,8 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
 from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote
-from lit_data.storage.index_cache import current_revision, digest
-from lit_data.storage.prefetch import Prefetcher
-from lit_data.storage.ranges import open_in_ranges
-from lit_data.storage.shard_cache import Origin, ShardCache, regrouped
+from lit_data.storage.indexes import current_revision, digest
+from lit_data.storage.shard_cache import Origin, Prefetcher, ShardCache, open_in_ranges, regrouped
 
 MAGIC = b"PAR1"
 

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from lit_data.errors import BadSampleError, or_error
-from lit_data.readers.json_files import whole_characters
 from lit_data.readers.jsonl import LineScanner, decode_line, is_blank, line_too_long
 from lit_data.readers.tables import Block, column_name, open_table
+from lit_data.readers.text import whole_characters
 from lit_data.storage.files import Blob, Storage
 
 BLOCK_ROWS = 2**13

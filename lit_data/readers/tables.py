@@ -8,12 +8,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, cast
 
-from lit_data.errors import LitDataError
-from lit_data.readers.quoting import RowSplitter
-from lit_data.readers.text import LineQueue
+from lit_data.errors import LitDataError, warn
+from lit_data.parallel import thread_map
+from lit_data.readers.text import not_text, open_text
 from lit_data.storage.files import Storage, cannot_decompress, is_gzip, is_remote
-from lit_data.storage.overlap import in_threads
 from lit_data.storage.shard_cache import ShardCache
+
+_CHUNK_SIZE = 2**18
+_MAX_LINES_IN_ROW = 1000
+_INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 
 _DELIMITERS = ("\t", ";", ",")
 _HEAD_LINES = 32
@@ -22,6 +25,153 @@ _MAX_MISFITS, _MAX_BLANKS = 10**5, 2**21
 _NO_VALUE = frozenset({"", "none", "null", "nan", "na", "n/a", "#n/a"})
 # With exactly three digits after it, a comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)")
+
+
+class LineQueue:
+    """The lines of a file that have not been taken yet.
+
+    They come in chunks, as handling a thousand at once is several times as fast as one by one.
+    Reading raises `LitDataError` at a line that is in another encoding, or over `max_length`.
+
+    Attributes:
+        number: The next line's number, counted from 1.
+        max_length: The most characters in a line.
+    """
+
+    def __init__(
+        self, file: IO[bytes], path: str, max_length: int, chunk_size: int = _CHUNK_SIZE
+    ) -> None:
+        self.number = 1
+        self.max_length = max_length
+        self._chunks = _chunks_of_lines(file, path, max_length, chunk_size)
+        self._lines: list[str] = []
+        self._start = 0
+
+    def peek(self, place: int = 0) -> str | None:
+        """Return the line that is some places ahead, or None past the end."""
+        while self._start + place >= len(self._lines):
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                return None
+            self._lines, self._start = self._lines[self._start :] + chunk, 0
+        return self._lines[self._start + place]
+
+    def peek_chunk(self) -> list[str]:
+        """Return the next lines that are at hand. Only at the end are there none."""
+        self.peek()
+        return self._lines[self._start :]
+
+    def take(self, count: int) -> list[str]:
+        """Remove and return some lines that have been peeked at."""
+        self._start += count
+        self.number += count
+        return self._lines[self._start - count : self._start]
+
+
+def _chunks_of_lines(file: IO[bytes], path: str, max_length: int, size: int) -> Iterator[list[str]]:
+    reader: Any = open_text(file, newline="")
+    number, unfinished = 1, ""
+    try:
+        chunk = reader.read(size)
+        # Scraped captions hold stray carriage returns, which end lines only if nothing else does.
+        line_end = "\r" if "\r" in chunk and "\n" not in chunk else "\n"
+        while chunk:
+            # Growing reads keep the rounds for a long line few.
+            text, chunk = unfinished + chunk, reader.read(max(size, len(unfinished) // 2))
+            lines = (text.replace("\r\n", "\n") if "\r" in text else text).split(line_end)
+            if len(text) > max_length and len(longest := max(lines, key=len)) > max_length:
+                raise LitDataError(
+                    f"{path}, line {number + lines.index(longest)}: longer than "
+                    f"`max_line_length`, {max_length}. Check the file, or raise that limit."
+                )
+            unfinished = lines.pop() if chunk else ""
+            number += len(lines)
+            yield lines
+    except UnicodeDecodeError as error:
+        line = _line_at(file, reader.buffer.tell() - len(error.object) + error.start)
+        raise LitDataError(f"{path}, line {line}: {not_text(error)}.") from error
+    finally:
+        reader.close()
+
+
+def _line_at(file: IO[bytes], offset: int) -> int:
+    file.seek(0)
+    chunks = (file.read(min(_CHUNK_SIZE, offset - n)) for n in range(0, offset, _CHUNK_SIZE))
+    return 1 + sum(chunk.count(b"\n") or chunk.count(b"\r") for chunk in chunks)
+
+
+class RowSplitter:
+    """Splits a table's lines into cells, without ever losing a row to a quote.
+
+    A cell counts as quoted only if it is quoted properly, as pandas and Excel do it. Any other
+    quote is text. The `csv` module cannot do that: `"big dog` would swallow the rows below.
+
+    `width`, the number of cells that a row should have, settles what a doubtful quote means.
+    """
+
+    def __init__(self, path: str, delimiter: str, width: int) -> None:
+        self.path = path
+        self.delimiter = delimiter
+        self.width = width
+        self._opening = f'{delimiter}"'
+        self._quoted = re.compile(rf'"({_INSIDE_QUOTES})(?:(") *(?={delimiter}|\Z)|\Z)')
+
+    def take_row(self, lines: LineQueue) -> list[str]:
+        """Take the next line, and those that continue it, and return their cells."""
+        (text,) = lines.take(1)
+        literal = text.split(self.delimiter)
+        if not (text.startswith('"') or self._opening in text):
+            return literal
+        cells, is_open = self._parse(text)
+        if is_open and (joined := self._take_continued(text, lines)):
+            return joined
+        return literal if len(cells) != self.width == len(literal) else cells
+
+    def _parse(self, text: str) -> tuple[list[str], bool]:
+        """Split a row, and tell whether a quote in it could still be closed on a later line."""
+        cells, start, is_open = [], 0, False
+        while start <= len(text):
+            quoted = self._quoted.match(text, start)
+            if quoted and quoted[2]:
+                stop = quoted.end()
+                cells.append(quoted[1].replace('""', '"'))
+            else:  # All is plain up to the next cell that starts with a quote.
+                is_open |= bool(quoted)
+                stop = text.find(self._opening, start)
+                stop = len(text) if stop < 0 else stop
+                cells += text[start:stop].split(self.delimiter)
+            start = stop + 1
+        return cells, is_open
+
+    def _take_continued(self, text: str, lines: LineQueue) -> list[str] | None:
+        """Read a row with line breaks in quoted cells, or return None if it is no such row."""
+        texts, is_whole, is_open = [text], self._is_whole_row(text), True
+        room = lines.max_length - len(text)
+        while is_open:
+            following = lines.peek(len(texts) - 1)
+            if following is None or len(texts) == _MAX_LINES_IN_ROW:
+                return None
+            if (room := room - len(following)) < 0:
+                return None
+            if is_whole and self.delimiter == "\t" and self._is_whole_row(following):
+                return None  # Captions hold no tabs, so these are two rows and a stray quote.
+            texts.append(following)
+            if '"' in following:
+                _, is_open = self._parse(f'"{following}')  # It goes on inside the quotes.
+        cells, _ = self._parse("\n".join(texts))
+        if len(cells) > self.width or not any("\n" in cell for cell in cells):
+            return None
+        if all(map(self._is_whole_row, texts)):
+            first = lines.number - 1
+            warn(
+                f"{self.path}, lines {first} to {first + len(texts) - 1}: read as one "
+                "row with a quoted line break. If they are separate rows, remove the stray quotes."
+            )
+        lines.take(len(texts) - 1)
+        return cells
+
+    def _is_whole_row(self, text: str) -> bool:
+        return text.count(self.delimiter) + 1 >= self.width
 
 
 class Block(NamedTuple):
@@ -183,14 +333,14 @@ def open_table(
 
 
 def downloaded_ahead(storage: Storage, paths: Sequence[str]) -> Iterator[int]:
-    """Count through some tables to be opened in turn, and fetch the next ones meanwhile."""
+    """Yield each table's number once it is downloaded, and fetch the next ones meanwhile."""
 
     def download(file: int) -> int:
         if is_remote(paths[file]):
             ShardCache(storage, inflate=False).prefetch(paths[file])
         return file
 
-    return (in_threads if any(map(is_remote, paths)) else map)(download, range(len(paths)))
+    return thread_map(download, range(len(paths)), when=any(map(is_remote, paths)))
 
 
 def column_name(text: str) -> str:

@@ -1,32 +1,33 @@
-"""Reading files by path or fsspec URL."""
+"""Reading and writing files by path or fsspec URL."""
 
 import errno
 import io
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import fsspec
 import platformdirs
+from typing_extensions import override
 
 from lit_data.credentials import without_spaces_in_secrets
-from lit_data.errors import BadSampleError, LitDataError, NoDataError
+from lit_data.errors import BadSampleError, LitDataError, NoDataError, warn
 from lit_data.rules import RULES, Rules
-from lit_data.storage.cluster import Cluster
 from lit_data.storage.remote import (
     ABSENT,
     TooLargeError,
     ask_for_content,
     ask_for_info,
     cause_to_show,
+    with_defaults,
     with_retries,
 )
-from lit_data.storage.remote_options import with_defaults
 
 DEFAULT_MAX_PIXELS = 2**27
 
@@ -70,8 +71,23 @@ def resolve_optional(path: str | Path | None) -> str | None:
 
 def join(folder: str, name: str) -> str:
     """Put a relative name below a folder. Absolute paths and URLs stay as they are."""
-    is_absolute = is_remote(name) or name.startswith("/")
-    return without_spaces_in_secrets(name if is_absolute else f"{folder.removesuffix('/')}/{name}")
+    is_absolute = "://" in name or name.startswith("/")
+    path = name if is_absolute else f"{folder.removesuffix('/')}/{name}"
+    return without_spaces_in_secrets(path) if is_remote(path) else path
+
+
+class Location(NamedTuple):
+    """A folder that relative paths start from, once some leading folders are dropped."""
+
+    folder: str
+    dropped: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.folder}, with {self.dropped} dropped" if self.dropped else self.folder
+
+    def of(self, path: str) -> str:
+        """Return where a path of the metadata leads."""
+        return join(self.folder, path.removeprefix(self.dropped))
 
 
 def default_cache_dir() -> Path:
@@ -128,6 +144,42 @@ class Blob(NamedTuple):
 
 
 @dataclass
+class Cluster:
+    """The job as this process last saw it. Ranks may be launched after a DataModule is made.
+
+    Attributes:
+        rank: This process, among those that divide the indexing.
+        world_size: How many they are.
+        has_several_nodes: Whether they have caches of their own.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    has_several_nodes: bool = False
+    _lacks_index_dir: bool = False
+    _has_warned: bool = False
+
+    def locate(self, rank: int, world_size: int, has_several_nodes: bool) -> None:
+        """Set this process's place in the job."""
+        self.rank, self.world_size, self.has_several_nodes = rank, world_size, has_several_nodes
+        self._warn_if_wasteful()
+
+    def note_unshared_shards(self) -> None:
+        """Record that remote shards are read without an `index_dir`, which may cause a warning."""
+        self._lacks_index_dir = True
+        self._warn_if_wasteful()
+
+    def _warn_if_wasteful(self) -> None:
+        if self.has_several_nodes and self._lacks_index_dir and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "Several nodes read remote shards without `index_dir`, so each node downloads "
+                "every shard to index it. Set `LoaderOptions(index_dir=...)` to a folder or URL "
+                "that all nodes see, and together they fetch each byte about once."
+            )
+
+
+@dataclass
 class _LookUps:
     known: dict[str, Info | None] | None = None
 
@@ -161,7 +213,7 @@ class Storage:
 
     @property
     def measures_all(self) -> bool:
-        """Whether recorded sizes are set aside, as they may be from before an image's turn."""
+        """Whether to ignore recorded sizes, as they may be from before an image's rotation."""
         return self.decoding.orientation == "upright"
 
     def blob(self, data: bytes, name: str) -> Blob:
@@ -209,15 +261,38 @@ class Storage:
             raise cannot_open(path, error.detail or "no such file") from error
 
     def open(self, path: str) -> IO[bytes]:
-        """Open a file that the whole data set depends on, for reading and seeking."""
+        """Open a file that the whole data set depends on. Reads of a remote one are retried."""
         try:
             if not is_remote(path):
                 return io.BufferedReader(open_local(path)[0])
             filesystem, inner = self.filesystem(path)
-            file: IO[bytes] = with_retries(path, lambda: filesystem.open(inner, "rb"))
+            file = with_retries(path, lambda: filesystem.open(inner, "rb"))
         except (OSError, ValueError) as error:
             raise cannot_open(path, _cause_of(error)) from error
-        return file
+
+        def read(start: int, count: int) -> bytes:
+            file.seek(start)
+            return bytes(with_retries(path, lambda: file.read(count)))
+
+        return cast(IO[bytes], RangeFile(read, lambda: file.seek(0, io.SEEK_END), file.close))
+
+    def write(self, path: str, content: bytes) -> None:
+        """Write a file, so that it is complete or absent even after a power cut."""
+        try:
+            if is_remote(path):  # An upload appears only once it is complete.
+                filesystem, inner = self.filesystem(path)
+                with_retries(path, lambda: filesystem.pipe_file(inner, content), "write")
+                return
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with publish(Path(path)) as draft, draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except (OSError, NotImplementedError) as error:
+            cause = getattr(error, "strerror", None) or repr(error)
+            raise LitDataError(
+                f"Cannot write {path}: {cause}. Choose a place that is writable and has room."
+            ) from error
 
     def exists(self, path: str, *, fresh: bool = False) -> bool:
         """Tell whether there is a file or folder at the path. `fresh` asks a server again."""
@@ -275,6 +350,57 @@ class Storage:
         return info
 
 
+class RangeFile(io.BufferedIOBase):
+    """A seekable binary file over any source of byte ranges. It has no buffer of its own.
+
+    Args:
+        read: Returns `count` bytes from `start`, fewer at the end, and all the rest for -1.
+        size: Returns the file's length. It is called only to seek from the end.
+        close: Releases the source.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[int, int], bytes],
+        size: Callable[[], int],
+        close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._read, self._size, self._close = read, size, close
+        self._position = 0
+
+    @override
+    def readable(self) -> bool:
+        return True
+
+    @override
+    def seekable(self) -> bool:
+        return True
+
+    @override
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            offset += self._size()
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        if offset < 0:
+            raise ValueError(f"negative position {offset}")
+        self._position = offset
+        return offset
+
+    @override
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = self._read(self._position, -1 if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    read1 = read
+
+    @override
+    def close(self) -> None:
+        self._close()
+        super().close()
+
+
 def open_local(path: str) -> tuple[io.FileIO, int]:
     """Open a file and return it with its size. A pipe or a device raises, where it would hang."""
     file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | _WITHOUT_WAITING))
@@ -284,23 +410,30 @@ def open_local(path: str) -> tuple[io.FileIO, int]:
     return file, status.st_size
 
 
-def create_file(path: Path, *, private: bool) -> IO[bytes]:
-    """Open a new file for writing. A `private` one is never readable by anyone but its owner."""
-    path.unlink(missing_ok=True)
-    path.touch(0o600 if private else 0o666)
-    return path.open("wb")
-
-
 @contextmanager
-def whole_or_absent(path: Path) -> Iterator[Path]:
-    """Yield where to write a file or folder, which takes its name only if the block ends well."""
-    partial = path.with_name(f"{path.name}.partial")
+def publish(path: Path, *, private: bool = False, has_rivals: bool = False) -> Iterator[Path]:
+    """Yield a draft of a local file or folder, which is renamed to `path` if the block ends well.
+
+    Args:
+        path: The final name. The draft is `path` with `.partial` added, and replaces any file that
+            a killed process has left there.
+        private: Create the draft as a file that only its owner can read.
+        has_rivals: Give the draft a random name, as others may be writing the same path.
+    """
+    draft = Path(f"{path}.{uuid.uuid4().hex}.partial" if has_rivals else f"{path}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        if not draft.is_dir():
+            draft.unlink(missing_ok=True)
+        if private:
+            draft.touch(0o600)
+        yield draft
+        draft.replace(path)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+
+
+whole_or_absent = publish  # TEMPORARY
 
 
 def cannot_open(path: str, cause: str) -> LitDataError:

@@ -4,27 +4,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from lit_data.errors import NoDataError
-from lit_data.storage.files import Storage, is_remote, join
+from lit_data.storage.files import Location as Location  # TEMPORARY: drop the `as`
+from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.shard_lists import without_query
 
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
-
-
-class Location(NamedTuple):
-    """A folder that relative paths start from, once some leading folders are dropped."""
-
-    folder: str
-    dropped: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.folder}, with {self.dropped} dropped" if self.dropped else self.folder
-
-    def of(self, path: str) -> str:
-        """Return where a path of the metadata leads."""
-        return join(self.folder, path.removeprefix(self.dropped))
 
 
 def require_any(storage: Storage, paths: Sequence[str], remedy: str) -> None:
@@ -86,7 +72,7 @@ def plain_path(path: str) -> str:
 
 
 def is_local_file(path: str) -> bool:
-    """Tell whether a file on disk has a very name. A server is not asked about each row."""
+    """Tell whether a path is a file on disk. A URL never is, and costs no request."""
     return not is_remote(path) and os.path.isfile(path)  # noqa: PTH113 (it never raises)
 
 

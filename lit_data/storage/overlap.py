@@ -8,14 +8,12 @@ use one core, and local data never starts a thread.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 IN_FLIGHT = 32
 """How many requests a process has under way at once."""
@@ -30,7 +28,7 @@ class Overlap:
     """Calls of which up to `width` wait at once. They run only within `results`.
 
     Attributes:
-        turn: The right to run. The thread that made this has it at all other times.
+        running: Held by the one thread that may run; outside `results`, by `owner`.
         waits: How often a call has waited.
         is_abandoned: Whether the user has interrupted it, so that no call may go on.
         owner: The thread that made it.
@@ -38,7 +36,7 @@ class Overlap:
 
     def __init__(self, width: int) -> None:
         self.width, self.waits, self.is_abandoned = width, 0, False
-        self.turn, self.owner = threading.Semaphore(0), threading.current_thread()
+        self.running, self.owner = threading.Semaphore(0), threading.current_thread()
         self._unstarted: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._helpers: list[threading.Thread] = []
         self._idle, self._wake = 0, SimpleQueue[bool]()
@@ -52,7 +50,7 @@ class Overlap:
     @contextmanager
     def results(self, pending: Pending) -> Iterator[Iterator[Any]]:
         """Give the results of some calls in order. The first that failed raises its error."""
-        with _taking(self):
+        with _running_in(self):
             yield map(self._result, (pending.popleft() for _ in range(len(pending))))
 
     def cancel(self) -> None:
@@ -60,16 +58,16 @@ class Overlap:
         self._unstarted.clear()
 
     def close(self) -> None:
-        """Let those that have started end, and unless it is abandoned wait for that."""
+        """Drop the calls that have not started, and wait for the others unless `is_abandoned`."""
         self.cancel()
         for _ in self._helpers:
             self._wake.put(False)
-        self.turn.release()
+        self.running.release()
         for helper in () if self.is_abandoned else self._helpers:
             helper.join()
 
     def hand_over(self) -> None:
-        """Give up the turn, to another thread if there are calls to start."""
+        """Let another thread run, and wake or start one if there are calls to begin."""
         self.waits += 1
         if self._unstarted and not self._idle and len(self._helpers) + 1 < self.width:
             self._helpers.append(threading.Thread(target=self._help, name=THREAD_NAME, daemon=True))
@@ -78,7 +76,7 @@ class Overlap:
         if self._unstarted and self._idle:
             self._idle -= 1
             self._wake.put(True)
-        self.turn.release()
+        self.running.release()
 
     def _result(self, future: Future[Any]) -> Any:
         while self._unstarted and not future.done():
@@ -89,7 +87,7 @@ class Overlap:
 
     def _help(self) -> None:
         while self._wake.get():
-            with self.turn, _taking(self):
+            with self.running, _running_in(self):
                 while self._unstarted:
                     self._run_next()
                 self._idle += 1
@@ -135,14 +133,14 @@ def waiting() -> Iterator[None]:
             with uninterrupted():
                 yield
         finally:
-            overlap.turn.acquire()
+            overlap.running.acquire()
     if overlap.is_abandoned:
         raise CancelledError
 
 
 @contextmanager
 def around_waits(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """During a block, enter a context whenever this call lets others run, as to hide its state."""
+    """During a block, enter a context around each wait, as to hide state from the other calls."""
     before, _this_thread.around_wait = _this_thread.around_wait, context
     try:
         yield
@@ -151,14 +149,14 @@ def around_waits(context: Callable[[], AbstractContextManager[None]]) -> Iterato
 
 
 def runs_for_main_thread() -> bool:
-    """Tell whether this is the main thread, or one that runs only while that waits for it."""
+    """Tell whether this is the main thread, or a helper of the main thread's `Overlap`."""
     overlap = _this_thread.overlap
     return (overlap.owner if overlap else threading.current_thread()) is threading.main_thread()
 
 
 def uninterrupted() -> AbstractContextManager[None]:
-    """Keep the turn during a block. Hold no lock without it, as the next call may want that too."""
-    return _taking(None)
+    """Disable thread switching. Required while holding a lock, which the next call may want."""
+    return _running_in(None)
 
 
 def overlap_width() -> int:
@@ -177,7 +175,7 @@ def _wait_for(future: Future[Any]) -> None:
 
 
 @contextmanager
-def _taking(overlap: Overlap | None) -> Iterator[None]:
+def _running_in(overlap: Overlap | None) -> Iterator[None]:
     before, _this_thread.overlap = _this_thread.overlap, overlap
     try:
         yield
@@ -185,14 +183,8 @@ def _taking(overlap: Overlap | None) -> Iterator[None]:
         _this_thread.overlap = before
 
 
-def in_threads(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """Map a thread-safe function that waits for a server, a bounded number of items ahead."""
-    remaining = iter(items)
-    with ThreadPoolExecutor(IN_FLIGHT) as pool:
-        begun = deque(pool.submit(function, item) for item in islice(remaining, 2 * IN_FLIGHT))
-        try:
-            while begun:
-                begun += (pool.submit(function, item) for item in islice(remaining, 1))
-                yield begun.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:  # TEMPORARY
+    """Call `thread_map`."""
+    from lit_data.parallel import thread_map
+
+    return thread_map(function, items)

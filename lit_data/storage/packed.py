@@ -12,8 +12,10 @@ import os
 import struct
 import sys
 import tempfile
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +32,11 @@ MAGIC = b"LITIDX01"
 _PREFIX = struct.Struct("<8sQI")
 _ALIGNMENT = 64
 _CHUNK = 2**22
+
+_OPEN_INDEXES = 256
+
+# The owner and the shard of each open index, from the least recently used on.
+_in_use: "OrderedDict[tuple[weakref.ref[OpenIndexes], str], None]" = OrderedDict()
 
 
 class PackedIndex:
@@ -105,7 +112,7 @@ class PackedIndex:
         """
         try:
             with path.open("rb") as file:
-                if not hold(file):
+                if not _hold(file):
                     return None
                 magic, header_size, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
                 expected = known_checksum
@@ -178,7 +185,7 @@ class BytesColumnWriter:
         self._file: IO[bytes]
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        except OSError:  # Nor can the index be kept there, and that is warned of.
+        except OSError:  # Storing the index will fail too, and warn.
             self._file = io.BytesIO()
         self._lengths: list[Array] = [np.empty(0, np.uint32)]
 
@@ -213,8 +220,8 @@ class BytesColumnWriter:
         self._file.seek(0, io.SEEK_END)
 
 
-def hold(file: IO[bytes]) -> bool:
-    """Keep `lit-data cache` off a file while it is open or mapped. False if that comes too late."""
+def _hold(file: IO[bytes]) -> bool:
+    """Lock an open file against `lit-data cache`. Return False if it is being removed already."""
     if sys.platform != "win32":
         with suppress(OSError):  # Not every file system has locks.
             if not _try_lock(file, fcntl.LOCK_SH):
@@ -239,3 +246,35 @@ def _try_lock(file: IO[bytes], kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+class OpenIndexes:
+    """Keeps the indexes of the shards that were used last open, and checks each file once.
+
+    A shuffle of many shards opens an index for nearly every sample. Each takes a descriptor, so all
+    the sources of a process share one limit.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[str, PackedIndex] = {}
+        self._checked: dict[str, tuple[Path, int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenIndexes, ()
+
+    def get(self, shard: str, load: Callable[[str], PackedIndex]) -> PackedIndex:
+        """Return a shard's index, which `load` gives the first time."""
+        index = self._open.get(shard)
+        if index is None and shard in self._checked:
+            index = PackedIndex.open(*self._checked[shard])
+        index = self._open[shard] = index or load(shard)
+        if index.stored:
+            self._checked[shard] = index.stored
+        key = weakref.ref(self), shard
+        _in_use.pop(key, None)
+        _in_use[key] = None
+        if len(_in_use) > _OPEN_INDEXES:
+            (owner, oldest), _ = _in_use.popitem(last=False)
+            if indexes := owner():
+                indexes._open.pop(oldest, None)
+        return index

@@ -1,19 +1,25 @@
-"""Asking a server so that its faults cost time, and are never taken for the data's."""
+"""Making requests through fsspec, so that a network fault is retried and never blamed on data."""
 
+import asyncio
 import errno
 import inspect
+import math
+import os
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+import fsspec
 
 from lit_data.credentials import has_secrets, without_secrets
 from lit_data.errors import LitDataError
-from lit_data.storage.hedging import first_answer
-from lit_data.storage.overlap import waiting
-from lit_data.storage.remote_options import is_http
+from lit_data.storage.overlap import IN_FLIGHT, waiting
 
 T = TypeVar("T")
 
@@ -28,6 +34,17 @@ _HTTP_ABSENT = (404, 410)
 _HTTP_REFUSED = (401, 403)
 _HTTP_BUSY = (429, 503)
 _HTTP_PAST_THE_END = 416
+
+SILENCE = 2.0
+"""The seconds after which a silent request is sent again. They double with each repeat."""
+
+HTTP_TIMEOUT = 60.0
+"""The seconds that a web server may take to accept a connection, or to send its next bytes."""
+
+_PROTOCOLS = frozenset(fsspec.available_protocols())
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_ESCAPED_URL = re.compile(r"(?:[\w.~:/?@!$&'()*+,;=\[\]-]|%[0-9a-fA-F]{2})+", re.ASCII)
+_ONLY_FOR_HTTP = ("headers", "auth", "cookies", "proxy", "ssl", "timeout", "encoded")
 
 
 class RangesIgnoredError(LitDataError):
@@ -87,6 +104,13 @@ def ask_for_info(filesystem: Any, url: str, path: str) -> Mapping[str, Any]:
     """Describe a remote file. It raises as `with_retries` does."""
     filesystem.invalidate_cache(path)  # Else s3fs answers from any earlier listing.
     return dict(_ask(filesystem, url, "info", path))
+
+
+def ask_any_replica(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Do as `ask_for_info` does on a new connection, which may reach another replica."""
+    options = dict(with_defaults(url, options))
+    options["headers"] = {**(options.get("headers") or {}), "Connection": "close"}
+    return ask_for_info(fsspec.filesystem("http", **options), url, url)
 
 
 def ask_for_content(
@@ -190,3 +214,126 @@ def _remedy(fault: BaseException, status: int | None, waited: float, is_last_try
     if is_last_try or isinstance(fault, PermissionError) or status in _HTTP_REFUSED:
         return "Check the connection, the credentials and `storage_options`."
     return ""
+
+
+# Hedging: a request that seems to hang is sent again, and the first answer is taken. A request that
+# is only slow must not be doubled, as that makes a busy link busier. So it counts as hanging only
+# if none of its bytes have arrived for `SILENCE`, and no other request has been answered either.
+
+
+class _Request(Coroutine[Any, Any, T]):
+    """A back end's coroutine, which the event loop resumes whenever bytes arrive for it."""
+
+    any_answered = 0.0
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._coroutine, self.heard = coroutine, time.monotonic()
+
+    def send(self, value: Any) -> Any:
+        self.heard = math.inf  # Time spent working, as on starting a client, does not count.
+        try:
+            return self._coroutine.send(value)
+        finally:
+            self.heard = time.monotonic()
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        return self._coroutine.__await__()
+
+
+def first_answer(ask: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop) -> T:
+    """Run a request on another thread's event loop, and again for as long as it hangs."""
+    answers: SimpleQueue[Future[T]] = SimpleQueue()
+    sent: dict[Future[T], _Request[T]] = {}
+
+    def time_left() -> float:
+        heard = max(_Request.any_answered, *(request.heard for request in sent.values()))
+        return heard + SILENCE * 2.0 ** (len(sent) - 1) - time.monotonic()
+
+    try:
+        while True:
+            if not sent or time_left() <= 0:
+                future = asyncio.run_coroutine_threadsafe(request := _Request(ask()), loop)
+                sent[future] = request
+                future.add_done_callback(answers.put)
+            with suppress(Empty):
+                answer = answers.get(timeout=min(max(time_left(), 0), SILENCE))
+                if (
+                    len(sent) == 1
+                ):  # Else requests that hang together would delay each other's repeats.
+                    _Request.any_answered = time.monotonic()
+                return answer.result()
+    finally:
+        for future in sent:
+            future.cancel()
+
+
+# What fsspec is given for a URL: the user's options for its protocol, and our defaults.
+
+
+def is_http(url: str) -> bool:
+    """Tell whether a URL is a web server's."""
+    return url.startswith(("http://", "https://"))
+
+
+def with_defaults(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return those of the user's `storage_options` that are for a URL, and what else it needs."""
+    if "::" in url.partition("?")[0]:  # fsspec itself divides the options of a chained URL.
+        return options
+    nested = {k: v for k, v in options.items() if k in _PROTOCOLS and isinstance(v, Mapping)}
+    common = {name: value for name, value in options.items() if name not in nested}
+    own = nested.get(url.partition("://")[0], {})
+    if is_http(url):
+        return _for_http(url, {**_known_to_http(common), **own})
+    if url.startswith(("s3://", "s3a://")):
+        return _for_s3({**{k: v for k, v in common.items() if k not in _ONLY_FOR_HTTP}, **own})
+    return {**common, **own}
+
+
+def _for_s3(options: dict[str, Any]) -> dict[str, Any]:
+    # botocore would keep to 10 requests at a time.
+    config = {"max_pool_connections": 2 * IN_FLIGHT, **(options.get("config_kwargs") or {})}
+    return options | {"config_kwargs": config}
+
+
+def _for_http(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    from aiohttp import ClientTimeout  # Slow to import, and local data never needs it.
+
+    session = {
+        # aiohttp limits the whole request, which fails large downloads.
+        "timeout": ClientTimeout(total=None, sock_connect=HTTP_TIMEOUT, sock_read=HTTP_TIMEOUT),
+        # With this it also searches for a .netrc file before every request.
+        "trust_env": any(map(os.environ.get, _PROXY_VARIABLES)),
+        "requote_redirect_url": False,
+    }
+    # aiohttp would rewrite some escapes, and a signature would no longer match.
+    defaults = {"encoded": True} if "%" in url and _ESCAPED_URL.fullmatch(url) else {}
+    return defaults | options | {"client_kwargs": session | dict(options.get("client_kwargs", {}))}
+
+
+def _known_to_http(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what is meant for an object store, whose keys must never reach a web server."""
+    of_requests, of_sessions = _http_arguments()
+    session = {k: v for k, v in (options.get("client_kwargs") or {}).items() if k in of_sessions}
+    return {k: v for k, v in options.items() if k in of_requests} | {"client_kwargs": session}
+
+
+@cache
+def _http_arguments() -> tuple[set[str], set[str]]:
+    from aiohttp import ClientSession
+
+    takers = (
+        fsspec.get_filesystem_class("http").__init__,
+        ClientSession._request,
+        ClientSession.__init__,
+    )
+    of_fsspec, of_requests, of_sessions = (
+        set(inspect.signature(each).parameters) for each in takers
+    )
+    of_any_filesystem = {"skip_instance_cache", "use_listings_cache", "listings_expiry_time"}
+    return of_fsspec | of_requests | of_any_filesystem, of_sessions

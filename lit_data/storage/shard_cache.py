@@ -1,21 +1,28 @@
-"""Giving every shard a plain local file: remote, piped and compressed ones get a cached copy."""
+"""Reading shards and other large files: through a copy in the cache, or by range requests."""
 
 import gzip
+import io
 import os
 import subprocess
+import threading
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
 from filelock import Timeout
 
 from lit_data.errors import LitDataError, warn
-from lit_data.storage.cache_folder import CacheFolder, CacheFullError
-from lit_data.storage.checked_file import CheckedCopy, CheckedFile
+from lit_data.storage.cache_folder import (
+    CacheFolder,
+    CacheFullError,
+    CheckedCopy,
+    open_checked,
+)
 from lit_data.storage.files import (
+    RangeFile,
     Storage,
     cannot_decompress,
     cannot_open,
@@ -24,13 +31,16 @@ from lit_data.storage.files import (
     is_pipe,
     is_remote,
     local_info,
+    open_local,
     revision_of,
 )
-from lit_data.storage.index_cache import current_revision, digest, settled_revision
+from lit_data.storage.indexes import current_revision, digest, settled_revision
 from lit_data.storage.overlap import uninterrupted
-from lit_data.storage.remote import with_retries
+from lit_data.storage.remote import RangesIgnoredError, with_retries
 
 _CHUNK_SIZE = 4 * 2**20
+
+_RANGE_SIZE = 2**16
 
 
 class Origin(NamedTuple):
@@ -48,10 +58,10 @@ class Origin(NamedTuple):
 
 
 class ShardCache:
-    """Opens shards. Processes that want the same one at once share one download.
+    """Opens shards as plain local files. Remote, piped and compressed ones get a cached copy.
 
-    Every file opened holds the revision that was looked up first, on which offsets rest. If that
-    is no longer to be had, opening raises `LitDataError`.
+    Processes that want the same shard at once share one download. Offsets are valid for one
+    revision only, so opening raises `LitDataError` if a shard has changed since its first look-up.
 
     Args:
         storage: Says where the cache is, how large it may grow and how to reach URLs.
@@ -117,7 +127,7 @@ class ShardCache:
             raise changed_during_run(shard)
 
     def _as_file(self, shard: str, copy: CheckedCopy) -> IO[bytes]:
-        return cast(IO[bytes], CheckedFile(copy, partial(self._fetch, shard, suspect=True)))
+        return open_checked(copy, partial(self._fetch, shard, suspect=True))
 
     def _fetch(self, shard: str, *, wait: bool = True, suspect: bool = False) -> CheckedCopy:
         """Return a copy, fetched now unless another process has just done so."""
@@ -150,7 +160,7 @@ class ShardCache:
                     self._require_unchanged(shard)
                     if not self.inflate:  # A table, whose URLs may have credentials.
                         copy.chmod(0o600)
-                    return self.folder.publish(key, copy)
+                    return self.folder.commit(key, copy)
             except CacheFullError as full:
                 if full.rival is None:
                     raise LitDataError(
@@ -227,3 +237,85 @@ def regrouped(pieces: Iterator[bytes], size: int = _CHUNK_SIZE) -> Iterator[byte
             yield b"".join(held)
             held, total = [], 0
     yield b"".join(held)
+
+
+class Prefetcher:
+    """Follows a plan's window, and fetches the shards that enter it in the background.
+
+    Args:
+        cache: Where they go.
+        is_slow: Tells whether a shard is worth a thread.
+        daemon: Whether the process may end in the middle of a fetch.
+
+    Attributes:
+        window: The shards in use, or none if the plan has no window.
+        unfetched: Those of them that have not yet been seen in the cache.
+    """
+
+    def __init__(self, cache: ShardCache, is_slow: Callable[[str], bool], daemon: bool) -> None:
+        self.cache, self.is_slow, self.daemon = cache, is_slow, daemon
+        self.window: tuple[str, ...] = ()
+        self.unfetched: set[str] = set()
+        self._process = os.getpid()
+
+    def move_to(
+        self, shards: Sequence[str], is_wanted: Callable[[str], bool] | None = None
+    ) -> None:
+        """Set the shards in use, and start to fetch the new ones that are wanted."""
+        known = set(self.window if self._process == os.getpid() else ())
+        self._process, self.window = os.getpid(), tuple(shards)
+        if new := [shard for shard in shards if shard not in known and self.is_slow(shard)]:
+            self.unfetched = self.unfetched.intersection(shards).union(new)
+            arguments = self.window, is_wanted
+            threading.Thread(target=self._fetch, args=arguments, daemon=self.daemon).start()
+
+    def _fetch(self, window: Sequence[str], is_wanted: Callable[[str], bool] | None) -> None:
+        # Any fault comes up again, and is reported, when the shard is read.
+        with suppress(LitDataError):
+            for shard in window:
+                if file := self.cache.open_if_present(shard):  # Marks it as used, so it stays.
+                    file.close()
+                    self.unfetched.discard(shard)
+            for shard in window:
+                if shard in self.unfetched and threading.main_thread().is_alive():
+                    if is_wanted is None or is_wanted(shard):
+                        self.cache.prefetch(shard)
+                    else:
+                        self.unfetched.discard(shard)
+
+
+def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
+    """Read the bytes from `start` up to `stop`, or up to the end of a shorter file.
+
+    Raises:
+        OSError: If the file is missing or cannot be read.
+    """
+    if not is_remote(path):
+        return read_at(io.BufferedReader(open_local(path)[0]), start, stop)
+    try:
+        return storage.request(path, range(start, stop))
+    except RangesIgnoredError:
+        if not start:  # An image's header, which is not worth a place in the cache.
+            return storage.request(path)[:stop]
+        return read_at(ShardCache(storage, inflate=False).open(path), start, stop)
+
+
+def read_at(file: IO[bytes], start: int, stop: int) -> bytes:
+    """Read a part of an open file, and close it."""
+    with file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def open_in_ranges(storage: Storage, path: str) -> IO[bytes]:
+    """Open a file of which only parts are needed. A remote one is read by range requests."""
+    if not is_remote(path):
+        return storage.open(path)
+    if (size := storage.info(path)["size"]) is None:
+        return io.BytesIO(storage.read(path))
+
+    def read(start: int, count: int) -> bytes:
+        stop = size if count < 0 else min(start + count, size)
+        return read_range(storage, path, start, stop) if start < stop else b""
+
+    return io.BufferedReader(RangeFile(read, lambda: size), _RANGE_SIZE)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.hdf5 import Hdf5Arrays
+from lit_data.readers.array_files import Hdf5Arrays
 from lit_data.storage.files import Storage
 from tests.servers import http_server  # noqa: F401
 
@@ -57,7 +57,7 @@ def test_an_outage_is_no_bad_sample(path, http_server, monkeypatch):  # noqa: F8
         raise ConnectionResetError
 
     monkeypatch.setattr("lit_data.storage.remote.RETRY_DELAYS", ())
-    monkeypatch.setattr("fsspec.spec.AbstractBufferedFile.readinto", fail)
+    monkeypatch.setattr("fsspec.spec.AbstractBufferedFile.read", fail)
     with pytest.raises(LitDataError, match="Check the connection") as raised:
         arrays.read("link")
     assert not isinstance(raised.value, BadSampleError)

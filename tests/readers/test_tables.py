@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data.errors import LitDataError, LitDataWarning
-from lit_data.readers.tables import Table, open_table, parse_number
-from lit_data.readers.text import LineQueue
+from lit_data.readers.tables import LineQueue, Table, open_table, parse_number
 from lit_data.storage.files import Storage
 
 NAMES = ("file", "long_caption", "width")

@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
-from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_headers import regular_files
+from lit_data.readers.tar import TarReader, regular_files
 from lit_data.storage.files import Storage
 from tests.tars import content_of, overwrite_header, tar_bytes
 

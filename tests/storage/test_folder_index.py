@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from lit_data.storage.files import Storage
-from lit_data.storage.folder_index import FolderIndex
+from lit_data.storage.folders import FolderIndex
 
 
 def jpegs(root, folder, names):

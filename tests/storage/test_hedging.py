@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 from fsspec.asyn import get_loop
 
-from lit_data.storage import hedging
-from lit_data.storage.overlap import in_threads
+from lit_data.parallel import thread_map
+from lit_data.storage import remote
 
 
 @pytest.fixture(autouse=True)
 def short_silence(monkeypatch):
-    monkeypatch.setattr(hedging, "SILENCE", 0.5)
+    monkeypatch.setattr(remote, "SILENCE", 0.5)
 
 
 def test_requests_that_hang_together_are_all_sent_again_before_any_is_a_third_time():
@@ -28,9 +28,9 @@ def test_requests_that_hang_together_are_all_sent_again_before_any_is_a_third_ti
         return number
 
     def answer(number):
-        return hedging.first_answer(partial(request, number), get_loop())
+        return remote.first_answer(partial(request, number), get_loop())
 
-    assert list(in_threads(answer, range(16))) == list(range(16))
+    assert list(thread_map(answer, range(16))) == list(range(16))
     assert set(sent.values()) == {2}
 
 
@@ -38,8 +38,8 @@ def test_a_back_end_that_is_slow_to_start_is_asked_once():
     sent = []
 
     async def request():
-        time.sleep(3 * hedging.SILENCE)
+        time.sleep(3 * remote.SILENCE)
         return "answer"
 
-    assert hedging.first_answer(lambda: sent.append(1) or request(), get_loop()) == "answer"
+    assert remote.first_answer(lambda: sent.append(1) or request(), get_loop()) == "answer"
     assert sent == [1]

@@ -3,13 +3,15 @@ import os
 import pickle
 import signal
 import time
+from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
 
 from lit_data import LitDataError, LitDataWarning
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex, pack_strings
 
 WORDS = ["", "one", "zwölf", "\udcff"]
@@ -31,7 +33,7 @@ class Source:
             arrays = {"numbers": numbers, **pack_strings("words", WORDS), "none": np.zeros((0, 4))}
             return PackedIndex(arrays, {"kind": "test"})
 
-        return cached_index(self.storage, "test-1", [str(self.path)], build)
+        return cached_index(self.storage, "test-1", build, files=[str(self.path)])
 
     def builds(self):
         return len(self.log.read_text())
@@ -109,3 +111,44 @@ def test_an_unusable_cache_folder_warns_and_the_index_stays_in_memory(source):
     with pytest.warns(LitDataWarning, match="Cannot write to the cache folder"):
         index = source.index()
     assert list(pickle.loads(pickle.dumps(index)).strings("words")) == WORDS
+
+
+def build_number(storage, numbers, **arguments):
+    """Get an index, and tell which build it came from."""
+
+    def build():
+        return PackedIndex({}, {"build": next(numbers)})
+
+    return cached_index(storage, "counter-1", build, **arguments).meta["build"]
+
+
+def test_other_settings_get_their_own_index_and_another_revision_replaces_it(source):
+    get = partial(build_number, source.storage, count(1))
+    assert [get(settings=each) for each in "aba"] == [1, 2, 1]
+    assert [get(settings="a", revision=each) for each in (1, 1, 2, 1)] == [3, 3, 4, 5]
+    assert len(list(source.storage.cache_dir.rglob("*.index"))) == 2
+
+
+def test_an_index_is_replaced_with_the_one_that_it_depends_on(source):
+    get = partial(build_number, source.storage, count(1))
+    assert [get(depends_on=[source.index()]) for _ in range(2)] == [1, 1]
+    source.path.write_text("81")
+    assert get(depends_on=[source.index()]) == 2
+    assert len(list(source.storage.cache_dir.rglob("counter*.index"))) == 1
+
+
+def test_nothing_is_cached_that_depends_on_an_index_in_memory_or_on_none(source):
+    get, in_memory = (
+        partial(build_number, source.storage, count(1)),
+        [source.index(), PackedIndex({})],
+    )
+    assert [get(depends_on=each) for each in (in_memory, in_memory, [], [])] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("shared", "builds"), [(True, [1, 1, 2]), (False, [1, 2, 3])])
+def test_only_a_shared_index_of_the_same_revision_comes_from_another_node(tmp_path, shared, builds):
+    found, numbers = [], count(1)
+    for node, revision in enumerate("aab"):
+        storage = Storage(cache_dir=tmp_path / str(node), index_dir=str(tmp_path / "shared"))
+        found.append(build_number(storage, numbers, shared=shared, revision=revision))
+    assert found == builds

@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 
-from lit_data.storage.overlap import in_threads, overlapped, uninterrupted, waiting
+from lit_data.parallel import thread_map
+from lit_data.storage.overlap import overlapped, uninterrupted, waiting
 
 
 def test_calls_that_never_wait_run_here_and_only_when_asked_for():
@@ -87,6 +88,6 @@ def test_an_interrupt_waits_for_no_call_and_none_goes_on():
 
 def test_threads_keep_the_order_and_take_few_items_ahead():
     items = iter(range(1000))
-    results = in_threads(str, items)
+    results = thread_map(str, items)
     assert [next(results) for _ in range(3)] == ["0", "1", "2"]
     assert next(items) < 100

@@ -1,27 +1,30 @@
-"""Decoding images. A damaged one is a bad sample, never grey filler."""
+"""Decoding images to 8-bit RGB, the right way up. A damaged one is a bad sample, never filler.
 
-from functools import partial
+Plain JPEGs go to simplejpeg, plain PNGs to `decode_png`, and all others to Pillow.
+"""
 
+import io
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+
+import cv2
 import numpy as np
-from PIL import Image, ImageCms
+import simplejpeg
+from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
-from lit_data.errors import BadSampleError
-from lit_data.readers.images.colors import srgb_conversion, to_rgb
-from lit_data.readers.images.jpeg import JPEG_START, decode_jpeg, plain_jpeg_size
-from lit_data.readers.images.orientation import (
-    SIDEWAYS,
-    Fits,
-    oriented,
-    turn_for,
-    turn_under_annotations,
-)
-from lit_data.readers.images.pillow import open_image
-from lit_data.readers.images.png import decode_png
-from lit_data.storage.files import Blob, Storage
+from lit_data.errors import BadSampleError, is_thorough, note_ambiguity
+from lit_data.errors import size_mismatch as size_mismatch  # TEMPORARY: drop the `as`
+from lit_data.readers.images.png import PNG_SIGNATURE, all_but_pixels, decode_png
+from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
 
 IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
 """What makes a file an image when folders and tars are listed. Of namesakes the earlier is used."""
+
+Fits = Callable[[Size], bool]
+"""Tells whether a size agrees with an image's annotation."""
 
 _JPEG_PIXELS, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
@@ -45,10 +48,12 @@ def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -
     """Do as `decode_image` does, but of a plain JPEG read only the header for now."""
     stored = _stored_colors(blob)
     if upright:
-        turn = turn_for(blob, upright)
+        orientation = orientation_to_apply(blob, upright)
     else:
-        turn = turn_under_annotations(blob, size_of(stored), lambda found: size in (None, found))
-    image = _oriented(stored, turn)
+        orientation = orientation_for_annotations(
+            blob, size_of(stored), lambda found: size in (None, found)
+        )
+    image = _oriented(stored, orientation)
     if size is not None and size not in (size_of(stored), size_of(image)):
         raise size_mismatch(blob.name, pixels_of(stored).shape, size)  # Damage is named first.
     return image
@@ -57,13 +62,13 @@ def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -
 def lazy_image_to_match(blob: Blob, fits: Fits) -> SourceImage:
     """Do as `lazy_image` does, for an image whose mask may have any of several sizes."""
     stored = _stored_colors(blob)
-    return _oriented(stored, turn_under_annotations(blob, size_of(stored), fits))
+    return _oriented(stored, orientation_for_annotations(blob, size_of(stored), fits))
 
 
 def decode_values(blob: Blob) -> Array:
     """Decode three channels that hold numbers and not colours, so are never blended."""
     raw = blob._replace(decoding=blob.decoding._replace(transparency="drop"))
-    return oriented(_decode(raw, plain_jpeg_size(raw)), turn_for(blob, upright=False))
+    return oriented(_decode(raw, plain_jpeg_size(raw)), orientation_to_apply(blob, upright=False))
 
 
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
@@ -72,14 +77,14 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
     At least the given height and width are left. `size` is as for `decode_image`.
     """
     if stored := plain_jpeg_size(blob):
-        turn = turn_for(blob, upright=True)
-        upright = stored[::-1] if turn in SIDEWAYS else stored
+        orientation = orientation_to_apply(blob, upright=True)
+        upright = stored[::-1] if orientation in SIDEWAYS else stored
         spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
         reduction = next((factor for factor in _REDUCTIONS if factor <= spare), 1)
         if size in (None, stored, upright):
             image = decode_jpeg(blob, stored, reduction)
             if image is not None:
-                return oriented(_converted(image, blob, srgb_conversion(blob)), turn)
+                return oriented(_converted(image, blob, srgb_conversion(blob)), orientation)
     return decode_image(blob, size=size, upright=True)
 
 
@@ -96,13 +101,7 @@ def measure_image(blob: Blob, *, upright: bool = False) -> Size:
     """Return an image's height and width from its header, as stored or `upright`."""
     with open_image(blob) as image:
         size = image.height, image.width
-    return size[::-1] if turn_for(blob, upright) in SIDEWAYS else size
-
-
-def size_mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> BadSampleError:
-    """Make the error for an image whose height and width are not the expected ones."""
-    detail = f"it is {found[1]} x {found[0]}, but should be {expected[1]} x {expected[0]}"
-    return BadSampleError(name, "wrong image size", detail)
+    return size[::-1] if orientation_to_apply(blob, upright) in SIDEWAYS else size
 
 
 def _stored_colors(blob: Blob) -> SourceImage:
@@ -111,13 +110,13 @@ def _stored_colors(blob: Blob) -> SourceImage:
     return LazyImage(jpeg_size, decode) if jpeg_size else decode()
 
 
-def _oriented(stored: SourceImage, turn: int) -> SourceImage:
+def _oriented(stored: SourceImage, orientation: int) -> SourceImage:
     if not isinstance(stored, LazyImage):
-        return oriented(stored, turn)
-    if turn == 1:
+        return oriented(stored, orientation)
+    if orientation == 1:
         return stored
-    size = size_of(stored)[::-1] if turn in SIDEWAYS else size_of(stored)
-    return LazyImage(size, lambda: oriented(stored.decode(), turn))
+    size = size_of(stored)[::-1] if orientation in SIDEWAYS else size_of(stored)
+    return LazyImage(size, lambda: oriented(stored.decode(), orientation))
 
 
 def _decode(
@@ -156,3 +155,321 @@ def _require_whole_jpeg(
 def _decode_with_pillow(blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None) -> Array:
     with open_image(blob) as image:
         return to_rgb(image, blob, to_srgb)
+
+
+# Plain JPEGs
+
+JPEG_START = b"\xff\xd8"
+
+_PIXELS, _METADATA = 0xDA, 0xE1  # The second marker is that of both EXIF and XMP.
+_PROFILE, _PROFILE_NAME = 0xE2, b"ICC_PROFILE\0"
+_SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
+
+
+def plain_jpeg_size(blob: Blob) -> Size | None:
+    """Measure a JPEG that simplejpeg can decode, or return None."""
+    if not blob.data.startswith(JPEG_START):
+        return None
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(blob.data)
+    except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for.
+        return None
+    blob.check_pixel_count(height, width)
+    return None if colorspace in ("CMYK", "YCCK") else (height, width)  # Pillow knows their inks.
+
+
+def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
+    """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
+    height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
+    try:
+        image: Array = simplejpeg.decode_jpeg(blob.data, min_height=height, min_width=width)
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _SIGNS_OF_A_CUT):
+            raise blob.fault("damaged image", "the JPEG is truncated") from error
+        return None
+    return image
+
+
+def lacks_jpeg_metadata(data: bytes) -> bool:
+    """Tell whether a file is a JPEG whose header is sound, and has neither EXIF nor XMP."""
+    return _segments(data, _METADATA) == []
+
+
+def jpeg_profile(data: bytes) -> bytes | None:
+    """Return a JPEG's colour profile, which may be empty, or None if its header is not sound."""
+    if (segments := _segments(data, _PROFILE)) is None:
+        return None
+    parts = sorted(
+        each[len(_PROFILE_NAME) :] for each in segments if each.startswith(_PROFILE_NAME)
+    )
+    return b"".join(part[2:] for part in parts)  # Each starts with its number and their count.
+
+
+def _segments(data: bytes, marker: int) -> list[bytes] | None:
+    """Return the contents of a header's segments of one kind, or None for any other file."""
+    offset = len(JPEG_START) if data.startswith(JPEG_START) else len(data)
+    found: list[bytes] = []
+    while offset + 4 <= len(data) and data[offset] == 0xFF:
+        if data[offset + 1] == _PIXELS:
+            return found
+        end = offset + 2 + int.from_bytes(data[offset + 2 : offset + 4])
+        if data[offset + 1] == marker:
+            found.append(data[offset + 4 : end])
+        offset = end
+    return None
+
+
+# Pillow
+
+# Raster formats only: some of Pillow's other plugins hand the file to an outside program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_MAX_PNG_METADATA = 2**27  # Photoshop's history and generators' workflows pass Pillow's 1 MiB.
+
+
+@contextmanager
+def open_image(blob: Blob) -> Iterator[Image.Image]:
+    """Open an image with Pillow. Whatever fails inside the block makes the sample bad."""
+    Image.init()
+    file, formats = io.BytesIO(blob.data), [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        with pillow_settings(blob.max_pixels), Image.open(file, formats=formats) as image:
+            blob.check_pixel_count(image.height, image.width)
+            yield image
+    except (BadSampleError, MemoryError):
+        raise
+    except UnidentifiedImageError as error:
+        detail = f"it starts with {blob.data[:16]!r}" if blob.data else "the file is empty"
+        raise blob.fault("not an image", detail) from error
+    except Image.DecompressionBombError as error:
+        detail = f"it is far over `max_pixels`, {blob.max_pixels}"
+        raise blob.fault("image too large", detail) from error
+    except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
+        raise blob.fault("damaged image", str(error)) from error
+
+
+@contextmanager
+def pillow_settings(max_pixels: int) -> Iterator[None]:
+    """Override some of Pillow's process-wide settings. Hold it round any pool that decodes."""
+    ours = {
+        # Other libraries set it, and Pillow then invents pixels.
+        (ImageFile, "LOAD_TRUNCATED_IMAGES"): False,
+        # It stays as a backstop, for formats that take memory while they are opened.
+        (Image, "MAX_IMAGE_PIXELS"): max(max_pixels, DEFAULT_MAX_PIXELS),
+        (PngImagePlugin, "MAX_TEXT_CHUNK"): _MAX_PNG_METADATA,
+        (PngImagePlugin, "MAX_TEXT_MEMORY"): _MAX_PNG_METADATA,
+    }
+    before = {setting: getattr(*setting) for setting in ours}
+    for setting, value in ours.items():
+        setattr(*setting, value)
+    try:
+        yield
+    finally:
+        for setting, value in before.items():
+            setattr(*setting, value)
+
+
+# From any colour mode, depth, transparency and profile to 8-bit RGB
+
+# What white may be, each with the least peak that speaks for it: a lower one would look black.
+_WHITES_OF_FLOATS = {1: 1 / 64, 255: 16, 65535: 2**12}
+_WHITES_OF_32_BITS = {255: 4, 65535: 2**10, 2**31 - 1: 2**27}
+_WHITES_OF_16_BITS = {65535: 2**8}
+_OVERSHOOT = 0.05  # Resampling and restoration leave floats a little outside their range.
+_PROFILE_FAULTS = OSError, ValueError, TypeError, ImageCms.PyCMSError
+_SRGB_TOLERANCE = 2  # In levels. Vendors' sRGB profiles round their curves differently.
+
+
+def to_rgb(
+    image: Image.Image, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None = None
+) -> Array:
+    """Return an open image's `[H, W, 3]` pixels, blended as the blob's `transparency` says."""
+    if image.mode.startswith(("I", "F")):
+        planes = [grey_levels(image, blob)]
+        if image.has_transparency_data:  # One value is transparent. Pillow would clip it first.
+            planes.append((np.asarray(image) != image.info["transparency"]) * np.uint8(255))
+        image = Image.merge("LA"[: len(planes)], list(map(Image.fromarray, planes)))
+    rgba = image.convert("RGBA") if image.has_transparency_data else None
+    image = rgba or image  # Straight to RGB, a palette's transparency warns.
+    if to_srgb:
+        image = to_srgb.apply(image.convert(to_srgb.input_mode))
+    colors = image if image.mode == "RGB" else image.convert("RGB")
+    if rgba is None or blob.decoding.transparency == "drop":
+        return np.array(colors)
+    ground = Image.new("RGB", colors.size, blob.decoding.transparency)
+    ground.paste(colors, mask=rgba)
+    return np.array(ground)
+
+
+def grey_levels(image: Image.Image, blob: Blob) -> Array:
+    """Scale grey of more than 8 bits, which Pillow would clip, down to 8."""
+    values, is_float = np.asarray(image), image.mode == "F"
+    is_32_bits = (image.format, image.mode) == ("TIFF", "I")  # A 16-bit PGM has that mode too.
+    whites = (
+        _WHITES_OF_FLOATS if is_float else _WHITES_OF_32_BITS if is_32_bits else _WHITES_OF_16_BITS
+    )
+    low, peak = float(values.min()), float(values.max())
+    for white, least_peak in whites.items():
+        slack = is_float * _OVERSHOOT * white
+        if low >= -slack and (peak == 0 or least_peak <= peak <= white + slack):
+            if is_float:
+                return np.asarray(np.rint(values.clip(0, white) * (255 / white)), np.uint8)
+            return np.asarray(values // ((white + 1) // 256), np.uint8)
+    detail = f"they go from {low:g} to {peak:g}; scale them, or save it with 8 bits"
+    raise blob.fault("unknown range of values", detail)
+
+
+def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
+    """Return what takes an image to sRGB, if the user asks for that and it is in another space."""
+    if not (blob.decoding.srgb or is_thorough()) or _is_plainly_srgb(blob.data):
+        return None
+    with open_image(blob) as image:
+        profile, mode = image.info.get("icc_profile"), image.mode
+    if not profile:
+        return None
+    try:
+        transform = _to_srgb(profile, "CMYK" if mode == "CMYK" else Image.getmodebase(mode))
+    except _PROFILE_FAULTS:
+        advice = "It is read as sRGB, as browsers read it. Remove or repair the profile."
+        note_ambiguity(blob.name, "unusable colour profile", advice)
+        return None
+    if transform and not blob.decoding.srgb:
+        advice = "It is read as stored. `LoaderOptions(srgb=True)` converts it."
+        note_ambiguity(blob.name, "colour profile other than sRGB", advice)
+        return None
+    return transform
+
+
+def _is_plainly_srgb(data: bytes) -> bool:
+    """Spare the commonest files the cost of opening them with Pillow."""
+    if data.startswith(PNG_SIGNATURE):
+        return data.find(b"iCCP", 0, data.find(b"IDAT")) < 0
+    if profile := jpeg_profile(data):
+        with suppress(*_PROFILE_FAULTS):
+            return profile[16:20] == b"RGB " and _to_srgb(profile, "RGB") is None
+    return profile == b""
+
+
+@lru_cache(256)  # A data set has few profiles, and building a transform takes milliseconds.
+def _to_srgb(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return None for a profile that changes no colour, as its name does not tell."""
+    profile = ImageCms.ImageCmsProfile(io.BytesIO(content))
+    if mode != "CMYK":  # A palette or a grey image may have either kind of profile.
+        mode = "L" if profile.profile.xcolor_space == "GRAY" and mode != "RGB" else "RGB"
+    transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    cube = np.mgrid[:256:51, :256:51, :256:51].reshape(3, 1, -1).T.astype(np.uint8)
+    probe = Image.fromarray(cube).convert(mode)
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if abs(change).max() > _SRGB_TOLERANCE else None
+
+
+# Which way up an image is, by its EXIF or XMP metadata and the user's `orientation`
+
+SIDEWAYS = (5, 6, 7, 8)
+"""The EXIF orientations that swap height and width."""
+
+# By EXIF orientation, after any transposing: whether rows and whether columns are reversed.
+_REVERSED = {
+    2: (False, True),
+    3: (True, True),
+    4: (True, False),
+    5: (False, False),
+    6: (False, True),
+    7: (True, True),
+    8: (True, False),
+}
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+_PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A chunk, and the keys of text chunks.
+
+
+def orientation_to_apply(blob: Blob, upright: bool) -> int:
+    """Return the EXIF orientation to apply. `upright` decides if the user chose `auto`."""
+    choice = blob.decoding.orientation
+    return exif_orientation(blob) if choice == "upright" or (upright and choice == "auto") else 1
+
+
+def orientation_for_annotations(blob: Blob, stored: Size, fits: Fits) -> int:
+    """Return the EXIF orientation to apply to an image that boxes or masks go with.
+
+    Annotation tools refer to either the stored or the upright pixels. So it is rotated only if the
+    annotated size fits the upright image and not the stored one.
+    """
+    if blob.decoding.orientation != "auto":
+        return orientation_to_apply(blob, upright=False)
+    orientation = exif_orientation(blob)
+    if orientation in SIDEWAYS and not fits(stored) and fits(stored[::-1]):
+        return orientation
+    if orientation != 1 and fits(stored):
+        advice = (
+            "Boxes and masks may have been drawn on it either way up, and it is read as stored. "
+            'Look at it with `plot`, and set `LoaderOptions(orientation="upright")` or `"stored"`.'
+        )
+        note_ambiguity(blob.name, "turned by its metadata", advice)
+    return 1
+
+
+def require_upright_bucket(
+    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
+) -> None:
+    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
+
+    Args:
+        blob: The file.
+        shown: Its upright height and width.
+        ratios: The height / width that was recorded for it, and that of its bucket.
+        stored: A video's size before that. An image's follows from its metadata.
+    """
+    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
+    if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
+        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
+        raise blob.fault("size recorded before its rotation", remedy)
+
+
+def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
+    """Tell whether a height / width is nearer to a file's stored shape than to its shown one."""
+    to_stored, to_shown = (
+        abs(math.log(ratio * width / height)) for height, width in (stored, shown)
+    )
+    return to_stored < to_shown and not math.isclose(to_stored, to_shown)
+
+
+def exif_orientation(blob: Blob) -> int:
+    """Return a file's EXIF orientation, which is 1 if it has none."""
+    if _lacks_metadata(blob):
+        return 1
+    try:
+        with open_image(blob) as image:
+            if image.format == "TIFF":  # Pillow has rotated it already.
+                return 1
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            return int(orientation) if orientation in _REVERSED else 1
+    except BadSampleError:  # Damaged metadata does not spoil good pixels.
+        return 1
+
+
+def may_hold_png_orientation(part: bytes) -> bool:
+    """Tell whether a part of a PNG may hold an orientation. To look, Pillow would decode it all."""
+    return any(key in part for key in _PNG_METADATA)
+
+
+def oriented(pixels: Array, orientation: int) -> Array:
+    """Apply an EXIF orientation."""
+    return transpose_and_flip(
+        pixels, orientation in SIDEWAYS, *_REVERSED.get(orientation, (False, False))
+    )
+
+
+def transpose_and_flip(
+    pixels: Array, transpose: bool, reverse_rows: bool, reverse_columns: bool
+) -> Array:
+    """Transpose an image, then reverse it, several times as fast as NumPy would."""
+    if transpose:
+        pixels = cv2.transpose(pixels)
+    code = _FLIP_CODES.get((reverse_rows, reverse_columns))
+    return pixels if code is None else cv2.flip(pixels, code)
+
+
+def _lacks_metadata(blob: Blob) -> bool:
+    """Tell, without Pillow, whether a file certainly has no orientation."""
+    if blob.data.startswith(PNG_SIGNATURE):
+        return not may_hold_png_orientation(all_but_pixels(blob.data))
+    return lacks_jpeg_metadata(blob.data)

@@ -1,22 +1,32 @@
 """Reading a clip: some frames of one video, in bounded time."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import IO, Literal, NamedTuple, TypeVar
+from typing import IO, Literal, TypeVar
 
 import numpy as np
+from PIL import ImageSequence
+from typing_extensions import override
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import LitDataError
 from lit_data.options import LoaderOptions
+from lit_data.readers.images.decode import (
+    measure_image,
+    open_image,
+    orientation_to_apply,
+    oriented,
+    srgb_conversion,
+    to_rgb,
+)
 from lit_data.readers.video.base import Video
+from lit_data.readers.video.timeline import Clip as Clip  # TEMPORARY: drop the `as`
 from lit_data.readers.video.timeline import Timeline
-from lit_data.readers.video.with_pillow import PillowVideo
 from lit_data.storage.files import Blob
 
 T = TypeVar("T")
@@ -24,23 +34,7 @@ VideoBackend = Literal["auto", "pyav", "decord"]
 
 VIDEO_EXTENSIONS = tuple("mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv".split())  # noqa: SIM905
 
-
-class Clip(NamedTuple):
-    """Frames of one video.
-
-    Attributes:
-        frames: `[T, H, W, 3]` uint8 RGB.
-        numbers: `[T]` int64, each frame's place in the video.
-        timeline: The whole video's length and rate.
-        source_size: The height and width of its frames as they are shown.
-        stored_size: The same before they are turned or stretched.
-    """
-
-    frames: Array
-    numbers: Array
-    timeline: Timeline
-    source_size: Size
-    stored_size: Size
+_TOO_BRIEF, _USUAL_DELAY = 10, 100  # Milliseconds. Browsers show the former for the latter.
 
 
 @dataclass(frozen=True)
@@ -191,3 +185,40 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     thread.start()
     thread.join(min(seconds, threading.TIMEOUT_MAX))
     return outcome.result(timeout=0)
+
+
+class PillowVideo(Video):
+    """An animated WebP, which FFmpeg cannot decode."""
+
+    @staticmethod
+    def can_read(head: bytes) -> bool:
+        """Accept WebP."""
+        return head.startswith(b"RIFF") and head[8:12] == b"WEBP"
+
+    def open(self) -> None:
+        """Decode every frame, as only then does Pillow tell how long it is shown."""
+        delays = []
+        with open_image(self.blob) as image:
+            self.stored_size = image.height, image.width
+            for frame in ImageSequence.Iterator(image):
+                frame.load()
+                delay = frame.info["duration"]
+                delays.append((delay if delay > _TOO_BRIEF else _USUAL_DELAY) / 1000)
+        self.timeline = Timeline.of(np.cumsum([0, *delays[:-1]]), [1 / delays[0]])
+
+    def measure(self, file: IO[bytes]) -> Size:
+        """Read the whole file."""
+        self.blob = self.blob._replace(data=file.read())
+        self.open()
+        return measure_image(self.blob, upright=True)
+
+    @override
+    def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
+        to_srgb, turn = srgb_conversion(self.blob), orientation_to_apply(self.blob, upright=True)
+        with open_image(self.blob) as image:
+            for number in numbers:
+                image.seek(number)
+                yield oriented(to_rgb(image, self.blob, to_srgb), turn)
+
+    def close(self) -> None:
+        """Do nothing, as nothing stays open."""

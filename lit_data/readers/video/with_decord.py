@@ -12,11 +12,11 @@ from typing import Any
 
 import av  # noqa: F401 (first, or it binds to the older codecs that decord loads for the process)
 import decord
+from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.readers.video.base import MATROSKA
 from lit_data.readers.video.display import display_matrix
-from lit_data.readers.video.with_pyav import PyAvVideo
+from lit_data.readers.video.with_pyav import MATROSKA, PyAvVideo
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 
@@ -26,8 +26,8 @@ class DecordVideo(PyAvVideo):
 
     _reader: Any = None
 
+    @override
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """Yield RGB frames as they are shown, given their distinct, rising numbers."""
         done = 0
         for frame in self._decoded_by_decord(numbers) if self._suits_decord() else ():
             done += 1

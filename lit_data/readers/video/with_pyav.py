@@ -1,6 +1,7 @@
 """The PyAV back end. It decodes only the packets that the wanted frames depend on."""
 
 import io
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, dropwhile
@@ -8,12 +9,13 @@ from typing import IO, Any, cast
 
 import av
 import numpy as np
+from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
+from typing_extensions import override
 
 from lit_data.arrays import Array, Size
-from lit_data.readers.video.base import Video, declared_length
+from lit_data.readers.video.base import Video
 from lit_data.readers.video.display import Display
-from lit_data.readers.video.streams import main_stream, open_container, open_decoder
 from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Blob
 
@@ -21,8 +23,17 @@ from lit_data.storage.files import Blob
 _UNTIMED_FORMATS = ("avi", "asf", "h264", "hevc", "mpeg")
 # Joining such files makes their clock jump. Players go straight on after so many seconds.
 _FORMATS_WITH_JUMPS, _JUMP = ("mpegts", "mpeg"), 10
+MATROSKA = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
+_HEAD_BYTES = 256
+_UNKNOWN_RIFF_SIZE = 2**32 - 1
 _LEAST_DISTINCT_TIMES = 0.75
 _EMPTY_MPEG4_PACKET, _VP8_IS_SHOWN = 8, 0x10  # At most so many bytes; a bit of the first.
+
+# Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
+_DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass it over.
+_PADDING_PIXELS = 2**20
 
 
 class PyAvVideo(Video):
@@ -38,7 +49,7 @@ class PyAvVideo(Video):
             packets = list(self._open_stream(io.BytesIO(self.blob.data)))
             if (
                 len(packets) < len(self._stream.index_entries)
-                or len(self.blob.data) < declared_length(self.blob.data)
+                or len(self.blob.data) < _declared_length(self.blob.data)
                 or any(packet.is_corrupt for packet in packets[-1:])
             ):
                 raise self.damaged("the file is truncated")
@@ -87,23 +98,23 @@ class PyAvVideo(Video):
             self._set_times(times)
         return has_changed
 
+    @override
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """Yield RGB frames as they are shown, given their distinct, rising numbers."""
         reformatter = VideoReformatter()
         with self._blaming_the_file():
             for frame in self._seek_out(numbers) if self._places else self._count_off(numbers):
                 yield self._display_of(frame).pixels(frame, reformatter, self.blob)
 
+    @override
     def close(self) -> None:
-        """Close the container."""
         self._cleanup.close()
 
     # Which frames there are
 
     def _open_stream(self, file: IO[bytes]) -> Iterator[Any]:
-        self._container = self._cleanup.enter_context(open_container(file))
-        self._stream = main_stream(self._container, file, self.blob)
-        self._decoder = open_decoder(self._stream, self.blob)
+        self._container = self._cleanup.enter_context(_open_container(file))
+        self._stream = _main_stream(self._container, file, self.blob)
+        self._decoder = _open_decoder(self._stream, self.blob)
         self._is_timed = self._container.format.name not in _UNTIMED_FORMATS
         return (packet for packet in self._container.demux(self._stream) if packet.size)
 
@@ -124,7 +135,7 @@ class PyAvVideo(Video):
         return codec == "mpeg4" and any(p.size <= _EMPTY_MPEG4_PACKET for p in self._packets)
 
     def _set_times(self, times: list[int | None]) -> None:
-        """Take note of the frames, and if each can be told by its time, of its packet's place."""
+        """Set `timeline` and, if each frame has a time of its own, the places of their packets."""
         self.timeline, self._places = self._timeline_of(times), []
         places = {packet.pts: place for place, packet in enumerate(self._packets)}
         if self._is_timed and len(places.keys() & set(times) - {None}) == len(times):
@@ -208,3 +219,65 @@ class PyAvVideo(Video):
 def _is_no_key_frame(packet: Any) -> bool:
     """Tell the packets that cannot start a video, such as the first of a recorded broadcast."""
     return not packet.is_keyframe
+
+
+# Opening a container, and choosing its track and decoder
+
+
+def _open_container(file: IO[bytes]) -> Any:
+    """Read a file's header, from its start."""
+    file.seek(0)
+    # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
+    options = {"format_whitelist": _FORMATS, "skip_frame": "all"}
+    return av.open(file, "r", options=options)
+
+
+def _main_stream(container: Any, file: IO[bytes], blob: Blob) -> Any:
+    """Return the first of the default tracks. A thumbnail goes last, whatever it is marked as."""
+    streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not streams:  # An album's cover is none.
+        raise blob.fault("no video stream")
+    counts = Counter({stream.index: stream.frames for stream in streams})
+    if len(streams) > 1 and not all(counts.values()):  # Matroska does not state them.
+        position = file.tell()
+        with _open_container(file) as again:
+            counts = Counter(packet.stream.index for packet in again.demux() if packet.size)
+        file.seek(position)
+    stream = max(streams, key=lambda s: (counts[s.index] > 1, s.disposition & Disposition.default))
+    if stream.codec_context is None:
+        raise blob.fault("damaged video", "PyAV has no decoder for it")
+    blob.check_pixel_count(stream.codec_context.height, stream.codec_context.width, "video")
+    return stream
+
+
+def _open_decoder(stream: Any, blob: Blob) -> Any:
+    """Return a decoder that works on the calling thread alone, and reports damage."""
+    decoder = stream.codec_context
+    has_alpha = "alpha_mode" in map(str.lower, stream.metadata)
+    if has_alpha and decoder.name in _DECODERS_OF_ALPHA and blob.decoding.transparency != "drop":
+        decoder = av.CodecContext.create(_DECODERS_OF_ALPHA[decoder.name], "r")
+    decoder.thread_count = 1
+    # Decoders paint over damage unless told not to. H.264's marks such frames anyway, and if
+    # told, takes a sound seek into an open group of pictures for damage.
+    strictness = {} if decoder.name == "h264" else {"err_detect": "explode"}
+    # This stops it at frames far larger than the header said. It counts its padding too.
+    max_pixels = min(2 * blob.max_pixels + _PADDING_PIXELS, 2**31 - 1)
+    decoder.options = strictness | {"max_pixels": str(max_pixels)}
+    decoder.skip_frame = "DEFAULT"  # AV1's decoder keeps the setting that it is opened with.
+    decoder.open()
+    return decoder
+
+
+def _declared_length(data: bytes) -> int:
+    """Return the bytes that a file says it has, or 0 if it does not say, as when it was piped."""
+    # FFmpeg takes a Matroska or AVI file that is cut for a shorter video.
+    if data.startswith(b"RIFF"):
+        size = int.from_bytes(data[4:8], "little")
+        return 0 if size == _UNKNOWN_RIFF_SIZE else 8 + size
+    head, _, segment = data[:_HEAD_BYTES].partition(_SEGMENT)
+    if not (head.startswith(MATROSKA) and segment):
+        return 0
+    width = 9 - segment[0].bit_length()  # Its leading zeros say how many bytes a number has.
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(segment[:width]) & unknown
+    return 0 if size == unknown else len(head) + len(_SEGMENT) + width + size

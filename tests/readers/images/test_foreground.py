@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from lit_data import BadSampleError
-from lit_data.readers.images.foreground import decode_foreground
+from lit_data.readers.images.maps import decode_foreground
 from lit_data.storage.files import Blob
 from tests.support import encode, noise
 

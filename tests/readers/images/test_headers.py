@@ -1,10 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from PIL import Image, features
 
 from lit_data.readers.images.decode import decode_image
-from lit_data.readers.images.headers import image_sizes
+from lit_data.readers.media import image_sizes
 from lit_data.storage.files import Blob, Storage
 from tests.support import encode, noise
 
@@ -12,8 +10,7 @@ KINDS = ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * features.check("avif")]
 
 
 def measure(*paths):
-    with ThreadPoolExecutor(2) as pool:
-        return list(image_sizes(Storage(), list(map(str, paths)), pool, upright=True))
+    return image_sizes(Storage(), list(map(str, paths)), upright=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

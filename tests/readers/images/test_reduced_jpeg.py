@@ -14,7 +14,7 @@ from lit_data import (
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import decode_image, decode_reduced
 from lit_data.storage.files import Blob
-from lit_data.transforms.resizing import resize
+from lit_data.transforms.geometry import resize
 from lit_data.writers import write_tar, write_tsv
 
 

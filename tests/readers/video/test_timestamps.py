@@ -11,7 +11,7 @@ from PIL import Image
 
 from lit_data.readers.media import measure
 from lit_data.readers.video.clips import ClipReader
-from lit_data.readers.video.draws import ClipDraw
+from lit_data.readers.video.timeline import ClipDraw
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.readers.video.test_clips import B_FRAMES, ENCODINGS, backends

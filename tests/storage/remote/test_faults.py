@@ -9,7 +9,7 @@ from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
 from lit_data.storage.folders import list_folder
-from lit_data.storage.index_cache import current_revision
+from lit_data.storage.indexes import current_revision
 from tests.faults.support import in_child
 from tests.inputs.families import write_files
 from tests.servers import S3Server

@@ -12,7 +12,7 @@ import yaml
 
 from lit_data import LitDataWarning, LoaderOptions, TextToImageDataModule
 from lit_data.storage.files import Storage
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.testing import write_super_resolution_data
 from tests.storage.remote.nodes import KINDS, SHARDS, a_pass, exit_codes, in_tars, start_all
@@ -26,7 +26,7 @@ over_http = pytest.mark.parametrize("server", ["http_server"], indirect=True)
 
 @pytest.fixture
 def _short_spell(monkeypatch):
-    monkeypatch.setattr("lit_data.storage.claims.QUIET_SPELL", 1.5)
+    monkeypatch.setattr("lit_data.storage.indexes.CLAIM_TIMEOUT", 1.5)
 
 
 def downloads_of(job, server):
@@ -73,7 +73,7 @@ def test_a_slow_builder_is_waited_for(tmp_path):
             return PackedIndex({}, {"by": node})
 
         storage = Storage(cache_dir=tmp_path / str(node), index_dir=str(tmp_path / "shared"))
-        return shared_index(storage, "slow-1", [], build).meta["by"]
+        return cached_index(storage, "slow-1", build, shared=True).meta["by"]
 
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(get, range(3)))) == 1

@@ -113,7 +113,7 @@ def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
         for number in range(400):
             with folder.attempt(key := f"k{number}"):
                 (partial := folder.reserve(key, 10)).write_bytes(bytes(10))
-                folder.publish(key, partial).close()
+                folder.commit(key, partial).close()
     assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 60
     assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
 
@@ -141,7 +141,7 @@ def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path, workers):
 
 
 def test_an_answer_that_keeps_arriving_is_not_asked_for_again(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_data.storage.hedging.SILENCE", 1.0)
+    monkeypatch.setattr("lit_data.storage.remote.SILENCE", 1.0)
     (tmp_path / "clip").write_bytes(content := bytes(range(200)) * 20)
     url, storage = f"{server.serve(tmp_path)}/clip", Storage(server.storage_options)
     storage.info(url)  # The client starts.

@@ -13,10 +13,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from lit_data import CaptionedDataModule, LitDataError, LoaderOptions
-from lit_data.readers.images.headers import measure_image_file
+from lit_data.readers.media import measure_image_file
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
-from lit_data.storage.ranges import read_range
+from lit_data.storage.shard_cache import read_range
 from tests.inputs.families import batches, write_files
 from tests.support import digests, encode, noise, run_cli
 from tests.tars import tar_bytes
@@ -45,7 +45,7 @@ def folder(tmp_path):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    clock = SimpleNamespace(sleep=taken.append, time=time.time)
+    clock = SimpleNamespace(sleep=taken.append, time=time.time, monotonic=time.monotonic)
     monkeypatch.setattr("lit_data.storage.remote.time", clock)
     return taken
 

@@ -130,7 +130,7 @@ def test_dropped_connections_are_retried_a_bounded_number_of_times(
 
 
 def test_a_download_that_falls_silent_is_retried(http_server, serve, monkeypatch):
-    monkeypatch.setattr("lit_data.storage.remote_options.HTTP_PATIENCE", 0.5)
+    monkeypatch.setattr("lit_data.storage.remote.HTTP_TIMEOUT", 0.5)
     tars, reader = serve(http_server)
     http_server.stall("0.tar")
     read_all(reader(), tars)

@@ -156,7 +156,7 @@ def test_a_server_that_ignores_ranges_gives_the_same_batches(indexed, server):
 def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     indexed, server, monkeypatch
 ):
-    monkeypatch.setattr("lit_data.storage.hedging.SILENCE", 0.2)
+    monkeypatch.setattr("lit_data.storage.remote.SILENCE", 0.2)
     names = [tar.name for tar in indexed.tars]
     server.drop(names[0], times=2)
     server.garble(names[1])
@@ -164,7 +164,7 @@ def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     server.hang(names[3], "HEAD")
     server.stall(names[4])
     # No time limit ends a request here, so only asking again can.
-    monkeypatch.setattr("lit_data.storage.remote_options.HTTP_PATIENCE", 3600)
+    monkeypatch.setattr("lit_data.storage.remote.HTTP_TIMEOUT", 3600)
     if indexed.storage_options:
         indexed.storage_options = {"config_kwargs": {"read_timeout": 3600}} | server.storage_options
     data = indexed.node(0, options={"fetch": "ranges"})

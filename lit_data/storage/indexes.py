@@ -1,0 +1,403 @@
+"""Building an index once, and finding it again in a node's cache or in a shared `index_dir`."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from lit_data.credentials import unsigned
+from lit_data.errors import LitDataError, warn
+from lit_data.parallel import thread_map
+from lit_data.storage.files import Info, Storage, is_remote, join, publish, revision_of
+from lit_data.storage.overlap import uninterrupted
+from lit_data.storage.packed import PackedIndex
+from lit_data.storage.remote import ask_any_replica, is_http, with_retries
+
+T = TypeVar("T")
+
+Build = Callable[[], PackedIndex]
+IsCurrent = Callable[[PackedIndex], bool]
+
+CLAIM_TIMEOUT = 15.0
+_RENEWALS_PER_TIMEOUT = 6
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_IN_ONE_REQUEST = 2**24
+_ANSWERS_PER_REPLICA = 20  # So many miss a replica about once in a million times.
+_MOST_ANSWERS = 1000
+
+
+def cached_index(
+    storage: Storage,
+    kind: str,
+    build: Build,
+    *,
+    files: Sequence[str] = (),
+    settings: Any = None,
+    revision: Any = None,
+    depends_on: Sequence[PackedIndex] | None = None,
+    is_current: IsCurrent = lambda index: True,
+    shared: bool = False,
+    build_parts: Callable[[slice], object] = lambda share: None,
+) -> PackedIndex:
+    """Return an index, which is built only if no sound, current one is cached.
+
+    Processes that ask at once wait for the first, so a node builds each index once.
+
+    Args:
+        storage: Says where the cache is.
+        kind: A name with a version, such as `coco-1`. Raise the version when `build` changes.
+        build: Makes the index.
+        files: The files that it describes. When one changes, the index is replaced.
+        settings: JSON values that it depends on. Other settings get an index of their own.
+        revision: JSON values that change with the data. When they do, the index is replaced.
+        depends_on: The indexes that it is computed from. When one changes, it is replaced. If the
+            list is empty, or one of them exists only in memory, nothing is cached.
+        is_current: A further test of a cached index, for files that only the index names.
+        shared: If the user has set `index_dir`, let one node build it there for all.
+        build_parts: For an index that is merged from shared indexes of its files, builds a slice
+            of those. Each rank first builds its own slice. The rank that merges them then asks for
+            all, and so builds any that a killed rank has left.
+    """
+
+    def build_all(cached: PackedIndex | None = None) -> PackedIndex:
+        build_parts(slice(None))
+        return cached or build()
+
+    if depends_on is not None:
+        stored = [index.stored for index in depends_on if index.stored]
+        if not stored or len(stored) < len(depends_on):
+            return build_all()
+        settings = [settings, [path.name for path, _ in stored]]
+        revision = [revision, [checksum for _, checksum in stored]]
+    entry, cluster = _CacheEntry(storage, kind, files, settings, revision), storage.cluster
+    if not shared or storage.index_dir is None:
+        return entry.get(build_all, is_current)
+
+    file = _SharedFile(entry, storage.index_dir)
+    if not file.exists() and cluster.world_size > 1:
+        build_parts(slice(cluster.rank, None, cluster.world_size))
+    # A node that has the index from an earlier run shares it too. If it went ahead instead, it
+    # would wait at the first collective call for as long as the others take to build it.
+    return entry.get(
+        lambda: file.fetch_or_build(lambda: build_all(entry.open(is_current)), is_current),
+        lambda index: is_current(index) and file.exists(),
+    )
+
+
+def has_index(storage: Storage, kind: str, files: Sequence[str] = (), settings: Any = None) -> bool:
+    """Tell whether a `shared` index with these arguments was stored, without reading `files`."""
+    entry = _CacheEntry(storage, kind, files, settings)
+    if storage.exists(str(entry.path)):
+        return True
+    return storage.index_dir is not None and _SharedFile(entry, storage.index_dir).exists()
+
+
+def digest(value: Any, size: int = 12) -> str:
+    """Hash JSON values to `size` bytes, in hex. The signatures of signed URLs are left out."""
+    text = unsigned(json.dumps(value, sort_keys=True))
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
+
+
+class _CacheEntry:
+    """The file of one index in a node's cache. Its name stays when the data changes."""
+
+    def __init__(
+        self, storage: Storage, kind: str, files: Sequence[str], settings: Any, revision: Any = None
+    ) -> None:
+        self.storage = storage
+        self.name = f"{kind}-{digest([files, settings])}"
+        self.path = storage.cache_dir / "indexes" / f"{self.name}.index"
+        self._files, self._given_revision, self._revision = files, revision, ""
+
+    @property
+    def revision(self) -> str:
+        """A string that changes with the data. The files are looked up once."""
+        # Before Python 3.12 `cached_property` would make all threads' look-ups share one lock.
+        if not self._revision:
+            self._revision = digest([revisions(self.storage, self._files), self._given_revision])
+        return self._revision
+
+    def open(self, is_current: IsCurrent) -> PackedIndex | None:
+        """Return the index, if a sound and current one is there."""
+        revision, index = self.revision, PackedIndex.open(self.path)
+        if index and index.meta.get("revision") == revision and is_current(index):
+            return index
+        return None
+
+    def get(self, build: Build, is_current: IsCurrent) -> PackedIndex:
+        """Return the index, which is built and stored if need be."""
+        if index := self.open(is_current):
+            return index
+        with uninterrupted(), ExitStack() as stack:
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.path.with_suffix(".lock")))
+            except OSError as error:
+                self._warn_uncached(error)
+                return build()
+            return self.open(is_current) or self._store(build())
+
+    def _store(self, index: PackedIndex) -> PackedIndex:
+        index.meta["revision"] = self.revision
+        try:
+            with publish(self.path, private=index.is_private) as draft, draft.open("wb") as file:
+                checksum = index.write(file)
+            return PackedIndex.open(self.path, checksum) or index
+        except OSError as error:
+            self._warn_uncached(error)
+            return index
+
+    def _warn_uncached(self, error: OSError) -> None:
+        warn(
+            f"Cannot write to the cache folder {self.path.parent}: {error.strerror or error}. The "
+            "index stays in memory and is built again next time. Set `cache_dir` or LIT_DATA_CACHE "
+            "to a writable folder with free space."
+        )
+
+
+class _SharedFile:
+    """The file of one index in `index_dir`, named after its `_CacheEntry` and its revision.
+
+    Every node checks its copy, so a damaged file is simply built again. An index that holds a
+    table's credentials must be readable by its owner alone. An object store cannot promise that,
+    so there each node builds its own, and an empty file tells the others not to wait.
+    """
+
+    def __init__(self, entry: _CacheEntry, folder: str) -> None:
+        self.storage, self.folder, self.revision = entry.storage, folder, entry.revision
+        self.path = join(folder, f"{entry.name}-{entry.revision}.index")
+        self._was_seen = self._is_private = False
+        self._refused: str | None = None  # The revision of a file that proved useless.
+
+    def exists(self) -> bool:
+        self._was_seen = self._was_seen or self.storage.exists(self.path, fresh=True)
+        return self._was_seen
+
+    def fetch_or_build(self, build: Build, is_current: IsCurrent) -> PackedIndex:
+        claim, pause = _Claim(self.storage, self.path), _FIRST_PAUSE
+        while not (index := self._fetch(is_current)):
+            if self._is_private:
+                return build()
+            try:
+                if not is_remote(self.folder):
+                    Path(self.folder).mkdir(parents=True, exist_ok=True)
+                is_ours = claim.take()
+            except (OSError, LitDataError, NotImplementedError) as error:
+                self._warn_unshared(error)
+                return build()
+            if is_ours:
+                with claim.renewed():  # The last owner may have finished a moment ago.
+                    return self._fetch(is_current) or self._share(build())
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return index
+
+    def _fetch(self, is_current: IsCurrent) -> PackedIndex | None:
+        if not self.exists():
+            return None
+        info = self.storage.info(self.path, fresh=True)
+        is_readable = is_remote(self.path) or os.access(self.path, os.R_OK)
+        self._is_private = not is_readable or (is_remote(self.path) and info["size"] == 0)
+        if self._is_private or revision_of(info) == self._refused:
+            return None
+        with self._scratch_file() as copy:
+            try:
+                self._download(copy, info["size"])
+            except OSError as error:
+                raise LitDataError(
+                    f"Cannot copy {self.path} to {copy.parent}: {error.strerror or error}. "
+                    "Make `index_dir` readable, and set `cache_dir` to a folder with free space."
+                ) from error
+            index = PackedIndex.open(copy)
+        if index and index.meta.get("revision") == self.revision and is_current(index):
+            index.stored = None  # The copy has been removed, but stays mapped.
+            return index
+        if index is None:
+            warn(f"The shared index {self.path} is damaged, and is built again.")
+        self._refused = revision_of(info)
+        return None
+
+    def _download(self, copy: Path, size: int | None) -> None:
+        if not is_remote(self.path):
+            shutil.copyfile(self.path, copy)
+        elif size is not None and size <= _IN_ONE_REQUEST:
+            copy.write_bytes(self.storage.read(self.path))
+        else:
+            filesystem, inner = self.storage.filesystem(self.path)
+            with_retries(self.path, lambda: filesystem.get_file(inner, str(copy)))
+
+    def _share(self, index: PackedIndex) -> PackedIndex:
+        index.meta["revision"] = self.revision
+        try:
+            if is_remote(self.path):  # An upload appears only once it is complete.
+                filesystem, inner = self.storage.filesystem(self.path)
+                with self._scratch_file() as copy:
+                    with copy.open("wb") as file:
+                        if not index.is_private:
+                            index.write(file)
+                    with_retries(self.path, lambda: filesystem.put_file(str(copy), inner))
+            else:
+                with (
+                    publish(Path(self.path), private=index.is_private, has_rivals=True) as draft,
+                    draft.open("wb") as file,
+                ):
+                    index.write(file)
+        except (OSError, LitDataError) as error:
+            self._warn_unshared(error)
+        return index
+
+    @contextmanager
+    def _scratch_file(self) -> Iterator[Path]:
+        """Yield a temporary path, in the cache folder if possible, as /tmp may be RAM."""
+        try:
+            folder = tempfile.TemporaryDirectory(dir=self.storage.cache_dir)
+        except OSError:
+            folder = tempfile.TemporaryDirectory()
+        try:
+            yield Path(folder.name, "index")
+        finally:
+            with suppress(OSError):  # Windows keeps a file that is mapped.
+                folder.cleanup()
+
+    def _warn_unshared(self, error: Exception) -> None:
+        cause = error.__cause__ or error
+        warn(
+            f"Cannot write to `index_dir`, {self.folder} ({type(cause).__name__}), so each node "
+            "builds what that lacks by itself. Make it writable, at least for `lit-data index`."
+        )
+
+
+class _Claim:
+    """The right to build a shared file. Unlike a lock, it cannot outlive a killed owner.
+
+    The owner creates `NAME.0.claim`, and rewrites it every few seconds. A process that sees it
+    unchanged for `CLAIM_TIMEOUT` takes the owner for dead, and tries `NAME.1.claim`. No clocks are
+    compared. A claim only saves work: if two processes do build a file, they write the same.
+
+    Writing a claim raises `OSError` or `LitDataError`.
+    """
+
+    def __init__(self, storage: Storage, target: str) -> None:
+        self._storage, self._target = storage, target
+        self._filesystem, self._inner = storage.filesystem(target)
+        self._watched: dict[int, tuple[bytes, float]] = {}
+        self._number = 0
+
+    def take(self) -> bool:
+        """Try to get the claim, and tell whether that worked."""
+        for self._number in count():
+            try:
+                self._write("xb")
+                return True
+            except FileExistsError:
+                if not self._has_expired():
+                    break
+        return False
+
+    @contextmanager
+    def renewed(self) -> Iterator[None]:
+        """Rewrite the claim during a block, and then remove it."""
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(CLAIM_TIMEOUT / _RENEWALS_PER_TIMEOUT):
+                with suppress(OSError, LitDataError):
+                    self._write("wb")
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewer.join()
+            for number in range(self._number + 1):
+                with suppress(OSError):  # A claim that is left behind expires.
+                    self._filesystem.rm_file(f"{self._inner}.{number}.claim")
+
+    def _write(self, mode: str) -> None:
+        def write(path: str) -> None:
+            with self._filesystem.open(path, mode) as file:
+                file.write(uuid.uuid4().bytes)
+
+        request = partial(write, f"{self._inner}.{self._number}.claim")
+        with_retries(self._target, request) if is_remote(self._target) else request()
+
+    def _has_expired(self) -> bool:
+        try:
+            content = self._storage.read(f"{self._target}.{self._number}.claim")
+        except LitDataError:  # Its owner has just finished, or it is another user's.
+            content = b""
+        seen, since = self._watched.get(self._number, (None, 0.0))
+        if content != seen:
+            self._watched[self._number] = content, time.monotonic()
+        return content == seen and time.monotonic() - since > CLAIM_TIMEOUT
+
+
+# Telling whether a file has changed
+
+
+def look_up_all(look_up: Callable[[str], T], paths: Sequence[str]) -> list[T]:
+    """Call a function for each path, on threads if several of them are remote."""
+    return list(thread_map(look_up, paths, when=sum(map(is_remote, paths)) > 1))
+
+
+def revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
+    """Return each file's `current_revision`."""
+    return look_up_all(partial(current_revision, storage), paths)
+
+
+def current_revision(storage: Storage, path: str, *, fresh: bool = False) -> str:
+    """Return a string that changes when a file does, without reading the file."""
+    return settled_revision(storage, path, storage.info(path, fresh=fresh))
+
+
+def settled_revision(storage: Storage, path: str, info: Info) -> str:
+    """Return the revision in a file's `info`, or the one first seen if a replica still gives that.
+
+    Each web server makes its `ETag` from its own copy's time or inode, and a load balancer hands
+    requests to any of them. So another `ETag` need not mean another file.
+    """
+    revision = revision_of(info)
+    if not is_http(path):
+        return revision
+
+    @cache
+    def is_same_file(known: str) -> bool:
+        is_same_size = known.partition(":")[0] == str(info["size"])
+        return known == revision or (is_same_size and _is_still_served(storage, path, known))
+
+    first_seen = cached_index(
+        storage,
+        "revision-1",
+        lambda: PackedIndex({}, {"of": revision}),
+        settings=path,
+        is_current=lambda index: is_same_file(index.meta["of"]),
+    )
+    return str(first_seen.meta["of"])
+
+
+def _is_still_served(storage: Storage, url: str, revision: str) -> bool:
+    """Ask until a revision comes back, or until each replica has given another many times."""
+    heard = set()
+    for answers in range(1, _MOST_ANSWERS):
+        heard.add(revision_of(ask_any_replica(url, storage.options)))
+        if revision in heard:
+            return True
+        if len(heard) == answers == 2 * _ANSWERS_PER_REPLICA:
+            return True  # Ignore ETags that change on every request.
+        if answers >= _ANSWERS_PER_REPLICA * len(heard):
+            break
+    return False
