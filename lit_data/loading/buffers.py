@@ -1,24 +1,32 @@
-"""Batch memory that is reused, yet safe to keep.
+"""The memory of a batch: one buffer, which is reused and yet safe to keep.
 
 Most of the cost of a large batch is the page faults of fresh memory. So each worker writes its
 batches into a few segments that the main process maps once. A segment's first byte says that it
 is busy: the worker sets it, and the main process clears it when the last tensor that views the
 segment is gone. If it has forked meanwhile, a child may still have that batch, and the segment is
 retired instead. Segments have no name in any file system, so a killed run leaves none behind.
+
+A `PackedBatch` says where each tensor lies in its buffer. Only that description is sent.
 """
 
+import math
 import mmap
 import os
 import tempfile
 import uuid
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing import reduction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lit_data.arrays import Array
+from lit_data.datasets.layout import Batch
 from lit_data.errors import warn
 
 ALIGNMENT = 64
@@ -38,7 +46,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Buffer:
-    """Memory for one batch. Sent to another process, it arrives as the buffer that it is.
+    """Memory for one batch. A shared one is pickled as its address, and not as its bytes.
 
     Attributes:
         memory: The bytes. They may be reused once no view of this array is left.
@@ -178,3 +186,78 @@ def _new_shared_segment(size: int) -> tuple[mmap.mmap, Any]:
         return mmap.mmap(descriptor, size), reduction.DupFd(descriptor)
     finally:
         os.close(descriptor)
+
+
+class TvTensorType(NamedTuple):
+    """A tv_tensor's class and attributes, by which v2 transforms tell masks and boxes."""
+
+    kind: type[Tensor]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: object) -> "TvTensorType | None":
+        """Describe a tv_tensor, without importing torchvision."""
+        if type(value) is Tensor or all(k.__name__ != "TVTensor" for k in type(value).__mro__):
+            return None
+        return cls(cast(type[Tensor], type(value)), dict(vars(value)))
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        """Return a view of a tensor that has this type."""
+        wrapped = tensor.as_subclass(self.kind)
+        vars(wrapped).update(self.attributes)
+        return wrapped
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor lies in a batch's buffer, and its type if that is one of torchvision's."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    tv_type: TvTensorType | None = None
+
+    @property
+    def size(self) -> int:
+        """The tensor's bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, buffer: Buffer) -> Tensor:
+        """Return the tensor, without a copy."""
+        if not self.size:
+            return torch.empty(self.shape, dtype=self.dtype)
+        # A storage for each field, so that saving or sending one does not take the others along.
+        content = torch.from_numpy(buffer.memory[self.offset : self.offset + self.size])
+        return content.view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """A batch whose tensors lie in one buffer, which is cheap to send between processes."""
+
+    fields: Batch
+    buffer: Buffer
+
+    def unpack(self) -> Batch:
+        """Return the batch, its tensors viewing the buffer."""
+        return map_fields(self.fields, Extent, self._tensor)
+
+    def _tensor(self, extent: Extent) -> Tensor:
+        tensor = extent.view(self.buffer)
+        # Tie the buffer to the storage. `share_memory_` and queues move the storage to other
+        # memory, but an array that `.numpy()` returned before still points into the buffer.
+        vars(tensor.untyped_storage())["_lit_memory"] = self.buffer.memory
+        return extent.tv_type.wrap(tensor) if extent.tv_type else tensor
+
+
+def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batch:
+    """Apply a function to the values of one type in a batch and in its dictionaries and lists."""
+    return {name: _map_value(value, kind, function) for name, value in batch.items()}
+
+
+def _map_value(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return map_fields(value, kind, function)
+    if isinstance(value, list):
+        return [_map_value(item, kind, function) for item in value]
+    return function(value) if isinstance(value, kind) else value

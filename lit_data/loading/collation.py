@@ -1,4 +1,4 @@
-"""Writing samples into one buffer."""
+"""Turning samples into tensors, and writing a batch of them into one buffer."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +13,11 @@ from lit_data.arrays import Array, ListedInteger
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.loading.buffers import ALIGNMENT, Buffer
-from lit_data.loading.packed_batch import Extent, PackedBatch, Subclass
+from lit_data.loading.buffers import ALIGNMENT, Buffer, Extent, PackedBatch, TvTensorType
 from lit_data.transforms.pixels import Normalization, write_levels
-from lit_data.views import in_worker
-from lit_data.views.description import Deferred, Degraded, MaskDistances, Views
+from lit_data.views import pixel_work
 from lit_data.views.on_device import VIEW_DATA, pack
+from lit_data.views.pixel_work import Deferred, Degraded, MaskDistances, Views
 
 _MOST_CHANNELS = 4  # Of an ordinary image.
 
@@ -26,8 +25,8 @@ _MOST_CHANNELS = 4  # Of an ordinary image.
 def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
     """View a loaded sample's arrays as tensors, images with their channels first."""
     described = {name for name, value in sample.items() if isinstance(value, Views | Degraded)}
-    if not described <= layout.pixels.keys():  # A subclass has a layout of its own.
-        return as_tensors(layout, in_worker.rendered(sample))
+    if not described <= layout.pixels.keys():  # A subclass's layout may leave an image out.
+        return as_tensors(layout, pixel_work.rendered(sample))
     tensors = {name: _as_tensor(value) for name, value in sample.items()}
     for name in (layout.pixels.keys() & tensors.keys()) - described:
         if not isinstance(tensors[name], Tensor) or tensors[name].ndim < 3:
@@ -66,8 +65,8 @@ def contiguous_copy(layout: BatchLayout, sample: Sample) -> Sample:
                 _write_images(list(_used_images(value, None)), None, copy[name][None])
             else:
                 copy[name].copy_(value)
-            if subclass := Subclass.of(value):
-                copy[name] = subclass.wrap(copy[name])
+            if tv_type := TvTensorType.of(value):
+                copy[name] = tv_type.wrap(copy[name])
     return copy
 
 
@@ -171,15 +170,15 @@ class _Packer:
     ) -> Extent:
         def write(out: Tensor) -> None:
             for field, own in zip(values, out.numpy(), strict=True):
-                in_worker.write(field, normalization, own)
+                pixel_work.write(field, normalization, own)
 
         is_float = normalization or isinstance(values[0], MaskDistances)
         shape = len(values), *values[0].shape
         return self._reserve(shape, torch.float32 if is_float else torch.uint8, write)
 
     def add_for_device(self, columns: Mapping[str, list[Deferred]]) -> Batch:
-        fields, parcel = pack(columns)
-        data = self._reserve((parcel.size,), torch.uint8, lambda out: parcel.write(out.numpy()))
+        fields, arrays = pack(columns)
+        data = self._reserve((arrays.size,), torch.uint8, lambda out: arrays.write(out.numpy()))
         return {**fields, VIEW_DATA: data}
 
     def write(self, allocate: Callable[[int], Buffer]) -> Buffer:
@@ -222,9 +221,9 @@ def _write_images(
 
 def _typed_like(extent: Extent, tensors: list[Tensor]) -> Extent:
     """Keep the type of some tv_tensors, unless they differ, as boxes on two canvases do."""
-    subclass = Subclass.of(tensors[0])
-    is_common = subclass and all(Subclass.of(each) == subclass for each in tensors)
-    return replace(extent, subclass=subclass) if is_common else extent
+    tv_type = TvTensorType.of(tensors[0])
+    is_common = tv_type and all(TvTensorType.of(each) == tv_type for each in tensors)
+    return replace(extent, tv_type=tv_type) if is_common else extent
 
 
 def _has_channels_first(image: Array | Tensor, normalization: Normalization) -> bool:
@@ -233,10 +232,10 @@ def _has_channels_first(image: Array | Tensor, normalization: Normalization) -> 
     if (count := len(normalization.mean)) > 1 and (front == count) != (last == count):
         return front == count
     if (front <= _MOST_CHANNELS) != (last <= _MOST_CHANNELS):
-        return front <= _MOST_CHANNELS and (middle > _MOST_CHANNELS or bool(Subclass.of(image)))
-    # Such as a satellite's 13 bands, before sides that are alike and far longer.
+        return front <= _MOST_CHANNELS and (middle > _MOST_CHANNELS or bool(TvTensorType.of(image)))
+    # A short axis before two long and similar ones holds channels, such as a satellite's bands.
     has_bands = 2 * front < min(middle, last) and max(middle, last) <= 2 * min(middle, last)
-    return has_bands or bool(Subclass.of(image))
+    return has_bands or bool(TvTensorType.of(image))
 
 
 def _field_order(name: str) -> int:

@@ -1,27 +1,32 @@
-"""The DataLoaders of every family."""
+"""The DataLoaders of every family, which run in the main process.
 
+A loader takes keys from its sampler, has them read by workers or on the spot, counts the bad
+samples in each result, and yields its batch.
+"""
+
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from prefetch_generator import BackgroundGenerator
 from torch.utils.data import DataLoader
 
-from lit_data.datasets.bad_samples import SkipCounter
+from lit_data.datasets.bad_samples import Audit, SkipCounter
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.audit import Audit
-from lit_data.loading.background import fetched_ahead
-from lit_data.loading.batch_dataset import BatchDataset, BatchResult
+from lit_data.loading.batches import BatchDataset, BatchResult, with_following
+from lit_data.loading.lightning import calling_trainer, keep_full_precision, overlooked_state
+from lit_data.loading.original import OriginalDataset
 from lit_data.loading.position import LoaderCursor
-from lit_data.loading.precision import keep_full_precision
-from lit_data.loading.read_ahead import with_following
 from lit_data.loading.samplers import (
     BatchKeySampler,
     BatchSizeLabel,
@@ -29,12 +34,12 @@ from lit_data.loading.samplers import (
     TrainingSampler,
 )
 from lit_data.loading.state import LoaderState
-from lit_data.loading.trainer_link import calling_trainer, overlooked_state
-from lit_data.loading.workers import Workers, one_torch_thread, should_pin
+from lit_data.options import LoaderOptions
+from lit_data.parallel import Workers, one_torch_thread, prepare_worker, unchanged
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
 _Results = Generator[BatchResult, None, None]
-_PLANNED = ("dataset", "sampler", "cursor", "_audit", "_largest_batch")
+_REMADE_ATTRIBUTES = ("dataset", "sampler", "cursor", "_audit", "_largest_batch")
 
 
 class LoaderOrigin(NamedTuple):
@@ -50,12 +55,17 @@ class LoaderOrigin(NamedTuple):
 
 
 class Loader(DataLoader[Any]):
-    """A DataLoader whose workers answer with results.
+    """What training and evaluation loaders share: managing workers, and taking their results.
 
     Lightning rebuilds a loader for prediction from the attributes that are named like the
     constructor's arguments, so keep the two alike.
 
-    `arrange` gives each batch the form in which it is yielded.
+    Args:
+        dataset: Makes a batch of each key.
+        skip_counter: Counts the split's bad samples.
+        arrange: Turns each batch into what is yielded, such as a research project's own form.
+        origin: Keeps the loader up to date with its DataModule.
+        **options: The `sampler`, and the `torch_arguments`.
     """
 
     dataset: BatchDataset
@@ -74,8 +84,8 @@ class Loader(DataLoader[Any]):
         self.skip_counter = skip_counter
         self.arrange = arrange
         self.origin, self._stamp = origin, origin and origin.stamp()
-        self._audit = Audit(dataset)
-        self._read_ahead: Iterator[Any] = iter(())
+        self._audit = Audit(dataset.options.max_bad_fraction)
+        self._queued_keys: Iterator[Any] = iter(())
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -90,6 +100,20 @@ class Loader(DataLoader[Any]):
         self._follow_origin()
         return len(self.sampler)
 
+    @property
+    def num_batches(self) -> int:
+        """This rank's steps in an epoch, under the name that open_clip's training loop reads."""
+        return len(self)
+
+    @property
+    def num_samples(self) -> int:
+        """The count of records over all ranks, under open_clip's name."""
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Ask for an epoch by number. It is optional, as a loader counts epochs itself."""
+        self.sampler.set_epoch(epoch)
+
     def _follow_origin(self) -> None:
         """Take a new loader's records and plan if these are out of date."""
         if self.origin is None or self._stamp == (stamp := self.origin.stamp()):
@@ -98,18 +122,20 @@ class Loader(DataLoader[Any]):
             self._stop_workers()
         new, self._stamp = self.origin.remake(), stamp
         new.sampler.requested_epoch = self.sampler.requested_epoch
-        vars(self).update({name: vars(new)[name] for name in _PLANNED if name in vars(new)})
+        vars(self).update({k: v for k, v in vars(new).items() if k in _REMADE_ATTRIBUTES})
 
     def _batches(self, keys: Iterator[Any], steps: int) -> Iterator[Batch | None]:
         """Yield the batches of the first `steps` keys. Workers may begin on later ones."""
-        read = self._read_with_persistent_workers if self.persistent_workers else self._read_once
+        read = (
+            self._read_with_persistent_workers if self.persistent_workers else self._read_one_epoch
+        )
         depth = self.dataset.options.background_prefetch
         self._pin_once_cuda_is_in_use()
         self.sampler.link.locate(self.dataset.records.storage.cluster)
         try:
             with (
                 closing(read(keys, steps)) as source,
-                fetched_ahead(source, depth, self.pin_memory) as results,
+                _fetched_ahead(source, depth, self.pin_memory) as results,
             ):
                 yield from map(self._finisher(), map(self._accept, results))
         except LitDataError:
@@ -121,11 +147,18 @@ class Loader(DataLoader[Any]):
         batch = result.accept(self.skip_counter)
         if self.skip_counter.calls_for_audit():
             with one_torch_thread():
-                self._audit.judge(self.skip_counter)
+                self._audit.judge(self.skip_counter, len(self.dataset), self._read_one)
         return batch
 
+    def _read_one(self, record: int, rng: np.random.Generator) -> object:
+        return self.dataset.read([(record, rng)], {})[0]
+
     def _finisher(self) -> Callable[[Batch | None], Batch | None]:
-        """Do the work of the DataModule's hooks for a Trainer that was given only the loader."""
+        """Return what to do to each batch before it is yielded, which usually is nothing.
+
+        A Trainer that was given only the loader calls no hook of the DataModule. The batch is then
+        moved to the device, rendered and normalised here.
+        """
         trainer, layout, options = calling_trainer(self), self.dataset.layout, self.dataset.options
         if trainer is None or self.arrange or self.sampler.link.has_hooks_in(trainer):
             return lambda batch: batch
@@ -139,14 +172,14 @@ class Loader(DataLoader[Any]):
         return self.arrange(batch) if self.arrange and batch else batch
 
     def _pin_once_cuda_is_in_use(self) -> None:
-        """A loader may be built, and even looked at, before the model is moved to its device."""
+        """Start pinning if CUDA has come into use since the loader was built or last read."""
         options = self.dataset.options
-        if options.pin_memory is None and should_pin(options) and not self.pin_memory:
+        if options.pin_memory is None and _should_pin(options) and not self.pin_memory:
             self.pin_memory = True
             with self._workers_lock:
                 self._stop_workers()
 
-    def _read_once(self, keys: Iterator[Any], steps: int) -> _Results:
+    def _read_one_epoch(self, keys: Iterator[Any], steps: int) -> _Results:
         results = self._start_reading(islice(keys, steps)) if steps else iter(())
         try:
             for _ in range(steps):
@@ -158,10 +191,10 @@ class Loader(DataLoader[Any]):
                 results.stop()
 
     def _read_with_persistent_workers(self, keys: Iterator[Any], steps: int) -> _Results:
-        """Take what the workers have read ahead if it is the wanted batch; else redirect them.
+        """Take the workers' next result if it is for the wanted key, or else give them new keys.
 
-        So there is no stall between epochs, and yet a `break`, a loaded state or a second
-        iterator never gets a wrong batch.
+        They read on past the end of an epoch, so the next one begins without a stall. Comparing
+        the keys ensures that a `break`, a loaded state or a second iterator gets no wrong batch.
         """
         with self._workers_lock:
             # torch may have reported a death inside the user's own code, unseen by this loader.
@@ -172,9 +205,9 @@ class Loader(DataLoader[Any]):
                 keys, from_here = tee(keys)
                 wanted = next(keys)
                 try:
-                    if self._iterator is None or next(self._read_ahead, None) != wanted:
-                        queued, self._read_ahead = tee(from_here)
-                        next(self._read_ahead)
+                    if self._iterator is None or next(self._queued_keys, None) != wanted:
+                        queued, self._queued_keys = tee(from_here)
+                        next(self._queued_keys)
                         self._start_reading(queued)
                     result = next(cast(Iterator[BatchResult], self._iterator))
                 except BaseException:
@@ -192,7 +225,7 @@ class Loader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the workers behind, so that a loader that was used can go to spawned ranks."""
-        state = self.__dict__ | {"_iterator": None, "_read_ahead": iter(())}
+        state = self.__dict__ | {"_iterator": None, "_queued_keys": iter(())}
         state.pop("_workers_lock", None)
         state.pop("generator")  # torch would share its state in a file that is closed too soon.
         return state
@@ -205,6 +238,7 @@ class Loader(DataLoader[Any]):
         return threading.Lock()
 
     def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
+        """Have torch read some keys: with new workers, with the persistent ones, or with none."""
         new_workers = self.num_workers and self._iterator is None
         pool = self.dataset.renew_pool() if new_workers else None
         with self.sampler.serving(keys):
@@ -229,13 +263,13 @@ class EvaluationLoader(Loader):
             if batch is not None:
                 yield self._arranged(batch)
             elif empty == steps:
-                yield self._arranged(self._only_batch())
+                yield self._arranged(self._padding_for_bad_rank())
             elif self.sampler.num_replicas > 1:
                 message = "A whole evaluation batch was bad, so this rank takes one step fewer."
                 warn(f"{message} {UNEVEN_STEPS_RISK}")
 
-    def _only_batch(self) -> Batch | None:
-        """Keep a rank whose own samples are all bad in the job, as the others' may be good."""
+    def _padding_for_bad_rank(self) -> Batch | None:
+        """Give a rank whose samples are all bad one padding batch, as others' may be good."""
         sampler = self.sampler
         message = (
             f"Every evaluation sample of rank {sampler.rank} is bad, such as "
@@ -275,7 +309,7 @@ class TrainingLoader(Loader):
 
     @property
     def batch_sampler(self) -> BatchSizeLabel:
-        """What Lightning looks at. It is not kept, as a cycle would keep the workers alive."""
+        """A label for Lightning. It is made anew, as a reference cycle would keep workers alive."""
         return BatchSizeLabel(self._largest_batch, self._prepare_for_trainer)
 
     @batch_sampler.setter
@@ -297,6 +331,10 @@ class TrainingLoader(Loader):
         self.cursor.tracker.load(LoaderState.from_dict(state_dict))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if isinstance(dataset := self.dataset, OriginalDataset):
+            if dataset.requested_epoch is not None:
+                self.set_epoch(dataset.requested_epoch)
+            dataset.requested_epoch = None
         batches = self._run_epoch(lambda: self.sampler.link.drives(self, itself()))
         itself: weakref.ref[Any] = weakref.ref(batches)
         return batches
@@ -306,12 +344,12 @@ class TrainingLoader(Loader):
             keys = with_following(keys, self.num_workers, self._largest_batch)
         return super()._start_reading(keys)
 
-    def _run_epoch(self, is_driven: Callable[[], bool]) -> Iterator[Any]:
+    def _run_epoch(self, is_trainers: Callable[[], bool]) -> Iterator[Any]:
         # A generator, because Lightning calls `iter` before it has restored its own counters.
         self._follow_origin()
         warn(*self.sampler.warnings())
         cursor = self.cursor
-        epoch = cursor.begin_trainer_epoch() if is_driven() else cursor.begin_plain_epoch()
+        epoch = cursor.begin_trainer_epoch() if is_trainers() else cursor.begin_plain_epoch()
         keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
@@ -319,6 +357,7 @@ class TrainingLoader(Loader):
             yield self._arranged(batch)
 
     def _prepare_for_trainer(self) -> None:
+        """Before a Trainer's epoch, load a state that it left unloaded, and correct its counts."""
         if (trainer := calling_trainer(self)) is None:
             return
         saved = None if self.sampler.link.trains_on(self) else overlooked_state(trainer, self)
@@ -329,3 +368,57 @@ class TrainingLoader(Loader):
             self.cursor.tracker.load(state)
         self._follow_origin()
         self.cursor.recount_epoch(trainer)
+
+
+def torch_arguments(options: LoaderOptions, num_workers: int) -> dict[str, Any]:
+    """Return the arguments of `torch.utils.data.DataLoader` that the options stand for."""
+    arguments: dict[str, Any] = {
+        "batch_size": None,  # The dataset returns whole batches.
+        "collate_fn": unchanged,
+        "generator": torch.Generator(),  # Else starting workers would draw from the global one.
+        "num_workers": num_workers,
+        "pin_memory": _should_pin(options),
+    }
+    if num_workers:
+        arguments |= {
+            "multiprocessing_context": options.multiprocessing_context,
+            "persistent_workers": options.persistent_workers,
+            "prefetch_factor": options.prefetch_factor,
+            "timeout": options.timeout,
+            "worker_init_fn": prepare_worker,
+        }
+    return arguments
+
+
+def _should_pin(options: LoaderOptions) -> bool:
+    return torch.cuda.is_initialized() if options.pin_memory is None else options.pin_memory
+
+
+@contextmanager
+def _fetched_ahead(results: _Results, depth: int, pin_memory: bool) -> Iterator[_Results]:
+    """During a block, let a thread fetch up to `depth` results ahead of the training loop."""
+    if not depth:
+        yield results
+        return
+    stopped = threading.Event()
+    pins = pin_memory and torch.accelerator.is_available()
+    device = torch.accelerator.current_device_index() if pins else None
+
+    def until_stopped() -> _Results:
+        if device:  # A new thread is on device 0, and torch pins on the thread's device.
+            torch.accelerator.set_device_index(device)
+        for result in results:
+            yield result
+            if stopped.is_set():
+                return
+
+    thread = BackgroundGenerator(until_stopped(), max_prefetch=int(depth))
+    try:
+        yield thread
+    finally:
+        # Left alone after a `break`, the thread would wait on its full queue for ever.
+        stopped.set()
+        while thread.is_alive() and thread is not threading.current_thread():
+            with suppress(queue.Empty):
+                thread.queue.get_nowait()
+            thread.join(0.001)

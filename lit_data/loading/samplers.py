@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
+from typing_extensions import override
 
 from lit_data.errors import LitDataError
-from lit_data.loading.trainer_link import TrainerLink
+from lit_data.loading.lightning import TrainerLink
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.evaluation import EvaluationPlan
@@ -18,9 +19,11 @@ from lit_data.plans.schedule import Schedule
 
 
 class BatchKeySampler(DistributedSampler[Any], SequentialSampler, ABC):
-    """Lightning replaces any sampler but a distributed one, and when overfitting a sequential one.
+    """Yields the keys of one rank's batches.
 
-    Neither base is initialised, because the rank must be looked up as late as possible.
+    It has these two bases so that Lightning leaves it in place: it replaces any sampler but a
+    distributed one, and when overfitting any but a sequential one. Neither base is initialised,
+    because the rank must be looked up as late as possible.
     """
 
     def __init__(self, link: TrainerLink) -> None:
@@ -82,12 +85,12 @@ class TrainingSampler(BatchKeySampler):
     def __len__(self) -> int:
         return int(self.steps_per_epoch or self.schedule.steps_per_pass)
 
+    @override
     def batch_keys(self) -> Iterator[Any]:
-        """Yield this rank's keys for the first epoch."""
         return islice(self.schedule.batch_parts(self.schedule.start(), self.rank), len(self))
 
+    @override
     def warnings(self) -> list[str]:
-        """Return what users should be warned of."""
         return self.link.warnings() + self.plan.warnings(self.schedule.world_size)
 
 
@@ -109,7 +112,7 @@ class BatchSizeLabel:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Pass on Lightning's only call between restoring its count of steps and acting on it."""
+        """Call `on_epoch_start`. No other hook lies between restoring and using the step count."""
         self.on_epoch_start()
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -143,12 +146,12 @@ class EvaluationSampler(BatchKeySampler):
     def __len__(self) -> int:
         return self.plan.steps(self.rank)
 
+    @override
     def batch_keys(self) -> Iterator[Any]:
-        """Yield the records of each of this rank's batches, with fillers if it pads."""
         return (self.plan.padded_batches if self.plan.padded else self.plan.batches)(self.rank)
 
+    @override
     def warnings(self) -> list[str]:
-        """Return what users should be warned of."""
         return self.link.warnings() + self.plan.warnings()
 
     def _new_plan(self, ranks: int, padded: bool) -> EvaluationPlan:

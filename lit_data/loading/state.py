@@ -1,12 +1,22 @@
-"""What a checkpoint stores of the data."""
+"""What a checkpoint stores of the data. No other file knows the stored keys or earlier formats.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+| Format | Added | Without it |
+|--:|---|---|
+| 2 | `batching` | One size for all groups, and a heavy shard has one visit in a pass |
+| 2 | `pass_steps` | A change in the number of ranks is inferred from the position |
+| 2 | A mixture's `sources` fingerprint | Its batch sizes cannot change within a pass |
+| 3 | `rules` | The first rules |
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
-from lit_data.plans.base import Batching, Cursor
-from lit_data.plans.schedule import Position, StepSize
+from lit_data.plans.base import Batching, Cursor, Plan
+from lit_data.plans.schedule import Position, Schedule, StepSize
+from lit_data.plans.seeding import hash_key
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 
 FORMAT_VERSION = 3
@@ -17,16 +27,16 @@ Fingerprint = Mapping[str, int | str]
 
 @dataclass(frozen=True)
 class LoaderState:
-    """Where training stands.
+    """Where training stands. Before the first epoch, only `rules` is set.
 
     Attributes:
         position: The next step's place in the plan.
         epoch: The epoch that this step belongs to. A Trainer keeps its own count.
-        step: How many steps of that epoch are done. Likewise.
-        fingerprint: What the position refers to. Empty before the first epoch.
-        batching: How that plan is cut into batches. It has no sizes then, nor from format 1.
-        pass_steps: How many steps a whole pass has, or 0 in those two cases.
-        rules: Those by which the run makes its samples.
+        step: How many steps of that epoch are done. A Trainer counts these too.
+        fingerprint: What the position refers to.
+        batching: How that plan is cut into batches.
+        pass_steps: How many steps a whole pass has.
+        rules: The version of the rules by which the run makes its samples.
     """
 
     position: Position = field(default_factory=Position)
@@ -66,22 +76,117 @@ class LoaderState:
                     f"The checkpoint's data state has format {stored['version']}, and this release "
                     f"reads up to format {FORMAT_VERSION}. Upgrade lit_data."
                 )
+            stored = _upgraded(stored)
             step_sizes = tuple(StepSize(*pair) for pair in stored["groupings"])
-            position = Position(stored["pass"], stored["offset"], step_sizes)
-            fingerprint, batching = dict(stored["fingerprint"]), _batching_in(stored)
-            epoch, step, pass_steps = stored["epoch"], stored["step"], stored.get("pass_steps", 0)
-            rules = rules_of(stored.get("rules", FIRST_RULES.version))
-            return cls(position, epoch, step, fingerprint, batching, pass_steps, rules)
+            cut = stored["batching"]
+            cursors = tuple(Cursor(*pair) for pair in cut["cursors"])
+            return cls(
+                Position(stored["pass"], stored["offset"], step_sizes),
+                stored["epoch"],
+                stored["step"],
+                dict(stored["fingerprint"]),
+                Batching(tuple(cut["sizes"]), cut["spreads_weights"], cursors, cut["pass"]),
+                stored["pass_steps"],
+                rules_of(stored["rules"]),
+            )
         except (KeyError, TypeError) as error:
             raise LitDataError(
                 f"This is not the state of a lit_data loader ({error!r}). "
                 "Pass what `state_dict()` returned."
             ) from error
 
+    def has_same_data(self, present: Fingerprint) -> bool:
+        """Tell whether the seed and the records are the present ones, whatever the batch sizes."""
+        stored = self.fingerprint
+        # A mixture's `data` covers its batch sizes, and its `sources` is the same without them.
+        ignored = {"batch_size", "plan", *["data"] * ("sources" in stored)}
+        return all(stored[name] == present.get(name) for name in stored.keys() - ignored)
 
-def _batching_in(stored: Mapping[str, Any]) -> Batching:
+    def batching_for(self, plan: Plan, present: Fingerprint) -> Batching:
+        """Return the run's batching, and guess the sizes that format 1 lacks.
+
+        A wrong guess does no harm: it gives a plan with another fingerprint than the stored one.
+        """
+        if self.batching.sizes:
+            return self.batching
+        sizes, size = plan.batching.sizes, self.fingerprint.get("batch_size", 0)
+        if size != present["batch_size"]:
+            sizes = (max(1, int(size)),) * len(sizes)
+        return replace(self.batching, sizes=sizes)
+
+    def has_same_steps(self, schedule: Schedule, present: Fingerprint) -> bool:
+        """Tell whether the count of steps holds for the present ranks and batch size."""
+        if self.pass_steps:
+            return self.pass_steps == schedule.steps_per_pass
+        # In format 1, another number of ranks shows only where epochs are passes.
+        has_same_size = self.fingerprint.get("batch_size") == present["batch_size"]
+        has_same_ranks = self.position.offset == self.step * schedule.world_size
+        return has_same_size and (has_same_ranks or self.epoch != self.position.pass_index)
+
+
+@dataclass(frozen=True)
+class DataState:
+    """All that a DataModule stores: where training stands, and the choices behind its plan.
+
+    Attributes:
+        loader: Where training stands.
+        uses_index: Whether shards that may be streamed are read by their index, once decided.
+        first_batch_size: The size that the run began with, if rare buckets are merged by it.
+        sources: What each source of a mixture returned from `state_dict`.
+    """
+
+    loader: LoaderState
+    uses_index: bool | None = None
+    first_batch_size: int | dict[int, int] | None = None
+    sources: Mapping[str | int, dict[str, Any]] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the loader's plain values, and beside them the choices that have been made."""
+        choices = {
+            "true_counts": self.uses_index,
+            "first_batch_size": self.first_batch_size,
+            "sources": dict(self.sources) or None,
+        }
+        return self.loader.to_dict() | {k: v for k, v in choices.items() if v is not None}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "DataState":
+        """Read what `to_dict` wrote, or a loader's state, in this release or an earlier one."""
+        return cls(
+            LoaderState.from_dict(stored),
+            stored.get("true_counts"),
+            stored.get("first_batch_size"),
+            stored.get("sources", {}),
+        )
+
+
+def _upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a stored state the keys of the present format.
+
+    Format 1's batch sizes and count of steps depend on the run that resumes it. They stay empty,
+    and `batching_for` and `has_same_steps` make up for them.
+    """
+    state = {"pass_steps": 0, "rules": FIRST_RULES.version, **stored}
     if stored["version"] == 1:
-        return Batching((), spreads_weights=False)
-    own = stored["batching"]
-    cursors = tuple(Cursor(*pair) for pair in own["cursors"])
-    return Batching(tuple(own["sizes"]), own["spreads_weights"], cursors, own["pass"])
+        state["batching"] = {"sizes": [], "spreads_weights": False, "cursors": [], "pass": 0}
+    return state
+
+
+def fingerprint_of(
+    records: RecordDataset,
+    plan: Plan,
+    seed: int,
+    batch_size: int,
+    sources: Sequence[tuple[int, RecordDataset]] = (),
+) -> Fingerprint:
+    """Describe a run. A mixture also gives each source's batch size and records."""
+    common = {"seed": seed, "batch_size": batch_size, "records": len(records)}
+    if not sources:
+        return {**common, "data": records.fingerprint(), "plan": plan.fingerprint()}
+    each = [(size, source.fingerprint()) for size, source in sources]
+    return {
+        **common,
+        "data": f"{hash_key(*(f'{size}:{text}' for size, text in each)):016x}",
+        "plan": plan.fingerprint(),
+        "sources": f"{hash_key(*(text for _, text in each)):016x}",
+    }

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Batching, BatchKey, Plan, repeat_warnings
+from lit_data.plans.base import Batching, BatchKey, Plan, Subset, repeat_warnings
 from lit_data.plans.seeding import cycled_shuffle, hash_key
-from lit_data.plans.subset import Subset
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class BalancedPlan(Plan):
         lengths = [self.group_size // batch_size] * len(self.groups)
         super().__init__(lengths, [batch_size], seed, synced=True)
 
+    @override
     def records(self, key: BatchKey) -> list[int]:
-        """Return the records of a batch."""
         number, chunk, _ = self.groups[key.group]
         pool, shuffle = self.pools[number], (self.seed, key.pass_index, number)
         start = chunk * self.group_size + key.number * self.batch_size
@@ -100,13 +100,13 @@ class BalancedPlan(Plan):
         return [int(records[i]) for i in self._substitute_places(key, slot, len(records), count)]
 
     def rebatched(self, batching: Batching) -> "BalancedPlan | None":
-        """Return the plan for another batch size, unless that has other chunks and so labels."""
+        """Return the plan for another batch size, or None if that would change the chunks."""
         plan = BalancedPlan(self.pools, batching.sizes[0], self.seed, self.size)
         plan.batching = batching
         return plan if plan.groups == self.groups and len(batching.sizes) == 1 else None
 
+    @override
     def restricted(self, subset: Subset) -> "BalancedPlan":
-        """Return the plan of the smaller categories."""
         pools = [pool.restricted(subset) for pool in self.pools]
         return BalancedPlan(pools, self.batch_size, self.seed, self.size)
 
@@ -115,8 +115,8 @@ class BalancedPlan(Plan):
         number, _, name = self.groups[key.group]
         return {"category": name} if self.pools[number].chunked else {}
 
+    @override
     def fingerprint(self) -> str:
-        """Return a string that changes when a position in this plan would mean another batch."""
         sizes = [size for pool in self.pools for size in (len(pool.records), pool.extra_entries)]
         return f"{hash_key(super().fingerprint(), *sizes):016x}"
 

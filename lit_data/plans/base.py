@@ -1,15 +1,22 @@
-"""What a family tells the loader about its training batches."""
+"""What a plan is: the contract by which a family tells the loader its training batches.
 
+A *pass* goes once through the data. A *group* is a bucket, category or source, and a batch never
+spans two.
+"""
+
+import copy
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array
 from lit_data.plans.seeding import Permutation, hash_key, keyed_integers
-from lit_data.plans.subset import Subset
+from lit_data.storage.packed import starts_of
 
 _BATCHES_PER_SEGMENT = 256
 
@@ -23,7 +30,7 @@ class BatchKey(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """How many of a lane's records have been taken in one of its passes."""
+    """How many of a group's records have been taken in one of its passes."""
 
     pass_index: int
     records: int
@@ -34,9 +41,10 @@ class Batching:
     """What a run's batches rest on beside the data and the seed. A checkpoint stores it.
 
     Attributes:
-        sizes: The size of each lane's batches; of a plan without lanes, its one size.
-        spreads_weights: Whether a heavy shard is visited several times. Format 1 had one visit.
-        cursors: Where each lane stood when the sizes last changed, if they ever did.
+        sizes: The size of each group's batches in a `ResizablePlan`; in others, the one size.
+        spreads_weights: Whether a heavy shard is visited several times in a pass. Runs that began
+            with one visit keep it, as it is another order.
+        cursors: Where each group stood when the sizes last changed, if they ever did.
         pass_index: The pass in which the run went on then.
     """
 
@@ -44,6 +52,23 @@ class Batching:
     spreads_weights: bool = True
     cursors: tuple[Cursor, ...] = ()
     pass_index: int = 0
+
+
+class Subset:
+    """The records that a mask keeps, numbered anew in their order.
+
+    Attributes:
+        before: For each old number, how many kept records lie before it. Their total comes last.
+    """
+
+    def __init__(self, kept: Array) -> None:
+        self.kept = kept
+        self.before = starts_of(kept).astype(np.min_scalar_type(len(kept)))
+
+    def of(self, records: Sequence[int]) -> Sequence[int]:
+        """Drop from some records those that are not kept, and renumber the rest."""
+        old = np.asarray(records, np.int64)
+        return self.before[old[self.kept[old]]]  # type: ignore[return-value]
 
 
 class Plan(ABC):
@@ -59,7 +84,7 @@ class Plan(ABC):
 
     Args:
         lengths: How many batches each group has in a pass. It is the same for every pass.
-        sizes: Those of `Batching`.
+        sizes: The batch sizes, as in `Batching`.
         seed: The DataModule's seed.
         synced: Whether all ranks must take from the same group at each step.
 
@@ -100,7 +125,7 @@ class Plan(ABC):
     def stand_in(self, key: BatchKey, attempt: int) -> tuple[list[int], dict[str, Any]]:
         """Return the records and `fields` of a batch to try for one without any good sample.
 
-        It is of the largest other group, and so on, and thus the same group on every rank.
+        The attempts go through the other groups from the largest down, so all ranks try the same.
         """
         used = np.flatnonzero(self.lengths).tolist()
         groups = sorted(used, key=lambda group: (group == key.group, -self.lengths[group]))
@@ -118,11 +143,11 @@ class Plan(ABC):
         raise NotImplementedError(f"A {type(self).__name__} does not know its records beforehand.")
 
     def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
-        """Say where each lane stands after so many of each group's batches, if there are lanes."""
+        """Say where each group stands after `taken` batches of it, if the plan is resizable."""
         return None
 
     def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> "Plan | None":
-        """Return a plan that goes on with other batch sizes, or None if it has no lanes."""
+        """Return a plan that goes on with other batch sizes, or None if it is not resizable."""
         if (cursors := self.cursors(pass_index, taken)) is None:
             return None
         return self.rebatched(Batching(sizes, self.batching.spreads_weights, cursors, pass_index))
@@ -180,3 +205,81 @@ def repeat_warnings(sizes: Mapping[str, int], needed: int) -> list[str]:
         f"are repeated: {', '.join(small)}. Lower `batch_size` or add data to avoid that. "
         "Rare aspect ratios can also be merged, as far as `max_crop` allows."
     ]
+
+
+class ResizablePlan(Plan):
+    """A plan whose batch size can change in the middle of a pass.
+
+    In a pass each group is a sequence of records that does not depend on the batch size, and is
+    cut into batches. So a cursor in each sequence says what is left, whatever size follows. A
+    group with too few records for one batch repeats them.
+
+    In the pass of a cursor, the batches after it take the group's last numbers. So every pass has
+    the same `lengths`, and that one has `skipped` the first of them.
+
+    Args:
+        names: What messages call the groups.
+        counts: The records that each group has in every pass.
+        used: Which groups have any record at all.
+        batch_size: One for all groups, or one for each.
+        seed: The DataModule's seed.
+        synced: Whether all ranks must take from the same group at each step.
+
+    Attributes:
+        full_batches: How many each group fills without repeating a record.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        counts: Array,
+        used: Array,
+        batch_size: int | Sequence[int],
+        seed: int,
+        synced: bool,
+    ) -> None:
+        sizes = np.broadcast_to(batch_size, len(counts)).tolist()
+        super().__init__(used, sizes, seed, synced)
+        self.names, self.counts, self._used = names, counts, used
+        self._cut(self.batching)
+
+    def places(self, key: BatchKey) -> range:
+        """Return where in its group's sequence a batch lies."""
+        size = self.batching.sizes[key.group]
+        start = key.number * size + int(self.shifts(key.pass_index)[key.group])
+        return range(start, start + size)
+
+    def shifts(self, pass_index: int | Array) -> Array:
+        """Return how far each group's batches lie from the multiples of their size."""
+        return np.asarray(self._shifts * (self._cursor_passes == pass_index))
+
+    @override
+    def rebatched(self, batching: Batching) -> Self | None:
+        if len(batching.sizes) != len(self.counts):
+            return None
+        plan = copy.copy(self)
+        plan._cut(batching)
+        return plan
+
+    @override
+    def cursors(self, pass_index: int | Array, taken: Array) -> tuple[Cursor, ...]:
+        records = taken * self.batching.sizes + self.shifts(pass_index)
+        passes = np.broadcast_to(pass_index, len(records))
+        return tuple(map(Cursor, passes.tolist(), records.tolist()))
+
+    def warnings(self, world_size: int) -> list[str]:
+        """Name the groups whose records are repeated."""
+        by_need: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        for group in np.flatnonzero(self.lengths).tolist():
+            needed = self.batching.sizes[group] * (world_size if self.synced else 1)
+            by_need[needed][self.names[group]] = int(self.counts[group])
+        return [text for need, sizes in by_need.items() for text in repeat_warnings(sizes, need)]
+
+    def _cut(self, batching: Batching) -> None:
+        self.batching, sizes = batching, np.array(batching.sizes)
+        self.full_batches = self.counts // sizes
+        self.lengths = np.maximum(self.full_batches, self._used)
+        self._cursor_passes, done = np.array(batching.cursors or [Cursor(0, 0)] * len(sizes)).T
+        left = np.maximum(self.counts - done, 0) // sizes
+        self.skipped = np.where(done > 0, self.lengths - left, 0)
+        self._shifts = done - self.skipped * sizes

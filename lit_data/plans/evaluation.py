@@ -15,19 +15,19 @@ UNEVEN_STEPS_RISK = (
     "Epoch-level logging and torchmetrics are safe, but `self.log(on_step=True, sync_dist=True)` "
     "or any other collective call in each step will fail or hang. `pad_evaluation=True` evens them."
 )
-_FILLERS_TO_TRY = 32
+_PADDING_TRIES = 32
 
 
 class PaddedKey(NamedTuple):
-    """A step that must have a batch.
+    """The key of a step that must have a batch, to keep the ranks in step.
 
     Attributes:
-        records: Its own. There are none where a rank has run out.
-        fillers: The records to try in turn if none of those can be read.
+        records: The step's own records. There are none where a rank has run out.
+        padding: The records to try, one by one, if none of those can be read.
     """
 
     records: list[int]
-    fillers: list[int]
+    padding: list[int]
 
 
 class EvaluationPlan:
@@ -82,11 +82,11 @@ class EvaluationPlan:
 
     def padded_batches(self, rank: int) -> Iterator[PaddedKey]:
         """Yield a key for each of a rank's steps."""
-        fillers, last = cache(self._fillers), len(self._batches) - 1
+        padding, last = cache(self._padding_for), len(self._batches) - 1
         own = chain(self.batches(rank), repeat([]))
         for step, records in zip(range(self.steps(rank)), own, strict=False):
             group, _, _ = self._batches[min(step * self.world_size + rank, last)]
-            yield PaddedKey(records, fillers(group))
+            yield PaddedKey(records, padding(group))
 
     def warnings(self) -> list[str]:
         """Return what users should be warned of."""
@@ -97,15 +97,15 @@ class EvaluationPlan:
             f"{self.world_size} ranks, so the ranks differ by one step. {UNEVEN_STEPS_RISK}"
         ]
 
-    def _fillers(self, group: int) -> list[int]:
-        """Return records from all over a group, so as to suit its step, and then from any."""
+    def _padding_for(self, group: int) -> list[int]:
+        """Return records to pad with: first from all over the step's own group, then from any."""
         starts = [0, *accumulate(map(len, self._groups))]
-        near = (starts[group] + i for i in evenly_spaced(len(self._groups[group]), _FILLERS_TO_TRY))
-        fillers = []
-        for place in dict.fromkeys(chain(near, evenly_spaced(starts[-1], _FILLERS_TO_TRY))):
+        near = (starts[group] + i for i in evenly_spaced(len(self._groups[group]), _PADDING_TRIES))
+        padding = []
+        for place in dict.fromkeys(chain(near, evenly_spaced(starts[-1], _PADDING_TRIES))):
             number = bisect_right(starts, place) - 1
-            fillers.append(int(self._groups[number][place - starts[number]]))
-        return fillers
+            padding.append(int(self._groups[number][place - starts[number]]))
+        return padding
 
     def _halve_largest(self, times: int) -> None:
         heap = [(start - stop, group, start, stop) for group, start, stop in self._batches]

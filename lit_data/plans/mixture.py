@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Batching, BatchKey, Cursor, Plan
-from lit_data.plans.lanes import LanePlan
+from lit_data.plans.base import Batching, BatchKey, Cursor, Plan, ResizablePlan
+from lit_data.plans.schedule import Position, Schedule
 from lit_data.plans.seeding import hash_key
-from lit_data.plans.streams import SourceStream
 
 _TOLERATED_DISTORTION = 1.5
 
@@ -45,7 +45,7 @@ class MixturePlan(Plan):
         self.weights, self.shares = weights, asked / asked.sum()
         self.names, self.first_records = list(plans), first_records
         stretches = [max(1, round(share * sum(natural))) for share in self.shares.tolist()]
-        self.streams = list(map(SourceStream, plans.values(), stretches))
+        self.streams = list(map(_SourceStream, plans.values(), stretches))
         self._groups = [
             (source, group)
             for source, stream in enumerate(self.streams)
@@ -55,18 +55,18 @@ class MixturePlan(Plan):
         sizes = [size for plan in plans.values() for size in plan.batching.sizes]
         super().__init__(lengths, sizes, seed, synced=True)
 
+    @override
     def records(self, key: BatchKey) -> list[int]:
-        """Return the records of a batch."""
         source, own = self._source_key(key)
         return self._numbered(source, self.streams[source].plan.records(own))
 
+    @override
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
-        """Return the substitutes that the batch's source would take."""
         source, own = self._source_key(key)
         return self._numbered(source, self.streams[source].plan.substitutes(own, slot, count))
 
+    @override
     def far_substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
-        """Return those that the batch's source would take next."""
         source, own = self._source_key(key)
         return self._numbered(source, self.streams[source].plan.far_substitutes(own, slot, count))
 
@@ -77,13 +77,13 @@ class MixturePlan(Plan):
         return self._numbered(source, records), fields
 
     def rebatched(self, batching: Batching) -> "MixturePlan | None":
-        """Give each source its own lanes' sizes and cursors."""
+        """Give each source the sizes and cursors of its own groups."""
         if len(batching.sizes) != len(self.batching.sizes):
             return None
         plans, start = {}, 0
         for name, stream in zip(self.names, self.streams, strict=True):
-            lanes = slice(start, start := start + len(stream.plan.batching.sizes))
-            own = replace(batching, sizes=batching.sizes[lanes], cursors=batching.cursors[lanes])
+            span = slice(start, start := start + len(stream.plan.batching.sizes))
+            own = replace(batching, sizes=batching.sizes[span], cursors=batching.cursors[span])
             if (plan := stream.plan.rebatched(own)) is None:
                 return None
             plans[name] = plan
@@ -97,21 +97,21 @@ class MixturePlan(Plan):
 
     def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
         """Return every source's cursors, each in that source's own pass."""
-        if not all(isinstance(stream.plan, LanePlan) for stream in self.streams):
+        if not all(isinstance(stream.plan, ResizablePlan) for stream in self.streams):
             return None
         ends = np.cumsum([len(stream.lengths) for stream in self.streams])
         pairs = zip(self.streams, np.split(np.minimum(taken, self.lengths), ends[:-1]), strict=True)
         return tuple(cursor for stream, own in pairs for cursor in stream.cursors(pass_index, own))
 
     def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> Plan | None:
-        """With weights, deal the shares out anew in another pass. The sources go on regardless."""
+        """With weights, begin a new pass of the mixture. Each source still goes on where it is."""
         plan = super().resized(sizes, pass_index, taken)
         if plan and any(self.weights):
             return self.rebatched(replace(plan.batching, pass_index=pass_index + 1))
         return plan
 
+    @override
     def fields(self, key: BatchKey) -> dict[str, Any]:
-        """Return the fields that the source's plan gives the batch."""
         source, own = self._source_key(key)
         return self.streams[source].plan.fields(own)
 
@@ -164,3 +164,80 @@ class MixturePlan(Plan):
     def _source_key(self, key: BatchKey) -> tuple[int, BatchKey]:
         source, group = self._groups[key.group]
         return source, self.streams[source].batch_key(key.pass_index, group, key.number)
+
+
+class _SourceStream:
+    """A source's endless sequence of batches, of which each pass of the mixture takes a stretch.
+
+    Attributes:
+        cycle: The batches in one of the source's own passes.
+        stretch: The batches in one of the mixture's passes.
+        lengths: How the stretch divides among the groups.
+    """
+
+    def __init__(self, plan: Plan, stretch: int) -> None:
+        self.plan = plan
+        self.schedule = Schedule(plan, 1)
+        self.cycle = self.schedule.steps_per_pass
+        self.stretch = stretch
+        own = self._cycles = plan.lengths if plan.synced else np.array([self.cycle])
+        self.lengths = np.maximum(np.rint(own * (stretch / self.cycle)).astype(np.int64), own > 0)
+        self._shift, self._total_shift = np.zeros_like(own), 0
+
+    def steps(self, world_size: int) -> int:
+        """Count the source's steps in a pass of the mixture."""
+        return int(np.maximum(self.lengths // world_size, self.lengths > 0).sum())
+
+    def go_on(self, pass_index: int, is_aligned: bool) -> Array:
+        """Begin a pass of the mixture at the plan's cursors, and count the batches that it skips.
+
+        If the source's passes coincide with the mixture's, the batches before the cursors are
+        skipped, so that they still do. Otherwise the source is shifted, and none is skipped.
+        """
+        passes = np.array([cursor.pass_index for cursor in self.plan.batching.cursors])
+        taken = passes * self.plan.lengths + self.plan.skipped
+        ahead = (taken if self.plan.synced else taken.sum()) - pass_index * self.lengths
+        if is_aligned:
+            return np.asarray(ahead)
+        self._shift, self._total_shift = ahead, int(taken.sum()) - pass_index * self.stretch
+        return np.zeros(len(ahead), np.int64)
+
+    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...]:
+        """Say where the source's groups stand at some place in the mixture's pass."""
+        plan, counts = (
+            cast(ResizablePlan, self.plan),
+            self._shift + pass_index * self.lengths + taken,
+        )
+        if plan.synced:
+            return plan.cursors(*np.divmod(counts, np.maximum(self._cycles, 1)))
+        position = self._position(int(counts[0]))
+        return plan.cursors(position.pass_index, self.schedule.taken_before(position))
+
+    def batch_key(self, pass_index: int, group: int, number: int) -> BatchKey:
+        """Translate a place in the mixture's pass into the source's own key."""
+        count = int(self._shift[group]) + pass_index * int(self.lengths[group]) + number
+        if not self.plan.synced:
+            return self.schedule.batch_key(self._position(count), rank=0)
+        own_pass, own_number = divmod(count, int(self._cycles[group]))
+        return BatchKey(own_pass, group, own_number)
+
+    def batches_before(self, pass_index: int, segment: int, segments: int) -> Array:
+        """Count each group's batches in a part of a pass, at the pace of the source's plan."""
+        first = self._total_shift + pass_index * self.stretch
+        start, now, end = (
+            self._taken_before(first + self.stretch * part // segments)
+            for part in (0, segment, segments)
+        )
+        return np.asarray((now - start) * self.lengths // np.maximum(end - start, 1))
+
+    def _position(self, count: int) -> Position:
+        own_pass, offset = divmod(count, self.cycle)
+        cursors = self.plan.batching.cursors
+        if cursors and cursors[0].pass_index == own_pass:
+            return replace(Position.at_cursors(self.plan, own_pass), offset=offset)
+        return Position(own_pass, offset)
+
+    def _taken_before(self, count: int) -> Array:
+        own_pass, offset = divmod(count, self.cycle)
+        within = self.schedule.taken_before(Position(own_pass, offset))
+        return np.asarray(own_pass * self.plan.lengths + within)

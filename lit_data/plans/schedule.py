@@ -47,9 +47,14 @@ class Position:
 
 
 class BatchPart(NamedTuple):
-    """What a worker is asked for. It carries all that a loaded state may have changed.
+    """The key that a worker gets for a training batch.
 
-    `following` are the keys that the same worker is likely to get next.
+    Attributes:
+        batch: The batch's place in the plan.
+        batching: How the plan is cut, which a loaded state may have changed since the worker began.
+        part: Which part of the batch this rank takes.
+        parts: How many ranks share the batch, as after a resume on more ranks.
+        following: The keys that the same worker is likely to get next.
     """
 
     batch: BatchKey

@@ -40,7 +40,7 @@ def keyed_generator(*parts: KeyPart) -> np.random.Generator:
 
 
 def evaluation_generator(sample_id: str) -> np.random.Generator:
-    """Go by the name and not the seed, so that all runs are scored on the same inputs."""
+    """Return a generator keyed by the id alone, so that all runs are scored on the same inputs."""
     return keyed_generator("evaluation", sample_id)
 
 

@@ -12,9 +12,9 @@ from fractions import Fraction
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.plans.base import Subset
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import Permutation
-from lit_data.plans.subset import Subset
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _MAX_DENOMINATOR = 10**6
@@ -91,7 +91,7 @@ class ShardGroups:
         return np.asarray(parts[self["numerator"][parts] > 0])
 
     def used_parts(self) -> Iterator[Array]:
-        """Yield those of each group that has any. All at once may be too many to copy."""
+        """Yield the parts that have a weight, one group at a time to save memory."""
         return filter(len, map(self.used_in, range(len(self.group_names))))
 
     def sizes(self, parts: Array) -> Array:

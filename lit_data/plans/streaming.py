@@ -1,7 +1,8 @@
 """A plan for shards whose sample counts are not known before they are opened."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from typing_extensions import override
 
 from lit_data.plans.base import Batching, BatchKey, Plan
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
@@ -11,11 +12,6 @@ _SHARDS_TRIED = 16
 
 OpenFirst = Callable[[Sequence[int]], tuple[int, int]]
 """Given shards in order of preference, returns the first that has samples, and how many."""
-
-
-class _Turn(NamedTuple):
-    visit: int  # The place in the pass's order of shards.
-    batch: int  # The batch's number within that visit.
 
 
 def shards_to_try(shard_count: int, seed: int, pass_index: int = 0, visit: int = 0) -> list[int]:
@@ -57,9 +53,9 @@ class StreamingPlan(Plan):
         self.window_size = min(window or DEFAULT_WINDOW, shard_count)
         super().__init__([shard_count * self.batches_per_visit], [batch_size], seed)
 
+    @override
     def records(self, key: BatchKey) -> list[int]:
-        """Return the records of a batch."""
-        visit, batch = self._turn(key)
+        visit, batch = self._visit_of(key)
         shard, count = self.open_first(self._shards(key, visit))
         positions = range(batch * self.batch_size, (batch + 1) * self.batch_size)
         rows = cycled_shuffle(count, positions, self.seed, "order", key.pass_index, visit)
@@ -67,12 +63,12 @@ class StreamingPlan(Plan):
 
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return distinct records of the batch's own shard."""
-        shard, size = self.open_first(self._shards(key, self._turn(key).visit))
+        shard, size = self.open_first(self._shards(key, self._visit_of(key)[0]))
         rows = self._substitute_places(key, slot, size, count)
         return list((rows * self.shard_count + shard).tolist())
 
+    @override
     def rebatched(self, batching: Batching) -> "StreamingPlan | None":
-        """Return the plan for another batch size."""
         shards = self.shard_count, self.samples_per_visit, self.open_first
         plan = StreamingPlan(*shards, batching.sizes[0], self.seed, self.window_size)
         plan.batching = batching
@@ -80,14 +76,14 @@ class StreamingPlan(Plan):
 
     def shard_window(self, key: BatchKey) -> Sequence[int]:
         """Return the batch's shard and, late in its visit, the one that takes over its turns."""
-        visit, batch = self._turn(key)
+        visit, batch = self._visit_of(key)
         visits = [visit]
         if 2 * batch >= self.batches_per_visit and visit + self.window_size < self.shard_count:
             visits.append(visit + self.window_size)
         return [self._shards(key, number)[0] for number in visits]
 
+    @override
     def fingerprint(self) -> str:
-        """Return a string that changes when a position in this plan would mean another batch."""
         shape = self.shard_count, self.batches_per_visit, self.window_size
         return f"{hash_key('streaming', *shape):016x}"
 
@@ -99,11 +95,12 @@ class StreamingPlan(Plan):
             "the shards once with `streaming=False` to get each sample exactly once."
         ]
 
-    def _turn(self, key: BatchKey) -> _Turn:
+    def _visit_of(self, key: BatchKey) -> tuple[int, int]:
+        """Return the place of a batch's shard in the pass, and the batch's number in that visit."""
         window, within = divmod(key.number, self.window_size * self.batches_per_visit)
         first = window * self.window_size
         batch, column = divmod(within, min(self.window_size, self.shard_count - first))
-        return _Turn(first + column, batch)
+        return first + column, batch
 
     def _shards(self, key: BatchKey, visit: int) -> list[int]:
         return shards_to_try(self.shard_count, self.seed, key.pass_index, visit)

@@ -1,1 +1,1 @@
-"""A sample's pixel work as data, and the two executors that do it: in a worker, or on a device."""
+"""A sample's pixel work as data, and the two ways to do it: in a worker, or on a device."""

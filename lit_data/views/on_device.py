@@ -1,4 +1,4 @@
-"""The executor of `device_transforms`: workers decode and pack, and a device renders.
+"""Pixel work with `device_transforms`: workers decode and pack, and a device renders.
 
 Until then a batch holds the packed bytes as `view_data`, and an `Unrendered` for each field that is
 made of them. The bytes are a plain tensor, so whatever moves a batch to its device moves them.
@@ -12,25 +12,29 @@ from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lit_data.arrays import Size, pixels_of, size_of
 from lit_data.errors import LitDataError
-from lit_data.transforms.batched import distances
 from lit_data.transforms.pixels import interleaved
-from lit_data.views.degradation_job import DegradationJob
-from lit_data.views.description import (
+from lit_data.views.device_jobs import (
+    DegradationJob,
+    DistanceJob,
+    Job,
+    PackedArrays,
+    ResizeJob,
+    Sources,
+    fits_in_memory,
+)
+from lit_data.views.pixel_work import (
     Degraded,
     MaskDistances,
     View,
     Views,
     distinct_views,
+    finished,
 )
-from lit_data.views.in_worker import finished
-from lit_data.views.packing import WORKING_BYTES, Parcel
-from lit_data.views.resize_job import ResizeJob, Sources, fits_in_memory
 
 VIEW_DATA = "view_data"
 
@@ -39,32 +43,8 @@ _SOURCE_PIXELS_ALWAYS_SENT, _MOST_SOURCE_PIXELS = 2**19, 2**23
 _MOST_SOURCE_PIXELS_PER_SHOWN = 32
 
 
-class DistanceJob:
-    """A field's distance maps.
-
-    Attributes:
-        shape: That of its float32 tensor.
-    """
-
-    def __init__(self, fields: Sequence[MaskDistances], parcel: Parcel) -> None:
-        self.shape = (len(fields), *fields[0].shape)
-        self._masks = parcel.add(np.concatenate([field.masks for field in fields]))
-
-    def render(self, data: Tensor) -> Tensor:
-        """Make the field on the device that the packed bytes are on."""
-        masks, for_each_pass = self._masks.read(data), WORKING_BYTES // 2
-        maps = data.new_empty(self.shape, dtype=torch.float32)
-        count = max(1, for_each_pass // (masks[0].numel() * distances.BYTES_PER_PIXEL))
-        for some, out in zip(masks.split(count), maps.flatten(0, 1).split(count), strict=True):
-            out.copy_(distances.mask_distances(some, for_each_pass))
-        return maps
-
-
-Job = ResizeJob | DegradationJob | DistanceJob
-
-
 class _Origin:
-    """What the stand-ins of one batch share: the size of their bytes."""
+    """Identifies the batch that an `Unrendered` belongs to, and holds the size of its bytes."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -114,7 +94,7 @@ def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
             shown[id(view.source)] += field.canvas[0] * field.canvas[1]
 
     def sendable(view: View, canvas: Size) -> View:
-        height, width = size_of(pixels_of(view.source))  # Now, while a bad file can be replaced.
+        height, width = size_of(pixels_of(view.source))  # Decode now, to find a bad file.
         worth_it = _MOST_SOURCE_PIXELS_PER_SHOWN * shown[id(view.source)]
         most = min(max(worth_it, _SOURCE_PIXELS_ALWAYS_SENT), _MOST_SOURCE_PIXELS)
         if height * width <= most and fits_in_memory(view, canvas):
@@ -132,27 +112,27 @@ def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
     return done
 
 
-def pack(columns: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Unrendered], Parcel]:
+def pack(columns: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Unrendered], PackedArrays]:
     """Turn the `Deferred` fields of `decoded` samples into stand-ins, and their bytes."""
-    parcel, resizing = Parcel(), dict[tuple[Views, ...], ResizeJob]()
+    packed, resizing = PackedArrays(), dict[tuple[Views, ...], ResizeJob]()
     fields_with_views = distinct_views(chain.from_iterable(columns.values()))
-    sources = Sources(parcel, (view for field in fields_with_views for view in field.views))
+    sources = Sources(packed, (view for field in fields_with_views for view in field.views))
 
     def resize_job(*fields: Views) -> ResizeJob:
         if fields not in resizing:
-            resizing[fields] = ResizeJob(fields, sources, parcel)
+            resizing[fields] = ResizeJob(fields, sources, packed)
         return resizing[fields]
 
     def job_for(fields: Sequence[Any]) -> Job:
         if isinstance(fields[0], MaskDistances):
-            return DistanceJob(fields, parcel)
+            return DistanceJob(fields, packed)
         if isinstance(fields[0], Degraded):
-            return DegradationJob(fields, resize_job(*(field.image for field in fields)), parcel)
+            return DegradationJob(fields, resize_job(*(field.image for field in fields)), packed)
         return resize_job(*fields)
 
     jobs = {name: job_for(fields) for name, fields in columns.items()}
-    origin = _Origin(parcel.size)
-    return {name: Unrendered(job, origin) for name, job in jobs.items()}, parcel
+    origin = _Origin(packed.size)
+    return {name: Unrendered(job, origin) for name, job in jobs.items()}, packed
 
 
 def render(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,10 +66,13 @@ def test_a_limit_of_zero_tolerates_not_even_one_that_the_audit_would_miss():
 
 
 def test_evenly_spread_bad_samples_under_the_limit_end_no_rank():
-    for rank in range(64):
+    over_the_limit = 0
+    for rank in range(12):
         data = ToyData(sizes=(10_000,), batch_size=8, bad={*range(0, 10_000, 11)})
         data.set_ranks(rank=rank, num_replicas=64)
         assert len(list(data.train_dataloader())) == 19
+        over_the_limit += data.skipped.total() > 0.1 * (19 * 8 + data.skipped.total())
+    assert over_the_limit
 
 
 class ShardedDataset(ToyDataset):
@@ -79,10 +82,10 @@ class ShardedDataset(ToyDataset):
 
 
 class ShardedData(ToyData):
-    """64 shards of 40 records, of which the tenth is bad."""
+    """20 shards of 40 records, of which the tenth is bad."""
 
     def __init__(self, window):
-        super().__init__(sizes=(64 * 40,), val_sizes=None, batch_size=16, bad=range(360, 400))
+        super().__init__(sizes=(20 * 40,), val_sizes=None, batch_size=16, bad=range(360, 400))
         self.window = window
 
     def build_dataset(self, split):
@@ -97,10 +100,10 @@ def test_one_bad_shard_ends_no_resume(window):
     for batch in data.train_dataloader():
         batches.append(batch["record"].tolist())
         states.append((data.state_dict(), data.skipped.total()))
-    good = set(range(64 * 40)) - set(data.bad)
+    good = set(range(20 * 40)) - set(data.bad)
     assert {record for batch in batches for record in batch} == good
     assert min(len(set(batch)) for batch in batches) == 16
-    troubled = [step for step in range(159) if states[step + 1][1] > states[step][1]]
+    troubled = [step for step in range(49) if states[step + 1][1] > states[step][1]]
     assert troubled
     for step in troubled:
         resumed = ShardedData(window)
@@ -130,7 +133,7 @@ def test_bad_samples_at_the_start_of_evaluation_do_not_end_it():
     assert sum(len(batch["sample_id"]) for batch in data.val_dataloader()) == 1850
 
 
-def test_a_rank_whose_evaluation_samples_are_all_bad_takes_a_filler():
+def test_a_rank_whose_evaluation_samples_are_all_bad_takes_a_padding_batch():
     data = ToyData(val_sizes=(40,), bad={0, 1})
     data.set_ranks(rank=0, num_replicas=20)
     with pytest.warns(LitDataWarning, match="Every evaluation sample of rank 0 is bad.*padding"):

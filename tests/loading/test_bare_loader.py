@@ -69,14 +69,17 @@ class Receiver(Probe):
         return batch
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return write_captioned_data(tmp_path_factory.mktemp("captioned"))
+
+
 @pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 @pytest.mark.parametrize("mode", ["uint8", "device_transforms"])
 def test_a_trainer_gives_the_model_finished_batches_from_a_loader_alone(
-    stage, precision, mode, tmp_path
+    stage, precision, mode, files
 ):
-    files = write_captioned_data(tmp_path)
-
     def received(is_bare):
         loader = LoaderOptions(**{mode: True})
         data = CaptionedDataModule(

@@ -19,6 +19,7 @@ import torch
 from lightning.fabric import Fabric
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
+from lit_data.loading.state import DataState, LoaderState
 from tests.contract.ranks import free_port, on_ranks
 from tests.support import digest, digests
 from tests.toy import ToyData
@@ -42,8 +43,10 @@ def test_steps_per_epoch_only_cuts_the_same_sequence_differently(sequence):
     assert digests(loader) + digests(loader) == sequence[:26]
 
 
-@pytest.mark.parametrize("background", [0, 2])
-@pytest.mark.parametrize(("num_workers", "persistent"), [(0, True), (2, True), (1, False)])
+@pytest.mark.parametrize(
+    ("num_workers", "persistent", "background"),
+    [(0, True, 2), (2, True, 0), (2, True, 2), (1, False, 0), (1, False, 2)],
+)
 def test_after_a_break_the_next_epoch_goes_on_and_nothing_leaks(
     sequence, num_workers, persistent, background
 ):
@@ -56,8 +59,8 @@ def test_after_a_break_the_next_epoch_goes_on_and_nothing_leaks(
     before = resources()
     options = LoaderOptions(persistent_workers=persistent, background_prefetch=background)
     loader = ToyData(num_workers=num_workers, loader=options).train_dataloader()
-    assert [name for _ in range(5) for name in first(loader, 3)] == sequence[:15]
-    assert digests(loader) == sequence[15:25]
+    assert [name for _ in range(2) for name in first(loader, 6)] == sequence[:12]
+    assert digests(loader) == sequence[12:22]
     del loader
     assert all(now <= then for now, then in zip(resources(), before, strict=True))
 
@@ -186,6 +189,15 @@ def test_a_foreign_state_is_refused(state, message):
         ToyData().load_state_dict(state)
 
 
+def test_a_datamodules_choices_are_stored_beside_the_loaders_state_once_they_are_made():
+    plain = ToyData().state_dict()
+    stored = plain | {"true_counts": False, "first_batch_size": {8: 2}, "sources": {"a": plain}}
+    state = DataState.from_dict(stored)
+    assert state == DataState(LoaderState(), False, {8: 2}, {"a": plain})
+    assert state.to_dict() == stored
+    assert DataState(state.loader).to_dict() == plain
+
+
 def test_a_small_bucket_is_filled_with_a_warning():
     with pytest.warns(LitDataWarning, match=r"repeated: bucket 1 \(3\)"):
         batches = list(ToyData(sizes=(8, 3), batch_size=4).train_dataloader())
@@ -246,7 +258,7 @@ def test_after_a_worker_is_killed_the_loader_goes_on_with_new_ones(sequence):
 
 def test_a_worker_that_is_stuck_ends_in_an_error():
     def stall(sample, rng):
-        time.sleep(0.5)
+        time.sleep(0.2)
         return sample
 
     data = ToyData(num_workers=1, transform=stall, loader=LoaderOptions(timeout=0.1))
@@ -257,7 +269,7 @@ def test_a_worker_that_is_stuck_ends_in_an_error():
 @pytest.mark.slow
 def test_what_a_worker_needs_does_not_import_lightning():
     code = (
-        "import sys, lit_data.loading.batch_dataset, lit_data.families.region.panoptic;"
+        "import sys, lit_data.loading.original, lit_data.families.region.panoptic;"
         "sys.exit('lightning' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

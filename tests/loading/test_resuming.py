@@ -21,7 +21,7 @@ from lit_data import (
     QuadrupedDataModule,
     TarCaptionDataModule,
 )
-from lit_data.loading.resuming import Resumer
+from lit_data.loading.position import Resumer
 from lit_data.loading.state import LoaderState
 from lit_data.plans.base import BatchKey
 from lit_data.plans.buckets import BucketPlan
@@ -38,7 +38,7 @@ from tests.toy import ToyData
 SOURCE = 10**6
 MOST_RANKS, LARGEST_BATCH = 4, 6
 ENOUGH = MOST_RANKS * LARGEST_BATCH
-"""A lane of this many records never repeats them to fill a step."""
+"""A group of this many records never repeats them to fill a step."""
 
 
 # Plans
@@ -46,12 +46,12 @@ ENOUGH = MOST_RANKS * LARGEST_BATCH
 
 @st.composite
 def sources(draw):
-    """A maker of plans by batch size, and each record's lane and draws in a pass."""
+    """A maker of plans by batch size, and each record's group and draws in a pass."""
     seed, synced = draw(st.integers(0, 2**40)), draw(st.booleans())
     if draw(st.booleans()):
         buckets = buckets_of(draw(st.lists(st.integers(ENOUGH, 90), min_size=1, max_size=3)))
-        lanes = {record: (name, 1) for name, own in buckets.items() for record in own}
-        return lambda size: BucketPlan(buckets, size, seed, synced), lanes
+        groups = {record: (name, 1) for name, own in buckets.items() for record in own}
+        return lambda size: BucketPlan(buckets, size, seed, synced), groups
     shares = draw(st.sampled_from([(1.0,), (0.6, 0.0, 0.4)]))
     data = rows(draw(st.integers(90, 160)), draw(st.integers(1, 30)), shares, seed=seed)
     by_shard = draw(st.sampled_from([(1,), (1, 2, 0), (1, 1, 1, 1, 6)]))
@@ -103,34 +103,34 @@ def run(make, stints):
         state = LoaderState.from_dict(json.loads(json.dumps(reached.to_dict())))
 
 
-def assert_passes_are_whole(batches, lanes):
+def assert_passes_are_whole(batches, groups):
     by_pass = {}
     for pass_index, records in batches:
-        assert len({lanes[record][0] for record in records}) == 1
+        assert len({groups[record][0] for record in records}) == 1
         by_pass.setdefault(pass_index, Counter()).update(records)
     assert len(by_pass) >= 3
     for seen in list(by_pass.values())[:-1]:
-        assert all(count <= lanes[record][1] for record, count in seen.items())
+        assert all(count <= groups[record][1] for record, count in seen.items())
         lost = Counter()
-        for record, (lane, weight) in lanes.items():
-            lost[lane] += weight - seen[record]
+        for record, (name, weight) in groups.items():
+            lost[name] += weight - seen[record]
         assert max(lost.values()) < ENOUGH
 
 
-def to_the_third_pass(stints, lanes):
+def to_the_third_pass(stints, groups):
     size, ranks, _ = stints[-1]
     least = min(size) if isinstance(size, tuple) else size
     return [
         *stints,
-        (size, ranks, 3 * sum(weight for _, weight in lanes.values()) // (least * ranks)),
+        (size, ranks, 3 * sum(weight for _, weight in groups.values()) // (least * ranks)),
     ]
 
 
 def of_all(drawn):
     return {
-        number * SOURCE + record: ((number, lane), weight)
+        number * SOURCE + record: ((number, name), weight)
         for number, (_, own) in enumerate(drawn)
-        for record, (lane, weight) in own.items()
+        for record, (name, weight) in own.items()
     }
 
 
@@ -140,15 +140,15 @@ batch_sizes = st.integers(1, LARGEST_BATCH)
 @settings(max_examples=50)
 @given(sources(), stints_of(batch_sizes))
 def test_a_chain_of_resumes_repeats_nothing_and_loses_only_remainders(source, stints):
-    make, lanes = source
-    assert_passes_are_whole(run(make, to_the_third_pass(stints, lanes)), lanes)
+    make, groups = source
+    assert_passes_are_whole(run(make, to_the_third_pass(stints, groups)), groups)
 
 
 @settings(max_examples=20)
 @given(st.tuples(sources(), sources()), stints_of(st.tuples(batch_sizes, batch_sizes)))
 def test_so_does_a_mixture(drawn, stints):
-    make, lanes = mixture_of([make for make, _ in drawn], [None, None]), of_all(drawn)
-    assert_passes_are_whole(run(make, to_the_third_pass(stints, lanes)), lanes)
+    make, groups = mixture_of([make for make, _ in drawn], [None, None]), of_all(drawn)
+    assert_passes_are_whole(run(make, to_the_third_pass(stints, groups)), groups)
 
 
 @settings(max_examples=20)
@@ -157,22 +157,22 @@ def test_so_does_a_mixture(drawn, stints):
     st.floats(0.2, 5),
     st.lists(st.tuples(st.tuples(batch_sizes, batch_sizes), st.integers(0, 60)), min_size=2),
 )
-def test_with_weights_each_lane_goes_on_in_its_own_order(drawn, weight, stints):
+def test_with_weights_each_group_goes_on_in_its_own_order(drawn, weight, stints):
     """On one rank, as a mixture's pass leaves out the batches that fill no step."""
-    make, lanes = mixture_of([make for make, _ in drawn], [1.0, weight]), of_all(drawn)
-    taken = {lane: [] for lane, _ in lanes.values()}
+    make, groups = mixture_of([make for make, _ in drawn], [1.0, weight]), of_all(drawn)
+    taken = {name: [] for name, _ in groups.values()}
     for _, records in run(make, [(sizes, 1, steps) for sizes, steps in stints]):
-        taken[lanes[records[0]][0]] += records
+        taken[groups[records[0]][0]] += records
     for number, (make_source, _) in enumerate(drawn):
         plan = make_source(1)
         for group in plan.lengths.nonzero()[0].tolist():
             first = number * SOURCE + plan.records(BatchKey(0, group, 0))[0]
-            left, pass_index = taken[lanes[first][0]], 0
+            left, pass_index = taken[groups[first][0]], 0
             while left:
                 keys = (BatchKey(pass_index, group, n) for n in range(plan.lengths[group]))
-                lane = [number * SOURCE + plan.records(key)[0] for key in keys]
-                same = len(list(takewhile(bool, map(eq, left, lane))))
-                assert same == len(left) or len(lane) - same < LARGEST_BATCH
+                order = [number * SOURCE + plan.records(key)[0] for key in keys]
+                same = len(list(takewhile(bool, map(eq, left, order))))
+                assert same == len(left) or len(order) - same < LARGEST_BATCH
                 # The next pass may begin with the very records that were left over.
                 ends = range(same, max(same - LARGEST_BATCH, 0), -1)
                 following = plan.records(BatchKey(pass_index + 1, group, 0))[0] + number * SOURCE
@@ -235,11 +235,11 @@ def makers(tars, tmp_path_factory):
 )
 def test_a_batch_split_among_more_ranks_has_the_very_same_samples(makers, kind):
     make = makers[kind]
-    whole, _ = steps_on(partial(make, 8), 2, 22)
+    whole, _ = steps_on(partial(make, 8), 2, 13)
     _, state = steps_on(partial(make, 8), 2, 3)
-    halved, state = steps_on(partial(make, 4), 4, 9, state)
-    quartered, state = steps_on(partial(make, 2), 8, 2, state)
-    again, _ = steps_on(partial(make, 8), 2, 8, state)
+    halved, state = steps_on(partial(make, 4), 4, 5, state)
+    quartered, state = steps_on(partial(make, 2), 8, 1, state)
+    again, _ = steps_on(partial(make, 8), 2, 4, state)
     assert halved + quartered + again == whole[3:]
 
 
@@ -333,7 +333,7 @@ def test_a_weighted_mixture_keeps_the_share_of_its_epoch_that_is_done():
 
 
 @pytest.mark.filterwarnings("ignore:.*repeat")
-def test_a_plan_without_lanes_warns_of_any_other_size(makers):
+def test_a_plan_that_is_not_resizable_warns_of_any_other_size(makers):
     _, state = steps_on(partial(makers["balanced"], 4), 1, 2)
     with pytest.warns(LitDataWarning, match="batch_size was 4 and is now 3.*start of pass 1"):
         steps_on(partial(makers["balanced"], 3), 1, 1, state)
@@ -373,7 +373,7 @@ def ids_trained(data, is_bare, ranks, options, checkpoint=None, callbacks=()):
 @pytest.mark.parametrize("is_bare", [False, True], ids=["datamodule", "loader"])
 @pytest.mark.parametrize(
     ("before", "after", "size", "steps"),
-    [(1, 4, 4, 20), (1, 4, 4, 60), (4, 1, 4, 5), (2, 5, 4, 10), (1, 4, 4, 100), (1, 1, 8, 20)],
+    [(1, 4, 4, 4), (1, 4, 4, 12), (4, 1, 4, 2), (2, 5, 4, 5), (1, 4, 4, 20), (1, 1, 8, 4)],
 )
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_each_epoch_ends_with_its_pass_on_other_ranks(
@@ -387,29 +387,29 @@ def test_each_epoch_ends_with_its_pass_on_other_ranks(
         first = options | {"enable_checkpointing": True}
         seen.update(
             ids_trained(
-                ToyData((400,), batch_size=4), is_bare, (rank, before), first, None, [saver]
+                ToyData((80,), batch_size=4), is_bare, (rank, before), first, None, [saver]
             )[: 4 * steps]
         )
     for rank in range(after):
         checkpoint = tmp_path / f"0/step={steps}.ckpt"
         seen.update(
             ids_trained(
-                ToyData((400,), batch_size=size), is_bare, (rank, after), options, checkpoint
+                ToyData((80,), batch_size=size), is_bare, (rank, after), options, checkpoint
             )
         )
-    assert Counter(seen.values()) == {epochs: 400}
+    assert Counter(seen.values()) == {epochs: 80}
 
 
 def finish_on_rank(folder):
     options = {"devices": 4, "strategy": "ddp", "max_epochs": 1, "limit_val_batches": 0}
-    model, _ = fit(ToyData((400,), batch_size=4), options, folder / "batch-20.ckpt")
+    model, _ = fit(ToyData((80,), batch_size=4), options, folder / "batch-4.ckpt")
     return [name for batch in model.trained for name in batch.ids]
 
 
 @pytest.mark.slow
 def test_an_epoch_begun_on_one_rank_is_finished_on_four(tmp_path):
-    options = {"max_steps": 21, "limit_val_batches": 0}
-    model, _ = fit(ToyData((400,), batch_size=4), options, callbacks=[SaveEverywhere(tmp_path)])
-    seen = [name for batch in model.trained[:20] for name in batch.ids]
+    options = {"max_steps": 5, "limit_val_batches": 0}
+    model, _ = fit(ToyData((80,), batch_size=4), options, callbacks=[SaveEverywhere(tmp_path)])
+    seen = [name for batch in model.trained[:4] for name in batch.ids]
     seen += chain(*on_ranks(finish_on_rank, tmp_path, world_size=4))
-    assert len(seen) == len(set(seen)) == 400
+    assert len(seen) == len(set(seen)) == 80

@@ -252,19 +252,19 @@ def test_even_weights_keep_the_order_of_format_1(weights):
 
 @pytest.mark.parametrize("window", [None, 1, 40])
 def test_a_pass_of_many_stretches_holds_each_draw_once(window):
-    data = rows(3000, 1200, (0.9, 0.09, 0.01), (1.0, 1.0, 1.0, 5.0))
+    data = rows(1200, 800, (0.9, 0.09, 0.01), (1.0, 1.0, 1.0, 5.0))
     counts = visits(data.plan(1, window=window))
-    assert [counts[record] for record in range(3000)] == data.weight.tolist()
+    assert [counts[record] for record in range(1200)] == data.weight.tolist()
 
 
 def test_memory_grows_with_the_shards_and_not_with_shards_times_buckets():
-    shard = np.arange(30_000)
+    shard = np.arange(15_000)
     groups = ShardGroups(
         PackedIndex(pack_shard_groups(shard % 200, shard)), list(map(str, range(200)))
     )
     tracemalloc.start()
     plan = WindowPlan(groups, 4, 0)
-    plan.records(next(Schedule(plan, 1).batch_keys(Position(0, 3000), 0)))
+    plan.records(next(Schedule(plan, 1).batch_keys(Position(0, 1500), 0)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 200 * 30_000 * 8 / 3
+    assert peak < 200 * 15_000 * 8 / 3

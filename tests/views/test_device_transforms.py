@@ -23,8 +23,8 @@ from lit_data import (
 )
 from lit_data.testing import write_captioned_data, write_region_data, write_tar_caption_data
 from lit_data.testing.examples import EXAMPLES
+from lit_data.views.device_jobs import PackedArrays
 from lit_data.views.on_device import render
-from lit_data.views.packing import Parcel
 from tests.contract.ranks import on_ranks
 from tests.contract.training import check_resumes, fit, scenarios
 from tests.contract.two_ranks import DDP
@@ -297,9 +297,9 @@ def test_a_batch_that_was_taken_apart_is_an_error(makers):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_no_memory_waits_for_the_garbage_collector(makers, name, monkeypatch):
-    made, add = [], Parcel.add
+    made, add = [], PackedArrays.add
     monkeypatch.setattr(
-        Parcel, "add", lambda self, a: made.append(weakref.ref(self)) or add(self, a)
+        PackedArrays, "add", lambda self, a: made.append(weakref.ref(self)) or add(self, a)
     )
     data = makers[name](loader=ON_DEVICE)
     batches = iter(data.train_dataloader())

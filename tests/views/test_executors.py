@@ -1,5 +1,7 @@
 """Both executors render the same description alike, and as Pillow would."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,12 @@ from PIL import Image
 
 from benchmarks.device import TensorMeter
 from lit_data.arrays import LazyImage, Rect
-from lit_data.transforms.batched.jpeg import quantization_tables, through_jpeg
 from lit_data.transforms.degradation import Degradation
 from lit_data.transforms.degradation import through_jpeg as through_libjpeg
+from lit_data.transforms.on_device import quantization_tables, through_jpeg
 from lit_data.views import on_device
-from lit_data.views.description import (
+from lit_data.views.device_jobs import WORKING_BYTES
+from lit_data.views.pixel_work import (
     Degraded,
     MaskDistances,
     Segment,
@@ -22,7 +25,6 @@ from lit_data.views.description import (
     letterboxed,
     letterboxed_crops,
 )
-from lit_data.views.packing import WORKING_BYTES
 from tests.support import assert_same_pixels, noise
 from tests.views.support import by_both, packed
 
@@ -200,7 +202,7 @@ def large_batches():
 @pytest.mark.parametrize("number", range(5))
 def test_a_device_needs_bounded_memory_and_is_never_waited_for(number):
     # This device has shapes alone: reading a value fails, and so does a tensor left on the host.
-    batch = packed(list(large_batches())[number])
+    batch = packed(next(islice(large_batches(), number, None)))
     batch["view_data"] = batch["view_data"].to("meta")
     with TensorMeter() as meter:
         results = on_device.render(batch).values()
@@ -222,8 +224,7 @@ def test_working_in_parts_changes_nothing(monkeypatch):
             return on_device.render(packed(samples)), meter.calls
 
     whole, calls = render()
-    for module in ("packing", "resize_job", "on_device"):
-        monkeypatch.setattr(f"lit_data.views.{module}.WORKING_BYTES", 1)
+    monkeypatch.setattr("lit_data.views.device_jobs.WORKING_BYTES", 1)
     parts, more_calls = render()
     assert more_calls > 2 * calls
     for name in whole:

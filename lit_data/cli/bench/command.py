@@ -9,13 +9,13 @@ import torch
 
 from lit_data.checks import require_integer, require_number
 from lit_data.cli.bench.profiler import ADVICE
-from lit_data.cli.bench.timer import WAYS, Phase, Speed, Timer, Way
+from lit_data.cli.bench.timer import WAYS, Speed, Stage, Timer, Way
 from lit_data.cli.config import parse, tool_parser
 from lit_data.cli.output import counted, show, table
 from lit_data.errors import LitDataError
-from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import splits_of
+from lit_data.parallel import available_cpus
 from lit_data.progress import progress_bar
 
 _DESCRIPTION = """Time one rank's training loader, without a model, at several worker counts. Then
@@ -64,12 +64,12 @@ def bench(args: list[str]) -> None:
         for name in names:
             ways.append(timer.way(name, workers, device))
             bar.update()
-        phases = timer.phases()
+        stages = timer.stages()
     if options.json:
         results = {
             "cores": available_cpus(),
             "speeds": [*map(asdict, speeds)],
-            "stages": [*map(asdict, phases)],
+            "stages": [*map(asdict, stages)],
             "device": str(device),
             "ways": [asdict(way) | {"workers": workers} for way in ways],
             "fastest_way": _fastest(ways).name,
@@ -77,7 +77,7 @@ def bench(args: list[str]) -> None:
         show(*json.dumps(results, indent=2).splitlines())
     else:
         way_lines = _way_lines(ways, device, workers, obstacle)
-        show(*_speed_lines(speeds), "", *way_lines, "", *_phase_lines(phases))
+        show(*_speed_lines(speeds), "", *way_lines, "", *_stage_lines(stages))
 
 
 def _usable_device(name: str | None, accelerator: object) -> torch.device:
@@ -150,20 +150,18 @@ def _way_lines(
     ]
 
 
-def _phase_lines(phases: list[Phase]) -> list[str]:
-    if not phases:
-        return ["That was too short to tell where the time goes. Raise --seconds."]
+def _stage_lines(stages: list[Stage]) -> list[str]:
     rows = [("stage", "share", "ms/sample")] + [
-        (phase.name, f"{phase.share:.0%}", f"{phase.milliseconds_per_sample:.2f}")
-        for phase in phases
+        (stage.name, f"{stage.share:.0%}", f"{stage.milliseconds_per_sample:.2f}")
+        for stage in stages
     ]
     details = [""] + [
         ", ".join(
             f"{name} {share:.0%}"
-            for name, share in islice(phase.functions.items(), _FUNCTIONS_NAMED)
+            for name, share in islice(stage.functions.items(), _FUNCTIONS_NAMED)
             if share >= 0.01
         )
-        for phase in phases
+        for stage in stages
     ]
     lines = [f"{row}  {detail}".rstrip() for row, detail in zip(table(rows), details, strict=True)]
-    return [*lines, f"The largest part is {phases[0].name}. {ADVICE[phases[0].name]}"]
+    return [*lines, f"The largest part is {stages[0].name}. {ADVICE[stages[0].name]}"]

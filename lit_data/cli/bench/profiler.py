@@ -1,154 +1,140 @@
-"""Finding out where loading spends its time, by looking at the stack again and again."""
+"""Finding out where loading spends its time, with timers around the functions of each stage.
 
-import gc
+The timers are put in place only for the length of `time_by_place`, so no run pays for them.
+"""
+
+import inspect
 import sys
 import threading
 import time
-import traceback
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
 
-from lit_data.storage import overlap, remote
+from PIL.ImageFile import ImageFile
 
-_INTERVAL = 0.001
-_DECODING_THREAD = "lit_data-decode"
-_BATCH_DATASET = "lit_data.loading.batch_dataset"
-_OVERLAP = overlap.__name__
-_ITEMISED = ("decoding", "resizing and augmenting")
-_PIXEL_WORK = ("lit_data.transforms", "lit_data.views")
-_READING = (
-    "lit_data.storage",
-    *(f"lit_data.readers.{name}" for name in ("tar", "parquet", "jsonl", "hdf5", "coco")),
-)
+from lit_data.loading.batches import BatchDataset
+
+READING, DECODING, RESIZING = "reading", "decoding", "resizing and augmenting"
+TRANSFORM, COLLATING = "your transform", "normalising and collating"
+OTHER = "planning and handing over"
 
 ADVICE = {
-    "reading": "Copy the data to a local disk, pack small files into shards, or add workers: "
+    READING: "Copy the data to a local disk, pack small files into shards, or add workers: "
     "more than there are cores help while they wait for a network.",
-    "decoding": "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
+    DECODING: "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
     "or add workers.",
-    "resizing and augmenting": "Lower the sizes, switch off fields that the model does not use, "
+    RESIZING: "Lower the sizes, switch off fields that the model does not use, "
     "add workers, or on a GPU try `loader.device_transforms`.",
-    "your transform": "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
-    "normalising and collating": "Set `loader.uint8`, which leaves normalising to the device.",
-    "planning and handing over": "Raise `batch_size`; the samples themselves cost little.",
+    TRANSFORM: "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
+    COLLATING: "Set `loader.uint8`, which leaves normalising to the device.",
+    OTHER: "Raise `batch_size`; the samples themselves cost little.",
 }
-"""What a user can do about each phase."""
+"""What a user can do about each stage."""
 
 
 class CodePlace(NamedTuple):
-    """A phase of loading, and the function that is at work in it."""
+    """A stage of loading, and the function that is at work in it, if the report names that."""
 
-    phase: str
-    function: str
+    stage: str
+    function: str = ""
 
 
-class _Call(NamedTuple):
-    module: str
-    function: str
+_TIMED_METHODS: dict[object, CodePlace] = {
+    BatchDataset.load: CodePlace(RESIZING),  # What a dataset does beside reading and decoding.
+    BatchDataset.apply_transform: CodePlace(TRANSFORM),
+    BatchDataset.collate: CodePlace(COLLATING),
+    ImageFile.load: CodePlace(DECODING),  # For a user's dataset that calls Pillow itself.
+}
+# Every public function and method of these is timed. The first match counts.
+_TIMED_PACKAGES = {
+    "lit_data.readers.images": DECODING,
+    "lit_data.readers.video": DECODING,
+    "lit_data.readers": READING,
+    "lit_data.storage.packed": None,  # Look-ups in memory, which every stage makes.
+    "lit_data.storage": READING,
+    "lit_data.transforms": RESIZING,
+    "lit_data.views": RESIZING,
+}
 
 
 @contextmanager
 def time_by_place() -> Iterator[dict[CodePlace, float]]:
-    """Count the seconds that this thread spends in each place during a block.
+    """Count the seconds that loading in this process spends in each place during a block."""
+    clock = _Clock()
+    with ExitStack() as undo:
+        for owner, name, function in list(_functions()):
+            if place := _place_of(function):
+                setattr(owner, name, clock.timed(function, place))
+                undo.callback(setattr, owner, name, function)
+        clock.charge()
+        clock.seconds.clear()
+        yield clock.seconds
+        clock.charge()
 
-    Timers would have to be threaded through every family, and would miss a user's own.
+
+class _Clock:
+    """Charges each moment to one place: the innermost timer of the thread that moved last.
+
+    A loader's threads run one at a time. When one has left all its timers, the time goes to
+    another that is still within one, such as a read that waits for a server.
     """
-    seconds: dict[CodePlace, float] = defaultdict(float)
-    watched, done = threading.get_ident(), threading.Event()
 
-    def watch() -> None:
-        last = time.perf_counter()
-        while not done.wait(_INTERVAL):
-            place, now = place_of(watched), time.perf_counter()
-            seconds[place] += now - last  # Native code may have held up this look.
-            last = now
+    def __init__(self) -> None:
+        self.seconds: dict[CodePlace, float] = defaultdict(float)
+        self._current: dict[int, CodePlace] = {}  # By thread, the latest last.
+        self._since, self._lock = time.perf_counter(), threading.Lock()
 
-    watcher, usual = threading.Thread(target=watch, daemon=True), sys.getswitchinterval()
-    # Else Python code would keep the watcher waiting until the next native call, and blame that.
-    sys.setswitchinterval(_INTERVAL / 20)
-    watcher.start()
-    try:
-        yield seconds
-    finally:
-        done.set()
-        watcher.join()
-        sys.setswitchinterval(usual)
+    def charge(self) -> None:
+        now, place = time.perf_counter(), next(reversed(self._current.values()), CodePlace(OTHER))
+        self.seconds[place] += now - self._since
+        self._since = now
 
+    def timed(self, function: Callable[..., Any], place: CodePlace) -> Callable[..., Any]:
+        @wraps(function)
+        def with_timer(*arguments: Any, **keywords: Any) -> Any:
+            outer = self._current.get(thread := threading.get_ident())
+            if outer and _includes(outer, place):
+                return function(*arguments, **keywords)
+            self._move(thread, place)
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self._move(thread, outer)
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Hold off the garbage collector, as Python 3.11 may start it in the middle of `f_back`.
+        return with_timer
 
-    Its finalizers let the watched thread run and free the frame being read, which is a crash.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    def _move(self, thread: int, place: CodePlace | None) -> None:
+        with self._lock:
+            self.charge()
+            self._current.pop(thread, None)
+            if place:
+                self._current[thread] = place
 
 
-@_without_collecting()
-def _stack(thread: int) -> list[_Call]:
-    """Return a thread's calls from the outermost, going on into a decoder that it waits for."""
-    frames = sys._current_frames()
-
-    def stacks_of(name: str) -> Iterator[list[_Call]]:
-        named = (each.ident for each in threading.enumerate() if each.name == name)
-        return (_calls(frames[each]) for each in named if each in frames)
-
-    # While this thread waits for a server, another may be decoding a later sample.
-    running = next(filter(_is_loading, stacks_of(overlap.THREAD_NAME)), None)
-    own = running or (_calls(frames[thread]) if thread in frames else [])
-    return [*own, *(call for stack in stacks_of(_DECODING_THREAD) for call in stack)]
+def _includes(outer: CodePlace, inner: CodePlace) -> bool:
+    """Tell whether a call counts as a part of the one that made it."""
+    if outer.stage == inner.stage:
+        return bool(outer.function) or not inner.function
+    return outer.stage in (READING, TRANSFORM, COLLATING)
 
 
-def _is_loading(stack: list[_Call]) -> bool:
-    waits = (call.module == remote.__name__ or call == (_OVERLAP, "waiting") for call in stack)
-    return (_BATCH_DATASET, "_load") in stack and not any(waits)
+def _functions() -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    """Yield each module or class of the library that holds a function, with its name there."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("lit_data.")]
+    values = (value for module in modules for value in vars(module).values())
+    classes = {value for value in values if isinstance(value, type)}
+    for owner in (*modules, *classes | {ImageFile}):
+        yield from ((owner, k, v) for k, v in vars(owner).items() if inspect.isfunction(v))
 
 
-def _calls(innermost: FrameType) -> list[_Call]:
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-    return [_Call(f.f_globals.get("__name__", ""), f.f_code.co_name) for f in reversed(frames)]
-
-
-def place_of(thread: int) -> CodePlace:
-    """Name the innermost phase that a thread has entered, and the call that entered it."""
-    place = CodePlace("planning and handing over", "")
-    for call in _stack(thread):
-        phase = _phase_of(call, place.phase)
-        if phase != place.phase or not place.function:
-            place = CodePlace(phase, _name_of(call) if phase in _ITEMISED else "")
-    return place
-
-
-def _name_of(call: _Call) -> str:
-    """Name a call if that tells users something: a public decoder or transform."""
-    if call.module.startswith("lit_data.readers.video"):
-        return "video"
-    is_ours = call.module.startswith(("lit_data.transforms", "lit_data.readers"))
-    return call.function if is_ours and call.function[0].isalpha() else ""
-
-
-def _phase_of(call: _Call, outer: str) -> str:
-    if outer in ("your transform", "normalising and collating"):
-        return outer
-    if call == (_BATCH_DATASET, "_transformed"):
-        return "your transform"
-    if call == (_BATCH_DATASET, "collate"):
-        return "normalising and collating"
-    if call.module == _OVERLAP:  # It carries every load, and waits only for those that are remote.
-        return "reading" if call.function == "_wait_for" else outer
-    if call.module.startswith(_READING):
-        return "reading"
-    if call.module.startswith("lit_data.readers") or call.module == "PIL.ImageFile":
-        return "decoding" if outer != "reading" else outer
-    if call.module.startswith(_PIXEL_WORK) or call == (_BATCH_DATASET, "_load"):
-        return "resizing and augmenting"
-    return outer
+def _place_of(function: Callable[..., Any]) -> CodePlace | None:
+    module, name = function.__module__ or "", function.__name__
+    stage = next((s for package, s in _TIMED_PACKAGES.items() if module.startswith(package)), None)
+    if stage is None or not name[0].isalpha():
+        return _TIMED_METHODS.get(function)
+    if module.startswith("lit_data.readers.video"):
+        return CodePlace(stage, "video")
+    return CodePlace(stage, "" if stage == READING or module.startswith("lit_data.views") else name)

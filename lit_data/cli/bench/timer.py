@@ -12,7 +12,7 @@ from lightning.fabric.utilities import move_data_to_device
 
 from lit_data.cli.bench.profiler import time_by_place
 from lit_data.datasets.layout import Batch
-from lit_data.loading.trainer_link import Ranks
+from lit_data.loading.lightning import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.splits import splits_of
 
@@ -37,8 +37,8 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Phase:
-    """A phase's share of a sample's time, and its functions' shares."""
+class Stage:
+    """A stage's share of a sample's time, and its functions' shares."""
 
     name: str
     share: float
@@ -65,7 +65,10 @@ def seconds_to_finish(data: BaseDataModule[Any], batch: Batch, device: torch.dev
 
 
 class Timer:
-    """Each run goes on where the last one stopped, so that none finds its files cached by it."""
+    """Times runs of a training loader.
+
+    Each goes on where the last one stopped, so that it does not read files that are cached.
+    """
 
     def __init__(self, data: BaseDataModule[Any], seconds: float) -> None:
         splits_of(data).records("train")  # Indexing is not part of any time.
@@ -92,25 +95,25 @@ class Timer:
             samples, count, seconds = self._consume(map(finish, batches), max(1, workers))
         return Way(name, samples / seconds, 1000 * sum(spent[-count:]) / count)
 
-    def phases(self) -> list[Phase]:
+    def stages(self) -> list[Stage]:
         """Find where a sample's time goes, the largest part first."""
         with closing(self._batches(workers=0, background_prefetch=0)) as batches:
             next(batches)
             with time_by_place() as by_place:
                 samples, _, seconds = self._consume(batches, 1)
-        total, by_phase = sum(by_place.values()), dict[str, dict[str, float]]()
-        for (phase, function), spent in sorted(by_place.items(), key=lambda item: -item[1]):
-            by_phase.setdefault(phase, {})[function] = spent / total
-        phases = [
-            Phase(
+        total, by_stage = sum(by_place.values()), dict[str, dict[str, float]]()
+        for (stage, function), spent in sorted(by_place.items(), key=lambda item: -item[1]):
+            by_stage.setdefault(stage, {})[function] = spent / total
+        stages = [
+            Stage(
                 name,
                 share := sum(shares.values()),
                 1000 * share * seconds / samples,
                 {function: part for function, part in shares.items() if function},
             )
-            for name, shares in by_phase.items()
+            for name, shares in by_stage.items()
         ]
-        return sorted(phases, key=lambda phase: -phase.share)
+        return sorted(stages, key=lambda stage: -stage.share)
 
     def _batches(self, workers: int, **options: Any) -> Generator[Batch, None, None]:
         data = splits_of(self.data).for_ranks(Ranks(0, 1)).data

@@ -1,6 +1,7 @@
 import json
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,18 +9,19 @@ import torch
 from lit_data import TarCaptionDataModule
 from lit_data.cli.bench import profiler
 from lit_data.cli.bench.timer import WAYS, Timer, Way
+from lit_data.storage.files import Storage
 from lit_data.testing import write_tar_caption_data
-from tests.support import run_cli
+from tests.support import digest, run_cli
 
 
 def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
     config = configure("tests.cli.own_family.SquareData", batch_size=3)
-    results = json.loads(tool("bench", config, "--json", "--seconds=1", "--workers", 2, 0).out)
+    results = json.loads(tool("bench", config, "--json", "--seconds=0.05", "--workers", 2, 0).out)
     assert [speed["workers"] for speed in results["speeds"]] == [0, 2]
     for speed in results["speeds"]:
         assert speed["samples_per_second"] == pytest.approx(3 * speed["batches_per_second"])
-    assert sum(phase["share"] for phase in results["stages"]) == pytest.approx(1)
-    assert "The largest part is" in tool("bench", config, "--seconds=1", "--workers=0").out
+    assert sum(stage["share"] for stage in results["stages"]) == pytest.approx(1)
+    assert "The largest part is" in tool("bench", config, "--seconds=0.05", "--workers=0").out
 
 
 def test_it_compares_the_three_ways_to_the_device(configure, tool, tmp_path, monkeypatch):
@@ -80,7 +82,7 @@ def test_a_device_that_cannot_be_used_is_named(configure, device):
 
 
 @pytest.mark.parametrize("video", [False, True], ids=["images", "clips"])
-def test_each_step_of_loading_is_counted_under_its_phase(tmp_path, video):
+def test_each_step_of_loading_is_counted_under_its_stage(tmp_path, monkeypatch, video):
     files = write_tar_caption_data(tmp_path, tars=1, videos=2, val_videos=1, video_frames=4)
     manifest, clip = (files.videos, "2:8") if video else (files.manifest, None)
 
@@ -88,27 +90,58 @@ def test_each_step_of_loading_is_counted_under_its_phase(tmp_path, video):
         return sample
 
     options = {"image_size": 32, "clip": clip, "batch_size": 1, "transform": users_transform}
-    data, main, places = TarCaptionDataModule(manifest, **options), threading.get_ident(), {}
-    data.batch_at()
-    decoder = "frames" if video else "decode_jpeg"
-    expected = {
-        "open_if_present": "reading",
-        decoder: "decoding",
-        "resize_all": "resizing and augmenting",
-        "users_transform": "your transform",
-        "write_levels": "normalising and collating",
-        "batch_key": "planning and handing over",
+    data = TarCaptionDataModule(manifest, **options)
+    untimed = digest(data.batch_at()), dict(vars(Storage))
+    # The clock moves only when one of these is first called, each by another power of two.
+    seconds = {
+        "read_at": 1,
+        "frames" if video else "decode_jpeg": 2,
+        "resize_all": 4,
+        "users_transform": 8,
+        "add_images": 16,
+        "batch_key": 32,
     }
+    passed = []
 
-    def look(frame, event, _):  # In place of the watcher, which looks at random moments.
-        if event == "call" and frame.f_code.co_name in expected:
-            places[frame.f_code.co_name] = profiler.place_of(main).phase
+    def tick(frame, event, _):
+        if event == "call":
+            passed.append(seconds.pop(frame.f_code.co_name, 0))
 
-    sys.setprofile(look)
-    threading.setprofile(look)
-    try:
-        data.batch_at()
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    assert places == expected
+    monkeypatch.setattr(profiler, "time", SimpleNamespace(perf_counter=lambda: sum(passed)))
+    with profiler.time_by_place() as by_place:
+        sys.setprofile(tick)
+        threading.setprofile(tick)
+        try:
+            batch = data.batch_at()
+        finally:
+            sys.setprofile(None)
+            threading.setprofile(None)
+    assert {place: spent for place, spent in by_place.items() if spent} == {
+        ("reading", ""): 1,
+        ("decoding", "video" if video else "decode_jpeg"): 2,
+        ("resizing and augmenting", "resize_all"): 4,
+        ("your transform", ""): 8,
+        ("normalising and collating", ""): 16,
+        ("planning and handing over", ""): 32,
+    }
+    assert (digest(batch), dict(vars(Storage))) == untimed
+
+
+def test_waiting_for_other_threads_reads_counts_as_reading(monkeypatch):
+    now, began, may_end = [0], threading.Event(), threading.Event()
+    monkeypatch.setattr(profiler, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    class SlowPath(str):
+        def __contains__(self, text):
+            began.set()
+            return may_end.wait() and super().__contains__(text)
+
+    with profiler.time_by_place() as by_place:
+        reader = threading.Thread(target=Storage().exists, args=[SlowPath("absent")])
+        reader.start()
+        began.wait()
+        now[0] += 5
+        may_end.set()
+        reader.join()
+        now[0] += 1
+    assert by_place == {("reading", ""): 5, ("planning and handing over", ""): 1}

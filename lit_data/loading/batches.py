@@ -1,0 +1,409 @@
+"""What a worker does: it turns a batch's key into that batch, which depends on nothing else.
+
+`BatchDataset.__getitem__` is the way in. It finds the key's records, loads and transforms each,
+replaces or drops the bad ones, and collates the samples.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import cycle, islice, tee
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
+from lit_data.datasets.base import RecordDataset, Sample, Transform
+from lit_data.datasets.layout import Batch, BatchLayout
+from lit_data.errors import Ambiguities, Ambiguity, BadSampleError, LitDataError, or_error
+from lit_data.loading.buffers import BufferPool, PackedBatch, map_fields
+from lit_data.loading.collation import as_tensors, collate, contiguous_copy, with_channels_first
+from lit_data.options import LoaderOptions
+from lit_data.plans.base import Plan
+from lit_data.plans.evaluation import PaddedKey
+from lit_data.plans.schedule import BatchPart
+from lit_data.plans.seeding import evaluation_generator, keyed_generator, seeded_global_generators
+from lit_data.storage.overlap import IN_FLIGHT, Overlap, Pending, has_waited, overlapped
+from lit_data.views import on_device
+from lit_data.views.pixel_work import distinct_views, is_encoded, rendered, resized
+
+Draw = tuple[int, np.random.Generator]
+"""A record, and the generator that it is loaded with."""
+
+Loaded = Sample | Callable[[], Sample] | BadSampleError
+"""A record whose files have been read: its sample, a call that does its pixel work, or a fault."""
+
+_MAX_SUBSTITUTES, _MAX_STAND_INS = 32, 8
+_MOST_BATCHES_AHEAD, _BATCHES_JUDGED = 8, 8
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """A worker's answer to a batch's key.
+
+    Attributes:
+        content: The batch, or None if there is an error or every sample was dropped.
+        skips: The bad samples that were met on the way.
+        error: Travels as a value, so that users see its message and not a worker's traceback.
+        ambiguities: The first file of each kind that may have been meant otherwise.
+        is_padding: Whether the batch only repeats a sample, to keep the ranks in step.
+    """
+
+    content: PackedBatch | Batch | None
+    skips: list[Skip] = field(default_factory=list)
+    error: LitDataError | None = None
+    ambiguities: list[Ambiguity] = field(default_factory=list)
+    is_padding: bool = False
+
+    def batch(self) -> Batch | None:
+        """Return the batch as tensors."""
+        return self.content.unpack() if isinstance(self.content, PackedBatch) else self.content
+
+    def accept(self, skip_counter: SkipCounter) -> Batch | None:
+        """Raise the error, or count the samples and return the batch."""
+        if self.error:
+            raise self.error
+        batch = self.batch()
+        good = len(batch["sample_id"]) if batch and not self.is_padding else 0
+        skip_counter.record(good, self.skips)
+        skip_counter.warn_once(self.ambiguities)
+        return batch | {"is_padding": True} if batch and self.is_padding else batch
+
+    def pin_memory(self) -> "BatchResult":
+        """Copy the batch to page-locked memory. The DataLoader's pinning thread calls this."""
+        batch = self.batch()
+        return replace(self, content=batch and map_fields(batch, Tensor, Tensor.pin_memory))
+
+
+@dataclass(eq=False)
+class BatchDataset(Dataset[BatchResult]):
+    """The DataLoader's dataset, each item of which is a whole batch.
+
+    A key is one of three things:
+
+    - A `BatchPart` of the training plan. Each bad sample is replaced.
+    - A list of records to evaluate. Bad samples are dropped.
+    - A `PaddedKey`, which is such a list that gives a batch even if no sample is left.
+
+    Attributes:
+        records: The split's dataset.
+        layout: How its fields are collated.
+        transform: The user's transforms, as one.
+        options: The DataModule's `loader`.
+        plan: The training plan, which only training keys need.
+        annotate: Adds fields to an evaluated sample, given its record, as a sweep does.
+        fetches_ahead: Whether to download the next shards. Switch it off to read just one batch.
+    """
+
+    records: RecordDataset
+    layout: BatchLayout
+    transform: Transform | None
+    options: LoaderOptions
+    plan: Plan | None = None
+    annotate: Callable[[int, Sample], Sample] | None = None
+    fetches_ahead: bool = True
+
+    def __post_init__(self) -> None:
+        self.ambiguities = Ambiguities()
+        self._read_ahead: _ReadAhead | None = None
+        self.renew_pool()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, key: Any) -> BatchResult:
+        if not isinstance(key, tuple | list):
+            raise TypeError("This dataset reads whole batches. Iterate over its loader instead.")
+        if isinstance(key, PaddedKey):
+            return self._padded_batch(key)
+        skips: list[Skip] = []
+        try:
+            samples = self.samples(key, skips)
+            content = self.collate(samples) if samples else None
+            return BatchResult(content, skips, ambiguities=self.ambiguities.take())
+        except LitDataError as error:
+            return BatchResult(None, skips, error)
+
+    def samples(self, key: Any, skips: list[Skip]) -> list[Sample]:
+        """Return the samples of a training key or a list of records. Bad ones go into `skips`."""
+        if isinstance(key, BatchPart):
+            return self._training_samples(key, skips)
+        draws = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
+        outcomes = self.read(draws, {})
+        skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
+        return [
+            self.annotate(record, outcome) if self.annotate else outcome
+            for record, outcome in zip(key, outcomes, strict=True)
+            if not isinstance(outcome, Skip)
+        ]
+
+    def read(self, draws: Sequence[Draw], fields: dict[str, Any]) -> list[Sample | Skip]:
+        """Load some records, add `fields` to each, and transform it. Remote reads overlap."""
+        with overlapped(self._loads(draws), self._parallel_reads(draws)) as loaded:
+            return self._finish_all(draws, loaded, fields)
+
+    def load(self, record: int, rng: np.random.Generator) -> Sample | Callable[[], Sample]:
+        """Read a record's files. Do its pixel work too, or return a call that will."""
+        pixel_work = on_device.decoded if self.options.device_transforms else resized
+        with self.ambiguities.collecting():
+            sample = self.records._lit_describe(record, rng)
+            # Do it now if the images are decoded, which takes much memory, or if reads are remote,
+            # as it then fills the waits for the server.
+            can_wait = is_encoded(sample) and not has_waited()
+            return partial(pixel_work, sample) if can_wait else pixel_work(sample)
+
+    def apply_transform(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Run the user's transforms, with the global generators seeded from the sample's."""
+        with seeded_global_generators(int(rng.integers(2**63))):
+            return cast(Transform, self.transform)(sample, rng)
+
+    def collate(self, samples: list[Sample]) -> PackedBatch:
+        """Write samples into one buffer, which a worker shares with the main process."""
+        allocate = self.pool.allocate_shared if get_worker_info() else self.pool.allocate_private
+        layout, options = self.layout.for_fields(samples[0]), self.options
+        return collate(layout, samples, allocate, options.uint8, options.device_transforms)
+
+    def renew_pool(self) -> BufferPool:
+        """Start a pool of buffers for a new set of workers."""
+        # The batches read ahead, the one in use, and the one before it, which loops still hold.
+        waiting = self.options.prefetch_factor + self.options.background_prefetch
+        self.pool = BufferPool(max_lent=waiting + 2)
+        return self.pool
+
+    def _training_samples(self, key: BatchPart, skips: list[Skip]) -> list[Sample]:
+        ahead = self._read_ahead
+        if key.following and ahead is None:  # Only a worker's keys name the following ones.
+            ahead = self._read_ahead = _ReadAhead()
+        batch = (ahead and ahead.take(key)) or self._begin(key)
+        if ahead is None or batch.loads is None:
+            return batch.samples(self.read(batch.draws, batch.fields), skips)
+        with ahead.results(batch.loads, key.following, self._begin) as loaded:
+            outcomes = self._finish_all(batch.draws, loaded, batch.fields)
+        return batch.samples(outcomes, skips)
+
+    def _begin(self, key: BatchPart) -> "_TrainingBatch":
+        """Ask the plan for a key's records, and start to fetch whatever of them is remote."""
+        plan = cast(Plan, self.plan)
+        if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
+            plan = self.plan = cast(Plan, plan.rebatched(key.batching))
+        batch = _TrainingBatch(self, plan, key)
+        width = self._parallel_reads(batch.draws)
+        if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
+            with overlapped([], width):  # What is worth fetching depends on how it will be read.
+                self.records.fetch_ahead(shards)
+        if self._read_ahead is not None and width != 1:
+            batch.loads = self._read_ahead.overlap.submit(self._loads(batch.draws))
+        return batch
+
+    def _padded_batch(self, key: PaddedKey) -> BatchResult:
+        """Read a step's own records. If none is good, read one of another step as padding."""
+        own = self[key.records]
+        if own.content is not None or own.error:
+            return own
+        for record in key.padding:
+            padding = self[[record]]
+            if padding.error:
+                return padding
+            if padding.content is not None:  # Only the step's own bad samples are counted.
+                return replace(own, content=padding.content, is_padding=True)
+        error = LitDataError(
+            f"Found no sample to pad evaluation with: all {len(key.padding)} records tried are "
+            f"bad, such as {padding.skips[-1]}. Repair or remove them."
+        )
+        return BatchResult(None, own.skips, error)
+
+    def _parallel_reads(self, draws: Sequence[Draw]) -> int:
+        return self.records._lit_overlap_width(draws[0][0]) if draws else 1
+
+    def _loads(self, draws: Sequence[Draw]) -> list[Callable[[], Loaded]]:
+        return [partial(or_error, self.load, *draw) for draw in draws]
+
+    def _finish_all(
+        self, draws: Sequence[Draw], loaded: Iterator[Loaded], fields: dict[str, Any]
+    ) -> list[Sample | Skip]:
+        """Load every record before any deferred pixel work, which keeps the CPU's caches warm."""
+        steps = deque[Sample | Skip | Callable[[], Sample | Skip]]()
+        for (record, rng), each in zip(draws, loaded, strict=True):
+            finish = partial(self._finish, self.records.sample_id(record), each, fields, rng)
+            steps.append(finish if callable(each) else finish())
+        # Pop each step, so that its decoded image is freed before the next one is decoded.
+        outcomes = [step() if callable(step) else step for step in (steps.popleft() for _ in draws)]
+        refuse_if_strict(self.options, (each for each in outcomes if isinstance(each, Skip)))
+        return outcomes
+
+    def _finish(
+        self, sample_id: str, loaded: Loaded, fields: dict[str, Any], rng: np.random.Generator
+    ) -> Sample | Skip:
+        if callable(loaded):
+            with self.ambiguities.collecting():
+                loaded = or_error(loaded)
+        if not isinstance(loaded, BadSampleError):
+            loaded = or_error(self._transformed, {"sample_id": sample_id} | loaded | fields, rng)
+        return Skip(sample_id, loaded) if isinstance(loaded, BadSampleError) else loaded
+
+    def _transformed(self, loaded: Sample, rng: np.random.Generator) -> Sample:
+        layout = self.layout.for_fields(loaded)
+        # Images that a device will render get no transform. A mixture may have one for others.
+        is_for_device = self.options.device_transforms and distinct_views(loaded.values())
+        if self.transform is None or is_for_device:
+            return as_tensors(layout, loaded)
+        sample = contiguous_copy(layout, as_tensors(layout, rendered(loaded)))
+        return with_channels_first(layout, self.apply_transform(sample, rng))
+
+
+class _TrainingBatch:
+    """Gives each slot of a training batch a good sample, the same one in every run.
+
+    A bad sample is replaced from its group. If the group seems to have no good one, as when a
+    damaged image is alone in its bucket, another batch stands in for the whole. If several ranks
+    share the batch, each takes its part of the slots.
+
+    Attributes:
+        chosen: The record in each slot.
+        draws: What to read first, for this rank's slots.
+        fields: What the plan adds to each sample.
+        loads: The results of reading `draws`, if that was begun ahead of time.
+    """
+
+    def __init__(self, dataset: BatchDataset, plan: Plan, key: BatchPart) -> None:
+        self.read, self.plan, self.key, self._part = dataset.read, plan, key.batch, key
+        self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
+        self._slots = self._own_part(range(len(self.chosen)))
+        self.draws = [self._draw(slot, self.chosen[slot]) for slot in self._slots]
+        self.loads: Pending | None = None
+        self._bad: set[int] = set()
+        self._slots_of_earlier_ranks = list(range(self._slots[0]))
+
+    def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
+        """Return this rank's samples, given what reading `draws` gave. Bad ones go into `skips`."""
+        samples = []
+        for slot, outcome in zip(self._slots, outcomes, strict=True):
+            sample = self._if_good(self.chosen[slot], outcome, skips) or self._replace(slot, skips)
+            if sample is None:
+                return list(self._own_part(self._stand_in(skips)))
+            samples.append(sample)
+        return samples
+
+    def _own_part(self, whole: Sequence[Any]) -> Sequence[Any]:
+        size = len(whole) // self._part.parts
+        return whole[self._part.part * size :][:size]
+
+    def _draw(self, slot: int, record: int) -> Draw:
+        return record, keyed_generator(self.plan.seed, "sample", *self.key, slot, record)
+
+    def _if_good(self, record: int, outcome: Sample | Skip, skips: list[Skip]) -> Sample | None:
+        if record in self._bad:
+            return None
+        if not isinstance(outcome, Skip):
+            return outcome
+        self._bad.add(record)
+        skips.append(outcome)
+        return None
+
+    def _attempt(self, slot: int, record: int, skips: list[Skip]) -> Sample | None:
+        if record in self._bad:
+            return None
+        (outcome,) = self.read([self._draw(slot, record)], self.fields)
+        if sample := self._if_good(record, outcome, skips):
+            self.chosen[slot] = record
+        return sample
+
+    def _replace(self, slot: int, skips: list[Skip]) -> Sample | None:
+        attempts = (self._attempt(slot, record, skips) for record in self._candidates(slot))
+        return next(filter(None, attempts), None)
+
+    def _candidates(self, slot: int) -> Iterator[int]:
+        """Yield the records to try for a slot. Those that the batch holds are the last resort."""
+        near = self.plan.substitutes(self.key, slot, _MAX_SUBSTITUTES)
+        self._replay_earlier_ranks(slot, near)
+        is_held = self.chosen.__contains__
+        yield from sorted(near, key=is_held)
+        # Look for these only when needed, as that goes through all of the group's shards.
+        yield from sorted(self.plan.far_substitutes(self.key, slot, _MAX_SUBSTITUTES), key=is_held)
+        yield from self.chosen
+
+    def _replay_earlier_ranks(self, slot: int, substitutes: list[int]) -> None:
+        """Find out which of some substitutes other ranks take, by filling their slots here too.
+
+        That gives the batch that one rank would have made alone.
+        """
+        unfilled = self._slots_of_earlier_ranks
+        for other in [each for each in unfilled if each < slot]:
+            theirs = self.plan.substitutes(self.key, other, _MAX_SUBSTITUTES)
+            if other in unfilled and not set(theirs).isdisjoint(substitutes):
+                unfilled.remove(other)
+                bad = set(self._bad)
+                if not self._attempt(other, self.chosen[other], []):
+                    self._replace(other, [])
+                self._bad = bad  # Do not count other ranks' bad samples, unless we meet them too.
+
+    def _stand_in(self, skips: list[Skip]) -> list[Sample]:
+        for attempt in range(_MAX_STAND_INS):
+            records, fields = self.plan.stand_in(self.key, attempt)
+            draws = [self._draw(*pair) for pair in enumerate(records) if pair[1] not in self._bad]
+            outcomes = zip(draws, self.read(draws, fields), strict=True)
+            found = [self._if_good(record, each, skips) for (record, _), each in outcomes]
+            if good := list(filter(None, found)):
+                return list(islice(cycle(good), len(records)))
+        raise LitDataError(
+            f"Found no replacement for a bad sample: all {len(self._bad)} records tried are bad, "
+            f"such as {skips[-1]}. Repair or remove them."
+        )
+
+
+class _ReadAhead:
+    """Sends the requests of a worker's next batches while it decodes the present one.
+
+    It changes no batch. Without it, each remote batch would begin with an idle wait.
+    """
+
+    def __init__(self) -> None:
+        self.overlap = Overlap(IN_FLIGHT)
+        self._begun: dict[BatchPart, _TrainingBatch] = {}
+        self._waits_and_samples: deque[tuple[int, int]] = deque(maxlen=_BATCHES_JUDGED)
+
+    def take(self, key: BatchPart) -> _TrainingBatch | None:
+        """Return a key's batch if it was begun. If not, the guess was wrong: drop the others."""
+        if (batch := self._begun.pop(key._replace(following=()), None)) is None:
+            self._begun.clear()
+            self.overlap.cancel()
+        return batch
+
+    @contextmanager
+    def results(
+        self,
+        loads: Pending,
+        following: tuple[BatchPart, ...],
+        begin: Callable[[BatchPart], _TrainingBatch],
+    ) -> Iterator[Iterator[Loaded]]:
+        """Give the results of a batch's loads, while those of the following ones go on."""
+        for key in following if self._most_samples_wait() else ():
+            with suppress(LitDataError):  # It is raised again when that batch is asked for.
+                if key not in self._begun:
+                    self._begun[key] = begin(key)
+        waits, count = self.overlap.waits, len(loads)
+        with self.overlap.results(loads) as results:
+            yield results
+        self._waits_and_samples.append((self.overlap.waits - waits, count))
+
+    def _most_samples_wait(self) -> bool:
+        """Tell whether at least half of the latest samples have waited for a server.
+
+        Shards that are downloaded whole cause few waits. Reading ahead would evict them too early.
+        """
+        latest = self._waits_and_samples
+        waits, samples = (sum(batch[column] for batch in latest) for column in (0, 1))
+        return (samples >= IN_FLIGHT or len(latest) == _BATCHES_JUDGED) and 2 * waits >= samples
+
+
+def with_following(keys: Iterator[BatchPart], workers: int, size: int) -> Iterator[BatchPart]:
+    """Add to each key the next ones that its worker will get, as torch deals them round-robin."""
+    reach = workers * min(-(-IN_FLIGHT // size), _MOST_BATCHES_AHEAD)
+    (keys,) = tee(keys, 1)  # Unlike a generator, this can be copied.
+    for key in keys:
+        yield key._replace(following=tuple(islice(copy(keys), workers - 1, reach, workers)))

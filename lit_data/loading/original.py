@@ -1,0 +1,135 @@
+"""What lets a loader stand in for a research project's own.
+
+Its batches are arranged as that project's were, and its dataset has the attributes that the
+project's training loop reads, under the project's names for them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lit_data.arrays import Array
+from lit_data.datasets.layout import Batch
+from lit_data.errors import LitDataError
+from lit_data.loading.batches import BatchDataset
+
+_IN_A_MIXTURE = "A mixture has them only if its sources' categories and embeddings are the same."
+
+
+class BatchShape(NamedTuple):
+    """The size of a batch's images, and whether they are frames of clips."""
+
+    height: int
+    width: int
+    is_video: bool
+
+
+@dataclass(frozen=True)
+class DatasetFacts:
+    """What a family knows of one split. Workers get a copy, so it is plain data.
+
+    Attributes:
+        category_ids: The annotation file's id for each label.
+        embeddings: A row for each label.
+        bucket_names: STARFlow's name for each shape of batch.
+        ratios: The height / width of each of Infinity's buckets that has records.
+    """
+
+    category_ids: Sequence[int | str] = ()
+    embeddings: Array | None = None
+    bucket_names: Mapping[BatchShape, str] = field(default_factory=dict)
+    ratios: Sequence[str] = ()
+
+    @classmethod
+    def of_mixture(cls, sources: Sequence["DatasetFacts"]) -> "DatasetFacts":
+        """Join the sources' buckets. Their labels count only if they are all the same."""
+        labelled = [source for source in sources if source.category_ids] or [cls()]
+        classes = labelled[0] if all(map(labelled[0]._has_labels_of, labelled)) else cls()
+        return cls(
+            classes.category_ids,
+            classes.embeddings,
+            {shape: name for each in sources[::-1] for shape, name in each.bucket_names.items()},
+            list(dict.fromkeys(ratio for each in sources for ratio in each.ratios)),
+        )
+
+    def _has_labels_of(self, other: "DatasetFacts") -> bool:
+        same_rows = np.array_equal(np.asarray(self.embeddings), np.asarray(other.embeddings))
+        return same_rows and self.category_ids == other.category_ids
+
+
+class OriginalForm(NamedTuple):
+    """What makes a loader a stand-in: a function of each batch, and the facts of its split."""
+
+    arrange: Callable[[Batch], Any]
+    facts: DatasetFacts
+
+    def around(self, dataset: BatchDataset) -> "OriginalDataset":
+        """Return a dataset that reads the same batches, and has the projects' attributes."""
+        common = dataset.records, dataset.layout, dataset.transform, dataset.options, dataset.plan
+        return OriginalDataset(*common, facts=self.facts)
+
+
+@dataclass(eq=False)
+class OriginalDataset(BatchDataset):
+    """Adds the attributes of the projects' datasets.
+
+    Attributes:
+        facts: What they are made of.
+        requested_epoch: What `set_epoch` was given, until the loader passes it to its sampler.
+    """
+
+    facts: DatasetFacts = field(default_factory=DatasetFacts)
+    requested_epoch: int | None = None
+
+    @property
+    def embeddings(self) -> Array:
+        """DeCLIP's class embeddings: a row for each of this split's labels."""
+        if self.facts.embeddings is None:
+            raise LitDataError(
+                "This split has no class embeddings. A RegionDistillDataModule takes those of its "
+                "validation labels as `class_embeddings`, and of its training labels as "
+                f"`train_class_embeddings`. {_IN_A_MIXTURE}"
+            )
+        return self.facts.embeddings
+
+    @property
+    def label2cat_id(self) -> dict[int, int | str]:
+        """DeCLIP's map from each label to its category's id in the annotation file."""
+        if not self.facts.category_ids:
+            raise LitDataError(f"This split has no annotation file's categories. {_IN_A_MIXTURE}")
+        return dict(enumerate(self.facts.category_ids))
+
+    @property
+    def total_num_samples(self) -> int:
+        """STARFlow's count of records, over all ranks."""
+        return len(self)
+
+    def get_batch_modes(self, images: Tensor) -> tuple[str, bool]:
+        """Return, as STARFlow does, the name of a batch's bucket and whether it is video."""
+        known = self.facts.bucket_names
+        shape = BatchShape(images.shape[-2], images.shape[-1], is_video=images.ndim == 5)
+        if shape not in known:
+            raise LitDataError(
+                f"No bucket gives images of shape {tuple(images.shape)}. Pass them as the loader "
+                'gave them, or read `meta["bucket"]`.'
+            )
+        return known[shape], shape.is_video
+
+    def total_samples(self) -> int:
+        """Return Infinity's count of records, over all ranks."""
+        return len(self)
+
+    @property
+    def h_div_w_template2generator(self) -> dict[str, None]:
+        """Infinity's buckets. Its trainer reads only the keys, which are their ratios."""
+        return dict.fromkeys(self.facts.ratios)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Ask for an epoch by number. It is optional, as a loader counts epochs itself."""
+        self.requested_epoch = epoch
+
+    def _shuffle_all(self) -> None:
+        """Do nothing. 3DAnimals calls this between epochs, and each has a new order anyway."""
