@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_data.checks import (
-    optional_count,
-    require_choice,
-    require_flags,
-    require_integer,
-    require_number,
-)
+from lit_data.checks import NonNegativeFloat, NonNegativeInt, PositiveInt, Proportion, check_fields
 from lit_data.errors import LitDataError
 from lit_data.storage.files import (
     Decoding,
@@ -87,15 +81,15 @@ class LoaderOptions:
         (2, 50)
     """
 
-    steps_per_epoch: int | None = None
-    eval_batch_size: int | None = None
+    steps_per_epoch: PositiveInt | None = None
+    eval_batch_size: PositiveInt | None = None
     pad_evaluation: bool | None = None
     pin_memory: bool | None = None
     persistent_workers: bool = True
-    prefetch_factor: int = 2
+    prefetch_factor: PositiveInt = 2
     multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
-    background_prefetch: int = 0
-    timeout: float = 600.0
+    background_prefetch: NonNegativeInt = 0
+    timeout: NonNegativeFloat = 600.0
     uint8: bool = False
     device_transforms: bool = False
     reduced_jpeg: bool = False
@@ -103,34 +97,23 @@ class LoaderOptions:
     srgb: bool | None = None
     orientation: Literal["auto", "upright", "stored"] = "auto"
     on_error: Literal["skip", "raise"] = "skip"
-    max_bad_fraction: float = 0.1
-    max_pixels: int = Storage.max_pixels
-    max_member_size: int = Storage.max_member_size
-    max_line_length: int = Storage.max_line_length
+    max_bad_fraction: Proportion = 0.1
+    max_pixels: PositiveInt = Storage.max_pixels
+    max_member_size: PositiveInt = Storage.max_member_size
+    max_line_length: PositiveInt = Storage.max_line_length
     cache_dir: str | Path | None = None
-    cache_size: int = Storage.cache_size
+    cache_size: PositiveInt = Storage.cache_size
     fetch: Literal["auto", "shards", "ranges"] = "auto"
     index_dir: str | Path | None = None
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        optional_count("steps_per_epoch", self.steps_per_epoch)
-        optional_count("eval_batch_size", self.eval_batch_size)
-        require_integer("prefetch_factor", self.prefetch_factor, least=1)
-        require_integer("background_prefetch", self.background_prefetch, least=0)
-        require_integer("max_pixels", self.max_pixels, least=1)
-        require_integer("max_member_size", self.max_member_size, least=1)
-        require_integer("max_line_length", self.max_line_length, least=1)
-        require_integer("cache_size", self.cache_size, least=1)
-        require_number("timeout", self.timeout, least=0)
-        require_number("max_bad_fraction", self.max_bad_fraction, least=0, most=1)
-        require_flags(type(self), vars(self))
-        require_choice("transparency", self.transparency, ("white", "black", "drop"))
-        require_choice("orientation", self.orientation, ("auto", "upright", "stored"))
-        require_choice("on_error", self.on_error, ("skip", "raise"))
-        require_choice("fetch", self.fetch, ("auto", "shards", "ranges"))
-        start_methods = (None, *multiprocessing.get_all_start_methods())
-        require_choice("multiprocessing_context", self.multiprocessing_context, start_methods)
+        check_fields(self)
+        if self.multiprocessing_context not in (None, *multiprocessing.get_all_start_methods()):
+            raise LitDataError(
+                f"This system cannot start workers by {self.multiprocessing_context!r}. "
+                "Leave `multiprocessing_context` out."
+            )
         if self.cache_dir is not None and is_remote(resolve(self.cache_dir)):
             raise LitDataError(f"`cache_dir` must be a local folder; got {self.cache_dir!r}.")
 

@@ -23,10 +23,10 @@ def cache(args: list[str]) -> None:
     if any(arg.startswith(("-c", "--config", "--data")) for arg in args):
         # Imported late, as only this needs Lightning.
         from lit_data.cli.config import parse, tool_parser
-        from lit_data.modules.splits import splits_of
+        from lit_data.modules.run import run_of
 
         options, data = parse(_with_options(tool_parser("cache", _DESCRIPTION)), args)
-        folders = splits_of(data).cache_folders()
+        folders = run_of(data).cache_folders()
     else:
         parser = _with_options(Parser(prog="lit-data cache", description=_DESCRIPTION))
         options, folders = parser.parse_args(args), [default_cache_dir()]

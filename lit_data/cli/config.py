@@ -10,12 +10,13 @@ from jsonargparse import SUPPRESS, Namespace
 from lightning.pytorch import Trainer
 
 import lit_data
-from lit_data.checks import require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt, checked
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
+from lit_data.family import Split
 from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import Split, splits_of
+from lit_data.modules.run import run_of
 
 _EPILOG = """It takes the configuration of `lit-data fit`, also the config.yaml that a run has
 saved, and the same --data.* and --trainer.* flags. The model is not imported."""
@@ -67,9 +68,9 @@ def parse(parser: Parser, args: list[str]) -> tuple[Namespace, BaseDataModule[An
 def prepare_for_whole_data(data: BaseDataModule[Any], workers: int) -> None:
     """Let indexing use the tool's processes, and take in streamed shards too."""
     data.prepare_data()
-    for member in splits_of(data).members():
-        member.data.num_workers = require_integer("workers", workers, least=0)
-        member.decide_streaming(use_index=True)
+    for member in run_of(data).members().values():
+        member.data.num_workers = checked("workers", workers, NonNegativeInt)
+        member.datasets.decide_streaming(use_index=True)
 
 
 def world_size_of(trainer: Namespace) -> int:
@@ -87,7 +88,7 @@ def world_size_of(trainer: Namespace) -> int:
         count = int(devices) if str(devices).isdecimal() else 0
     if count < 1:
         raise LitDataError(f"`trainer.devices` must be a count, a list or auto; got {devices!r}.")
-    return count * require_integer("trainer.num_nodes", trainer.num_nodes, least=1)
+    return count * int(checked("trainer.num_nodes", trainer.num_nodes, PositiveInt))
 
 
 def takes_all_gpus(trainer: Namespace) -> bool:

@@ -3,7 +3,7 @@
 from lit_data.cli.config import add_split_and_workers, parse, prepare_for_whole_data, tool_parser
 from lit_data.cli.output import counted, in_bytes, show
 from lit_data.loading.jobs import run_jobs
-from lit_data.modules.splits import splits_of
+from lit_data.modules.run import run_of
 from lit_data.storage.cache_contents import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of
@@ -21,9 +21,9 @@ def index(args: list[str]) -> None:
 
     present = [split for split in options.split if data.dataset(split) is not None]
     for split in present or options.split:  # Without any, the first says what is missing.
-        records = splits_of(data).records(split)
+        records = run_of(data).records(split)
         run_jobs(f"Indexing {split}", records.indexing_jobs(), options.workers, data.loader)
         show(f"{split}: {counted(len(records), 'record')}")
-    for folder in splits_of(data).cache_folders():
+    for folder in run_of(data).cache_folders():
         sizes = [file.size for file in cached_files(folder) if file.part == "indexes"]
         show(f"{folder} holds {counted(len(sizes), 'index file')}, {in_bytes(sum(sizes))}.")

@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader
 from lit_data.cli.config import find_classes
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
+from lit_data.family import SPLITS, Split
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.feature_writer import FeatureWriter
+from lit_data.modules.run import run_of
 from lit_data.modules.saved_config import hide_from_saved_config, marked_keys
-from lit_data.modules.splits import SPLITS, Split, splits_of
-from lit_data.modules.sweeps import needs_own_sweep
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test"}
 _SWEEP_HELP = "Run on each sample of these splits; with a FeatureWriter, by default of all."
@@ -37,7 +37,7 @@ class _Sweep(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self.data.trainer = self.trainer
-        splits_of(self.data).drop_features()  # They are what is about to be written.
+        run_of(self.data).drop_features()  # They are what is about to be written.
         if not type(self.data).setup.__module__.startswith("lit_data."):  # Ours only checks.
             self.data.setup(_STAGES[self.split])
 
@@ -87,7 +87,7 @@ class _Cli(LightningCLI):
             callbacks[:] = [each for each in callbacks if not isinstance(each, SaveConfigCallback)]
         options["return_predictions"] = False  # They would fill the memory, for nobody.
         for split in splits:  # The first has prepared the data, so the others can be looked for.
-            if asked or split == "train" or needs_own_sweep(splits_of(datamodule), split):
+            if asked or split == "train" or run_of(datamodule).needs_own_sweep(split):
                 self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
 
 

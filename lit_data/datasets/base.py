@@ -2,14 +2,16 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, evenly_spaced
-from lit_data.checks import optional_count
+from lit_data.checks import PositiveInt, checked
 from lit_data.errors import LitDataError
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
@@ -42,6 +44,8 @@ class RecordDataset(ABC):
     Attributes:
         left_out: How many entries of the files are not used, by reason, for `summary()`.
         notes: Other facts for `summary()`, such as a folder that was found by searching.
+        index_skips: The bad samples that indexing left out, by reason, which `skipped` includes.
+            Splits that share a source share this counter.
         overlaps_reads: Whether the next samples of a batch may be begun, on other threads, while
             `load` waits for a remote file. Only one runs at a time. Set it unless `load` keeps a
             lock or a thread's own handle across a read. Many nodes need it to fetch each byte only
@@ -61,6 +65,7 @@ class RecordDataset(ABC):
         self.storage = storage
         self.left_out: dict[str, int] = {}
         self.notes: dict[str, str] = {}
+        self.index_skips = Counter[str]()
 
     @abstractmethod
     def __len__(self) -> int:
@@ -113,13 +118,13 @@ class RecordDataset(ABC):
 
         Args:
             batch_size: As `plan` was given it.
-            seed: Likewise.
+            seed: As `plan` was given it.
             shards: The number of each record's shard. Batches are then drawn from a moving window
                 of shards, and remote ones are fetched ahead.
             shard_window: How many shards that holds; by default an eighth of them, from 2 to 16.
             sync_buckets: Give all ranks the same one of `groups` at each step.
         """
-        groups, window = self.groups(), optional_count("shard_window", shard_window)
+        groups, window = self.groups(), checked("shard_window", shard_window, PositiveInt | None)
         if shards is None and window is None:
             return BucketPlan(groups, batch_size, seed, sync_buckets)
         if shards is None or len(shards) != len(self):
@@ -165,53 +170,63 @@ class RecordDataset(ABC):
         records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
         return f"{hash_key(*map(self.sample_id, records)):016x}"
 
-    def _lit_overlap_width(self, record: int) -> int:
-        """Return how many samples of a record's batch may wait for a server at once."""
-        return IN_FLIGHT if self.overlaps_reads else 1
+    # The rest is for the loaders and for stored features. A user's dataset needs none of it.
 
-    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Do as `load` does, but leave to the loader what pixel work can be left."""
+    @property
+    def has_views(self) -> bool:
+        """Whether `describe_record` leaves pixel work to the loader, and so to the device."""
+        return False
+
+    def describe_record(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read a record for the loader. By default that is `load`, with the generators seeded."""
         if str(type(self).load.__module__).startswith("lit_data."):  # Ours use `rng` alone.
             return self.load(record, rng)
         # The seed takes no draw, which would change those of `load`.
         with seeded_global_generators(hash_key(rng.bit_generator.state["state"]["state"])):
             return self.load(record, rng)
 
-    def _lit_undropped(self) -> Self:
+    def parallel_reads(self, record: int) -> int:
+        """Return how many samples of a record's batch may wait for a server at once."""
+        return IN_FLIGHT if self.overlaps_reads else 1
+
+    def without_caption_dropout(self) -> Self:
         """Return the same records, augmented, but with no caption ever dropped."""
         return self
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
-        """Return JSON values beside the id, such as captions, that stored features rest on.
+    def feature_identity(self, record: int) -> Sequence[Any]:
+        """Return JSON values beside the id, such as captions, that a record's features depend on.
 
         They are hashed into the keys of every store, so they must never change.
         """
         return ()
 
-    def _lit_indexes(self) -> Sequence[PackedIndex]:
-        """Return indexes that decide all ids and identities, so that their keys can be cached."""
+    def identity_indexes(self) -> Sequence[PackedIndex]:
+        """Return the indexes that decide all ids and identities, so that keys can be cached."""
         return ()
+
+    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:  # TEMPORARY
+        return self.describe_record(record, rng)
+
+    def _lit_overlap_width(self, record: int) -> int:  # TEMPORARY
+        return self.parallel_reads(record)
 
 
 class ViewDataset(RecordDataset):
-    """A dataset that describes its pixel work, so that either executor can do it."""
+    """A dataset that describes its pixel work as views, which a worker or the device renders."""
 
     @abstractmethod
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Read one record as `load` does, but return `Deferred` fields in place of images."""
 
     @property
+    @override
     def has_views(self) -> bool:
-        """Whether its samples have any, which video clips and stored latents do not."""
-        return not self._has_own_load
+        return True
 
+    @override
     def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Read one record, and render it."""
         return rendered(self.describe(record, rng))
 
-    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return (super()._lit_describe if self._has_own_load else self.describe)(record, rng)
-
-    @property
-    def _has_own_load(self) -> bool:
-        return type(self).load is not ViewDataset.load  # A user's subclass may.
+    @override
+    def describe_record(self, record: int, rng: np.random.Generator) -> Sample:
+        return self.describe(record, rng)

@@ -1,15 +1,17 @@
 """What a mixture's workers hold: its sources' records, layouts and transforms, as one of each."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.datasets.base import RecordDataset, Sample, Transform
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.mixture import MixturePlan
@@ -34,33 +36,30 @@ class MixtureSource(NamedTuple):
         return str(self.key) if own == "all" else f"{self.key}: {own}"
 
 
-class MixedDataset(RecordDataset):
+class MixedDataset(DatasetWrapper):
     """The records of several datasets, numbered one after the other."""
 
     def __init__(self, storage: Storage, sources: Sequence[MixtureSource]) -> None:
-        super().__init__(storage)
+        super().__init__(storage, {f"{source.key}: ": source.records for source in sources})
         self.sources = list(sources)
         self.starts = [0, *accumulate(len(source.records) for source in sources)]
-        for key, records, batch_size, _, _ in sources:
-            self.left_out |= {f"{key}: {reason}": n for reason, n in records.left_out.items()}
-            self.notes[f"{key}: batch size"] = str(batch_size)
-            self.notes |= {f"{key}: {name}": note for name, note in records.notes.items()}
+        self.notes = {f"{s.key}: batch size": str(s.batch_size) for s in sources} | self.notes
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def sample_id(self, record: int) -> str:
-        """Name a record as its source does."""
-        source, own = self._locate(record)
-        return source.records.sample_id(own)
+    @override
+    def locate(self, record: int) -> tuple[RecordDataset, int]:
+        number = bisect_right(self.starts, record) - 1
+        return self.sources[number].records, record - self.starts[number]
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample:
-        """Read a record through its source, and say which that is."""
-        source, own = self._locate(record)
-        return source.records.load(own, rng) | {"source": source.key}
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Read a record through its source, and add that source's key."""
+        source = self.sources[bisect_right(self.starts, record) - 1]
+        return super().describe(record, rng) | {"source": source.key}
 
+    @override
     def groups(self) -> Groups:
-        """Return each source's groups."""
         return {
             source.group_name(name): _Shifted(own, start)
             for source, start in zip(self.sources, self.starts, strict=False)
@@ -76,7 +75,7 @@ class MixedDataset(RecordDataset):
         }
 
     def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return the sources' plans in turns. Each has its own batch size, so none is needed."""
+        """Interleave the sources' plans. Each has its own batch size, so none is needed."""
         plans = {
             repr(key): records.plan(size, hash_key(seed, key, own_seed))
             for key, records, size, own_seed, _ in self.sources
@@ -88,17 +87,6 @@ class MixedDataset(RecordDataset):
         count = len(self.sources)
         self.sources[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
 
-    def faults(self) -> Iterator[tuple[str, str]]:
-        """Name each source's faults, under the reasons of `left_out`."""
-        for source in self.sources:
-            yield from (
-                (f"{source.key}: {reason}", case) for reason, case in source.records.faults()
-            )
-
-    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
-        """Return every source's jobs."""
-        return [job for source in self.sources for job in source.records.indexing_jobs()]
-
     def fingerprint(self) -> str:
         """Return a string that changes with any source's records or batch size."""
         texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
@@ -108,24 +96,12 @@ class MixedDataset(RecordDataset):
         """Return a string that changes with any source's records alone."""
         return f"{hash_key(*(source.records.fingerprint() for source in self.sources)):016x}"
 
-    def _lit_overlap_width(self, record: int) -> int:
-        source, own = self._locate(record)
-        return source.records._lit_overlap_width(own)
-
-    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:
-        source, own = self._locate(record)
-        return source.records._lit_describe(own, rng) | {"source": source.key}
-
-    def _locate(self, record: int) -> tuple[MixtureSource, int]:
-        number = bisect_right(self.starts, record) - 1
-        return self.sources[number], record - self.starts[number]
-
 
 @dataclass(frozen=True)
 class MixedLayout(BatchLayout):
     """Stands for the layout of whichever source a sample or batch names."""
 
-    layouts: Mapping[SourceKey, BatchLayout] = field(default_factory=dict)
+    layouts: Mapping[SourceKey | None, BatchLayout] = field(default_factory=dict)
 
     def for_fields(self, fields: Mapping[str, Any]) -> BatchLayout:
         """Return the source's layout, with `source` as a field of the whole batch."""
@@ -137,7 +113,7 @@ class MixedLayout(BatchLayout):
 class MixedTransform:
     """Applies the transforms of a sample's source."""
 
-    transforms: Mapping[SourceKey, Transform]
+    transforms: Mapping[SourceKey | None, Transform]
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         """Transform a sample."""

@@ -1,14 +1,17 @@
 """Datasets whose samples are *variants*: draws that a sample's id and a number decide."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.datasets.base import RecordDataset, Sample, ViewDataset
+from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import LitDataError
+from lit_data.family import CaptionDrop
 from lit_data.features.keys import derived_index, places_among
 from lit_data.features.rows import decode_fields
 from lit_data.features.store import FeatureStore
@@ -21,11 +24,8 @@ from lit_data.storage.packed import PackedIndex
 
 NOT_STORED = "samples without stored features"
 
-Revisit = Callable[[Sample, float], Sample]
-"""Changes a variant by a uniform draw that is new at each visit, as by dropping its caption."""
 
-
-class VariantDataset(ViewDataset):
+class VariantDataset(DatasetWrapper):
     """What sweeping and training have in common, so that both make the very same samples.
 
     Args:
@@ -34,29 +34,19 @@ class VariantDataset(ViewDataset):
 
     Attributes:
         draws: How many different samples a record gives.
-        load_images: Whether they are made, and not only read from a store.
+        load_images: Whether the samples are made, and not only read from a store.
     """
 
     load_images = True
 
     def __init__(self, inner: RecordDataset, variants: int) -> None:
-        super().__init__(inner.storage)
-        self.inner = inner._lit_undropped() if variants else inner.without_augmentation()
-        self.variants, self.draws = variants, max(1, variants)
-        self.left_out, self.notes = dict(inner.left_out), dict(inner.notes)
+        self.inner = inner.without_caption_dropout() if variants else inner.without_augmentation()
+        super().__init__(inner.storage, {"": self.inner})
+        self.variants, self.draws, self.index_skips = variants, max(1, variants), inner.index_skips
 
-    @property
-    def has_views(self) -> bool:
-        """Whether the inner samples have any."""
-        return self.load_images and isinstance(self.inner, ViewDataset) and self.inner.has_views
-
+    @override
     def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
-        """Return the inner sizes."""
         return self.inner.group_batch_sizes(batch_size)
-
-    def faults(self) -> Iterable[tuple[str, str]]:
-        """Name the inner faults."""
-        return self.inner.faults()
 
     def _describe_variant(self, record: int, variant: int, rng: np.random.Generator) -> Sample:
         """Describe a variant of an inner record, and leave `rng` as that variant's generator.
@@ -66,7 +56,7 @@ class VariantDataset(ViewDataset):
         name = self.inner.sample_id(record)
         own = keyed_generator("variant", name, variant) if self.variants else None
         rng.bit_generator.state = (own or evaluation_generator(name)).bit_generator.state
-        sample = self.inner._lit_describe(record, rng)
+        sample = self.inner.describe_record(record, rng)
         return sample | {"variant": variant} if self.variants else sample
 
 
@@ -76,9 +66,9 @@ class SweptDataset(VariantDataset):
     def __len__(self) -> int:
         return len(self.inner) * self.draws
 
-    def sample_id(self, record: int) -> str:
-        """Name the inner record."""
-        return self.inner.sample_id(record // self.draws)
+    @override
+    def locate(self, record: int) -> tuple[RecordDataset, int]:
+        return self.inner, record // self.draws
 
     def groups(self) -> Groups:
         """Return the inner groups, with each record's variants in a row."""
@@ -88,12 +78,9 @@ class SweptDataset(VariantDataset):
             for name, group in self.inner.groups().items()
         }
 
+    @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Describe a variant."""
         return self._describe_variant(*divmod(record, self.draws), rng)
-
-    def _lit_overlap_width(self, record: int) -> int:
-        return self.inner._lit_overlap_width(record // self.draws)
 
 
 class FeatureDataset(VariantDataset):
@@ -104,7 +91,7 @@ class FeatureDataset(VariantDataset):
         keys: Their keys, which others may follow.
         stores: They have the same variants, and different features.
         load_images: Make each sample again. Otherwise its fields come from the first store.
-        revisit: What is no part of a variant.
+        drop_caption: Decides at each visit whether the caption is dropped.
     """
 
     def __init__(
@@ -113,10 +100,10 @@ class FeatureDataset(VariantDataset):
         keys: PackedIndex,
         stores: Sequence[FeatureStore],
         load_images: bool,
-        revisit: Revisit | None,
+        drop_caption: CaptionDrop | None,
     ) -> None:
         super().__init__(inner, stores[0].settings.variants)
-        self.stores, self.load_images, self.revisit = stores, load_images, revisit
+        self.stores, self.load_images, self.drop_caption = stores, load_images, drop_caption
         features = {name: kind for store in stores for name, kind in store.features.items()}
         self.ragged = [name for name, kind in features.items() if kind["ragged"]]
 
@@ -137,9 +124,9 @@ class FeatureDataset(VariantDataset):
     def __len__(self) -> int:
         return len(self.joined["records"])
 
-    def sample_id(self, record: int) -> str:
-        """Name the inner record."""
-        return self.inner.sample_id(int(self.joined["records"][record]))
+    @override
+    def locate(self, record: int) -> tuple[RecordDataset, int]:
+        return self.inner, int(self.joined["records"][record])
 
     def layout_from(self, layout: BatchLayout) -> BatchLayout:
         """Add the features to the layout of the inner samples."""
@@ -151,10 +138,10 @@ class FeatureDataset(VariantDataset):
         entries = zip(self.stores, self.joined["entries"][record].tolist(), strict=True)
         found = [store.read(entry, variant) for store, entry in entries]
         if self.load_images:
-            sample = self._describe_variant(int(self.joined["records"][record]), variant, rng)
+            sample = self._describe_variant(self.locate(record)[1], variant, rng)
         else:
             sample = decode_fields(found[0].fields)
-        sample = self.revisit(sample, coin) if self.revisit else sample
+        sample = self.drop_caption(sample, coin) if self.drop_caption else sample
         features = {name: value for each in found for name, value in each.features.items()}
         if taken := features.keys() & sample.keys():
             raise LitDataError(
@@ -190,9 +177,14 @@ class FeatureDataset(VariantDataset):
         """Cover the number of variants too."""
         return f"{hash_key(super().fingerprint(), self.variants):016x}"
 
-    def _lit_overlap_width(self, record: int) -> int:
-        inner = int(self.joined["records"][record])
-        return self.inner._lit_overlap_width(inner) if self.load_images else IN_FLIGHT
+    @property
+    @override
+    def has_views(self) -> bool:
+        return self.load_images and self.inner.has_views
+
+    @override
+    def parallel_reads(self, record: int) -> int:
+        return super().parallel_reads(record) if self.load_images else IN_FLIGHT
 
     def _subset(self) -> Subset | None:
         if len(self) == len(self.inner):

@@ -25,12 +25,12 @@ def keys_of(records: RecordDataset) -> PackedIndex:
         with progress_bar("Matching features", "samples", total=len(records)) as bar:
             for group, members in records.groups().items():
                 for record in map(int, members):
-                    identity = records._lit_identity(record)
+                    identity = records.feature_identity(record)
                     keys[record] = hash_key(group, records.sample_id(record), *identity)
                     bar.update()
         return PackedIndex({"keys": keys + earlier_equals(keys).astype(np.uint64)})
 
-    return derived_index(records.storage, "feature-keys-1", records._lit_indexes(), build)
+    return derived_index(records.storage, "feature-keys-1", records.identity_indexes(), build)
 
 
 def places_among(known: Array, keys: Array) -> Array:

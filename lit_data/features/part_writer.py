@@ -10,6 +10,7 @@ from lit_data.errors import LitDataError, for_message, warn
 from lit_data.features.file_writer import FileWriter, Schema
 from lit_data.features.keys import keys_of
 from lit_data.features.outputs import Column
+from lit_data.features.recipes import as_json
 from lit_data.features.settings import SETTINGS_NAME, Settings, differences
 from lit_data.features.store import FILE_PREFIX
 from lit_data.features.survey import Survey
@@ -42,7 +43,7 @@ def other_rules(root: str, parts: Sequence[SweepPart]) -> dict[str, int]:
 
 def other_min_sizes(root: str, parts: Sequence[SweepPart]) -> dict[str, list[int]]:
     """Return the stores' `min_sizes` by their names, if any differ from those of the parts."""
-    own = {part.name: part.listing.min_sizes for part in parts if part.listing}
+    own = {part.name: part.description.min_sizes for part in parts if part.description}
     stored = {}
     for part in parts:
         settings = _settings_if_begun(part.records.storage, join(root, part.name))
@@ -74,10 +75,12 @@ class PartWriter:
         """Begin the store, or check that it was begun for these samples and see what it has."""
         wanted = Settings(self.records.variants, self.part.recipe(), weights=weights)
         wanted.rules = self.storage.rules.version
-        if listing := self.part.listing:
-            wanted.min_sizes = listing.min_sizes
-            self._origin = {"names": listing.names, "selection": listing.selection}
-            self._origin["inventory"] = listing.inventory()  # Now, as files may change meanwhile.
+        if description := self.part.description:
+            wanted.min_sizes = description.min_sizes
+            self._origin = {"names": description.names, "selection": as_json(description.selection)}
+            self._origin["inventory"] = (
+                description.inventory()
+            )  # Now, as files may change meanwhile.
         found = Settings.read(self.storage, self.folder)
         if not _has_files(self.storage, self.folder):  # A run that stored nothing has no say.
             wanted.write(self.storage, self.folder)

@@ -24,7 +24,7 @@ class Settings(msgspec.Struct):
     Attributes:
         variants: How many augmented draws each sample has, or 0 for the plain sample.
         recipe: The options that decide what a sample is, as JSON values.
-        min_sizes: Those of the sweep's `Listing`.
+        min_sizes: Those of the sweep's `SplitDescription`.
         weights: A checksum of the model that began the store, unless its weights were sharded.
         rules: The version of the rules that made its samples. Format 1 lacks it.
     """

@@ -62,7 +62,7 @@ class Survey:
     def write_index(self, records: RecordDataset, keys: Array, origin: dict[str, Any]) -> int:
         """Finish the store, and count the swept records that have all their variants in it.
 
-        They are listed in it if their `origin` is given: what a `Listing` says of the data.
+        They are listed in it if their `origin` is given: parts of a `SplitDescription`.
         """
         stored = np.asarray(self.has(keys).all(axis=1))
         if not stored.any():

@@ -11,8 +11,8 @@ from lit_data.arrays import Array
 from lit_data.credentials import without_secrets, without_spaces_in_secrets
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
+from lit_data.family import SplitDescription
 from lit_data.features.datasets import SweptDataset
-from lit_data.features.listed import Listing
 from lit_data.features.rows import encode_fields
 from lit_data.loading.loader import EvaluationLoader
 from lit_data.loading.padding import PaddingDataset
@@ -32,14 +32,14 @@ class SweepPart(NamedTuple):
         records: Its variants.
         first: The sweep's number for the first of them.
         recipe: Returns the options that decide what its samples are.
-        listing: Set if training can do without its images.
+        description: Set if training can do without its images.
     """
 
     name: str
     records: SweptDataset
     first: int
     recipe: Callable[[], dict[str, Any]]
-    listing: Listing | None
+    description: SplitDescription | None
 
 
 class Receipt(NamedTuple):
@@ -64,8 +64,8 @@ class _StoredFields(NamedTuple):
     left_out: tuple[str, ...]
 
     @classmethod
-    def of(cls, listing: Listing | None) -> "_StoredFields":
-        return cls(True, listing.unstored) if listing else cls(False, ())
+    def of(cls, description: SplitDescription | None) -> "_StoredFields":
+        return cls(True, description.unstored) if description else cls(False, ())
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class SweepDataset(PaddingDataset):
 
     def write_receipts(self, parts: Sequence[SweepPart]) -> None:
         """Say which stores the samples are for. Without any they get no receipts."""
-        self._stored = [(part.first, _StoredFields.of(part.listing)) for part in parts]
+        self._stored = [(part.first, _StoredFields.of(part.description)) for part in parts]
 
     def _accepted(self, record: int, sample: Sample) -> Sample:
         if not self._stored:

@@ -1,41 +1,40 @@
 """The base of every family's DataModule."""
 
-import copy
 import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.fabric import Fabric
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
-from lit_data.checks import as_options, require_choice, require_flags, require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt, as_options, checked, checked_arguments
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
-from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
-from lit_data.features.datasets import Revisit
-from lit_data.features.listed import Listing
+from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
+from lit_data.features.attach import FeaturePaths, StoredFeatures, feature_folders
+from lit_data.features.recipes import is_numeric
+from lit_data.hyperparameters import NOT_SAVED, plain_arguments, plain_value
 from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.checkpoints import Checkpoint, read_run
-from lit_data.modules.hyperparameters import NOT_SAVED, plain_arguments, plain_value
+from lit_data.modules.datasets import Datasets
 from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
+from lit_data.modules.run import Run
 from lit_data.modules.saved_config import hide_from_saved_config
-from lit_data.modules.splits import SPLITS, Split, Splits
-from lit_data.modules.stored_features import FeaturePaths, StoredFeatures, roots_of
 from lit_data.modules.summary import SplitSummary, Summary
-from lit_data.modules.sweeps import sweep_loader
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
-from lit_data.rules import RULES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -102,19 +101,15 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     layout: BatchLayout
     sample_arguments: tuple[str, ...] | None = None
-    _lit_sample_arguments: tuple[str, ...] = ()  # A family's.
     _lit_arguments: frozenset[str] = frozenset()  # The attributes that stand for our arguments.
-    _lit_converts_profiles = False  # What `srgb=None` means.
-    _tests_on_val = False  # True where one set of data is both splits.
-    _takes_torchvision = False  # True where no box or mask has to move with the images.
 
     def __init__(
         self,
         *,
         features: FeaturePaths = None,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -124,28 +119,25 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         calls = collect_init_args(cast(Any, inspect.currentframe()), [], classes=(BaseDataModule,))
         self.hparams.update(plain_arguments(calls[-1]))
 
-        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("lit_data.")]
+        ours = _our_classes(type(self))
         users = type(self).__mro__[: type(self).__mro__.index(ours[0])]
         taken = {name for owner in (self, *users) for name in vars(owner)}
-        self.batch_size = require_integer("batch_size", batch_size, least=1)
-        self.num_workers = require_integer("num_workers", num_workers, least=0)
-        self.seed = require_integer("seed", seed, least=0)
+        given = ChainMap(*calls)  # `calls` go from here outwards, and the innermost value counts.
+        for kind in ours:
+            checked_arguments(kind, given)
+        self.batch_size, self.num_workers, self.seed = int(batch_size), int(num_workers), int(seed)
         self.transform = transform
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
-        self._lit_splits = Splits(self)  # Under a name that users' subclasses will not take.
-        self._lit_splits.train_transform = self._as_transform(train_transform)
-        self._lit_splits.features = StoredFeatures(roots_of(features))
-        self._lit_splits.use_rules(RULES)
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
-        names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-        for kind in ours:  # `calls` go from here outwards, and the innermost value counts.
-            require_flags(kind, ChainMap(*calls))
-        for arguments in calls:
-            for name in names.intersection(arguments):
-                if not hasattr(type(self), name):
-                    vars(self).setdefault(name, arguments[name])
-        self._lit_arguments = frozenset(names - taken - {"self"})
+        names = _argument_names(ours)
+        for name in names.intersection(given):
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, given[name])
+        stored = StoredFeatures(feature_folders(features), bool(self._family_spec.load_images))
+        self._lit_run = Run(Datasets(self, stored))
+        self._take_train_transform(train_transform)
+        self._lit_arguments = frozenset(names - taken)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._lit_arguments and not _is_unchanged(vars(self).get(name, self), value):
@@ -158,17 +150,16 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             if is_its_own and name not in _ALWAYS_OURS:
                 self._lit_arguments -= {name}  # A subclass has an attribute of this name.
             else:
-                value = self._lit_assign(name, value)
+                value = self._assign_argument(name, value)
                 if name not in ("batch_size", "num_workers"):  # Those need `reload_dataloaders`.
-                    self._lit_splits.edits_in_fit += self._lit_splits.link.fitting
+                    self._lit_run.edits_in_fit += self._lit_run.link.fitting
                 if name in self.hparams and not is_its_own:
-                    self._lit_splits.save_argument(name, value)
+                    self._save_argument(name, value)
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
         data = object.__new__(type(self))
-        vars(data).update(vars(self), _lit_splits=copy.copy(self._lit_splits))
-        data._lit_splits.data = data  # So that the copy's own options count.
+        vars(data).update(vars(self), _lit_run=self._lit_run.copy_for(data))
         return data
 
     @abstractmethod
@@ -177,42 +168,36 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def dataset(self, split: Split) -> RecordDataset | None:
         """Return a split's records, built on first use."""
-        splits = self._lit_splits
-        splits.refresh()
-        if split not in splits.built:
-            splits.link.locate(self.storage.cluster)
-            with self.storage.looking_up_once():
-                splits.built[split] = splits.build(split)
-        return splits.built[split]
+        return self._lit_run.dataset(split)
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
-        splits = self._lit_splits
+        run = self._lit_run
         if self.trainer is not None:  # A user's own LightningCLI saves its config after this.
             hide_from_saved_config(self.trainer, "data")
-        splits.agree_across_ranks()
+        run.agree_across_ranks()
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
-        optional = {None: SPLITS, "fit": ("val",) if splits.link.validates else ()}.get(stage, ())
+        optional = {None: SPLITS, "fit": ("val",) if run.link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
-            warn(*splits.sampler(split).warnings())
+            warn(*run.sampler(split).warnings())
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
-        return self._lit_splits.training_loader()
+        return self._lit_run.training_loader()
 
     def val_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the validation data. Without any, `fit` skips validation."""
-        if self._lit_splits.link.fitting and self.dataset("val") is None:
+        if self._lit_run.link.fitting and self.dataset("val") is None:
             return cast(DataLoader[BatchT], [])  # Lightning then skips validation.
-        return self._lit_splits.evaluation_loader("val")
+        return self._lit_run.evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the test data."""
-        return self._lit_splits.evaluation_loader("test")
+        return self._lit_run.evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader[BatchT]:
         """Return a loader of the test data."""
-        return self._lit_splits.evaluation_loader("test")
+        return self._lit_run.evaluation_loader("test")
 
     def sweep(self, split: Split = "train", variants: int = 0) -> DataLoader[BatchT]:
         """Return a loader of each sample once across the ranks, such as for a `FeatureWriter`.
@@ -227,11 +212,11 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
                 `variant`. They depend on its id, and not on the seed. By default a sample is as in
                 evaluation, with one fixed region grid or degradation.
         """
-        count = require_integer("variants", variants, least=0)
-        if require_choice("split", split, SPLITS) != "train" and count:
+        count = checked("variants", variants, NonNegativeInt)
+        if checked("split", split, Split) != "train" and count:
             raise LitDataError("`variants` go with the train split. Evaluation never augments.")
-        self._lit_splits.reopen_features()
-        return sweep_loader(self._lit_splits, split, count)
+        self._lit_run.reopen_features()
+        return self._lit_run.sweep_loader(split, count)
 
     def set_ranks(self, *, rank: int, num_replicas: int) -> None:
         """Say which share of the data is this process's, for new and existing loaders alike.
@@ -243,7 +228,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             rank: The data-parallel rank. Processes with the same one get the same batches.
             num_replicas: How many such ranks there are.
         """
-        self._lit_splits.link.fixed_ranks = _checked_ranks(rank, num_replicas, "num_replicas")
+        self._lit_run.link.fixed_ranks = _checked_ranks(rank, num_replicas, "num_replicas")
 
     def keep_full_precision(self, runner: Fabric | Trainer) -> None:
         """Stop Fabric from casting the layout's `full_precision` fields of a batch to 16 bits.
@@ -264,20 +249,19 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     @property
     def skipped(self) -> Counter[str]:
-        """The bad samples that this rank has met so far, by reason, from all its workers.
+        """The bad samples that indexing left out and that this rank has met since, by reason.
 
-        The counts start from zero in each process.
+        They come from all its workers, and the counts start from zero in each process.
         """
-        skip_counters = self._lit_splits.skip_counters.values()
-        return sum((skip_counter.by_reason for skip_counter in skip_counters), Counter())
+        return self._lit_run.skipped()
 
     def summary(self) -> Summary:
         """Report each split's records, buckets or categories, unused entries and steps."""
-        summary, splits = Summary(), self._lit_splits
+        summary, run = Summary(), self._lit_run
         for split in SPLITS:
             if (records := self.dataset(split)) is not None:
-                steps = len(splits.sampler(split)) if len(records) else 0
-                summary[split] = SplitSummary.of(records, splits.batch_size(split), steps=steps)
+                steps = len(run.sampler(split)) if len(records) else 0
+                summary[split] = SplitSummary.of(records, run.batch_size(split), steps=steps)
         return summary
 
     def batch_at(
@@ -304,19 +288,19 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
                 when a run was resumed.
             split: Where the batch is from.
         """
-        step = None if step is None else require_integer("step", step, least=0)
+        step = checked("step", step, NonNegativeInt | None)
         ranks = _checked_ranks(rank, world_size, "world_size")
-        if require_choice("split", split, SPLITS) != "train" and checkpoint is not None:
+        if checked("split", split, Split) != "train" and checkpoint is not None:
             raise LitDataError("`checkpoint` goes with the train split. Evaluation never changes.")
         saved = None if checkpoint is None else read_run(checkpoint, self.storage)
-        self._lit_splits.records(split)  # Built here, so that it outlives the copy.
-        splits = self._lit_splits.for_ranks(ranks)
+        self._lit_run.records(split)  # Built here, so that it outlives the copy.
+        run = self._lit_run.for_ranks(ranks)
         if split != "train":
-            batch = cast(BatchT, evaluation_batch(splits.evaluation_loader(split), step or 0))
+            batch = cast(BatchT, evaluation_batch(run.evaluation_loader(split), step or 0))
         else:
             if saved:
-                splits.data.load_state_dict(saved.state)
-            batch = cast(BatchT, training_batch(splits.training_loader(), step, saved))
+                run.data.load_state_dict(saved.state)
+            batch = cast(BatchT, training_batch(run.training_loader(), step, saved))
         return self.to_float(batch) if self.loader.device_transforms else batch
 
     def preview(
@@ -364,61 +348,79 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of the next training batch, as plain values."""
-        return self._lit_splits.state_dict()
+        return self._lit_run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved state, with any batch size and any number of ranks and workers."""
-        self._lit_splits.load_state_dict(state_dict)
+        self._lit_run.load_state_dict(state_dict)
 
-    def _lit_assign(self, name: str, value: Any) -> Any:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        """What a family declares of itself."""
+        return FamilySpec()
+
+    @property
+    def _build_context(self) -> BuildContext:
+        """What the run asks of a family's datasets now."""
+        return self._lit_run.datasets.context()
+
+    def _assign_argument(self, name: str, value: Any) -> Any:
         """Make a new value of an argument take effect and return it, or fail."""
-        splits = self._lit_splits
-        if name in ("batch_size", "num_workers", "seed"):
-            value = require_integer(name, value, least=int(name == "batch_size"))
-            if name == "seed" and value != self.seed:
-                splits.forget()
-        elif name == "loader":
-            splits.set_loader(value := as_options(LoaderOptions, value))
-        elif name == "train_transform":
-            splits.set_train_transform(value)
-        elif name != "transform":
+        checks: dict[str, Callable[[Any], Any]] = {
+            "batch_size": partial(checked, name, annotation=PositiveInt),
+            "num_workers": partial(checked, name, annotation=NonNegativeInt),
+            "seed": partial(checked, name, annotation=NonNegativeInt),
+            "transform": lambda transform: transform,
+            "train_transform": self._take_train_transform,
+            "loader": partial(as_options, LoaderOptions),
+            **self._family_spec.assignable,
+        }
+        if name not in checks:
             raise LitDataError(
                 f"`{name}` cannot be changed once a {type(self).__name__} is made. "
                 f"Make another with `{name}=...`; it reuses the cached indexes where it can."
             )
+        value = checks[name](value)
+        if name == "seed" and value != self.seed:
+            self._lit_run.datasets.forget()
+        elif name == "loader":
+            self._lit_run.datasets.set_loader(value)
         return value
 
-    def _lit_derived_options(self) -> dict[str, Any]:
-        """Return what decides a sample beside its arguments.
+    def _take_train_transform(self, transform: Transform | None) -> Transform | None:
+        for member in self._lit_run.members().values():
+            member.datasets.as_transform(transform)  # It fails now, and not at the first batch.
+        self._lit_run.datasets.train_transform = transform
+        return transform
 
-        A name is compared only if the sweep and the training both have it.
-        """
-        return {}
+    def _save_argument(self, name: str, value: Any) -> None:
+        """Put an assigned value into the hyperparameters: new ones, as copies share them."""
+        self._hparams = AttributeDict(self.hparams, **{name: plain_value(value)})
 
-    def _lit_listing(self, split: Split) -> Listing | None:
-        """Describe a split's data, if it has any and can do without its images."""
-        return None
+    def _sample_arguments(self) -> dict[str, Any]:
+        """Return the family's name, and its and a subclass's arguments that decide a sample."""
+        ours, declared = _our_classes(type(self)), self.sample_arguments
+        names = *self._family_spec.sample_arguments, *(declared or ())
+        arguments = {"class": ours[0].__name__} | {name: getattr(self, name) for name in names}
+        if declared is not None:
+            return arguments
+        known = _argument_names(ours)
+        return arguments | {
+            n: v for n, v in self.hparams.items() if n not in known and is_numeric(v)
+        }
 
-    def _lit_revisit(self, split: Split) -> Revisit | None:
-        """Return what draws anew at each visit to a sample that has stored features."""
-        return None
 
-    def _as_transform(self, transform: Transform | None) -> Transform | None:
-        """Turn a torchvision transform into a function of a sample."""
-        if not (transform is None or callable(transform)):
-            raise LitDataError(f"`train_transform` must be one callable; got {transform!r}.")
-        if transform is None or not is_torchvision(transform):
-            return transform
-        if not self._takes_torchvision:
-            raise LitDataError(
-                f"A {type(self).__name__} cannot tell which fields a torchvision transform should "
-                "change. Give `train_transform` a function of a sample and its random generator."
-            )
-        return ImageTransform(transform, tuple(self.layout.pixels))
+def _our_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base.__module__.startswith("lit_data.")]
+
+
+def _argument_names(kinds: list[type]) -> set[str]:
+    signatures = (inspect.signature(kind.__init__) for kind in kinds)  # type: ignore[misc]
+    return {name for signature in signatures for name in signature.parameters} - {"self"}
 
 
 def _checked_ranks(rank: int, count: int, count_name: str) -> Ranks:
-    ranks = Ranks(require_integer("rank", rank, 0), require_integer(count_name, count, 1))
+    ranks = Ranks(checked("rank", rank, NonNegativeInt), checked(count_name, count, PositiveInt))
     if ranks.rank >= ranks.world_size:
         raise LitDataError(f"`rank` must be less than `{count_name}`, {count}; got {rank}.")
     return ranks

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lit_data.checks import require_integer, require_number
+from lit_data.checks import NonNegativeFloat, PositiveInt, checked
 from lit_data.errors import LitDataError, warn
 from lit_data.features.outputs import Column, columns_of
 from lit_data.features.part_writer import PartWriter, other_min_sizes, other_rules
@@ -57,11 +57,15 @@ class FeatureWriter(Callback):
     """
 
     def __init__(
-        self, path: str | Path, *, file_size: int = 2**28, flush_seconds: float = 600.0
+        self,
+        path: str | Path,
+        *,
+        file_size: PositiveInt = 2**28,
+        flush_seconds: NonNegativeFloat = 600.0,
     ) -> None:
         self.path = resolve(path)
-        self.file_size = require_integer("file_size", file_size, least=1)
-        self.flush_seconds = require_number("flush_seconds", flush_seconds, least=0)
+        self.file_size = checked("file_size", file_size, PositiveInt)
+        self.flush_seconds = checked("flush_seconds", flush_seconds, NonNegativeFloat)
         self._sweeps: list[tuple[SweepLoader, list[PartWriter]]] = []
         self._writes = self._has_met_nan = False
         self._flushed_at = 0.0

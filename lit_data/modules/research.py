@@ -1,18 +1,18 @@
 """The base of the DataModules that can feed a research project's own training code."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from lit_data.checks import require_choice
+from lit_data.checks import checked
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.family import Split
 from lit_data.loading.original_loader import OriginalForm, OriginalLoader
 from lit_data.loading.precision import casts_to_16_bits
 from lit_data.modules.base import BaseDataModule, BatchT
-from lit_data.modules.splits import SPLITS, Split
 
-_UNMARKED_FILLER = (
+_UNMARKED_PADDING = (
     "An evaluation batch is padding, which the original's form cannot mark, so it will be scored. "
     "Use the DataModule's own loader, skip batches with `is_padding`, and call `as_original`."
 )
@@ -24,8 +24,6 @@ _ROUNDED = (
 
 class ResearchDataModule(BaseDataModule[BatchT]):
     """Adds `original_loader` to a family that has an `as_original`."""
-
-    _lit_trainers: tuple[str, ...] = ()
 
     @abstractmethod
     def as_original(self, batch: BatchT, *, trainer: Any = None) -> Any:
@@ -41,31 +39,27 @@ class ResearchDataModule(BaseDataModule[BatchT]):
             split: The split to load.
             trainer: As for `as_original`.
         """
-        require_choice("split", split, SPLITS)
-        self._lit_check_trainer(trainer)
-        splits = self._lit_splits
-        splits.records(split)  # Says that a split is absent before its facts are looked for.
-        if splits.link.running and casts_to_16_bits(splits.link.running.precision_plugin):
+        checked("split", split, Split)
+        self._check_trainer(trainer)
+        run = self._lit_run
+        run.records(split)  # Says that a split is absent before its facts are looked for.
+        if run.link.running and casts_to_16_bits(run.link.running.precision_plugin):
             warn(_ROUNDED)
-        form = OriginalForm(partial(self._lit_arrange, trainer), self._lit_facts(split))
+        convert = partial(self.as_original, trainer=trainer) if trainer else self.as_original
+        form = OriginalForm(partial(_converted, convert), self._family_spec.dataset_facts(split))
         if split == "train":
-            return cast(OriginalLoader, splits.training_loader(form))
-        return cast(OriginalLoader, splits.evaluation_loader(split, form))
+            return cast(OriginalLoader, run.training_loader(form))
+        return cast(OriginalLoader, run.evaluation_loader(split, form))
 
-    def _lit_facts(self, split: Split) -> DatasetFacts:
-        """Return what a project's loop may ask of a split's dataset."""
-        return DatasetFacts()
-
-    def _lit_check_trainer(self, trainer: str | None) -> None:
-        if trainer is not None and trainer not in self._lit_trainers:
-            choices = " or ".join(map(repr, (None, *self._lit_trainers)))
+    def _check_trainer(self, trainer: str | None) -> None:
+        if trainer not in (known := (None, *self._family_spec.trainers)):
             raise LitDataError(
-                f"For a {type(self).__name__}, `trainer` must be {choices}; got {trainer!r}. "
-                "None gives what the family's original loader does."
+                f"For a {type(self).__name__}, `trainer` must be {' or '.join(map(repr, known))}; "
+                f"got {trainer!r}. None gives what the family's original loader does."
             )
 
-    def _lit_arrange(self, trainer: str | None, batch: Any) -> Any:
-        if batch.get("is_padding"):
-            warn(_UNMARKED_FILLER)
-        # A user's subclass may have an `as_original` that takes no `trainer`.
-        return self.as_original(batch, **({} if trainer is None else {"trainer": trainer}))
+
+def _converted(as_original: Callable[[Any], Any], batch: Any) -> Any:
+    if batch.get("is_padding"):
+        warn(_UNMARKED_PADDING)
+    return as_original(batch)

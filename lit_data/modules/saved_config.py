@@ -6,7 +6,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
-from lit_data.modules.hyperparameters import NOT_SAVED, may_hold_credentials
+from lit_data.hyperparameters import NOT_SAVED, may_hold_credentials
 
 
 def hide_from_saved_config(trainer: Trainer, section: str | None = None) -> None:

@@ -1,7 +1,10 @@
 """The base of the datasets whose records are a source's rows."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+from typing_extensions import override
 
 from lit_data.datasets.sharded import ShardedDataset
 from lit_data.sources.base import Row
@@ -22,6 +25,9 @@ class SourceDataset(ShardedDataset):
         super().__init__(source.storage, selection.shard_groups, selection.window, sync_buckets)
         self.selection, self.source = selection, source
         self.left_out, self.notes = selection.left_out, selection.notes
+        self.index_skips = selection.source.__dict__.setdefault(
+            "skips", Counter(source.bad)
+        )  # TEMPORARY
 
     def __len__(self) -> int:
         return len(self.selection.packed["rows"])
@@ -50,10 +56,12 @@ class SourceDataset(ShardedDataset):
         """Return the source's jobs."""
         return self.source.indexing_jobs()
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         row = self.row(record)
         captions = [row.cells.get(name) for name in row.rule.sources]
         return row.public_name, self.source.size(row), captions, row.rule.weights
 
-    def _lit_indexes(self) -> Sequence[PackedIndex]:
+    @override
+    def identity_indexes(self) -> Sequence[PackedIndex]:
         return self.source.packed, self.selection.packed

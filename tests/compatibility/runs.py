@@ -20,7 +20,7 @@ from lit_data import (
     TarCaptionDataModule,
     TextToImageDataModule,
 )
-from lit_data.modules.splits import splits_of
+from lit_data.modules.run import run_of
 from tests.contract.training import Probe
 from tests.support import quiet_trainer
 
@@ -125,7 +125,7 @@ def record(name, path):
         "class": kind,
         "arguments": as_json(checkpoint["datamodule_hyper_parameters"]),
         "state": as_json(checkpoint[kind]),
-        "ranks": list(splits_of(data).link.ranks()),
+        "ranks": list(run_of(data).link.ranks()),
         "before": batches[:STOP],
         "after": batches[STOP:],
     }

@@ -272,6 +272,11 @@ OTHER_ARGUMENTS = """
 @pytest.mark.parametrize("name", [name for name in lit_data.__all__ if "DataModule" in name])
 def test_it_is_settled_for_each_argument_whether_stored_features_rest_on_it(name):
     kind = getattr(lit_data, name)
-    arguments, compared = set(inspect.signature(kind).parameters), set(kind._lit_sample_arguments)
+    parameters = inspect.signature(kind).parameters
+    data = object.__new__(
+        type(name, (kind,), {"build_dataset": None})
+    )  # A spec needs only the arguments.
+    vars(data).update({name: each.default for name, each in parameters.items()})
+    arguments, compared = set(parameters), set(data._family_spec.sample_arguments)
     assert compared <= arguments <= compared | set(OTHER_ARGUMENTS.split())
     assert "features" in arguments

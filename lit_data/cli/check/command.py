@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import IO, Any
 
-from lit_data.checks import require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt, checked
 from lit_data.cli.check.report import Cases, SplitReport
 from lit_data.cli.check.worker import Inspector, tasks_for
 from lit_data.cli.config import (
@@ -21,11 +21,12 @@ from lit_data.cli.output import collected_warnings, counted, show, writing
 from lit_data.credentials import without_secrets
 from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
+from lit_data.family import Split
 from lit_data.loading.batch_dataset import EvaluationDataset
 from lit_data.loading.trainer_link import Ranks
 from lit_data.loading.workers import in_parallel
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import Split, splits_of
+from lit_data.modules.run import run_of
 from lit_data.progress import progress_bar
 
 _DESCRIPTION = """Read, transform and collate every record once. Report those that are bad,
@@ -60,8 +61,8 @@ def check(args: list[str]) -> None:
         checker = _Checker(
             data,
             options.workers,
-            [require_integer("world_size", size, least=1) for size in sizes],
-            require_integer("examples", options.examples, least=0),
+            [checked("world_size", size, PositiveInt) for size in sizes],
+            checked("examples", options.examples, NonNegativeInt),
             log,
         )
         for split in options.split:
@@ -70,7 +71,7 @@ def check(args: list[str]) -> None:
                 if not options.json:
                     show(*report.lines(split))
     if not reports:
-        splits_of(data).records(options.split[0])  # It says what is missing.
+        run_of(data).records(options.split[0])  # It says what is missing.
     _conclude(reports, options.json)
 
 
@@ -100,8 +101,8 @@ class _Checker:
     ) -> None:
         self.data, self.workers, self.world_sizes = data, workers, world_sizes
         self.examples, self.log = examples, log
-        self.splits, self.configured = splits_of(data), data.loader
-        for each in (self.splits, *self.splits.members()):  # A run would stop where this goes on.
+        self.run, self.configured = run_of(data), data.loader
+        for each in (self.run, *self.run.sources.values()):  # A run would stop where this goes on.
             each.data.loader = replace(each.data.loader, on_error="skip", max_bad_fraction=1.0)
             if each.data.loader.fetch == "auto":  # One node reads all of each tar, in order.
                 each.data.loader = replace(each.data.loader, fetch="shards")
@@ -120,7 +121,7 @@ class _Checker:
         return report
 
     def _describe(self, split: Split, records: RecordDataset) -> SplitReport:
-        report = SplitReport.of(records, self.splits.batch_size(split))
+        report = SplitReport.of(records, self.run.batch_size(split))
         for reason, case in records.faults():
             self._add_fault(split, report, reason, case)
         for reason, cases in report.faults.items():
@@ -130,7 +131,7 @@ class _Checker:
     def _count_steps(self, split: Split, report: SplitReport, warnings: list[str]) -> None:
         for size in self.world_sizes:
             try:
-                sampler = self.splits.for_ranks(Ranks(0, size)).sampler(split)
+                sampler = self.run.for_ranks(Ranks(0, size)).sampler(split)
                 report.steps[size] = len(sampler)
                 warnings += sampler.warnings()
             except LitDataError as error:
@@ -138,11 +139,11 @@ class _Checker:
                 self._note(report.errors, [str(error)])
 
     def _read(self, split: Split, report: SplitReport) -> None:
-        data, records = self.data, self.splits.records(split)
-        tasks = tasks_for(records.groups(), self.splits.batch_sizes(split))
-        transform = self.splits.transform(split)
+        data, records = self.data, self.run.records(split)
+        tasks = tasks_for(records.groups(), self.run.batch_sizes(split))
+        transform = self.run.transform(split)
         as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
-        layout = self.splits.layout(split)
+        layout = self.run.layout(split)
         inspector = Inspector(EvaluationDataset(records, layout, transform, as_bytes))
         bad, timeout = 0, data.loader.timeout
         with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:

@@ -1,23 +1,23 @@
 """`lit-data preview`: the plot and the sample ids of any batch of a run."""
 
-import inspect
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from jsonargparse import Namespace
 
-from lit_data.checks import require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt, checked
 from lit_data.cli.config import parse, takes_all_gpus, tool_parser, world_size_of
 from lit_data.cli.output import show, writing
 from lit_data.cli.parser import Parser
 from lit_data.cli.preview.optimizer_steps import Stepping
 from lit_data.errors import LitDataError, warn
+from lit_data.family import Split
 from lit_data.loading.trainer_link import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.checkpoints import read_run
 from lit_data.modules.plotting import add_caption
 from lit_data.modules.replay import describe_place
-from lit_data.modules.splits import Split, splits_of
+from lit_data.modules.run import run_of
 
 _DESCRIPTION = """Save a plot of a batch and print its sample ids: the first batch, the one at a
 step, or the one that a run takes next after a checkpoint. To trace a loss spike, give the run's
@@ -43,7 +43,7 @@ def preview(args: list[str]) -> None:
     _warn_of_guesses(options, data)
     if options.world_size is None:
         options.world_size = world_size_of(options.trainer)
-    require_integer("world_size", options.world_size, least=1)
+    checked("world_size", options.world_size, PositiveInt)
     ranks = range(options.world_size) if options.rank == "all" else [options.rank]
     places = [(step, rank) for step in _steps(options, data) for rank in ranks]
 
@@ -112,8 +112,8 @@ def _warn_of_guesses(options: Namespace, data: BaseDataModule[Any]) -> None:
             f"`trainer.devices` is left to the machine, so this is for a world size of "
             f"{world_size_of(options.trainer)}. If the run had another, give --world_size."
         )
-    choices = (member.streaming for member in splits_of(data).members())
-    if not options.checkpoint and any(choice and choice.uses_index() for choice in choices):
+    members = (member.datasets for member in run_of(data).members().values())
+    if not options.checkpoint and any(each.may_stream and not each.streams() for each in members):
         warnings.append(
             "The streamed shards are indexed by now, which changes their order. For a run that "
             "began before that, give any of its checkpoints as --checkpoint."
@@ -131,11 +131,11 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
         return [None if options.checkpoint else 0]
 
     saved = read_run(options.checkpoint, data.storage) if options.checkpoint else None
-    splits_of(data).records("train")  # Built here, so that it outlives the copy.
-    sampler = splits_of(data).for_ranks(Ranks(0, options.world_size)).sampler("train")
+    run_of(data).records("train")  # Built here, so that it outlives the copy.
+    sampler = run_of(data).for_ranks(Ranks(0, options.world_size)).sampler("train")
     stepping = Stepping.of(options.trainer, len(sampler))
     if options.step is not None:
-        steps = [require_integer("step", options.step, least=0)]
+        steps = [checked("step", options.step, NonNegativeInt)]
         if stepping.accumulation > 1:
             show(
                 "--step counts batches. This Trainer accumulates, so for a logger's step give "
@@ -143,7 +143,7 @@ def _steps(options: Namespace, data: BaseDataModule[Any]) -> list[int | None]:
             )
     else:
         _require_steady_accumulation(options.trainer)
-        number = require_integer("optimizer_step", options.optimizer_step, least=0)
+        number = checked("optimizer_step", options.optimizer_step, NonNegativeInt)
         steps = list(stepping.steps_of(number, saved))
         if saved and saved.counts and stepping.logger_may_be_ahead(saved.counts):
             warn(_LOGGER_AHEAD)
@@ -170,10 +170,8 @@ def _preview(
     place = describe_place(step, **where)
     show(f"{place}:", *(f"  {sample_id}" for sample_id in batch["sample_id"]))
 
-    plot = splits_of(data).source_of(batch).plot  # A user's own may have no options.
-    limited = "max_samples" in inspect.signature(plot).parameters
-    limit = {"max_samples": options.max_samples} if limited else {}
-    figure = add_caption(data.plot(batch, **limit), place, batch["sample_id"])
+    figure = data.plot(batch, max_samples=options.max_samples)
+    add_caption(figure, place, batch["sample_id"])
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise LitDataError(f"--out must end in .png, .jpg, .pdf or .svg; got {path}.")
     with writing(path, "wb") as file:

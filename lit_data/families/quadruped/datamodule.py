@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from lit_data.checks import optional_count, require_choice, require_integer, require_number
+from msgspec import Meta
+
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -16,15 +18,18 @@ from lit_data.families.quadruped.original import TrainerName, original_tuple, tr
 from lit_data.families.quadruped.places import Roots, resolve_roots
 from lit_data.families.quadruped.selection import Mode, Selection, ValSplit, Windows
 from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
+from lit_data.family import FamilySpec, Split
+from lit_data.features.attach import FeaturePaths
 from lit_data.modules.research import ResearchDataModule
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.storage.files import resolve_optional
 from lit_data.transforms.pixels import UNIT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+ColorJitter = tuple[Proportion, Proportion, Annotated[float, Meta(ge=0, le=0.5)]]
+"""A probability, and the greatest changes of brightness and of hue."""
 
 
 class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
@@ -89,8 +94,7 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
     """
 
     layout = BatchLayout(pixels=dict.fromkeys(IMAGES, UNIT), full_precision=("boxes",))
-    _lit_sample_arguments = ("image_size", "mask_size", "num_frames", "flip", "color_jitter")
-    _lit_trainers = get_args(TrainerName)
+    mode: Mode
 
     def __init__(
         self,
@@ -98,32 +102,32 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         *,
         mode: Mode = "balanced",
         categories: Sequence[str] | None = None,
-        image_size: int = 256,
-        mask_size: int = 256,
-        num_frames: int = 1,
+        image_size: PositiveInt = 256,
+        mask_size: PositiveInt = 256,
+        num_frames: PositiveInt = 1,
         flip: bool = False,
-        color_jitter: tuple[float, float, float] | None = None,
+        color_jitter: ColorJitter | None = None,
         flow: bool = False,
         background: bool = False,
-        feature_channels: int | None = None,
+        feature_channels: PositiveInt | None = None,
         feature_root: str | Path | None = None,
         clusters: bool = False,
         windows: Windows = "dense",
-        skip_start: int = 4,
-        skip_end: int = 4,
-        min_sequence_length: int = 10,
+        skip_start: NonNegativeInt = 4,
+        skip_end: NonNegativeInt = 4,
+        min_sequence_length: PositiveInt = 10,
         sequence: str | None = None,
         few_shot: bool = True,
         back_views: bool = True,
-        val_images: int = 5,
-        category_size: int | None = None,
+        val_images: NonNegativeInt = 5,
+        category_size: PositiveInt | None = None,
         val_split: ValSplit = "val",
         val_root: Roots | None = None,
         test_root: Roots | None = None,
         features: FeaturePaths = None,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -140,45 +144,40 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         self._roots = resolve_roots(root, "root")
         self._roots += [] if test_root is None else resolve_roots(test_root, "test_root")
         self._roots += [] if val_root is None else resolve_roots(val_root, "val_root")
-        self._mode = require_choice("mode", mode, get_args(Mode))
+        self._mode = mode
         names = [categories] if isinstance(categories, str) else categories
         self._options = SplitOptions(
             selection=Selection(
                 mode=mode,
                 categories=None if names is None else tuple(names),
                 sequence=sequence,
-                skip_start=require_integer("skip_start", skip_start, least=0),
-                skip_end=require_integer("skip_end", skip_end, least=0),
-                min_sequence_length=require_integer(
-                    "min_sequence_length", min_sequence_length, least=1
-                ),
+                skip_start=int(skip_start),
+                skip_end=int(skip_end),
+                min_sequence_length=int(min_sequence_length),
                 few_shot=few_shot,
                 back_views=back_views,
-                val_images=require_integer("val_images", val_images, least=0),
-                val_split=require_choice("val_split", val_split, get_args(ValSplit)),
+                val_images=int(val_images),
+                val_split=val_split,
                 has_val_root=val_root is not None,
             ),
             contents=Contents(
-                image_size=require_integer("image_size", image_size, least=1),
-                mask_size=require_integer("mask_size", mask_size, least=1),
-                num_frames=require_integer("num_frames", num_frames, least=1),
+                image_size=int(image_size),
+                mask_size=int(mask_size),
+                num_frames=int(num_frames),
                 flow=flow,
                 background=background,
-                feature_channels=optional_count("feature_channels", feature_channels),
+                feature_channels=feature_channels and int(feature_channels),
                 clusters=clusters,
                 image_mode=mode == "image",
             ),
-            windows=require_choice("windows", windows, get_args(Windows)),
-            category_size=optional_count("category_size", category_size),
+            windows=windows,
+            category_size=category_size and int(category_size),
             feature_root=resolve_optional(feature_root),
-            augmentation=Augmentation(flip, _checked_jitter(color_jitter)),
+            augmentation=Augmentation(
+                flip, checked("color_jitter", color_jitter, ColorJitter | None)
+            ),
         )
 
-        self._lit_splits.advice = (
-            f"Check `root`, `categories` and `mode`, which is {mode!r}. The sequences of a split "
-            "lie in `<category>/<split>/<sequence>`. `val_split` and `val_root` choose others to "
-            "validate on."
-        )
         if names is not None and not len(names):
             raise LitDataError("`categories` is empty. Leave it out to keep all of them.")
         if mode != "sequence" and (sequence is not None or windows != "dense"):
@@ -209,7 +208,7 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
             trainer: Give the 11 tensors that `3danimals` takes in every mode, with NaN for what is
                 switched off; for `magicpony`, with 8 box columns.
         """
-        self._lit_check_trainer(trainer)
+        self._check_trainer(trainer)
         if trainer is None:
             return original_tuple(self.to_float(batch), self._mode)
         return trainer_tuple(self.to_float(batch), self._mode, trainer, self.layout)
@@ -220,20 +219,20 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
 
         return plot_batch(self.to_float(batch), self.layout, max_samples, max_frames)
 
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            advice=(
+                f"Check `root`, `categories` and `mode`, which is {self.mode!r}. The sequences of "
+                "a split lie in `<category>/<split>/<sequence>`. `val_split` and `val_root` choose "
+                "others to validate on."
+            ),
+            trainers=get_args(TrainerName),
+            sample_arguments=("image_size", "mask_size", "num_frames", "flip", "color_jitter"),
+        )
+
     @cached_property
     def _builder(self) -> SplitBuilder:
         lone_sequence, val_split = self._mode == "sequence", self._options.selection.val_split
         catalog = Catalog(self.storage, self._roots, lone_sequence, val_split)
         return SplitBuilder(self.storage, catalog, self._options, int(self.batch_size))
-
-
-def _checked_jitter(jitter: Sequence[float] | None) -> tuple[float, float, float] | None:
-    if jitter is None:
-        return None
-    if not isinstance(jitter, Sequence) or len(jitter) != 3:
-        raise LitDataError(f"`color_jitter` must be (probability, brightness, hue); got {jitter}.")
-    return (
-        require_number("color_jitter[0]", jitter[0], least=0, most=1),
-        require_number("color_jitter[1]", jitter[1], least=0, most=1),
-        require_number("color_jitter[2]", jitter[2], least=0, most=0.5),
-    )

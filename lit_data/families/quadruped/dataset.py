@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.ambiguities import is_thorough, note_ambiguity
 from lit_data.arrays import Array, Size, SourceImage, size_of
@@ -174,7 +175,8 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
             "category": window.category,
         }
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         return [files.sample_id for files in self.windows.window(record).frames[1:]]
 
     def _boxes(self, window: FrameWindow) -> list[CropBox]:

@@ -3,11 +3,12 @@
 import zlib
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
+from msgspec import Meta
 from torch import Tensor
 
-from lit_data.checks import require_choice, require_integer, require_number
+from lit_data.checks import NonNegativeFloat, NonNegativeInt, PositiveInt, Proportion, checked
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -24,10 +25,10 @@ from lit_data.families.region.panoptic import PanopticDataset, load_class_embedd
 from lit_data.families.region.records import ImageRecords
 from lit_data.families.region.regions import BoxFilter
 from lit_data.families.region.sizes import ViewSizes
+from lit_data.family import FamilySpec, Split
+from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original_dataset import DatasetFacts
 from lit_data.modules.research import ResearchDataModule
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
 from lit_data.storage.files import resolve, resolve_optional
@@ -99,13 +100,6 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         torch.Size([4, 6, 3, 224, 224])
     """
 
-    _lit_sample_arguments = (
-        *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
-        *("crop_scale", "min_box_size", "max_box_size"),
-    )
-    _lit_trainers = get_args(TrainerName)
-    _tests_on_val = True
-
     def __init__(
         self,
         annotations: str | Path,
@@ -116,12 +110,12 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         crop_size: int = 224,
         patch_size: int = 16,
         teacher: int | str | None = "dinov2-B",
-        max_boxes: int = 20,
-        max_split: int = 6,
-        crop_scale: float = 1.0,
-        min_box_size: float = 8,
+        max_boxes: PositiveInt = 20,
+        max_split: Annotated[int, Meta(ge=1, le=256)] = 6,
+        crop_scale: Annotated[float, Meta(ge=1)] = 1.0,
+        min_box_size: NonNegativeFloat = 8,
         max_box_size: float = 1024,
-        train_fraction: float = 1.0,
+        train_fraction: Proportion = 1.0,
         neighbors: str | Path | None = None,
         attention_cache: str | Path | None = None,
         tokenizer: Any = None,
@@ -134,9 +128,9 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         mean: tuple[float, float, float] = CLIP_MEAN,
         std: tuple[float, float, float] = CLIP_STD,
         features: FeaturePaths = None,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -152,17 +146,17 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         )
         self._annotations = resolve(annotations)
         self._image_root = resolve_optional(image_root)
-        self._mode = require_choice("mode", mode, get_args(Mode))
+        self._mode = mode
         self._sizes = ViewSizes.of(image_size, crop_size, patch_size, teacher)
         self._teacher = teacher
-        self._max_boxes = require_integer("max_boxes", max_boxes, least=1)
-        self._max_split = require_integer("max_split", max_split, least=1, most=256)
-        self._crop_scale = require_number("crop_scale", crop_scale, least=1)
+        self._max_boxes = int(max_boxes)
+        self._max_split = int(max_split)
+        self._crop_scale = float(crop_scale)
         self._box_filter = BoxFilter(
-            require_number("min_box_size", min_box_size, least=0),
-            require_number("max_box_size", max_box_size, least=min_box_size),
+            float(min_box_size),
+            checked("max_box_size", max_box_size, Annotated[float, Meta(ge=float(min_box_size))]),
         )
-        self._train_fraction = require_number("train_fraction", train_fraction, least=0, most=1)
+        self._train_fraction = float(train_fraction)
         self._neighbors = resolve_optional(neighbors)
         self._attention_cache = resolve_optional(attention_cache)
         self._tokenizer = tokenizer
@@ -249,7 +243,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
             with_image_id: Add the ids at the end, as the original does to precompute neighbours.
             trainer: `clipself` takes no teacher's view, and in validation no file names.
         """
-        self._lit_check_trainer(trainer)
+        self._check_trainer(trainer)
         return original_tuple(self.to_float(batch), with_image_id, trainer)
 
     def plot(self, batch: RegionBatch, *, max_samples: int = 4) -> "Figure":
@@ -259,16 +253,29 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         names = self.class_names if "masks" in batch else self.train_class_names
         return plot_batch(batch, self.layout, names, max_samples)
 
-    def _lit_derived_options(self) -> dict[str, Any]:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            tests_on_val=True,
+            trainers=get_args(TrainerName),
+            dataset_facts=self._dataset_facts,
+            sample_arguments=(
+                *("mode", "image_size", "crop_size", "patch_size", "max_boxes", "max_split"),
+                *("crop_scale", "min_box_size", "max_box_size"),
+            ),
+            derived_options=self._derived_options,
+        )
+
+    def _derived_options(self) -> dict[str, Any]:
         # A stored teacher needs no view, and a neighbour is drawn before the transforms alone.
         derived: dict[str, Any] = {"teacher": self._teacher} if self._sizes.teacher_size else {}
         if self._neighbors:
             derived["neighbors"] = f"{zlib.crc32(self.storage.read(self._neighbors)):08x}"
-        elif self._lit_splits.given_transforms(augment=True):
+        elif self._build_context.has_transforms:
             derived["neighbors"] = None
         return derived
 
-    def _lit_facts(self, split: Split) -> DatasetFacts:
+    def _dataset_facts(self, split: Split) -> DatasetFacts:
         if split != "train":
             categories, embeddings = self._categories, self.class_embeddings
         elif self._image_root is None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Size, SourceImage, in_slots, size_of
 from lit_data.credentials import bare_url
@@ -69,7 +70,8 @@ class RegionDataset(ViewDataset):
             raise BadSampleError(path, "image too small", detail)
         return image
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         row = int(self.images.rows[record])
         return self.index.size(row), self._annotations_of(row)
 

@@ -1,12 +1,11 @@
 """The DataModule for subject prompts."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from lit_data.checks import as_options, optional_count, require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt, as_options
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -24,9 +23,9 @@ from lit_data.families.subject.records import (
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter
 from lit_data.families.subject.splits import checked_splits, divide
+from lit_data.family import FamilySpec, Split
+from lit_data.features.attach import FeaturePaths
 from lit_data.modules.research import ResearchDataModule
-from lit_data.modules.splits import Split, StreamingChoice
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve_optional
@@ -84,18 +83,15 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
     layout = BatchLayout(
         pixels={"image": UNIT, "subject_images": CLIP}, valid={"subject_images": "subject_valid"}
     )
-    _lit_sample_arguments = (
-        *("image_size", "subject_size", "max_subjects"),
-        *("augment", "center_crop", "placeholder"),
-    )
+    streaming: bool
 
     def __init__(
         self,
         shards: str | Path | Sequence[str | Path],
         *,
-        image_size: int = 512,
-        subject_size: int = 224,
-        max_subjects: int = 2,
+        image_size: PositiveInt = 512,
+        subject_size: PositiveInt = 224,
+        max_subjects: PositiveInt = 2,
         backgrounds: str | Path | None = None,
         augment: bool = True,
         center_crop: bool = False,
@@ -104,12 +100,12 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         filter: SubjectFilter = SubjectFilter(),
         splits: tuple[float, float, float] = (1.0, 0.0, 0.0),
         streaming: bool = False,
-        samples_per_shard: int | None = None,
-        shard_window: int | Literal["all"] | None = None,
+        samples_per_shard: PositiveInt | None = None,
+        shard_window: PositiveInt | Literal["all"] | None = None,
         features: FeaturePaths = None,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -125,20 +121,19 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         )
         self._patterns = as_patterns(shards)
         self._framing = SubjectFraming(
-            require_integer("image_size", image_size, least=1),
+            int(image_size),
             bool(center_crop),
             as_options(SubjectFilter, filter),
         )
-        self._subject_size = require_integer("subject_size", subject_size, least=1)
-        self._max_subjects = require_integer("max_subjects", max_subjects, least=1)
+        self._subject_size = int(subject_size)
+        self._max_subjects = int(max_subjects)
         self._backgrounds = resolve_optional(backgrounds)
         self._augment = augment
         self._tokenizer = tokenizer
         self._placeholder = placeholder
         self._shares = checked_splits(splits)
-        self._samples_per_shard = optional_count("samples_per_shard", samples_per_shard)
+        self._samples_per_shard = samples_per_shard and int(samples_per_shard)
         self._shard_window = as_window(shard_window)
-        self._lit_splits.streaming = StreamingChoice(self._is_indexed) if streaming else None
 
         if streaming and self.loader.steps_per_epoch is None:
             raise LitDataError(
@@ -155,22 +150,19 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
             return None
         recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
         records: SubjectRecords
-        if training and (choice := self._lit_splits.streaming) and not choice.uses_index():
+        if training and self._build_context.streams():
             records = StreamedRecords(shard_set, self._samples_per_shard, self.seed, self.loader)
         else:
             records = IndexedRecords(shard_set, self.num_workers, self.loader)
-        return SubjectDataset(records, recipe, training=training, shard_window=self._shard_window)
-
-    @property
-    def skipped(self) -> Counter[str]:
-        """The bad samples that scans left out and that this rank has met since, by reason."""
-        built = (getattr(each, "inner", each) for each in self._lit_splits.built.values())
-        scans = (Counter(each.records.bad) for each in built if isinstance(each, SubjectDataset))
-        return sum(scans, super().skipped)
+        dataset = SubjectDataset(
+            records, recipe, training=training, shard_window=self._shard_window
+        )
+        dataset.index_skips.update(records.bad)
+        return dataset
 
     def as_original(self, batch: SubjectBatch, *, trainer: None = None) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
-        self._lit_check_trainer(trainer)
+        self._check_trainer(trainer)
         return original_dictionary(self.to_float(batch))
 
     def plot(self, batch: SubjectBatch, *, max_samples: int = 4) -> "Figure":
@@ -179,7 +171,18 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
 
         return plot_batch(batch, self.layout, max_samples)
 
-    def _lit_derived_options(self) -> dict[str, Any]:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            is_indexed=self._is_indexed if self.streaming else None,
+            sample_arguments=(
+                *("image_size", "subject_size", "max_subjects"),
+                *("augment", "center_crop", "placeholder"),
+            ),
+            derived_options=self._derived_options,
+        )
+
+    def _derived_options(self) -> dict[str, Any]:
         backgrounds = self._recipe.backgrounds
         return {"filter": self._framing.limits, "backgrounds": backgrounds and backgrounds.count}
 

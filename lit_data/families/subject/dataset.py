@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, in_slots
 from lit_data.datasets.base import RecordDataset, Sample
@@ -138,13 +139,15 @@ class SubjectDataset(TarReaderMixin, RecordDataset):
             "subject_token_mask": token_mask,
         }
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         found = self.records.locate(record)[1]
         if isinstance(found, Fault):
             return ()
         return found.caption, found.size, [(s.label, s.box, s.id) for s in found.subjects]
 
-    def _lit_indexes(self) -> Sequence[PackedIndex]:
+    @override
+    def identity_indexes(self) -> Sequence[PackedIndex]:
         return [self.records.index] if isinstance(self.records, IndexedRecords) else []
 
     def _frame(self, found: Selected, place: CropPlace) -> tuple[Frame, list[Subject]]:

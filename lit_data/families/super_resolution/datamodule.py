@@ -1,6 +1,5 @@
 """The DataModules for text-to-image and super-resolution training."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
-from lit_data.checks import as_options
+from lit_data.checks import NonNegativeInt, PositiveInt, as_options
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
@@ -19,12 +18,11 @@ from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrouping, JsonlDataset
 from lit_data.families.super_resolution.records import JsonlRecords, infinity_files
 from lit_data.families.super_resolution.settings import Crop, Fit, Settings
-from lit_data.features.listed import Listing
+from lit_data.family import FamilySpec, Split, SplitDescription
+from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original_dataset import DatasetFacts
 from lit_data.modules.base import BatchT
 from lit_data.modules.research import ResearchDataModule
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.plans.merging import MAX_CROP
 from lit_data.sources.options import SourceOptions
@@ -49,11 +47,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     layout = BatchLayout(
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
-    _lit_sample_arguments = (
-        *("resolution", "min_bucket_size", "max_crop", "crop", "flip"),
-        *("short_caption_probability", "vary_caption_length"),
-    )
-    _takes_torchvision = _tests_on_val = True
+    load_images: bool
     _settings: Settings
     _sources: SourceSplits
     _window: Window
@@ -62,7 +56,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         """Index and check one split."""
         training = split == "train"
         settings = self._by_rules() if training else self._by_rules().for_evaluation()
-        settings = replace(settings, load_images=self._lit_splits.features.load_images)
+        settings = replace(settings, load_images=self._build_context.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
             records = JsonlRecords(self.storage, paths, settings, self._sources.options)
             if records.first_fault:  # Now, and not days into the run.
@@ -82,34 +76,45 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         )
         return AspectDataset(selection, settings)
 
-    @property
-    def skipped(self) -> Counter[str]:
-        """The bad samples that indexing left out and that this rank has met since, by reason."""
-        return self._sources.skipped + super().skipped
-
     def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
         """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
         from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
-        if not self._lit_splits.features.load_images:
+        if not self._build_context.load_images:
             return super().plot(batch, max_samples=max_samples)
         return plot_batch(batch, self.layout, max_samples)
 
-    def _lit_derived_options(self) -> dict[str, Any]:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            tests_on_val=True,
+            takes_torchvision=True,
+            dataset_facts=self._dataset_facts,
+            sample_arguments=(
+                *("resolution", "min_bucket_size", "max_crop", "crop", "flip"),
+                *("short_caption_probability", "vary_caption_length"),
+            ),
+            derived_options=self._derived_options,
+            load_images=self.load_images,
+            describe_split=self._describe_split,
+        )
+
+    def _derived_options(self) -> dict[str, Any]:
         settings = self._by_rules()
         folders = ("text_features", "latents", "low_quality_root")
         return {
-            **self._lit_splits.features.caption_option(self._sources.options.caption),
+            "columns.caption": self._sources.options.caption,
             "degradation": settings.degradation,
             "enlarge": settings.enlarge,
             "max_text_length": settings.max_text_length if settings.text_features else None,
             **{name: bool(getattr(settings, name)) for name in folders},
         }
 
-    def _lit_facts(self, split: Split) -> DatasetFacts:
-        return DatasetFacts(ratios=list(self._lit_splits.records(split).groups()))
+    def _dataset_facts(self, split: Split) -> DatasetFacts:
+        records = self.dataset(split)
+        return DatasetFacts(ratios=list(records.groups()) if records else [])
 
-    def _lit_listing(self, split: Split) -> Listing | None:
+    def _describe_split(self, split: Split) -> SplitDescription | None:
         sync = self._settings.sync_buckets
         return self._sources.listing(split == "train", self.storage, self._window, sync)
 
@@ -221,9 +226,9 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         latents: str | Path | None = None,
         features: FeaturePaths = None,
         load_images: bool = True,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -237,7 +242,6 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        self._lit_splits.features.load_images = bool(load_images)
         self._settings = Settings(
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
@@ -262,10 +266,10 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         self, batch: TextToImageBatch, *, trainer: None = None
     ) -> tuple[Tensor | list[Tensor], list[str]]:
         """Return `(images, captions)` as the original loader does, or `(latents, captions)`."""
-        self._lit_check_trainer(trainer)
+        self._check_trainer(trainer)
         if "latents" in batch and "image" not in batch:
             return batch["latents"], batch["caption"]
-        self._lit_splits.features.require_images()
+        self._build_context.require_images()
         return self.to_float(batch)["image"], batch["caption"]
 
 
@@ -354,9 +358,9 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         enlarge: bool = True,
         features: FeaturePaths = None,
         load_images: bool = True,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -370,7 +374,6 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        self._lit_splits.features.load_images = bool(load_images)
         self._settings = Settings(
             image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
@@ -410,7 +413,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         self, batch: SuperResolutionBatch, *, trainer: None = None
     ) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""
-        self._lit_check_trainer(trainer)
-        self._lit_splits.features.require_images()
+        self._check_trainer(trainer)
+        self._build_context.require_images()
         batch = self.to_float(batch)
         return batch["image"], batch["caption"], batch["low_quality"]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, SourceImage, evenly_spaced, size_of
 from lit_data.credentials import bare_url, unsigned
@@ -91,11 +92,13 @@ class JsonlDataset(_RecipeDataset):
         read, caption = partial(self._image, entry, bucket), partial(_infinity_caption, entry)
         return self.recipe.describe(entry, bucket, read, caption, rng)
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         entry = or_error(self.records.entry, record)
         return () if isinstance(entry, BadSampleError) else _identity_of(entry, self.storage.rules)
 
-    def _lit_indexes(self) -> Sequence[PackedIndex]:
+    @override
+    def identity_indexes(self) -> Sequence[PackedIndex]:
         return self.records.indexes()
 
     def _image(self, entry: JsonlEntry, bucket: Bucket) -> SourceImage:
@@ -177,12 +180,13 @@ class AspectDataset(_RecipeDataset, SourceDataset):
 
         return self.recipe.describe(entry, bucket, read, caption, rng)
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         entry = self._entry(self.row(record))
         return (
             _identity_of(entry, self.storage.rules)
             if entry.long or entry.short
-            else super()._lit_identity(record)
+            else super().feature_identity(record)
         )
 
     def _entry(self, row: Row) -> JsonlEntry:

@@ -1,25 +1,24 @@
 """The DataModule for captioned images and videos from any source."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from lit_data.checks import optional_count, require_choice, require_integer, require_number
-from lit_data.datasets.base import RecordDataset, Transform
+from msgspec import Meta
+
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
+from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError
 from lit_data.families.tar_captions.batch import LAYOUT, CaptionedBatch
 from lit_data.families.tar_captions.buckets import aspects_of
 from lit_data.families.tar_captions.dataset import CaptionedDataset, SampleOptions
 from lit_data.families.tar_captions.dropout import CaptionDropout
 from lit_data.families.tar_captions.grouping import NearestGrouping
-from lit_data.features.datasets import Revisit
-from lit_data.features.listed import Listing
+from lit_data.family import FamilySpec, Split, SplitDescription
+from lit_data.features.attach import FeaturePaths
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.plans.merging import MAX_CROP
 from lit_data.plans.seeding import hash_key
@@ -99,11 +98,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
     """
 
     layout = LAYOUT
-    _lit_sample_arguments = (
-        *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
-        *("crop", "flip", "frames", "fps"),
-    )
-    _takes_torchvision = _tests_on_val = _lit_converts_profiles = True
+    load_images: bool
 
     def __init__(
         self,
@@ -118,24 +113,24 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         image_size: int = 256,
         multiple: int = 8,
         buckets: bool | Sequence[str] = True,
-        min_bucket_size: int | None = None,
-        max_crop: float = MAX_CROP,
+        min_bucket_size: PositiveInt | None = None,
+        max_crop: Proportion = MAX_CROP,
         upscale: bool = True,
         crop: Literal["center", "random"] = "center",
         flip: bool = False,
-        caption_dropout: float = 0.0,
+        caption_dropout: Proportion = 0.0,
         tokenizer: Any = None,
-        max_text_length: int | None = None,
+        max_text_length: PositiveInt | None = None,
         frames: int | Sequence[int] | None = None,
-        fps: float | None = None,
+        fps: Annotated[float, Meta(ge=0.001)] | None = None,
         video_backend: VideoBackend = "auto",
         sync_buckets: bool = False,
-        shard_window: int | Literal["all"] = "all",
+        shard_window: PositiveInt | Literal["all"] = "all",
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: int | dict[int, int] = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -151,33 +146,29 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        self._lit_splits.features.load_images = bool(load_images)
         vars(self)["batch_size"] = sizes
         kind = "videos" if lengths else "images"
         options = SourceOptions.of(
             root, columns, filters, keep, kind=kind, needs_original_sizes=True
         )
         self._sources = SourceSplits(data, val_data, val_fraction, options)
-        rate = math.inf if fps is None else require_number("fps", fps, least=0.001)
+        rate = math.inf if fps is None else float(fps)
         samples = SampleOptions.of(image_size, multiple, True, None, bool(flip), bool(sync_buckets))
         self._samples = samples._replace(
             framing=replace(samples.framing, stretch=False),
             clip=ClipOptions(lengths[-1], (rate,)) if lengths else None,
-            random_crop=require_choice("crop", crop, ("center", "random")) == "random",
-            caption_dropout=require_number("caption_dropout", caption_dropout, least=0, most=1),
+            random_crop=crop == "random",
+            caption_dropout=float(caption_dropout),
         )
         self._grouping = NearestGrouping(
             aspects_of(buckets), self._samples.framing, bool(upscale), lengths, rate
         )
         self._tokenizer = tokenizer
-        self._max_text_length = optional_count("max_text_length", max_text_length)
-        self._video_backend = require_choice("video_backend", video_backend, get_args(VideoBackend))
+        self._max_text_length = max_text_length and int(max_text_length)
+        self._video_backend = video_backend
         self._window = as_window(shard_window)
-        self._min_bucket_size: _BatchSize | None = optional_count(
-            "min_bucket_size", min_bucket_size
-        )
-        self._max_crop = require_number("max_crop", max_crop, least=0, most=1)
-        self._first_batch_size: _BatchSize | None = None
+        self._min_bucket_size = min_bucket_size and int(min_bucket_size)
+        self._max_crop = float(max_crop)
 
     def build_dataset(self, split: Split) -> CaptionedDataset | None:
         """Find, index and check one split."""
@@ -186,7 +177,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if opened is None:
             return None
         source, share = opened
-        if self._lit_splits.features.load_images:
+        if self._build_context.load_images:
             source.check_files()
         min_sizes = self._min_sizes() if training else None
         selection = Selection(
@@ -196,58 +187,41 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         dataset.batch_limits = self._batch_limits()
         return dataset
 
-    def dataset(self, split: Split) -> RecordDataset | None:
-        """Return a split's records, built on first use."""
-        train = self._lit_splits.built.get("train")
-        # Lightning's tuner, or a checkpoint, may have changed the size that rare buckets go by.
-        if isinstance(train, CaptionedDataset) and train.selection.min_sizes != self._min_sizes():
-            del self._lit_splits.built["train"]
-        return super().dataset(split)
-
-    @property
-    def skipped(self) -> Counter[str]:
-        """The bad samples that indexing left out and that this rank has met since, by reason."""
-        return self._sources.skipped + super().skipped
-
     def plot(self, batch: CaptionedBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first images or clips of a batch with their captions."""
         from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
 
         return plot_batch(batch, max_samples)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the place of the next training batch, as plain values."""
-        state, first = super().state_dict(), self._first_batch_size
-        # The tuner saves a state before it has found the size that the run will begin with.
-        if state["fingerprint"] or self.trainer is None or self.trainer.global_step:
-            first = first or self.batch_size
-        return state | {"first_batch_size": first}
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            tests_on_val=True,
+            takes_torchvision=True,
+            converts_profiles=True,
+            merges_by_batch_size=True,
+            assignable={"batch_size": lambda size: _batch_size_of(size, self._grouping.lengths)},
+            sample_arguments=(
+                *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
+                *("crop", "flip", "frames", "fps"),
+            ),
+            derived_options=self._derived_options,
+            load_images=self.load_images,
+            describe_split=self._describe_split,
+            caption_drop=self._caption_drop,
+        )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved place, with any number of ranks and workers."""
-        super().load_state_dict(state_dict)
-        if self._lit_splits.link.may_resume:
-            self._first_batch_size = state_dict.get("first_batch_size")
-
-    def _lit_assign(self, name: str, value: Any) -> Any:
-        if name != "batch_size":
-            return super()._lit_assign(name, value)
-        sizes = _batch_size_of(value, self._grouping.lengths)
-        if isinstance(sizes, dict) or isinstance(self.batch_size, dict):
-            self._lit_splits.forget()  # The datasets hold each length's size.
-        return sizes
-
-    def _lit_derived_options(self) -> dict[str, Any]:
-        options, features = self._sources.options, self._lit_splits.features
-        derived = features.caption_option(options.caption)
-        if not (features.roots and features.load_images):  # `meta` is stored, or is to be.
+    def _derived_options(self) -> dict[str, Any]:
+        options, context = self._sources.options, self._build_context
+        derived: dict[str, Any] = {"columns.caption": options.caption}
+        if not (context.has_features and context.load_images):  # `meta` is stored, or is to be.
             derived["keep"] = options.keep
         if tokenizer := self._sample_options().tokenizer:
             ids = tokenizer("A tokenizer's own ids tell it from others.")[0].tolist()
             return derived | {"max_text_length": len(ids), "tokenizer": f"{hash_key(*ids):016x}"}
-        return derived if features.load_images else derived | {"tokenizer": None}
+        return derived if context.load_images else derived | {"tokenizer": None}
 
-    def _lit_listing(self, split: Split) -> Listing | None:
+    def _describe_split(self, split: Split) -> SplitDescription | None:
         sync = self._samples.sync_buckets
         if not (
             listing := self._sources.listing(split == "train", self.storage, self._window, sync)
@@ -259,7 +233,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             min_sizes=self._min_sizes() if split == "train" else None,
         )
 
-    def _lit_revisit(self, split: Split) -> Revisit | None:
+    def _caption_drop(self, split: Split) -> CaptionDropout:
         options = self._sample_options()
         probability = options.caption_dropout if split == "train" else 0.0
         return CaptionDropout(probability, options.tokenizer)
@@ -270,10 +244,10 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         return {group.name: sizes[group.frames] for group in self._grouping.sample_groups()}
 
     def _min_sizes(self) -> list[int]:
-        if stored := self._lit_splits.features.min_sizes:
-            return stored
-        size = self._min_bucket_size or self._first_batch_size or self.batch_size
-        sizes = size if isinstance(size, dict) else {0: size}
+        if (context := self._build_context).min_sizes:
+            return context.min_sizes
+        size = self._min_bucket_size or context.first_batch_size
+        sizes = size if isinstance(size, Mapping) else {0: size}
         # JSON's keys are text.
         by_length = {int(length): int(own) for length, own in sizes.items()}
         lengths = (group.frames or 0 for group in self._grouping.sample_groups())
@@ -292,15 +266,15 @@ def _lengths_of(frames: int | Sequence[int] | None, fps: float | None) -> tuple[
     given = list(frames) if isinstance(frames, Sequence) else [] if frames is None else [frames]
     if not given and (frames is not None or fps is not None):
         raise LitDataError("Videos need `frames`: a length, such as 16, or a list of lengths.")
-    return tuple(sorted({require_integer("frames", length, least=1) for length in given}))
+    return tuple(sorted({checked("frames", length, PositiveInt) for length in given}))
 
 
 def _batch_size_of(batch_size: Any, lengths: tuple[int, ...]) -> _BatchSize:
     if not isinstance(batch_size, Mapping):
-        return require_integer("batch_size", batch_size, least=1)
+        return checked("batch_size", batch_size, PositiveInt)
     sizes = {str(length): size for length, size in batch_size.items()}  # JSON's keys are text.
     if not lengths or sizes.keys() != set(map(str, lengths)):
         raise LitDataError(
             f"`batch_size` needs a size for each of `frames`, {list(lengths)}; got {batch_size!r}."
         )
-    return {n: require_integer("batch_size", sizes[str(n)], least=1) for n in lengths}
+    return {n: checked("batch_size", sizes[str(n)], PositiveInt) for n in lengths}

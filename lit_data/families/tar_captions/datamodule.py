@@ -1,10 +1,11 @@
 """The DataModule for bucketed tar captions."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from lit_data.checks import optional_count, require_choice, require_number
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, warn
@@ -21,11 +22,10 @@ from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.indexing import RowOptions
 from lit_data.families.tar_captions.records import CaptionRecords
 from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
-from lit_data.features.listed import Inventory, Listing
+from lit_data.family import FamilySpec, Inventory, Split, SplitDescription
+from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original_dataset import BatchShape, DatasetFacts
 from lit_data.modules.research import ResearchDataModule
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
 from lit_data.options import LoaderOptions
 from lit_data.plans.merging import MAX_CROP
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
@@ -54,8 +54,6 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
     """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
 
     layout = LAYOUT
-    _takes_torchvision = _tests_on_val = True
-    _lit_trainers = get_args(TrainerName)
     _samples: SampleOptions
 
     def as_original(
@@ -69,8 +67,8 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
             batch: A batch of any split, float or uint8.
             trainer: For `starflow`, `meta["fps"]` is each row's requested rate, and 0 for images.
         """
-        self._lit_check_trainer(trainer)
-        self._lit_splits.features.require_images()
+        self._check_trainer(trainer)
+        self._build_context.require_images()
         if trainer is None:
             return original_tuple(self.to_float(batch))
         clip = self._samples.clip
@@ -82,9 +80,20 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 
         return plot_batch(batch, max_samples)
 
-    def _lit_facts(self, split: Split) -> DatasetFacts:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        return FamilySpec(
+            tests_on_val=True,
+            takes_torchvision=True,
+            trainers=get_args(TrainerName),
+            dataset_facts=self._dataset_facts,
+            sample_arguments=("image_size", "buckets", "multiple", "flip", "clip", "edit"),
+        )
+
+    def _dataset_facts(self, split: Split) -> DatasetFacts:
         names: dict[BatchShape, str] = {}
-        for group in self._lit_splits.records(split).groups():
+        records = self.dataset(split)
+        for group in records.groups() if records else ():
             bucket = group.partition(" ")[0]  # The other words are its fields.
             size = self._samples.framing.size(Aspect.parse(bucket))
             names.setdefault(BatchShape(*size, is_video=bool(self._samples.clip)), bucket)
@@ -143,10 +152,7 @@ class TarCaptionDataModule(TarCaptionBase):
         torch.Size([4, 3, 64, 64])
     """
 
-    _lit_sample_arguments = (
-        *("image_size", "buckets", "multiple", "min_bucket_size", "max_crop"),
-        *("flip", "clip", "edit"),
-    )
+    load_images: bool
 
     def __init__(
         self,
@@ -162,14 +168,14 @@ class TarCaptionDataModule(TarCaptionBase):
         edit: bool = False,
         storage: str | None = None,
         sync_buckets: bool = False,
-        shard_window: int | Literal["all"] | None = None,
-        min_bucket_size: int | None = None,
-        max_crop: float = MAX_CROP,
+        shard_window: PositiveInt | Literal["all"] | None = None,
+        min_bucket_size: PositiveInt | None = None,
+        max_crop: Proportion = MAX_CROP,
         features: FeaturePaths = None,
         load_images: bool = True,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -183,16 +189,15 @@ class TarCaptionDataModule(TarCaptionBase):
             train_transform=train_transform,
             loader=loader,
         )
-        self._lit_splits.features.load_images = bool(load_images)
         self._manifest = resolve(manifest)
         self._val_manifest = resolve_optional(val_manifest)
         self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
-        self._video_backend = require_choice("video_backend", video_backend, get_args(VideoBackend))
+        self._video_backend = video_backend
         self._edit = edit
         self._protocol = storage.removesuffix("://") if storage else None
         self._shard_window = as_window(shard_window)
-        self._min_bucket_size = optional_count("min_bucket_size", min_bucket_size)
-        self._max_crop = require_number("max_crop", max_crop, least=0, most=1)
+        self._min_bucket_size = min_bucket_size and int(min_bucket_size)
+        self._max_crop = float(max_crop)
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
         """Index and check a split."""
@@ -206,7 +211,7 @@ class TarCaptionDataModule(TarCaptionBase):
             for reason, case in records.faults.items()
         ]:
             warn(f"{' '.join(faults)} Repair them.")
-        if self._lit_splits.features.load_images:
+        if self._build_context.load_images:
             records.check_files()
             self._check_media(records)
             share_offsets(records, self.num_workers, self.loader)
@@ -221,13 +226,23 @@ class TarCaptionDataModule(TarCaptionBase):
         )
         return TarCaptionDataset(selection, options, augment=split == "train")
 
-    def _lit_listing(self, split: Split) -> Listing | None:
+    @property
+    def _family_spec(self) -> FamilySpec:
+        spec = super()._family_spec
+        return replace(
+            spec,
+            sample_arguments=(*spec.sample_arguments, "min_bucket_size", "max_crop"),
+            load_images=self.load_images,
+            describe_split=self._describe_split,
+        )
+
+    def _describe_split(self, split: Split) -> SplitDescription | None:
         if (manifest := self._manifest if split == "train" else self._val_manifest) is None:
             return None
         selection = {"shard_window": self._shard_window}
         inventory = partial(self._inventory_of, manifest)
         names, sync = short_names([manifest]), self._samples.sync_buckets
-        return Listing(names, selection, inventory, sync, unstored=("condition",))
+        return SplitDescription(names, selection, inventory, sync, unstored=("condition",))
 
     def _inventory_of(self, manifest: str) -> Inventory:
         return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.checks import require_integer
@@ -147,13 +148,15 @@ class CaptionedDataset(PairedTransformMixin, SourceDataset):
         sample |= self._further_fields(row, group, draws, fitted)
         return self.mirrored(sample, IMAGES) if draws.flip else sample
 
-    def _lit_undropped(self) -> Self:
+    @override
+    def without_caption_dropout(self) -> Self:
         whole = copy.copy(self)
         whole.options = self.options._replace(caption_dropout=0.0)
         return whole
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
-        identity = super()._lit_identity(record)
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
+        identity = super().feature_identity(record)
         if not self.sample_groups[self.group_number(record)].frames:
             return identity
         return *identity, self._span_of(self.row(record))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array
 from lit_data.datasets.base import Sample
@@ -34,9 +35,10 @@ class TarCaptionDataset(CaptionedDataset):
 
     source: CaptionRecords
 
-    def _lit_identity(self, record: int) -> Sequence[Any]:
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
         cells = self.row(record).cells
-        return *super()._lit_identity(record), [cells.get(name) or "" for name in _SHOWN_COLUMNS]
+        return *super().feature_identity(record), [cells.get(name) or "" for name in _SHOWN_COLUMNS]
 
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
         return draws  # A further draw would change what a user's transform draws.

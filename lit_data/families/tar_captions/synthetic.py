@@ -1,12 +1,12 @@
 """The DataModule that gives tar caption batches without any files."""
 
-from lit_data.checks import require_integer
+from lit_data.checks import NonNegativeInt, PositiveInt
 from lit_data.datasets.base import Transform
 from lit_data.families.tar_captions.datamodule import TarCaptionBase
 from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
-from lit_data.modules.splits import Split
-from lit_data.modules.stored_features import FeaturePaths
+from lit_data.family import Split
+from lit_data.features.attach import FeaturePaths
 from lit_data.options import LoaderOptions
 
 
@@ -44,13 +44,11 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         torch.Size([4, 16, 3, 64, 64])
     """
 
-    _lit_sample_arguments = ("image_size", "buckets", "multiple", "flip", "clip", "edit")
-
     def __init__(
         self,
-        num_samples: int,
+        num_samples: PositiveInt,
         *,
-        num_val_samples: int = 0,
+        num_val_samples: NonNegativeInt = 0,
         image_size: int = 256,
         buckets: bool = True,
         multiple: int = 8,
@@ -59,9 +57,9 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         edit: bool = False,
         sync_buckets: bool = False,
         features: FeaturePaths = None,
-        batch_size: int = 4,
-        num_workers: int = 0,
-        seed: int = 0,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
@@ -75,8 +73,8 @@ class SyntheticCaptionDataModule(TarCaptionBase):
             train_transform=train_transform,
             loader=loader,
         )
-        self._num_samples = require_integer("num_samples", num_samples, least=1)
-        self._num_val_samples = require_integer("num_val_samples", num_val_samples, least=0)
+        self._num_samples = int(num_samples)
+        self._num_val_samples = int(num_val_samples)
         self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
         self._edit = edit
 

@@ -1,33 +1,29 @@
 """Describing what a DataModule makes of a record, so that stored features are never another's."""
 
 import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from lit_data.datasets.base import Transform
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
-from lit_data.modules.hyperparameters import plain_value
+from lit_data.hyperparameters import plain_value
 from lit_data.plans.seeding import hash_key, keyed_generator
-
-if TYPE_CHECKING:
-    from lit_data.modules.base import BaseDataModule
+from lit_data.storage.files import Storage
 
 
-def recipe_of(data: "BaseDataModule[Any]", transforms: Sequence[Transform]) -> dict[str, Any]:
-    """Return what decides a DataModule's samples, as JSON values."""
-    ours = [kind for kind in type(data).__mro__ if kind.__module__.startswith("lit_data.")]
+def recipe_of(
+    options: Mapping[str, Any], storage: Storage, transforms: Sequence[Transform]
+) -> dict[str, Any]:
+    """Join a DataModule's options, its way of decoding and its transforms, as JSON values."""
     return as_json(
         {
-            "class": ours[0].__name__,
-            **_arguments_of(data, ours),
-            **data._lit_derived_options(),
-            **{f"loader.{name}": value for name, value in data.storage.decoding._asdict().items()},
+            **options,
+            **{f"loader.{name}": value for name, value in storage.decoding._asdict().items()},
             **dict(_described("transforms", transforms)),
             "numpy.random": _checksum_of_draws(),
         }
@@ -39,19 +35,10 @@ def as_json(options: dict[str, Any]) -> dict[str, Any]:
     return dict(msgspec.json.decode(msgspec.json.encode(plain_value(options))))
 
 
-def _arguments_of(data: "BaseDataModule[Any]", ours: Sequence[type]) -> dict[str, Any]:
-    """Return the family's arguments, and those that a user's class adds."""
-    names, declared = data._lit_sample_arguments, data.sample_arguments
-    arguments = {name: getattr(data, name) for name in (*names, *(declared or ()))}
-    if declared is not None:
-        return arguments
-    known = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-    return arguments | {n: v for n, v in data.hparams.items() if n not in known and _is_numeric(v)}
-
-
-def _is_numeric(value: Any) -> bool:
+def is_numeric(value: Any) -> bool:
+    """Tell whether an option is a number, a flag, None or a list of those."""
     if isinstance(value, list | tuple):
-        return all(map(_is_numeric, value))
+        return all(map(is_numeric, value))
     return value is None or isinstance(value, Real)
 
 
@@ -64,9 +51,7 @@ def _described(path: str, transforms: Sequence[Any]) -> Iterator[tuple[str, Any]
             steps = list(value) if isinstance(value, list | tuple) else [value]
             if steps and all(map(callable, steps)):
                 yield from _described(f"{path}.{number}.{name}", steps)
-            elif _is_numeric(value) or (
-                is_torchvision(transform) and isinstance(value, str | Enum)
-            ):
+            elif is_numeric(value) or (is_torchvision(transform) and isinstance(value, str | Enum)):
                 yield f"{path}.{number}.{name}", value
 
 
@@ -76,7 +61,7 @@ def _name_of(transform: Any) -> str:
 
 
 def _settings_of(transform: Any) -> Mapping[str, Any]:
-    """Other objects' attributes may be state, such as a count of calls."""
+    """Return a transform's settings. Other objects have none: their attributes may be state."""
     if isinstance(transform, partial):
         return {
             str(place): value for place, value in enumerate(transform.args)
@@ -90,7 +75,7 @@ def _settings_of(transform: Any) -> Mapping[str, Any]:
 
 
 def _checksum_of_draws() -> str:
-    """NumPy may change its streams in any release, and a variant would then have another crop."""
+    """Hash some of NumPy's draws. A release that changed them would give variants other crops."""
     rng = keyed_generator("recipe")
     draws = rng.random(2), rng.integers(99, size=2), rng.permutation(9), rng.standard_normal(2)
     return f"{hash_key(*(f'{value:.6f}' for values in draws for value in values)):016x}"

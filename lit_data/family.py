@@ -1,0 +1,131 @@
+"""The one interface between a family's DataModule and the base class.
+
+A family declares itself in a `FamilySpec`, and learns what the run asks of its datasets from a
+`BuildContext`. A user's own DataModule needs neither.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from lit_data.datasets.base import Sample
+from lit_data.errors import LitDataError
+from lit_data.loading.original_dataset import DatasetFacts
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+CaptionDrop = Callable[[Sample, float], Sample]
+"""Drops a sample's caption, or not, given a uniform draw that is new at each visit."""
+
+
+class Inventory(NamedTuple):
+    """The kind of some data's source, and a string that changes with its rows."""
+
+    kind: str
+    digest: str
+
+
+class SplitDescription(NamedTuple):
+    """What a store keeps of a split, so that it can stand in for data that has been deleted.
+
+    Attributes:
+        names: The last part of each path that the DataModule was given.
+        selection: The options that decide its records, as JSON values.
+        inventory: Describes its files, or raises `NoDataError`.
+        sync_buckets: Whether all ranks take the same group at each step.
+        batch_limits: The groups whose batches are smaller than others, by name.
+        unstored: The fields beside the images that are not worth storing.
+        min_sizes: The sizes under which its buckets are merged, if the batch size decides them.
+    """
+
+    names: list[str]
+    selection: dict[str, Any]
+    inventory: Callable[[], Inventory]
+    sync_buckets: bool
+    batch_limits: Mapping[str, int] = {}
+    unstored: tuple[str, ...] = ()
+    min_sizes: list[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilySpec:
+    """All that the base class knows of a family, beside its `layout` and `build_dataset`.
+
+    A family returns it from the property `_family_spec`. The base class first reads that during
+    its own `__init__`, when only the arguments are there as attributes.
+
+    Attributes:
+        advice: What to tell users about a split that is needed but absent.
+        tests_on_val: Whether one set of data is both the validation and the test split.
+        takes_torchvision: Whether `train_transform` may be torchvision's, because no box or mask
+            has to move with the images.
+        converts_profiles: Whether colour profiles are converted when `srgb` is None.
+        merges_by_batch_size: Whether the batch size that a run begins with decides which buckets
+            are merged. Checkpoints then store that size.
+        is_indexed: For training shards that may be streamed, tells whether their whole index is
+            cached, in which case that is used.
+        assignable: Checks for assigning to arguments, beside or in place of the base class's.
+            Each returns the value to keep.
+        loaders_depend_on: Returns a value whose change makes existing loaders out of date.
+        trainers: The names that `as_original` takes as `trainer`.
+        dataset_facts: Returns what a research project's loop may ask of a split's dataset.
+        sample_arguments: The arguments that decide what a sample is. Stored features are refused
+            if one of them differs from their sweep's.
+        derived_options: Returns what else decides that. A name is compared only if the sweep and
+            the training both have it.
+        load_images: False if stored features take the place of the images.
+        describe_split: Describes a split without indexing it, if it has data and can do without
+            its images.
+        caption_drop: Returns a split's caption dropout, which is drawn anew at each visit to a
+            sample with stored features.
+    """
+
+    advice: str = "See its arguments."
+    tests_on_val: bool = False
+    takes_torchvision: bool = False
+    converts_profiles: bool = False
+    merges_by_batch_size: bool = False
+    is_indexed: Callable[[], bool] | None = None
+    assignable: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    loaders_depend_on: Callable[[], object] = lambda: None
+
+    # For `original_loader`.
+    trainers: tuple[str, ...] = ()
+    dataset_facts: Callable[[Split], DatasetFacts] = lambda split: DatasetFacts()
+
+    # For stored features.
+    sample_arguments: tuple[str, ...] = ()
+    derived_options: Callable[[], dict[str, Any]] = dict
+    load_images: bool = True
+    describe_split: Callable[[Split], SplitDescription | None] = lambda split: None
+    caption_drop: Callable[[Split], CaptionDrop | None] = lambda split: None
+
+    def stored_as(self, split: Split) -> Split:
+        """Return the split whose stored features serve this one."""
+        return "val" if split == "test" and self.tests_on_val else split
+
+
+class BuildContext(NamedTuple):
+    """What the run asks of a family's datasets now. A family reads it from `_build_context`.
+
+    Attributes:
+        load_images: Whether images are needed. A sweep needs them, whatever the argument says.
+        has_features: Whether stored features are attached.
+        has_transforms: Whether a transform of the user's runs in training.
+        streams: Tells whether the training shards are streamed, and not read by their index.
+        first_batch_size: The batch size that the run began with.
+        min_sizes: The sizes under which a store's buckets were merged, if that store says.
+    """
+
+    load_images: bool
+    has_features: bool
+    has_transforms: bool
+    streams: Callable[[], bool]
+    first_batch_size: int | Mapping[Any, int]
+    min_sizes: list[int] | None
+
+    def require_images(self) -> None:
+        """Fail in `as_original` if the batches have none."""
+        if not self.load_images:
+            raise LitDataError("`as_original` needs the images. Leave `load_images` on.")

@@ -1,0 +1,242 @@
+"""One DataModule's datasets: each is built on first use, and again when its options change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
+from lit_data.errors import LitDataError, warn
+from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
+from lit_data.features.attach import StoredFeatures
+from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
+from lit_data.features.recipes import recipe_of
+from lit_data.options import LoaderOptions, storage_for
+from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
+from lit_data.storage.files import Storage
+
+
+class DataModule(Protocol):
+    """What this file and `run.py` use of a `BaseDataModule`.
+
+    They read its options late, because users and Lightning's tuner assign them.
+    """
+
+    batch_size: int
+    num_workers: int
+    seed: int
+    transform: Transform | None
+    loader: LoaderOptions
+    storage: Storage
+    layout: BatchLayout
+    trainer: Any
+
+    @property
+    def _family_spec(self) -> FamilySpec: ...
+
+    def _sample_arguments(self) -> dict[str, Any]: ...
+
+    def build_dataset(self, split: Split) -> RecordDataset | None:
+        """Index and check one split."""
+
+    def dataset(self, split: Split) -> RecordDataset | None:
+        """Return a split's records. A user's class may override it, so it is never bypassed."""
+
+
+class Transforms(NamedTuple):
+    """A `transform` and a `train_transform`."""
+
+    always: Transform | None = None
+    in_training: Transform | None = None
+
+
+class Datasets:
+    """Builds and keeps a DataModule's datasets, and knows their batch sizes and transforms.
+
+    Attributes:
+        data: The DataModule.
+        features: The stored features' settings.
+        built: The datasets that have been needed so far.
+        train_transform: Kept here, as users' subclasses often have an attribute of that name.
+        mixture_transforms: Set in a mixture's private copy of a source, for stored features.
+        variants: Set in the copy that a sweep reads: how many variants each record has.
+        may_stream: Whether the training shards are streamed unless their index is used.
+        uses_index: Whether it is. The two ways have different orders, so a run decides once.
+        first_batch_size: The batch size that a resumed run began with.
+        edits: Counts the changes that have dropped the datasets, for a mixture to notice.
+    """
+
+    def __init__(self, data: DataModule, features: StoredFeatures) -> None:
+        self.data, self.features = data, features
+        self.built: dict[Split, RecordDataset | None] = {}
+        self.train_transform: Transform | None = None
+        self.mixture_transforms = Transforms()
+        self.variants: int | None = None
+        self.may_stream = self.spec.is_indexed is not None and not features.folders
+        self.uses_index: bool | None = None
+        self.first_batch_size: int | Mapping[Any, int] | None = None
+        self.edits = 0
+        self._built_on: object = None
+        self._use_rules(RULES)
+
+    @property
+    def spec(self) -> FamilySpec:
+        """What the DataModule's family declares."""
+        return self.data._family_spec
+
+    def context(self) -> BuildContext:
+        """Return what the family needs to know of the run."""
+        return BuildContext(
+            load_images=self.features.load_images,
+            has_features=bool(self.features.folders),
+            has_transforms=bool(self.given_transforms(augment=True)),
+            streams=self.streams,
+            first_batch_size=self.first_batch_size or self.data.batch_size,
+            min_sizes=self.features.min_sizes,
+        )
+
+    def build(self, split: Split, rules: Rules) -> RecordDataset | None:
+        """Index a split, and attach any stored features. Their rules overrule the run's."""
+        data, features = self.data, self.features
+        features.rules = features.rules or features.stored_rules(data.storage)
+        self._use_rules(rules_of(features.rules) if features.rules else rules)
+        build = partial(data.build_dataset, split)
+        records = features.attach(split, data.storage, self.spec, self.recipe, build)
+        if split == "train" and isinstance(records, FeatureDataset) and not records.variants:
+            self._warn_of_unused_transform(records)
+        if records is None or self.variants is None:
+            return records
+        return SweptDataset(records, self.variants)
+
+    def records(self, split: Split) -> RecordDataset:
+        """Return a split's records, or say why there are none."""
+        records, name = self.data.dataset(split), type(self.data).__name__
+        if records is None:
+            tried = SPLITS if split == "train" else ()  # Indexing training data may take long.
+            found = [other for other in tried if self.data.dataset(other) is not None]
+            only = f", only {' and '.join(found)} data" if found else ""
+            raise LitDataError(f"This {name} was given no {split} data{only}. {self.spec.advice}")
+        if not len(records):
+            left_out = {reason: count for reason, count in records.left_out.items() if count}
+            cause = f"Left out: {left_out}. " if left_out else ""
+            raise LitDataError(
+                f"The {split} data of this {name} has no records. {cause}"
+                "Check the files and the options that filter them."
+            )
+        return records
+
+    def batch_size(self, split: Split) -> int:
+        """Return the size of a split's largest batches."""
+        evaluates = split != "train" or self.variants is not None
+        return largest((evaluates and self.data.loader.eval_batch_size) or self.data.batch_size)
+
+    def layout(self, split: Split) -> BatchLayout:
+        """Return the layout of a split's batches, with any stored features."""
+        records, layout = self.data.dataset(split), self.data.layout
+        return records.layout_from(layout) if isinstance(records, FeatureDataset) else layout
+
+    def recipe(self, augment: bool) -> dict[str, Any]:
+        """Return what decides the samples that features are computed from, as JSON values."""
+        options = self.data._sample_arguments() | self.spec.derived_options()
+        if self.features.rules == FIRST_RULES.version and self.features.load_images:
+            # The first rules chose among captions that now have to be named. The stored keys show
+            # whether the named caption is the one that was chosen.
+            options.pop("columns.caption", None)
+        return recipe_of(options, self.data.storage, self.given_transforms(augment))
+
+    # Transforms.
+
+    def as_transform(self, transform: Transform | None) -> Transform | None:
+        """Check a `train_transform`, and turn one of torchvision's into a function of a sample."""
+        if not (transform is None or callable(transform)):
+            raise LitDataError(f"`train_transform` must be one callable; got {transform!r}.")
+        if transform is None or not is_torchvision(transform):
+            return transform
+        if not self.spec.takes_torchvision:
+            raise LitDataError(
+                f"A {type(self.data).__name__} cannot tell which fields a torchvision transform "
+                "should change. Give `train_transform` a function of a sample and its random "
+                "generator."
+            )
+        return ImageTransform(transform, tuple(self.data.layout.pixels))
+
+    def given_transforms(self, augment: bool, mixture: Transforms | None = None) -> list[Transform]:
+        """Return the user's transforms and then a mixture's, with or without those for training."""
+        own, steps = Transforms(self.data.transform, self.train_transform), []
+        for always, in_training in (own, mixture or self.mixture_transforms):
+            steps += [always, self.as_transform(in_training) if augment else None]
+        return [step for step in steps if step is not None]
+
+    def transforms(self, split: Split, mixture: Transforms | None) -> Sequence[Transform]:
+        """Return those that a split's samples go through. A variant has those of its sweep."""
+        if not isinstance(records := self.data.dataset(split), VariantDataset):
+            return self.given_transforms(split == "train", mixture)
+        return self.given_transforms(records.variants > 0, mixture) if records.load_images else []
+
+    # Changes that make the datasets out of date.
+
+    def refresh(self, rules: Rules) -> None:
+        """Drop the datasets if the rules, or the batch sizes that their buckets go by, changed."""
+        size, basis = self.data.batch_size, list[object]([rules])
+        if self.spec.merges_by_batch_size:
+            basis += [self.first_batch_size or size, isinstance(size, Mapping) and size]
+        if self._built_on not in (None, basis):
+            self.forget()
+        self._built_on = basis
+
+    def forget(self) -> None:
+        """Drop all that was built from the DataModule's options."""
+        self.built, self.edits = {}, self.edits + 1
+        self._drop_cached_properties()
+
+    def set_loader(self, options: LoaderOptions) -> None:
+        """Take other loader options, and drop the datasets if they depend on those."""
+        data, old, storage = self.data, self.data.loader, self.data.storage
+        vars(data)["loader"] = options
+        if storage_for(options) != storage_for(old) or options.srgb != old.srgb:
+            vars(data)["storage"] = replace(storage_for(options), cluster=storage.cluster)
+            self._use_rules(storage.rules)
+            self.forget()
+
+    def streams(self) -> bool:
+        """Tell whether the training shards are streamed. Until a run decides, the cache does."""
+        if self.may_stream and self.uses_index is None and (is_indexed := self.spec.is_indexed):
+            self.uses_index = is_indexed()
+        return self.may_stream and not self.uses_index
+
+    def decide_streaming(self, *, use_index: bool) -> None:
+        """Overrule the cache, if there is a choice to make."""
+        if self.may_stream and self.uses_index != use_index:
+            self.uses_index = use_index
+            self.built.pop("train", None)
+
+    def drop_features(self) -> None:
+        """From now on have all records, indexed afresh, without `features` or streaming."""
+        self.built, self.may_stream, self.features = {}, False, StoredFeatures()
+
+    def _use_rules(self, rules: Rules) -> None:
+        """Make the DataModule's storage, and so what is built from now on, follow some rules."""
+        data, srgb = self.data, self.data.loader.srgb
+        if rules != data.storage.rules:
+            self._drop_cached_properties()
+        if srgb is None:
+            srgb = self.spec.converts_profiles and rules.converts_colors
+        decoding = data.storage.decoding._replace(srgb=srgb, converts_video=rules.converts_colors)
+        vars(data)["storage"] = replace(data.storage, rules=rules, decoding=decoding)
+
+    def _drop_cached_properties(self) -> None:
+        for name in list(vars(self.data)):
+            if name[0] == "_" and isinstance(getattr(type(self.data), name, None), cached_property):
+                del vars(self.data)[name]
+
+    def _warn_of_unused_transform(self, records: FeatureDataset) -> None:
+        if len(self.given_transforms(augment=True)) > len(self.given_transforms(augment=False)):
+            folders = " and ".join(store.folder for store in records.stores)
+            warn(f"`train_transform` is not applied, as {folders} was swept without `variants`.")
+
+
+def largest(batch_size: int | Mapping[Any, int]) -> int:
+    """Return a batch size, or the largest of those for several clip lengths."""
+    return int(max(batch_size.values()) if isinstance(batch_size, Mapping) else batch_size)

@@ -1,0 +1,375 @@
+"""A run through a DataModule's datasets: its loaders, its sweeps and the state that it saves."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from lit_data.datasets.bad_samples import SkipCounter
+from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, SourceKey
+from lit_data.datasets.user_transforms import TransformChain
+from lit_data.errors import LitDataError
+from lit_data.family import SPLITS, Split
+from lit_data.features.attach import StoredFeatures, store_name
+from lit_data.features.datasets import SweptDataset
+from lit_data.features.sweep import SweepDataset, SweepLoader, SweepPart, SweepSampler
+from lit_data.loading.batch_dataset import TrainingDataset
+from lit_data.loading.loader import EvaluationLoader, LoaderOrigin, TrainingLoader
+from lit_data.loading.original_loader import (
+    OriginalEvaluationLoader,
+    OriginalForm,
+    OriginalTrainingLoader,
+)
+from lit_data.loading.padding import PaddingDataset
+from lit_data.loading.position import LoaderCursor, PositionTracker
+from lit_data.loading.precision import keep_full_precision
+from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
+from lit_data.loading.state import Fingerprint, LoaderState
+from lit_data.loading.trainer_link import Ranks, TrainerLink
+from lit_data.loading.workers import torch_arguments
+from lit_data.modules.datasets import Datasets, Transforms, largest
+from lit_data.plans.base import Plan
+from lit_data.rules import RULES, Rules
+
+
+class Run:
+    """What goes on behind a DataModule. Users never see it.
+
+    It reads from its *members*. Those of a mixture are its sources, and any other DataModule is a
+    mixture of one, with the key None.
+
+    Attributes:
+        datasets: The DataModule's own.
+        sources: A mixture's sources. It is empty for any other DataModule.
+        link: The way to the Trainer and the ranks.
+        tracker: Where training stands.
+        skip_counters: Each split's bad samples.
+        edits_in_fit: Counts the assignments that the loaders of a running Trainer must follow.
+    """
+
+    def __init__(self, datasets: Datasets) -> None:
+        self.datasets, self.sources = datasets, dict[SourceKey | None, Run]()
+        self.edits_in_fit = 0
+        self._evaluated_rules: Rules | None = None
+        self._copies_with_features: dict[SourceKey | None, tuple[object, Datasets]] = {}
+        self._begin(None, RULES)
+
+    @property
+    def data(self) -> Any:
+        """The DataModule."""
+        return self.datasets.data
+
+    @property
+    def rules(self) -> Rules:
+        """The run's rules, which are the latest unless a loaded state has others."""
+        is_evaluating = not self.link.may_resume
+        return (is_evaluating and self._evaluated_rules) or self.tracker.loaded.rules
+
+    def members(self) -> "dict[SourceKey | None, Run]":
+        """Return those that find and index files."""
+        return self.sources or {None: self}
+
+    def readers(self) -> dict[SourceKey | None, Datasets]:
+        """Return the datasets that each member is read through."""
+        return {key: self._reader(key) for key in self.sources} or {None: self.datasets}
+
+    def for_ranks(self, ranks: Ranks | None) -> "Run":
+        """Copy the DataModule with its built datasets, to play a rank in a run of its own."""
+        self.refresh()
+        run = run_of(copy.copy(self.data))
+        run.data.trainer = None
+        run.sources = {key: source.for_ranks(ranks) for key, source in self.sources.items()}
+        run._begin(ranks, self.rules)
+        return run
+
+    def copy_for(self, data: Any) -> "Run":
+        """Return the run of a shallow copy of the DataModule, whose own options then count."""
+        run, datasets = copy.copy(self), copy.copy(self.datasets)
+        datasets.data, datasets.built = data, dict(datasets.built)
+        datasets.features = copy.copy(datasets.features)
+        run.datasets, run._copies_with_features = datasets, dict(self._copies_with_features)
+        return run
+
+    # What a split consists of.
+
+    def refresh(self) -> None:
+        """Give every member this run's rules, and drop the datasets that are out of date."""
+        for member in self.members().values():
+            if member.rules != self.rules:
+                member.tracker.load(replace(member.tracker.loaded, rules=self.rules))
+            member.datasets.refresh(member.rules)
+
+    def dataset(self, split: Split) -> RecordDataset | None:
+        """Return a split's records, built on first use."""
+        self.refresh()
+        if self.sources:  # Joining them costs nothing, and so always follows their changes.
+            return cast(RecordDataset | None, self.data.build_dataset(split))
+        if split not in self.datasets.built:
+            self.link.locate(self.data.storage.cluster)
+            with self.data.storage.looking_up_once():
+                self.datasets.built[split] = self.datasets.build(split, self.rules)
+        return self.datasets.built[split]
+
+    def records(self, split: Split) -> RecordDataset:
+        """Return a split's records, or say why there are none."""
+        return self.datasets.records(split)
+
+    def batch_size(self, split: Split) -> int:
+        """Return the size of a split's largest batches."""
+        having = (each for each in self.readers().values() if each.data.dataset(split) is not None)
+        return max(reader.batch_size(split) for reader in having)
+
+    def batch_sizes(self, split: Split) -> dict[str, int]:
+        """Return the size of each group's batches."""
+        return self.records(split).group_batch_sizes(self.batch_size(split))
+
+    def layout(self, split: Split) -> BatchLayout:
+        """Return the layout of a split's batches."""
+        layouts = {key: reader.layout(split) for key, reader in self.readers().items()}
+        return MixedLayout({}, layouts=layouts) if self.sources else layouts[None]
+
+    def transform(self, split: Split) -> Transform | None:
+        """Return the user's transforms of a split as one, if there are any."""
+        if self.data.loader.device_transforms and (source := self.transformed_source(split)):
+            raise LitDataError(
+                f"A `transform` or `train_transform` needs finished images, which the workers of a "
+                f"{type(source).__name__} do not make with `device_transforms`. Switch that off, "
+                "or transform the batch in the model's `on_after_batch_transfer`."
+            )
+        kept = ("sample_id", "source") if self.sources else ("sample_id",)
+        chains = {
+            key: TransformChain(reader.transforms(split, self._mixture_transforms()), kept)
+            for key, reader in self.readers().items()
+        }
+        if not any(chain.steps for chain in chains.values()):
+            return None
+        return MixedTransform(chains) if self.sources else chains[None]
+
+    def transformed_source(self, split: Split) -> object | None:
+        """Return a member whose images are left to the device, but which has a user's transform."""
+        for reader in self.readers().values():
+            has_views = (records := reader.data.dataset(split)) is not None and records.has_views
+            if has_views and reader.transforms(split, self._mixture_transforms()):
+                return reader.data
+        return None
+
+    def skipped(self) -> Counter[str]:
+        """Count the bad samples that indexing has left out and that this rank has met since."""
+        built = (each for reader in self.readers().values() for each in reader.built.values())
+        # The splits of one source share its counter.
+        counts = {id(each.index_skips): each.index_skips for each in built if each is not None}
+        runs = self, *self.sources.values()
+        met = [counter.by_reason for run in runs for counter in run.skip_counters.values()]
+        return sum([*counts.values(), *met], Counter())
+
+    def cache_folders(self) -> list[Path]:
+        """Return the folders for indexes and downloads. A mixture may have several."""
+        return sorted({member.data.storage.cache_dir for member in self.members().values()})
+
+    # Loaders.
+
+    def sampler(self, split: Split) -> BatchKeySampler:
+        """Return a new sampler of a split."""
+        if split == "train":
+            return self._training_sampler()
+        groups, pad = self.records(split).groups(), self.data.loader.pad_evaluation
+        return EvaluationSampler(self.link, groups, self.batch_sizes(split), pad)
+
+    def training_loader(self, form: OriginalForm | None = None) -> TrainingLoader:
+        """Return a new loader that goes on where the run stands."""
+        data, records, sampler = self.data, self.records("train"), self._training_sampler()
+        transform, layout = self.transform("train"), self.layout("train")
+        self._keep_full_precision()
+        dataset = TrainingDataset(records, layout, transform, data.loader, sampler.plan)
+        return (OriginalTrainingLoader if form else TrainingLoader)(
+            form.around(dataset) if form else dataset,
+            arrange=form and form.arrange,
+            sampler=sampler,
+            cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(records, sampler.plan)),
+            largest_batch=self.batch_size("train"),
+            origin=LoaderOrigin(self._loader_basis, partial(self.training_loader, form)),
+            skip_counter=self.skip_counters["train"],
+            **torch_arguments(data.loader, data.num_workers),
+        )
+
+    def evaluation_loader(self, split: Split, form: OriginalForm | None = None) -> EvaluationLoader:
+        """Return a new loader of the validation or test data."""
+        data, records = self.data, self.records(split)
+        self._keep_full_precision()
+        dataset = PaddingDataset(records, self.layout(split), self.transform(split), data.loader)
+        return (OriginalEvaluationLoader if form else EvaluationLoader)(
+            form.around(dataset) if form else dataset,
+            arrange=form and form.arrange,
+            sampler=self.sampler(split),
+            origin=LoaderOrigin(self._loader_basis, partial(self.evaluation_loader, split, form)),
+            skip_counter=self.skip_counters[split],
+            **torch_arguments(data.loader, data.num_workers),
+        )
+
+    # Sweeps and stored features.
+
+    def sweep_loader(
+        self,
+        split: Split,
+        variants: int,
+        rules: Mapping[str, int] | None = None,
+        min_sizes: Mapping[str, list[int]] | None = None,
+    ) -> SweepLoader:
+        """Return a new loader of a split's variants, which ignores the DataModule's `features`.
+
+        Args:
+            split: The split to visit.
+            variants: How many augmented draws each record has, or 0 for one plain sample.
+            rules: The version that each store was begun with, by the store's name. By default it
+                is that of the DataModule's own `features`, so that the two can be used together.
+            min_sizes: How each store's rare buckets are merged, in place of the batch size.
+        """
+        swept, parts, readers = self._without_features(), list[SweepPart](), self.readers()
+        for key, member in swept.readers().items():
+            name = store_name(member.spec.stored_as(split), key)
+            member.variants = variants
+            member.mixture_transforms = self._mixture_transforms() or Transforms()
+            member.features.min_sizes = (min_sizes or {}).get(name)
+            beside = readers[key].features.stored_rules(member.data.storage)
+            member.features.rules = (rules or {}).get(name, beside)
+            if isinstance(records := member.data.dataset(split), SweptDataset):
+                first = sum(len(part.records) for part in parts)
+                recipe = partial(member.recipe, augment=variants > 0)
+                description = member.spec.describe_split(split)
+                parts.append(SweepPart(name, records, first, recipe, description))
+
+        # A Trainer that is given a loader does not call the hook that would finish its batches.
+        options = vars(swept.data)["loader"] = replace(
+            self.data.loader, uint8=False, device_transforms=False, persistent_workers=False
+        )
+        dataset = SweepDataset(
+            swept.records(split), swept.layout(split), swept.transform(split), options
+        )
+        remake = partial(self.sweep_loader, split, variants, rules=rules, min_sizes=min_sizes)
+        groups, sizes = dataset.records.groups(), swept.batch_sizes(split)
+        return SweepLoader(
+            dataset,
+            sampler=SweepSampler(self.link, groups, sizes, options.pad_evaluation, parts, remake),
+            skip_counter=self.skip_counters[split],
+            **torch_arguments(options, self.data.num_workers),
+        )
+
+    def needs_own_sweep(self, split: Split) -> bool:
+        """Tell whether a split has data, for which no other split's features serve."""
+        readers = self._without_features().readers().values()
+        return any(r.spec.stored_as(split) == split and r.data.dataset(split) for r in readers)
+
+    def reopen_features(self) -> None:
+        """Read the stores anew when they are next needed, as a sweep may add to them."""
+        self._copies_with_features = {}
+        if self.datasets.features.folders:
+            self.datasets.built, self.datasets.features.rules = {}, None
+
+    def drop_features(self) -> None:
+        """From now on have all records, without `features` or streaming."""
+        self._copies_with_features = {}
+        for run in (self, *self.sources.values()):
+            run.datasets.drop_features()
+
+    # The saved state.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the next training batch, and the choices that its order rests on."""
+        state, datasets, trainer = self.tracker.state().to_dict(), self.datasets, self.link.trainer
+        if datasets.may_stream:
+            state["true_counts"] = datasets.uses_index
+        if datasets.spec.merges_by_batch_size:
+            # The tuner saves a state before it has found the size that the run will begin with.
+            has_begun = state["fingerprint"] or trainer is None or trainer.global_step
+            present = self.data.batch_size if has_begun else None
+            state["first_batch_size"] = datasets.first_batch_size or present
+        if self.sources:
+            state["sources"] = {key: run.data.state_dict() for key, run in self.sources.items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        loaded = LoaderState.from_dict(state)
+        if self.link.may_resume:
+            self.tracker.load(loaded)
+            self.datasets.first_batch_size = state.get("first_batch_size")
+        else:  # A model is evaluated on the kind of samples that it was trained on.
+            self._evaluated_rules = loaded.rules
+        if state.get("true_counts") is not None:
+            self.datasets.decide_streaming(use_index=state["true_counts"])
+        for key, own in state.get("sources", {}).items():
+            if key in self.sources:
+                self.sources[key].data.load_state_dict(own)
+
+    def agree_across_ranks(self) -> None:
+        """Make all ranks of a fit follow one plan, although nodes have caches of their own."""
+        for member in self.members().values():
+            member.data.trainer = trainer = self.data.trainer
+            if member.datasets.may_stream and self.link.fitting:
+                is_indexed = trainer.strategy.reduce_boolean_decision(not member.datasets.streams())
+                member.datasets.decide_streaming(use_index=is_indexed)
+
+    def _begin(self, ranks: Ranks | None, rules: Rules) -> None:
+        self.link = TrainerLink(self.data, ranks)
+        self.tracker = PositionTracker(self.link, rules)
+        limit, warned = self.data.loader.max_bad_fraction, set[str]()
+        self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
+
+    def _mixture_transforms(self) -> Transforms | None:
+        own = Transforms(self.data.transform, self.datasets.train_transform)
+        return own if self.sources else None
+
+    def _reader(self, key: SourceKey | None) -> Datasets:
+        """Return a source's datasets or, with features, a copy that knows of this mixture."""
+        own, transforms = self.sources[key].datasets, self._mixture_transforms() or Transforms()
+        added = (folder._replace(source=key) for folder in self.datasets.features.folders)
+        if not (folders := (*own.features.folders, *added)):
+            return own
+        basis = own.edits, own.data.batch_size, own.given_transforms(True, transforms), self.rules
+        if self._copies_with_features.get(key, [None])[0] != basis:
+            reader = self.sources[key].for_ranks(None).datasets
+            reader.drop_features()
+            reader.features = StoredFeatures(folders, own.features.load_images)
+            reader.mixture_transforms = transforms
+            self._copies_with_features[key] = basis, reader
+        return self._copies_with_features[key][1]
+
+    def _without_features(self) -> "Run":
+        run = self.for_ranks(self.link.fixed_ranks)
+        run.drop_features()
+        return run
+
+    def _loader_basis(self) -> object:
+        """Return a value that changes when the loaders that exist have to be made again."""
+        edits = [run.edits_in_fit for run in (self, *self.sources.values())]
+        return self.rules, edits, self.datasets.spec.loaders_depend_on()
+
+    def _training_sampler(self) -> TrainingSampler:
+        plan = self.records("train").plan(self.batch_size("train"), self.data.seed)
+        return TrainingSampler(self.link, plan, self.data.loader.steps_per_epoch)
+
+    def _fingerprint(self, records: RecordDataset, plan: Plan) -> Fingerprint:
+        fingerprint: dict[str, int | str] = {
+            "seed": self.data.seed,
+            "batch_size": largest(self.data.batch_size),
+            "records": len(records),
+            "data": records.fingerprint(),
+            "plan": plan.fingerprint(),
+        }
+        if isinstance(records, MixedDataset):
+            fingerprint["sources"] = records.fingerprint_of_sources()
+        return fingerprint
+
+    def _keep_full_precision(self) -> None:
+        if self.link.running is not None:
+            keep_full_precision(self.link.running.precision_plugin, self.data.layout)
+
+
+def run_of(data: Any) -> Run:
+    """Return a DataModule's run. It is kept under a name that users' subclasses will not take."""
+    return cast(Run, data._lit_run)
