@@ -151,7 +151,7 @@ class BatchDataset(Dataset[BatchResult]):
         """Read a record's files. Do its pixel work too, or return a call that will."""
         pixel_work = on_device.decoded if self.options.device_transforms else resized
         with self.ambiguities.collecting():
-            sample = self.records._lit_describe(record, rng)
+            sample = self.records.describe_record(record, rng)
             # Do it now if the images are decoded, which takes much memory, or if reads are remote,
             # as it then fills the waits for the server.
             can_wait = is_encoded(sample) and not has_waited()
@@ -218,7 +218,7 @@ class BatchDataset(Dataset[BatchResult]):
         return BatchResult(None, own.skips, error)
 
     def _parallel_reads(self, draws: Sequence[Draw]) -> int:
-        return self.records._lit_overlap_width(draws[0][0]) if draws else 1
+        return self.records.parallel_reads(draws[0][0]) if draws else 1
 
     def _loads(self, draws: Sequence[Draw]) -> list[Callable[[], Loaded]]:
         return [partial(or_error, self.load, *draw) for draw in draws]

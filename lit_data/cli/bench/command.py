@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from lit_data.checks import require_integer, require_number
+from lit_data.checks import NonNegativeFloat, NonNegativeInt, checked
 from lit_data.cli.bench.profiler import ADVICE
 from lit_data.cli.bench.timer import WAYS, Speed, Stage, Timer, Way
 from lit_data.cli.config import parse, tool_parser
 from lit_data.cli.output import counted, show, table
 from lit_data.errors import LitDataError
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import splits_of
+from lit_data.modules.run import run_of
 from lit_data.parallel import available_cpus
 from lit_data.progress import progress_bar
 
@@ -49,9 +49,9 @@ def bench(args: list[str]) -> None:
     options, data = parse(parser, args)
     device = _usable_device(options.device, options.trainer.accelerator)
     data.prepare_data()
-    counts = [require_integer("workers", count, least=0) for count in options.workers or ()]
+    counts = [checked("workers", count, NonNegativeInt) for count in options.workers or ()]
     counts = sorted(set(counts) or _default_counts(data.num_workers))
-    timer = Timer(data, require_number("seconds", options.seconds, least=0))
+    timer = Timer(data, checked("seconds", options.seconds, NonNegativeFloat))
     obstacle = _obstacle_to_device_transforms(data)
     names = [name for name in WAYS if not (obstacle and name == "device_transforms")]
 
@@ -94,10 +94,10 @@ def _usable_device(name: str | None, accelerator: object) -> torch.device:
 
 
 def _obstacle_to_device_transforms(data: BaseDataModule[Any]) -> str | None:
-    splits = splits_of(data)
-    if not any(member.has_views("train") for member in splits.members()):
+    run = run_of(data)
+    if not run.records("train").has_views:
         return "it does not cover this data"
-    if splits.transformed_source("train"):
+    if run.transformed_source("train"):
         return "your transform needs finished images"
     return None
 

@@ -14,7 +14,7 @@ from lit_data.cli.bench.profiler import time_by_place
 from lit_data.datasets.layout import Batch
 from lit_data.loading.lightning import Ranks
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.splits import splits_of
+from lit_data.modules.run import run_of
 
 WAYS = {
     "float32": {"uint8": False, "device_transforms": False},
@@ -71,7 +71,7 @@ class Timer:
     """
 
     def __init__(self, data: BaseDataModule[Any], seconds: float) -> None:
-        splits_of(data).records("train")  # Indexing is not part of any time.
+        run_of(data).records("train")  # Indexing is not part of any time.
         self.data, self.seconds = data, seconds
         self.state = data.state_dict()
 
@@ -116,7 +116,7 @@ class Timer:
         return sorted(stages, key=lambda stage: -stage.share)
 
     def _batches(self, workers: int, **options: Any) -> Generator[Batch, None, None]:
-        data = splits_of(self.data).for_ranks(Ranks(0, 1)).data
+        data = run_of(self.data).for_ranks(Ranks(0, 1)).data
         data.num_workers = workers
         data.loader = replace(
             data.loader,
