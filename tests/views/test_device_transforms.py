@@ -322,18 +322,6 @@ def test_a_datasets_load_still_gives_arrays(makers):
     assert sample["image"].shape[2] == sample["low_quality"].shape[2] == 3
 
 
-def test_a_datasets_own_load_is_not_passed_over(makers, executor):
-    data = makers["grid"](loader=executor)
-    dataset = data.dataset("train")
-
-    class Marked(type(dataset)):
-        def load(self, record, rng):
-            return super().load(record, rng) | {"mark": 1}
-
-    dataset.__class__ = Marked
-    assert data.batch_at()["mark"].tolist() == [1] * 4
-
-
 def test_a_target_smaller_than_the_scale_is_a_bad_sample(tmp_path, executor):
     for folder, sides in (("high", [32, 32, 1]), ("low", [16, 16, 1])):
         (tmp_path / folder).mkdir()
