@@ -3,11 +3,13 @@
 import hashlib
 import io
 import sys
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import registry
 from lightning.pytorch import Trainer
 from PIL import ExifTags, Image
 
@@ -17,6 +19,10 @@ from lit_data.loading.collation import as_tensors, collate
 from lit_data.views import in_worker, on_device
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+
+# Each new Trainer would read the metadata of every installed package, to look for callbacks.
+if hasattr(registry, "entry_points"):
+    registry.entry_points = cache(registry.entry_points)
 
 
 def quiet_trainer(**options):

@@ -1,19 +1,32 @@
 """Running a function in real gloo processes on loopback."""
 
+import contextlib
 import logging
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch.distributed
 
-# Ranks fork from a server that has imported the slow packages once, and has no threads.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support", "torch._dynamo", "open_clip.tokenizer"])
+_CONTEXT.set_forkserver_preload(["tests.contract.preloaded"])
 _PATIENCE = 240
+
+
+def fork_server():
+    """Start the server that ranks fork from, and return its name as a start method.
+
+    It has no threads, and has imported the slow packages once. So workers that it forks get their
+    dataset as spawned ones do, but start in a fraction of the time.
+    """
+    with contextlib.chdir(Path(__file__).parents[2]):  # It finds `tests` in its working directory.
+        multiprocessing.forkserver.ensure_running()
+    return "forkserver"
 
 
 def free_port():
@@ -26,6 +39,7 @@ def on_ranks(function, *arguments, world_size=2):
     """Call a module-level function on every rank, and return the results in rank order."""
     launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"}
     processes, pipes, results = [], {}, {}
+    fork_server()
     try:
         for rank in range(world_size):
             receiver, sender = _CONTEXT.Pipe(duplex=False)

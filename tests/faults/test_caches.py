@@ -7,6 +7,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -15,6 +16,9 @@ from tests.faults.families import FAMILIES
 from tests.faults.support import FORK, Job, SmallDisk, in_child, nothing_leaks
 
 PAGE = resource.getpagesize()
+EACH_KIND_OF_FILE = ["subject", "cached shards"]
+each_kind_of_file = pytest.mark.parametrize("name", EACH_KIND_OF_FILE)
+"""For the faults that only the cache's own code meets, whichever family has called it."""
 
 
 @pytest.fixture(params=FAMILIES)
@@ -70,6 +74,7 @@ def test_a_job_killed_before_any_one_file_is_finished_spoils_nothing(epoch, expe
     assert not list(cache.rglob("*.partial"))
 
 
+@each_kind_of_file
 def test_a_job_killed_half_way_through_a_write_spoils_nothing(epoch, expected, cache):
     def die_past_100_bytes():
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -82,6 +87,7 @@ def test_a_job_killed_half_way_through_a_write_spoils_nothing(epoch, expected, c
     assert not list(cache.rglob("*.partial"))
 
 
+@each_kind_of_file
 def test_jobs_that_start_at_once_build_each_file_once(epoch, expected, cache):
     start = FORK.Barrier(3)
 
@@ -101,10 +107,17 @@ def flipped(content):
     return bytes(byte ^ (place % 97 == 96) for place, byte in enumerate(content))
 
 
+def emptied(content):
+    return b""
+
+
+def halved(content):
+    return content[: len(content) // 2]
+
+
 @pytest.mark.parametrize(
-    "damage",
-    [lambda content: b"", lambda content: content[: len(content) // 2], flipped],
-    ids=["emptied", "cut", "bits flipped"],
+    ("name", "damage"),
+    [*product(FAMILIES, [flipped]), *product(EACH_KIND_OF_FILE, [emptied, halved])],
 )
 def test_damaged_files_are_made_again(name, epoch, expected, cache, damage):
     epoch()
@@ -141,6 +154,7 @@ def test_a_full_folder(name, epoch, expected, cache):
     in_child(work)
 
 
+@each_kind_of_file
 def test_a_limit_that_cuts_each_write_short(name, epoch, expected):
     def work():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))

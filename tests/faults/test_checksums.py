@@ -23,9 +23,11 @@ def test_every_bit_of_an_index_is_covered(tmp_path):
     PackedIndex({"numbers": np.arange(3)}).write(file)
     path.write_bytes(sound := file.getvalue())
     assert PackedIndex.open(path)["numbers"].tolist() == [0, 1, 2]
-    for bit in range(8 * len(sound)):
-        path.write_bytes((int.from_bytes(sound) ^ 1 << bit).to_bytes(len(sound)))
-        assert PackedIndex.open(path) is None, bit
+    with path.open("r+b", buffering=0) as stored:  # Truncating it each time would sync the disk.
+        for bit in range(8 * len(sound)):
+            stored.seek(0)
+            stored.write((int.from_bytes(sound) ^ 1 << bit).to_bytes(len(sound)))
+            assert PackedIndex.open(path) is None, bit
 
 
 @pytest.fixture(scope="module")

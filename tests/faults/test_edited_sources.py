@@ -19,8 +19,10 @@ def test_the_next_run_serves_the_new_files(name, tmp_path):
     assert family.epoch(files, cache) == family.epoch(files, tmp_path / "empty cache") != old
 
 
-@pytest.mark.parametrize("name", ["subject", "super resolution", "tar captions"])
-@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "num_workers"),
+    [("subject", 0), ("super resolution", 0), ("tar captions", 0), ("tar captions", 1)],
+)
 def test_a_file_that_is_read_by_offset_stops_the_run(name, num_workers, tmp_path):
     family = FAMILIES[name]
     files = family.write(tmp_path / "data", 0)

@@ -21,4 +21,4 @@ def make(folder, **arguments):
     return captioned(folder / "shards", features=folder / "features", **OPTIONS | arguments)
 
 
-TestWithImages = loader_contract(write_store, make)
+TestWithImages = loader_contract(write_store, make, whole=True)

@@ -233,6 +233,16 @@ def contents(data):
 every_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
 
 
+def with_cases(cases, common):
+    """Try all `cases` on a family that decodes at once and one that defers it, and one on each."""
+    pairs = [
+        (family, case)
+        for family in FAMILIES
+        for case in (cases if family in (SUBJECT, TEXT_TO_IMAGE) else [common])
+    ]
+    return pytest.mark.parametrize(("family", "case"), pairs, ids=str)
+
+
 def by_pillow(data):
     return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 

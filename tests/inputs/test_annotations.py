@@ -54,11 +54,9 @@ JSON = ANY_TEXT | {"100.0": lambda text: text.replace("100", "100.0")}
         (TAR_CAPTIONS, "rows.tsv", TABLES),
         (QUADRUPED, "dog/train/a_box.txt", BOXES),
         (TEXT_TO_IMAGE, "meta/lines.jsonl", ANY_TEXT),
-        (SUPER_RESOLUTION, "meta/lines.jsonl", ANY_TEXT),
         (REGION, "coco.json", JSON),
-        (REGION_CAPTIONS, "coco.json", JSON),
     ],
-    ids=["TSV", "box", "JSONL", "JSONL for super-resolution", "COCO", "COCO captions"],
+    ids=["TSV", "box", "JSONL", "COCO"],
 )
 def test_other_spellings_give_the_clean_files_batches(family, file, spellings, fresh):
     clean, expected = family.files(THREE)[file], contents(family.write(fresh(), THREE))

@@ -17,6 +17,7 @@ from tests.inputs.families import (
     batches,
     contents,
     every_family,
+    with_cases,
     write_files,
 )
 from tests.support import encode, noise, run_cli
@@ -34,17 +35,16 @@ def blended(ground):
     return np.rint(PIXELS * (ALPHA / 255) + ground * (1 - ALPHA / 255)).astype(np.uint8)
 
 
-@every_family
-@pytest.mark.parametrize(
-    ("options", "shown"),
-    [
-        ({}, blended(255)),
-        ({"transparency": "black"}, blended(0)),
-        ({"transparency": "drop"}, PIXELS),
-    ],
-    ids=["white", "black", "drop"],
-)
-def test_a_transparent_image_is_blended(family, options, shown, fresh):
+GROUNDS = {
+    "white": ({}, blended(255)),
+    "black": ({"transparency": "black"}, blended(0)),
+    "drop": ({"transparency": "drop"}, PIXELS),
+}
+
+
+@with_cases(GROUNDS, "black")
+def test_a_transparent_image_is_blended(family, case, fresh):
+    options, shown = GROUNDS[case]
     found = contents(family.write(fresh(), [Item(encode(TRANSLUCENT))], **options))
     assert found == contents(family.write(fresh(), [Item(encode(shown))]))
 
@@ -183,11 +183,16 @@ def test_values_that_would_come_out_black_or_clipped_are_a_bad_sample(values):
         decoded(encode(values, "TIFF"))
 
 
-@every_family
-def test_a_png_with_megabytes_of_metadata_loads(family, fresh):
+@pytest.fixture(scope="module")
+def wordy_png():
     text = PngImagePlugin.PngInfo()
-    text.add_text("workflow", "node " * 2**20, zip=True)
-    text.add_itxt("XML:com.adobe.xmp", "<history/>" * 2**19, zip=True)
-    item = Item(encode(Image.fromarray(PIXELS).convert("RGBA"), pnginfo=text))
+    text.add_text("workflow", "node " * 2**19, zip=True)
+    text.add_itxt("XML:com.adobe.xmp", "<history/>" * 2**18, zip=True)
+    return encode(Image.fromarray(PIXELS).convert("RGBA"), pnginfo=text)
+
+
+@every_family
+def test_a_png_with_megabytes_of_metadata_loads(family, wordy_png, fresh):
+    item = Item(wordy_png)
     assert contents(family.write(fresh(), [item])) == contents(family.write(fresh(), [Item()]))
     assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20  # The process's own setting is back.

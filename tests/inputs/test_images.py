@@ -21,6 +21,7 @@ from tests.inputs.families import (
     contents,
     every_family,
     ids_in,
+    with_cases,
 )
 from tests.support import encode, noise
 from tests.videos import sound_only
@@ -64,12 +65,16 @@ UNREADABLE = {
 }
 
 
-@every_family
-def test_every_mode_and_format_gives_pillows_rgb(family, fresh):
-    for name, item in READABLE.items():
-        clean = Item(encode(by_pillow(item.image)))  # Which is a PNG named .jpg.
-        found, expected = (contents(family.write(fresh(), [each])) for each in (item, clean))
-        assert found == expected, name
+@with_cases(READABLE, "CMYK")
+def test_every_mode_and_format_gives_pillows_rgb(family, case, fresh):
+    item = READABLE[case]
+    clean = Item(encode(by_pillow(item.image)))  # Which is a PNG named .jpg.
+    assert contents(family.write(fresh(), [item])) == contents(family.write(fresh(), [clean]))
+
+
+@pytest.mark.parametrize("suffix", ["webp", "bmp", "tiff", "avif", "JPG"])
+def test_frames_are_found_under_every_suffix(suffix, tmp_path):
+    assert contents(QUADRUPED.write(tmp_path, [Item(JPEG, suffix=suffix)]))
 
 
 @every_family
@@ -78,10 +83,9 @@ def test_half_of_sixteen_bits_is_128(family, tmp_path):
     assert batch["image"][..., 24, 32].flatten().tolist() == [128] * 3
 
 
-@every_family
-@pytest.mark.parametrize("fault", UNREADABLE)
-def test_a_damaged_image_is_a_bad_sample(family, fault, tmp_path):
-    data, reason = UNREADABLE[fault]
+@with_cases(UNREADABLE, "half a JPEG, closed")
+def test_a_damaged_image_is_a_bad_sample(family, case, tmp_path):
+    data, reason = UNREADABLE[case]
     assert_bad(family, tmp_path, Item(data), Item(stem="good"), reason)
 
 

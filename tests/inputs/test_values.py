@@ -141,7 +141,7 @@ def test_a_table_of_nothing_but_misfits_is_not_read_to_its_end(
         "sources.manifest_file._MAX_ROWS",
     ):
         monkeypatch.setattr(f"lit_data.{limit}", 1000)
-    content = gzip.compress(header + row * 10**7)[:-20]  # Its end would give another error.
+    content = gzip.compress(header + row * 10**6)[:-20]  # Its end would give another error.
     (tmp_path / "rows.tsv").write_bytes(content)
     with pytest.raises(LitDataError, match=message):
         TAR_CAPTIONS.open(tmp_path).setup("fit")

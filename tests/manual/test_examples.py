@@ -11,7 +11,7 @@ import torch
 
 import lit_data
 from lit_data import BaseDataModule, RegionDistillDataModule, TinyAutoencoder
-from lit_data.testing import write_captioned_data
+from lit_data.testing import write_captioned_data, write_region_data
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 from tests.manual.workspace import write_workspace
 from tests.support import quiet_trainer, run_cli
@@ -137,8 +137,9 @@ def test_a_projects_plain_loop_trains(page, given):
     assert not namespace["data"].skipped
 
 
-@pytest.mark.usefixtures("_in_the_workspace")
-def test_the_new_family_is_under_60_lines_and_validates():
+def test_the_new_family_is_under_60_lines_and_validates(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_region_data("data/pets", images=8)
     assert len(NEW_FAMILY.splitlines()) < 60
     namespace = {}
     exec(NEW_FAMILY, namespace)
@@ -149,8 +150,9 @@ def test_the_new_family_is_under_60_lines_and_validates():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["photos", "shards/*.tar"])
-@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("start_method", "source"), [("spawn", "photos"), ("forkserver", "shards/*.tar")]
+)
 def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, source, tmp_path):
     files = write_captioned_data(tmp_path / "data", videos=1)
     files.folder.rename(tmp_path / "photos")

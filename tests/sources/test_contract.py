@@ -41,8 +41,8 @@ def make_patches(path, **arguments):
     return SuperResolutionDataModule(path, val_meta_folder=path, **options | arguments)
 
 
-TestWebDataset = loader_contract(partial(write, "sidecars"), make_filtered)
-TestWindowOfTars = loader_contract(partial(write, "tars"), make_windowed)
+TestWebDataset = loader_contract(partial(write, "sidecars"), make_filtered, whole=True)
+TestWindowOfTars = loader_contract(partial(write, "tars"), make_windowed, whole=True)
 TestParquet = loader_contract(partial(write, "parquet"), make_windowed)
 TestImagefolder = loader_contract(partial(write, "imagefolder"), make_filtered)
 TestFolder = loader_contract(partial(write, "folder"), make_plain)

@@ -29,7 +29,7 @@ def make_image(root, **arguments):
     return make(root, mode="image", categories=["horse", "cow"], background=True, **arguments)
 
 
-TestBalanced = loader_contract(write_small, make_balanced, each_once=False)
+TestBalanced = loader_contract(write_small, make_balanced, each_once=False, whole=True)
 TestSequence = loader_contract(write_small, make_sequence)
 TestFewShot = loader_contract(write_small, make_few_shot)
 TestImage = loader_contract(write_small, make_image)

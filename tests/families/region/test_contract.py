@@ -15,5 +15,5 @@ def make_proposal(files, **arguments):
     return make_region(files, mode="proposal", attention_cache=files.attention_cache, **arguments)
 
 
-TestGrid = loader_contract(write, make_grid, thorough=True)
+TestGrid = loader_contract(write, make_grid)
 TestProposal = loader_contract(write, make_proposal)

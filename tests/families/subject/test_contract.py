@@ -37,4 +37,4 @@ def make_streaming(files, loader=None, **arguments):
 
 
 TestIndexed = loader_contract(write, make_indexed)
-TestStreaming = loader_contract(write_even, make_streaming)
+TestStreaming = loader_contract(write_even, make_streaming, whole=True)
