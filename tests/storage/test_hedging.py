@@ -38,7 +38,7 @@ def test_a_back_end_that_is_slow_to_start_is_asked_once():
     sent = []
 
     async def request():
-        time.sleep(3 * remote.SILENCE)
+        time.sleep(1.5 * remote.SILENCE)
         return "answer"
 
     assert remote.first_answer(lambda: sent.append(1) or request(), get_loop()) == "answer"

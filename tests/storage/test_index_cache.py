@@ -138,10 +138,8 @@ def test_an_index_is_replaced_with_the_one_that_it_depends_on(source):
 
 
 def test_nothing_is_cached_that_depends_on_an_index_in_memory_or_on_none(source):
-    get, in_memory = (
-        partial(build_number, source.storage, count(1)),
-        [source.index(), PackedIndex({})],
-    )
+    get = partial(build_number, source.storage, count(1))
+    in_memory = [source.index(), PackedIndex({})]
     assert [get(depends_on=each) for each in (in_memory, in_memory, [], [])] == [1, 2, 3, 4]
 
 

@@ -3,7 +3,10 @@
 import multiprocessing
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+import pytest
 
 from lit_data import (
     CaptionedDataModule,
@@ -15,25 +18,32 @@ from lit_data.testing import write_subject_data, write_tar_caption_data
 from lit_data.testing.captioned import draw_items, write_webdataset
 from tests.contract.training import seen
 
-SHARDS = 8
+SHARDS, ROWS = 8, 4
 KINDS = ["tar captions", "WebDataset", "subjects"]
 FORK = multiprocessing.get_context("fork")
+
+
+def on(*cases):
+    """Run a test for some pairs of a kind of data and a server. A kind alone is served by HTTP."""
+    pairs = [(case, "http_server") if isinstance(case, str) else case for case in cases]
+    return pytest.mark.parametrize(("kind", "server"), pairs, indirect=["server"])
 
 
 def write_all(folder):
     """Return a folder for each kind."""
     options = {"val_rows": 1, "videos": 0, "val_videos": 0, "image_size": 192}
-    write_tar_caption_data(folder / "tar captions", tars=SHARDS, rows_per_tar=12, **options)
-    items = draw_items(12 * SHARDS)
-    write_webdataset(folder / "WebDataset", items, per_shard=12, sidecars=False)
-    write_webdataset(folder / "sidecars", items, per_shard=12)
-    write_subject_data(folder / "subjects", shards=SHARDS, accepted=4, rejected=1)
+    write_tar_caption_data(folder / "tar captions", tars=SHARDS, rows_per_tar=ROWS, **options)
+    write_tar_caption_data(folder / "long tar captions", tars=SHARDS, rows_per_tar=12, **options)
+    items = draw_items(ROWS * SHARDS)
+    write_webdataset(folder / "WebDataset", items, per_shard=ROWS, sidecars=False)
+    write_webdataset(folder / "sidecars", items, per_shard=ROWS)
+    write_subject_data(folder / "subjects", shards=SHARDS, accepted=2, rejected=1)
     return folder
 
 
 def make(kind, place, names, **arguments):
     arguments = {"batch_size": 2, "image_size": 64} | arguments
-    if kind == "tar captions":
+    if kind.endswith("tar captions"):
         return TarCaptionDataModule(f"{place}/images.tsv", **arguments)
     tars = [f"{place}/{name}" for name in names]
     if kind == "subjects":
@@ -51,13 +61,14 @@ class Job:
     storage_options: dict
     index_dir: str
     scratch: Path
+    original: Path
 
     @classmethod
     def on(cls, server, kind, written, scratch):
         folder = shutil.copytree(written / kind, scratch / "data")
         url, shared = server.serve(folder), scratch / "shared"
         index_dir = f"{server.serve(shared)}/indexes" if server.storage_options else str(shared)
-        return cls(kind, folder, url, server.storage_options, index_dir, scratch)
+        return cls(kind, folder, url, server.storage_options, index_dir, scratch, written / kind)
 
     @property
     def tars(self):
@@ -70,6 +81,10 @@ class Job:
 
     def local(self, **arguments):
         return make(self.kind, self.folder, self._names(), **arguments)
+
+    def from_disk(self, rank=0, ranks=1, **arguments):
+        """Return a pass through the data as it was written: what every node must give."""
+        return _local_pass(self.kind, self.original, tuple(self._names()), rank, ranks, **arguments)
 
     def node(self, name, rank=0, ranks=1, options=None, **arguments):
         common = {"index_dir": self.index_dir, "storage_options": self.storage_options}
@@ -84,6 +99,13 @@ class Job:
 
 def a_pass(data):
     return [seen(batch) for batch in data.train_dataloader()]
+
+
+@cache
+def _local_pass(kind, folder, names, rank, ranks, **arguments):
+    data = make(kind, folder, names, **arguments)
+    data.set_ranks(rank=rank, num_replicas=ranks)
+    return a_pass(data)
 
 
 def in_tars(counts):

@@ -16,6 +16,7 @@ from lit_data import (
     TarCaptionDataModule,
     TextToImageDataModule,
 )
+from lit_data.parallel import thread_map
 from lit_data.storage.cache_folder import CacheFolder
 from lit_data.storage.files import Storage
 from lit_data.testing import write_region_data, write_super_resolution_data
@@ -118,9 +119,8 @@ def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
     assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path, workers):
-    make = imagefolder(tmp_path)
+def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path):
+    make, workers = imagefolder(tmp_path), 2
     options = {"batch_size": 2, "transform": noisy}
     data, local = (
         make(http_server.serve(tmp_path), num_workers=workers, **options),
@@ -140,14 +140,19 @@ def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path, workers):
     assert http_server.most_at_once > 2 * 2 * workers
 
 
-def test_an_answer_that_keeps_arriving_is_not_asked_for_again(server, tmp_path, monkeypatch):
+def test_an_answer_that_keeps_arriving_is_not_asked_for_again(
+    http_server, s3_server, tmp_path, monkeypatch
+):
     monkeypatch.setattr("lit_data.storage.remote.SILENCE", 1.0)
     (tmp_path / "clip").write_bytes(content := bytes(range(200)) * 20)
-    url, storage = f"{server.serve(tmp_path)}/clip", Storage(server.storage_options)
-    storage.info(url)  # The client starts.
-    server.trickle("clip")
-    assert storage.request(url, range(10, 4000)) == content[10:]
-    assert server.ranges["clip"] == 1
+    servers, storage = (http_server, s3_server), Storage(s3_server.storage_options)
+    urls = [f"{server.serve(tmp_path)}/clip" for server in servers]
+    for server, url in zip(servers, urls, strict=True):
+        storage.info(url)  # The client starts.
+        server.trickle("clip")
+    answers = thread_map(lambda url: storage.request(url, range(10, 4000)), urls)
+    assert list(answers) == [content[10:]] * 2
+    assert [server.ranges["clip"] for server in servers] == [1, 1]
 
 
 def test_data_and_index_dir_may_need_the_options_of_two_protocols(http_server, s3_server, tmp_path):

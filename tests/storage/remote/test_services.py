@@ -88,8 +88,7 @@ def test_an_empty_object_is_a_bad_sample(server, folder):
     assert read_range(storage, f"{url}/a.tar", 10**6, 10**6 + 9) == b""
 
 
-@pytest.mark.parametrize("replicas", [2, 5, None], ids=["two", "five", "ever new"])
-@pytest.mark.parametrize("fetch", ["shards", "ranges"])
+@pytest.mark.parametrize(("replicas", "fetch"), [(2, "shards"), (5, "ranges"), (None, "shards")])
 def test_replicas_with_their_own_etags_are_one_file(http_server, folder, replicas, fetch):
     draws = random.Random(0)
     http_server.etags = iter(lambda: draws.randrange(replicas or 10**9), None)

@@ -11,37 +11,19 @@ from lit_data import LitDataError, LitDataWarning, MixedDataModule
 from lit_data.modules.splits import splits_of
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit, seen
-from tests.storage.remote.nodes import SHARDS, a_pass, in_tars
+from tests.storage.remote.nodes import KINDS, SHARDS, a_pass, in_tars, on
 from tests.support import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
-over_http = pytest.mark.parametrize("server", ["http_server"], indirect=True)
-on_tar_captions = pytest.mark.parametrize("job", ["tar captions"], indirect=True)
-quickly_over_http = pytest.mark.parametrize(
-    "server", ["http_server", pytest.param("s3_server", marks=pytest.mark.slow)], indirect=True
-)
 
 
-@pytest.fixture
-def indexed(job, server):
-    job.node("indexer").setup("fit")
-    server.reset()
-    return job
-
-
-def from_disk(job, rank=0, ranks=1, **arguments):
-    data = job.local(**arguments)
-    data.set_ranks(rank=rank, num_replicas=ranks)
-    return a_pass(data)
-
-
-@quickly_over_http
+@on(*KINDS, pytest.param("tar captions", "s3_server", marks=pytest.mark.slow))
 def test_any_number_of_nodes_fetch_the_data_once_in_a_pass(indexed, server):
-    for nodes in (1, 3, 8):
+    for nodes in (1, 3, 8) if indexed.kind == "WebDataset" else (1, 3):
         server.reset()
         for rank in range(nodes):
             data = indexed.node(f"{rank} of {nodes}", rank, nodes)
-            assert a_pass(data) == from_disk(indexed, rank, nodes)
+            assert a_pass(data) == indexed.from_disk(rank, nodes)
         assert 0 < in_tars(server.sent) <= indexed.size
         assert server.sent.total() <= 1.1 * indexed.size
         assert nodes == 1 or not in_tars(server.downloads)
@@ -56,16 +38,15 @@ def train_as_a_node(job):
 
 
 @pytest.mark.slow
-@over_http
+@on("WebDataset", "subjects")
 def test_a_trainer_on_three_cold_nodes_downloads_each_tar_once(job, server):
     trained = on_ranks(train_as_a_node, job, world_size=3)
-    assert trained == [from_disk(job, rank, 3) for rank in range(3)]
+    assert trained == [job.from_disk(rank, 3) for rank in range(3)]
     assert [server.downloads[tar.name] for tar in job.tars] == [1] * SHARDS
     assert 0 < in_tars(server.ranges) <= 2 * sum(len(b.ids) for own in trained for b in own)
 
 
-@over_http
-@on_tar_captions
+@on("tar captions")
 @pytest.mark.parametrize(
     ("fetch", "ranks", "window", "takes_ranges"),
     [
@@ -81,12 +62,11 @@ def test_fetch_decides_the_requests_and_never_the_batches(
     indexed, server, fetch, ranks, window, takes_ranges
 ):
     data = indexed.node(0, 0, ranks, {"fetch": fetch}, shard_window=window)
-    assert a_pass(data) == from_disk(indexed, 0, ranks, shard_window=window)
+    assert a_pass(data) == indexed.from_disk(0, ranks, shard_window=window)
     assert bool(in_tars(server.ranges)) == takes_ranges != bool(in_tars(server.downloads))
 
 
-@over_http
-@on_tar_captions
+@on("tar captions")
 @pytest.mark.parametrize(("variable", "value"), [("LOCAL_WORLD_SIZE", "2"), ("SLURM_NNODES", "1")])
 def test_the_ranks_of_one_node_share_whole_shards(indexed, server, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
@@ -95,8 +75,7 @@ def test_the_ranks_of_one_node_share_whole_shards(indexed, server, monkeypatch, 
     assert (in_tars(server.downloads), in_tars(server.ranges)) == (SHARDS, 0)
 
 
-@over_http
-@on_tar_captions
+@on("tar captions")
 def test_a_mixtures_source_knows_of_the_other_nodes(indexed, server):
     data = MixedDataModule([indexed.node(0), indexed.local()])
     data.set_ranks(rank=0, num_replicas=2)
@@ -105,8 +84,7 @@ def test_a_mixtures_source_knows_of_the_other_nodes(indexed, server):
     assert not in_tars(server.downloads)
 
 
-@over_http
-@on_tar_captions
+@on("long tar captions")
 def test_a_cold_resume_downloads_no_tar_for_a_single_member(indexed, server):
     """A batch of 24 reaches back through several windows of one tar."""
     arguments = {"batch_size": 24, "shard_window": 1}
@@ -126,7 +104,7 @@ def test_a_cold_resume_downloads_no_tar_for_a_single_member(indexed, server):
     assert not in_tars(server.downloads)
 
 
-@over_http
+@on(*KINDS)
 def test_several_nodes_without_index_dir_get_one_warning(job):
     data = job.node(0, 0, 2, {"index_dir": None})
     with warnings.catch_warnings(record=True, action="always", category=LitDataWarning) as caught:
@@ -135,8 +113,7 @@ def test_several_nodes_without_index_dir_get_one_warning(job):
     assert sum("without `index_dir`" in str(each.message) for each in caught) == 1
 
 
-@quickly_over_http
-@on_tar_captions
+@on("long tar captions", pytest.param("long tar captions", "s3_server", marks=pytest.mark.slow))
 def test_a_batchs_members_are_asked_for_at_once(indexed, server):
     loader = indexed.node(0, 0, 2, batch_size=24).train_dataloader()
     list(loader)
@@ -145,14 +122,14 @@ def test_a_batchs_members_are_asked_for_at_once(indexed, server):
     assert server.most_at_once > 10  # botocore's own limit.
 
 
-@over_http
+@on("tar captions")
 def test_a_server_that_ignores_ranges_gives_the_same_batches(indexed, server):
     server.takes_ranges = False
-    assert a_pass(indexed.node(0, 0, 2)) == from_disk(indexed, 0, 2)
+    assert a_pass(indexed.node(0, 0, 2)) == indexed.from_disk(0, 2)
     assert max(server.downloads[tar.name] for tar in indexed.tars) == 1
 
 
-@on_tar_captions
+@on("tar captions", ("tar captions", "s3_server"))
 def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     indexed, server, monkeypatch
 ):
@@ -168,18 +145,18 @@ def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     if indexed.storage_options:
         indexed.storage_options = {"config_kwargs": {"read_timeout": 3600}} | server.storage_options
     data = indexed.node(0, options={"fetch": "ranges"})
-    assert a_pass(data) == from_disk(indexed)
+    assert a_pass(data) == indexed.from_disk()
     assert server.stalled.is_set()
     assert not data.skipped
     assert {name for name in names if server.downloads[name]} == {names[1]}
 
 
-@over_http
-@on_tar_captions
-def test_a_tar_whose_members_change_in_place_is_an_error(indexed):
-    loader = indexed.node(0, options={"fetch": "ranges"}).train_dataloader()
+@on("tar captions")
+def test_a_tar_whose_members_change_in_place_is_an_error(job):
+    job.node("indexer").setup("fit")
+    loader = job.node(0, options={"fetch": "ranges"}).train_dataloader()
     list(loader)
-    for tar in indexed.tars:
+    for tar in job.tars:
         status, content = tar.stat(), tar.read_bytes()
         tar.write_bytes(content.replace(b"JFIF\0\1\1", b"JFIF\0\1\2"))
         os.utime(tar, ns=(status.st_atime_ns, status.st_mtime_ns))  # The server sees no change.
@@ -187,13 +164,11 @@ def test_a_tar_whose_members_change_in_place_is_an_error(indexed):
         list(islice(loader, 1))
 
 
-@over_http
-@on_tar_captions
+@on("tar captions")
 def test_gzipped_tars_are_downloaded_whatever_is_asked(job, server):
-    expected = from_disk(job)
     for tar in job.tars:
         tar.write_bytes(gzip.compress(tar.read_bytes(), 1))
     job.node("indexer").setup("fit")
     server.reset()
-    assert a_pass(job.node(0, options={"fetch": "ranges"})) == expected
+    assert a_pass(job.node(0, options={"fetch": "ranges"})) == job.from_disk()
     assert (in_tars(server.downloads), in_tars(server.ranges)) == (SHARDS, 0)

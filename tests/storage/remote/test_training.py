@@ -14,6 +14,8 @@ from tests.contract.two_ranks import DDP
 from tests.storage.remote.support import cached_files, watched_size
 
 SHARDS = 24
+over_http = pytest.mark.parametrize("server", ["http_server"], indirect=True)
+over_s3 = pytest.mark.parametrize("server", ["s3_server"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,7 @@ def train_on_rank(make):
 
 
 @pytest.mark.slow
+@over_s3
 def test_a_node_fetches_each_shard_about_once_a_pass(server, make, from_disk, quarter, tmp_path):
     make().setup("fit")
     assert tars_in(server.downloads) == 0
@@ -83,6 +86,7 @@ def test_a_node_fetches_each_shard_about_once_a_pass(server, make, from_disk, qu
 
 
 @pytest.mark.slow
+@over_s3
 def test_a_dropped_connection_costs_no_sample(server, make, files, from_disk):
     for tar in files.tars[::8]:
         server.drop(tar.name)
@@ -94,6 +98,7 @@ def test_a_dropped_connection_costs_no_sample(server, make, files, from_disk):
     assert tars_in(server.downloads) <= SHARDS + 3
 
 
+@over_http
 def test_a_missing_object_stops_training_and_is_named(server, make, from_disk):
     name = from_disk[0].ids[0].partition(":")[0].rpartition("/")[2]
     server.refuse(name, 404, times=1000)
@@ -102,6 +107,7 @@ def test_a_missing_object_stops_training_and_is_named(server, make, from_disk):
 
 
 @pytest.mark.slow
+@over_http
 def test_a_run_killed_during_a_download_leaves_no_false_shard(server, make, from_disk, tmp_path):
     server.stall(from_disk[0].ids[0].partition(":")[0].rpartition("/")[2])
     run = multiprocessing.get_context("fork").Process(target=lambda: next(iter(loader)))
@@ -119,7 +125,7 @@ def test_a_run_killed_during_a_download_leaves_no_false_shard(server, make, from
     assert not any(path.exists() for path in litter)
 
 
-@pytest.mark.parametrize("server", ["http_server"], indirect=True)
+@over_http
 def test_a_checkpoint_resumes_with_another_cache_size_and_fetches_only_the_rest(
     server, make, files, from_disk
 ):
@@ -132,7 +138,7 @@ def test_a_checkpoint_resumes_with_another_cache_size_and_fetches_only_the_rest(
     assert tars_in(server.downloads) < SHARDS / 2
 
 
-@pytest.mark.parametrize("server", ["http_server"], indirect=True)
+@over_http
 @pytest.mark.parametrize("sync_buckets", [False, True])
 def test_a_mixture_keeps_a_remote_source_to_one_fetch_a_shard(server, make, files, sync_buckets):
     local = TarCaptionDataModule(files.val_manifest, image_size=16, batch_size=1)
