@@ -1,31 +1,56 @@
-"""Abilities that datasets share. No mixin has an `__init__`, so they go in any order."""
+"""How datasets read and flip, ours and users' alike.
+
+No mixin has an `__init__` or inherits another, so they go in any order.
+"""
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, pixels_of
+from lit_data.arrays import Array, Size, SourceImage, pixels_of, size_of
 from lit_data.datasets.base import Sample
 from lit_data.options import LoaderOptions
-from lit_data.readers.images.decode import decode_image, lazy_image_for
+from lit_data.readers.images.decode import (
+    decode_image,
+    decode_values,
+    lazy_image,
+    lazy_image_for,
+    lazy_image_to_match,
+    size_mismatch,
+)
+from lit_data.readers.images.foreground import decode_foreground
+from lit_data.readers.images.maps import decode_flow, decode_id_map, decode_panoptic_ids
 from lit_data.readers.tar import TarReader
 from lit_data.readers.tar_index import Member, TarSample
-from lit_data.readers.video.clips import Clip, ClipReader
+from lit_data.readers.video.clips import Clip, ClipReader, VideoBackend
 from lit_data.readers.video.draws import ClipDraw
+from lit_data.readers.video.timeline import Timeline
 from lit_data.storage.files import Blob, Storage
 from lit_data.transforms.geometry import mirror
 from lit_data.transforms.resizing import Filter, resize
 from lit_data.views.description import Views
 
-_CLIP_READER = ClipReader.within("auto", LoaderOptions())
+SampleFile = str | Path | Blob | bytes
+"""A path or URL, a file's bytes, or what `read_member` returned."""
+
+MapKind = Literal["foreground", "ids", "panoptic", "flow", "values"]
+
+_MAP_DECODERS: dict[MapKind, Callable[[Blob], Array]] = {
+    "foreground": decode_foreground,
+    "ids": decode_id_map,
+    "panoptic": decode_panoptic_ids,
+    "flow": lambda blob: decode_flow(blob).transpose(1, 2, 0),
+    "values": decode_values,
+}
 
 
 class ImageReaderMixin:
-    """Reads image files. A file that is missing or damaged raises `BadSampleError`.
+    """Reads images and maps. A file that is missing or damaged raises `BadSampleError`.
 
     Examples:
         >>> from lit_data import CaptionedDataModule, ImageReaderMixin
@@ -49,7 +74,7 @@ class ImageReaderMixin:
             size: The annotated height and width, which the image must have.
             upright: Apply the EXIF orientation. Leave it off where boxes or masks go with it.
         """
-        return decode_image(self.storage.read_sample(os.fspath(path)), size=size, upright=upright)
+        return decode_image(_as_blob(self.storage, path), size=size, upright=upright)
 
     def read_image_for(self, path: str | Path, target: Size, *, size: Size | None = None) -> Array:
         """Return an upright image that is to be resized. With `reduced_jpeg` it may come smaller.
@@ -59,8 +84,7 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
-        blob = self.storage.read_sample(os.fspath(path))
-        return pixels_of(lazy_image_for(self.storage, blob, target, size))
+        return pixels_of(lazy_image_for(self.storage, _as_blob(self.storage, path), target, size))
 
     def decode_image(
         self, content: Blob | bytes, *, size: Size | None = None, upright: bool = False
@@ -68,10 +92,64 @@ class ImageReaderMixin:
         """Do as `read_image` does, for a file's bytes or what `read_member` returned."""
         return decode_image(_as_blob(self.storage, content), size=size, upright=upright)
 
+    def open_image(
+        self,
+        file: SampleFile,
+        *,
+        size: Size | None = None,
+        upright: bool = False,
+        target: Size | None = None,
+    ) -> SourceImage:
+        """Do as `read_image` does, but leave a JPEG undecoded until it is needed.
+
+        The result has a `shape`, and `resize` takes it.
+
+        Args:
+            file: A path or URL, a file's bytes, or what `read_member` returned.
+            size: The annotated height and width, which the file must have.
+            upright: Apply the EXIF orientation.
+            target: The height and width that it will be resized to. It then comes upright, and
+                with `reduced_jpeg` it may come smaller.
+        """
+        blob = _as_blob(self.storage, file)
+        if target:
+            return lazy_image_for(self.storage, blob, target, size)
+        return lazy_image(blob, size=size, upright=upright)
+
+    def open_masked_image(self, image: SampleFile, mask: SampleFile) -> tuple[SourceImage, Array]:
+        """Open an image the way up that fits its foreground mask, and return both.
+
+        The mask may be stored at another scale. One of another shape is a bad sample.
+        """
+        image, mask = _as_blob(self.storage, image), _as_blob(self.storage, mask)
+        levels = decode_foreground(mask)
+        fits = partial(_same_shape, size_of(levels))
+        opened = lazy_image_to_match(image, fits)
+        if not fits(size_of(opened)):
+            raise size_mismatch(mask.name, levels.shape, opened.shape)
+        return opened, levels
+
+    def read_map(self, file: SampleFile, kind: MapKind, *, size: Size | None = None) -> Array:
+        """Read an image whose pixels are not colours, without converting or blending them.
+
+        Args:
+            file: A path or URL, a file's bytes, or what `read_member` returned.
+            kind: `foreground` gives an `[H, W]` uint8 mask, 255 on the object. `ids` gives the
+                `[H, W]` indices of a palette or grey image, and `panoptic` the `[H, W]` int32
+                segment ids of a COCO panoptic PNG. `flow` gives `[H, W, 2]` float32 motion in
+                -1..1, from a 16-bit PNG. `values` gives the `[H, W, 3]` uint8 channels as stored.
+            size: The height and width that the map must have.
+        """
+        blob = _as_blob(self.storage, file)
+        pixels = _MAP_DECODERS[kind](blob)
+        if size is not None and size_of(pixels) != tuple(size):
+            raise size_mismatch(blob.name, pixels.shape, size)
+        return pixels
+
     @staticmethod
-    def resize(image: Array, size: Size, method: Filter = "bilinear") -> Array:
+    def resize(image: SourceImage, size: Size, method: Filter = "bilinear") -> Array:
         """Resize an `[H, W, C]` uint8 image to a height and width, with antialiasing."""
-        return resize(image, (size[0], size[1]), method)
+        return resize(pixels_of(image), (size[0], size[1]), method)
 
 
 class TarReaderMixin:
@@ -100,15 +178,19 @@ class TarReaderMixin:
 
     @cached_property
     def _tars(self) -> TarReader:
+        """The reader behind the methods. Our indexers also ask it for revisions and cuts."""
         return TarReader(self.storage, allow_pipes=self.allow_pipes)
 
     def shard_path(self, shard: int) -> str | Path:
         """Return a shard's path or URL. The dataset supplies this."""
         raise NotImplementedError
 
-    def list_samples(self, shard: int) -> list[TarSample]:
-        """Return a shard's samples, each with a `key` and its `members` by extension."""
-        return self._tars.index(self._tar_of(shard)).samples()
+    def list_samples(self, shard: int, *, warn: bool = True) -> list[TarSample]:
+        """Return a shard's samples, each with a `key` and its `members` by extension.
+
+        A tar that is cut short gives its whole samples and, with `warn`, a warning.
+        """
+        return self._tars.index(self._tar_of(shard), warn=warn).samples()
 
     def read_member(self, shard: int, member: str | Member) -> Blob:
         """Return a member, with its bytes as `data`. One that is missing or cut is a bad sample."""
@@ -125,6 +207,11 @@ class TarReaderMixin:
 class VideoReaderMixin:
     """Decodes clips. A file that is damaged, or is no video, raises `BadSampleError`.
 
+    Attributes:
+        video_backend: The library that decodes: `auto`, `pyav` or `decord`.
+        video_timeout: Seconds that one clip may take; 0 waits for ever. Keep it under the loader's
+            `timeout`, which cannot tell which file a worker is stuck on.
+
     Examples:
         >>> from lit_data import CaptionedDataModule, VideoReaderMixin
         >>> from lit_data.testing import write_captioned_data
@@ -137,6 +224,8 @@ class VideoReaderMixin:
     """
 
     storage: Storage
+    video_backend: VideoBackend = "auto"
+    video_timeout: float = LoaderOptions().timeout / 2
 
     def decode_clip(
         self,
@@ -157,8 +246,32 @@ class VideoReaderMixin:
             size: The height and width that each frame is resized to.
         """
         draw = ClipDraw(length, fps or math.inf, place)
-        fit = partial(ImageReaderMixin.resize, size=size) if size else np.asarray
-        return _CLIP_READER.read(_as_blob(self.storage, content), draw.frame_numbers, fit)
+        fit = partial(resize, size=(size[0], size[1]), method="bilinear") if size else np.asarray
+        return self.decode_frames(content, draw.frame_numbers, fit)
+
+    def decode_frames(
+        self,
+        content: Blob | bytes,
+        choose: Callable[[Timeline], Array],
+        fit: Callable[[Array], Array] = np.asarray,
+        *,
+        source_size: Size | None = None,
+    ) -> Clip:
+        """Do as `decode_clip` does, with your own choice of frames and your own resizing.
+
+        Args:
+            content: A file's bytes, or what `read_member` returned.
+            choose: Given the video's `frame_count` and `rate` as attributes, it returns the numbers
+                of the frames to read. They may repeat.
+            fit: Makes each frame its final size, so that full-size frames never pile up.
+            source_size: The annotated height and width, which the video must have either way up.
+        """
+        blob = _as_blob(self.storage, content)
+        clip = ClipReader(self.video_backend, self.video_timeout).read(blob, choose, fit)
+        known = clip.source_size, clip.stored_size
+        if source_size and source_size not in known and source_size[::-1] not in known:
+            raise size_mismatch(blob.name, clip.source_size, source_size)
+        return clip
 
 
 class PairedTransformMixin:
@@ -191,5 +304,16 @@ def _mirrored(field: Array | Views) -> Array | Views:
     return field.mirrored() if isinstance(field, Views) else mirror(field)
 
 
-def _as_blob(storage: Storage, content: Blob | bytes) -> Blob:
-    return content if isinstance(content, Blob) else storage.blob(content, "the bytes")
+def _as_blob(storage: Storage, file: SampleFile) -> Blob:
+    if isinstance(file, Blob):
+        return file
+    if isinstance(file, str | os.PathLike):
+        return storage.read_sample(os.fspath(file))
+    return storage.blob(file, "the bytes")
+
+
+def _same_shape(mask: Size, image: Size) -> bool:
+    """Tell whether two sizes differ in scale alone."""
+    (height, width), (image_height, image_width) = mask, image
+    rounding = max(height, width, image_height, image_width)
+    return abs(height * image_width - width * image_height) < rounding
