@@ -20,9 +20,9 @@ from .families.super_resolution.datamodule import (
     SuperResolutionDataModule as SuperResolutionDataModule,
 )
 from .families.super_resolution.datamodule import TextToImageDataModule as TextToImageDataModule
-from .families.tar_captions.batch import CaptionedBatch as CaptionedBatch
+from .captioned.batch import CaptionedBatch as CaptionedBatch
 from .families.tar_captions.batch import TarCaptionBatch as TarCaptionBatch
-from .families.tar_captions.captioned import CaptionedDataModule as CaptionedDataModule
+from .captioned.datamodule import CaptionedDataModule as CaptionedDataModule
 from .families.tar_captions.datamodule import TarCaptionDataModule as TarCaptionDataModule
 from .families.tar_captions.synthetic import (
     SyntheticCaptionDataModule as SyntheticCaptionDataModule,

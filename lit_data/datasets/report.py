@@ -1,7 +1,7 @@
 """What indexing left out of a split, and which of that is a fault in the files."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from lit_data.arrays import Array
@@ -52,12 +52,17 @@ class IndexReport:
         yield from (first for first in self.first_cases.items() if first[0] not in reasons)
         yield from named
 
-    def pack(self, arrays: Mapping[str, Array], meta: Mapping[str, Any]) -> PackedIndex:
-        """Return an index of the caller's arrays and JSON values, with this report in it."""
+    def pack(
+        self,
+        arrays: Mapping[str, Array],
+        meta: Mapping[str, Any],
+        make: Callable[[dict[str, Array], dict[str, Any]], PackedIndex] = PackedIndex,
+    ) -> PackedIndex:
+        """Have `make` build an index of the caller's arrays and JSON values, and this report."""
         own = pack_strings("fault_reasons", (reason for reason, _ in self._cases))
         own |= pack_strings("fault_cases", (case for _, case in self._cases))
         counts = {"left_out": self.left_out, "bad": self.bad, "first_cases": self.first_cases}
-        return PackedIndex({**arrays, **own}, {**meta, **counts})
+        return make({**arrays, **own}, {**meta, **counts})
 
     @classmethod
     def unpack(cls, index: PackedIndex) -> Self:

@@ -1,14 +1,28 @@
-"""Finding which of a file's columns holds what."""
+"""What a DataModule asks of a source, and which of a file's columns holds each thing."""
 
+import math
+import numbers
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+from lit_data.checks import checked
 from lit_data.errors import LitDataError
+from lit_data.readers.media import MediaKind
 from lit_data.readers.rows import RowFile
-from lit_data.readers.tables import column_name
-from lit_data.sources.captions import FOLDER, NO_CAPTIONS, CaptionRule
-from lit_data.sources.one_split import SPLIT
-from lit_data.sources.options import SourceOptions
+from lit_data.readers.tables import column_name, has_value, parse_number
+from lit_data.sources.filters import Filters
+from lit_data.storage.files import resolve_optional
+
+FOLDER = "folder"
+"""The column that holds the name of the folder in which a row's file lies."""
+
+SPLIT = "split"
+"""The column that names a row's split. If a file has none, the row's folders stand for it."""
+
+SIDES = ("height", "width")
+ORIGINAL_SIDES = ("original_height", "original_width")
 
 USUAL_NAMES = {
     "media": (
@@ -18,17 +32,123 @@ USUAL_NAMES = {
     "caption": ("caption", "text", "txt", "prompt", "captions"),
     "width": ("width",),
     "height": ("height",),
-    "weight": ("weight",),
     "start": ("start", "start_time"),
     "end": ("end", "end_time"),
-    "original_height": ("original_height",),
+    "weight": ("weight",),
     "original_width": ("original_width",),
+    "original_height": ("original_height",),
+    SPLIT: ("split", "subset", "partition", "set"),
 }
-SIDES = ("height", "width")
-ORIGINAL_SIDES = ("original_height", "original_width")
+"""For each role, which is a key of `columns`, the names under which its column is looked for."""
 
-_SPLIT_NAMES = ("split", "subset", "partition", "set")
 _SHOWN_COLUMNS = 60
+
+
+@dataclass(frozen=True)
+class CaptionRule:
+    """The columns that captions are drawn from, with their weights. One may be `folder`."""
+
+    sources: Sequence[str] = ("caption",)
+    weights: Sequence[float] = (1.0,)
+
+    @classmethod
+    def parse(cls, text: str) -> "CaptionRule":
+        """Read STARFlow's `a:b|0.25:0.75`, or raise `ValueError`.
+
+        Without weights, or with `none` for them, it means the first column.
+        """
+        names, is_drawn, listed = (text or "caption").partition("|")
+        sources = [column_name(name) for name in names.split(":")]
+        if not is_drawn or listed.strip().lower() == "none":
+            return cls(sources[:1], [1.0])
+        texts = [weight.strip() for weight in listed.split(":")]
+        weights = [parse_number(weight) or 0.0 for weight in texts]
+        are_numbers = all(map(has_value, filter(None, texts)))
+        if not are_numbers or len(weights) != len(sources) or min(weights) < 0 or not sum(weights):
+            raise ValueError(
+                f"the caption rule {text!r} needs a weight for each column, such as a:b|0.25:0.75"
+            )
+        return cls(sources, weights)
+
+    @property
+    def columns(self) -> list[str]:
+        """The sources other than `folder`."""
+        return [source for source in self.sources if source != FOLDER]
+
+
+NO_CAPTIONS = CaptionRule((), ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """Which rows and columns of a source a DataModule uses. Its `repr` keys the index.
+
+    Attributes:
+        root: The folder that the paths in tables start from.
+        columns: The column that the user named for each role other than the caption.
+        caption: The caption's columns, if the user named them.
+        filters: Which rows stay.
+        keep: Further columns to store.
+        kind: Whether images or videos are wanted.
+        needs_captions: Whether a source without captions is an error, unless the user says so.
+        needs_sizes: Whether images are measured even where a table gives their ratio.
+        needs_original_sizes: Whether the sizes from before a data set's own resizing are read.
+        needs_hashes: Whether rows may be held out for validation, which goes by their hashes.
+        searches_as_infinity: Whether the images of any JSONL with `image_path` are looked for as
+            Infinity's are, in the working directory first.
+    """
+
+    root: str | None = None
+    columns: Mapping[str, str | None] = field(default_factory=dict)
+    caption: CaptionRule | None = None
+    filters: Filters = field(default_factory=Filters)
+    keep: tuple[str, ...] = ()
+    kind: MediaKind = "images"
+    needs_captions: bool = True
+    needs_sizes: bool = True
+    needs_original_sizes: bool = False
+    needs_hashes: bool = False
+    searches_as_infinity: bool = False
+
+    @property
+    def allows_several_splits(self) -> bool:
+        """Whether the user has switched off the check for a test set among the rows."""
+        return self.columns.get("split", "") is None
+
+    @property
+    def asked_columns(self) -> list[str]:
+        """The columns that the filters and `keep` name."""
+        return [*(each.column for each in self.filters.all()), *self.keep]
+
+    @classmethod
+    def of(
+        cls,
+        root: str | Path | None,
+        columns: Mapping[str, Any] | None,
+        filters: Sequence[Any] | None,
+        keep: Sequence[str] = (),
+        **needs: Any,
+    ) -> "SourceOptions":
+        """Check a DataModule's arguments."""
+        if not isinstance(columns, Mapping | None):
+            raise LitDataError(f'`columns` must be such as {{"caption": "text"}}; got {columns!r}.')
+        named = dict(columns or {})
+        caption = _caption_rule(named.pop("caption")) if "caption" in named else None
+        for role, name in named.items():
+            checked("a key of `columns`", role, Literal[*USUAL_NAMES])
+            if not (isinstance(name, str) or (name is None and role != "media")):
+                raise LitDataError(f"`columns` must name a column for {role!r}; got {name!r}.")
+        kept = [keep] if isinstance(keep, str) else list(keep or ())
+        if not all(isinstance(name, str) for name in kept):
+            raise LitDataError(f"`keep` must list the names of columns; got {keep!r}.")
+        return cls(
+            root=resolve_optional(root),
+            columns=named,
+            caption=caption,
+            filters=Filters.of(filters),
+            keep=tuple(dict.fromkeys(kept)),
+            **needs,
+        )
 
 
 class ColumnError(LitDataError):
@@ -45,7 +165,9 @@ class Columns(NamedTuple):
             `split` and the sides, which are worked out if the file lacks them.
         absent: The error for each name in the filters and `keep` that this file lacks. Its rows
             then have no value there, as long as other files have the column.
-        read: Further columns that the source wants for itself.
+        read: Further columns that the source needs while indexing.
+        stored: Further columns that stay in each row's `cells`, such as those that name files.
+        weight: What the weights of the file's rows are multiplied by.
         inside: The column that holds the files themselves. Indexing passes over it.
         other_captions: The columns that give a row's caption where that of `rule` is empty, each
             with whether the two must agree where both have one.
@@ -56,14 +178,15 @@ class Columns(NamedTuple):
     named: Mapping[str, str]
     absent: Mapping[str, ColumnError]
     read: Sequence[str] = ()
+    stored: Sequence[str] = ()
+    weight: float = 1.0
     inside: str | None = None
     other_captions: Mapping[str, bool] = {}
 
     def all(self) -> list[str]:
         """List the columns to read, with the files' names first."""
-        return list(
-            dict.fromkeys([*self.for_measuring(), *self.named.values(), *self.other_captions])
-        )
+        others = *self.named.values(), *self.stored, *self.other_captions
+        return list(dict.fromkeys([*self.for_measuring(), *others]))
 
     def for_measuring(self) -> list[str]:
         """List the columns that do not depend on captions, filters and `keep`."""
@@ -90,36 +213,31 @@ class ColumnFinder:
         cuts: bool = False,
         inside: str | None = None,
     ) -> Columns:
-        """Find all that the options ask for.
+        """Find the columns that the options ask for.
 
         Args:
             roles: The roles that the source has filled itself.
             rule: The captions that the format prescribes. The user's come first.
             read: As in `Columns`. Those that the file lacks are left out.
-            cuts: Whether the usual names of `start` and `end` count. Beside a shard's video they
-                tell where it was cut from.
+            cuts: Whether to look for `start` and `end` under their usual names. In shards such
+                columns say where a video was cut from, and not where to cut it.
             inside: As in `Columns`.
         """
         options, found = self.options, dict(roles) | self._optional_roles(cuts)
         rule = options.caption or rule or self._usual_caption()
         named, absent = {}, {}
-        for name in (
-            *rule.sources,
-            *(each.column for each in options.filters.all()),
-            *options.keep,
-        ):
+        for name in (*rule.sources, *options.asked_columns):
             if name in SIDES or (name in (FOLDER, SPLIT) and not self.find(name)):
                 continue
             if name in rule.sources or self.find(name):
                 named[name] = column = self.require(name)
                 if name in options.keep:
-                    named[name] = self.file.to_keep(
-                        column, is_media=column == (inside or roles.get("media"))
-                    )
+                    is_media = column == (inside or roles.get("media"))
+                    named[name] = self.file.to_keep(column, is_media)
             else:
                 absent[name] = self._no_such(name)
         present = [name for name in read if name in self.file.names]
-        return Columns(found, rule, named, absent, present, inside)
+        return Columns(found, rule, named, absent, read=present, inside=inside)
 
     def media(self, among: Sequence[str] | None = None) -> str:
         """Return the column of the files or their paths. `among` narrows the candidates down."""
@@ -169,7 +287,7 @@ class ColumnFinder:
             found[SPLIT] = self.for_role(SPLIT)
         else:
             own = {column_name(name): name for name in self._own_names}
-            found[SPLIT] = next((own[name] for name in _SPLIT_NAMES if name in own), None)
+            found[SPLIT] = next((own[name] for name in USUAL_NAMES[SPLIT] if name in own), None)
         return {role: name for role, name in found.items() if name}
 
     def _no_such(self, name: str) -> ColumnError:
@@ -187,6 +305,23 @@ class ColumnFinder:
     def _error(self, problem: str, remedy: str) -> ColumnError:
         names = [name[:40] for name in self.file.names[:_SHOWN_COLUMNS]]
         return ColumnError(f"{self.file.path} {problem}. Its columns are {names}. {remedy}")
+
+
+def _caption_rule(given: Any) -> CaptionRule:
+    if given is None:
+        return NO_CAPTIONS
+    names = [given] if isinstance(given, str) else given
+    weights = dict.fromkeys(names, 1.0) if isinstance(names, list | tuple) else names
+    items = list(weights.items()) if isinstance(weights, Mapping) else []
+    if not items or not all(
+        isinstance(name, str) and isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf
+        for name, weight in items
+    ):
+        raise LitDataError(
+            "The `caption` in `columns` must be None, a column, a list of columns, or columns "
+            f'with positive weights such as {{"long": 0.8, "short": 0.2}}; got {given!r}.'
+        )
+    return CaptionRule([name for name, _ in items], [float(weight) for _, weight in items])
 
 
 def _name_it(role: str) -> str:

@@ -1,10 +1,13 @@
-"""The `filters` argument, in the form that pandas and pyarrow take."""
+"""Choosing rows: the `filters` argument, and the check that no test set is among those that stay.
+
+Filters have the form that pandas and pyarrow take.
+"""
 
 import datetime
 import numbers
 import operator
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +18,8 @@ import numpy as np
 from lit_data.credentials import without_secrets
 from lit_data.errors import LitDataError
 from lit_data.readers.tables import column_name
-from lit_data.sources.row_filter import RowFilter
-from lit_data.sources.values import number_of, text_of, time_of, truth_of
+from lit_data.sources.cells import BlockRows, number_of, text_of, time_of, truth_of
+from lit_data.storage.split_names import SplitFinder, names_a_split, split_of
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MEMBERSHIPS: dict[str, Callable[[Any, Any], bool]] = {
@@ -77,7 +80,7 @@ class Filter:
         values = self.value if self.op in _MEMBERSHIPS else [self.value]
         return _reader_for(values[0] if values else "") or text_of
 
-    def passed_by(self, rows: RowFilter) -> np.ndarray:
+    def passed_by(self, rows: BlockRows) -> np.ndarray:
         """Tell which rows pass. One without a value fails, and one with an odd value is dropped."""
         compare, read, wanted = _OPERATORS[self.op], self.read, self._wanted
 
@@ -119,7 +122,7 @@ class Filters:
         )
         return [value for each in values for value in each]
 
-    def apply(self, rows: RowFilter) -> None:
+    def apply(self, rows: BlockRows) -> None:
         """Drop the rows that fail, each under the first filter that it fails."""
         if len(self.alternatives) == 1:
             for each in self.all():
@@ -130,6 +133,34 @@ class Filters:
                 passed |= np.all([each.passed_by(rows) for each in filters], axis=0)
             listed = " or ".join(" and ".join(map(str, each)) for each in self.alternatives)
             rows.drop(~passed, f"rows that fail {listed}")
+
+
+class OneSplit:
+    """Refuses rows that belong to several splits, by a column or by their files' folders."""
+
+    def __init__(self) -> None:
+        self._by_value, self._by_folder = SplitFinder(), SplitFinder()
+
+    def add(self, where: str, rows: Iterable[tuple[str | None, str]]) -> None:
+        """Check some rows: each one's cell in a column of splits, or else None, and its folder."""
+        for value, folder in sorted(set(rows), key=str):
+            is_named = bool(value and names_a_split(value))
+            if value is not None:
+                self._by_value.note(None, not is_named or split_of(value) == "train", value)
+            if not is_named:
+                self._by_folder.add([folder])
+        if found := self._by_value.found or self._by_folder.found:
+            kept = found[0] if self._by_value.found and names_a_split(found[0]) else "train"
+            raise LitDataError(
+                f"{where} holds several splits, such as {found[0]!r} and {found[1]!r}. Choose one "
+                f'with `filters=[("split", "==", "{kept}")]`, or use all rows with '
+                '`columns={"split": None}`.'
+            )
+
+
+def split_for_filters(value: str, folder: str) -> str:
+    """Work out a row's `split` from a column such as `subset`, or else from its folder."""
+    return value if names_a_split(value) else split_of(folder)
 
 
 def extreme_values(values: Collection[Any], read: Callable[[Any], Any]) -> list[Any]:

@@ -9,26 +9,26 @@ from lit_data.errors import LitDataError, NoDataError
 from lit_data.readers.media import extension_of
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.tables import column_name, open_table
-from lit_data.sources.base import Source
-from lit_data.sources.columns import USUAL_NAMES, ColumnError, ColumnFinder
+from lit_data.sources.columns import USUAL_NAMES, ColumnError, ColumnFinder, SourceOptions
 from lit_data.sources.folder import FolderRows, FolderSource
-from lit_data.sources.formats import Format, format_by_name, format_of, head_of
-from lit_data.sources.loose import (
-    InfinitySource,
-    TableSource,
+from lit_data.sources.formats import (
+    Format,
     first_records,
+    format_by_name,
+    format_of,
     has_image_path,
+    head_of,
     open_rows,
 )
-from lit_data.sources.manifest import ManifestSource
-from lit_data.sources.manifest_file import KEY_COLUMNS, names_a_table
-from lit_data.sources.options import SourceOptions
+from lit_data.sources.manifest import KEY_COLUMNS, ManifestSource, names_a_table
 from lit_data.sources.parquet import ParquetSource
+from lit_data.sources.source import Source
+from lit_data.sources.tables import InfinitySource, TableSource
 from lit_data.sources.unused import ambiguous
 from lit_data.sources.webdataset import WebDatasetSource
 from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.folders import Tree, is_folder, tree_of
-from lit_data.storage.remote_options import is_http
+from lit_data.storage.remote import is_http
 from lit_data.storage.shard_lists import PlacesOf, matches, once_each, sibling_of, without_query
 from lit_data.storage.split_names import require_one_split, split_of
 
@@ -140,6 +140,7 @@ class _Finder:
         return [(self._kinds[form], path)]
 
     def in_folder(self, folder: str) -> list[_Found]:
+        """Return a folder's shards or tables with their kinds, or else the folder itself."""
         self.trees.append(tree := tree_of(self.storage, folder))
         names = tree.files
         by_format: defaultdict[Format | None, list[str]] = defaultdict(list)

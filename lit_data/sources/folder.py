@@ -1,16 +1,18 @@
 """Folders of images or videos, with a caption file beside each."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import compress
 from pathlib import PurePosixPath
 from typing import Any
 
+from typing_extensions import override
+
 from lit_data.arrays import evenly_spaced
 from lit_data.errors import BadSampleError, or_error
 from lit_data.features.store import is_of_a_store
+from lit_data.parallel import thread_map
 from lit_data.readers.media import (
     caption_file_of,
     caption_files,
@@ -20,13 +22,18 @@ from lit_data.readers.media import (
 )
 from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
 from lit_data.readers.tables import Block
-from lit_data.sources.captions import CaptionRule
-from lit_data.sources.columns import SIDES, USUAL_NAMES, ColumnError, ColumnFinder, Columns
-from lit_data.sources.loose import LooseSource
-from lit_data.sources.options import SourceOptions
-from lit_data.storage.files import Blob, Storage, is_remote, join
+from lit_data.sources.columns import (
+    SIDES,
+    USUAL_NAMES,
+    CaptionRule,
+    ColumnError,
+    ColumnFinder,
+    Columns,
+    SourceOptions,
+)
+from lit_data.sources.source import LooseSource
+from lit_data.storage.files import Blob, Location, Storage, is_remote, join
 from lit_data.storage.folders import files_below, list_folder, revision_of_files
-from lit_data.storage.locations import Location
 
 _FILE = "file"
 _REMOTE_THREADS = 16
@@ -51,8 +58,8 @@ class FolderSource(LooseSource):
         super().__init__(storage, paths, options)
         self.chosen = {folder: "\0".join(names) for folder, names in chosen.items()}
 
+    @override
     def location(self, file: int) -> Location:
-        """Return one of the folders."""
         return Location(self.paths[file])
 
     def relative_path(self, file: int, name: str) -> str:
@@ -63,8 +70,8 @@ class FolderSource(LooseSource):
         """Take a backslash for part of a name, as these come from a listing."""
         return [PurePosixPath(self.relative_path(file, name)).parent.name for name in names]
 
+    @override
     def settings(self) -> Any:
-        """Add the files that were picked."""
         return [self.paths, self.chosen]
 
     def home_of(self, file: int) -> str:
@@ -84,7 +91,7 @@ class FolderSource(LooseSource):
             yield from ((self.relative_path(file, name), join(folder, name)) for name in used)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
-        """List a folder."""
+        """List a folder, and find the columns that the files beside its images provide."""
         folder = self.paths[file]
         chosen = self.chosen[folder].split("\0") if folder in self.chosen else None
         table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
@@ -165,14 +172,13 @@ class FolderRows(RowFile):
         """Yield the files, each with what is in those beside it."""
         self.faults = []
         read = partial(or_error, self._row, names)
-        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            for start in range(0, len(self.media), BLOCK_ROWS):
-                some = self.media[start : start + BLOCK_ROWS]
-                found = list(pool.map(read, some) if is_remote(self.path) else map(read, some))
-                self.faults += [row for row in found if isinstance(row, BadSampleError)]
-                if rows := {n: row for n, row in enumerate(found, start) if isinstance(row, list)}:
-                    columns = map(list, zip(*rows.values(), strict=True))
-                    yield Block(list(rows), dict(zip(names, columns, strict=True)))
+        for start in range(0, len(self.media), BLOCK_ROWS):
+            some = self.media[start : start + BLOCK_ROWS]
+            found = list(thread_map(read, some, _REMOTE_THREADS, when=is_remote(self.path)))
+            self.faults += [row for row in found if isinstance(row, BadSampleError)]
+            if rows := {n: row for n, row in enumerate(found, start) if isinstance(row, list)}:
+                columns = map(list, zip(*rows.values(), strict=True))
+                yield Block(list(rows), dict(zip(names, columns, strict=True)))
 
     def where(self, block: Block, row: int) -> str:
         """Return a file's path."""

@@ -1,22 +1,27 @@
-"""Telling what kind of file a path is."""
+"""Telling what format a file has, and opening a table of any format."""
 
 import gzip
 import io
 import zlib
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Literal
 
-from lit_data.readers import parquet
 from lit_data.readers.media import extension_of, media_kind
-from lit_data.readers.tar_headers import has_tar_magic
+from lit_data.readers.parquet import MAGIC, ParquetRows
+from lit_data.readers.rows import CsvRows, JsonlRows, Record, RowFile
+from lit_data.readers.tar import has_tar_magic
 from lit_data.readers.text import open_text
+from lit_data.sources.columns import USUAL_NAMES, SourceOptions
 from lit_data.storage.files import Storage, is_gzip, is_pipe
-from lit_data.storage.ranges import open_in_ranges
+from lit_data.storage.shard_cache import open_in_ranges
 from lit_data.storage.shard_lists import is_tar, without_query
 
 Format = Literal["tar", "parquet", "jsonl", "csv", "media", "unknown"]
 
 _HEAD_BYTES = 2**14
+_LINES_TRIED = 1000
 _BY_EXTENSION: dict[str, Format] = {
     "parquet": "parquet",
     "jsonl": "jsonl",
@@ -50,13 +55,36 @@ def head_of(storage: Storage, path: str) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
+def open_rows(storage: Storage, path: str, options: SourceOptions) -> RowFile:
+    """Open a table of any format."""
+    match format_of(storage, path):
+        case "parquet":
+            return ParquetRows(storage, path)
+        case "jsonl":
+            return JsonlRows(storage, path)
+    media = options.columns.get("media")
+    return CsvRows(storage, path, [media] if media else USUAL_NAMES["media"])
+
+
+def first_records(storage: Storage, path: str) -> Iterator[Record]:
+    """Yield the sound ones among the first lines of a JSONL file."""
+    lines = islice(JsonlRows(storage, path).records(), _LINES_TRIED)
+    return (record for _, record in lines if isinstance(record, dict))
+
+
+def has_image_path(lines: Iterable[object], keys: Collection[str]) -> bool:
+    """Tell whether any of some lines is an object with `image_path` and one of some keys."""
+    objects = (line for line in lines if isinstance(line, dict) and "image_path" in line)
+    return any(not line.keys().isdisjoint(keys) for line in objects)
+
+
 def _format_by_content(head: bytes) -> Format:
     if compressed := is_gzip(io.BytesIO(head)):
         with suppress(EOFError, gzip.BadGzipFile, zlib.error):
             head = gzip.GzipFile(fileobj=io.BytesIO(head)).read1(_HEAD_BYTES)
     if has_tar_magic(io.BytesIO(head)):
         return "tar"
-    if head.startswith(parquet.MAGIC) and not compressed:
+    if head.startswith(MAGIC) and not compressed:
         return "parquet"
     line = open_text(head, errors="replace").read().lstrip().partition("\n")[0].rstrip()
     if line.startswith("{"):  # A JSON document that spans lines has no whole object on its first.

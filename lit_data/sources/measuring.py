@@ -1,9 +1,13 @@
-"""Taking the sizes that a file's rows lack from headers, once, whatever the filters."""
+"""Finding the sizes of a source's images and videos.
+
+Sizes that a table lacks are read from the files' headers, once, whatever the filters. Sizes that it
+gives are trusted, but tools often record a photo's size before its EXIF rotation, and so choose the
+wrong bucket. The first setup probes some files, and one such photo has them all measured.
+"""
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -11,75 +15,105 @@ import numpy as np
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.credentials import any_has_secrets
-from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
+from lit_data.parallel import thread_map
+from lit_data.plans.seeding import Permutation
 from lit_data.progress import progress_bar
-from lit_data.readers.images.pillow import pillow_settings
-from lit_data.readers.media import Measures
+from lit_data.readers.images.decode import (
+    SIDEWAYS,
+    orientation_to_apply,
+    pillow_settings,
+    was_misrecorded,
+)
+from lit_data.readers.media import Measures, stored_and_shown_size
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
-from lit_data.sources.base import Source
+from lit_data.sources.cells import BlockRows, number_of
 from lit_data.sources.columns import SIDES, Columns
-from lit_data.sources.loose import LooseSource
-from lit_data.sources.row_filter import RowFilter
-from lit_data.sources.values import number_of
+from lit_data.sources.source import LooseSource, Source
 from lit_data.storage.files import Storage
-from lit_data.storage.index_cache import current_revision, look_up_all
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.indexes import cached_index, current_revision, look_up_all
+from lit_data.storage.overlap import overlapped
 from lit_data.storage.packed import PackedIndex, pack_strings
 
-_THREADS = 16  # On a network the wait dominates.
+HEADER_THREADS = 16  # On a network the wait dominates.
+
 _WATCHED_FILES, _WATCHED_BAD_FILES = 16, 256
 _MISSING_BEFORE_GIVING_UP = 1000
 _LONGEST_SIDE = 2**31 - 1
 _MEASURES = ("heights", "widths", "frame_counts", "rates")
 _ERROR_PARTS = ("source", "reason", "detail")
+_PROBED_LOCAL_IMAGES, _PROBED_OTHER_FILES = 2048, 32
+_MOST_PROBED_BYTES = 2**27
 
 T = TypeVar("T")
 Stamps = Sequence[tuple[int, str, str]]
-"""Loose files, each as its table's place in `paths`, its name there and its revision.
+"""Loose files that are watched for changes: each one's table in `paths`, its name and its revision.
 
 A whole path would put the secrets of the user's URLs into the index.
 """
 
 
+def size_arrays(heights: Array, widths: Array) -> dict[str, Array]:
+    """Turn sides that are NaN where unknown into the index's `heights`, `widths` and `ratios`."""
+    ratios = heights / widths
+    return {"ratios": ratios} | {
+        name: np.where(np.isnan(ratios), 0, sides).clip(max=_LONGEST_SIDE).astype(np.int32)
+        for name, sides in (("heights", heights), ("widths", widths))
+    }
+
+
 def given_sizes(
-    source: Source, rows: RowFilter, columns: Columns
+    source: Source, rows: BlockRows, columns: Columns
 ) -> tuple[dict[str, Array], Array]:
     """Return the arrays of sizes as far as the table gives them, and which rows to measure."""
     count = len(rows.kept)
     is_video = source.options.kind == "videos"  # No table says how many frames a decoder will find.
     if is_video or source.measures_all:
-        sizes: dict[str, Array] = {f"{side}s": np.zeros(count, np.int32) for side in SIDES}
+        sizes = size_arrays(*np.full((2, count), np.nan))
         if is_video:
             sizes |= {"frame_counts": np.zeros(count, np.int32), "rates": np.zeros(count)}
-        return sizes | {"ratios": np.zeros(count)}, rows.kept.copy()
-    heights, widths = (rows.sides(columns.roles.get(side)) for side in SIDES)
-    ratios = heights / widths
-    known = ~np.isnan(ratios)
-    sizes = {
-        name: np.where(known, sides, 0).clip(max=_LONGEST_SIDE).astype(np.int32)
-        for name, sides in (("heights", heights), ("widths", widths))
-    }
+        return sizes, rows.kept.copy()
+    sizes = size_arrays(*(rows.sides(columns.roles.get(side)) for side in SIDES))
+    ratios = sizes["ratios"]
     if "ratio" in columns.roles:
-        ratios = np.where(known, ratios, rows.parsed(columns.roles["ratio"], number_of))
+        ratios = np.where(np.isnan(ratios), rows.parsed(columns.roles["ratio"], number_of), ratios)
     return sizes | {"ratios": ratios}, rows.kept & ~((ratios > 0) & (ratios < np.inf))
 
 
-class Measured:
-    """What `measure_rows` found."""
+class MeasuredFile:
+    """The sizes of those of an opened file's rows that lack one. They are measured and cached.
 
-    def __init__(self, packed: PackedIndex) -> None:
-        self.packed = packed
+    Attributes:
+        stamps: Some of the loose files that were measured, which later setups look up again.
+    """
 
-    def stamps(self, file: int) -> Stamps:
-        """Return the files that are watched, given their table's present place."""
-        return [(file, name, stamp) for name, stamp in self.packed.meta["stamps"].items()]
+    def __init__(
+        self, source: Source, file: int, revision: str, table: RowFile, columns: Columns
+    ) -> None:
+        def stamps_in(index: PackedIndex) -> Stamps:
+            return [(file, name, stamp) for name, stamp in index.meta["stamps"].items()]
+
+        options, storage = source.options, source.storage
+        asked = options.kind, options.columns.get("media"), list(columns.roles)
+        settings = [table.path, source.home_of(file), asked, columns.for_measuring()]
+        self._packed = cached_index(
+            storage,
+            "sizes-4",
+            # A pass resets the table's `faults`, and the caller may be in the middle of one.
+            partial(_measure, source, file, copy.copy(table), columns),
+            settings=[*settings, storage.index_settings, source.measures_all],
+            revision=revision,
+            is_current=lambda index: are_unchanged(source, stamps_in(index)),
+            shared=True,
+        )
+        self.stamps = stamps_in(self._packed)
 
     def fill_in(
         self, arrays: dict[str, Array], block: Block, lacking: Array
     ) -> dict[int, BadSampleError]:
         """Complete what `given_sizes` returned, and say by row why some could not be measured."""
-        packed, rows = self.packed, np.flatnonzero(lacking)
+        packed, rows = self._packed, np.flatnonzero(lacking)
         places = packed["lines"].searchsorted(np.asarray(block.lines)[rows])
         values = packed["values"][places]
         for name, column in zip(_MEASURES, values.T, strict=True):
@@ -92,76 +126,69 @@ class Measured:
         return dict(zip(rows[bad].tolist(), errors, strict=True))
 
 
-def measure_rows(
-    source: Source, file: int, revision: str, table: RowFile, columns: Columns
-) -> Measured:
-    """Measure those of an opened file's rows that need it, unless that is cached."""
-    storage = source.storage
-    table = copy.copy(table)  # A pass resets `faults`, and the caller may be in the middle of one.
-
-    def is_current(index: PackedIndex) -> bool:
-        return index.meta["of"] == revision and still_current(source, Measured(index).stamps(file))
-
-    asked = source.options.kind, source.options.columns.get("media"), list(columns.roles)
-    settings = [
-        table.path,
-        source.home_of(file),
-        asked,
-        columns.for_measuring(),
-        storage.index_settings,
-        source.measures_all,
-    ]
-    build = partial(_measure, source, file, revision, table, columns)
-    return Measured(
-        shared_index(storage, "sizes-3", [], build, settings, is_current, revision=revision)
-    )
-
-
 def some_stamps(stamps: Stamps) -> Stamps:
-    """Thin out the `stamps` of several indexes, as each setup looks all of them up."""
+    """Thin out the `stamps` of several files, as each setup looks all of them up."""
     return _some(stamps, 2 * _WATCHED_BAD_FILES)
 
 
-def still_current(source: Source, stamps: Stamps) -> bool:
+def are_unchanged(source: Source, stamps: Stamps) -> bool:
     """Tell whether none of some loose files has changed since it was measured."""
     if not isinstance(source, LooseSource):
         return True
     paths = [source.location(file).of(name) for file, name, _ in stamps]
-    return look_up_all(partial(_stamp, source.storage), paths) == [stamp for *_, stamp in stamps]
+    return _revisions(source.storage, paths) == [stamp for *_, stamp in stamps]
 
 
-def _some(items: Sequence[T], count: int) -> list[T]:
-    return [items[n] for n in evenly_spaced(len(items), count)]
+def trusts_sizes(storage: Storage) -> bool:
+    """Tell whether the options use recorded sizes unless a probe finds a rotated photo."""
+    return storage.decoding.orientation == "auto" and storage.rules.limits_crops
 
 
-def _stamp(storage: Storage, path: str) -> str:
-    return current_revision(storage, path) if storage.exists(path) else ""
+def has_rotated_sizes(source: Source) -> bool:
+    """Probe an indexed source for a size that was recorded before a rotation. It is cached.
+
+    Remote shards are not probed, as a look at one file may fetch a whole shard.
+    """
+    with suppress(NoDataError):  # A run that needs the files says so later.
+        if len(source) and ((is_local := source.is_local) or isinstance(source, LooseSource)):
+            is_cheap = is_local and source.options.kind == "images"
+            count = _PROBED_LOCAL_IMAGES if is_cheap else _PROBED_OTHER_FILES
+            index = cached_index(
+                source.storage,
+                "probe-2",
+                lambda: PackedIndex({}, {"found": _probe(source, count)}),
+                settings=source.home_of(0),
+                depends_on=[source.packed],
+                is_current=lambda index: index.meta["found"] is not None,
+                shared=True,
+            )
+            return bool(index.meta["found"])
+    return False
 
 
-def _measure(
-    source: Source, file: int, revision: str, table: RowFile, columns: Columns
-) -> PackedIndex:
+def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> PackedIndex:
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
     examples, bad_names = list[str](), list[str]()
-    attempt = partial(or_error, source.measurer(file, columns))
+    measure, is_loose = source.measurer(file, columns), isinstance(source, LooseSource)
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
-    with bar, pillow_settings(source.storage.max_pixels), ThreadPoolExecutor(_THREADS) as pool:
+    with bar, pillow_settings(source.storage.max_pixels):
         for block in table.blocks(columns.for_measuring()):
-            rows = RowFilter(table, block, Counter(), {})
+            rows = BlockRows(table, block)
             names = source.file_names(file, rows, columns)
             shards = source.shards_of(file, rows, columns)[1]
             wanted = np.flatnonzero(given_sizes(source, rows, columns)[1]).tolist()
-            jobs = [shards[row] for row in wanted], [names[row] for row in wanted]
-            found = list(
-                pool.map(attempt, *jobs) if isinstance(source, LooseSource) else map(attempt, *jobs)
+            jobs = [(shards[row], names[row]) for row in wanted]
+            attempts = thread_map(
+                lambda job: or_error(measure, *job), jobs, HEADER_THREADS, when=is_loose
             )
+            found = list(attempts)
             errors += [each for each in found if isinstance(each, BadSampleError)]
             measures = [each if isinstance(each, Measures) else Measures(0, 0) for each in found]
             values.append(np.array(measures).reshape(-1, len(Measures._fields)))
             lines.append(np.asarray(block.lines)[wanted])
-            bad_names += [n for n, each in zip(jobs[1], measures, strict=True) if not each.height]
-            examples += _some(jobs[1], _WATCHED_FILES)
+            bad_names += [n for (_, n), each in zip(jobs, measures, strict=True) if not each.height]
+            examples += [name for _, name in _some(jobs, _WATCHED_FILES)]
             bar.update(len(found))
             _require_right_root(errors, sum(map(len, lines)))
 
@@ -170,14 +197,11 @@ def _measure(
     for part in _ERROR_PARTS:
         arrays |= pack_strings(part, (getattr(error, part) for error in errors))
     stamps: dict[str, str] = {}
-    if isinstance(source, LooseSource):  # Its revision does not cover the files that it names.
+    if isinstance(source, LooseSource):  # A table's revision does not cover the files it names.
         watched = _some(examples, _WATCHED_FILES) + _some(bad_names, _WATCHED_BAD_FILES)
         paths = list(map(source.location(file).of, watched))
-        stamps = dict(
-            zip(watched, look_up_all(partial(_stamp, source.storage), paths), strict=True)
-        )
-    meta = {"of": revision, "stamps": stamps, "private": any_has_secrets(stamps)}
-    return PackedIndex(arrays, meta)
+        stamps = dict(zip(watched, _revisions(source.storage, paths), strict=True))
+    return PackedIndex(arrays, {"stamps": stamps, "private": any_has_secrets(stamps)})
 
 
 def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:
@@ -186,3 +210,51 @@ def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:
             f"None of the first {tried:,} files can be read, such as {errors[0]}. Check the "
             "folder that the paths start from."
         )
+
+
+def _some(items: Sequence[T], count: int) -> list[T]:
+    return [items[n] for n in evenly_spaced(len(items), count)]
+
+
+def _revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
+    """Return each file's revision, which is empty if the file is missing."""
+    return look_up_all(lambda p: current_revision(storage, p) if storage.exists(p) else "", paths)
+
+
+def _probe(source: Source, count: int) -> bool | None:
+    """Look at up to `count` rows. Return None if none of their files could be read."""
+    total, numbers = 0, _rows_to_probe(source, count).tolist()
+    with overlapped(partial(_probe_row, source, number) for number in numbers) as results:
+        for size, is_misrecorded in results:
+            if is_misrecorded or (total := total + size) > _MOST_PROBED_BYTES:
+                return is_misrecorded
+    return False if total else None
+
+
+def _rows_to_probe(source: Source, count: int) -> Array:
+    """Choose the same rows in every run, from as few shards as possible."""
+
+    def some_of(size: int, wanted: int) -> Array:
+        return Permutation(size, "probe").take(range(min(size, wanted)))
+
+    if isinstance(source, LooseSource):
+        return some_of(len(source), count)
+    found, shards = np.empty(0, np.int64), source.packed["shards"]
+    for shard in some_of(source.shard_count, count):
+        own = np.flatnonzero(shards == shard)
+        found = np.append(found, own[some_of(len(own), count - len(found))])
+        if len(found) == count:
+            break
+    return found
+
+
+def _probe_row(source: Source, number: int) -> tuple[int, bool]:
+    """Return how many bytes were read, and whether the row's size is from before a rotation."""
+    try:
+        row, kind = source.row(number), source.options.kind
+        blob = source.read_header(row)
+        may_turn = kind == "videos" or orientation_to_apply(blob, upright=True) in SIDEWAYS
+        found = may_turn and was_misrecorded(row.ratio, *stored_and_shown_size(blob, kind))
+    except (BadSampleError, NoDataError):  # Loading meets it again, and names it.
+        return 0, False
+    return len(blob.data), found

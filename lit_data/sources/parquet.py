@@ -1,20 +1,21 @@
 """Parquet files with the images or videos inside, as Hugging Face's `datasets` writes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.datasets.sharded import Window
 from lit_data.errors import BadSampleError, or_error
-from lit_data.plans.shard_pass import default_window
+from lit_data.plans.windows import default_window
 from lit_data.readers.media import Measures, measure
 from lit_data.readers.parquet import ParquetRows, RowGroup, RowGroupReader
 from lit_data.readers.rows import RowFile
-from lit_data.sources.base import Row, Source
+from lit_data.sources.cells import STATUS, BlockRows
 from lit_data.sources.columns import ColumnFinder, Columns
-from lit_data.sources.row_filter import STATUS, RowFilter
+from lit_data.sources.source import Measurer, Row, Source
 from lit_data.storage.files import Blob, is_remote
 from lit_data.storage.packed import starts_of
 
@@ -23,29 +24,28 @@ _WIDEST_WINDOW = 128
 
 
 class ParquetSource(Source):
-    """Row groups are the shards. One is named by its number, first row, bytes and column."""
+    """A row holds its image or video in a binary column. Its id is `<file>:<row from 0>`.
+
+    Row groups are the shards. The index names each by its number, first row, bytes and column.
+    """
 
     kind = "Parquet with the files inside"
 
-    def name_of(self, row: Row) -> str:
-        """Return `<file>:<row from 0>`."""
-        return f"{self.short_names[self.file_of(row.shard)]}:{row.file}"
-
-    def read(self, row: Row) -> Blob:
-        """Return a row's image or video."""
-        group, first_row = self._group_of(row.shard)
+    @override
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        group, first_row = self._group_of(row.shard, name)
         return self._reader.read(group, int(row.file) - first_row, f"{group.path}, row {row.file}")
 
     def window(self, asked: Window) -> Window:
-        """Never mix all row groups by default, but about 2 GiB of them, as they may be tiny."""
+        """Unless a number is asked for, mix about 2 GiB of row groups, which may be tiny."""
         if isinstance(asked, int):
             return asked
         sizes = [int(name.split(" ")[2]) for name in self.packed.strings("shard_names")]
         fitting = _WINDOW_BYTES * len(sizes) // max(sum(sizes), 1)
         return max(default_window(len(sizes)), min(fitting, _WIDEST_WINDOW))
 
+    @override
     def fetch_ahead(self, shards: Sequence[int]) -> None:
-        """Start to download those of the row groups that are remote."""
         if self._is_remote:
             self._reader.fetch_ahead([self._group_of(shard)[0] for shard in shards])
 
@@ -58,20 +58,20 @@ class ParquetSource(Source):
         inside = finder.media(table.columns_with_bytes())
         return table, finder.columns({}, read=[STATUS], inside=inside)
 
-    def file_names(self, file: int, rows: RowFilter, columns: Columns) -> list[str]:
+    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the rows' numbers, and drop failed downloads."""
         rows.drop_failed_downloads()
         return list(map(str, rows.block.lines))
 
-    def shards_of(self, file: int, rows: RowFilter, columns: Columns) -> tuple[int, Sequence[str]]:
-        """Name each row's group."""
+    @override
+    def shards_of(self, file: int, rows: BlockRows, columns: Columns) -> tuple[int, Sequence[str]]:
         counts, sizes = cast(ParquetRows, rows.table).row_groups
         starts = starts_of(counts)
         groups = (starts.searchsorted(np.asarray(rows.block.lines), "right") - 1).tolist()
         names = {n: f"{n} {starts[n]} {sizes[n]} {columns.inside}" for n in set(groups)}
         return file, list(map(names.__getitem__, groups))
 
-    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
+    def measurer(self, file: int, columns: Columns) -> Measurer:
         """Measure a row group at a time."""
         table = ParquetRows(self.storage, self.paths[file])
 
@@ -90,6 +90,10 @@ class ParquetSource(Source):
 
         return measure_row
 
+    @override
+    def _name_of(self, shard: int, name: str) -> str:
+        return f"{self.short_names[self.file_of(shard)]}:{name}"
+
     @cached_property
     def _is_remote(self) -> bool:
         return any(map(is_remote, self.paths))
@@ -102,8 +106,9 @@ class ParquetSource(Source):
         blob = self.storage.blob(content or b"", f"{path}, row {row}")
         return measure(blob, self.options.kind)
 
-    def _group_of(self, shard: int) -> tuple[RowGroup, int]:
+    def _group_of(self, shard: int, column: str | None = None) -> tuple[RowGroup, int]:
+        """Return a row group's files in a column, by default the rows' own, and its first row."""
         file = self.file_of(shard)
-        number, first_row, _, column = self.shard_name(shard).split(" ", 3)
+        number, first_row, _, own = self.packed.string("shard_names", shard).split(" ", 3)
         revision = self.packed.string("revisions", file)
-        return RowGroup(self.paths[file], revision, column, int(number)), int(first_row)
+        return RowGroup(self.paths[file], revision, column or own, int(number)), int(first_row)

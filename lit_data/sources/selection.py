@@ -1,18 +1,20 @@
-"""Which of a source's rows a split uses, and in which group each is batched."""
+"""A split's records: which of a source's rows are used, and in which bucket each is batched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
-from lit_data.arrays import Array
-from lit_data.datasets.sharded import Window
-from lit_data.plans.merging import Group, crop_limit, merge_rare, shape_ranges
+from lit_data.arrays import Array, Size
+from lit_data.datasets.sharded import ShardedDataset, Window
+from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
-from lit_data.sources.base import Source
+from lit_data.sources.source import Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
-from lit_data.storage.index_cache import cached_index
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 
 _MOST_EXACT_WEIGHTS = 100
@@ -31,32 +33,65 @@ class Share(NamedTuple):
         return np.asarray((source.packed["hashes"] < self.fraction * 2.0**64) == self.is_held_out)
 
 
-class Grouping(ABC):
-    """A recipe's buckets. Its `repr` keys the cache, so it is a frozen dataclass."""
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """Samples that may share a batch, because they have one size, one length and the same fields.
 
-    @abstractmethod
-    def groups(self) -> Sequence[Group]:
-        """List the groups."""
+    Attributes:
+        name: What `summary()` calls it. Stored features are found by this name.
+        size: Its samples' height and width.
+        ratio: The height / width that it stands for. Its `size` is rounded, and so a little off.
+        frames: The length of its clips, if that differs between buckets.
+        batch_size: The size of its batches, if that differs between buckets.
+    """
+
+    name: str
+    size: Size
+    ratio: float
+    frames: int | None = None
+    batch_size: int | None = field(default=None, repr=False)  # No cached index depends on it.
+
+    def as_group(self) -> Group:
+        """Describe it for `merge_rare`."""
+        return Group(self.name, self.ratio, self.size[0] / self.size[1], self.frames)
+
+
+@dataclass(frozen=True)
+class Grouping(ABC):
+    """Some buckets, and the rule that gives each row one. Its `repr` keys the cache."""
+
+    buckets: Sequence[Bucket]
 
     @abstractmethod
     def assign(self, source: Source) -> Array:
-        """Return each row's place in `groups`."""
+        """Return each row's place in `buckets`."""
 
     def misfits(self, source: Source, numbers: Array) -> Iterator[tuple[str, Array]]:
-        """Yield each reason for which rows do not fit their groups, with a mask of those rows."""
+        """Yield each reason for which rows do not fit their buckets, with a mask of those rows."""
         return iter(())
+
+    @property
+    def batch_limits(self) -> dict[str, int]:
+        """The batch sizes of the buckets that have their own, by name."""
+        return {bucket.name: bucket.batch_size for bucket in self.buckets if bucket.batch_size}
+
+    def too_small(self, source: Source, numbers: Array) -> Array:
+        """Tell which rows are lower or narrower than the buckets that `numbers` gives them."""
+        heights, widths = np.array([bucket.size for bucket in self.buckets], np.int32).T
+        is_lower = source.packed["heights"] < heights[numbers]
+        return np.asarray(is_lower | (source.packed["widths"] < widths[numbers]))
 
 
 class Selection:
-    """A split's records: rows of a source in their order, each in a group.
+    """A split's records: rows of a source in their order, each in a bucket.
 
     Args:
         source: The indexed source.
         share: The split's side of it.
-        grouping: The recipe's buckets.
+        grouping: The buckets.
         window: The user's `shard_window`.
-        min_sizes: A group with fewer records than this, or than its own number, joins another.
-        max_crop: Unless that would cut a greater share from one of its images.
+        min_sizes: A bucket with fewer records joins another. One number for all, or one for each.
+        max_crop: The greatest share of an image that such a merge may cut off.
 
     Attributes:
         window: How many shards are mixed at a time.
@@ -76,30 +111,20 @@ class Selection:
         self.source, self.share, self.grouping = source, share, grouping
         self.window, self.min_sizes = source.window(window), min_sizes
         self.max_crop = crop_limit(max_crop, source.storage.rules)
-        self.packed = self._cached() if source.packed.stored else self._select()
-        self.shard_groups = ShardGroups(self.packed, [group.name for group in grouping.groups()])
-        # A source's own are counted once, with its training side.
-        of_source = {} if share.is_held_out else source.left_out
-        self.left_out = of_source | self.packed.meta["left_out"]
-        self.notes: dict[str, str] = source.notes() | self.packed.meta["notes"]
-        sound = {why: n for why, n in self.left_out.items() if why not in source.faults}
-        warn_if_mostly_unused(source, len(self.packed["rows"]), sound)  # Faults are named anyway.
-
-    def _cached(self) -> PackedIndex:
-        assert self.source.packed.stored
-        path, checksum = self.source.packed.stored
-
-        def build() -> PackedIndex:
-            index = self._select()
-            index.meta["of"] = checksum
-            return index
-
-        merging = self.min_sizes, self.max_crop
-        key = [path.name, self.share, repr(self.grouping), self.window == "all", merging]
-        storage = self.source.storage
-        return cached_index(
-            storage, "selection-2", [], build, key, lambda i: i.meta["of"] == checksum
+        key = [share, repr(grouping), self.window == "all", min_sizes, self.max_crop]
+        self.packed = cached_index(
+            source.storage, "selection-3", self._select, settings=key, depends_on=[source.packed]
         )
+        self.shard_groups = ShardGroups(self.packed, [bucket.name for bucket in grouping.buckets])
+        # What the source itself left out is counted once, with its training side.
+        of_source = {} if share.is_held_out else dict(+source.report.left_out)
+        self.left_out = of_source | self.packed.meta["left_out"]
+        self.notes = source.notes()
+        if source.measures_all and not source.storage.measures_all:
+            self.notes["sizes"] = "measured, as some were recorded before a rotation"
+        self.notes |= self.packed.meta["notes"]
+        sound = {why: n for why, n in self.left_out.items() if why not in source.report.bad}
+        warn_if_mostly_unused(source, len(self.packed["rows"]), sound)  # Faults are named anyway.
 
     def _select(self) -> PackedIndex:
         source, left_out, notes = self.source, dict[str, int](), dict[str, str]()
@@ -116,7 +141,7 @@ class Selection:
 
         drop_misfits()
         if self.min_sizes:
-            groups = self.grouping.groups()
+            groups = [bucket.as_group() for bucket in self.grouping.buckets]
             counts = np.bincount(numbers[kept], weights[kept], len(groups))
             ranges = shape_ranges(len(groups), numbers[kept], source.packed["ratios"][kept])
             targets, notes_on_merges = merge_rare(
@@ -144,3 +169,56 @@ class Selection:
             units = 10 ** (np.floor(np.log10(weights)) - 1)
             weights = np.round(np.round(weights / units) * units, 12)
         return weights
+
+
+class SourceDataset(ShardedDataset):
+    """A dataset whose records are a selection of a source's rows. Subclasses add `describe`.
+
+    Args:
+        selection: The records.
+        sync_buckets: Give all ranks the same bucket at each step.
+    """
+
+    def __init__(self, selection: Selection, sync_buckets: bool) -> None:
+        source = selection.source
+        super().__init__(source.storage, selection.shard_groups, selection.window, sync_buckets)
+        self.selection, self.source = selection, source
+        self.left_out, self.notes = selection.left_out, selection.notes
+        self.index_skips, self.batch_limits = source.report.bad, selection.grouping.batch_limits
+
+    def __len__(self) -> int:
+        return len(self.selection.packed["rows"])
+
+    def row(self, record: int) -> Row:
+        """Return a record's row."""
+        return self.source.row(int(self.selection.packed["rows"][record]))
+
+    def bucket(self, record: int) -> Bucket:
+        """Return a record's bucket."""
+        return self.selection.grouping.buckets[int(self.selection.packed["groups"][record])]
+
+    @override
+    def sample_id(self, record: int) -> str:
+        return self.source.sample_id(int(self.selection.packed["rows"][record]))
+
+    @override
+    def fetch_ahead(self, shards: Sequence[int]) -> None:
+        self.source.fetch_ahead(shards)
+
+    @override
+    def faults(self) -> Iterable[tuple[str, str]]:
+        return () if self.selection.share.is_held_out else self.source.report.cases()
+
+    @override
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        return self.source.indexing_jobs()
+
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
+        row = self.row(record)
+        captions = [row.cells.get(name) for name in row.rule.sources]
+        return row.public_name, row.size, captions, row.rule.weights
+
+    @override
+    def identity_indexes(self) -> Sequence[PackedIndex]:
+        return self.source.packed, self.selection.packed

@@ -1,33 +1,38 @@
 """A DataModule's sources: one for training, and another or a share of it for evaluation."""
 
+import hashlib
+import io
 import os
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
-from lit_data.checks import optional_count, require_number
-from lit_data.datasets.bad_samples import log_skip, refuse_if_strict, require_few_bad
+from lit_data.checks import PositiveInt, checked
 from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError, warn
-from lit_data.features.listed import Inventory, Listing
+from lit_data.family import Inventory, SplitDescription
 from lit_data.options import LoaderOptions
-from lit_data.sources.base import Source
+from lit_data.parallel import run_jobs, thread_map
+from lit_data.sources.columns import SourceOptions
 from lit_data.sources.finding import find_source
 from lit_data.sources.folder import FolderSource
-from lit_data.sources.indexing import index_source, share_offsets
-from lit_data.sources.inventory import inventory_of
-from lit_data.sources.options import SourceOptions
+from lit_data.sources.formats import format_by_name
+from lit_data.sources.scan import index_source
 from lit_data.sources.selection import Share
+from lit_data.sources.source import Source, TarSource
 from lit_data.sources.unused import unused_files
-from lit_data.storage.files import Storage, changed_during_run, is_pipe, resolve
+from lit_data.storage.files import Storage, changed_during_run, is_pipe, is_remote, resolve
 from lit_data.storage.folders import Tree
+from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.locations import folder_and_parents
+from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
 
 Paths = str | Path | Sequence[str | Path]
 """A path, folder, glob, brace range or URL, or a list of them."""
+
+_LARGEST_CAPTION_FILE = 2**20
 
 
 class SourceSplits:
@@ -41,7 +46,7 @@ class SourceSplits:
         self, data: Paths, val_data: Paths | None, val_fraction: float, options: SourceOptions
     ) -> None:
         self.patterns = {True: _resolved(data), False: _resolved(val_data) if val_data else ()}
-        self.fraction = require_number("val_fraction", val_fraction, least=0, most=1)
+        self.fraction = float(val_fraction)
         self.options = options
         self._opened: dict[tuple[str, ...], Source] = {}
         if self.fraction and val_data:
@@ -56,8 +61,9 @@ class SourceSplits:
         if patterns not in self._opened or self._opened[patterns].storage != storage:
             source, trees = self.find(storage, patterns)
             index_source(source, workers, loader)
-            _report(source, loader)
-            source.unused = unused_files(source, trees)
+            source.report.enforce(loader, len(source))
+            _warn_of_columns(source)
+            source.report.left_out.update(unused_files(source, trees))
             share_offsets(source, workers, loader)
             self._opened[patterns] = source
             if len(self._opened) == 2:
@@ -71,13 +77,13 @@ class SourceSplits:
         return source, share
 
     def find(self, storage: Storage, patterns: Sequence[str]) -> tuple[Source, list[Tree]]:
-        """Do as `find_source` does, with these options."""
+        """Return the source of some files, not yet indexed, and the folders that it is in."""
         return find_source(storage, patterns, self.options, self.patterns[False])
 
-    def listing(
+    def describe(
         self, training: bool, storage: Storage, window: Window, sync_buckets: bool
-    ) -> Listing | None:
-        """Describe a split's data without opening it, or return None if it has none."""
+    ) -> SplitDescription | None:
+        """Describe a split's data for a feature store, without opening it. None if it has none."""
         if not (patterns := self._patterns_of(training)):
             return None
         selection = {
@@ -87,12 +93,8 @@ class SourceSplits:
             "shard_window": window,
         }
         inventory = partial(self._inventory_at, storage, patterns)
-        return Listing([short_names([p])[0] for p in patterns], selection, inventory, sync_buckets)
-
-    @property
-    def skipped(self) -> Counter[str]:
-        """The bad samples that indexing has left out, by reason."""
-        return sum((Counter(source.bad) for source in self._opened.values()), Counter())
+        names = [short_names([pattern])[0] for pattern in patterns]
+        return SplitDescription(names, selection, inventory, sync_buckets)
 
     def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
         source, _ = self.find(storage, patterns)
@@ -106,8 +108,56 @@ class SourceSplits:
 
 
 def as_window(shard_window: Any) -> Window:
-    """Check a `shard_window`."""
-    return "all" if shard_window == "all" else optional_count("shard_window", shard_window)
+    """Return a `shard_window` argument as a plain value."""
+    return cast(Window, checked("shard_window", shard_window, PositiveInt | Literal["all"] | None))
+
+
+def share_offsets(source: Source, workers: int, loader: LoaderOptions) -> None:
+    """With an `index_dir`, have the ranks list an indexed source's tars, for range requests."""
+    storage = source.storage
+    if storage.fetch == "shards" or not isinstance(source, TarSource) or not source.shard_count:
+        return
+
+    def list_tars(share: slice) -> None:
+        jobs = source.indexing_jobs()[share]
+        run_jobs(f"Listing {source}", jobs, workers, loader.multiprocessing_context)
+
+    if not storage.index_dir:
+        if is_remote(source.shard_path(0)):
+            storage.cluster.note_unshared_shards()
+    elif not source.is_read_whole:
+        settings = [source.settings(), source.revisions(), source.shard_count]
+        done = partial(PackedIndex, {})  # An empty index, which says that all tars are listed.
+        cached_index(
+            storage, "offsets-1", done, settings=settings, shared=True, build_parts=list_tars
+        )
+
+
+def inventory_of(source: Source) -> Inventory:
+    """Return a digest that changes with a source's rows, but not when its files are copied.
+
+    It covers the names of images, the content of tables and small files, and the sizes of the rest.
+    So it needs no index, and reads no image.
+    """
+
+    def build() -> PackedIndex:
+        names, paths = zip(*source.contents(), strict=True)
+        stamps = list(thread_map(partial(_stamp, source.storage), paths, when=is_remote(paths[0])))
+        return PackedIndex({}, {"inventory": digest([names, stamps])})
+
+    key, revisions = [source.kind, source.settings()], source.revisions()
+    index = cached_index(source.storage, "inventory-2", build, settings=key, revision=revisions)
+    return Inventory(source.kind, index.meta["inventory"])
+
+
+def _stamp(storage: Storage, path: str) -> str | int | None:
+    if (kind := format_by_name(path)) == "media":
+        return None
+    size: int | None = storage.info(path)["size"]
+    if kind in ("tar", "parquet") or (kind is None and (size or 0) > _LARGEST_CAPTION_FILE):
+        return size
+    with storage.open(path) as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
 
 
 def _resolved(paths: Paths) -> tuple[str, ...]:
@@ -125,16 +175,8 @@ def _warn_of_overlap(train: Source, val: Source) -> None:
         )
 
 
-def _report(source: Source, loader: LoaderOptions) -> None:
-    """Treat the faults that indexing found as bad samples, now and not days into the run."""
-    bad, faults = source.bad, source.faults
-    refuse_if_strict(loader, faults.values())
-    example = next(iter(faults.values()), None)
-    require_few_bad(
-        bad, len(source) + sum(source.left_out.values()), example, loader.max_bad_fraction
-    )
-    for reason, case in faults.items():
-        log_skip(f"{case}, and {bad[reason] - 1:,} more like it" if bad[reason] > 1 else case)
+def _warn_of_columns(source: Source) -> None:
+    """Point out the columns whose meaning had to be guessed."""
     for name, kind in source.packed.meta["kinds"].items():
         if kind == "unclear":
             warn(

@@ -6,21 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import chain
 
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error, warn
 from lit_data.readers.media import media_kind
-from lit_data.sources.base import Source
-from lit_data.sources.captions import is_same_caption
+from lit_data.sources.cells import BlockRows, captions_of, is_same_caption
 from lit_data.sources.columns import Columns
 from lit_data.sources.folder import FolderRows, FolderSource
-from lit_data.sources.loose import LooseSource
-from lit_data.sources.row_filter import RowFilter
-from lit_data.sources.values import captions_of
+from lit_data.sources.source import LooseSource, Source
 from lit_data.storage.files import is_remote
 from lit_data.storage.folders import HIDDEN, Tree, revision_of_files
-from lit_data.storage.index_cache import digest
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.locations import plain_path
 from lit_data.storage.packed import PackedIndex
 
@@ -33,12 +28,8 @@ _NO_SAMPLES = (HIDDEN, LOW_QUALITY, _IN_OTHER_COLUMNS, "files of other kinds", "
 _CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
 
 
-def unused_files(
-    source: Source, trees: Sequence[Tree], known: Iterable[str] = ()
-) -> dict[str, int]:
-    """Count them by reason, given the folders in which the source was found.
-
-    `known` may yield the rows' paths in a quicker way than the source does.
+def unused_files(source: Source, trees: Sequence[Tree]) -> dict[str, int]:
+    """Count by reason the images and videos that are in a source's folders, but in no row.
 
     Raises:
         LitDataError: If a table and an image's caption file disagree.
@@ -49,7 +40,7 @@ def unused_files(
         if isinstance(source, FolderSource) or not any(map(media_kind, tree.files)):
             continue
         if isinstance(source, LooseSource):
-            counts.update(_unlisted(source, tree, known))
+            counts.update(_unlisted(source, tree))
         else:
             counts[_BESIDE_SHARDS] += sum(map(bool, map(media_kind, tree.files)))
     return dict(+counts)
@@ -72,7 +63,7 @@ def ambiguous(folder: str, contents: str) -> LitDataError:
     )
 
 
-def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str, int]:
+def _unlisted(source: LooseSource, tree: Tree) -> dict[str, int]:
     """Count the files that are no row's. It takes a pass through the tables, so it is cached."""
     storage, folder = source.storage, FolderRows(source.storage, tree.root, tree.files)
     captions = {} if source.options.caption else folder.caption_files()
@@ -108,16 +99,14 @@ def _unlisted(source: LooseSource, tree: Tree, known: Iterable[str]) -> dict[str
                     listed[names[path]] += texts
             _require_same_captions(source, folder, captions, listed)
         else:
-            strike_out(chain(known, _listed_paths(source)))
+            strike_out(path for paths, _, _ in _all_rows(source) for path in paths)
         without_a_row = len(unlisted)
         strike_out(_other_paths(source))
         counts = {_UNLISTED: len(unlisted), _IN_OTHER_COLUMNS: without_a_row - len(unlisted)}
-        return PackedIndex({}, {"of": state, "counts": counts})
+        return PackedIndex({}, {"counts": counts})
 
     key = [tree.root, source.paths, repr(source.options)]
-    index = shared_index(
-        storage, "unlisted-1", [], build, key, lambda i: i.meta["of"] == state, revision=state
-    )
+    index = cached_index(storage, "unlisted-2", build, settings=key, revision=state, shared=True)
     return dict(index.meta["counts"])
 
 
@@ -138,19 +127,15 @@ def _require_same_captions(
             )
 
 
-def _all_rows(source: LooseSource) -> Iterator[tuple[Iterator[str], RowFilter, Columns]]:
+def _all_rows(source: LooseSource) -> Iterator[tuple[Iterator[str], BlockRows, Columns]]:
     """Yield blocks of rows with their paths, whatever the filters."""
     for file in range(len(source.paths)):
         table, columns = source.open_file(file)
         for block in table.blocks(columns.all()) if columns else ():
             assert columns
-            rows = RowFilter(table, block, Counter(), {})
+            rows = BlockRows(table, block)
             names = source.file_names(file, rows, columns)
             yield map(source.location(file).of, names), rows, columns
-
-
-def _listed_paths(source: LooseSource) -> Iterator[str]:
-    return chain.from_iterable(paths for paths, _, _ in _all_rows(source))
 
 
 def _listed_captions(source: LooseSource) -> Iterator[tuple[str, list[str]]]:

@@ -1,28 +1,34 @@
-"""WebDataset shards, as img2dataset and video2dataset write them."""
+"""WebDataset shards, as img2dataset and video2dataset write them, and their Parquet sidecars."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cached_property, partial
+from typing import Any
 
+import msgspec
 import numpy as np
+from typing_extensions import override
 
+from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.readers.media import KIND_OF_EXTENSION, Measures, decode_caption, measure
+from lit_data.readers.media import KIND_OF_EXTENSION, decode_caption, measure, media_kind
 from lit_data.readers.parquet import ParquetRows
-from lit_data.readers.rows import RowFile
-from lit_data.readers.tar_index import Member, TarIndex, TarSample
-from lit_data.sources.base import Row
-from lit_data.sources.captions import CaptionRule, is_same_caption
-from lit_data.sources.columns import ColumnError, ColumnFinder, Columns
-from lit_data.sources.one_split import SPLIT
-from lit_data.sources.options import OF_THE_OTHER_KIND
-from lit_data.sources.row_filter import STATUS, RowFilter
-from lit_data.sources.tar_rows import EXTENSIONS, KEY, JoinedRows, TarRows, require_one_sample
-from lit_data.sources.tars import TarSource
+from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
+from lit_data.readers.tables import Block, column_name
+from lit_data.readers.tar import Member, TarIndex, TarReader, TarSample
+from lit_data.sources.cells import STATUS, BlockRows, is_same_caption
+from lit_data.sources.columns import SPLIT, CaptionRule, ColumnError, ColumnFinder, Columns
+from lit_data.sources.source import OF_THE_OTHER_KIND, Measurer, Row, TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote
-from lit_data.storage.index_cache import current_revision, look_up_all
+from lit_data.storage.folders import HIDDEN
+from lit_data.storage.indexes import cached_index, current_revision, look_up_all
+from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 from lit_data.storage.shard_lists import sibling_of
 
+KEY, EXTENSIONS = "key", "__extensions__"
+
+_TEXT_MEMBERS = ("txt", "caption", "cls")
 _SAMPLES_TRIED = 8
 
 
@@ -36,34 +42,34 @@ class WebDatasetSource(TarSource):
     kind = "WebDataset shards"
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
 
-    def read(self, row: Row) -> Blob:
-        """Return a sample's image or video."""
-        return self._read_row(row, warn=True)
+    @override
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        return self._read_row(row, name or self._wanted, warn=True)
 
     def read_header(self, row: Row) -> Blob:
-        """Do the same, but leave any warning about the tar to loading."""
-        return self._read_row(row, warn=False)
+        """Read the whole file, but leave any warning about its tar to loading."""
+        return self._read_row(row, self._wanted, warn=False)
 
     @property
     def needs_probe(self) -> bool:
-        """Count the captions of sidecars too."""
+        """Whether there are recorded sizes to confirm, or captions from a sidecar."""
         return super().needs_probe or any(map(self._compares_captions, range(len(self.paths))))
 
-    def tar_path(self, shard: int) -> str:
-        """Return a shard's path, URL or command."""
+    @override
+    def shard_path(self, shard: int) -> str:
         return self.paths[self.file_of(shard)]
 
-    def tar_name(self, shard: int) -> str:
-        """Return a shard's path below the folder that all share."""
+    @override
+    def shard_name(self, shard: int) -> str:
         return self.short_names[self.file_of(shard)]
 
     def check_files(self) -> None:
         """Fail unless the first tar has what its first rows say."""
         faults = []
-        for row in map(self.row, range(min(len(self), _SAMPLES_TRIED))):
+        for row in self.rows(range(min(len(self), _SAMPLES_TRIED))):
             try:
-                tar = self.tar_path(row.shard)
-                self._media_in(tar, self._sample(self.tars.index(tar, warn=False), row.file))
+                tar = self.shard_path(row.shard)
+                self._member(tar, self._tars.index(tar, warn=False), row.file, self._wanted)
                 return
             except BadSampleError as error:
                 faults.append(error)
@@ -75,10 +81,6 @@ class WebDatasetSource(TarSource):
     def revisions(self) -> list[str]:
         """Cover each tar and its sidecar."""
         return look_up_all(self._revision_of, self.paths)
-
-    def is_slow_to_index(self, table: RowFile, columns: Columns | None) -> bool:
-        """Count a shard without a sidecar too, as it has to be read."""
-        return not isinstance(table, ParquetRows) or super().is_slow_to_index(table, columns)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a shard's sidecar, with the shard itself if more is needed; or else the shard."""
@@ -95,19 +97,19 @@ class WebDatasetSource(TarSource):
                 return sidecar, columns
         if not follows:
             return self._open_tar(tar)
-        joined = JoinedRows(sidecar, TarRows(self.tars, tar))
+        joined = JoinedRows(sidecar, TarRows(self._tars, tar))
         return joined, self._columns_of(
             joined, sidecar.names, takes_own=not has_captions, read=[STATUS]
         )
 
-    def file_names(self, file: int, rows: RowFilter, columns: Columns) -> list[str]:
+    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the keys, and drop failed downloads and samples without an image or a video."""
         cells = rows.block.columns
         if STATUS in columns.read:
             rows.drop_failed_downloads()
         if EXTENSIONS in cells:
             where, kind = rows.table.path, self.options.kind
-            found = {each: self._media_of(where, each.split()) for each in set(cells[EXTENSIONS])}
+            found = {e: _matching(where, e.split(), self._wanted) for e in set(cells[EXTENSIONS])}
             for extensions in (each for each, media in found.items() if not media):
                 reason = f"samples of {extensions} without {self._wanted}"
                 if any(KIND_OF_EXTENSION.get(e, kind) != kind for e in extensions.split()):
@@ -115,16 +117,18 @@ class WebDatasetSource(TarSource):
                 rows.drop(np.array(cells[EXTENSIONS]) == extensions, reason)
         return rows.names(KEY, exact=True)
 
-    def measurer(self, file: int, columns: Columns) -> Callable[[str, str], Measures]:
-        """Measure a sample by its key."""
-        return lambda _, key: measure(self._read_key(self.paths[file], key)[0], self.options.kind)
+    @override
+    def measurer(self, file: int, columns: Columns) -> Measurer:
+        tar, kind = self.paths[file], self.options.kind
+        return lambda _, key: measure(self._read_key(tar, key, self._wanted)[0], kind)
 
     @cached_property
     def _wanted(self) -> str:
+        """The extension that the user named for `media`, or else `images` or `videos`."""
         return self.options.columns.get("media") or self.options.kind
 
     def _open_tar(self, tar: str) -> tuple[RowFile, Columns | None]:
-        if not (table := TarRows(self.tars, tar)).names:
+        if not (table := TarRows(self._tars, tar)).names:
             return table, None
         columns = self._columns_of(table, table.names, takes_own=not self.options.caption, read=[])
         return table, columns._replace(read=[EXTENSIONS])
@@ -146,19 +150,19 @@ class WebDatasetSource(TarSource):
 
     def _lacks(self, columns: Columns) -> bool:
         """Tell whether the tar may have a column that is asked for, even one that has a default."""
-        asked = {*self.options.keep, *(each.column for each in self.options.filters.all())}
+        asked = self.options.asked_columns
         return bool(columns.absent) or (SPLIT in asked and SPLIT not in columns.named)
 
     def _compares_captions(self, file: int) -> bool:
         has_sidecar = not self.packed.string("revisions", file).endswith("|None")
         return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
 
-    def _read_row(self, row: Row, warn: bool) -> Blob:
+    def _read_row(self, row: Row, wanted: str, warn: bool) -> Blob:
         file = self.file_of(row.shard)
         tar = self.paths[file]
-        if self.packed.string("revisions", file).partition("|")[0] != self.tars.revision(tar):
+        if self.packed.string("revisions", file).partition("|")[0] != self._tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
-        blob, text = self._read_key(tar, row.file, warn=warn)
+        blob, text = self._read_key(tar, row.file, wanted, warn)
         if text and row.rule.sources and self._compares_captions(file):
             self._require_one_caption(tar, row, text)
         return blob
@@ -170,7 +174,7 @@ class WebDatasetSource(TarSource):
         is_as_long = 0 <= text.size - len(listed[0].encode()) <= len("\r\n")
         if is_as_long and is_remote(tar):  # Not worth a request for each sample.
             return
-        own = or_error(decode_caption, self.tars.read(tar, text))
+        own = or_error(decode_caption, self._tars.read(tar, text))
         if own and isinstance(own, str) and not is_same_caption(own, listed):
             raise LitDataError(
                 f"{tar}:{row.file} has two captions: {own[:60]!r} in the tar, and "
@@ -178,42 +182,27 @@ class WebDatasetSource(TarSource):
                 f'`columns={{"caption": "{column}"}}`.'
             )
 
-    def _read_key(self, tar: str, key: str, warn: bool = True) -> tuple[Blob, Member | None]:
-        """Return a sample's image or video, and its `txt` member."""
-        index = self.tars.index(tar, warn=warn)
-        require_one_sample(tar, index, key)
-        sample = self._sample(index, key)
-        own = index.sample(key) if "." in self._wanted else sample
-        blob = self.tars.read(tar, sample.members[self._media_in(tar, sample)])
-        return blob, own.members.get("txt")
+    def _read_key(
+        self, tar: str, key: str, wanted: str, warn: bool = True
+    ) -> tuple[Blob, Member | None]:
+        """Return one of a sample's files, and its `txt` member."""
+        index = self._tars.index(tar, warn=warn)
+        _require_one_sample(tar, index, key)
+        member, text = self._member(tar, index, key, wanted)
+        return self._tars.read(tar, member), text
 
-    def _sample(self, index: TarIndex, key: str) -> TarSample:
-        """Return a key's members, or for a `media` such as `depth.png` those like it."""
-        infix = self._wanted.rpartition(".")[0]
-        if not infix:
-            return index.sample(key)
-        members = index.sample(f"{key}.{infix}").members
-        return TarSample(key, {f"{infix}.{ending}": each for ending, each in members.items()})
-
-    def _media_in(self, tar: str, sample: TarSample) -> str:
-        if extension := self._media_of(f"{tar}:{sample.key}", sample.members):
-            return extension
-        cut = self.tars.index(tar, warn=False).cut
-        detail = cut or f"it has {list(sample.members)}, but no {self._wanted}"
-        raise BadSampleError(
-            f"{tar}:{sample.key}", "truncated tar" if cut else "missing member", detail
-        )
-
-    def _media_of(self, where: str, extensions: Collection[str]) -> str | None:
-        found = [
-            e for e in extensions if self._wanted.lower() in (e.lower(), KIND_OF_EXTENSION.get(e))
-        ]
-        if len(found) > 1:
-            raise LitDataError(
-                f"{where} has several {self._wanted} in one sample: {found}. "
-                f'Name one with `columns={{"media": "{found[0]}"}}`.'
-            )
-        return found[0] if found else None
+    @staticmethod
+    def _member(tar: str, index: TarIndex, key: str, wanted: str) -> tuple[Member, Member | None]:
+        """Find a sample's member by its kind or extension, such as `depth.png`, and its `txt`."""
+        members = own = index.sample(key).members
+        if infix := wanted.rpartition(".")[0]:
+            alike = index.sample(f"{key}.{infix}").members
+            members = {f"{infix}.{ending}": each for ending, each in alike.items()}
+        if extension := _matching(f"{tar}:{key}", members, wanted):
+            return members[extension], own.get("txt")
+        reason = "truncated tar" if index.cut else "missing member"
+        detail = index.cut or f"it has {list(members)}, but no {wanted}"
+        raise BadSampleError(f"{tar}:{key}", reason, detail)
 
     def _sidecar_of(self, tar: str) -> str | None:
         sidecar = None if is_pipe(tar) else sibling_of(tar, ".parquet")
@@ -222,3 +211,126 @@ class WebDatasetSource(TarSource):
     def _revision_of(self, tar: str) -> str:
         sidecar, revision = self._sidecar_of(tar), partial(current_revision, self.storage)
         return f"{revision(tar)}|{sidecar and revision(sidecar)}"
+
+
+class TarRows(RecordRows):
+    """A tar's samples with their text and JSON, which a node reads once."""
+
+    def __init__(self, tars: TarReader, path: str) -> None:
+        super().__init__(tars.storage, path)
+        self.tars = tars
+        settings = [path, tars.revision(path), self.storage.max_member_size]
+        self.packed = cached_index(
+            self.storage, "tar-rows-3", self._scan, settings=settings, shared=True
+        )
+        self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
+        self.left_out = self.packed.meta["left_out"]
+
+    @property
+    def names(self) -> list[str]:
+        """The keys that any sample has."""
+        return list(self.packed.meta["names"])
+
+    def records(self) -> Iterator[tuple[int, Record | BadSampleError]]:
+        """Yield the faults, and then the samples."""
+        yield from ((-1, BadSampleError(*parts)) for parts in self.packed.meta["faults"])
+        for number in range(len(self.packed["records.starts"]) - 1):
+            content = self.packed["records"][self.packed.span("records.starts", number)]
+            yield number, msgspec.msgpack.decode(content.data)
+
+    def where(self, block: Block, row: int) -> str:
+        """Name a sample by its key."""
+        return f"{self.path}:{block.columns[KEY][row]}"
+
+    def _scan(self) -> PackedIndex:
+        index, names, encoded = self.tars.index(self.path, warn=False), dict[str, Any](), []
+        faults = [(without_secrets(self.path), "truncated tar", index.cut)] if index.cut else []
+        samples = index.samples()
+        for sample in samples:
+            try:
+                _require_one_sample(self.path, index, sample.key)
+                record = self._record_of(sample)
+                encoded.append(_encoded(record | {EXTENSIONS: " ".join(sample.members)}, self.path))
+                names |= record
+            except BadSampleError as error:
+                faults.append((error.source, error.reason, error.detail))
+        with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
+            writer.extend(encoded)
+            hidden = Counter(HIDDEN for name in index.hidden() if media_kind(name))
+            left_out = _doubtful_extras(samples) | hidden
+            meta: dict[str, Any] = {"names": list(names), "faults": faults, "left_out": left_out}
+            meta["has_caption_members"] = any("caption" in each.members for each in samples)
+            return PackedIndex(writer.arrays("records"), meta)
+
+    def _record_of(self, sample: TarSample) -> Record:
+        member = sample.members.get("json")
+        record = decode_json_member(self.tars.read(self.path, member)) if member else {}
+        for extension in _TEXT_MEMBERS:
+            if member := sample.members.get(extension):
+                text = decode_caption(self.tars.read(self.path, member))
+                record[extension] = int(text) if extension == "cls" and text.isdecimal() else text
+        return record | {KEY: sample.key}
+
+
+class JoinedRows(RowFile):
+    """A sidecar's rows, with the columns that only its tar has."""
+
+    def __init__(self, sidecar: ParquetRows, tar: TarRows) -> None:
+        super().__init__(sidecar.storage, sidecar.path)
+        self.sidecar, self.tar = sidecar, tar
+
+    @property
+    def names(self) -> list[str]:
+        """The sidecar's columns, and then the tar's others."""
+        listed = set(map(column_name, self.sidecar.names))
+        return self.sidecar.names + [n for n in self.tar.names if column_name(n) not in listed]
+
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        """Yield some columns, and count the samples that have no row."""
+        records = {own[KEY]: own for _, own in self.tar.records() if isinstance(own, dict)}
+        unlisted, listed = set(records), set(self.sidecar.names)
+        for block in self.sidecar.blocks([name for name in names if name in listed]):
+            keys = list(map(str, block.columns[KEY]))
+            unlisted.difference_update(keys)
+            own = [records.get(key, {}) for key in keys]
+            added = {name: [each.get(name) for each in own] for name in names if name not in listed}
+            yield Block(block.lines, block.columns | added)
+        self.left_out = (
+            {"samples that their sidecar does not list": len(unlisted)} if unlisted else {}
+        )
+
+    @override
+    def where(self, block: Block, row: int) -> str:
+        return self.sidecar.where(block, row)
+
+
+def _matching(where: str, extensions: Collection[str], wanted: str) -> str | None:
+    """Return the one of a sample's extensions that is `wanted`, or is of that kind of file."""
+    found = [e for e in extensions if wanted.lower() in (e.lower(), KIND_OF_EXTENSION.get(e))]
+    if len(found) > 1:
+        raise LitDataError(
+            f"{where} has several {wanted} in one sample: {found}. "
+            f'Name one with `columns={{"media": "{found[0]}"}}`.'
+        )
+    return found[0] if found else None
+
+
+def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:
+    """Count the further images of samples without any text, as those may be meant as samples."""
+    bare = (each.members for each in samples if all(media_kind(f".{e}") for e in each.members))
+    count = sum("." in extension for members in bare for extension in members)
+    return {"images such as a.1.jpg, which count as part of a.jpg": count} if count else {}
+
+
+def _require_one_sample(tar: str, index: TarIndex, key: str) -> None:
+    """Refuse a key that a tar has twice."""
+    if key in index.repeated_keys:
+        raise BadSampleError(f"{tar}:{key}", "repeated key", "no caption can be matched with it")
+
+
+def _encoded(record: dict[str, Any], tar: str) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except (UnicodeEncodeError, OverflowError, RecursionError) as error:
+        where = f"{tar}:{record[KEY]}"
+        raise BadSampleError(where, "rows with an unusable value", str(error)) from error

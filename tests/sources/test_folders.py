@@ -342,7 +342,7 @@ def test_a_sidecar_that_disagrees_needs_columns(options, tmp_path):
 
 
 def test_a_disagreement_that_setup_missed_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_data.sources.probing._LOCAL_IMAGES", 0)
+    monkeypatch.setattr("lit_data.sources.measuring._PROBED_LOCAL_IMAGES", 0)
     write_shard(tmp_path, {"key": list("012"), "caption": list("01x")})
     with pytest.raises(LitDataError, match="has two captions"):
         evaluate(tmp_path)

@@ -133,9 +133,11 @@ def test_a_file_without_a_telling_name_is_known_by_its_content(items, expected, 
 @pytest.mark.parametrize("layout", ["sidecars", "binary parquet"])
 def test_given_sizes_spare_indexing_all_images_but_a_probe(layout, items, tmp_path, monkeypatch):
     path, read = LAYOUTS[layout](tmp_path, items), []
-    monkeypatch.setattr("lit_data.sources.probing._LOCAL_IMAGES", 2)
+    monkeypatch.setattr("lit_data.sources.measuring._PROBED_LOCAL_IMAGES", 2)
     monkeypatch.setattr("lit_data.sources.measuring._measure", lambda *_: pytest.fail("measured"))
-    monkeypatch.setattr("lit_data.sources.probing.turn_for", lambda blob, **_: read.append(blob))
+    monkeypatch.setattr(
+        "lit_data.sources.measuring.orientation_to_apply", lambda blob, **_: read.append(blob)
+    )
     for _ in range(2):
         assert make(path).summary()["train"].records == len(items)
         assert len(read) == 2

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.plans.merging import Group
+from lit_data.sources.selection import Bucket
 
 Scale = tuple[int, int, int]
 
@@ -30,11 +31,10 @@ _GRIDS = {
 }
 
 
-class Bucket(NamedTuple):
-    """A height / width ratio, the size of its images, and its `(t, h, w)` scales, if it has any."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScaledBucket(Bucket):
+    """A bucket that is named by its ratio, with its `(t, h, w)` scales if it has any."""
 
-    ratio: float
-    size: Size
     scales: tuple[Scale, ...] = ()
 
 
@@ -46,7 +46,7 @@ class _Row(msgspec.Struct, forbid_unknown_fields=True):
     scales: tuple[tuple[_Count, _Count, _Count], ...] = ()
 
 
-def buckets_of(resolution: str | Mapping[Any, Any]) -> tuple[Bucket, ...]:
+def buckets_of(resolution: str | Mapping[Any, Any]) -> tuple[ScaledBucket, ...]:
     """Return the buckets that the `resolution` option names or lists."""
     if isinstance(resolution, Mapping) and resolution:
         return _users_buckets(resolution)
@@ -62,7 +62,8 @@ def buckets_of(resolution: str | Mapping[Any, Any]) -> tuple[Bucket, ...]:
             sides = (grid[::step] for grid in grids[: _SCALE_COUNTS[resolution]])
             scales = tuple((t, h, w) for t, (h, w) in zip(_TIMES, sides, strict=False))
             _, height, width = scales[-1]
-            buckets[ratio] = Bucket(ratio, (height * _TOKEN_SIDE, width * _TOKEN_SIDE), scales)
+            size = height * _TOKEN_SIDE, width * _TOKEN_SIDE
+            buckets[ratio] = ScaledBucket(str(ratio), size, ratio, scales=scales)
     return tuple(buckets.values())
 
 
@@ -77,12 +78,7 @@ def nearest(buckets: Sequence[Bucket], ratios: Sequence[float] | Array) -> Array
     return numbers
 
 
-def as_groups(buckets: Sequence[Bucket]) -> list[Group]:
-    """Describe buckets for merging."""
-    return [Group(str(ratio), ratio, size[0] / size[1]) for ratio, size, _ in buckets]
-
-
-def _users_buckets(table: Mapping[Any, Any]) -> tuple[Bucket, ...]:
+def _users_buckets(table: Mapping[Any, Any]) -> tuple[ScaledBucket, ...]:
     buckets = tuple(_users_bucket(ratio, row) for ratio, row in table.items())
     if len({bucket.ratio for bucket in buckets}) < len(buckets):
         raise LitDataError(f"`resolution` lists a ratio twice: {list(table)}.")
@@ -91,7 +87,7 @@ def _users_buckets(table: Mapping[Any, Any]) -> tuple[Bucket, ...]:
     return buckets
 
 
-def _users_bucket(ratio: Any, row: Any) -> Bucket:
+def _users_bucket(ratio: Any, row: Any) -> ScaledBucket:
     try:
         fields = dict(row) if isinstance(row, Mapping) else {"pixel": row}
         plain = {name: np.asarray(value).tolist() for name, value in fields.items()}
@@ -103,4 +99,4 @@ def _users_bucket(ratio: Any, row: Any) -> Bucket:
             f"`resolution` has a bad entry for {ratio!r}: {error}. It should map height / width to "
             '(height, width), or to {"pixel": (height, width), "scales": [(t, h, w), ...]}.'
         ) from error
-    return Bucket(float(ratio), checked.pixel, checked.scales)
+    return ScaledBucket(str(float(ratio)), checked.pixel, float(ratio), scales=checked.scales)

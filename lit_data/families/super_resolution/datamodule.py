@@ -15,23 +15,28 @@ from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import buckets_of
-from lit_data.families.super_resolution.dataset import AspectDataset, AspectGrouping, JsonlDataset
-from lit_data.families.super_resolution.records import JsonlRecords, infinity_files
+from lit_data.families.super_resolution.dataset import (
+    AspectDataset,
+    AspectGrouping,
+    LinesDataset,
+    RowsDataset,
+)
+from lit_data.families.super_resolution.lines import InfinityLines, infinity_files
 from lit_data.families.super_resolution.settings import Crop, Fit, Settings
 from lit_data.family import FamilySpec, Split, SplitDescription
 from lit_data.features.attach import FeaturePaths
-from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.loading.original import DatasetFacts
 from lit_data.modules.base import BatchT
 from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
-from lit_data.plans.merging import MAX_CROP
-from lit_data.sources.options import SourceOptions
+from lit_data.plans.buckets import MAX_CROP
+from lit_data.sources.columns import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
 from lit_data.sources.unused import ambiguous, unused_files, warn_if_mostly_unused
 from lit_data.storage.files import is_remote, join, resolve_optional
-from lit_data.storage.folder_index import has_same_stamps, pack_stamps
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.folders import has_same_stamps, pack_stamps
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
 from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
@@ -52,18 +57,17 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     _sources: SourceSplits
     _window: Window
 
-    def build_dataset(self, split: Split) -> JsonlDataset | AspectDataset | None:
+    def build_dataset(self, split: Split) -> AspectDataset | None:
         """Index and check one split."""
         training = split == "train"
         settings = self._by_rules() if training else self._by_rules().for_evaluation()
         settings = replace(settings, load_images=self._build_context.load_images)
         if paths := self._whole_jsonl_files(self._sources.patterns[training]):
-            records = JsonlRecords(self.storage, paths, settings, self._sources.options)
-            if records.first_fault:  # Now, and not days into the run.
-                refuse_if_strict(self.loader, [records.first_fault])
-            unused = self._unused_beside(records, self._sources.patterns[training][0])
-            warn_if_mostly_unused(short_names(paths)[0], len(records), unused)
-            return JsonlDataset(records, settings, unused)
+            lines = InfinityLines(self.storage, paths, self._sources.options, settings)
+            refuse_if_strict(self.loader, lines.report.first_cases.values())
+            unused = self._unused_beside(lines, self._sources.patterns[training][0])
+            warn_if_mostly_unused(lines.short_names[0], len(lines.order["rows"]), unused)
+            return LinesDataset(lines, settings, unused)
         opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
         if opened is None:
             return None
@@ -74,7 +78,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         selection = Selection(
             *opened, grouping, self._window, settings.min_bucket_size, settings.crop_limit
         )
-        return AspectDataset(selection, settings)
+        return RowsDataset(selection, settings)
 
     def plot(self, batch: BatchT, *, max_samples: int = 4) -> "Figure":
         """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
@@ -116,9 +120,10 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
 
     def _describe_split(self, split: Split) -> SplitDescription | None:
         sync = self._settings.sync_buckets
-        return self._sources.listing(split == "train", self.storage, self._window, sync)
+        return self._sources.describe(split == "train", self.storage, self._window, sync)
 
     def _by_rules(self) -> Settings:
+        """Return the settings. Under the first rules `degradation=None` means the default."""
         is_none = vars(self).get("degradation", Degradation()) is None
         if is_none and not self.storage.rules.may_skip_degradation:
             return replace(self._settings, degradation=Degradation())
@@ -132,12 +137,12 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
             return []
         return [] if options.needs_sizes else infinity_files(self.storage, patterns[0])
 
-    def _unused_beside(self, records: JsonlRecords, given: str) -> dict[str, int]:
-        """Account for the other files of a folder of Infinity's, as is done with `filters`.
+    def _unused_beside(self, lines: InfinityLines, given: str) -> dict[str, int]:
+        """Count the images below a folder of Infinity's files that no line names.
 
         No record depends on them, so the folder is walked only after a change.
         """
-        storage, paths = self.storage, records.lines.paths
+        storage, paths = self.storage, lines.paths
         if paths == [given]:
             return {}
 
@@ -146,11 +151,18 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
             if others := sorted(set(source.paths).symmetric_difference(paths)):
                 raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
             folders = [] if is_remote(given) else [join(given, n) for n in trees[0].folders]
-            counts = unused_files(source, trees, records.image_paths())
+            counts = unused_files(lines, trees)
             return PackedIndex(pack_stamps(folders), {"counts": counts})
 
-        key = [self._sources.patterns[False], repr(self._sources.options)]
-        index = shared_index(storage, "beside-lines-1", paths, build, key, has_same_stamps)
+        index = cached_index(
+            storage,
+            "beside-lines-1",
+            build,
+            files=paths,
+            settings=[self._sources.patterns[False], repr(self._sources.options)],
+            is_current=has_same_stamps,
+            shared=True,
+        )
         return dict(index.meta["counts"])
 
 
@@ -243,7 +255,6 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             loader=loader,
         )
         self._settings = Settings(
-            image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
             min_bucket_size=min_bucket_size,
             max_crop=max_crop,
@@ -251,7 +262,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             flip=flip,
             short_caption_probability=short_caption_probability,
             vary_caption_length=vary_caption_length,
-            sync_buckets=bool(sync_buckets),
+            sync_buckets=sync_buckets,
             text_features=resolve_optional(text_features),
             max_text_length=max_text_length,
             latents=resolve_optional(latents),
@@ -375,7 +386,6 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             loader=loader,
         )
         self._settings = Settings(
-            image_root=resolve_optional(image_root),
             buckets=buckets_of(resolution),
             min_bucket_size=min_bucket_size,
             max_crop=max_crop,
@@ -383,7 +393,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             flip=flip,
             short_caption_probability=short_caption_probability,
             vary_caption_length=vary_caption_length,
-            sync_buckets=bool(sync_buckets),
+            sync_buckets=sync_buckets,
             text_features=resolve_optional(text_features),
             max_text_length=max_text_length,
             degradation=NO_DEGRADATION
@@ -391,7 +401,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             else as_options(Degradation, degradation),
             low_quality_root=resolve_optional(low_quality_root),
             val_low_quality_root=resolve_optional(val_low_quality_root),
-            enlarge=bool(enlarge),
+            enlarge=enlarge,
         )
         options = SourceOptions.of(
             image_root,

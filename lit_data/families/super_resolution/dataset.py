@@ -1,116 +1,266 @@
-"""The datasets of both DataModules: on Infinity's lines as they are, and on any source's rows."""
+"""What a row becomes: a captioned image at its bucket's size, with whatever else is asked for."""
 
 import copy
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array, SourceImage, evenly_spaced, size_of
+from lit_data.captioned.dataset import may_mirror
 from lit_data.credentials import bare_url, unsigned
 from lit_data.datasets.base import Sample, ViewDataset
+from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.families.super_resolution.buckets import Bucket, as_groups, nearest
+from lit_data.families.super_resolution.buckets import ScaledBucket, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
-from lit_data.families.super_resolution.pair_names import low_quality_among
-from lit_data.families.super_resolution.recipe import AspectDraws, AspectRecipe
-from lit_data.families.super_resolution.records import JsonlRecords
+from lit_data.families.super_resolution.lines import InfinityLines
+from lit_data.families.super_resolution.pairs import Pairs, low_quality_among
 from lit_data.families.super_resolution.settings import Settings
+from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
-from lit_data.plans.buckets import BucketPlan, Groups
-from lit_data.plans.merging import Group
-from lit_data.rules import Rules
-from lit_data.sources.base import Row, Source
-from lit_data.sources.dataset import SourceDataset
+from lit_data.plans.buckets import Groups
+from lit_data.readers.images.decode import require_upright_bucket
 from lit_data.sources.folder import FolderSource
-from lit_data.sources.loose import INFINITY_CAPTIONS, InfinitySource, LooseSource
-from lit_data.sources.selection import Grouping, Selection
+from lit_data.sources.measuring import trusts_sizes
+from lit_data.sources.selection import Bucket, Grouping, Selection, SourceDataset
+from lit_data.sources.source import LooseSource, Row, Source
+from lit_data.sources.tables import INFINITY_CAPTIONS, InfinitySource
 from lit_data.sources.unused import LOW_QUALITY
 from lit_data.storage.packed import PackedIndex
+from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect
+from lit_data.views.pixel_work import Degraded, View, as_array, covering
 
-_PAIRS_TRIED = 16
+_ROWS_TRIED = 16
 
 
-class _RecipeDataset(ViewDataset):
-    recipe: AspectRecipe
+class AspectDraws(NamedTuple):
+    """A sample's random choices, but for its degradation.
+
+    Attributes:
+        place: Where the crop lies.
+        flip: Whether the image is mirrored.
+        short: Whether the short caption is wanted.
+        length: How much of the long caption is kept, as `choose_caption` takes it.
+        caption: A uniform draw among a row's captions, or None for the likeliest.
+    """
+
+    place: Place
+    flip: bool
+    short: bool
+    length: float | None
+    caption: float | None
+
+
+class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
+    """Makes the samples of both DataModules. Its two subclasses number the records."""
+
+    source: Source
+    settings: Settings
+    latents: Latents | None = None
+    text_features: TextFeatures | None = None
+    pairs: Pairs | None = None
+
+    @abstractmethod
+    def row(self, record: int) -> Row:
+        """Return a record's row."""
+
+    @abstractmethod
+    def bucket(self, record: int) -> Bucket:
+        """Return a record's bucket."""
+
+    @abstractmethod
+    def entry(self, row: Row) -> JsonlEntry:
+        """Describe a row as one of Infinity's lines."""
 
     @property
+    @override
     def has_views(self) -> bool:
-        """Whether the samples have images, and not stored latents."""
-        return super().has_views and not self.recipe.latents
+        return not self.latents
 
+    @override
     def without_augmentation(self) -> Self:
-        """Return the records with the middle crop, no flip and their whole long captions."""
         plain = copy.copy(self)
-        plain.recipe = self.recipe.without_augmentation()
+        plain.settings, plain.flip = self.settings.for_evaluation(), False
         return plain
 
+    def draw(self, rng: np.random.Generator) -> AspectDraws:
+        """Make every draw, used or not, so that one option never changes another's outcome."""
+        settings = self.settings
+        top, left, coin, length = rng.random(4).tolist()
+        # Stored features are those of whole captions.
+        varies = settings.vary_caption_length and not self.text_features
+        is_random = settings.training and settings.crop in ("random", "patch")
+        return AspectDraws(
+            place=(top, left) if is_random else CENTER,
+            flip=self.draw_flip(rng),
+            short=coin < settings.short_caption_probability,
+            length=length if varies else None,
+            caption=coin if settings.training and not self.text_features else None,
+        )
 
-class JsonlDataset(_RecipeDataset):
-    """Every line of Infinity's JSONL is a record. They are numbered bucket by bucket."""
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Return the image or its latents, a low-quality copy, the caption and the bucket."""
+        row, bucket = self.row(record), cast(ScaledBucket, self.bucket(record))
+        entry, draws = self.entry(row), self.draw(rng)
+        sample: Sample
+        if self.latents:
+            sample = {"latents": self.latents.read(entry, bucket.scales)}
+        else:
+            sample = self._fitted(entry, self._open(row, bucket), bucket, draws.place)
+        if entry.long or entry.short:
+            text = choose_caption(entry, draws.short, draws.length)
+        else:
+            text = row.caption(draws.caption)
+        if draws.flip and may_mirror(self.storage.rules, text):
+            sample = self.mirrored(sample, ["image", "low_quality"])
+        if self.pairs:
+            sample["degradation"] = {}
+        elif self.settings.degradation:
+            drawn = self.settings.degradation.draw(rng)
+            noise = drawn.draw_noise(bucket.size, rng)
+            sample["low_quality"] = Degraded(sample["image"], drawn, noise, self.settings.enlarge)
+            sample["degradation"] = drawn.as_fields()
 
+        sample["caption"] = text
+        if self.text_features:
+            sample |= self.text_features.read(entry, draws.short)
+        sample["bucket"] = bucket.ratio
+        if bucket.scales:
+            sample["scale_schedule"] = list(bucket.scales)
+        return sample
+
+    def _find_stored_files(self, examples: Sequence[Row]) -> None:
+        """Find the latents, text features and low-quality images, going by a few rows."""
+        storage, settings, source = self.storage, self.settings, cast(LooseSource, self.source)
+        entries = list(map(self.entry, examples))
+        if settings.latents:
+            self.latents = Latents(storage, settings.latents, entries)
+            self.notes["latents"] = str(self.latents.location)
+        if folder := settings.text_features:
+            length, odds = settings.max_text_length, settings.short_caption_probability
+            self.text_features = TextFeatures(storage, folder, entries, length, odds)
+            self.notes["text features"] = str(self.text_features.location)
+        if settings.load_images and (folder := settings.low_quality_root):
+            named = [(self.entry(row).image_path, source.path(row)) for row in examples]
+            self.pairs = Pairs(storage, folder, named)
+            settings.require_multiples_of(self.pairs.scale)
+            self.notes["low-quality images"] = str(self.pairs)
+
+    def _open(self, row: Row, bucket: Bucket) -> SourceImage:
+        """Open a row's upright image. A patch or a pair needs it at its full size."""
+        target = None if self.pairs or self.settings.crop == "patch" else bucket.size
+        blob = self.source.read(row)
+        image = self.open_image(blob, size=row.size, upright=True, target=target)
+        if len(self.settings.buckets) > 1 and trusts_sizes(self.storage):
+            require_upright_bucket(blob, size_of(image), (row.ratio, bucket.ratio))
+        return image
+
+    def _fitted(
+        self, entry: JsonlEntry, image: SourceImage, bucket: Bucket, place: Place
+    ) -> Sample:
+        crop, size = self.settings.crop, bucket.size
+        self._require_fitting(entry.image_path, image, bucket)
+        if self.pairs:
+            target, low = self.pairs.views(entry.image_path, image, size, crop, place)
+            if self.settings.enlarge:  # A view is resized once, so the small step is taken here.
+                low = View.of(as_array(low.alone()), size, "bilinear")
+            return {"image": target.alone(), "low_quality": low.alone()}
+        if crop == "patch":
+            view = View.of(image, window=crop_rect(size_of(image), size, place))
+        elif crop == "none":
+            view = View.of(image, size, "lanczos")
+        else:
+            view = covering(image, size, "lanczos", place)
+        return {"image": view.alone()}
+
+    def _require_fitting(self, name: str, image: SourceImage, bucket: Bucket) -> None:
+        (height, width), crop = size_of(image), self.settings.crop
+        if crop == "patch" and (height < bucket.size[0] or width < bucket.size[1]):
+            raise BadSampleError(name, "image smaller than its patch", f"it is {width} x {height}")
+        # Enlarging a sliver until it covers the bucket could take all the memory there is.
+        covered = math.prod(covering_size((height, width), bucket.size))
+        if crop in ("center", "random") and covered > self.storage.max_pixels:
+            detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"
+            raise BadSampleError(name, "image too large for its bucket", detail)
+
+    def _identity_of(self, entry: JsonlEntry) -> Sequence[Any]:
+        """Return a line's identity, which is the same in both subclasses, and so with `filters`."""
+        path = (bare_url if self.storage.rules.has_public_ids else unsigned)(entry.image_path)
+        return path, entry.long, entry.short, entry.is_prompt
+
+
+class LinesDataset(AspectDataset):
+    """Every line of Infinity's JSONL that is not blank is a record, bucket by bucket."""
+
+    source: InfinityLines
     overlaps_reads = True
 
-    def __init__(self, records: JsonlRecords, settings: Settings, unused: dict[str, int]) -> None:
-        super().__init__(records.storage)
-        self.records, self.left_out = records, unused
-        self.settings = settings
+    def __init__(self, source: InfinityLines, settings: Settings, unused: dict[str, int]) -> None:
+        super().__init__(source.storage)
+        self.source, self.left_out = source, unused
+        self.settings, self.flip = settings, settings.flip
         if settings.reads_images:
-            self.notes["images"] = str(records.images)
-        examples = records.examples()
-        self.recipe = AspectRecipe(
-            self.storage, settings, examples, lambda n: records.path_of(examples[n])
-        )
-        self.notes |= self.recipe.notes | records.notes()
+            self.notes["images"] = str(source.images)
+        self._find_stored_files(source.examples())
+        self.notes |= source.notes()
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.source.order["rows"])
 
+    @override
+    def row(self, record: int) -> Row:
+        return self.source.row(int(self.source.order["rows"][record]))
+
+    @override
+    def bucket(self, record: int) -> Bucket:
+        starts = self.source.order["bucket_starts"]
+        return self.settings.buckets[int(starts.searchsorted(record, "right")) - 1]
+
+    @override
+    def entry(self, row: Row) -> JsonlEntry:
+        return cast(JsonlEntry, row.cells["entry"])
+
+    @override
     def sample_id(self, record: int) -> str:
-        """Return `<file name>:<line number from 1>`."""
-        return self.records.name(record)
+        return self.source.sample_id(int(self.source.order["rows"][record]))
 
+    @override
     def groups(self) -> Groups:
-        """Return the records by their bucket's ratio."""
-        return {str(bucket.ratio): span for bucket, span in self.records.by_bucket().items()}
+        return self.source.by_bucket()
 
+    @override
     def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return a plan in which each record comes up once a pass."""
-        return BucketPlan(self.groups(), batch_size, seed, synced=self.settings.sync_buckets)
+        return self.make_plan(batch_size, seed, sync_buckets=self.settings.sync_buckets)
 
     def fingerprint(self) -> str:
         """Cover the images' names too, as the ids say only how many lines each file has."""
-        return f"{super().fingerprint()}{self.records.checksum():016x}"
-
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Describe the sample of a line."""
-        entry, bucket = self.records.entry(record), self.records.bucket(record)
-        read, caption = partial(self._image, entry, bucket), partial(_infinity_caption, entry)
-        return self.recipe.describe(entry, bucket, read, caption, rng)
+        return f"{super().fingerprint()}{self.source.checksum():016x}"
 
     @override
     def feature_identity(self, record: int) -> Sequence[Any]:
-        entry = or_error(self.records.entry, record)
-        return () if isinstance(entry, BadSampleError) else _identity_of(entry, self.storage.rules)
+        row = or_error(self.row, record)
+        return () if isinstance(row, BadSampleError) else self._identity_of(self.entry(row))
 
     @override
     def identity_indexes(self) -> Sequence[PackedIndex]:
-        return self.records.indexes()
+        return self.source.packed, self.source.order
 
-    def _image(self, entry: JsonlEntry, bucket: Bucket) -> SourceImage:
-        path = self.records.path_of(entry)
-        image = self.recipe.open(self.storage.read_sample(path), bucket, entry.ratio)
-        height, width = size_of(image)
-        ratios = [height / width]
-        if self.storage.reduced_jpeg:  # It rounds each side up.
-            ratios += [(height - 1) / width, height / max(width - 1, 1)]
-        if math.isnan(entry.ratio) and bucket not in self.records.buckets_for(ratios):
-            remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
-            raise BadSampleError(path, "image changed since indexing", remedy)
+    def _open(self, row: Row, bucket: Bucket) -> SourceImage:
+        """Also check that an image which was measured for its bucket still belongs there."""
+        image = super()._open(row, bucket)
+        if math.isnan(row.ratio):
+            (height, width), buckets = size_of(image), self.settings.buckets
+            ratios = [height / width]
+            if self.storage.reduced_jpeg:  # It rounds each side up.
+                ratios += [(height - 1) / width, height / max(width - 1, 1)]
+            if buckets.index(bucket) not in self.source.order["targets"][nearest(buckets, ratios)]:
+                remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
+                raise BadSampleError(self.source.path(row), "image changed since indexing", remedy)
         return image
 
 
@@ -121,89 +271,51 @@ class AspectGrouping(Grouping):
     The images in `low_quality_roots` are no targets, even if they lie in the targets' folder.
     """
 
-    buckets: tuple[Bucket, ...]
     patches: bool
     low_quality_roots: tuple[str, ...] = ()
 
-    def groups(self) -> Sequence[Group]:
-        """List the buckets."""
-        return as_groups(self.buckets)
-
+    @override
     def assign(self, source: Source) -> Array:
-        """Return each row's bucket."""
         return nearest(self.buckets, source.packed["ratios"])
 
+    @override
     def misfits(self, source: Source, numbers: Array) -> Iterator[tuple[str, Array]]:
-        """Mark the low-quality images, and those that hold no patch."""
         if self.low_quality_roots and isinstance(source, FolderSource):
             yield LOW_QUALITY, low_quality_among(source, self.low_quality_roots)
         if self.patches:
-            sizes = [bucket.size for bucket in self.buckets]
-            yield "images smaller than their patch", source.smaller_than(sizes, numbers)
+            yield "images smaller than their patch", self.too_small(source, numbers)
 
 
-class AspectDataset(_RecipeDataset, SourceDataset):
-    """The rows of any source."""
+class RowsDataset(SourceDataset, AspectDataset):
+    """The selected rows of any source are the records, in their order."""
 
     def __init__(self, selection: Selection, settings: Settings) -> None:
         super().__init__(selection, settings.sync_buckets)
-        source, self.buckets = self.source, settings.buckets
+        source, self.settings, self.flip = self.source, settings, settings.flip
         if settings.reads_images:
             source.check_files()
         if not len(self):  # The DataModule says why.
             return
         if isinstance(source, LooseSource):
-            rows = list(map(self.row, evenly_spaced(len(self), _PAIRS_TRIED)))
-            examples, path_of = list(map(self._entry, rows)), lambda n: source.path(rows[n])
-            self.recipe = AspectRecipe(self.storage, settings, examples, path_of)
+            self._find_stored_files(list(map(self.row, evenly_spaced(len(self), _ROWS_TRIED))))
         elif settings.latents or settings.text_features or settings.low_quality_root:
             raise LitDataError(
                 "`latents`, `text_features` and `low_quality_root` go by the images' paths, which "
                 f"the rows of {source} ({source.kind}) do not have. Give a folder or a table."
             )
-        else:
-            self.recipe = AspectRecipe(self.storage, settings, [], str)
-        self.notes |= self.recipe.notes
 
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Describe the sample of a row."""
-        row, bucket = self.row(record), self.buckets[self.group_number(record)]
-        entry, source = self._entry(row), self.source
-
-        def read() -> SourceImage:
-            return self.recipe.open(source.read(row), bucket, source.ratio(row), source.size(row))
-
-        def caption(draws: AspectDraws) -> str:
-            if entry.long or entry.short:
-                return _infinity_caption(entry, draws)
-            return source.caption(row, draws.caption)
-
-        return self.recipe.describe(entry, bucket, read, caption, rng)
-
-    @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
-        entry = self._entry(self.row(record))
-        return (
-            _identity_of(entry, self.storage.rules)
-            if entry.long or entry.short
-            else super().feature_identity(record)
-        )
-
-    def _entry(self, row: Row) -> JsonlEntry:
-        """Describe a row as a line. Only one with Infinity's own captions has any here."""
+    def entry(self, row: Row) -> JsonlEntry:
+        """Describe a row as a line. It has captions only if they are Infinity's own."""
         source, texts = self.source, [None] * 3
         if isinstance(source, InfinitySource) and not source.options.caption:
             texts = list(map(row.cells.get, (*INFINITY_CAPTIONS, "long_caption_type")))
         if not isinstance(source, LooseSource):
-            return entry_of(source.name_of(row), math.nan, *texts)
+            return entry_of(source.sample_id(row.number), math.nan, *texts)
         return entry_of(source.relative_path(source.file_of(row.shard), row.file), math.nan, *texts)
 
-
-def _identity_of(entry: JsonlEntry, rules: Rules) -> Sequence[Any]:
-    """It is the same in both datasets, as adding `filters` leads from one to the other."""
-    path = (bare_url if rules.has_public_ids else unsigned)(entry.image_path)
-    return path, entry.long, entry.short, entry.is_prompt
-
-
-def _infinity_caption(entry: JsonlEntry, draws: AspectDraws) -> str:
-    return choose_caption(entry, draws.short, draws.length)
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
+        entry = self.entry(self.row(record))
+        if entry.long or entry.short:
+            return self._identity_of(entry)
+        return super().feature_identity(record)

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from lit_data.errors import BadSampleError
-from lit_data.readers.json_files import keys_in, whole_characters
 from lit_data.readers.jsonl import decode_line
+from lit_data.readers.text import keys_in, whole_characters
 from lit_data.storage.locations import plain_path
 
 _USER_PROMPT = "user_prompt"

@@ -1,21 +1,37 @@
-"""Low-quality images that are read from a folder, in place of being made."""
+"""Stored low-quality images: which one goes with which target, and fitting the two together."""
 
+import os
+import posixpath
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import starmap
+from typing import NamedTuple
 
-from lit_data.arrays import Rect, Size, SourceImage, size_of
+import numpy as np
+
+from lit_data.arrays import Array, Rect, Size, SourceImage, size_of
+from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.families.super_resolution.pair_names import find_naming
 from lit_data.families.super_resolution.settings import Fit
-from lit_data.readers.images.decode import lazy_image
-from lit_data.readers.images.headers import measure_image_file
-from lit_data.storage.files import Storage
+from lit_data.readers.media import measure_image_file, media_kind
+from lit_data.sources.folder import FolderSource
+from lit_data.storage.files import Location, Storage, is_remote, join
+from lit_data.storage.folders import is_folder, list_folder
+from lit_data.storage.locations import below_any_folder, leading_folders
 from lit_data.transforms.geometry import Place, covering_size, crop_rect
-from lit_data.views.description import View
+from lit_data.views.pixel_work import View
+
+_SUFFIX = re.compile(r"(?:[xX]\d|[-_ @])[^.]*|")  # Such as `x4` or `_lr`.
+_START_OF_SUFFIX = re.compile(r"[xX]\d|[-_ @]")
+_TAG = re.compile(r"[-_ .]?[a-zA-Z]+(?:(?<=[xX])\d)?")
+_WORD = r"[-_ .]?(?<![a-z])(?:{})(?![a-z])"
+_HIGH = re.compile(_WORD.format("hr|gt|hq|high(?:[-_]?res)?|target|sharp|clean"), re.IGNORECASE)
+_LOW = re.compile(_WORD.format(r"lr|lq|low[-_]?res|low$|lrx\d|x\d$"), re.IGNORECASE)
 
 
-class Pairs:
+class Pairs(ImageReaderMixin):
     """A folder that mirrors the targets' names, perhaps as in `0001x4.png` or `a_LR.png`.
 
     The naming and the scale are found from a few `examples`: each a target's name and its path.
@@ -26,7 +42,7 @@ class Pairs:
 
     def __init__(self, storage: Storage, folder: str, examples: Sequence[tuple[str, str]]) -> None:
         self.storage = storage
-        self.naming = find_naming(storage, folder, examples)
+        self.naming = _find_naming(storage, folder, examples)
         found = [or_error(self._scale_of, name, path) for name, path in examples]
         if not (scales := Counter(each for each in found if isinstance(each, int))):
             raise LitDataError(
@@ -47,10 +63,10 @@ class Pairs:
     ) -> tuple[View, View]:
         """Fit a target and its low-quality image to a bucket.
 
-        All goes by the small one's pixels, so that they stay aligned.
+        The crop is chosen in the small one's pixels, so that the two stay aligned.
         """
         path, scale = self.naming.path_of(name), self.scale
-        low = lazy_image(self.storage.read_sample(path), upright=True)
+        low = self.open_image(path, upright=True)
         _require_scale(path, size_of(target), size_of(low), scale)
         common = Rect(0, 0, *map(min, (side // scale for side in size_of(target)), size_of(low)))
         if not min(common.size):
@@ -79,6 +95,139 @@ class Pairs:
         scale = max(1, round(large[1] / small[1]))
         _require_scale(path, large, small, scale)
         return scale
+
+
+class Naming(NamedTuple):
+    """The way from a target's name to its low-quality image.
+
+    Attributes:
+        location: Where those lie.
+        tag: What is added to the stem, such as `x4`.
+        replaces: Whether it takes the place of a word such as `_HR`.
+        extension: Their own, if they are not named just as the targets are.
+    """
+
+    location: Location
+    tag: str = ""
+    replaces: bool = False
+    extension: str = ""
+
+    def __str__(self) -> str:
+        named = f", named *{self.tag}{self.extension}" if self.extension else ""
+        return f"{self.location}{named}"
+
+    def path_of(self, name: str) -> str:
+        """Return where a target's low-quality image lies."""
+        path = self.location.of(below_any_folder(name))
+        if not self.extension:
+            return path
+        folder, _, file = path.rpartition("/")
+        before, after = _around_tag(posixpath.splitext(file)[0], self.replaces)
+        return f"{folder}/{before}{self.tag}{after}{self.extension}"
+
+
+def _find_naming(storage: Storage, folder: str, examples: Sequence[tuple[str, str]]) -> Naming:
+    """Return the naming that most of some examples follow: each a target's name and its path."""
+    files_in = cache(
+        lambda path: list_folder(storage, path).files if is_folder(storage, path) else []
+    )
+
+    def fits(naming: Naming) -> bool:
+        paths = ((naming.path_of(name), target) for name, target in examples)
+        found = sum(storage.exists(path) and not _is_same(path, target) for path, target in paths)
+        return 2 * found > len(examples)
+
+    names = [below_any_folder(name) for name, _ in examples]
+    for location in (Location(folder, dropped) for dropped in leading_folders(names)):
+        if fits(Naming(location)):
+            return Naming(location)
+        for replaces in (False, True):
+            counts = Counter(
+                n for name in names for n in _namings(location, name, replaces, files_in)
+            )
+            namings = [n for n, count in counts.items() if 2 * count > len(names) and fits(n)]
+            namings = [naming for naming in namings if _LOW.search(naming.tag)] or namings
+            if len(namings) > 1:
+                endings = [naming.tag + naming.extension for naming in namings]
+                raise LitDataError(
+                    f"{folder} has several images for each target, ending in {endings}. Give "
+                    "`low_quality_root` a folder with one of them."
+                )
+            if namings:
+                return namings[0]
+    raise LitDataError(
+        f"Found no low-quality images other than the targets themselves, such as "
+        f"{join(folder, names[0])} with a suffix like x4, or with LR for HR. The folder's first "
+        f"files are {files_in(folder)[:5]}. Check `low_quality_root`."
+    )
+
+
+def low_quality_among(source: FolderSource, roots: Sequence[str]) -> Array:
+    """Tell which of a folder's rows are not targets, as they lie in one of some `roots`."""
+    folders, roots = list(map(_as_folder, source.paths)), list(map(_as_folder, roots))
+    roots = [
+        root for root in roots if any(f.startswith(root) or root.startswith(f) for f in folders)
+    ]
+    if not roots:
+        return np.zeros(len(source), bool)
+    rows = source.rows(range(len(source)))
+    paths = [folders[source.file_of(row.shard)] + row.file for row in rows]
+    stems = [posixpath.splitext(row.file)[0] for row in rows]
+    is_inside = np.array([path.startswith(tuple(roots)) for path in paths])
+    if not is_inside.all():  # Folders of other scales usually lie beside the root.
+        is_low = [any(map(_LOW.search, stem.split("/")[:-1])) for stem in stems]
+        return np.asarray(is_inside | is_low)
+    known = set(stems)
+    high = {stem: _around_tag(stem, True) for stem in stems if _HIGH.search(stem)}
+    frames = set(high.values()) - {("", "")}
+
+    def is_partner(stem: str) -> bool:
+        """Tell whether it is another's name with a suffix, or with another word for `_HR`."""
+        if stem in high:
+            return any(map(high.__contains__, _without_suffixes(stem)))
+        tags = list(_TAG.finditer(stem))
+        around = [(stem[: tag.start()], rest) for tag in tags for rest in (stem[tag.end() :], "")]
+        return not (
+            frames.isdisjoint([(stem, ""), *around]) and known.isdisjoint(_without_suffixes(stem))
+        )
+
+    return np.array(list(map(is_partner, stems)))
+
+
+def _namings(
+    location: Location, name: str, replaces: bool, files_in: Callable[[str], list[str]]
+) -> Iterator[Naming]:
+    """Yield a naming for each file whose name is like a target's."""
+    folder, _, own = location.of(name).rpartition("/")
+    stem = posixpath.splitext(own)[0]
+    before, after = _around_tag(stem, replaces)
+    if replaces and (before, after) == (stem, ""):
+        return
+    for file in (each for each in files_in(folder) if each.startswith(before) and media_kind(each)):
+        rest, extension = posixpath.splitext(f"-{file[len(before) :]}")
+        tag = rest[1:].removesuffix(after)
+        if rest.endswith(after) and (not tag[:1].isdigit() if replaces else _SUFFIX.fullmatch(tag)):
+            yield Naming(location, tag, replaces, extension)
+
+
+def _around_tag(stem: str, replaces: bool) -> tuple[str, str]:
+    """Return what comes before and after the last word such as `_HR`, or else the whole stem."""
+    words = list(_HIGH.finditer(stem)) if replaces else []
+    return (stem[: words[-1].start()], stem[words[-1].end() :]) if words else (stem, "")
+
+
+def _without_suffixes(stem: str) -> Iterator[str]:
+    """Yield the names that a stem may be that of with a suffix. A number makes another image."""
+    starts = (match.start() for match in _START_OF_SUFFIX.finditer(stem))
+    return (stem[:n] for n in starts if "/" not in stem[n:] and re.search("[a-zA-Z]", stem[n:]))
+
+
+def _as_folder(path: str) -> str:
+    return join(path if is_remote(path) else os.path.realpath(path), "")
+
+
+def _is_same(path: str, other: str) -> bool:
+    return _as_folder(path) == _as_folder(other)
 
 
 def _require_scale(path: str, large: Size, small: Size, scale: int) -> None:

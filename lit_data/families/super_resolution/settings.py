@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
-from lit_data.checks import optional_count, require_choice, require_integer, require_number
+from lit_data.checks import PositiveInt, Proportion, check_fields
 from lit_data.errors import LitDataError
-from lit_data.families.super_resolution.buckets import Bucket
+from lit_data.families.super_resolution.buckets import ScaledBucket
 from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 
 Crop = Literal["center", "random", "none"]
@@ -17,17 +17,16 @@ Fit = Literal[Crop, "patch"]
 class Settings:
     """The DataModules' arguments of the same names, with paths resolved."""
 
-    image_root: str | None
-    buckets: tuple[Bucket, ...]
-    min_bucket_size: int | None
-    max_crop: float
+    buckets: tuple[ScaledBucket, ...]
+    min_bucket_size: PositiveInt | None
+    max_crop: Proportion
     crop: Fit
     flip: bool
-    short_caption_probability: float
+    short_caption_probability: Proportion
     vary_caption_length: bool
     sync_buckets: bool
     text_features: str | None
-    max_text_length: int
+    max_text_length: PositiveInt
     latents: str | None = None
     degradation: Degradation | None = None
     low_quality_root: str | None = None
@@ -38,11 +37,7 @@ class Settings:
     working_directory: str = field(default_factory=lambda: str(Path.cwd()))
 
     def __post_init__(self) -> None:
-        require_choice("crop", self.crop, get_args(Fit if self.degradation else Crop))
-        optional_count("min_bucket_size", self.min_bucket_size)
-        require_number("max_crop", self.max_crop, least=0, most=1)
-        require_number("short_caption_probability", self.short_caption_probability, 0, most=1)
-        require_integer("max_text_length", self.max_text_length, least=1)
+        check_fields(self)
         if self.latents and (self.flip or self.crop == "random"):
             raise LitDataError(
                 "Stored `latents` cannot be flipped or cropped. Leave out `flip` and `crop`."
@@ -66,7 +61,7 @@ class Settings:
 
     @property
     def reads_images(self) -> bool:
-        """Whether nothing that is stored takes their place."""
+        """Whether images are read, and not replaced by stored latents or features."""
         return self.load_images and not self.latents
 
     def require_multiples_of(self, scale: int) -> None:

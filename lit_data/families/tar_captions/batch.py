@@ -6,15 +6,8 @@ from typing import Any, Literal, NotRequired
 import torch
 from torch import Tensor
 
-from lit_data.datasets.layout import BatchLayout, CommonFields
+from lit_data.datasets.layout import CommonFields
 from lit_data.errors import LitDataError
-from lit_data.transforms.pixels import SYMMETRIC
-
-LAYOUT = BatchLayout(
-    pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC},
-    shared=("bucket",),
-    full_precision=("fps", "requested_fps", "meta"),
-)
 
 OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
 TrainerName = Literal["starflow"]
@@ -57,51 +50,6 @@ class TarCaptionBatch(CommonFields):
     sample_id: list[str]
 
 
-class CaptionedBatch(CommonFields):
-    """B images, or clips of T frames, from one bucket. Fields that are switched off are absent.
-
-    Attributes:
-        image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1. Absent without
-            `load_images`.
-        caption: B strings.
-        bucket: The batch's aspect as `width:height`.
-        original_size: `[B, 2]` int64, the height and width of each upright image or video, or
-            img2dataset's `original_height` and `original_width` where the data has them.
-        crop_top_left: `[B, 2]` int64, each crop's top and left in its resized and flipped image.
-        flipped: `[B]` bool.
-        caption_dropped: `[B]` bool.
-        tokens: `[B, L]` int64, padded as the tokenizer pads.
-        token_mask: `[B, L]` bool, false for the padding.
-        fps: `[B]` float32, the rate at which each clip plays at its video's own speed.
-        frame_index: `[B, T]` int64, each frame's number in its video.
-        meta: For each column of `keep`, a `[B]` tensor if one holds its values exactly, else a
-            list.
-        sample_id: B strings.
-
-    Examples:
-        >>> from lit_data import CaptionedDataModule
-        >>> from lit_data.testing import write_captioned_data
-        >>> files = write_captioned_data("data")
-        >>> batch = CaptionedDataModule(files.parquet, keep=["aesthetic"]).batch_at(0)
-        >>> batch["original_size"].shape, batch["meta"]["aesthetic"].shape
-        (torch.Size([4, 2]), torch.Size([4]))
-    """
-
-    image: Tensor
-    caption: list[str]
-    bucket: str
-    original_size: Tensor
-    crop_top_left: Tensor
-    flipped: Tensor
-    caption_dropped: Tensor
-    tokens: NotRequired[Tensor]
-    token_mask: NotRequired[Tensor]
-    fps: NotRequired[Tensor]
-    frame_index: NotRequired[Tensor]
-    meta: NotRequired[dict[str, Any]]
-    sample_id: list[str]
-
-
 def original_tuple(batch: Mapping[str, Any]) -> OriginalBatch:
     """Arrange a float batch as images, captions and a dictionary of the other fields."""
     meta = {name: value for name, value in batch.items() if name != "requested_fps"}
@@ -113,7 +61,7 @@ def original_tuple(batch: Mapping[str, Any]) -> OriginalBatch:
 
 
 def starflow_tuple(batch: Mapping[str, Any], rates: Sequence[float]) -> OriginalBatch:
-    """Do likewise, but give each row the `fps` that it asked for, of `clip`'s `rates`."""
+    """Return `original_tuple`, with each row's `fps` as the one of `rates` that it asked for."""
     images, captions, meta = original_tuple(batch)
     # The trainer writes it into the prompt, so 16 must not become 16.0, nor 23.976 a float32.
     exact = torch.tensor(sorted(set(rates)) or [0], dtype=torch.float64)

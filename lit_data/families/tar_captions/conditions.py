@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.readers.json_files import decode_sample_json
+from lit_data.readers.text import decode_sample_json
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import mirror
 

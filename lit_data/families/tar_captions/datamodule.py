@@ -5,42 +5,39 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
+from lit_data.captioned.batch import LAYOUT
+from lit_data.captioned.buckets import Aspect
+from lit_data.captioned.dataset import SampleOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, warn
 from lit_data.families.tar_captions.batch import (
-    LAYOUT,
     OriginalBatch,
     TarCaptionBatch,
     TrainerName,
     original_tuple,
     starflow_tuple,
 )
-from lit_data.families.tar_captions.buckets import Aspect
-from lit_data.families.tar_captions.dataset import SampleOptions
-from lit_data.families.tar_captions.indexing import RowOptions
-from lit_data.families.tar_captions.records import CaptionRecords
-from lit_data.families.tar_captions.starflow_dataset import TarCaptionDataset
+from lit_data.families.tar_captions.dataset import TarCaptionDataset
+from lit_data.families.tar_captions.records import StarflowSource, StoredGrouping
 from lit_data.family import FamilySpec, Inventory, Split, SplitDescription
 from lit_data.features.attach import FeaturePaths
-from lit_data.loading.original_dataset import BatchShape, DatasetFacts
+from lit_data.loading.original import BatchShape, DatasetFacts
 from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
-from lit_data.plans.merging import MAX_CROP
+from lit_data.plans.buckets import MAX_CROP
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.readers.media import ANIMATION_EXTENSIONS
 from lit_data.readers.video.clips import (
     VIDEO_EXTENSIONS,
-    ClipReader,
     VideoBackend,
 )
-from lit_data.sources.indexing import share_offsets
-from lit_data.sources.inventory import inventory_of
+from lit_data.readers.video.timeline import ClipOptions
+from lit_data.sources.columns import SourceOptions
 from lit_data.sources.manifest import ManifestSource
-from lit_data.sources.options import SourceOptions
 from lit_data.sources.selection import Selection, Share
-from lit_data.sources.splits import as_window
+from lit_data.sources.splits import as_window, inventory_of, share_offsets
 from lit_data.storage.files import resolve, resolve_optional
 from lit_data.storage.shard_lists import short_names
 
@@ -78,6 +75,8 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
         """Draw the first samples of a batch with their captions, edits and conditions."""
         from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
 
+        if "image" not in batch:
+            return super().plot(batch, max_samples=max_samples)
         return plot_batch(batch, max_samples)
 
     @property
@@ -95,7 +94,7 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
         records = self.dataset(split)
         for group in records.groups() if records else ():
             bucket = group.partition(" ")[0]  # The other words are its fields.
-            size = self._samples.framing.size(Aspect.parse(bucket))
+            size = Aspect.parse(bucket).size(self._samples.image_size, self._samples.multiple)
             names.setdefault(BatchShape(*size, is_video=bool(self._samples.clip)), bucket)
         return DatasetFacts(bucket_names=names)
 
@@ -191,9 +190,15 @@ class TarCaptionDataModule(TarCaptionBase):
         )
         self._manifest = resolve(manifest)
         self._val_manifest = resolve_optional(val_manifest)
-        self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
-        self._video_backend = video_backend
-        self._edit = edit
+        self._samples = SampleOptions(
+            image_size=image_size,
+            multiple=multiple,
+            clip=None if clip is None else ClipOptions.parse(clip),
+            flip=flip,
+            sync_buckets=sync_buckets,
+            video_backend=video_backend,
+        )
+        self._buckets, self._edit = bool(buckets), bool(edit)
         self._protocol = storage.removesuffix("://") if storage else None
         self._shard_window = as_window(shard_window)
         self._min_bucket_size = min_bucket_size and int(min_bucket_size)
@@ -204,27 +209,26 @@ class TarCaptionDataModule(TarCaptionBase):
         manifest = self._manifest if split == "train" else self._val_manifest
         if manifest is None:
             return None
-        records = self._rows_of(manifest)
-        refuse_if_strict(self.loader, records.faults.values())
+        source, training = self._source_of(manifest), split == "train"
+        report = source.report
+        refuse_if_strict(self.loader, report.first_cases.values())
         if faults := [
-            f"Left out {records.left_out[reason]} {reason}. The first is {case}."
-            for reason, case in records.faults.items()
+            f"Left out {report.bad[reason]} {reason}. The first is {case}."
+            for reason, case in report.first_cases.items()
         ]:
             warn(f"{' '.join(faults)} Repair them.")
         if self._build_context.load_images:
-            records.check_files()
-            self._check_media(records)
-            share_offsets(records, self.num_workers, self.loader)
-        if split != "train" and records.force_ranges:  # A force must mean what it did in training.
-            records.force_ranges |= self._rows_of(self._manifest).force_ranges
-        least = self._min_bucket_size if split == "train" else None
-        selection = Selection(
-            records, Share(), records.grouping, self._shard_window, least, self._max_crop
+            source.check_files()
+            self._check_media(source)
+            share_offsets(source, self.num_workers, self.loader)
+        if not training and source.force_ranges:  # A force must mean what it did in training.
+            source.force_ranges |= self._source_of(self._manifest).force_ranges
+        grouping, least = (
+            StoredGrouping(source.buckets),
+            self._min_bucket_size if training else None,
         )
-        options = self._samples._replace(
-            clip_reader=ClipReader.within(self._video_backend, self.loader)
-        )
-        return TarCaptionDataset(selection, options, augment=split == "train")
+        selection = Selection(source, Share(), grouping, self._shard_window, least, self._max_crop)
+        return TarCaptionDataset(selection, self._samples, training, self.loader.timeout)
 
     @property
     def _family_spec(self) -> FamilySpec:
@@ -247,21 +251,21 @@ class TarCaptionDataModule(TarCaptionBase):
     def _inventory_of(self, manifest: str) -> Inventory:
         return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))
 
-    def _rows_of(self, manifest: str) -> CaptionRecords:
-        framing, clip = self._samples.framing, self._samples.clip
-        options = RowOptions(framing.image_size, framing.buckets, bool(self._edit), bool(clip))
-        records = CaptionRecords(self.storage, manifest, self._protocol, options)
-        if self._edit and len(records) and not records.has_edits():
+    def _source_of(self, manifest: str) -> StarflowSource:
+        source = StarflowSource(
+            self.storage, manifest, self._protocol, self._samples, self._buckets, self._edit
+        )
+        if self._edit and len(source) and not source.has_edits():
             raise LitDataError(
                 f"`edit` is set, but no row of {manifest} has an `edited_file`. Add "
                 "that column and `edit_instruction`, or leave `edit` off."
             )
-        return records
+        return source
 
-    def _check_media(self, records: CaptionRecords) -> None:
-        """Only warn, as a file's content decides what it is, and not its name."""
+    def _check_media(self, source: StarflowSource) -> None:
+        """Warn if the members' names do not go with `clip`. Only their content can tell."""
         clip = self._samples.clip
-        if name := records.file_like(_STILL_EXTENSIONS if clip else VIDEO_EXTENSIONS):
+        if name := source.file_like(_STILL_EXTENSIONS if clip else VIDEO_EXTENSIONS):
             cause = (
                 "an image, but `clip` is set. Leave it off"
                 if clip

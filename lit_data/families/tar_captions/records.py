@@ -1,68 +1,123 @@
 """A manifest's rows as STARFlow reads them: sizes only as written, and buckets by name."""
 
-from collections.abc import Collection
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
-from lit_data.arrays import Size, evenly_spaced
-from lit_data.families.tar_captions.buckets import Aspect
-from lit_data.families.tar_captions.grouping import StoredGrouping
-from lit_data.families.tar_captions.indexing import RowOptions, index_tables
-from lit_data.readers.media import extension_of
-from lit_data.sources.base import Row
-from lit_data.sources.captions import FOLDER, folder_of
-from lit_data.sources.manifest import ManifestSource
-from lit_data.sources.options import SourceOptions
-from lit_data.sources.probing import probe_source, trusts_sizes
-from lit_data.sources.row_filter import parse_side
+from lit_data.arrays import Array, evenly_spaced
+from lit_data.captioned.buckets import STANDARD_ASPECTS, Aspect, AspectBucket, nearest_aspects
+from lit_data.captioned.dataset import SampleOptions
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.tar_captions.conditions import Condition
+from lit_data.options import LoaderOptions
+from lit_data.plans.buckets import Group
+from lit_data.readers.images.decode import was_misrecorded
+from lit_data.readers.media import extension_of, stored_and_shown_size
+from lit_data.readers.rows import RowFile
+from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
+from lit_data.sources.cells import BlockRows
+from lit_data.sources.columns import FOLDER, SIDES, SPLIT, Columns, SourceOptions
+from lit_data.sources.manifest import KEY_COLUMNS, ManifestEntry, ManifestSource
+from lit_data.sources.measuring import size_arrays, trusts_sizes
+from lit_data.sources.scan import Numbering, RowIndexer, index_source
+from lit_data.sources.selection import Grouping
+from lit_data.sources.source import Row, Source
 from lit_data.storage.files import Storage
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.packed import PackedIndex
+
+CONDITIONS: tuple[Condition | None, ...] = (None, "camera", "wind", "point")
+FORCE_COLUMNS = {  # The strength comes first.
+    "wind": ("wind_speed", "wind_angle"),
+    "point": ("force", "angle", "coordx", "coordy"),
+}
+EDIT_COLUMNS = ("edited_file", "edit_instruction")
 
 _ROWS_TRIED = 64
 
 
-class CaptionRecords(ManifestSource):
-    """The usable rows of a manifest, in the order of its files.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StarflowBucket(AspectBucket):
+    """An aspect and the fields that its samples have, named such as `16:9` or `16:9 camera`.
+
+    Its crops have exactly the aspect, and resizing stretches them a little to the rounded size.
+    """
+
+    condition: Condition | None
+    is_edit: bool
+
+    @override
+    def as_group(self) -> Group:
+        return Group(self.name, self.aspect.ratio, self.ratio, (self.condition, self.is_edit))
+
+
+@dataclass(frozen=True)
+class StoredGrouping(Grouping):
+    """Gives each row the bucket that its TSV names, whose number the index has."""
+
+    buckets: Sequence[StarflowBucket]
+
+    @override
+    def assign(self, source: Source) -> Array:
+        return source.packed["groups"]
+
+
+class StarflowSource(ManifestSource):
+    """The usable rows of a manifest, in the order of its files. It indexes them when it is made.
+
+    Args:
+        storage: The DataModule's `storage`.
+        manifest: The manifest or shard TSV.
+        protocol: Where the tars lie, as for `ManifestSource`.
+        samples: Its `image_size` and `clip` decide which rows and columns are used.
+        buckets: Whether rows keep their aspect ratios.
+        edit: Whether edits are read.
 
     Attributes:
-        grouping: The rows' buckets and kinds of fields.
         force_ranges: The least and the greatest strength of each kind of force.
     """
 
+    kind = "STARFlow's own rows"
     names_repeat = False
 
     def __init__(
-        self, storage: Storage, manifest: str, protocol: str | None, options: RowOptions
+        self,
+        storage: Storage,
+        manifest: str,
+        protocol: str | None,
+        samples: SampleOptions,
+        buckets: bool,
+        edit: bool,
     ) -> None:
-        super().__init__(storage, [manifest], SourceOptions(), protocol)
-        self.media_kind = "videos" if options.clips else "images"
-        self._index(manifest, options)
-        if options.buckets and trusts_sizes(storage) and probe_source(self):
-            self.measures_all = True
-            self._index(manifest, options)
-
-    def _index(self, manifest: str, options: RowOptions) -> None:
-        build = partial(index_tables, self, manifest, options)
-        settings = [asdict(options), self.settings(), self.measures_all]
-        self.packed = shared_index(self.storage, "tar-captions-5", self.paths, build, settings)
-        self.grouping = StoredGrouping(tuple(Aspect(*each) for each in self.packed.meta["aspects"]))
+        options = SourceOptions(
+            columns={SPLIT: None}, kind="videos" if samples.clip else "images", needs_captions=False
+        )
+        super().__init__(storage, [manifest], options, protocol)
+        self.samples, self.has_buckets, self.reads_edits = samples, buckets, edit
+        index_source(self, 0, LoaderOptions(), _StarflowIndexer)
         self.force_ranges: dict[str, tuple[float, float]] = dict(self.packed.meta["force_ranges"])
 
-    def ratio(self, row: Row) -> float:
-        """Return the height / width of a row's own bucket, which it may name without a size."""
-        return 1 / self.grouping.aspect_of(self.packed["groups"][row.number]).ratio
+    @cached_property
+    def buckets(self) -> list[StarflowBucket]:
+        """Every aspect with every kind of fields, in the order of the index's `groups`."""
+        buckets = []
+        for aspect in (Aspect(*sides) for sides in self.packed.meta["aspects"]):
+            size = aspect.size(self.samples.image_size, self.samples.multiple)
+            for condition, is_edit in product(CONDITIONS, (False, True)):
+                name = " ".join(filter(None, (aspect.name, condition, "edit" * is_edit)))
+                own: Any = {"aspect": aspect, "condition": condition, "is_edit": is_edit}
+                buckets.append(StarflowBucket(name, size, 1 / aspect.ratio, crop=aspect, **own))
+        return buckets
 
-    def size(self, row: Row) -> Size | None:
-        """Return the height and width, if the row gives both."""
-        height, width = (parse_side(row.cells.get(side, "")) for side in ("height", "width"))
-        return (height, width) if height and width else None
-
-    def caption(self, row: Row, draw: float | None) -> str:
-        """Return the cell that is drawn, even if it is empty."""
-        source = row.rule.source(draw)
-        return folder_of(row.file) if source == FOLDER else str(row.cells[source])
+    def row(self, number: int) -> Row:
+        """Return a row with the ratio of its own bucket, which it may name without a size."""
+        ratio = self.buckets[self.packed["groups"][number]].ratio
+        return super().row(number)._replace(ratio=ratio)
 
     def notes(self) -> dict[str, str]:
         """Report the tars, the ranges of the forces, and conditions that are not used."""
@@ -71,14 +126,173 @@ class CaptionRecords(ManifestSource):
             notes[f"{kind} range"] = f"{least:g} to {greatest:g}"
         if self.packed.meta["unused_conditions"]:
             notes["conditions"] = "not used, as they need `clip`"
-        return notes | self._note_on_sizes()
+        return notes
 
     def has_edits(self) -> bool:
         """Tell whether any row is an edit pair."""
-        groups = self.grouping.sample_groups()
-        return any(groups[number].is_edit for number in np.unique(self.packed["groups"]))
+        return any(self.buckets[number].is_edit for number in np.unique(self.packed["groups"]))
 
     def file_like(self, extensions: Collection[str]) -> str | None:
         """Return a member's name that has one of some extensions, from a few rows all over."""
-        names = (self.row(number).file for number in evenly_spaced(len(self), _ROWS_TRIED))
-        return next((name for name in names if extension_of(name) in extensions), None)
+        rows = self.rows(evenly_spaced(len(self), _ROWS_TRIED))
+        return next((row.file for row in rows if extension_of(row.file) in extensions), None)
+
+    @override
+    def settings(self) -> Any:
+        return [super().settings(), self.samples.image_size, self.has_buckets, self.reads_edits]
+
+    @override
+    def open_file(self, file: int) -> tuple[RowFile, Columns]:
+        entry = self.entries[file]
+        with open_table(self.storage, entry.table, KEY_COLUMNS) as table:
+            if not table.names:
+                raise LitDataError(
+                    f"{entry.table} has no header with the columns {KEY_COLUMNS}. "
+                    f"Its first row is {next(table.rows(), (0, []))[1]}. Correct the header."
+                )
+            stored = [name for name in self._further_columns(table) if name in table.names]
+        roles, captions = {"media": "file", "tar": "tar"}, {n: n for n in entry.rule.sources}
+        read = [*SIDES, *["image_bucket"] * self.has_buckets, *["visual_file"] * self.reads_edits]
+        columns = Columns(roles, entry.rule, captions, {}, read, stored, entry.weight)
+        return _ShardRows(self.storage, entry, table.names), columns
+
+    @override
+    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+        names = super().file_names(file, rows, columns)
+        rows.block.columns["file"] = names  # For the indexer, which may read these members.
+        return names
+
+    @property
+    @override
+    def needs_probe(self) -> bool:
+        return self.has_buckets and trusts_sizes(self.storage)
+
+    def _further_columns(self, table: Table) -> list[str]:
+        """Choose the columns of edits and conditions, and check those that go together."""
+        columns, present = [], set(table.names)
+        if self.reads_edits and not present.isdisjoint(EDIT_COLUMNS):
+            table.require(EDIT_COLUMNS)
+            columns += EDIT_COLUMNS
+        if not self.samples.clip:
+            return columns
+        if "force_caption" in present:
+            begun = [names for names in FORCE_COLUMNS.values() if not present.isdisjoint(names)]
+            whole = [names for names in begun if present.issuperset(names)]
+            table.require((whole or begun or [FORCE_COLUMNS["wind"]])[0])
+            columns += ["force_caption", *(name for names in whole for name in names)]
+        return [*columns, "camera_file"]
+
+
+class _ShardRows(RowFile):
+    """A shard TSV, each of whose rows must reach as far as its captions."""
+
+    is_text = True
+
+    def __init__(self, storage: Storage, entry: ManifestEntry, names: list[str]) -> None:
+        super().__init__(storage, entry.table)
+        self._required, self._names = (*KEY_COLUMNS, *entry.rule.columns), names
+
+    @property
+    @override
+    def names(self) -> list[str]:
+        return self._names
+
+    @override
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        with open_table(self.storage, self.path, KEY_COLUMNS) as table:
+            for block in table.blocks(self._required, names):
+                block.columns[FOLDER] = [None] * len(block.lines)  # The dataset works it out.
+                yield block
+        reason = "rows with too many or too few cells"
+        self.faults = [BadSampleError(f"{self.path}, line {n}", reason) for n in table.misfits]
+
+
+class _StarflowIndexer(RowIndexer):
+    """Keeps the rows that STARFlow does, and numbers their buckets in the order that they show."""
+
+    source: StarflowSource
+    measures_files = False
+
+    def __init__(self, source: Source, revisions: Sequence[str]) -> None:
+        super().__init__(source, revisions)
+        self.aspects = Numbering({aspect: n for n, aspect in enumerate(STANDARD_ASPECTS)})
+        self.force_ranges: dict[str, tuple[float, float]] = {}
+        self.unused_conditions = False
+        for name in ("shards", "weights", "groups", "ratios"):  # So that it may have no rows.
+            self._arrays[name].append(np.empty(0, np.int32))
+
+    @override
+    def row_arrays(
+        self, file: int, rows: BlockRows, columns: Columns
+    ) -> tuple[dict[str, Array], dict[int, BadSampleError]]:
+        weights = np.full(len(rows.kept), columns.weight)
+        rows.drop(weights == 0, "rows of weight 0")
+        rows.drop(rows.filled("visual_file"), "rows with a visual_file")
+        conditions = self._conditions(rows)  # First, so that `image_size` moves no force range.
+        aspects, sizes = self._aspects(file, rows)
+        groups = (aspects * len(CONDITIONS) + conditions) * 2 + rows.filled("edited_file")
+        return sizes | {"weights": weights, "groups": groups.astype(np.int32)}, {}
+
+    @override
+    def finish(self) -> PackedIndex:
+        index = self.pack()
+        index.meta |= {
+            "aspects": list(self.aspects),
+            "force_ranges": self.force_ranges,
+            "unused_conditions": self.unused_conditions,
+        }
+        return index
+
+    def _conditions(self, rows: BlockRows) -> Array:
+        """Return each row's place in `CONDITIONS`, and widen the ranges of the forces."""
+        names = {"camera_file", "force_caption"}
+        if not self.source.samples.clip:
+            self.unused_conditions |= not names.isdisjoint(rows.table.names)
+        if names.isdisjoint(rows.block.columns):
+            return np.zeros(len(rows.kept), int)
+        present, strengths = {"camera": rows.filled("camera_file")}, {}
+        for kind, columns in FORCE_COLUMNS.items():
+            numbers = np.stack([rows.parsed(column, parse_number) for column in columns])
+            known = ~np.isnan(numbers)
+            present[kind], strengths[kind] = known.all(axis=0), numbers[0]
+            partial = known.any(axis=0) & ~present[kind]
+            rows.drop(partial, "rows with part of a force", f"each of {columns} needs a value")
+        several = np.sum(list(present.values()), axis=0) > 1
+        rows.drop(several, "rows with several conditions", "give a camera, a wind or a point")
+        for kind, values in strengths.items():
+            if used := values[present[kind] & rows.kept].tolist():
+                used += self.force_ranges.get(kind, ())
+                self.force_ranges[kind] = min(used), max(used)
+        return np.select([present[kind] for kind in CONDITIONS if kind], range(1, len(CONDITIONS)))
+
+    def _aspects(self, file: int, rows: BlockRows) -> tuple[Array, dict[str, Array]]:
+        """Return each row's number in `self.aspects`, and the arrays of sizes. Drop small rows."""
+        widths, heights = rows.sides("width"), rows.sides("height")
+        named = rows.parsed("image_bucket", cache(self._aspect_number))
+        small = widths * heights < self.source.samples.image_size**2 / 2
+        rows.drop(small, "rows under half of image_size squared")
+        sizes = size_arrays(heights, widths)
+        if not self.source.has_buckets:
+            return np.zeros(len(named), int), sizes
+        numbers = np.where(np.isnan(named), nearest_aspects(widths, heights), named).astype(int)
+        of_buckets = np.array([1 / aspect.ratio for aspect in self.aspects])[numbers]
+        ratios = np.where(np.isnan(sizes["ratios"]), of_buckets, sizes["ratios"])
+        if self.source.measures_all:
+            self._follow_shown_shapes(file, rows, numbers, ratios)
+        return numbers, sizes | {"ratios": ratios}
+
+    def _follow_shown_shapes(
+        self, file: int, rows: BlockRows, numbers: Array, ratios: Array
+    ) -> None:
+        """Move the rows whose bucket fits their file only before it is turned or stretched."""
+        read, aspects = self.source.member_reader(file), list(self.aspects)
+        for row in np.flatnonzero(rows.kept).tolist():
+            with suppress(BadSampleError):  # Loading meets it again, and names and counts it.
+                blob = read(*(rows.block.columns[name][row] for name in KEY_COLUMNS))
+                stored, shown = stored_and_shown_size(blob, self.options.kind)
+                if was_misrecorded(1 / aspects[int(numbers[row])].ratio, stored, shown):
+                    (numbers[row],) = nearest_aspects(*np.array([shown[::-1]]).T)
+                    ratios[row] = shown[0] / shown[1]
+
+    def _aspect_number(self, cell: str) -> int | None:
+        return self.aspects[Aspect.parse(cell)] if has_value(cell) else None

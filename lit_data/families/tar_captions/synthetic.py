@@ -1,13 +1,15 @@
 """The DataModule that gives tar caption batches without any files."""
 
+from lit_data.captioned.buckets import aspects_of
+from lit_data.captioned.dataset import SampleOptions
 from lit_data.checks import NonNegativeInt, PositiveInt
 from lit_data.datasets.base import Transform
 from lit_data.families.tar_captions.datamodule import TarCaptionBase
-from lit_data.families.tar_captions.dataset import SampleOptions
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
 from lit_data.family import Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.options import LoaderOptions
+from lit_data.readers.video.timeline import ClipOptions
 
 
 class SyntheticCaptionDataModule(TarCaptionBase):
@@ -75,12 +77,20 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         )
         self._num_samples = int(num_samples)
         self._num_val_samples = int(num_val_samples)
-        self._samples = SampleOptions.of(image_size, multiple, buckets, clip, flip, sync_buckets)
-        self._edit = edit
+        self._samples = SampleOptions(
+            image_size=image_size,
+            multiple=multiple,
+            clip=None if clip is None else ClipOptions.parse(clip),
+            flip=flip,
+            sync_buckets=sync_buckets,
+        )
+        self._aspects, self._edit = aspects_of(bool(buckets)), edit
 
     def build_dataset(self, split: Split) -> SyntheticCaptionDataset | None:
         """Return one split."""
         training = split == "train"
         if not (count := self._num_samples if training else self._num_val_samples):
             return None
-        return SyntheticCaptionDataset(self.storage, count, self._samples, training, self._edit)
+        return SyntheticCaptionDataset(
+            self.storage, count, self._aspects, self._samples, training, self._edit
+        )

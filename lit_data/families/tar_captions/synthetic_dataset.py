@@ -1,15 +1,18 @@
 """Samples that are painted on the spot, cheaply enough to time a model with."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, Size
+from lit_data.captioned.buckets import Aspect
+from lit_data.captioned.dataset import IMAGES, SampleOptions
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
-from lit_data.families.tar_captions.buckets import aspects_of
-from lit_data.families.tar_captions.dataset import IMAGES, SampleOptions
 from lit_data.plans.base import Plan
-from lit_data.plans.buckets import BucketPlan, Groups
+from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import keyed_integers
 from lit_data.storage.files import Storage
 
@@ -26,15 +29,19 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
     """
 
     def __init__(
-        self, storage: Storage, count: int, options: SampleOptions, augment: bool, edit: bool
+        self,
+        storage: Storage,
+        count: int,
+        aspects: Sequence[Aspect],
+        options: SampleOptions,
+        augment: bool,
+        edit: bool,
     ) -> None:
         super().__init__(storage)
         self.name = "synthetic" if augment else "synthetic-val"  # It keeps their images apart.
         self.count, self.augment, self.edit = count, augment, edit
-        self.framing, self.clip = options.framing, options.clip
-        self.sync_buckets = options.sync_buckets
+        self.aspects, self.options, self.clip = aspects, options, options.clip
         self.flip = options.flip and augment
-        self.aspects = aspects_of(self.framing.buckets)
 
     def __len__(self) -> int:
         return self.count
@@ -48,15 +55,15 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         numbered = enumerate(self.aspects[: self.count])
         return {aspect.name: range(n, self.count, len(self.aspects)) for n, aspect in numbered}
 
+    @override
     def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return a plan that takes each record once a pass."""
-        return BucketPlan(self.groups(), batch_size, seed, self.sync_buckets)
+        return self.make_plan(batch_size, seed, sync_buckets=self.options.sync_buckets)
 
     def load(self, record: int, rng: np.random.Generator) -> Sample:
         """Paint a record's image, which is the same in every pass but for the flip."""
         flip = self.draw_flip(rng)
         aspect = self.aspects[record % len(self.aspects)]
-        size = self.framing.size(aspect)
+        size = aspect.size(self.options.image_size, self.options.multiple)
         color, ground, *ends = keyed_integers(6, self.name, record).tolist()
         disc, new_disc = (list(_DISCS)[(color + n) % len(_DISCS)] for n in range(2))
         ground_name = list(_GROUNDS)[ground % len(_GROUNDS)]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, TextToImageDataModule
-from lit_data.families.super_resolution import records
+from lit_data.families.super_resolution import lines as module
 from tests.families.super_resolution.support import (
     SMALL,
     column,
@@ -168,21 +168,21 @@ def test_wrong_folders_fail_at_setup_with_what_was_tried(own_files, tmp_path):
 def test_the_text_is_scanned_once_and_nothing_is_written_beside_it(own_files, monkeypatch):
     before = snapshot(own_files.image_root)
     clean = digests(make_super_resolution(own_files).train_dataloader())
-    monkeypatch.setattr(records, "scan_metadata", lambda *_: pytest.fail("scanned again"))
+    monkeypatch.setattr(module, "scan_metadata", lambda *_: pytest.fail("scanned again"))
     again = make_super_resolution(own_files, image_root=own_files.image_root)
     assert digests(again.train_dataloader()) == clean
     assert snapshot(own_files.image_root) == before
 
 
 def test_lines_that_are_added_during_a_scan_are_there_next_time(tmp_path, monkeypatch):
-    def scan_and_append(*arguments, scan=records.scan_metadata):
+    def scan_and_append(*arguments, scan=module.scan_metadata):
         scanned = scan(*arguments)
         with (tmp_path / "meta.jsonl").open("a") as file:
             file.write(line())
         return scanned
 
     with monkeypatch.context() as patch:
-        patch.setattr(records, "scan_metadata", scan_and_append)
+        patch.setattr(module, "scan_metadata", scan_and_append)
         assert len(from_lines(tmp_path, [line()]).dataset("train")) == 1
     assert len(TextToImageDataModule(tmp_path, resolution=SMALL).dataset("train")) == 2
 

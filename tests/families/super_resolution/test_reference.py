@@ -12,8 +12,13 @@ from lit_data import Degradation, LitDataWarning, SuperResolutionDataModule, Tex
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.families.super_resolution.entries import choose_caption, parse_entry
 from lit_data.plans.schedule import Schedule
-from lit_data.transforms.blur import Blur, blur_and_shrink
-from lit_data.transforms.degradation import DrawnDegradation, degrade, through_jpeg
+from lit_data.transforms.degradation import (
+    Blur,
+    DrawnDegradation,
+    blur_and_shrink,
+    degrade,
+    through_jpeg,
+)
 from tests.families.super_resolution.support import first_batch, from_lines, levels, line
 from tests.support import CONFIGS, assert_same_pixels, run_cli
 
@@ -56,7 +61,8 @@ def test_sizes_and_scale_schedules(reference, resolution):
     table = json.loads((reference / "expected/sr/resolutions.json").read_text())
     rows = {ratio: row[resolution] for ratio, row in table.items()}
     expected = [[float(ratio), row["pixel"], row["scales"]] for ratio, row in rows.items()]
-    assert json.loads(json.dumps(buckets_of(resolution))) == expected
+    found = [(bucket.ratio, bucket.size, bucket.scales) for bucket in buckets_of(resolution)]
+    assert json.loads(json.dumps(found)) == expected
     assert buckets_of(rows) == buckets_of(resolution)
 
 
@@ -103,7 +109,7 @@ def test_super_resolution_pairs_from_file_to_batch(
         data = module_for(
             reference, case, tmp_path, kind=SuperResolutionDataModule, loader=executor
         )
-        data.dataset("train").recipe.draw_flip = lambda rng, flip=pinned["flip"]: flip
+        data.dataset("train").draw_flip = lambda rng, flip=pinned["flip"]: flip
         batch = first_batch(data)
         assert_same_pixels(levels(data, batch)[0], as_levels(expected["hq"]))
         ours, theirs = levels(data, batch, "low_quality")[0], as_levels(expected["lq"])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from lit_data import TarCaptionDataModule
-from lit_data.families.tar_captions.dataset import CaptionDraws
-from lit_data.readers.video.draws import ClipDraw
-from lit_data.views.in_worker import rendered
+from lit_data.captioned.dataset import CaptionDraws
+from lit_data.readers.video.timeline import ClipDraw
+from lit_data.views.pixel_work import rendered
 from lit_data.writers import write_tar, write_tsv
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
+from lit_data.captioned.buckets import Aspect
 from lit_data.readers.tar import TarReader
 from lit_data.readers.video.clips import ClipReader
-from lit_data.readers.video.draws import ClipDraw
-from lit_data.readers.video.timeline import Timeline
+from lit_data.readers.video.timeline import ClipDraw, Timeline
 from lit_data.storage.files import Storage
 from tests.families.tar_captions.support import (
     BACKENDS,
@@ -91,8 +90,8 @@ def test_every_case_has_a_test(cases):
 def test_bucket_sizes(cases):
     for image_size, by_multiple in cases["bucket_sizes"]["sizes"].items():
         for multiple, sizes in by_multiple.items():
-            framing = BucketFraming(int(image_size), int(multiple), buckets=True)
-            assert {name: list(framing.size(Aspect.parse(name))) for name in sizes} == sizes
+            for name, size in sizes.items():
+                assert list(Aspect.parse(name).size(int(image_size), int(multiple))) == size
 
 
 @pytest.mark.filterwarnings("ignore:.*images or videos are not used")
@@ -106,9 +105,9 @@ def test_size_filter(cases, samples):
 def test_captions(cases, samples):
     dataset = make(samples / "images.tsv").dataset("train")
     found = {}
-    for record, member in enumerate(members_of(dataset)):
-        row = dataset.row(record)
-        texts = Counter(dataset.source.caption(row, (n + 0.5) / 20) for n in range(20))
+    for member in members_of(dataset):
+        draws = (np.arange(20) + 0.5) / 20
+        texts = Counter(describe(dataset, member, caption=draw)["caption"] for draw in draws)
         found[member] = [{"text": text, "probability": n / 20} for text, n in texts.items()]
     assert found == cases["captions"]["captions"]
 

@@ -13,8 +13,7 @@ from benchmarks.baselines.tar_captions import PlainClips, PlainImages
 from lit_data import LitDataError, LoaderOptions
 from lit_data.errors import BadSampleError
 from lit_data.families.tar_captions.conditions import CameraPath, mirror_condition, point_map
-from lit_data.readers.video.draws import ClipDraw
-from lit_data.readers.video.timeline import Timeline
+from lit_data.readers.video.timeline import ClipDraw, Timeline
 from lit_data.storage.files import Blob
 from lit_data.testing.tar_captions import write_tar_caption_data
 from lit_data.testing.videos import encode_video

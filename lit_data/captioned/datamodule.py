@@ -8,23 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from lit_data.captioned.batch import LAYOUT, CaptionedBatch
+from lit_data.captioned.buckets import NearestGrouping, aspect_buckets, aspects_of
+from lit_data.captioned.dataset import CaptionDropout, CaptionedDataset, SampleOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError
-from lit_data.families.tar_captions.batch import LAYOUT, CaptionedBatch
-from lit_data.families.tar_captions.buckets import aspects_of
-from lit_data.families.tar_captions.dataset import CaptionedDataset, SampleOptions
-from lit_data.families.tar_captions.dropout import CaptionDropout
-from lit_data.families.tar_captions.grouping import NearestGrouping
 from lit_data.family import FamilySpec, Split, SplitDescription
 from lit_data.features.attach import FeaturePaths
 from lit_data.modules.base import BaseDataModule
 from lit_data.options import LoaderOptions
-from lit_data.plans.merging import MAX_CROP
+from lit_data.plans.buckets import MAX_CROP
 from lit_data.plans.seeding import hash_key
-from lit_data.readers.video.clips import ClipReader, VideoBackend
-from lit_data.readers.video.draws import ClipOptions
-from lit_data.sources.options import SourceOptions
+from lit_data.readers.video.clips import VideoBackend
+from lit_data.readers.video.timeline import ClipOptions
+from lit_data.sources.columns import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
 from lit_data.transforms.tokens import FixedLengthTokenizer
@@ -147,25 +145,30 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             loader=loader,
         )
         vars(self)["batch_size"] = sizes
-        kind = "videos" if lengths else "images"
         options = SourceOptions.of(
-            root, columns, filters, keep, kind=kind, needs_original_sizes=True
+            root,
+            columns,
+            filters,
+            keep,
+            kind="videos" if lengths else "images",
+            needs_original_sizes=True,
+            needs_hashes=True,
         )
         self._sources = SourceSplits(data, val_data, val_fraction, options)
-        rate = math.inf if fps is None else float(fps)
-        samples = SampleOptions.of(image_size, multiple, True, None, bool(flip), bool(sync_buckets))
-        self._samples = samples._replace(
-            framing=replace(samples.framing, stretch=False),
-            clip=ClipOptions(lengths[-1], (rate,)) if lengths else None,
+        self._lengths, self._rate = lengths, math.inf if fps is None else float(fps)
+        self._samples = SampleOptions(
+            image_size=image_size,
+            multiple=multiple,
+            clip=ClipOptions(lengths[-1], (self._rate,)) if lengths else None,
+            flip=flip,
+            sync_buckets=sync_buckets,
             random_crop=crop == "random",
             caption_dropout=float(caption_dropout),
+            video_backend=video_backend,
         )
-        self._grouping = NearestGrouping(
-            aspects_of(buckets), self._samples.framing, bool(upscale), lengths, rate
-        )
+        self._aspects, self._upscale = aspects_of(buckets), bool(upscale)
         self._tokenizer = tokenizer
         self._max_text_length = max_text_length and int(max_text_length)
-        self._video_backend = video_backend
         self._window = as_window(shard_window)
         self._min_bucket_size = min_bucket_size and int(min_bucket_size)
         self._max_crop = float(max_crop)
@@ -181,17 +184,17 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             source.check_files()
         min_sizes = self._min_sizes() if training else None
         selection = Selection(
-            source, share, self._grouping, self._window, min_sizes, self._max_crop
+            source, share, self._grouping(), self._window, min_sizes, self._max_crop
         )
-        dataset = CaptionedDataset(selection, options, augment=training)
-        dataset.batch_limits = self._batch_limits()
-        return dataset
+        return CaptionedDataset(selection, options, training, self.loader.timeout)
 
     def plot(self, batch: CaptionedBatch, *, max_samples: int = 4) -> "Figure":
         """Draw the first images or clips of a batch with their captions."""
-        from lit_data.families.tar_captions.plot import plot_batch  # Spares training matplotlib.
+        from lit_data.captioned.plot import plot_samples  # Spares training matplotlib.
 
-        return plot_batch(batch, max_samples)
+        if "image" not in batch:
+            return super().plot(batch, max_samples=max_samples)
+        return plot_samples(batch, max_samples)[0]
 
     @property
     def _family_spec(self) -> FamilySpec:
@@ -200,7 +203,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
             takes_torchvision=True,
             converts_profiles=True,
             merges_by_batch_size=True,
-            assignable={"batch_size": lambda size: _batch_size_of(size, self._grouping.lengths)},
+            assignable={"batch_size": lambda size: _batch_size_of(size, self._lengths)},
             sample_arguments=(
                 *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
                 *("crop", "flip", "frames", "fps"),
@@ -222,15 +225,13 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         return derived if context.load_images else derived | {"tokenizer": None}
 
     def _describe_split(self, split: Split) -> SplitDescription | None:
-        sync = self._samples.sync_buckets
-        if not (
-            listing := self._sources.listing(split == "train", self.storage, self._window, sync)
-        ):
+        training, sync = split == "train", self._samples.sync_buckets
+        if not (found := self._sources.describe(training, self.storage, self._window, sync)):
             return None
-        return listing._replace(
-            selection=listing.selection | {"upscale": self._grouping.upscale},
-            batch_limits=self._batch_limits(),
-            min_sizes=self._min_sizes() if split == "train" else None,
+        return found._replace(
+            selection=found.selection | {"upscale": self._upscale},
+            batch_limits=self._grouping().batch_limits,
+            min_sizes=self._min_sizes() if training else None,
         )
 
     def _caption_drop(self, split: Split) -> CaptionDropout:
@@ -238,28 +239,31 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         probability = options.caption_dropout if split == "train" else 0.0
         return CaptionDropout(probability, options.tokenizer)
 
-    def _batch_limits(self) -> dict[str, int]:
-        if not isinstance(sizes := self.batch_size, dict):
-            return {}
-        return {group.name: sizes[group.frames] for group in self._grouping.sample_groups()}
+    def _grouping(self) -> NearestGrouping:
+        """Return the buckets, with the present batch sizes, which a tuner may have changed."""
+        samples, sizes = self._samples, self.batch_size if isinstance(self.batch_size, dict) else {}
+        buckets = aspect_buckets(
+            self._aspects, samples.image_size, samples.multiple, self._lengths, sizes
+        )
+        return NearestGrouping(buckets, self._upscale, self._rate)
 
     def _min_sizes(self) -> list[int]:
+        """Return for each bucket the number of records under which it joins another."""
         if (context := self._build_context).min_sizes:
             return context.min_sizes
         size = self._min_bucket_size or context.first_batch_size
         sizes = size if isinstance(size, Mapping) else {0: size}
         # JSON's keys are text.
         by_length = {int(length): int(own) for length, own in sizes.items()}
-        lengths = (group.frames or 0 for group in self._grouping.sample_groups())
+        lengths = (bucket.frames or 0 for bucket in self._grouping().buckets)
         return [by_length.get(length, min(by_length.values())) for length in lengths]
 
     def _sample_options(self) -> SampleOptions:
+        """Return the options. The tokenizer is loaded on first use, as that may be a download."""
         if self._tokenizer is not None and self._samples.tokenizer is None:
             tokenizer = FixedLengthTokenizer(self._tokenizer, self._max_text_length)
-            self._samples = self._samples._replace(tokenizer=tokenizer)
-        return self._samples._replace(
-            clip_reader=ClipReader.within(self._video_backend, self.loader)
-        )
+            self._samples = replace(self._samples, tokenizer=tokenizer)
+        return self._samples
 
 
 def _lengths_of(frames: int | Sequence[int] | None, fps: float | None) -> tuple[int, ...]:

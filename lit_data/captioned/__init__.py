@@ -1,0 +1,1 @@
+"""Captioned images and video clips from any source, batched by aspect ratio."""

@@ -1,0 +1,251 @@
+"""The dataset: a row of any source becomes an image or a clip in its bucket, with its caption."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+from typing_extensions import override
+
+from lit_data.arrays import Array, Size, size_of
+from lit_data.captioned.buckets import AspectBucket
+from lit_data.checks import PositiveInt, check_fields
+from lit_data.datasets.base import Sample
+from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
+from lit_data.errors import LitDataError
+from lit_data.readers.images.decode import require_upright_bucket
+from lit_data.readers.video.clips import VideoBackend, installed_backend
+from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions, Timeline
+from lit_data.rules import Rules
+from lit_data.sources.measuring import trusts_sizes
+from lit_data.sources.selection import Selection, SourceDataset
+from lit_data.sources.source import Row
+from lit_data.storage.files import Blob
+from lit_data.transforms.geometry import CENTER, Place
+from lit_data.transforms.tokens import FixedLengthTokenizer
+from lit_data.views.pixel_work import Views, as_array
+
+IMAGES = ("image", "edited_image")
+"""The fields that are mirrored together."""
+
+_SIDE = re.compile(
+    r"(?:(?<![a-z])(?:top|bottom|upper|lower|far)?|(?=(?-i:[LR][a-z])))"  # Or as in `turnLeft`.
+    r"(?:(?:left|right)(?:most|wards?|side|hand(?:ed)?)?|(?:anti|counter)?clockwise)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """What is made of each row, from the DataModule's arguments. Without `clip` it is an image."""
+
+    image_size: PositiveInt
+    multiple: PositiveInt
+    clip: ClipOptions | None
+    flip: bool
+    sync_buckets: bool
+    random_crop: bool = False
+    caption_dropout: float = 0.0
+    tokenizer: FixedLengthTokenizer | None = None
+    video_backend: VideoBackend = "auto"
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.image_size < self.multiple:
+            raise LitDataError(
+                f"`image_size` must be an integer of at least {self.multiple}; "
+                f"got {self.image_size}."
+            )
+
+
+@dataclass(frozen=True)
+class CaptionDraws:
+    """All that is random about a sample.
+
+    Attributes:
+        flip: Whether all its images and its condition are mirrored.
+        caption: A uniform draw for the caption rule, or None for the likeliest caption.
+        clip: Its clip, or None for an image.
+        place: Where its crop lies.
+        drop_caption: Whether its caption is left empty.
+    """
+
+    flip: bool = False
+    caption: float | None = None
+    clip: ClipDraw | None = None
+    place: Place = CENTER
+    drop_caption: bool = False
+
+
+class Fitted(NamedTuple):
+    """An image or a clip at its bucket's size, and the upright size that it was decoded at."""
+
+    pixels: Views | Array
+    source_size: Size
+    clip: Clip | None = None
+
+
+class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin, SourceDataset):
+    """Reads each record's file from its source, and fits it to its bucket.
+
+    Args:
+        selection: The records.
+        options: What is made of them.
+        augment: If false, it takes the likeliest caption, the middle crop and clip, and no flip.
+        timeout: The loader's. A clip may take half of it, so that the error can name its file.
+    """
+
+    def __init__(
+        self, selection: Selection, options: SampleOptions, augment: bool, timeout: float
+    ) -> None:
+        super().__init__(selection, options.sync_buckets)
+        self.options, self.flip, self.augment = options, options.flip, augment
+        self.video_backend, self.video_timeout = options.video_backend, timeout / 2
+        has_choice = len({bucket.ratio for bucket in selection.grouping.buckets}) > 1
+        self._checks_buckets = has_choice and trusts_sizes(self.storage)
+        if options.clip:
+            self.notes["video backend"] = installed_backend(options.video_backend)
+
+    @property
+    @override
+    def has_views(self) -> bool:
+        return not self.options.clip
+
+    @override
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        return self.describe_drawn(record, self.draw(rng))
+
+    def draw(self, rng: np.random.Generator) -> CaptionDraws:
+        """Draw all that is random about a sample."""
+        clip = self.options.clip
+        if not self.augment:
+            return CaptionDraws(clip=clip.middle() if clip else None)
+        draws = CaptionDraws(self.draw_flip(rng), rng.random(), clip.draw(rng) if clip else None)
+        return self._draw_further(draws, rng)
+
+    def describe_drawn(self, record: int, draws: CaptionDraws) -> Sample:
+        """Read and fit a row's image or clip, choose its caption, and mirror it if so drawn."""
+        row, bucket = self.row(record), cast(AspectBucket, self.bucket(record))
+        blob, caption = self.source.read(row), self._caption(row, draws.caption)
+        if draws.flip and not may_mirror(self.storage.rules, caption, *self._texts_of(row, bucket)):
+            draws = replace(draws, flip=False)
+        if (clip := draws.clip) and bucket.frames:
+            clip = replace(clip, length=bucket.frames, span=self._span_of(row))
+        fitted = self.fit(blob, bucket, draws.place, clip.frame_numbers if clip else None, row.size)
+        if self._checks_buckets:
+            stored = fitted.clip and fitted.clip.stored_size
+            require_upright_bucket(blob, fitted.source_size, (row.ratio, bucket.ratio), stored)
+
+        sample: Sample = {"image": fitted.pixels}
+        if clip and fitted.clip:
+            sample["fps"] = np.float32(clip.delivered_rate(fitted.clip.timeline))
+            sample["frame_index"] = fitted.clip.numbers
+            if self.options.clip and self.options.clip.draws_rate:
+                sample["requested_fps"] = np.float32(clip.rate)
+        sample["caption"] = "" if draws.drop_caption else caption
+        sample["bucket"] = bucket.aspect.name
+        if tokenizer := self.options.tokenizer:
+            sample["tokens"], sample["token_mask"] = tokenizer(sample["caption"])
+        sample |= self._further_fields(row, bucket, draws, fitted)
+        return self.mirrored(sample, IMAGES) if draws.flip else sample
+
+    def fit(
+        self,
+        blob: Blob,
+        bucket: AspectBucket,
+        place: Place,
+        choose: Callable[[Timeline], Array] | None,
+        size: Size | None = None,
+    ) -> Fitted:
+        """Crop and resize any of a row's files. Those fitted at one `place` stay aligned.
+
+        Args:
+            blob: What `source.read` returned.
+            bucket: The row's bucket.
+            place: Where the crop lies.
+            choose: For a video, returns the numbers of the frames to read.
+            size: The height and width that the file must have.
+        """
+        if choose is None:
+            image = self.open_image(blob, size=size, target=bucket.size)
+            return Fitted(bucket.fit(image, place).alone(), size_of(image))
+
+        def fit(frame: Array) -> Array:  # At once, as a clip's whole frames are too large to keep.
+            return as_array(bucket.fit(frame, place).alone())
+
+        clip = self.decode_frames(blob, choose, fit, source_size=size)
+        return Fitted(clip.frames, clip.source_size, clip)
+
+    @override
+    def without_caption_dropout(self) -> Self:
+        whole = copy.copy(self)
+        whole.options = replace(self.options, caption_dropout=0.0)
+        return whole
+
+    @override
+    def feature_identity(self, record: int) -> Sequence[Any]:
+        identity = super().feature_identity(record)
+        if not self.bucket(record).frames:
+            return identity
+        return *identity, self._span_of(self.row(record))
+
+    def _span_of(self, row: Row) -> tuple[float, float]:
+        packed = self.source.packed
+        return float(packed["starts"][row.number]), float(packed["ends"][row.number])
+
+    # A family with other captions or fields overrides these.
+
+    def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
+        """Make every draw, used or not, so that one option never changes another's outcome."""
+        top, left, coin = rng.random(3).tolist()
+        place = (top, left) if self.options.random_crop else CENTER
+        return replace(draws, place=place, drop_caption=coin < self.options.caption_dropout)
+
+    def _caption(self, row: Row, draw: float | None) -> str:
+        return row.caption(draw)
+
+    def _texts_of(self, row: Row, bucket: AspectBucket) -> list[str]:
+        """Return a sample's texts other than its caption, which mirroring must keep true too."""
+        return []
+
+    def _further_fields(
+        self, row: Row, bucket: AspectBucket, draws: CaptionDraws, fitted: Fitted
+    ) -> Sample:
+        """Return what SDXL conditions on, what was drawn, and the kept columns."""
+        height, width = decoded = fitted.source_size
+        # The recorded size comes before the decoded one, which `reduced_jpeg` makes smaller.
+        rows, columns = original = row.original_size or row.size or decoded
+        is_sideways = (rows - columns) * (height - width) < 0
+        offsets = bucket.resized_offsets(decoded, draws.place, draws.flip)
+        fields = {
+            "original_size": np.array(original[::-1] if is_sideways else original, np.int64),
+            "crop_top_left": np.array(offsets, np.int64),
+            "flipped": draws.flip,
+            "caption_dropped": draws.drop_caption,
+        }
+        return fields | {"meta": meta} if (meta := self.source.meta(row)) else fields
+
+
+@dataclass(frozen=True)
+class CaptionDropout:
+    """Drops captions from samples with stored features, which were computed with the caption."""
+
+    probability: float
+    tokenizer: FixedLengthTokenizer | None
+
+    def __call__(self, sample: Sample, coin: float) -> Sample:
+        """Return the sample, perhaps without its caption, and with the tokens of what is left."""
+        if is_dropped := coin < self.probability:
+            sample = sample | {"caption": "", "caption_dropped": True}
+        if self.tokenizer and (is_dropped or "tokens" not in sample):
+            tokens, mask = self.tokenizer(sample["caption"])
+            sample = sample | {"tokens": tokens, "token_mask": mask}
+        return sample
+
+
+def may_mirror(rules: Rules, *texts: str) -> bool:
+    """Tell whether a sample's texts stay true when its images are mirrored."""
+    return not (rules.keeps_left_and_right and any(map(_SIDE.search, texts)))

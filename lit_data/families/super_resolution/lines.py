@@ -1,0 +1,296 @@
+"""Infinity's JSONL with every line as a row, read in place.
+
+With `columns`, `filters`, patches or a list of paths, `InfinitySource` indexes such files like any
+table. Otherwise this source is used, and checkpoints rest on how it differs: a bad line stays a
+record, and records are numbered bucket by bucket. Its index has offsets, and copies no caption.
+"""
+
+import math
+import re
+import zlib
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from typing_extensions import override
+
+from lit_data.arrays import Array, evenly_spaced
+from lit_data.credentials import bare_url
+from lit_data.datasets.report import IndexReport
+from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.families.super_resolution.buckets import nearest
+from lit_data.families.super_resolution.entries import parse_entry
+from lit_data.families.super_resolution.settings import Settings
+from lit_data.parallel import thread_map
+from lit_data.plans.buckets import crop_limit, merge_rare, shape_ranges
+from lit_data.plans.seeding import hash_key
+from lit_data.progress import with_progress
+from lit_data.readers.images.decode import pillow_settings
+from lit_data.readers.jsonl import LineIndex, LineScanner, is_blank, line_too_long
+from lit_data.readers.media import measure_file
+from lit_data.readers.rows import JsonlRows, RowFile
+from lit_data.sources.columns import NO_CAPTIONS, CaptionRule, Columns, SourceOptions
+from lit_data.sources.filters import OneSplit
+from lit_data.sources.formats import first_records, format_by_name, format_of, has_image_path
+from lit_data.sources.measuring import HEADER_THREADS, has_rotated_sizes, trusts_sizes
+from lit_data.sources.selection import Bucket
+from lit_data.sources.source import Row
+from lit_data.sources.tables import INFINITY_CAPTIONS, InfinitySource
+from lit_data.storage.files import Location, Storage, is_remote, join
+from lit_data.storage.folders import is_folder, list_folder
+from lit_data.storage.indexes import cached_index
+from lit_data.storage.locations import find_images, is_local_file, require_any
+from lit_data.storage.packed import PackedIndex, starts_of
+
+# What a line is labelled with in place of a bucket's number.
+UNMEASURED, BAD, BLANK = -1, -2, -3
+
+_EXAMPLES = 16
+_COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
+
+
+def infinity_files(storage: Storage, path: str) -> list[str]:
+    """Return a folder's `.jsonl` files, or the file that a path names, if they are Infinity's."""
+    with suppress(LitDataError):  # Whatever else it is taken for says what is wrong.
+        paths = [path] if format_by_name(path) not in ("tar", "parquet") else []
+        if format_by_name(path) != "jsonl" and is_folder(storage, path):
+            names = list_folder(storage, path).files
+            paths = [join(path, name) for name in names if name.lower().endswith(".jsonl")]
+        if paths and _has_a_usable_line(storage, paths):
+            return paths
+    return []
+
+
+def _has_a_usable_line(storage: Storage, paths: Sequence[str]) -> bool:
+    if has_image_path(first_records(storage, paths[0]), INFINITY_CAPTIONS):
+        return True
+    if format_of(storage, paths[0]) != "jsonl":
+        return False
+
+    def search() -> PackedIndex:
+        lines = (line for path in paths for _, line in JsonlRows(storage, path).records())
+        return PackedIndex({}, {"found": has_image_path(lines, INFINITY_CAPTIONS)})
+
+    return bool(cached_index(storage, "infinity-1", search, files=paths, shared=True).meta["found"])
+
+
+class InfinityLines(InfinitySource):
+    """Each line of some files is a row, whose one cell is its checked `entry`.
+
+    Asking for the row of a bad line raises `BadSampleError`.
+
+    Attributes:
+        order: The lines that are not blank as `rows`, bucket by bucket from `bucket_starts`, and
+            the `targets` that rare buckets were merged into.
+    """
+
+    def __init__(
+        self, storage: Storage, paths: Sequence[str], options: SourceOptions, settings: Settings
+    ) -> None:
+        super().__init__(storage, paths, options)
+        self._settings, self._buckets = settings, settings.buckets
+        self._max_crop = crop_limit(settings.crop_limit, storage.rules)
+        key: list[object] = [[bucket.ratio for bucket in self._buckets], storage.max_line_length]
+        key += [options.needs_captions, options.allows_several_splits, storage.rules.version]
+        self.packed = cached_index(
+            storage,
+            "aspect-lines-5",
+            lambda: scan_metadata(storage, paths, self._buckets, options),
+            files=paths,
+            settings=key,
+            shared=True,
+        )
+        self._lines = LineIndex(storage, paths, self.packed)
+        may_probe = len(self._buckets) > 1 and trusts_sizes(storage)
+        self.measures_all = not settings.latents and (
+            storage.measures_all or (may_probe and has_rotated_sizes(self))
+        )
+        # A second index, so that another `image_root` never means a second pass through the text.
+        shapes = [bucket.size for bucket in self._buckets] if settings.min_bucket_size else None
+        key = [settings.min_bucket_size, self._max_crop, shapes, self.measures_all]
+        if self.packed.meta["unmeasured"] or self.measures_all:
+            key += [self.images, storage.max_pixels, storage.decoding.orientation]
+        self.order = cached_index(
+            storage, "line-order-1", self._sort, settings=key, depends_on=[self.packed], shared=True
+        )
+
+    def __len__(self) -> int:
+        return len(self.packed["labels"])
+
+    @cached_property
+    def images(self) -> Location:
+        """Where the images lie. It is found on first use, as a run on latents may have none."""
+        paths = [row.file for row in self.examples()]
+        if root := self.options.root:
+            require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
+            return Location(root)
+        here = self._settings.working_directory
+        return find_images(self.storage, self.paths[0], paths, here, is_first=True)
+
+    @override
+    def row(self, number: int) -> Row:
+        line, where = self._lines.read(number), self._lines.where(number)
+        entry = parse_entry(line, where, self.options.needs_captions)
+        return Row(number, 0, entry.image_path, NO_CAPTIONS, {"entry": entry}, None, entry.ratio)
+
+    @override
+    def examples(self) -> list[Row]:
+        return self.rows(self.packed.meta["examples"])
+
+    @override
+    def sample_id(self, number: int) -> str:
+        path, _, line = self._lines.where(number).rpartition(":")
+        if self.storage.rules.has_public_ids and is_remote(path):
+            path = bare_url(path)
+        return f"{path.rpartition('/')[2]}:{line}"
+
+    @override
+    def location(self, file: int) -> Location:
+        return self.images
+
+    @override
+    def path(self, row: Row, name: str | None = None) -> str:
+        written = row.cells["entry"].written
+        is_as_written = "\\" in written and is_local_file(self.images.of(written))
+        return self.images.of(written if is_as_written else row.file)
+
+    @property
+    @override
+    def is_local(self) -> bool:
+        return not is_remote(self.paths[0]) and super().is_local
+
+    def open_file(self, file: int) -> tuple[RowFile, Columns]:
+        """Open a file for counting unused images. Its keys are known without a pass through it."""
+        rule = CaptionRule(list(INFINITY_CAPTIONS), list(INFINITY_CAPTIONS.values()))
+        columns = Columns({"media": "image_path"}, rule, {name: name for name in rule.sources}, {})
+        return JsonlRows(self.storage, self.paths[file]), columns
+
+    def notes(self) -> dict[str, str]:
+        """Report merged buckets, and the faults that the scan found."""
+        meta, notes = self.packed.meta, dict(self.order.meta["notes"])
+        if first := next(iter(self.report.first_cases.values()), None):
+            counts = ", ".join(f"{reason}: {count:,}" for reason, count in self.report.bad.items())
+            notes["bad lines"] = f"{counts}; the first is {first}"
+        if unmeasured := meta["unmeasured"]:
+            notes["lines without h_div_w"] = f"{unmeasured:,}, bucketed by their images' headers"
+        if wrong := meta["miscounted"]:
+            notes["file names with a wrong count"] = f"{len(wrong):,}; {wrong[0]} lines"
+        return notes
+
+    def by_bucket(self) -> dict[str, range]:
+        """Return the places in `order` of each bucket that has any lines."""
+        spans = zip(self._buckets, pairwise(self.order["bucket_starts"].tolist()), strict=True)
+        return {bucket.name: range(start, stop) for bucket, (start, stop) in spans if start < stop}
+
+    def checksum(self) -> int:
+        """Return a number that changes with the images' names, but not with their folders."""
+        return hash_key(self.packed.meta["checksum"], *self.order["bucket_starts"].tolist())
+
+    def _sort(self) -> PackedIndex:
+        labels, buckets = self.packed["labels"].copy(), self._buckets
+        ranges = np.array(self.packed["shape_ranges"])
+        if self.measures_all:
+            labels[labels >= 0], ranges[:] = UNMEASURED, [[np.inf], [0]]
+        if len(unmeasured := np.flatnonzero(labels == UNMEASURED)):
+            ratios = self._measure(unmeasured)
+            labels[unmeasured] = np.where(ratios > 0, nearest(buckets, ratios), BAD)
+            ranges = shape_ranges(len(buckets), labels[unmeasured], ratios, ranges)
+        # A bad line has no bucket of its own. The largest has the most replacements to offer.
+        labels[labels == BAD] = np.bincount(labels[labels >= 0], minlength=1).argmax()
+        counts = np.bincount(labels[labels >= 0], minlength=len(buckets))
+        groups, least = [each.as_group() for each in buckets], self._settings.min_bucket_size or 0
+        targets, notes = merge_rare(groups, counts, least, ranges, self._max_crop)
+        if notes:
+            labels[labels >= 0] = targets[labels[labels >= 0]]
+        kind = np.min_scalar_type(len(labels))
+        rows = [np.flatnonzero(labels == n).astype(kind) for n in range(len(buckets))]
+        arrays = {"rows": np.concatenate(rows), "bucket_starts": starts_of(map(len, rows))}
+        return PackedIndex(arrays | {"targets": targets}, {"notes": notes})
+
+    def _measure(self, numbers: Array) -> Array:
+        """Return the height / width of some lines' images, or `BAD` for a bad image."""
+
+        def ratio_of(number: int) -> float:
+            found = or_error(measure_file, self.storage, self.path(self.row(number)), "images")
+            # Loading meets a bad image again, and names and counts it.
+            return BAD if isinstance(found, BadSampleError) else found.height / found.width
+
+        with pillow_settings(self.storage.max_pixels):
+            ratios = thread_map(ratio_of, numbers, HEADER_THREADS)
+            return np.fromiter(with_progress(ratios, "image headers", "images"), np.float64)
+
+
+def scan_metadata(
+    storage: Storage, paths: Sequence[str], buckets: Sequence[Bucket], options: SourceOptions
+) -> PackedIndex:
+    """Go through the lines once, to find their offsets and their buckets' numbers as `labels`.
+
+    Raises:
+        LitDataError: If a file has lines, but none that can be used, or is of several splits.
+    """
+    scan = _Scan(storage, buckets, options)
+    labels = np.concatenate([scan.label_lines(path) for path in paths])
+    usable = np.flatnonzero(labels >= UNMEASURED)
+    meta = {
+        "examples": usable[evenly_spaced(len(usable), _EXAMPLES)].tolist(),
+        "unmeasured": int((labels == UNMEASURED).sum()),
+        "checksum": scan.checksum,
+        "miscounted": scan.miscounted,
+    }
+    arrays = {"labels": labels, "shape_ranges": scan.shape_ranges}
+    return scan.report.pack(arrays, meta, scan.scanner.packed)
+
+
+class _Scan:
+    def __init__(self, storage: Storage, buckets: Sequence[Bucket], options: SourceOptions) -> None:
+        self.scanner = LineScanner(storage)
+        self.limit = storage.max_line_length
+        self.buckets = buckets
+        self.options, self.has_public_ids = options, storage.rules.has_public_ids
+        self.one_split, self.places = OneSplit(), set[tuple[str | None, str]]()
+        self.checksum = 0  # Of the images' names without their folders, which moving changes.
+        self.report = IndexReport()
+        self.miscounted: list[str] = []
+        self.shape_ranges = shape_ranges(len(buckets), np.empty(0, int), np.empty(0))
+
+    def label_lines(self, path: str) -> Array:
+        ratios, first_fault = array("d"), None
+        for number, line in enumerate(with_progress(self.scanner.scan(path), path, "lines"), 1):
+            try:
+                ratios.append(self._ratio_or_label(line, f"{path}:{number}"))
+            except BadSampleError as error:
+                ratios.append(BAD)
+                self.report.add_faults(error.reason, str(error))
+                first_fault = first_fault or str(error)
+        values = np.asarray(ratios)
+        if first_fault and values.max() < UNMEASURED:
+            raise LitDataError(
+                f"No line of a file can be used. The first is {first_fault}. Each line should be "
+                "a JSON object with `image_path`, `h_div_w`, and `long_caption` or `text`."
+            )
+        if not self.options.allows_several_splits:
+            self.one_split.add(path, self.places)
+        self.places = set()
+        self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
+        numbers = nearest(self.buckets, values)
+        self.shape_ranges = shape_ranges(len(self.buckets), numbers, values, self.shape_ranges)
+        return np.where(values > 0, numbers, values).astype(np.int16)
+
+    def _ratio_or_label(self, line: bytes | None, where: str) -> float:
+        if line is None:
+            raise line_too_long(where, self.limit)
+        if is_blank(line):
+            return BLANK
+        entry = parse_entry(line, where, self.options.needs_captions)
+        path = bare_url(entry.image_path) if self.has_public_ids else entry.image_path
+        folder, _, name = path.rpartition("/")
+        self.places.add((entry.split if isinstance(entry.split, str | None) else "", folder))
+        self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
+        return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
+
+    def _check_count(self, name: str, lines: int) -> None:
+        if (named := _COUNT_IN_NAME.fullmatch(name)) and int(named[1]) != lines:
+            self.miscounted.append(f"{name} has {lines:,}")

@@ -1,0 +1,399 @@
+"""A source: numbered rows, each with a caption, columns and the files that it names.
+
+`Source` has two halves. Datasets use the first to get rows and read their files. The indexer in
+`scan.py` uses the second to make those rows. A row's files lie loose (`LooseSource`), in tars
+(`TarSource`) or in Parquet.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import PurePosixPath
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+from typing_extensions import override
+
+from lit_data.arrays import Size, evenly_spaced
+from lit_data.datasets.mixins import TarReaderMixin
+from lit_data.datasets.report import IndexReport
+from lit_data.datasets.sharded import Window
+from lit_data.readers.media import Measures, measure_file, media_kind, read_header
+from lit_data.readers.rows import RowFile
+from lit_data.readers.tables import Block
+from lit_data.sources.cells import BlockRows, as_kind
+from lit_data.sources.columns import CaptionRule, Columns, SourceOptions
+from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, join
+from lit_data.storage.indexes import revisions
+from lit_data.storage.locations import require_any
+from lit_data.storage.packed import PackedIndex
+from lit_data.storage.shard_lists import is_gzipped, short_names
+
+# The names of the indexer's own cells in a row. Their first characters are in no user's column.
+FILE, PUBLIC_NAME, ORIGINAL_SIZE = "\0file", "\1name", ("\1height", "\1width")
+KEPT = "\2"
+"""What the name of a column of `keep` begins with, as the column may be a caption's too."""
+
+OF_THE_OTHER_KIND = {
+    "images": "videos, which need `frames`",
+    "videos": "images, as `frames` is set",
+}
+"""Why rows are left out, by the kind of file that is wanted."""
+
+Measurer = Callable[[str, str], Measures]
+"""Measures a row's file, given the name of its shard and its own. Rows come in their order."""
+
+_FILES_TRIED = 16
+
+
+class Row(NamedTuple):
+    """One row of a source.
+
+    Attributes:
+        number: Its place in the source's arrays.
+        shard: Its shard's number.
+        file: What its image or video is called there: a path, a member, a key or a number.
+        rule: Which cells its caption comes from.
+        cells: The stored columns.
+        size: The height and width that its file must have, if they are known.
+        ratio: The height / width by which it was given its bucket.
+    """
+
+    number: int
+    shard: int
+    file: str
+    rule: CaptionRule
+    cells: dict[str, Any]
+    size: Size | None
+    ratio: float
+
+    @property
+    def public_name(self) -> str:
+        """Its `file`, without the secrets of a URL."""
+        return str(self.cells.get(PUBLIC_NAME, self.file))
+
+    @property
+    def original_size(self) -> Size | None:
+        """The size that its image had before it was resized for the data set, if that is given."""
+        height, width = map(self.cells.get, ORIGINAL_SIZE)
+        return (height, width) if height and width else None
+
+    def caption(self, draw: float | None) -> str:
+        """Draw one of its captions, as `weighted_choice` does. A cell may list several."""
+        texts, weights = [], []
+        for column, weight in zip(self.rule.sources, self.rule.weights, strict=True):
+            listed = cell if isinstance(cell := self.cells[column], list) else [cell] * bool(cell)
+            texts += listed
+            weights += [weight if draw is None else weight / len(listed) for _ in listed]
+        return str(texts[weighted_choice(weights, draw)]) if texts else ""
+
+
+class Source(ABC):
+    """The usable rows of some files, in their order. It holds no open file.
+
+    Attributes:
+        paths: The tables, shards or folders that it was given. `file` is a place in this list.
+        packed: The index, which `index_source` sets. `RowIndexer` lists its arrays.
+        measures_all: Whether its files are measured even where its tables give their sizes.
+    """
+
+    kind: ClassVar[str]
+    """What `summary()` calls it."""
+
+    names_repeat: ClassVar[bool] = False
+    """Whether several rows may name one file. Their ids are then numbered."""
+
+    numbers_lines: ClassVar[bool] = False
+    """Whether ids go by a row's line. The index then has `lines`."""
+
+    packed: PackedIndex
+
+    def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:
+        self.storage, self.paths, self.options = storage, paths, options
+        self.measures_all = storage.measures_all
+
+    def __str__(self) -> str:
+        more = len(self.paths) - 1
+        return self.short_names[0] + (f" and {more:,} more" if more else "")
+
+    @cached_property
+    def short_names(self) -> list[str]:
+        """The `paths` without the folder that all share."""
+        return short_names(self.paths)
+
+    # For datasets
+
+    def __len__(self) -> int:
+        return len(self.packed["shards"])
+
+    def row(self, number: int) -> Row:
+        """Return one row."""
+        packed, (cells, rule) = self.packed, self._cells(number)
+        height, width = int(packed["heights"][number]), int(packed["widths"][number])
+        shard, ratio = int(packed["shards"][number]), float(packed["ratios"][number])
+        size = (height, width) if height and width else None
+        return Row(number, shard, cells[FILE], CaptionRule(*rule), cells, size, ratio)
+
+    def rows(self, numbers: Iterable[int]) -> list[Row]:
+        """Return a batch of rows."""
+        return list(map(self.row, numbers))
+
+    def sample_id(self, number: int) -> str:
+        """Name a row. The name stays when the data is moved."""
+        cells, shard = self._cells(number)[0], int(self.packed["shards"][number])
+        name = self._name_of(shard, cells.get(PUBLIC_NAME, cells[FILE]))
+        repeat = self.packed["repeats"][number] if self.names_repeat else 0
+        return f"{name}#{repeat + 1}" if repeat else name
+
+    @abstractmethod
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        """Return one of a row's files, or raise `BadSampleError`.
+
+        Args:
+            row: The row.
+            name: By default the file is its image or video. Another is named by one of the row's
+                `cells` that holds a path or a member, by its extension in a WebDataset sample, or
+                by its column in Parquet.
+        """
+
+    def read_header(self, row: Row) -> Blob:
+        """Return as much of a row's image or video as tells its size and orientation."""
+        return self.read(row)
+
+    def meta(self, row: Row) -> dict[str, Any]:
+        """Return a row's values in the columns of `keep`."""
+        kinds = self.packed.meta["kinds"]
+        return {name: as_kind(row.cells[KEPT + name], kind) for name, kind in kinds.items()}
+
+    def window(self, asked: Window) -> Window:
+        """Return how many shards are mixed at a time, given the user's `shard_window`."""
+        return "all"
+
+    def check_files(self) -> None:  # noqa: B027 (optional)
+        """Fail if the rows' files are not where they should be."""
+
+    def fetch_ahead(self, shards: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """Start to download the shards that the plan is drawing from and will draw from next."""
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return calls that fill the caches which `read` would fill."""
+        return ()
+
+    def notes(self) -> dict[str, str]:
+        """Return facts for `summary()`."""
+        captions = dict.fromkeys(n for _, names, _ in self.packed.meta["forms"] for n in names)
+        return {"source": f"{self.kind}, {self}", "captions": ", ".join(captions) or "none"}
+
+    @cached_property
+    def report(self) -> IndexReport:
+        """What indexing left out."""
+        return IndexReport.unpack(self.packed)
+
+    @property
+    def shard_count(self) -> int:
+        """How many shards have rows."""
+        return len(self.packed["shard_homes"])
+
+    def file_of(self, shard: int) -> int:
+        """Return the place in `paths` that a shard belongs to."""
+        return int(self.packed["shard_homes"][shard])
+
+    @abstractmethod
+    def _name_of(self, shard: int, name: str) -> str:
+        """Make a sample id of a row's shard and its `public_name`."""
+
+    def _cells(self, number: int) -> tuple[dict[str, Any], list[Any]]:
+        """Return a row's cells by name, and the arguments of its `CaptionRule`."""
+        packed = self.packed
+        names, *rule = packed.meta["forms"][packed["forms"][number]]
+        cells = msgspec.msgpack.decode(packed["cells"][packed.span("cells.starts", number)].data)
+        return dict(zip(names, cells, strict=True)), rule
+
+    # For the indexer
+
+    def settings(self) -> Any:
+        """Return, as JSON values, what the index depends on beside the options and `revisions`."""
+        return self.paths
+
+    def revisions(self) -> list[str]:
+        """Return for each path a string that changes when its rows may."""
+        return revisions(self.storage, self.paths)
+
+    def contents(self) -> Iterator[tuple[str, str]]:
+        """Yield the short name and the path of each file that the rows are read from."""
+        return zip(self.short_names, self.paths, strict=True)
+
+    @abstractmethod
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a file's rows and find their columns. A file without rows needs none."""
+
+    @abstractmethod
+    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+        """Return what each row's image or video is called, and drop the rows that have none."""
+
+    def shards_of(self, file: int, rows: BlockRows, columns: Columns) -> tuple[int, Sequence[str]]:
+        """Return the file that a block's shards belong to, and the name of each row's shard."""
+        return file, [""] * len(rows.kept)
+
+    def public_names(
+        self, file: int, table: RowFile, columns: Columns
+    ) -> Callable[[list[str]], list[str]]:
+        """Return a function that takes the secrets out of the names of a file's rows."""
+        return lambda names: names
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the text whose hash decides whether each row is held out for validation.
+
+        It is the row's id without its shard's folders, which adding a shard elsewhere may change.
+        """
+        shard = self.short_names[file].rpartition("/")[2]
+        return [f"{shard}:{name}" for name in names]
+
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        """Return the name of the folder that each row's image or video lies in."""
+        return list(map(folder_of, names))
+
+    def home_of(self, file: int) -> str:
+        """Say where a file's images or videos are looked for. It keys the cache of their sizes."""
+        return ""
+
+    @abstractmethod
+    def measurer(self, file: int, columns: Columns) -> Measurer:
+        """Return the function that measures the images or videos of a file's rows."""
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the index holds anything that only reading some of the files can confirm."""
+        return bool(self.packed.meta["has_recorded_sizes"])
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its images or videos lie on this machine's disks."""
+        return not any(is_remote(path) or is_pipe(path) for path in self.paths)
+
+
+class LooseSource(Source):
+    """A source whose rows name files by their paths."""
+
+    @abstractmethod
+    def location(self, file: int) -> Location:
+        """Return where the paths in one of the source's own `paths` start from."""
+
+    def path(self, row: Row, name: str | None = None) -> str:
+        """Return where a row's image or video lies, or the file that another of its cells names."""
+        return self.location(self.file_of(row.shard)).of(row.cells[name] if name else row.file)
+
+    def relative_path(self, file: int, name: str) -> str:
+        """Return a path as it is written, below its table's folder if tables lie in several."""
+        folder = "" if self.options.root else self.short_names[file].rpartition("/")[0]
+        return join(folder, name) if folder else name
+
+    def examples(self) -> list[Row]:
+        """Return a few rows from all over, enough to tell a wrong folder."""
+        return self.rows(evenly_spaced(len(self), _FILES_TRIED))
+
+    @override
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        return self.storage.read_sample(self.path(row, name))
+
+    @override
+    def read_header(self, row: Row) -> Blob:
+        return read_header(self.storage, self.path(row))
+
+    @override
+    def check_files(self) -> None:
+        paths = list(map(self.path, self.examples()))
+        require_any(self.storage, paths, "Check the folder that the paths start from.")
+
+    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+        """Return the paths, and drop the videos among images or the images among videos."""
+        names = self._paths_in(file, rows, columns.roles["media"])
+        is_other = np.array([self._is_other_kind(name) for name in names])
+        rows.drop(is_other, OF_THE_OTHER_KIND[self.options.kind])
+        return names
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the paths, so that all rows of one file share a split."""
+        return [self.relative_path(file, name) for name in names]
+
+    @override
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        return [folder_of(self.relative_path(file, name)) for name in names]
+
+    @override
+    def home_of(self, file: int) -> str:
+        return str(self.location(file))
+
+    @override
+    def measurer(self, file: int, columns: Columns) -> Measurer:
+        location = self.location(file)
+        return lambda _, name: measure_file(self.storage, location.of(name), self.options.kind)
+
+    @property
+    @override
+    def is_local(self) -> bool:
+        return not any(is_remote(self.path(row)) for row in self.examples())
+
+    @override
+    def _name_of(self, shard: int, name: str) -> str:
+        return self.relative_path(self.file_of(shard), name)
+
+    def _paths_in(self, file: int, rows: BlockRows, column: str) -> list[str]:
+        return rows.names(column, exact=True)
+
+    def _is_other_kind(self, name: str) -> bool:
+        return media_kind(name) not in (self.options.kind, None)
+
+
+class TarSource(TarReaderMixin, Source):
+    """A source whose shards are tars."""
+
+    @abstractmethod
+    @override
+    def shard_path(self, shard: int) -> str: ...
+
+    @abstractmethod
+    def shard_name(self, shard: int) -> str:
+        """Return a tar's name in sample ids, which stays when the data is moved."""
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether some of the tars have to be unpacked or piped."""
+        names = map(self.shard_name, range(self.shard_count))
+        return any(map(is_gzipped, names)) or any(map(is_pipe, self.paths))
+
+    def window(self, asked: Window) -> Window:
+        """Keep to the default window if tars are read whole."""
+        return None if asked == "all" and self.is_read_whole else asked
+
+    def indexing_jobs(self) -> Sequence[Callable[[], object]]:
+        """Return a call for each tar, which lists its members."""
+        return [partial(self._index_tar, shard) for shard in range(self.shard_count)]
+
+    @property
+    @override
+    def is_local(self) -> bool:
+        return not (is_remote(tar := self.shard_path(0)) or is_pipe(tar))
+
+    @override
+    def _name_of(self, shard: int, name: str) -> str:
+        return f"{self.shard_name(shard)}:{name}"
+
+    def _index_tar(self, shard: int) -> None:
+        self._tars.index(self.shard_path(shard))
+
+
+def weighted_choice(weights: Sequence[float], draw: float | None) -> int:
+    """Return a place among some weights for a uniform draw in 0..1, or for None the likeliest."""
+    if draw is None:
+        return weights.index(max(weights))
+    bounds = list(accumulate(weights))
+    return bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)
+
+
+def folder_of(name: str) -> str:
+    """Return the name of the folder that a file lies in, which the column `folder` holds."""
+    return PurePosixPath(name.replace("\\", "/")).parent.name
