@@ -14,6 +14,7 @@ import numpy as np
 
 from lit_data.arrays import Array, Size, SourceImage, pixels_of, size_of
 from lit_data.datasets.base import Sample
+from lit_data.errors import size_mismatch
 from lit_data.options import LoaderOptions
 from lit_data.readers.images.decode import (
     decode_image,
@@ -21,19 +22,19 @@ from lit_data.readers.images.decode import (
     lazy_image,
     lazy_image_for,
     lazy_image_to_match,
-    size_mismatch,
 )
-from lit_data.readers.images.foreground import decode_foreground
-from lit_data.readers.images.maps import decode_flow, decode_id_map, decode_panoptic_ids
-from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_index import Member, TarSample
-from lit_data.readers.video.clips import Clip, ClipReader, VideoBackend
-from lit_data.readers.video.draws import ClipDraw
-from lit_data.readers.video.timeline import Timeline
+from lit_data.readers.images.maps import (
+    decode_flow,
+    decode_foreground,
+    decode_id_map,
+    decode_panoptic_ids,
+)
+from lit_data.readers.tar import Member, TarReader, TarSample
+from lit_data.readers.video.clips import ClipReader, VideoBackend
+from lit_data.readers.video.timeline import Clip, ClipDraw, Timeline
 from lit_data.storage.files import Blob, Storage
-from lit_data.transforms.geometry import mirror
-from lit_data.transforms.resizing import Filter, resize
-from lit_data.views.description import Views
+from lit_data.transforms.geometry import Filter, mirror, resize
+from lit_data.views.pixel_work import Views
 
 SampleFile = str | Path | Blob | bytes
 """A path or URL, a file's bytes, or what `read_member` returned."""

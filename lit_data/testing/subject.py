@@ -11,10 +11,10 @@ from PIL import Image
 
 from lit_data.arrays import Size
 from lit_data.families.subject.annotations import parse_annotation
-from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.selection import (
     RejectedError,
     SubjectFilter,
+    SubjectFraming,
     bounds_of,
     select,
     shortlist,
@@ -103,7 +103,7 @@ def _draw_usable(rng: np.random.Generator, size: Size, style: Style) -> tuple[Sc
         except RejectedError:
             continue
         frame = _SMALLEST.frame(size, bounds_of(annotation, size))
-        if _SMALLEST.survivors(frame, subjects):
+        if _SMALLEST.usable_subjects(frame, subjects):
             return scene, members
 
 

@@ -1,6 +1,6 @@
 """Making subject shards from COCO instances and captions."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 from pycocotools import mask as coco_mask
+from typing_extensions import override
 
 from lit_data.arrays import Size, evenly_spaced, size_of
+from lit_data.cli.convert.conversion import Conversion
 from lit_data.cli.output import blaming_output
 from lit_data.datasets.bad_samples import log_skip
-from lit_data.errors import BadSampleError, LitDataError, warn
+from lit_data.errors import LitDataError, warn
 from lit_data.families.subject.writing import (
     Members,
     annotation_members,
@@ -20,18 +22,16 @@ from lit_data.families.subject.writing import (
     key_of,
     write_shards,
 )
-from lit_data.progress import progress_bar
-from lit_data.readers.coco import CocoIndex
-from lit_data.readers.coco_boxes import box_fault, enclosing_box
-from lit_data.readers.coco_packing import Id, id_text
+from lit_data.readers.coco import CocoIndex, Id, box_fault, enclosing_box, id_text
 from lit_data.readers.images.decode import decode_image
-from lit_data.readers.json_files import decode_json
+from lit_data.readers.text import decode_json
 from lit_data.storage.files import Storage, join
 from lit_data.storage.locations import require_any
 
+SHARD_NAME = "coco"
+
 _FILES_TRIED = 32
 _MAX_OBJECTS = 2**16 - 1
-_NAME = "coco"
 
 
 class _Instance(msgspec.Struct, gc=False):
@@ -53,35 +53,11 @@ class _InstancesFile(msgspec.Struct):
     categories: list[_Category]
 
 
-def convert_coco(
-    storage: Storage, instances: str, captions: str, images: str, output: Path, shard_size: int
-) -> tuple[int, int, dict[str, int]]:
-    """Write a COCO-style sample for each image that has a caption and an object with a mask.
-
-    Returns:
-        The counts of samples, of shards, and of what was left out, by reason.
-    """
-    if existing := next(output.glob(f"{_NAME}-*.tar"), None):
-        raise LitDataError(
-            f"{existing} exists already. Remove the old shards, or choose another output folder."
-        )
-    reader = _CocoSamples(storage, instances, captions, images)
-    with blaming_output(output):
-        shards = write_shards(reader, output, _NAME, shard_size)
-    left_out = dict(reader.left_out.most_common())
-    if not shards:
-        raise LitDataError(
-            f"No image has both a caption and an object with a mask. Left out: {left_out}. Check "
-            "that the instances and the captions are of the same images."
-        )
-    return reader.count, len(shards), left_out
-
-
-class _CocoSamples:
-    """Yields keyed samples, and counts what it cannot use."""
+class CocoSamples(Conversion):
+    """Makes a COCO-style sample of each image that has a caption and an object with a mask."""
 
     def __init__(self, storage: Storage, instances: str, captions: str, images: str) -> None:
-        self.storage, self.images = storage, images
+        super().__init__(storage, images)
         self.index = CocoIndex(storage, instances)
         rows = evenly_spaced(len(self.index), _FILES_TRIED)
         paths = [join(images, self.index.file_name(row)) for row in rows]
@@ -98,36 +74,44 @@ class _CocoSamples:
             self.instances[id_text(instance.image_id)].append(instance)
         for image_id in self.index.shared_ids:
             self.instances[image_id] = []
-        # Faults of boxes are counted below, where a mask can make up for them.
-        known = {why: n for why, n in self.index.left_out.items() if not why.startswith("boxes")}
-        self.left_out = Counter(known)
-        self.count = 0
+        # A faulty box costs no annotation here, as the mask's box takes its place.
+        for reason, count in self.index.left_out.items():
+            if not reason.startswith("boxes"):
+                self.count_left_out(reason, count)
 
-    def __iter__(self) -> Iterator[tuple[str, Members]]:
-        for row in progress_bar("Converting", "images", range(len(self.index))):
-            image_id = str(self.index.image_id(row))
-            if image_id not in self.captions:
-                self.left_out["images without a caption"] += 1
-                continue
-            try:
-                members = self._sample(row, image_id)
-            except BadSampleError as error:
-                log_skip(error)
-                self.left_out[f"bad images ({error.reason})"] += 1
-                continue
-            if members is None:
-                self.left_out["images without objects"] += 1
-                continue
-            self.count += 1
-            yield key_of(self.index.image_id(row)), members
+    def write(self, output: Path, shard_size: int) -> int:
+        """Add shards to a folder that may hold other files, and count them.
 
-    def _sample(self, row: int, image_id: str) -> Members | None:
-        blob = self.storage.read_sample(join(self.images, self.index.file_name(row)))
+        No report is stored among those files, so the log names every bad image.
+        """
+        samples = self.read_each(self._sample, range(len(self.index)), "images")
+        with blaming_output(output):
+            shards = write_shards(samples, output, SHARD_NAME, shard_size)
+        for error in self.left_out:
+            log_skip(error)
+        if not shards:
+            raise self.nothing_usable()
+        return len(shards)
+
+    @override
+    def nothing_usable(self) -> LitDataError:
+        return LitDataError(
+            f"No image has both a caption and an object with a mask. Left out: {self.counts()}. "
+            "Check that the instances and the captions are of the same images."
+        )
+
+    def _sample(self, row: int) -> tuple[str, Members] | None:
+        image_id = str(self.index.image_id(row))
+        if image_id not in self.captions:
+            self.count_left_out("images without a caption")
+            return None
+        blob = self.storage.read_sample(join(self.root, self.index.file_name(row)))
         pixels = decode_image(blob, size=self.index.size(row))
         objects = sorted(
             self._objects(image_id, size_of(pixels)), key=lambda each: -int(coco_mask.area(each[0]))
         )
         if not objects:
+            self.count_left_out("images without objects")
             return None
         if len(objects) > _MAX_OBJECTS:
             raise blob.fault("too many objects", f"a PNG has {_MAX_OBJECTS} ids")
@@ -137,18 +121,18 @@ class _CocoSamples:
         _, boxes, names = zip(*objects, strict=True)
         content = {"bboxes": boxes, "cat_names": names}
         annotations = annotation_members(ids, content, self.captions[image_id])
-        return image_member(blob.data, pixels) | annotations
+        return key_of(self.index.image_id(row)), image_member(blob.data, pixels) | annotations
 
     def _objects(self, image_id: str, size: Size) -> Iterator[tuple[Any, list[float], str]]:
         """Yield the run-length mask, xyxy box and name of each single object."""
         for instance in self.instances[image_id]:
             name = self.names.get(id_text(instance.category_id))
             if instance.iscrowd:
-                self.left_out["crowd annotations"] += 1
+                self.count_left_out("crowd annotations")
             elif name is None:
-                self.left_out["annotations of unknown categories"] += 1
+                self.count_left_out("annotations of unknown categories")
             elif (runs := _runs_of(instance.segmentation, size)) is None:
-                self.left_out["annotations without a usable mask"] += 1
+                self.count_left_out("annotations without a usable mask")
             else:
                 yield runs, _corners(enclosing_box(instance.bbox, instance.attributes), runs), name
 
@@ -171,7 +155,7 @@ def _runs_of(segmentation: Any, size: Size) -> Any:
 
 
 def _checked_runs(rle: Any, size: Size) -> Any:
-    """Runs must fill the image exactly, or pycocotools leaves pixels unset."""
+    """Return an RLE if its runs fill the image exactly. Else pycocotools leaves pixels unset."""
     counts = rle["counts"]
     if tuple(rle["size"]) != size:
         return None
@@ -182,7 +166,7 @@ def _checked_runs(rle: Any, size: Size) -> Any:
 
 
 def _traced_polygons(polygons: Any, size: Size) -> Any:
-    """Leave out what pycocotools would take for a box, and corners that it would trace for ever."""
+    """Trace polygons, but none that pycocotools would take for a box, or would trace for ever."""
     arrays = (np.array(points, np.float64) for points in polygons)
     sound = [
         p.tolist() for p in arrays if p.ndim == 1 and len(p) >= 6 and abs(p).max() < 4 * max(size)

@@ -7,25 +7,19 @@ from typing import Any
 
 from jsonargparse import auto_cli
 
-from lit_data.checks import require_integer
-from lit_data.cli.convert.captioned_folder import CaptionedFolder
-from lit_data.cli.convert.coco_to_subject import convert_coco
-from lit_data.cli.convert.destination import REPORT_NAME, describe, new_folder, write_report
+from lit_data.checks import PositiveInt, checked
+from lit_data.cli.convert.captioned_folder import CaptionedFolder, write_metadata, write_tars
+from lit_data.cli.convert.coco_to_subject import SHARD_NAME, CocoSamples
+from lit_data.cli.convert.conversion import Conversion
 from lit_data.cli.convert.features_to_neighbors import write_neighbors
-from lit_data.cli.convert.folder_to_jsonl import write_metadata
-from lit_data.cli.convert.folder_to_tars import write_tars
-from lit_data.cli.convert.masked_folder import MaskedFolder
-from lit_data.cli.convert.masked_image import Orientation
+from lit_data.cli.convert.masked_folder import MaskedFolder, Orientation
 from lit_data.cli.convert.masks_to_quadruped import describe_opening, describe_restarts, write_crops
 from lit_data.cli.convert.masks_to_subject import SubjectSamples, describe_selection
-from lit_data.cli.convert.source_folder import SourceFolder
 from lit_data.cli.output import counted, show
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
 from lit_data.families.subject.writing import write_shards
 from lit_data.storage.files import Storage, is_remote, resolve
-
-_NAMED_FOR_EACH_REASON = 5
 
 
 def coco_to_subject(
@@ -40,12 +34,14 @@ def coco_to_subject(
         out: The local folder to write the shards to.
         shard_size: Samples in a shard.
     """
-    require_integer("shard_size", shard_size, least=1)
-    folder, sources = _local(out), (resolve(instances), resolve(captions), resolve(images))
-    samples, shards, left_out = convert_coco(Storage(), *sources, folder, shard_size)
-    show(f"Wrote {counted(samples, 'sample')} in {counted(shards, 'shard')} to {folder}")
-    for reason, count in left_out.items():
-        show(f"  left out, {reason}: {count:,}")
+    checked("shard_size", shard_size, PositiveInt)
+    output = _local(out)
+    if existing := next(output.glob(f"{SHARD_NAME}-*.tar"), None):
+        raise LitDataError(
+            f"{existing} exists already. Remove the old shards, or choose another output folder."
+        )
+    source = CocoSamples(Storage(), resolve(instances), resolve(captions), resolve(images))
+    _show_shards(source, source.write(output, shard_size), output)
 
 
 def folder_to_jsonl(folder: str, out: str, caption_suffix: str = ".txt") -> None:
@@ -73,7 +69,7 @@ def folder_to_tars(
         caption_suffix: How the names of the caption files end.
         shard_size: The most files in a tar. A tar also ends once it has 1 GiB.
     """
-    require_integer("shard_size", shard_size, least=1)
+    checked("shard_size", shard_size, PositiveInt)
     source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images", "videos"])
     _convert_folder(source, _local(out), partial(write_tars, shard_size=shard_size))
 
@@ -91,14 +87,11 @@ def masks_to_quadruped(
         orientation: Whether masks were drawn on the upright or the stored pixels, for photos
             whose metadata turns them and whose size does not tell. With auto they are left out.
     """
-    source, output = MaskedFolder(Storage(), images, masks), _local(out)
-    with new_folder(output) as folder:
-        restarts = write_crops(source, folder, output, orientation)
-        write_report(folder, source.count, source.left_out)
-    show(f"Wrote {counted(source.count, 'crop')} to {output}")
-    _show_left_out(source)
-    splits = describe_restarts(restarts, _NAMED_FOR_EACH_REASON)
-    show(*splits, *describe_opening(source.storage, output))
+    source, output = MaskedFolder(Storage(), images, masks, orientation), _local(out)
+    with source.new_folder(output) as folder:
+        restarts = write_crops(source, folder, output)
+    show(f"Wrote {counted(source.count, 'crop')} to {output}", *source.report())
+    show(*describe_restarts(restarts), *describe_opening(source.storage, output))
 
 
 def masks_to_subject(
@@ -124,14 +117,12 @@ def masks_to_subject(
         orientation: Whether masks were drawn on the upright or the stored pixels, for photos
             whose metadata turns them and whose size does not tell. With auto they are left out.
     """
-    require_integer("shard_size", shard_size, least=1)
-    source, output = MaskedFolder(Storage(), images, masks), _local(out)
-    samples = SubjectSamples(source, labels, captions or images, orientation)
-    with new_folder(output) as folder:
+    checked("shard_size", shard_size, PositiveInt)
+    source, output = MaskedFolder(Storage(), images, masks, orientation), _local(out)
+    samples = SubjectSamples(source, labels, captions or images)
+    with source.new_folder(output) as folder:
         shards = write_shards(samples, folder, "subjects", shard_size)
-        write_report(folder, source.count, source.left_out)
-    show(f"Wrote {counted(source.count, 'sample')} in {counted(len(shards), 'shard')} to {output}")
-    _show_left_out(source)
+    _show_shards(source, len(shards), output)
     show(*describe_selection(source.storage, output))
 
 
@@ -144,7 +135,7 @@ def features_to_neighbors(features: str, field: str, out: str, count: int = 30) 
         out: A new local JSON file.
         count: How many of the nearest by cosine each image gets, itself included.
     """
-    require_integer("count", count, least=1)
+    checked("count", count, PositiveInt)
     output = _local(out, "file")
     images = write_neighbors(Storage(), resolve(features), field, output, count)
     show(f"Wrote the {min(count, images)} nearest of {counted(images, 'image')} to {output}")
@@ -169,19 +160,15 @@ def convert(args: list[str]) -> None:
 def _convert_folder(
     source: CaptionedFolder, output: Path, write: Callable[[CaptionedFolder, Path], None]
 ) -> None:
-    with new_folder(output) as folder:
+    with source.new_folder(output) as folder:
         write(source, folder)
-        source.require_samples()
-        write_report(folder, source.count, source.left_out)
     files = ", ".join(sorted(path.name for path in output.iterdir()))
-    show(f"Wrote {counted(source.count, 'sample')} to {output}: {files}")
-    _show_left_out(source)
+    show(f"Wrote {counted(source.count, 'sample')} to {output}: {files}", *source.report())
 
 
-def _show_left_out(source: SourceFolder) -> None:
-    if source.left_out:
-        show(*describe(source.left_out, _NAMED_FOR_EACH_REASON))
-        show(f"{REPORT_NAME} names all {len(source.left_out):,} files that were left out.")
+def _show_shards(source: Conversion, shards: int, output: Path) -> None:
+    written = f"{counted(source.count, 'sample')} in {counted(shards, 'shard')}"
+    show(f"Wrote {written} to {output}", *source.report())
 
 
 def _local(out: str, kind: str = "folder") -> Path:

@@ -16,9 +16,9 @@ from lit_data.errors import LitDataError
 from lit_data.features.rows import decode_fields
 from lit_data.features.settings import SETTINGS_NAME, Settings
 from lit_data.features.store import FeatureStore
+from lit_data.parallel import thread_map
 from lit_data.progress import progress_bar
-from lit_data.storage.files import Storage, join, whole_or_absent
-from lit_data.storage.overlap import in_threads
+from lit_data.storage.files import Storage, join, publish
 
 _QUERIES, _CANDIDATES = 1024, 16384  # A block of their cosines takes 64 MiB.
 
@@ -41,7 +41,7 @@ def write_neighbors(storage: Storage, features: str, field: str, output: Path, c
             scratch.flush()
             _require_distinct(ids, store)
             vectors = np.memmap(scratch, np.float32, "r").reshape(len(ids), -1)
-            with whole_or_absent(output) as draft, draft.open("w") as file:
+            with publish(output) as draft, draft.open("w") as file:
                 for own, nearest in enumerate(_nearest(vectors, min(count, len(ids)))):
                     line = f"{json.dumps(str(ids[own]))}: {json.dumps([ids[n] for n in nearest])}"
                     file.write(f"{',' if own else '{'}\n{line}")
@@ -66,7 +66,7 @@ def _open(storage: Storage, features: str, field: str) -> FeatureStore:
 
 def _unit_vectors(store: FeatureStore, field: str) -> Iterator[tuple[int | str, Tensor]]:
     total = store.index.meta["swept"]
-    found = in_threads(lambda entry: store.read(entry, 0, [field]), range(total))
+    found = thread_map(lambda entry: store.read(entry, 0, [field]), range(total))
     for stored in progress_bar("Reading", "vectors", found, total):
         vector, image_id = stored.features[field], decode_fields(stored.fields).get("image_id")
         if image_id is None:

@@ -1,45 +1,70 @@
-"""A folder of images and a folder of their masks, paired by name."""
+"""A folder of images and a folder of their masks, paired by name and decoded upright."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from lit_data.cli.convert.source_folder import UNUSABLE_NAME, Result, SourceFolder
-from lit_data.credentials import without_secrets
+from typing_extensions import override
+
+from lit_data.arrays import Array, size_of
+from lit_data.cli.convert.conversion import UNUSABLE_NAME, Conversion, Result
+from lit_data.errors import LitDataError, size_mismatch
+from lit_data.readers.images.decode import decode_image, exif_orientation, oriented
 from lit_data.readers.media import caption_file_of, caption_files, extension_of, media_kind
-from lit_data.storage.files import Storage, is_remote, join, resolve
+from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
 from lit_data.storage.folders import files_below
 
 _MASK_SUFFIX = re.compile(r"[_.-]mask$", re.IGNORECASE)
 
 
+Orientation = Literal["auto", "upright", "stored"]
+"""Which pixels masks were drawn on, where metadata turns a photo and leaves its size as it is."""
+
+
+class MaskedImage(NamedTuple):
+    """An upright image and its mask.
+
+    Attributes:
+        image: `[H, W, 3]` uint8 RGB.
+        mask: `[H, W]`, as its decoder gave it.
+        file: The image's file, if a loader that knows the mask's size would read it this way up.
+    """
+
+    image: Array
+    mask: Array
+    file: bytes | None
+
+
 class Pair(NamedTuple):
-    """The paths of an image and its mask. `stem` is the image's below its folder, less the type."""
+    """The paths of an image and its mask. `stem` is the image's relative path without extension."""
 
     stem: str
     image: str
     mask: str
 
 
-class MaskedFolder(SourceFolder):
+class MaskedFolder(Conversion):
     """Pairs each `a.jpg` with the `a.png`, `a_mask.png` or `a.jpg.png` at its place among masks.
 
-    The two folders may be one, or lie one within the other.
+    The two folders may be one, or lie one within the other. `orientation` says which pixels the
+    masks were drawn on.
 
     Attributes:
         pairs: The images that have exactly one mask, and no namesake.
-        stems: Those of all images, usable or not, and of masks whose image is missing.
+        stems: The stems of all images, usable or not, and of masks whose image is missing.
     """
 
-    def __init__(self, storage: Storage, images: str, masks: str) -> None:
-        self.images, self.masks = _real(images), _real(masks)
+    def __init__(
+        self, storage: Storage, images: str, masks: str, orientation: Orientation = "auto"
+    ) -> None:
+        self.images, self.masks, self.orientation = _real(images), _real(masks), orientation
         shared = os.path.commonprefix([self.images, self.masks])  # noqa: RUF071
         super().__init__(storage, shared.rpartition("/")[0])
         self.pairs: list[Pair] = []
         self.stems: set[str] = set()
-        self._unclaimed: set[str] = set()
+        self._unused: set[str] = set()
         self._image_names = self._list_images(self.images, other=self.masks)
         if self.images == self.masks:
             mask_names = _masks_among(self._image_names)
@@ -56,35 +81,55 @@ class MaskedFolder(SourceFolder):
         for stem, _, mask in self.pairs:
             found[stem] = found[stem] or caption_file_of(mask[len(self.masks) + 1 :], files)
         for name in sorted(set(files.values()).difference(found.values())):
-            self._leave_out(join(folder, name), f"{noun} of nothing")
-        self._unclaimed -= {join(folder, name) for name in files.values()}
+            self.leave_out(join(folder, name), f"{noun} of nothing")
+        self._unused -= {join(folder, name) for name in files.values()}
         return {stem: join(folder, name) for stem, name in found.items() if name}
 
-    def claim(self, path: str) -> None:
+    def mark_used(self, path: str) -> None:
         """Keep a file that is used out of the report, should it lie among the images or masks."""
-        self._unclaimed.discard(_real(path))
+        self._unused.discard(_real(path))
 
     def read(self, convert: Callable[[Pair], Result], pairs: Sequence[Pair]) -> Iterator[Result]:
-        """Yield what a function makes of each sound pair. Fail at the end if none was sound."""
-        yield from self._read_each(convert, pairs, "images")
-        for path in sorted(self._unclaimed):
-            self._leave_out(path, "unknown kind of file")
-        if not self.count:
-            raise self._nothing_usable(
-                f"{self.images} has no usable images",
-                "Check `images` and `masks`: the mask of dogs/a.jpg is dogs/a.png, "
-                "dogs/a_mask.png or dogs/a.jpg.png.",
-            )
+        """Yield what a function makes of each sound pair."""
+        yield from self.read_each(convert, pairs, "images")
+        for path in sorted(self._unused):
+            self.leave_out(path, "unknown kind of file")
 
-    def _name_of(self, path: str) -> str:
-        return without_secrets(path).removeprefix(without_secrets(f"{self.root}/"))
+    def decode(self, pair: Pair, decode_mask: Callable[[Blob], Array]) -> MaskedImage:
+        """Decode a pair upright, or raise `BadSampleError` if the mask does not fit the image."""
+        image_file, mask_file = self.read_file(pair.image), self.read_file(pair.mask)
+        turn, mask_turn = exif_orientation(image_file), exif_orientation(mask_file)
+        stored, mask = decode_image(image_file), decode_mask(mask_file)
+        image = oriented(stored, turn)
+        changes_shape = size_of(image) != size_of(stored)
+
+        # Tools differ in whether they turn a photo before a mask is drawn on it.
+        if turn != 1 and mask_turn == 1 and size_of(mask) == size_of(stored):
+            if not changes_shape and self.orientation == "auto":
+                raise image_file.fault(
+                    "unclear orientation",
+                    "its metadata turns it, and the mask fits either way up; pass --orientation "
+                    "upright if it was drawn on the photo as viewers show it, or else stored",
+                )
+            mask_turn = turn if changes_shape or self.orientation == "stored" else 1
+        mask = oriented(mask, mask_turn)
+        if size_of(mask) != size_of(image):
+            raise size_mismatch(pair.mask, mask.shape, image.shape)
+        return MaskedImage(image, mask, image_file.data if turn == 1 or changes_shape else None)
+
+    @override
+    def nothing_usable(self) -> LitDataError:
+        return LitDataError(
+            f"{self.images} has no usable images. {self.examples()}Check `images` and `masks`: "
+            "the mask of dogs/a.jpg is dogs/a.png, dogs/a_mask.png or dogs/a.jpg.png."
+        )
 
     def _list_images(self, folder: str, other: str) -> list[str]:
         """Return the image files below a folder, but not those of another that lies within it."""
         names = files_below(self.storage, folder)
         if other.startswith(f"{folder}/"):
             names = [name for name in names if not join(folder, name).startswith(f"{other}/")]
-        self._unclaimed |= {join(folder, name) for name in names if media_kind(name) != "images"}
+        self._unused |= {join(folder, name) for name in names if media_kind(name) != "images"}
         return [name for name in names if media_kind(name) == "images"]
 
     def _pair_up(self, mask_names: list[str]) -> None:
@@ -97,7 +142,7 @@ class MaskedFolder(SourceFolder):
         for stem in sorted(self.stems):
             if fault := self._fault_of(stem, images[stem], masks[stem]):
                 for path in images[stem] or masks[stem]:
-                    self._leave_out(path, *fault)
+                    self.leave_out(path, *fault)
             else:
                 self.pairs.append(Pair(stem, images[stem][0], masks[stem][0]))
 
@@ -108,7 +153,7 @@ class MaskedFolder(SourceFolder):
         if len(images) > 1:
             return "images of the same name", "rename all but one"
         if len(masks) > 1:
-            return "several masks", f"keep one of {', '.join(map(self._name_of, masks))}"
+            return "several masks", f"keep one of {', '.join(map(self.name_of, masks))}"
         return ("unusable name", "rename it") if UNUSABLE_NAME.search(stem) else None
 
 

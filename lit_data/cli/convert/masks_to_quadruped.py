@@ -1,5 +1,7 @@
-"""Making quadruped crops from images and their foreground masks."""
+"""Making quadruped crops from images and their foreground masks, as MagicPony cuts them."""
 
+import io
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
@@ -7,18 +9,22 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
+import numpy as np
+from PIL import Image
+
 from lit_data.arrays import Array
+from lit_data.cli.convert.conversion import NAMED_EXAMPLES
 from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
-from lit_data.cli.convert.masked_image import Orientation, read_masked_image
 from lit_data.cli.output import counted
 from lit_data.errors import BadSampleError
-from lit_data.families.quadruped.catalog import Catalog
-from lit_data.families.quadruped.files import numbers_by_value
-from lit_data.families.quadruped.places import holds_sequence, resolve_roots
-from lit_data.families.quadruped.writing import box_around, cut_crop, frame_files
-from lit_data.readers.images.foreground import decode_foreground
+from lit_data.families.quadruped.catalog import Catalog, holds_sequence, resolve_roots
+from lit_data.families.quadruped.files import CropBox, cut_box, numbers_by_value, resize_mask
+from lit_data.readers.images.maps import decode_foreground
 from lit_data.storage.files import Storage
+from lit_data.transforms.geometry import resize
 
+_CROP_SIZE = 256
 _FOREGROUND_LEVEL = 128
 _SHORTEST_BY_DEFAULT = 4 + 10 + 4  # `skip_start`, `min_sequence_length` and `skip_end`.
 
@@ -32,9 +38,7 @@ class _Frame(NamedTuple):
     files: dict[str, bytes]
 
 
-def write_crops(
-    source: MaskedFolder, folder: Path, output: Path, orientation: Orientation
-) -> list[str]:
+def write_crops(source: MaskedFolder, folder: Path, output: Path) -> list[str]:
     """Fill `folder`, which is to become `output`, with crops in the images' own subfolders.
 
     Returns:
@@ -42,7 +46,7 @@ def write_crops(
     """
     numbers = _frame_numbers(source.stems)
     pairs = sorted(source.pairs, key=lambda pair: (_folder_of(pair.stem), numbers[pair.stem]))
-    frames = source.read(partial(_crop, source, numbers, orientation), pairs)
+    frames = source.read(partial(_crop, source, numbers), pairs)
     taken = {_folder_of(stem) for stem in source.stems}
     sequences = {name for name in taken if holds_sequence(output, name)}
     restarts = set()
@@ -57,16 +61,16 @@ def write_crops(
     return sorted(restarts, key=numbers_by_value)
 
 
-def describe_restarts(restarts: list[str], examples: int) -> list[str]:
+def describe_restarts(restarts: list[str]) -> list[str]:
     """Return lines that say where sequences were split, if any were."""
     made = counted(len(restarts), "more sequence")
     heading = f"No window may jump a dropped frame, so the frames after the gaps make {made}"
-    return [heading, *(f"  {name}" for name in restarts[:examples])] if restarts else []
+    return [heading, *(f"  {name}" for name in restarts[:NAMED_EXAMPLES])] if restarts else []
 
 
 def describe_opening(storage: Storage, output: Path) -> Iterator[str]:
     """List the output as the DataModule does, and yield lines with the calls that open it."""
-    catalog = Catalog(storage, resolve_roots(output, "root"), lone_sequence=False)
+    catalog = Catalog(storage, resolve_roots(output, "root"), root_is_video=False)
     folders = [folder for category in catalog.categories for folder in category.folders]
     call = f"QuadrupedDataModule({str(output)!r}"
     yield from ("Open the crops one by one with", f"  {call})")
@@ -77,25 +81,24 @@ def describe_opening(storage: Storage, output: Path) -> Iterator[str]:
         yield f"  {call}, mode='sequence', num_frames=2{whole})"
         if any(each.path == catalog.roots[0].path and not each.is_sequence for each in folders):
             yield "That mode takes the images outside the subfolders for a sequence too."
-    if strays := catalog.strays:
+    if outside_splits := catalog.outside_splits:
         yield (
             "Only mode='image' uses crops that lie outside the train, val and test folders, "
-            f"such as those in {strays[0].path}."
+            f"such as those in {outside_splits[0].path}."
         )
 
 
-def _crop(
-    source: MaskedFolder, numbers: dict[str, int], orientation: Orientation, pair: Pair
-) -> _Frame:
-    image, levels, _ = read_masked_image(source, pair, decode_foreground, orientation)
+def _crop(source: MaskedFolder, numbers: dict[str, int], pair: Pair) -> _Frame:
+    image, levels, _ = source.decode(pair, decode_foreground)
     foreground = _foreground(levels, pair.mask)
-    box = box_around(foreground, numbers[pair.stem])
-    crop, mask = cut_crop(image, foreground, box)
+    box = _box_around(foreground, numbers[pair.stem])
+    crop = resize(cut_box(image, box), (_CROP_SIZE, _CROP_SIZE), "bilinear")
+    mask = resize_mask(cut_box(foreground * np.uint8(255), box), _CROP_SIZE)
     if not mask.any():
         detail = "its parts lie far apart; keep one animal in a mask"
         raise BadSampleError(pair.mask, "mask outside its crop", detail)
     folder, _, name = pair.stem.rpartition("/")
-    return _Frame(folder, name, numbers[pair.stem], frame_files(crop, mask, box))
+    return _Frame(folder, name, numbers[pair.stem], _frame_files(crop, mask, box))
 
 
 def _foreground(levels: Array, path: str) -> Array:
@@ -135,3 +138,25 @@ def _frame_numbers(stems: Iterable[str]) -> dict[str, int]:
 
 def _folder_of(stem: str) -> str:
     return stem.rpartition("/")[0]
+
+
+def _box_around(foreground: Array, frame_id: int) -> CropBox:
+    """Return the square about a boolean mask's centroid that has four times the mask's area."""
+    moments = cv2.moments(foreground.view(np.uint8), binaryImage=True)
+    area = moments["m00"]
+    radius, x, y = int(math.sqrt(area)), int(moments["m10"] / area), int(moments["m01"] / area)
+    height, width = foreground.shape
+    side = 2 * radius
+    return CropBox(frame_id, x - radius, y - radius, side, side, width, height, 0, 0)
+
+
+def _frame_files(crop: Array, mask: Array, box: CropBox) -> dict[str, bytes]:
+    """Return a frame's files by suffix. The box has no label, so it gets its category's."""
+    line = " ".join(str(int(value)) for value in box[:-1])
+    return {"rgb.png": _png(crop), "mask.png": _png(mask), "box.txt": f"{line}\n".encode()}
+
+
+def _png(pixels: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()

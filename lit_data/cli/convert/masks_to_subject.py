@@ -1,27 +1,32 @@
 """Making subject shards from images, instance masks, labels and captions."""
 
-from collections import Counter
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.cli.convert.labels import Labels, parse_labels
 from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
-from lit_data.cli.convert.masked_image import Orientation, read_masked_image
+from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.scan import Scanner
-from lit_data.families.subject.selection import SubjectFilter
+from lit_data.families.subject.selection import SubjectFilter, SubjectFraming
 from lit_data.families.subject.writing import Members, annotation_members, image_member, key_of
 from lit_data.plans.seeding import hash_key
-from lit_data.progress import progress_bar
 from lit_data.readers.images.maps import decode_id_map
+from lit_data.readers.text import decode_json, open_text
 from lit_data.storage.files import Storage, resolve
 from lit_data.storage.folders import is_folder
+from lit_data.storage.shard_lists import Shards
 from lit_data.transforms.masks import extent
 
+Labels = dict[int, str | None]
+"""The name of each id. One that has None is background."""
+
+_LABELS_FORM = 'an object of ids and their names, such as {"1": "dog", "255": null}'
+_BACKGROUND = re.compile(r"_*(background|bg|unlabell?ed|void|none)_*", re.IGNORECASE)
 _DEFAULT_FRAMING = SubjectFraming(side=512, center_crop=False, limits=SubjectFilter())
 _SHOWN_IDS = 8
 
@@ -32,10 +37,8 @@ class SubjectSamples:
     `labels` is one JSON file for all images, or a folder with one for each.
     """
 
-    def __init__(
-        self, source: MaskedFolder, labels: str, captions: str, orientation: Orientation
-    ) -> None:
-        self.source, self.orientation = source, orientation
+    def __init__(self, source: MaskedFolder, labels: str, captions: str) -> None:
+        self.source = source
         self.caption_files = source.sidecars(captions, ".txt", "caption")
         self.label_files: dict[str, str] = {}
         self.shared_labels: Labels | None = None
@@ -43,7 +46,7 @@ class SubjectSamples:
             self.label_files = source.sidecars(labels, ".json", "labels")
         else:
             self.shared_labels = parse_labels(source.storage.read(labels), labels)
-            source.claim(labels)
+            source.mark_used(labels)
 
     def __iter__(self) -> Iterator[tuple[str, Members]]:
         pairs = sorted(self.source.pairs, key=lambda pair: hash_key(pair.stem))
@@ -51,7 +54,7 @@ class SubjectSamples:
 
     def _sample(self, pair: Pair) -> tuple[str, Members]:
         caption, labels = self._caption(pair), self.shared_labels or self._own_labels(pair)
-        image, mask, file = read_masked_image(self.source, pair, decode_id_map, self.orientation)
+        image, mask, file = self.source.decode(pair, decode_id_map)
         objects = _objects_in(mask, labels, pair.mask)
         ids, boxes = _renumbered(mask, objects)
         content = {"bboxes": boxes, "cat_names": [labels[each] for each in objects]}
@@ -79,11 +82,9 @@ def describe_selection(storage: Storage, output: Path) -> list[str]:
 
     The scans are cached, so training does not repeat them.
     """
-    scanner, kept, rejected = Scanner(storage, _DEFAULT_FRAMING.limits), 0, Counter[str]()
-    for shard in progress_bar("Scanning", "shards", sorted(output.glob("*.tar"))):
-        verdict = scanner.verdict(str(shard), _DEFAULT_FRAMING)
-        kept += len(verdict.rows)
-        rejected += verdict.rejected + verdict.bad
+    paths = sorted(map(str, output.glob("*.tar")))
+    index = Scanner(storage, Shards(paths, paths), _DEFAULT_FRAMING).scan_all()
+    kept, rejected = len(index["rows"]), IndexReport.unpack(index).left_out
     call = f"SubjectPromptDataModule({str(output)!r})"
     return [
         f"The default SubjectFilter keeps {kept:,} of {kept + rejected.total():,} samples",
@@ -118,3 +119,24 @@ def _renumbered(mask: Array, objects: list[int]) -> tuple[Array, list[list[int]]
         x0, y0, x1, y1 = extent(pixels)
         boxes.append([x0, y0, x1 + 1, y1 + 1])  # COCO's boxes end past their last pixel.
     return ids, boxes
+
+
+def parse_labels(data: bytes, name: str) -> Labels:
+    """Read a labels file, or raise `LitDataError`. `name` is for messages."""
+    decode_json(data, dict[str, str | None], name, _LABELS_FORM)
+    labels: Labels = {}
+    # As pairs, since a dictionary would silently keep the last of two names for an id.
+    for key, text in json.load(open_text(data, "surrogatepass"), object_pairs_hook=list):
+        if not key.strip().isdecimal():
+            raise LitDataError(f"{name} has the key {key!r}, but should be {_LABELS_FORM}.")
+        number, label = int(key), text and " ".join(text.split())
+        if label == "":
+            raise LitDataError(f"{name} has an empty name for id {number}. Give one, or null.")
+        if labels.setdefault(number, label) != label:
+            raise LitDataError(f"{name} names id {number} twice. Keep one name.")
+    if (zero := labels.get(0)) and not _BACKGROUND.fullmatch(zero):  # All may be off by one.
+        raise LitDataError(
+            f"{name} calls id 0 {zero!r}, but 0 is the background. Give each name the id "
+            "that it has in the masks, and remove that entry."
+        )
+    return labels | {0: None}

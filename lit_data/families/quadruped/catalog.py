@@ -1,28 +1,111 @@
-"""Finding the categories, splits and sequences in the user's folders."""
+"""Finding the categories, splits and sequences below the folders that the user gives."""
 
+import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from itertools import takewhile
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.files import crops_in_order, has_box_files
-from lit_data.families.quadruped.places import SPLITS, FolderPlace, Root, place_of
-from lit_data.storage.files import Storage
-from lit_data.storage.folder_index import FolderIndex, IndexedFolder
+from lit_data.storage.files import Storage, is_remote, resolve
+from lit_data.storage.folders import FolderIndex, IndexedFolder
 
-_BACK = "_back"
+Roots = str | Path | Mapping[str, str | Path | Sequence[str | Path]]
+"""A folder, or one or more folders for each category."""
+
+RootOption = Literal["root", "val_root", "test_root"]
+
+SPLITS = ("train", "val", "test")
+_BACK = "_back"  # Ends the name of a set of back views.
+
+
+class GivenFolder(NamedTuple):
+    """A folder that the user gave.
+
+    Attributes:
+        path: The folder.
+        category: The name given with it, if any.
+        base: The start of the paths below it, which sample ids leave out.
+        option: The argument that it was given in.
+    """
+
+    path: str
+    category: str | None
+    base: str
+    option: RootOption
+
+    def parts_to(self, folder: str) -> list[str]:
+        """Return the names that lead from this root to a folder below it."""
+        return folder.split("/")[len(self.path.split("/")) :]
+
+
+class FolderPlace(NamedTuple):
+    """What a folder's path says about it. `split` is None if no part of it names one."""
+
+    set_name: str
+    category: str
+    split: str | None
+    is_sequence: bool
+
 
 _Placed = list[tuple[IndexedFolder, FolderPlace]]
 
 
-class Folder(NamedTuple):
+def resolve_roots(roots: Roots, option: RootOption) -> list[GivenFolder]:
+    """Turn an argument's value into a list of folders."""
+    named: Mapping[str | None, str | Path | Sequence[str | Path]]
+    named = {str(k): v for k, v in roots.items()} if isinstance(roots, Mapping) else {None: roots}
+    pairs = [
+        (_normalized(path), name)
+        for name, paths in named.items()
+        for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())
+    ]
+    if not pairs:
+        raise LitDataError(f"`{option}` names no folder.")
+    if empty := set(named).difference(name for _, name in pairs):
+        raise LitDataError(f"`{option}` names no folder for the category {empty.pop()!r}.")
+    levels = zip(*(path.split("/") for path, _ in pairs), strict=False)
+    shared = [f"{parts[0]}/" for parts in takewhile(lambda p: len(set(p)) == 1, levels)]
+    # Ids from a `val_root` keep one more folder, as its sequences may be named like the training
+    # ones and stored features are found by id.
+    base = "".join(shared[:-1] if option == "val_root" else shared)
+    return [GivenFolder(path, name, base, option) for path, name in pairs]
+
+
+def place_of(path: str, root: GivenFolder, root_is_video: bool) -> FolderPlace:
+    """Tell a folder's set, category and split from its path. See `Catalog` for the flag."""
+    parts, depth = ["", "", *path.split("/")], 2 + len(root.path.split("/"))
+    below_root = len(parts) > depth
+    if root.option == "test_root":
+        return FolderPlace("", parts[depth if below_root else -1], "test", False)
+    # The root itself may be a split's folder, or one sequence in such a folder.
+    for at in [*range(depth, len(parts)), depth - 1, *([] if below_root else [depth - 2])]:
+        if parts[at] in SPLITS:
+            return FolderPlace(parts[at - 2], parts[at - 1], parts[at], at < len(parts) - 1)
+    return FolderPlace("", parts[depth - 1], None, below_root or root_is_video)
+
+
+def holds_sequence(root: Path, folder: str) -> bool:
+    """Tell whether the crops of a folder, given relative to a root, are a video in every mode."""
+    (resolved,) = resolve_roots(root, "root")
+    return place_of(_normalized(root / folder), resolved, root_is_video=False).is_sequence
+
+
+def _normalized(path: str | Path) -> str:
+    resolved = resolve(path)
+    return resolved.rstrip("/") if is_remote(resolved) else os.path.normpath(resolved)
+
+
+class CropFolder(NamedTuple):
     """A folder of crops.
 
     Attributes:
         path: The folder.
         frames: The rows of its crops in the index.
-        root: The position of its `Root`.
+        root: The position of its `GivenFolder`.
         split: `train`, `val` or `test`.
         is_sequence: Whether the crops are frames of one video, or single images.
         is_back: Whether it lies in a set of back views.
@@ -43,7 +126,7 @@ class Category:
     """The folders of one kind of animal in one set. `set_name` is None if the user named it."""
 
     name: str
-    folders: list[Folder] = field(default_factory=list)
+    folders: list[CropFolder] = field(default_factory=list)
     set_name: str | None = None
 
     @property
@@ -52,13 +135,13 @@ class Category:
         return any(folder.is_sequence for folder in self.folders)
 
     @property
-    def training_folders(self) -> list[Folder]:
-        """Those of the train split."""
+    def training_folders(self) -> list[CropFolder]:
+        """Its folders in the train split."""
         return [folder for folder in self.folders if folder.split == "train"]
 
     @property
     def trains_on_video(self) -> bool:
-        """Whether any of those is a video."""
+        """Whether any of its training folders is a video."""
         return any(folder.is_sequence for folder in self.training_folders)
 
     def is_named(self, name: str) -> bool:
@@ -66,7 +149,7 @@ class Category:
         return name in (self.name, *self._spellings(self._own_name))
 
     def begins_with(self, name: str) -> bool:
-        """Tell whether it is video in a folder that is named as 3D-Fauna's `horse_comb_...` are."""
+        """Tell whether it is video, and a name is its first word, as in `horse_comb_dinov2`."""
         is_found_video = self.set_name is not None and self.has_sequences
         return is_found_video and name in self._spellings(self._own_name.partition("_")[0])
 
@@ -84,28 +167,32 @@ class Catalog:
     Args:
         storage: Lists the folders.
         roots: Those of `root`, then of `test_root`, then of `val_root`.
-        lone_sequence: Whether crops that lie in a root itself are a video, or single images.
+        root_is_video: Whether crops that lie in a root itself are a video, or single images.
         val_split: Which folders to take from a `val_root` that has several splits.
 
     Attributes:
         index: Every crop.
         categories: In the order given, or else those with sequences first, then by set and name.
-        strays: Folders of a tree with splits that belong to none of its categories.
+        outside_splits: The folders that lie outside `train`, `val` and `test` in a tree with those.
     """
 
     def __init__(
-        self, storage: Storage, roots: list[Root], lone_sequence: bool, val_split: str = "val"
+        self,
+        storage: Storage,
+        roots: list[GivenFolder],
+        root_is_video: bool,
+        val_split: str = "val",
     ) -> None:
         def crops(root: int, folder: str, names: list[str]) -> list[str]:
-            return crops_in_order(names, place_of(folder, roots[root], lone_sequence).is_sequence)
+            return crops_in_order(names, place_of(folder, roots[root], root_is_video).is_sequence)
 
         self.roots = roots
-        paths, settings = [r.path for r in roots], [lone_sequence, [r.option for r in roots]]
+        paths, settings = [r.path for r in roots], [root_is_video, [r.option for r in roots]]
         self.index = FolderIndex(storage, paths, "crops-5", crops, has_box_files, settings)
-        self.strays: list[Folder] = []
+        self.outside_splits: list[CropFolder] = []
         placed: list[_Placed] = [[] for _ in roots]
         for found in self.index.folders():
-            place = place_of(found.path, roots[found.root], lone_sequence)
+            place = place_of(found.path, roots[found.root], root_is_video)
             placed[found.root].append((found, place))
 
         by_name: dict[str, Category] = {}
@@ -116,36 +203,38 @@ class Catalog:
                     f"Check `{root.option}`."
                 )
             if root.option == "val_root":
-                categories = _validation_in(root, folders, val_split, list(by_name.values()))
+                categories = _validation_categories(
+                    root, folders, val_split, list(by_name.values())
+                )
             else:
                 categories = self._categories_of(root, folders)
             for category in categories:
                 known = by_name.setdefault(category.name, replace(category, folders=[]))
                 known.folders += category.folders
-        self.categories = [_with_a_front(category) for category in by_name.values()]
+        self.categories = [_with_front_views(category) for category in by_name.values()]
 
     def select(self, names: Collection[str] | None) -> list[Category]:
         """Return the named categories. A name without its set stands for those of all sets."""
         if names is None:
             return self.categories
-        meant = {name: _meant_by(name, self.categories) for name in names}
+        meant = {name: _categories_named(name, self.categories) for name in names}
         if unknown := [name for name, categories in meant.items() if not categories]:
             known = ", ".join(category.name for category in self.categories)
             raise LitDataError(f"No category is named {min(unknown)!r}; found {known}.")
         kept = {category.name for categories in meant.values() for category in categories}
         return [category for category in self.categories if category.name in kept]
 
-    def _categories_of(self, root: Root, placed: _Placed) -> list[Category]:
+    def _categories_of(self, root: GivenFolder, placed: _Placed) -> list[Category]:
         if root.category is not None:
             return [Category(root.category, [_folder(*pair) for pair in placed])]
 
         has_splits = any(place.split for _, place in placed)
         fronts = {(place.set_name, place.category) for _, place in placed if place.split}
-        sets: dict[tuple[str, str], list[Folder]] = {}
+        sets: dict[tuple[str, str], list[CropFolder]] = {}
         for found, place in placed:
             key = (place.set_name.removesuffix(_BACK), place.category)
             if has_splits and place.split is None:
-                self.strays.append(_folder(found, place))
+                self.outside_splits.append(_folder(found, place))
             else:
                 key = key if key in fronts else (place.set_name, place.category)
                 sets.setdefault(key, []).append(_folder(found, place))
@@ -158,22 +247,24 @@ class Catalog:
         return sorted(categories, key=lambda category: not category.has_sequences)
 
 
-def _meant_by(name: str, categories: list[Category]) -> list[Category]:
-    """A name's first word counts only if no video has the whole, as `horse` beside `horse_old`."""
+def _categories_named(name: str, categories: list[Category]) -> list[Category]:
+    """Return the categories of a name. Unless one is video, add the videos that begin with it."""
     named = [category for category in categories if category.is_named(name)]
     if any(category.trains_on_video for category in named):
         return named
     return named + [c for c in categories if c.begins_with(name) and not c.is_named(name)]
 
 
-def _validation_in(
-    root: Root, placed: _Placed, val_split: str, known: list[Category]
+def _validation_categories(
+    root: GivenFolder, placed: _Placed, val_split: str, known: list[Category]
 ) -> list[Category]:
-    """Return a `val_root`'s folders one by one, each in the known category that it is of."""
+    """Return a category for each folder of a `val_root`, named after the known one it matches."""
     below = [(found, place, root.parts_to(found.path)) for found, place in placed]
     is_tree = any(not set(parts).isdisjoint(SPLITS) for _, _, parts in below)
     is_unnamed = not is_tree and root.category is None
-    by_category = is_unnamed and any(parts and _meant_by(parts[0], known) for _, _, parts in below)
+    by_category = is_unnamed and any(
+        parts and _categories_named(parts[0], known) for _, _, parts in below
+    )
     trained = [category for category in known if category.training_folders]
     matched: dict[tuple[bool, tuple[str, ...]], str] = {}  # Matching reads all training folders.
     categories = []
@@ -189,7 +280,7 @@ def _validation_in(
             names = [trained[0].name]
         folder = _folder(found, place)._replace(split="val", is_back=False)
         if (key := (folder.is_sequence, tuple(names))) not in matched:
-            matched[key] = _name_among(known, names, folder)
+            matched[key] = _matching_category(known, names, folder)
         categories.append(Category(matched[key], [folder]))
     if not categories:
         raise LitDataError(
@@ -199,9 +290,9 @@ def _validation_in(
     return categories
 
 
-def _name_among(known: list[Category], names: list[str], folder: Folder) -> str:
-    """Return the category that the first known one of some names means, or else the last name."""
-    meant = next(filter(None, (_meant_by(name, known) for name in names)), [])
+def _matching_category(known: list[Category], names: list[str], folder: CropFolder) -> str:
+    """Return the known category for the first of some names that has one, or else the last name."""
+    meant = next(filter(None, (_categories_named(name, known) for name in names)), [])
     alike = [category for category in meant if category.trains_on_video == folder.is_sequence]
     if len(found := [category.name for category in alike or meant]) > 1:
         raise LitDataError(
@@ -211,14 +302,14 @@ def _name_among(known: list[Category], names: list[str], folder: Folder) -> str:
     return found[0] if found else names[-1]
 
 
-def _folder(found: IndexedFolder, place: FolderPlace) -> Folder:
+def _folder(found: IndexedFolder, place: FolderPlace) -> CropFolder:
     split, is_back = place.split or "train", place.set_name.endswith(_BACK)
-    return Folder(
+    return CropFolder(
         found.path, found.files, found.root, split, place.is_sequence, is_back, found.is_marked
     )
 
 
-def _with_a_front(category: Category) -> Category:
+def _with_front_views(category: Category) -> Category:
     """Treat back views as ordinary images where they are all that a category has."""
     if any(not folder.is_back for folder in category.training_folders):
         return category

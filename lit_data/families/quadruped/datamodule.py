@@ -3,21 +3,28 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-from msgspec import Meta
-
-from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
+from lit_data.checks import NonNegativeInt, PositiveInt
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.batch import QuadrupedBatch
-from lit_data.families.quadruped.catalog import Catalog
-from lit_data.families.quadruped.dataset import IMAGES, Augmentation, Contents, QuadrupedDataset
-from lit_data.families.quadruped.original import TrainerName, original_tuple, trainer_tuple
-from lit_data.families.quadruped.places import Roots, resolve_roots
-from lit_data.families.quadruped.selection import Mode, Selection, ValSplit, Windows
-from lit_data.families.quadruped.splits import SplitBuilder, SplitOptions
+from lit_data.families.quadruped.batch import (
+    QuadrupedBatch,
+    TrainerName,
+    original_tuple,
+    trainer_tuple,
+)
+from lit_data.families.quadruped.catalog import Catalog, Roots, resolve_roots
+from lit_data.families.quadruped.dataset import IMAGES, QuadrupedDataset
+from lit_data.families.quadruped.records import (
+    ColorJitter,
+    Mode,
+    QuadrupedOptions,
+    ValSplit,
+    Windows,
+)
+from lit_data.families.quadruped.splits import SplitBuilder
 from lit_data.family import FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.modules.research import ResearchDataModule
@@ -27,9 +34,6 @@ from lit_data.transforms.pixels import UNIT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-ColorJitter = tuple[Proportion, Proportion, Annotated[float, Meta(ge=0, le=0.5)]]
-"""A probability, and the greatest changes of brightness and of hue."""
 
 
 class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
@@ -144,38 +148,31 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         self._roots = resolve_roots(root, "root")
         self._roots += [] if test_root is None else resolve_roots(test_root, "test_root")
         self._roots += [] if val_root is None else resolve_roots(val_root, "val_root")
-        self._mode = mode
         names = [categories] if isinstance(categories, str) else categories
-        self._options = SplitOptions(
-            selection=Selection(
-                mode=mode,
-                categories=None if names is None else tuple(names),
-                sequence=sequence,
-                skip_start=int(skip_start),
-                skip_end=int(skip_end),
-                min_sequence_length=int(min_sequence_length),
-                few_shot=few_shot,
-                back_views=back_views,
-                val_images=int(val_images),
-                val_split=val_split,
-                has_val_root=val_root is not None,
-            ),
-            contents=Contents(
-                image_size=int(image_size),
-                mask_size=int(mask_size),
-                num_frames=int(num_frames),
-                flow=flow,
-                background=background,
-                feature_channels=feature_channels and int(feature_channels),
-                clusters=clusters,
-                image_mode=mode == "image",
-            ),
-            windows=windows,
-            category_size=category_size and int(category_size),
+        self._options = QuadrupedOptions(
+            categories=None if names is None else tuple(names),
             feature_root=resolve_optional(feature_root),
-            augmentation=Augmentation(
-                flip, checked("color_jitter", color_jitter, ColorJitter | None)
-            ),
+            has_val_root=val_root is not None,
+            mode=mode,
+            image_size=image_size,
+            mask_size=mask_size,
+            num_frames=num_frames,
+            flip=flip,
+            color_jitter=color_jitter,
+            flow=flow,
+            background=background,
+            feature_channels=feature_channels,
+            clusters=clusters,
+            windows=windows,
+            skip_start=skip_start,
+            skip_end=skip_end,
+            min_sequence_length=min_sequence_length,
+            sequence=sequence,
+            few_shot=few_shot,
+            back_views=back_views,
+            val_images=val_images,
+            category_size=category_size,
+            val_split=val_split,
         )
 
         if names is not None and not len(names):
@@ -210,8 +207,8 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         """
         self._check_trainer(trainer)
         if trainer is None:
-            return original_tuple(self.to_float(batch), self._mode)
-        return trainer_tuple(self.to_float(batch), self._mode, trainer, self.layout)
+            return original_tuple(self.to_float(batch), self._options.mode)
+        return trainer_tuple(self.to_float(batch), self._options.mode, trainer, self.layout)
 
     def plot(self, batch: QuadrupedBatch, *, max_samples: int = 4, max_frames: int = 2) -> "Figure":
         """Draw the first frames of a batch's first samples, with flow and features as images."""
@@ -233,6 +230,6 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
 
     @cached_property
     def _builder(self) -> SplitBuilder:
-        lone_sequence, val_split = self._mode == "sequence", self._options.selection.val_split
-        catalog = Catalog(self.storage, self._roots, lone_sequence, val_split)
+        root_is_video, val_split = self._options.mode == "sequence", self._options.val_split
+        catalog = Catalog(self.storage, self._roots, root_is_video, val_split)
         return SplitBuilder(self.storage, catalog, self._options, int(self.batch_size))

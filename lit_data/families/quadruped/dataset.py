@@ -2,37 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.ambiguities import is_thorough, note_ambiguity
-from lit_data.arrays import Array, Size, SourceImage, size_of
+from lit_data.arrays import Array
 from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
-from lit_data.families.quadruped.box_files import CropBox, parse_box, stand_in_box
-from lit_data.families.quadruped.files import FrameFiles
-from lit_data.families.quadruped.maps import (
+from lit_data.errors import is_thorough, note_ambiguity, size_mismatch
+from lit_data.families.quadruped.files import (
+    CropBox,
+    FrameFiles,
     cut_box,
-    frame_size,
+    parse_box,
     resize_flow,
     resize_mask,
+    stand_in_box,
     untile,
     valid_region,
 )
-from lit_data.families.quadruped.records import FrameWindow, WindowRecords
+from lit_data.families.quadruped.records import FrameWindow, QuadrupedOptions, WindowRecords
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
-from lit_data.readers.images.decode import decode_values, lazy_image_to_match, size_mismatch
-from lit_data.readers.images.foreground import decode_foreground
-from lit_data.readers.images.maps import decode_flow
 from lit_data.storage.files import Storage
-from lit_data.transforms.color import ColorShift, shift_by_mask
-from lit_data.transforms.geometry import mirror
-from lit_data.views.description import MaskDistances, View, Views
-from lit_data.views.in_worker import as_array
+from lit_data.transforms.augmentation import ColorShift, shift_by_mask
+from lit_data.views.pixel_work import MaskDistances, View, Views, as_array
 
 IMAGES = ("image", "mask", "background", "features", "clusters")
 
@@ -43,35 +38,6 @@ _STRETCHED = (
 
 Planner = Callable[[int, int], Plan]
 """Makes a training plan from a batch size and a seed."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Contents:
-    """What a sample holds: the DataModule's arguments of the same names.
-
-    In `image_mode` the background is the whole frame, and each crop is a sequence of its own.
-    """
-
-    image_size: int
-    mask_size: int
-    num_frames: int
-    flow: bool
-    background: bool
-    feature_channels: int | None
-    clusters: bool
-    image_mode: bool
-
-    @property
-    def cuts_backgrounds(self) -> bool:
-        """Whether the background is cut at each box, so that no stand-in for a box will do."""
-        return self.background and not self.image_mode
-
-
-class Augmentation(NamedTuple):
-    """The DataModule's arguments of the same names. Evaluation has none."""
-
-    flip: bool = False
-    color_jitter: tuple[float, float, float] | None = None
 
 
 class Jitter(NamedTuple):
@@ -92,7 +58,8 @@ class QuadrupedDraws:
 class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     """A record is a window of consecutive frames, or a single image.
 
-    `labels` has each category's label, for box files without one.
+    `labels` has each category's label, for box files without one. `planner` makes the training
+    plan, unless each record is to come up once a pass.
     """
 
     overlaps_reads = True
@@ -101,17 +68,13 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         self,
         storage: Storage,
         windows: WindowRecords,
-        contents: Contents,
-        augmentation: Augmentation,
+        options: QuadrupedOptions,
         labels: Mapping[str, int],
-        planner: Planner,
+        planner: Planner | None,
     ) -> None:
         super().__init__(storage)
-        self.windows = windows
-        self.contents = contents
-        self.labels = labels
-        self.planner = planner
-        self.flip, self.color_jitter = augmentation
+        self.windows, self.options, self.labels, self.planner = windows, options, labels, planner
+        self.flip, self.color_jitter = options.flip, options.color_jitter
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -124,18 +87,18 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         """Return the records by category."""
         return self.windows.groups
 
+    @override
     def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return the mode's training plan."""
-        return self.planner(batch_size, seed)
+        return (self.planner or self.make_plan)(batch_size, seed)
 
+    @override
     def without_augmentation(self) -> Self:
-        """Return the same windows without the flip and the jitter."""
         plain = super().without_augmentation()
         plain.color_jitter = None
         return plain
 
+    @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Draw the augmentation, and describe a window with it."""
         return self.describe_window(record, self.draw(rng))
 
     def draw(self, rng: np.random.Generator) -> QuadrupedDraws:
@@ -149,28 +112,29 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
 
     def describe_window(self, record: int, draws: QuadrupedDraws) -> Sample:
         """Read each frame's maps, pad a short window at the front, and flip."""
-        window, contents = self.windows.window(record), self.contents
+        window, options = self.windows.window(record), self.options
         boxes = self._boxes(window)
         pairs = zip(window.frames, boxes, strict=True)
         frames = [self._frame(files, box, draws.jitter) for files, box in pairs]
-        if contents.background:
+        if options.background:
             self._add_backgrounds(frames, window.frames[0], boxes, draws.jitter)
         if draws.flip:
             boxes = [box.mirrored() for box in boxes]
             frames = [self.mirrored(frame, (*IMAGES, "mask_valid")) for frame in frames]
 
-        padding = contents.num_frames - len(frames)
+        padding = options.num_frames - len(frames)
         order = [0] * padding + list(range(len(frames)))
         sample: Sample = {name: _stacked(frames, name, order, window.frames) for name in frames[0]}
         sample["mask_valid"] = sample["mask_valid"][..., 0]
         sample["mask_distance"] = MaskDistances(sample["mask"][..., 0])
         sample["boxes"] = np.array(boxes, np.float32)[order]
-        if contents.flow:
+        if options.flow:
             sample["flow"] = self._flow(window.frames, padding, draws.flip)
 
-        first_index = 0 if contents.image_mode else window.first_index
+        is_alone = options.mode == "image"  # Each crop then counts as a sequence of its own.
+        first_index = 0 if is_alone else window.first_index
         return sample | {
-            "sequence_index": record if contents.image_mode else window.sequence_index,
+            "sequence_index": record if is_alone else window.sequence_index,
             "frame_index": first_index + np.array(order, np.int64),
             "category": window.category,
         }
@@ -181,29 +145,31 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
 
     def _boxes(self, window: FrameWindow) -> list[CropBox]:
         label = self.labels[window.category]
-        if not (window.has_boxes or self.contents.cuts_backgrounds):
+        if not (window.has_boxes or self.options.cuts_backgrounds):
             return [stand_in_box(label)] * len(window.frames)
         paths = (files.beside("box.txt") for files in window.frames)
         return [parse_box(self.storage.read_sample(path), label) for path in paths]
 
     def _frame(self, files: FrameFiles, box: CropBox, jitter: Jitter | None) -> Sample:
         """Return one frame's maps, each as `[H, W, C]`."""
-        contents = self.contents
-        crop, mask = self._read_crop_and_mask(files)
-        image = View.of(crop, (contents.image_size, contents.image_size), "bilinear").alone()
+        options = self.options
+        crop, mask = self.open_masked_image(files.crop, files.beside("mask.png"))
+        if is_thorough() and crop.shape[0] != crop.shape[1]:
+            note_ambiguity(files.crop, "crop is not square", _STRETCHED)
+        image = View.of(crop, (options.image_size, options.image_size), "bilinear").alone()
         if jitter:
-            weights = resize_mask(mask, contents.image_size)
+            weights = resize_mask(mask, options.image_size)
             image = View.of(shift_by_mask(as_array(image), weights, *jitter)).alone()
         frame = {
             "image": image,
-            "mask": resize_mask(mask, contents.mask_size)[..., None],
-            "mask_valid": valid_region(box, contents.mask_size)[..., None],
+            "mask": resize_mask(mask, options.mask_size)[..., None],
+            "mask_valid": valid_region(box, options.mask_size)[..., None],
         }
-        if channels := contents.feature_channels:
+        if channels := options.feature_channels:
             path = files.features(channels)
-            frame["features"] = untile(self._read_values(path), channels, path)
-        if contents.clusters:
-            frame["clusters"] = self._read_values(files.beside("clusters.png"))
+            frame["features"] = untile(self.read_map(path, "values"), channels, path)
+        if options.clusters:
+            frame["clusters"] = self.read_map(files.beside("clusters.png"), "values")
         return frame
 
     def _add_backgrounds(
@@ -212,51 +178,28 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         def shifted(image: Array) -> Array:
             return jitter.background.apply(image) if jitter else image
 
-        if self.contents.image_mode:
+        if self.options.mode == "image":
             (frame,) = frames
             if self.storage.exists(files.background):
                 frame["background"] = View.of(shifted(self.read_image(files.background))).alone()
             else:
                 frame["background"] = frame["image"]
             return
-        whole = self.read_image(files.background, size=frame_size(boxes[0]))
-        size = (self.contents.image_size, self.contents.image_size)
+        whole = self.read_image(files.background, size=boxes[0].frame_size)
+        size = (self.options.image_size, self.options.image_size)
         for frame, box in zip(frames, boxes, strict=True):
             frame["background"] = View.of(shifted(cut_box(whole, box)), size, "bilinear").alone()
 
     def _flow(self, frames: list[FrameFiles], padding: int, flip: bool) -> Array:
         """Return `[F - 1, 2, H, W]` motion. A repeated frame has none."""
-        side = self.contents.mask_size
-        flow = np.zeros((self.contents.num_frames - 1, 2, side, side), np.float32)
+        side = self.options.mask_size
+        flow = np.zeros((self.options.num_frames - 1, 2, side, side), np.float32)
         for slot, files in enumerate(frames[:-1], padding):
-            stored = decode_flow(self.storage.read_sample(files.beside("flow.png")))
-            flow[slot] = resize_flow(stored, side)
+            flow[slot] = resize_flow(self.read_map(files.beside("flow.png"), "flow"), side)
         if flip:
-            flow = mirror(flow[..., None])[..., 0]
+            flow = self.mirrored({"flow": flow[..., None]}, ["flow"])["flow"][..., 0]
             flow[padding:, 0] *= -1
         return flow
-
-    def _read_crop_and_mask(self, files: FrameFiles) -> tuple[SourceImage, Array]:
-        """Read a crop the way up that fits its mask."""
-        file, path = self.storage.read_sample(files.crop), files.beside("mask.png")
-        mask = decode_foreground(self.storage.read_sample(path))
-        fits = partial(_same_shape, size_of(mask))
-        crop = lazy_image_to_match(file, fits)
-        if not fits(size_of(crop)):
-            raise size_mismatch(path, mask.shape, crop.shape)
-        if is_thorough() and crop.shape[0] != crop.shape[1]:
-            note_ambiguity(files.crop, "crop is not square", _STRETCHED)
-        return crop, mask
-
-    def _read_values(self, path: str) -> Array:
-        return decode_values(self.storage.read_sample(path))
-
-
-def _same_shape(mask: Size, crop: Size) -> bool:
-    """Tell whether two sizes differ in scale alone."""
-    (height, width), (crop_height, crop_width) = mask, crop
-    rounding = max(height, width, crop_height, crop_width)
-    return abs(height * crop_width - width * crop_height) < rounding
 
 
 def _stacked(

@@ -1,24 +1,249 @@
-"""Numbering the windows of a split."""
+"""Which frames each mode and split uses, and the numbering of their windows."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, groupby, pairwise
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
 from lit_data.arrays import Array
-from lit_data.families.quadruped.catalog import Catalog
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, check_fields
+from lit_data.errors import LitDataError
+from lit_data.families.quadruped.catalog import Catalog, Category, CropFolder
 from lit_data.families.quadruped.files import FrameFiles, gaps_among, stem_of
-from lit_data.families.quadruped.selection import FrameSpan
-from lit_data.plans.base import BatchKey
+from lit_data.plans.base import BatchKey, Subset
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import hash_key
-from lit_data.plans.subset import Subset
 from lit_data.storage.packed import starts_of
 
-Cut = Literal["single", "dense", "strided", "disjoint"]
-"""How frames are cut into windows: one frame each, from every start, from every F-th start, or
-likewise with no frame in two windows."""
+Mode = Literal["balanced", "sequence", "few_shot", "image"]
+Windows = Literal["dense", "strided", "random"]
+ValSplit = Literal["val", "test"]
+
+ColorJitter = tuple[Proportion, Proportion, Annotated[float, Meta(ge=0, le=0.5)]]
+"""A probability, and the greatest changes of brightness and of hue."""
+
+Windowing = Literal["single", "dense", "strided", "disjoint"]
+"""How a sequence is cut into windows of F frames.
+
+`single` gives each frame by itself, and `dense` a window from every start. `strided` and `disjoint`
+start one at every F-th frame; only `strided` pairs a lone last frame with the one before it.
+"""
+
+
+_OTHER = "other"  # In image mode, the category of the crops outside the splits.
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuadrupedOptions:
+    """The DataModule's arguments of the same names, as plain values."""
+
+    mode: Mode
+    categories: tuple[str, ...] | None
+    image_size: PositiveInt
+    mask_size: PositiveInt
+    num_frames: PositiveInt
+    flip: bool
+    color_jitter: ColorJitter | None
+    flow: bool
+    background: bool
+    feature_channels: PositiveInt | None
+    feature_root: str | None
+    clusters: bool
+    windows: Windows
+    skip_start: NonNegativeInt
+    skip_end: NonNegativeInt
+    min_sequence_length: PositiveInt
+    sequence: str | None
+    few_shot: bool
+    back_views: bool
+    val_images: NonNegativeInt
+    category_size: PositiveInt | None
+    val_split: ValSplit
+    has_val_root: bool
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @property
+    def cuts_backgrounds(self) -> bool:
+        """Whether the background is cut at each box, so that no stand-in for a box will do."""
+        return self.background and self.mode != "image"
+
+
+class FrameSpan(NamedTuple):
+    """Consecutive frames of one folder.
+
+    Attributes:
+        category: The category's name.
+        folder: The folder.
+        frames: The frames' rows in the index.
+        first_index: The `frame_index` of the first.
+    """
+
+    category: str
+    folder: CropFolder
+    frames: range
+    first_index: int = 0
+
+
+@dataclass
+class SplitFrames:
+    """The frames of one split, category by category.
+
+    Attributes:
+        spans: The frames. A category's back views come after its other frames.
+        left_out: Frames that are not used, by reason.
+        back_entries: How many places in a balanced pass each category's back views get.
+        unvalidated: The few-shot categories that are too small to spare validation images.
+    """
+
+    spans: list[FrameSpan] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    back_entries: dict[str, int] = field(default_factory=dict)
+    unvalidated: list[str] = field(default_factory=list)
+
+
+class FrameChooser:
+    """Decides which frames of a catalog each split uses."""
+
+    def __init__(self, catalog: Catalog, options: QuadrupedOptions) -> None:
+        self.catalog, self.options = catalog, options
+
+    def categories_in_use(self) -> list[Category]:
+        """Return the categories that have a folder in use, in the order of their labels."""
+        return [
+            category
+            for category in self._candidates()
+            if not all(self._reason_unused(folder) for folder in category.folders)
+        ]
+
+    def choose(self, split: str) -> SplitFrames:
+        """Return the frames of a split."""
+        chosen = SplitFrames()
+        for category in self._candidates():
+            self._add_category(chosen, category, split)
+        if split == "train" and self.options.mode != "image":
+            outside_splits = sum(len(folder.frames) for folder in self.catalog.outside_splits)
+            chosen.left_out["crops outside the train, val and test folders"] = outside_splits
+        if split == "train" and self.options.sequence is not None:
+            chosen.spans = [_named_sequence(chosen.spans, self.options.sequence)]
+        return chosen
+
+    def is_asked_for(self, split: str) -> bool:
+        """Tell whether the arguments name a split's data, so that finding none is a fault."""
+        return split == "val" and (self.options.has_val_root or self.options.val_split != "val")
+
+    def _candidates(self) -> list[Category]:
+        categories = self.catalog.select(self.options.categories)
+        if (
+            self.options.mode == "image"
+            and self.options.categories is None
+            and self.catalog.outside_splits
+        ):
+            return [*categories, Category(_OTHER, self.catalog.outside_splits)]
+        return categories
+
+    def _reason_unused(self, folder: CropFolder) -> str | None:
+        """Say why a folder is not used, if it is not."""
+        if self.catalog.roots[folder.root].option == "test_root":
+            return None
+        if folder.is_back:
+            used = (
+                self.options.back_views
+                and self.options.few_shot
+                and self.options.mode in ("balanced", "image")
+            )
+            return None if used and folder.split == "train" else "back views"
+        if folder.is_sequence:
+            return "frames of sequences" if self.options.mode == "few_shot" else None
+        return (
+            None if self.options.few_shot and self.options.mode != "sequence" else "few-shot images"
+        )
+
+    def _is_in(self, folder: CropFolder, split: str) -> bool:
+        if split != "val":
+            return folder.split == split
+        if self.options.has_val_root:
+            return self.catalog.roots[folder.root].option == "val_root"
+        return folder.split == self.options.val_split
+
+    def _add_category(self, chosen: SplitFrames, category: Category, split: str) -> None:
+        used, counts_unused = [], split == "train" or self.is_asked_for(split)
+        for folder in category.folders:
+            if not (reason := self._reason_unused(folder)):
+                used.append(FrameSpan(category.name, folder, folder.frames))
+            elif counts_unused and self._is_in(folder, split):
+                chosen.left_out[reason] += len(folder.frames)
+
+        training = [span for span in used if span.folder.split == "train"]
+        fronts = [span for span in training if not span.folder.is_back]
+        sequences = [span for span in fronts if span.folder.is_sequence]
+        singles = [span for span in fronts if not span.folder.is_sequence]
+        backs = [span for span in training if span.folder.is_back]
+        count = sum(len(span.frames) for span in singles)
+
+        has_val_folder = any(self._is_in(span.folder, "val") for span in used)
+        holds_out = not (
+            has_val_folder or self.options.has_val_root or self.options.mode == "image"
+        )
+        held_out = self.options.val_images if holds_out else 0
+        if count <= held_out:
+            chosen.unvalidated += [f"{category.name} ({count})"] if count else []
+            held_out = 0
+
+        if split == "train":
+            spans = [*sequences, *_frames_between(singles, 0, count - held_out)]
+            entries = sum(len(span.frames) for span in fronts) // 5 * 4
+            if backs and self.options.mode == "balanced" and not entries:
+                too_few = "back views of categories under 5 images"
+                chosen.left_out[too_few] += sum(len(span.frames) for span in backs)
+            elif backs:
+                chosen.back_entries[category.name] = entries
+                spans += backs
+        else:
+            spans = [span for span in used if self._is_in(span.folder, split)]
+            spans += _frames_between(singles, count - held_out, count) if split == "val" else []
+        chosen.spans += (
+            self._trimmed(spans, chosen.left_out) if self.options.mode == "sequence" else spans
+        )
+
+    def _trimmed(self, spans: list[FrameSpan], left_out: Counter[str]) -> Iterator[FrameSpan]:
+        """Drop the ends of sequences, then the short sequences."""
+        for span in spans:
+            if not span.folder.is_sequence:
+                yield span
+                continue
+            kept = span.frames[
+                self.options.skip_start : max(0, len(span.frames) - self.options.skip_end)
+            ]
+            if len(kept) < self.options.min_sequence_length:
+                left_out["frames of sequences under `min_sequence_length`"] += len(span.frames)
+            else:
+                left_out["frames at the ends of sequences"] += len(span.frames) - len(kept)
+                yield span._replace(frames=kept)
+
+
+def _frames_between(spans: list[FrameSpan], start: int, stop: int) -> Iterator[FrameSpan]:
+    """Yield the frames from `start` to `stop`, counting through some spans one after another."""
+    for span in spans:
+        if frames := span.frames[max(start, 0) : max(stop, 0)]:
+            yield span._replace(frames=frames, first_index=max(start, 0))
+        start, stop = start - len(span.frames), stop - len(span.frames)
+
+
+def _named_sequence(spans: list[FrameSpan], name: str) -> FrameSpan:
+    found = [span for span in spans if span.folder.path.endswith(f"/{name.strip('/')}")]
+    if len(found) != 1:
+        examples = ", ".join(span.folder.path for span in (found or spans)[:3]) or "none"
+        raise LitDataError(
+            f"`sequence` must be the end of one training sequence's path, but {name!r} matches "
+            f"{len(found)}. Sequences that are long enough: {examples}."
+        )
+    return found[0]
 
 
 class FrameWindow(NamedTuple):
@@ -54,7 +279,7 @@ class WindowRecords:
         self,
         catalog: Catalog,
         spans: Sequence[FrameSpan],
-        cut: Cut,
+        cut: Windowing,
         num_frames: int,
         feature_root: str | None,
         has_flow: bool,
@@ -68,17 +293,17 @@ class WindowRecords:
         grouped: dict[str, list[FrameSpan]] = {}
         for name, members in groupby(spans, group_of):
             grouped.setdefault(name, []).extend(members)
-        rows = []
+        segments = []
         for sequence, span in enumerate(chain.from_iterable(grouped.values())):
             length = num_frames if span.folder.is_sequence and cut != "single" else 1
             own = length, numbers[span.category], span.folder.root, span.folder.has_boxes, sequence
             for part in self._unbroken(span) if has_flow and length > 1 else [span.frames]:
                 first_index = span.first_index + part.start - span.frames.start
-                rows.append(_Row(part.start, len(part), first_index, *own))
-        self._rows, self.gaps = np.array(rows, np.int32), len(rows) - len(spans)
-        self._row_starts = starts_of(len(self._window_starts(row)) for row in rows)
-        sequences = [row.sequence for row in rows]
-        self.starts = self._row_starts[np.searchsorted(sequences, range(len(spans) + 1))]
+                segments.append(_Segment(part.start, len(part), first_index, *own))
+        self._segments, self.gaps = np.array(segments, np.int32), len(segments) - len(spans)
+        self._segment_starts = starts_of(len(self._window_starts(segment)) for segment in segments)
+        sequences = [segment.sequence for segment in segments]
+        self.starts = self._segment_starts[np.searchsorted(sequences, range(len(spans) + 1))]
         bounds = starts_of(map(len, grouped.values())).tolist()
         self.spans_of = {name: range(*bounds[n : n + 2]) for n, name in enumerate(grouped)}
         self.groups = {
@@ -91,16 +316,20 @@ class WindowRecords:
 
     def window(self, record: int) -> FrameWindow:
         """Return a record's frames."""
-        number = int(self._row_starts.searchsorted(record, "right")) - 1
-        row = _Row(*self._rows[number].tolist())
-        start = self._window_starts(row)[record - self._row_starts[number]]
-        if self._cut == "strided" and row.window_length > 1:
-            start = min(start, max(0, row.length - 2))  # A lone last frame would show no motion.
-        positions = range(start, min(start + row.window_length, row.length))
-        frames = [self._files(row.first_frame + position, row.root) for position in positions]
-        category = self._categories[row.category]
+        number = int(self._segment_starts.searchsorted(record, "right")) - 1
+        segment = _Segment(*self._segments[number].tolist())
+        start = self._window_starts(segment)[record - self._segment_starts[number]]
+        if self._cut == "strided" and segment.window_length > 1:
+            start = min(
+                start, max(0, segment.length - 2)
+            )  # A lone last frame would show no motion.
+        positions = range(start, min(start + segment.window_length, segment.length))
+        frames = [
+            self._files(segment.first_frame + position, segment.root) for position in positions
+        ]
+        category = self._categories[segment.category]
         return FrameWindow(
-            frames, category, row.sequence, row.first_index + start, bool(row.has_boxes)
+            frames, category, segment.sequence, segment.first_index + start, bool(segment.has_boxes)
         )
 
     def _unbroken(self, span: FrameSpan) -> list[range]:
@@ -110,12 +339,12 @@ class WindowRecords:
         cuts = [whole[place] for place in gaps if whole[place] in frames[1:]]
         return [range(*ends) for ends in pairwise([frames.start, *cuts, frames.stop])]
 
-    def _window_starts(self, row: "_Row") -> range:
-        if row.window_length == 1:
-            return range(row.length)
+    def _window_starts(self, segment: "_Segment") -> range:
+        if segment.window_length == 1:
+            return range(segment.length)
         if self._cut == "dense":
-            return range(max(1, row.length - 1))
-        return range(0, row.length, row.window_length)
+            return range(max(1, segment.length - 1))
+        return range(0, segment.length, segment.window_length)
 
     def _files(self, frame: int, root_number: int) -> FrameFiles:
         crop, root = self._index.path(frame), self._roots[root_number]
@@ -123,7 +352,7 @@ class WindowRecords:
         return FrameFiles(crop, stem_of(crop).removeprefix(root.base), feature_root)
 
 
-class _Row(NamedTuple):
+class _Segment(NamedTuple):
     """A span, or its part between two missing frames, as plain numbers."""
 
     first_frame: int

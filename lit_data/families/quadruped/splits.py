@@ -1,37 +1,29 @@
 """Putting a split's dataset together, and checking that it has the files it needs."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 from lit_data.arrays import evenly_spaced
 from lit_data.datasets.bad_samples import logger
 from lit_data.errors import LitDataError, for_message, warn
 from lit_data.families.quadruped.catalog import Catalog
-from lit_data.families.quadruped.dataset import Augmentation, Contents, Planner, QuadrupedDataset
+from lit_data.families.quadruped.dataset import Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
-from lit_data.families.quadruped.records import Cut, FrameWindow, OneWindowPlan, WindowRecords
-from lit_data.families.quadruped.selection import Chosen, Selection, Windows
+from lit_data.families.quadruped.records import (
+    FrameChooser,
+    FrameWindow,
+    OneWindowPlan,
+    QuadrupedOptions,
+    SplitFrames,
+    Windowing,
+    WindowRecords,
+)
 from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
-from lit_data.plans.buckets import BucketPlan
-from lit_data.readers.images.headers import image_sizes
+from lit_data.readers.media import image_sizes
 from lit_data.storage.files import Storage, join
 from lit_data.storage.locations import require_any
 
 _PROBED_WINDOWS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class SplitOptions:
-    """The DataModule's arguments, grouped."""
-
-    selection: Selection
-    contents: Contents
-    augmentation: Augmentation
-    windows: Windows
-    category_size: int | None
-    feature_root: str | None
 
 
 class SplitBuilder:
@@ -42,17 +34,18 @@ class SplitBuilder:
     """
 
     def __init__(
-        self, storage: Storage, catalog: Catalog, options: SplitOptions, batch_size: int
+        self, storage: Storage, catalog: Catalog, options: QuadrupedOptions, batch_size: int
     ) -> None:
         self._storage, self._catalog, self._options = storage, catalog, options
-        self._training = options.selection.choose(catalog, "train")
+        self._chooser = FrameChooser(catalog, options)
+        self._training = self._chooser.choose("train")
         self._training_windows = self._windows(self._training, self._cut(training=True))
         self._pools = {pool.name: pool for pool in self._balanced_pools()}
 
         self.names: list[str] = []
         self._labels = {}
         group_size = in_whole_batches(options.category_size or 1, batch_size)
-        for category in options.selection.categories_in(catalog):
+        for category in self._chooser.categories_in_use():
             self._labels[category.name] = len(self.names)
             pool = self._pools.get(category.name)
             self.names += pool.group_names(group_size) if pool else [category.name]
@@ -66,56 +59,53 @@ class SplitBuilder:
             self._require_files(windows, records, f"The category {name}")
         if chosen.unvalidated:
             warn(
-                f"These categories have no more than `val_images` ({options.selection.val_images}) "
+                f"These categories have no more than `val_images` ({options.val_images}) "
                 "images, so all are used for training and none for validation: "
                 f"{', '.join(chosen.unvalidated)}."
             )
-        planner: Planner = partial(BucketPlan, windows.groups)
-        if options.selection.mode == "balanced":
+        planner: Planner | None = None
+        if options.mode == "balanced":
             planner = partial(BalancedPlan, list(self._pools.values()), size=options.category_size)
         elif options.windows == "random":
             planner = partial(OneWindowPlan, windows.spans_of, windows.starts)
-        return self._dataset(chosen, windows, planner, options.augmentation)
+        return self._dataset(chosen, windows, planner)
 
     def evaluation(self, split: str) -> QuadrupedDataset | None:
         """Return the validation or test data, or None if there is none."""
-        selection = self._options.selection
-        chosen = selection.choose(self._catalog, split)
+        options, chosen = self._options, self._chooser.choose(split)
         has_own_folders = any(span.folder.split != "train" for span in chosen.spans)
-        if selection.is_asked_for(split) and not has_own_folders:
-            where = "`val_root`" if selection.has_val_root else f"a `{selection.val_split}` folder"
+        if self._chooser.is_asked_for(split) and not has_own_folders:
+            where = "`val_root`" if options.has_val_root else f"a `{options.val_split}` folder"
             cause = f" Left out: {dict(chosen.left_out)}." if chosen.left_out.total() else ""
             raise LitDataError(
                 f"Found nothing to validate on in {where}.{cause} Check it, `categories` and "
-                f"`mode`, which is {selection.mode!r}."
+                f"`mode`, which is {options.mode!r}."
             )
         if not chosen.spans and not chosen.left_out.total():
             return None
-        if split == "val" and selection.has_val_root:
+        if split == "val" and options.has_val_root:
             self._compare_with_training(chosen)
         windows = self._windows(chosen, self._cut(training=False))
         self._require_files(windows, range(len(windows)), f"The {split} data")
-        return self._dataset(chosen, windows, partial(BucketPlan, windows.groups), Augmentation())
+        return self._dataset(chosen, windows, None).without_augmentation()
 
     def _dataset(
-        self, chosen: Chosen, windows: WindowRecords, planner: Planner, augmentation: Augmentation
+        self, chosen: SplitFrames, windows: WindowRecords, planner: Planner | None
     ) -> QuadrupedDataset:
-        dataset = QuadrupedDataset(
-            self._storage, windows, self._options.contents, augmentation, self._labels, planner
-        )
+        dataset = QuadrupedDataset(self._storage, windows, self._options, self._labels, planner)
         dataset.left_out = dict(chosen.left_out)
         if windows.gaps:
             dataset.notes["gaps in the frames' numbers"] = (
                 f"{windows.gaps:,}, which no window spans"
             )
         boxless = [span for span in chosen.spans if not span.folder.has_boxes]
-        if boxless and not self._options.contents.cuts_backgrounds:
+        if boxless and not self._options.cuts_backgrounds:
             crops, first = sum(len(span.frames) for span in boxless), boxless[0].folder.path
             note = dataset.notes["crops without box files"] = f"{crops:,}, such as those in {first}"
             logger.warning("Crops without box files count as wholly valid: %s", for_message(note))
         return dataset
 
-    def _compare_with_training(self, validation: Chosen) -> None:
+    def _compare_with_training(self, validation: SplitFrames) -> None:
         """Warn of a `val_root` that overlaps the training data, or seems to be of other animals."""
         trained = {span.folder.path for span in self._training.spans}
         if both := trained.intersection(span.folder.path for span in validation.spans):
@@ -128,36 +118,35 @@ class SplitBuilder:
                 "labels of their own. Give `val_root` as a mapping to name its categories."
             )
 
-    def _cut(self, training: bool) -> Cut:
-        if self._options.selection.mode != "sequence":
+    def _cut(self, training: bool) -> Windowing:
+        if self._options.mode != "sequence":
             return "single"
         if not training:
             return "disjoint"
         return "strided" if self._options.windows == "strided" else "dense"
 
-    def _windows(self, chosen: Chosen, cut: Cut) -> WindowRecords:
-        contents, feature_root = self._options.contents, self._options.feature_root
+    def _windows(self, chosen: SplitFrames, cut: Windowing) -> WindowRecords:
+        options = self._options
         records = partial(
             WindowRecords,
             self._catalog,
             chosen.spans,
             cut,
-            contents.num_frames,
-            feature_root,
-            contents.flow and self._storage.rules.knows_missing_frames,
+            options.num_frames,
+            options.feature_root,
+            options.flow and self._storage.rules.knows_missing_frames,
         )
-        if not (contents.background and contents.image_mode):
+        if not (options.background and options.mode == "image"):
             return records()
         # Whole frames of different sizes could not be stacked, so they make groups of their own.
         paths = [join(span.folder.path, BACKGROUND) for span in chosen.spans]
-        with ThreadPoolExecutor() as pool:
-            found = image_sizes(self._storage, paths, pool, upright=False)  # As they are read.
-            sizes = dict(zip(chosen.spans, found, strict=True))
+        found = image_sizes(self._storage, paths, upright=False)  # As they are read.
+        sizes = dict(zip(chosen.spans, found, strict=True))
         suffixes = {span: f" ({size[1]} x {size[0]})" for span, size in sizes.items() if size}
         return records(lambda span: span.category + suffixes.get(span, ""))
 
     def _balanced_pools(self) -> Iterator[Pool]:
-        if self._options.selection.mode != "balanced":
+        if self._options.mode != "balanced":
             return
         windows, chosen = self._training_windows, self._training
         for name, records in windows.groups.items():
@@ -184,18 +173,18 @@ class SplitBuilder:
             require_any(self._storage, paths, advice)
 
     def _needed_files(self, window: FrameWindow) -> Iterator[tuple[str, str]]:
-        """Yield what to do if a kind of file is missing, and the window's first such file."""
-        contents, files = self._options.contents, window.frames[0]
+        """For each kind of file, yield the remedy if it is missing, and a window's first one."""
+        options, files = self._options, window.frames[0]
         yield "Add the masks", files.beside("mask.png")
-        if contents.cuts_backgrounds:
+        if options.cuts_backgrounds:
             yield "Add the boxes, switch `background` off", files.beside("box.txt")
         elif window.has_boxes:
             yield "Add the boxes", files.beside("box.txt")
-        if channels := contents.feature_channels:
+        if channels := options.feature_channels:
             yield "Check `feature_channels` and `feature_root`", files.features(channels)
-        if contents.clusters:
+        if options.clusters:
             yield "Switch `clusters` off", files.beside("clusters.png")
-        if contents.flow and len(window.frames) > 1:
+        if options.flow and len(window.frames) > 1:
             yield "Switch `flow` off", files.beside("flow.png")
-        if contents.cuts_backgrounds:
+        if options.cuts_backgrounds:
             yield "Switch `background` off", files.background

@@ -15,19 +15,18 @@ from lit_data.errors import LitDataError
 from lit_data.families.region.batch import RegionBatch, TrainerName, original_tuple
 from lit_data.families.region.dataset import (
     CaptionDataset,
-    DistillationDataset,
     GridDataset,
+    PanopticDataset,
     ProposalDataset,
     RegionClipDataset,
     RegionDataset,
+    RegionOptions,
 )
-from lit_data.families.region.panoptic import PanopticDataset, load_class_embeddings
-from lit_data.families.region.records import ImageRecords
-from lit_data.families.region.regions import BoxFilter
-from lit_data.families.region.sizes import ViewSizes
+from lit_data.families.region.records import ImageRecords, load_class_embeddings
+from lit_data.families.region.regions import BoxFilter, ViewSizes
 from lit_data.family import FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
-from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.loading.original import DatasetFacts
 from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
 from lit_data.readers.coco import CocoIndex, open_with_pycocotools
@@ -40,6 +39,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Mode = Literal["grid", "proposal", "region_clip", "caption"]
+
+_BOX_DATASETS = {"grid": GridDataset, "proposal": ProposalDataset, "region_clip": RegionClipDataset}
 
 
 class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
@@ -107,8 +108,8 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         *,
         mode: Mode = "grid",
         image_size: int = 560,
-        crop_size: int = 224,
-        patch_size: int = 16,
+        crop_size: PositiveInt = 224,
+        patch_size: PositiveInt = 16,
         teacher: int | str | None = "dinov2-B",
         max_boxes: PositiveInt = 20,
         max_split: Annotated[int, Meta(ge=1, le=256)] = 6,
@@ -147,23 +148,24 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         self._annotations = resolve(annotations)
         self._image_root = resolve_optional(image_root)
         self._mode = mode
-        self._sizes = ViewSizes.of(image_size, crop_size, patch_size, teacher)
-        self._teacher = teacher
-        self._max_boxes = int(max_boxes)
-        self._max_split = int(max_split)
-        self._crop_scale = float(crop_scale)
-        self._box_filter = BoxFilter(
-            float(min_box_size),
-            checked("max_box_size", max_box_size, Annotated[float, Meta(ge=float(min_box_size))]),
+        least = float(min_box_size)
+        most = checked("max_box_size", max_box_size, Annotated[float, Meta(ge=least)])
+        self._options = RegionOptions(
+            sizes=ViewSizes.of(image_size, crop_size, patch_size, teacher),
+            box_filter=BoxFilter(least, most),
+            max_boxes=int(max_boxes),
+            max_split=int(max_split),
+            crop_scale=float(crop_scale),
+            neighbors=resolve_optional(neighbors),
+            attention_cache=resolve_optional(attention_cache),
+            fill_empty_masks=bool(fill_empty_masks),
         )
+        self._teacher = teacher
         self._train_fraction = float(train_fraction)
-        self._neighbors = resolve_optional(neighbors)
-        self._attention_cache = resolve_optional(attention_cache)
         self._tokenizer = tokenizer
         self._val_annotations = resolve_optional(val_annotations)
         self._val_image_root = resolve(val_image_root or image_root or annotations)
         self._val_segment_root = resolve_optional(val_segment_root)
-        self._fill_empty_masks = bool(fill_empty_masks)
         self._class_embeddings = resolve_optional(class_embeddings)
         self._train_class_embeddings = resolve_optional(train_class_embeddings)
         self.layout = _layout(Normalization(tuple(mean), tuple(std)))
@@ -188,9 +190,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         images = ImageRecords(self.storage, self._val_annotations, self._val_image_root)
         images.check_image_root("val_image_root")
         segment_root = self._val_segment_root or self._val_annotations.removesuffix(".json")
-        return PanopticDataset(
-            images, self._sizes, segment_root, self._box_filter, self._fill_empty_masks
-        )
+        return PanopticDataset(images, self._options, segment_root)
 
     def setup(self, stage: str | None = None) -> None:
         """Index and check what a stage needs, so that faults show before it starts."""
@@ -267,10 +267,13 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         )
 
     def _derived_options(self) -> dict[str, Any]:
-        # A stored teacher needs no view, and a neighbour is drawn before the transforms alone.
-        derived: dict[str, Any] = {"teacher": self._teacher} if self._sizes.teacher_size else {}
-        if self._neighbors:
-            derived["neighbors"] = f"{zlib.crc32(self.storage.read(self._neighbors)):08x}"
+        # Options are compared only if both sides name them. So training on a stored teacher may
+        # drop its view, and also the neighbours, unless their draw shifts those of a transform.
+        derived: dict[str, Any] = {}
+        if self._options.sizes.teacher_size:
+            derived["teacher"] = self._teacher
+        if path := self._options.neighbors:
+            derived["neighbors"] = f"{zlib.crc32(self.storage.read(path)):08x}"
         elif self._build_context.has_transforms:
             derived["neighbors"] = None
         return derived
@@ -304,26 +307,13 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
             )
         images = ImageRecords(self.storage, self._annotations, self._image_root)
         images.check_image_root("image_root")
-        dataset = self._dataset_of_mode(images)
-        if isinstance(dataset, DistillationDataset):
-            if self._neighbors:
-                dataset.add_neighbors(self._neighbors)
-            if self._attention_cache:
-                dataset.add_attention(self._attention_cache)
+        dataset: RegionDataset
+        if self._mode == "caption":
+            dataset = CaptionDataset(images, self._options, load_tokenizer(self._tokenizer))
+        else:
+            dataset = _BOX_DATASETS[self._mode](images, self._options)
         images.keep_fraction(self._train_fraction, self.seed)
         return dataset
-
-    def _dataset_of_mode(self, images: ImageRecords) -> RegionDataset:
-        sizes, max_boxes = self._sizes, self._max_boxes
-        match self._mode:
-            case "grid":
-                return GridDataset(images, sizes, max_boxes, self._max_split, self._crop_scale)
-            case "proposal":
-                return ProposalDataset(images, sizes, max_boxes, self._box_filter)
-            case "region_clip":
-                return RegionClipDataset(images, sizes, max_boxes)
-            case "caption":
-                return CaptionDataset(images, sizes, load_tokenizer(self._tokenizer))
 
 
 def _layout(student: Normalization) -> BatchLayout:

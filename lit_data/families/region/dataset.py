@@ -1,39 +1,66 @@
-"""The training datasets: one for each mode."""
+"""The datasets: one for each training mode, and COCO panoptic for evaluation."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Size, SourceImage, in_slots, size_of
+from lit_data.arrays import Array, Size, SourceImage, in_slots, size_of
 from lit_data.credentials import bare_url
+from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import Sample, ViewDataset
-from lit_data.errors import BadSampleError
+from lit_data.datasets.mixins import ImageReaderMixin
+from lit_data.errors import BadSampleError, LitDataError, for_message
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
-from lit_data.families.region.regions import BoxFilter, Regions, grid_cells, grid_shapes, proposals
-from lit_data.families.region.sizes import ViewSizes
-from lit_data.readers.images.decode import lazy_image, lazy_image_for
-from lit_data.storage.files import is_remote
-from lit_data.transforms.boxes import clip, overlaps_image, to_corners
+from lit_data.families.region.regions import (
+    BoxFilter,
+    Regions,
+    ViewSizes,
+    grid_cells,
+    grid_shapes,
+    proposals,
+    with_context,
+)
+from lit_data.storage.files import is_remote, join
+from lit_data.storage.locations import require_any
+from lit_data.storage.packed import starts_of
+from lit_data.transforms.geometry import clip, fitted_size, overlaps_image, pixel_boxes, to_corners
+from lit_data.transforms.masks import best_covered_cell, extent, shrink_segments
 from lit_data.transforms.tokens import padded_tokens
-from lit_data.views.description import letterboxed
+from lit_data.views.pixel_work import letterboxed
 
 MIN_IMAGE_SIDE = 10
+MAX_SEGMENTS = 100
 
 
-class RegionDataset(ViewDataset):
-    """What all modes share: a record is one image of an annotation file."""
+class RegionOptions(NamedTuple):
+    """The DataModule's arguments that the datasets use, checked."""
+
+    sizes: ViewSizes
+    box_filter: BoxFilter
+    max_boxes: int
+    max_split: int
+    crop_scale: float
+    neighbors: str | None
+    attention_cache: str | None
+    fill_empty_masks: bool
+
+
+class RegionDataset(ImageReaderMixin, ViewDataset):
+    """What all modes share: a record is one image of an annotation file.
+
+    Attributes:
+        slots: How many regions a sample has room for.
+    """
 
     overlaps_reads = True
 
-    def __init__(self, images: ImageRecords, sizes: ViewSizes) -> None:
+    def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
         super().__init__(images.storage)
-        self.images = images
-        self.index = images.index
-        self.sizes = sizes
-        self.left_out = images.left_out
+        self.images, self.index, self.left_out = images, images.index, images.left_out
+        self.options, self.sizes, self.slots = options, options.sizes, options.max_boxes
 
     def __len__(self) -> int:
         return len(self.images.rows)
@@ -43,8 +70,8 @@ class RegionDataset(ViewDataset):
         name = self.index.file_name(self.images.rows[record])
         return bare_url(name) if self.storage.rules.has_public_ids and is_remote(name) else name
 
+    @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Return the mode's fields and the image's id."""
         row = int(self.images.rows[record])
         return self.describe_row(row, rng) | {"image_id": self.index.image_id(row)}
 
@@ -52,18 +79,14 @@ class RegionDataset(ViewDataset):
     def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the mode's fields for a row of the index."""
 
-    def read_row(self, row: int, only_at: int | None = None) -> SourceImage:
-        """Read a row's image, which must have its annotated size and not be tiny.
+    def read_row(self, row: int, target: Size | None = None) -> SourceImage:
+        """Open a row's image, which must have its annotated size and not be tiny.
 
-        One that is needed whole and `only_at` one size has no boxes to match, so it comes upright.
-        Nor has one from a plain folder.
+        It stays as it is stored, to match its boxes. It comes upright if it has none: when it is
+        from a plain folder, or is only shown whole, at the size `target`.
         """
         path, size = self.images.image_path(row), self.index.size(row)
-        blob = self.storage.read_sample(path)
-        if only_at is None:
-            image = lazy_image(blob, size=size, upright=self.images.is_folder)
-        else:
-            image = lazy_image_for(self.storage, blob, (max(only_at, MIN_IMAGE_SIDE),) * 2, size)
+        image = self.open_image(path, size=size, upright=self.images.is_folder, target=target)
         height, width = size_of(image)
         if min(height, width) < MIN_IMAGE_SIDE:
             detail = f"{width} x {height}; each side needs {MIN_IMAGE_SIDE} pixels"
@@ -76,29 +99,24 @@ class RegionDataset(ViewDataset):
         return self.index.size(row), self._annotations_of(row)
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
-        """Return those that the mode's samples are made of."""
+        """Return the annotations that a row's samples are made of, for `feature_identity`."""
         return ()
 
 
 class DistillationDataset(RegionDataset):
     """An image in the student's and the teacher's views, with crops of some of its regions."""
 
-    def __init__(self, images: ImageRecords, sizes: ViewSizes, max_boxes: int) -> None:
-        super().__init__(images, sizes)
-        self.max_boxes = max_boxes
+    def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
+        super().__init__(images, options)
         self.neighbors: Neighbors | None = None
         self.attention: AttentionCache | None = None
-
-    def add_neighbors(self, path: str) -> None:
-        """Give each sample the views of a neighbour."""
-        self.neighbors = Neighbors(self.storage, path, self.index)
-        self.images.keep_covered(self.neighbors.covered(), "neighbors", path)
-        self.left_out["neighbors with unknown ids"] = self.neighbors.packed.meta["unknown"]
-
-    def add_attention(self, path: str) -> None:
-        """Give each sample its array from an attention cache."""
-        self.attention = AttentionCache(self.storage, path, self.index)
-        self.images.keep_covered(self.attention.covered(), "attention array", path)
+        if path := options.neighbors:
+            self.neighbors = Neighbors(self.storage, path, self.index)
+            images.keep_covered(self.neighbors.covered(), "neighbors", path)
+            self.left_out["neighbors with unknown ids"] = self.neighbors.packed.meta["unknown"]
+        if path := options.attention_cache:
+            self.attention = AttentionCache(self.storage, path, self.index)
+            images.keep_covered(self.attention.covered(), "attention array", path)
 
     @abstractmethod
     def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
@@ -108,11 +126,11 @@ class DistillationDataset(RegionDataset):
         """Shuffle the regions, keep `max_boxes`, and describe every view."""
         image = self.read_row(row)
         regions = self.candidates(row, size_of(image), rng)
-        regions = regions.take(rng.permutation(len(regions.boxes))[: self.max_boxes])
+        regions = regions.take(rng.permutation(len(regions.boxes))[: self.slots])
 
         sample = self.sizes.student_and_teacher(image)
-        sample |= self.sizes.boxes(regions.boxes, size_of(image), self.max_boxes)
-        sample["crops"] = self.sizes.crops(image, regions.crop_boxes, self.max_boxes)
+        sample |= self.sizes.boxes(regions.boxes, size_of(image), self.slots)
+        sample["crops"] = self.sizes.crops(image, regions.crop_boxes, self.slots)
         if self.sizes.diffusion:
             sample["diffusion_image"] = sample["image"]
         if self.neighbors:
@@ -126,38 +144,24 @@ class DistillationDataset(RegionDataset):
 class GridDataset(DistillationDataset):
     """The regions are the cells of a random grid."""
 
-    def __init__(
-        self,
-        images: ImageRecords,
-        sizes: ViewSizes,
-        max_boxes: int,
-        max_split: int,
-        crop_scale: float,
-    ) -> None:
-        super().__init__(images, sizes, max_boxes)
-        self.shapes = grid_shapes(max_split)
-        self.crop_scale = crop_scale
-
+    @override
     def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
-        """Draw a grid and return its cells."""
-        return grid_cells(size, self.shapes[rng.integers(len(self.shapes))], self.crop_scale)
+        shapes = grid_shapes(self.options.max_split)
+        return grid_cells(size, shapes[rng.integers(len(shapes))], self.options.crop_scale)
 
 
 class ProposalDataset(DistillationDataset):
     """The regions are the annotated boxes of a fitting size."""
 
-    def __init__(
-        self, images: ImageRecords, sizes: ViewSizes, max_boxes: int, box_filter: BoxFilter
-    ) -> None:
-        super().__init__(images, sizes, max_boxes)
+    def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
         images.require_boxes("proposal mode", labelled=False)
-        self.box_filter = box_filter
-        accepted = box_filter.accepts(self.index.packed["boxes"])
-        self.left_out["boxes outside the size limits"] = int((~accepted).sum())
+        accepted = options.box_filter.accepts(images.index.packed["boxes"])
+        images.left_out["boxes outside the size limits"] = int((~accepted).sum())
+        super().__init__(images, options)
 
+    @override
     def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
-        """Return the image's boxes."""
-        return proposals(size, self.index.boxes(row), self.box_filter)
+        return proposals(size, self.index.boxes(row), self.options.box_filter)
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         return list(self.index.boxes(row).tolist())
@@ -166,21 +170,20 @@ class ProposalDataset(DistillationDataset):
 class RegionClipDataset(RegionDataset):
     """An annotated image with its first boxes and their labels."""
 
-    def __init__(self, images: ImageRecords, sizes: ViewSizes, max_boxes: int) -> None:
-        super().__init__(images, sizes)
+    def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
+        super().__init__(images, options)
         images.require_boxes("region_clip mode", labelled=True)
         images.keep(images.counts("box_starts") > 0, "images without boxes")
-        self.max_boxes = max_boxes
 
     def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the student's view, boxes and labels."""
         image, xywh = self.read_row(row), self.index.boxes(row)
-        kept = np.flatnonzero(overlaps_image(xywh, size_of(image)))[: self.max_boxes]
+        kept = np.flatnonzero(overlaps_image(xywh, size_of(image)))[: self.slots]
         boxes = clip(to_corners(xywh[kept]), size_of(image))
         return {
             "image": self.sizes.student(image),
-            **self.sizes.boxes(boxes, size_of(image), self.max_boxes),
-            "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.max_boxes),
+            **self.sizes.boxes(boxes, size_of(image), self.slots),
+            "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.slots),
         }
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
@@ -190,14 +193,15 @@ class RegionClipDataset(RegionDataset):
 class CaptionDataset(RegionDataset):
     """A whole image as one crop, with one of its captions."""
 
-    def __init__(self, images: ImageRecords, sizes: ViewSizes, tokenizer: Any) -> None:
-        super().__init__(images, sizes)
+    def __init__(self, images: ImageRecords, options: RegionOptions, tokenizer: Any) -> None:
+        super().__init__(images, options)
         images.keep_captioned()
         self.tokenizer = tokenizer
 
     def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the upright image, a caption drawn uniformly, and its tokens."""
-        image, captions = self.read_row(row, self.sizes.crop_size), self.index.captions(row)
+        side = max(self.sizes.crop_size, MIN_IMAGE_SIDE)
+        image, captions = self.read_row(row, (side, side)), self.index.captions(row)
         caption = captions[rng.integers(len(captions))]
         return {
             "image": letterboxed(image, self.sizes.crop_size, centered=True),
@@ -207,3 +211,112 @@ class CaptionDataset(RegionDataset):
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         return self.index.captions(row)
+
+
+class _Segments(NamedTuple):
+    ids: Array
+    labels: Array
+    is_thing: Array
+    xywh: Array
+
+
+class PanopticDataset(RegionDataset):
+    """An image with the box, crop, mask and label of each segment. Nothing is random."""
+
+    def __init__(self, images: ImageRecords, options: RegionOptions, segment_root: str) -> None:
+        super().__init__(images, options)
+        self.segment_root = segment_root
+        images.keep(images.counts("segment_files.starts") > 0, "images without a panoptic PNG")
+        if not len(self):
+            raise LitDataError(
+                f"{self.index.path} is not a COCO panoptic file: no annotation has `file_name` "
+                "and `segments_info`. Check `val_annotations`."
+            )
+        images.require_boxes("validation", labelled=True)
+        paths = [self._segment_path(row) for row in images.some_rows()]
+        require_any(self.storage, paths, "Check `val_segment_root`.")
+        self.slots = self._count_slots()
+
+    def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
+        """Return the student's view and everything about each segment."""
+        image = self.read_row(row)
+        id_map = self.read_map(self._segment_path(row), "panoptic", size=size_of(image))
+        segments = self._segments(row, id_map)
+        regions = _regions(segments, size_of(image))
+        crops = self.sizes.crops(image, regions.crop_boxes, self.slots)
+        return {
+            "image": self.sizes.student(image),
+            **self.sizes.boxes(regions.boxes, size_of(image), self.slots),
+            "crops": crops,
+            "masked_crops": crops.masked(id_map, segments.ids.tolist()),
+            "masks": self._masks(id_map, segments.ids),
+            "labels": in_slots(segments.labels.astype(np.int64), self.slots),
+            "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
+            "is_thing": in_slots(segments.is_thing, self.slots),
+        }
+
+    def _annotations_of(self, row: int) -> Sequence[Any]:
+        columns = self.index.segment_ids(row), self.index.labels(row), self.index.boxes(row)
+        unfilled = (
+            [] if self.options.fill_empty_masks else ["unfilled"]
+        )  # Only validation has masks.
+        return self.slots, [column.tolist() for column in columns], *unfilled
+
+    def _segment_path(self, row: int) -> str:
+        return join(self.segment_root, self.index.segment_file(row))
+
+    def _count_slots(self) -> int:
+        """Find the most segments that an image can have. All stuff counts, as it has no box yet."""
+        packed = self.index.packed
+        is_thing = packed["class_is_thing"][packed["labels"]]
+        possible = ~is_thing | self.options.box_filter.accepts(packed["boxes"])
+        counts = np.diff(starts_of(possible)[packed["box_starts"]])[self.images.rows]
+        self.left_out["things outside the size limits"] = int((~possible).sum())
+        excess = np.maximum(counts - MAX_SEGMENTS, 0)
+        self.left_out[f"segments past an image's first {MAX_SEGMENTS}"] = int(excess.sum())
+        return int(np.clip(counts.max(), 1, MAX_SEGMENTS))
+
+    def _segments(self, row: int, id_map: Array) -> _Segments:
+        """Return the segments to use, in file order, stuff boxed by its mask's extent."""
+        ids, labels = self.index.segment_ids(row), self.index.labels(row)
+        is_thing = self.index.packed["class_is_thing"][labels]
+        xywh = self.index.boxes(row).copy()
+        present = np.isin(ids, _ids_in(id_map))
+        for missing in ids[~present]:
+            path = for_message(self._segment_path(row))
+            logger.warning("Left out segment %d, which has no pixel in %s", missing, path)
+        for number in np.flatnonzero(present & ~is_thing):
+            x0, y0, x1, y1 = extent(id_map == ids[number])
+            xywh[number] = x0, y0, x1 - x0, y1 - y0
+
+        inside = ~is_thing | overlaps_image(xywh, size_of(id_map))
+        kept = np.flatnonzero(present & inside & self.options.box_filter.accepts(xywh))[
+            : self.slots
+        ]
+        return _Segments(ids[kept], labels[kept], is_thing[kept], xywh[kept])
+
+    def _masks(self, id_map: Array, ids: Array) -> Array:
+        """Return a mask for each slot on the student's patches."""
+        side = self.sizes.patches
+        height, width = size = fitted_size(id_map.shape, side)
+        masks = np.zeros((self.slots, side, side), bool)
+        masks[: len(ids), :height, :width] = shrink_segments(id_map, ids, size)
+        for mask, segment_id in zip(masks, ids, strict=False):
+            if self.options.fill_empty_masks and not mask.any():
+                mask[best_covered_cell(id_map == segment_id, size)] = True
+        return masks
+
+
+def _ids_in(id_map: Array) -> Array:
+    """List the ids of a map. Segments are runs, so only the start of each run is looked at."""
+    flat = id_map.ravel()
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
+
+
+def _regions(segments: _Segments, size: Size) -> Regions:
+    """Return the segments' regions. Things are cropped with their surroundings, stuff is not."""
+    things = with_context(size, segments.xywh)
+    stuff_boxes = pixel_boxes(to_corners(segments.xywh), size)
+    return Regions(
+        things.boxes, np.where(segments.is_thing[:, None], things.crop_boxes, stuff_boxes)
+    )

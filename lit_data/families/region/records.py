@@ -1,21 +1,22 @@
 """Which images of an annotation file a split uses, and what goes with them."""
 
+import io
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import LitDataError, warn
 from lit_data.plans.seeding import Permutation
-from lit_data.readers.coco import CocoIndex
-from lit_data.readers.coco_boxes import FRACTIONS
-from lit_data.readers.coco_packing import Id, id_text
-from lit_data.readers.hdf5 import Hdf5Arrays
-from lit_data.readers.json_files import decode_json
+from lit_data.readers.array_files import Hdf5Arrays
+from lit_data.readers.coco import FRACTIONS, CocoIndex, Id, id_text
 from lit_data.readers.media import media_kind
+from lit_data.readers.text import decode_json
 from lit_data.storage.files import Storage, join
 from lit_data.storage.folders import HIDDEN, Tree, tree_of
-from lit_data.storage.index_dir import shared_index
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 from lit_data.storage.split_names import require_one_split
@@ -55,7 +56,7 @@ class ImageRecords:
         return join(self.image_root, self.index.file_name(row))
 
     def some_rows(self) -> list[int]:
-        """Return a few rows from all over the file, enough to tell a wrong folder."""
+        """Return a few rows from all over the file, to check a folder with."""
         return [int(self.rows[i]) for i in evenly_spaced(len(self.rows), _FILES_TRIED)]
 
     def check_image_root(self, option: str) -> None:
@@ -70,7 +71,7 @@ class ImageRecords:
         self.rows = self.rows[kept]
 
     def keep_covered(self, covered: Array, lacking: str, source: str) -> None:
-        """Keep the images that a second file covers. It should cover all, so name the others."""
+        """Keep the images that a second file covers. Warn of the others, or fail if it has none."""
         missing = self.rows[~covered[self.rows]]
         if len(missing):
             examples = [self.index.file_name(row) for row in missing[:3]]
@@ -136,7 +137,9 @@ class Neighbors:
     def __init__(self, storage: Storage, path: str, images: CocoIndex) -> None:
         self.path = path
         build, listed = partial(self._build, storage, images), images.packed.meta.get("listed")
-        self.packed = shared_index(storage, "neighbors-1", [path, images.path], build, listed)
+        self.packed = cached_index(
+            storage, "neighbors-1", build, files=[path, images.path], settings=listed, shared=True
+        )
 
     def covered(self) -> Array:
         """Tell which rows have a neighbour."""
@@ -179,3 +182,20 @@ class AttentionCache:
 
     def _key(self, row: int) -> str:
         return self.images.file_name(row).rpartition("/")[2]
+
+
+def load_class_embeddings(
+    storage: Storage, path: str, categories: CocoIndex, advice: str
+) -> Tensor:
+    """Read a `.npy` file with one row for each category of an annotation file."""
+    try:
+        array = np.lib.format.read_array(io.BytesIO(storage.read(path)), allow_pickle=False)
+        embeddings = torch.from_numpy(array)
+    except (ValueError, TypeError) as error:
+        raise LitDataError(f"{path} is not a .npy file of numbers: {error}") from error
+    if embeddings.shape[:1] != (len(categories.class_names),):
+        raise LitDataError(
+            f"{path} has shape {array.shape}, but {categories.path} has "
+            f"{len(categories.class_names)} categories. {advice}"
+        )
+    return embeddings

@@ -7,8 +7,7 @@ from typing import NamedTuple, cast
 import msgspec
 
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.readers.json_files import decode_sample_json, keys_in, whole_characters
-from lit_data.readers.text import not_text, open_text
+from lit_data.readers.text import decode_sample_json, keys_in, not_text, open_text, whole_characters
 
 FORMAT_VERSION = 1
 """What the shards that we write store as `lit_data_format`. Others' shards have no such key."""

@@ -1,4 +1,4 @@
-"""A subject by itself: on white or on a background, then augmented."""
+"""A subject by itself: on white or on an image from a folder of backgrounds, then augmented."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,22 +7,41 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array, size_of
-from lit_data.families.subject.framing import MIDDLE, CropPlace, offset_at
-from lit_data.transforms.geometry import covering_size
+from lit_data.datasets.bad_samples import logger
+from lit_data.datasets.mixins import ImageReaderMixin
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.families.subject.selection import offset_at
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS
+from lit_data.storage.files import Storage, join
+from lit_data.storage.folders import walk
+from lit_data.storage.indexes import cached_index
+from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.transforms.augmentation import Warp
+from lit_data.transforms.geometry import (
+    CENTER,
+    Place,
+    covering_size,
+    crop_rect,
+    pick,
+    resize,
+    torch_taps,
+)
 from lit_data.transforms.masks import fill_outside
 from lit_data.transforms.pixels import interleaved
-from lit_data.transforms.resizing import pick, resize, torch_taps
-from lit_data.transforms.warps import Warp
 
 MAX_DEGREES = 10
 DISTORTION = 0.5
 SHARE_OF_BACKGROUND = 0.5
 _WHITE = 255
+_FILES_TRIED = 16
+_MAX_ASPECT = 32
+_SHARE_OF_CACHE = 0.1
+_BYTES_PER_SQUARE_PIXEL = 4.5  # RGB at an aspect of 3:2.
 
 
 @dataclass(frozen=True)
 class SubjectDraws:
-    """The random choices for one subject image. Places are as in `framing.CropPlace`.
+    """The random choices for one subject image.
 
     Attributes:
         background: Which background, from 0 to under 1.
@@ -33,10 +52,10 @@ class SubjectDraws:
     """
 
     background: float = 0.0
-    background_crop: CropPlace = MIDDLE
-    position: CropPlace = MIDDLE
+    background_crop: Place = CENTER
+    position: Place = CENTER
     warp: Warp = field(default_factory=Warp)
-    crop: CropPlace = (0.0, 0.0)
+    crop: Place = (0.0, 0.0)
 
     @classmethod
     def draw(cls, rng: np.random.Generator, augment: bool) -> "SubjectDraws":
@@ -56,7 +75,7 @@ def on_white(pixels: Array, mask: Array) -> Array:
     return cv2.copyMakeBorder(alone, *borders, cv2.BORDER_CONSTANT, value=(_WHITE,) * 3)
 
 
-def on_background(pixels: Array, mask: Array, background: Array, position: CropPlace) -> Array:
+def on_background(pixels: Array, mask: Array, background: Array, position: Place) -> Array:
     """Scale a box to half the area of a square background, and blend its masked part in."""
     side = len(background)
     scale = math.sqrt(SHARE_OF_BACKGROUND * side * side / mask.size)
@@ -84,3 +103,75 @@ def augmented(image: Array, draws: SubjectDraws, side: int) -> Array:
     left = offset_at(draws.crop[1], 0, width - side)
     rows, columns = torch_taps(image.shape[0], height), torch_taps(image.shape[1], width)
     return pick(image, rows[top : top + side], columns[left : left + side])
+
+
+class Backgrounds(ImageReaderMixin):
+    """The images in a folder and below it, in the order of their names. Other files are ignored.
+
+    As many as fit in a tenth of `cache_size` are kept in the cache at their small size, once used.
+
+    A damaged one is named and the next is taken, unless `strict` is set.
+    """
+
+    def __init__(self, storage: Storage, folder: str, side: int, strict: bool) -> None:
+        self.storage = storage
+        self.folder = folder
+        self.side = side
+        self.strict = strict
+        names = [
+            join(parent, name).removeprefix(folder).lstrip("/")
+            for parent, listing in walk(storage, folder)
+            for name in listing.files
+            if name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+        ]
+        if not names:
+            raise LitDataError(f"{folder} holds no images. Check `backgrounds`.")
+        self.count = len(names)
+        room = storage.cache_size * _SHARE_OF_CACHE
+        self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))
+        self.names = PackedIndex(pack_strings("names", names))
+        self._damaged: dict[int, BadSampleError] = {}
+
+    def square(self, choice: float, place: Place) -> Array:
+        """Return a square of one image, chosen by a number from 0 to under 1."""
+        first = int(choice * self.count)
+        for step in range(min(_FILES_TRIED, self.count)):
+            number = (first + step) % self.count
+            if (image := self._usable(number)) is not None:
+                return crop_rect(size_of(image), (self.side, self.side), place).cut(image)
+        raise LitDataError(
+            f"None of the {step + 1} backgrounds tried can be read, such as "
+            f"{self._damaged[first]}. Repair or remove them."
+        )
+
+    def _usable(self, number: int) -> Array | None:
+        if number in self._damaged:
+            return None
+        try:
+            return self._shrunk(number)
+        except BadSampleError as error:
+            if self.strict:
+                raise
+            logger.warning("Skipped bad background %s", error)
+            self._damaged[number] = BadSampleError(*error.args)  # A traceback would hold pixels.
+            return None
+
+    def _shrunk(self, number: int) -> Array:
+        path = join(self.folder, self.names.string("names", number))
+        if number >= self.cached_count or not self.storage.exists(path):
+            return self._shrink(path)
+        # Cache it, as each comes up many times and decoding it is a third of a sample's cost.
+        storage = self.storage
+        return cached_index(
+            storage,
+            "background-2",
+            lambda: PackedIndex({"pixels": self._shrink(path)}),
+            files=[path],
+            settings=[self.side, storage.max_pixels, storage.reduced_jpeg, storage.decoding],
+        )["pixels"]
+
+    def _shrink(self, path: str) -> Array:
+        image = self.read_image_for(path, (self.side, self.side))
+        longest = _MAX_ASPECT * min(size_of(image))  # A thin strip would be enlarged to GBs.
+        image = image[:longest, :longest]
+        return self.resize(image, covering_size(size_of(image), (self.side, self.side)))

@@ -1,39 +1,39 @@
 """The DataModule for subject prompts."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
-from lit_data.checks import NonNegativeInt, PositiveInt, as_options
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, as_options, checked
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
-from lit_data.families.subject.backgrounds import Backgrounds
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
-from lit_data.families.subject.dataset import Recipe, SubjectDataset
-from lit_data.families.subject.framing import SubjectFraming
+from lit_data.families.subject.cutouts import Backgrounds
+from lit_data.families.subject.dataset import SubjectDataset, SubjectOptions
 from lit_data.families.subject.prompts import PromptWriter
 from lit_data.families.subject.records import (
     IndexedRecords,
-    ShardSet,
     StreamedRecords,
     SubjectRecords,
+    divide,
 )
 from lit_data.families.subject.scan import Scanner
-from lit_data.families.subject.selection import SubjectFilter
-from lit_data.families.subject.splits import checked_splits, divide
-from lit_data.family import FamilySpec, Split
+from lit_data.families.subject.selection import SubjectFilter, SubjectFraming
+from lit_data.family import SPLITS, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
-from lit_data.sources.splits import as_window
 from lit_data.storage.files import resolve_optional
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from lit_data.transforms.pixels import CLIP, UNIT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_ShardWindow = PositiveInt | Literal["all"] | None
 
 
 class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
@@ -98,10 +98,10 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         tokenizer: Any = None,
         placeholder: str = "sks",
         filter: SubjectFilter = SubjectFilter(),
-        splits: tuple[float, float, float] = (1.0, 0.0, 0.0),
+        splits: tuple[Proportion, Proportion, Proportion] = (1.0, 0.0, 0.0),
         streaming: bool = False,
         samples_per_shard: PositiveInt | None = None,
-        shard_window: PositiveInt | Literal["all"] | None = None,
+        shard_window: _ShardWindow = None,
         features: FeaturePaths = None,
         batch_size: PositiveInt = 4,
         num_workers: NonNegativeInt = 0,
@@ -121,9 +121,7 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         )
         self._patterns = as_patterns(shards)
         self._framing = SubjectFraming(
-            int(image_size),
-            bool(center_crop),
-            as_options(SubjectFilter, filter),
+            int(image_size), bool(center_crop), as_options(SubjectFilter, filter)
         )
         self._subject_size = int(subject_size)
         self._max_subjects = int(max_subjects)
@@ -131,10 +129,15 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         self._augment = augment
         self._tokenizer = tokenizer
         self._placeholder = placeholder
-        self._shares = checked_splits(splits)
+        self._shares = tuple(map(float, splits))
         self._samples_per_shard = samples_per_shard and int(samples_per_shard)
-        self._shard_window = as_window(shard_window)
+        self._shard_window = checked("shard_window", shard_window, _ShardWindow)
 
+        if not math.isclose(sum(self._shares), 1, abs_tol=1e-6):
+            raise LitDataError(
+                "`splits` must be the shares of training, validation and test, which add up to 1; "
+                f"got {splits!r}."
+            )
         if streaming and self.loader.steps_per_epoch is None:
             raise LitDataError(
                 "Streaming cannot know how long a pass is. Set the length of an epoch with "
@@ -145,20 +148,16 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
 
     def build_dataset(self, split: Split) -> SubjectDataset | None:
         """Find a split's shards and, unless they are streamed, scan them."""
-        shard_set = self._shard_sets[split]
-        if not len(shard_set.shards):
+        scanner = self._scanners[split]
+        if not len(scanner.shards):
             return None
-        recipe, training = self._recipe, split == "train"  # Its faults show before a long scan.
+        options, training = self._options, split == "train"  # Their faults show before a long scan.
         records: SubjectRecords
         if training and self._build_context.streams():
-            records = StreamedRecords(shard_set, self._samples_per_shard, self.seed, self.loader)
+            records = StreamedRecords(scanner, self._samples_per_shard, self.seed, self.loader)
         else:
-            records = IndexedRecords(shard_set, self.num_workers, self.loader)
-        dataset = SubjectDataset(
-            records, recipe, training=training, shard_window=self._shard_window
-        )
-        dataset.index_skips.update(records.bad)
-        return dataset
+            records = IndexedRecords(scanner, self.num_workers, self.loader)
+        return SubjectDataset(records, options, training=training, shard_window=self._shard_window)
 
     def as_original(self, batch: SubjectBatch, *, trainer: None = None) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
@@ -183,24 +182,23 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         )
 
     def _derived_options(self) -> dict[str, Any]:
-        backgrounds = self._recipe.backgrounds
+        backgrounds = self._options.backgrounds
         return {"filter": self._framing.limits, "backgrounds": backgrounds and backgrounds.count}
 
     @cached_property
-    def _shard_sets(self) -> dict[Split, ShardSet]:
-        scanner = Scanner(self.storage, self._framing.limits)
+    def _scanners(self) -> dict[Split, Scanner]:
         splits = divide(find_shards(self.storage, self._patterns), self._shares, self.seed)
-        shard_sets = (ShardSet(shards, scanner, self._framing) for shards in splits)
-        return dict(zip(get_args(Split), shard_sets, strict=True))
+        scanners = (Scanner(self.storage, shards, self._framing) for shards in splits)
+        return dict(zip(SPLITS, scanners, strict=True))
 
     @cached_property
-    def _recipe(self) -> Recipe:
+    def _options(self) -> SubjectOptions:
         side, backgrounds = self._subject_size, None
         if self._backgrounds:
             strict = self.loader.on_error == "raise"
             backgrounds = Backgrounds(self.storage, self._backgrounds, side, strict)
         prompts = PromptWriter(self._tokenizer, self._placeholder)
-        return Recipe(side, self._max_subjects, backgrounds, prompts, self._augment)
+        return SubjectOptions(side, self._max_subjects, backgrounds, prompts, self._augment)
 
     def _is_indexed(self) -> bool:
-        return self._shard_sets["train"].is_indexed()
+        return self._scanners["train"].is_indexed()

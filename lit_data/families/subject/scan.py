@@ -1,46 +1,51 @@
-"""Judging every sample of one shard, once, so that rejected ones are never read again."""
+"""Applying the filter to every sample of a shard once, so that rejected ones are never read again.
+
+The sources' indexer cannot do this: the filter decodes a sample's image and id map, and a streamed
+shard is scanned only when it is reached.
+"""
 
 import dataclasses
 import json
 from collections import Counter
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
+from typing_extensions import override
 
-from lit_data.arrays import Array, Size, size_of
-from lit_data.errors import BadSampleError
+from lit_data.arrays import Size, size_of
+from lit_data.datasets.mixins import ImageReaderMixin, TarReaderMixin
+from lit_data.datasets.report import IndexReport
+from lit_data.errors import BadSampleError, size_mismatch
 from lit_data.families.subject.annotations import parse_annotation
-from lit_data.families.subject.framing import SubjectFraming
 from lit_data.families.subject.selection import (
     Box,
     RejectedError,
     Subject,
-    SubjectFilter,
+    SubjectFraming,
     bounds_of,
     is_too_white,
     select,
     shortlist,
 )
-from lit_data.readers.images.decode import (
-    IMAGE_EXTENSIONS,
-    decode_image,
-    measure_image,
-    size_mismatch,
-)
-from lit_data.readers.images.maps import decode_id_map
-from lit_data.readers.tar import TarReader
-from lit_data.readers.tar_index import Member, TarSample
-from lit_data.storage.files import Blob, Storage
-from lit_data.storage.index_dir import shared_index
-from lit_data.storage.open_indexes import OpenIndexes
-from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.parallel import process_map, run_jobs
+from lit_data.progress import progress_bar
+from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
+from lit_data.readers.tar import Member, TarSample
+from lit_data.storage.files import Storage
+from lit_data.storage.indexes import cached_index, has_index
+from lit_data.storage.packed import OpenIndexes, PackedIndex, pack_strings, starts_of
+from lit_data.storage.shard_lists import Shards
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
-_VERSION = 6  # Of the scans and of the index that is made from them.
+_SCAN_VERSION = 6
+_INDEX_KIND = "subject-rows-2"
 
 
-class Selected(NamedTuple):
-    """All that loading needs to know of a sample that passed selection."""
+class SelectedSample(NamedTuple):
+    """All that loading needs to know of a sample that passed the filter."""
 
     key: str
     image: Member
@@ -51,8 +56,8 @@ class Selected(NamedTuple):
     subjects: list[Subject]
 
 
-class Fault(NamedTuple):
-    """A bad sample's key, and the arguments of its `BadSampleError`."""
+class BadSample(NamedTuple):
+    """A sample that the scan could not read: its key, and the arguments of its error."""
 
     key: str
     source: str
@@ -64,120 +69,165 @@ class Fault(NamedTuple):
         return BadSampleError(self.source, self.reason, self.detail)
 
 
-class Verdict(NamedTuple):
-    """What becomes of a shard's samples under some framing.
+class ScanResult(NamedTuple):
+    """What becomes of one shard's samples.
 
     Attributes:
         rows: The accepted samples, as rows of the shard's scan.
         rejected: How many others the filter rejects, by reason.
-        faults: The bad ones.
-        cut: Where the tar is cut, if it is.
+        bad: The samples that could not be read.
+        cut: A sentence that says where the tar is cut short, if it is.
     """
 
     rows: list[int]
     rejected: Counter[str]
-    faults: list[Fault]
+    bad: list[BadSample]
     cut: str | None
 
-    @property
-    def bad(self) -> Counter[str]:
-        """How many samples are bad, by reason."""
-        return Counter(fault.reason for fault in self.faults)
+    def add_to(self, report: IndexReport) -> IndexReport:
+        """Add the rejected and the bad samples to a report, and return it."""
+        report.left_out.update(self.rejected)
+        for sample in self.bad:
+            report.add_error(sample.error())
+        return report
 
 
-class Scanner:
-    """Scans shards, and keeps each result in the cache.
+class Scanner(TarReaderMixin, ImageReaderMixin):
+    """Scans one split's shards, and keeps each shard's scan in the cache.
 
-    A scan depends on the filter but not on the framing, so another `image_size` reads no shard.
+    A scan depends on the filter but not on the square, so another `image_size` reads no shard.
     """
 
-    def __init__(self, storage: Storage, limits: SubjectFilter) -> None:
-        self.storage = storage
-        self.limits = limits
-        self.tars = TarReader(storage, allow_pipes=True)
+    allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
+
+    def __init__(self, storage: Storage, shards: Shards, framing: SubjectFraming) -> None:
+        self.storage, self.shards, self.framing = storage, shards, framing
         # As floats, so that 3 and 3.0 are one filter.
-        self.thresholds = [float(value) for value in dataclasses.astuple(limits)]
-        self.cache_key: list[object] = [
-            _VERSION,
-            *self.thresholds,
-            storage.max_pixels,
-            storage.max_member_size,
-        ]
-        self.cache_key += storage.decoding[:3]  # The rest is about videos.
+        self.thresholds = [float(value) for value in dataclasses.astuple(framing.limits)]
+        decoding = storage.decoding[:3]  # The rest is about videos.
+        limits = storage.max_pixels, storage.max_member_size
+        self._scan_key = [_SCAN_VERSION, *self.thresholds, *limits, *decoding]
+        self._index_key = [*self._scan_key, framing.side, framing.center_crop]
         self._scans = OpenIndexes()
 
-    def prepare(self, tar: str) -> None:
-        """Fill the caches that reading a shard's samples rests on."""
-        self._load_scan(tar)
-        self.tars.index(tar, warn=False)
+    @override
+    def shard_path(self, shard: int) -> str:
+        return self.shards.path(shard)
 
-    def selected(self, tar: str, row: int) -> Selected:
-        """Return one of a shard's samples that passed selection."""
-        return _unpack(self._scans.get(tar, self._load_scan).string("selected", row))
+    def revision(self, shard: int) -> str:
+        """Return a string that tells which version of a shard is scanned."""
+        return self._tars.revision(self.shard_path(shard))
 
-    def verdict(self, tar: str, framing: SubjectFraming) -> Verdict:
-        """Scan a shard if need be, and reject what the crop leaves without a subject."""
-        scan = self._scans.get(tar, self._load_scan)
+    def is_indexed(self) -> bool:
+        """Tell, without reading a shard, whether `index` was once finished."""
+        return has_index(self.storage, _INDEX_KIND, self.shards.paths(), self._index_key)
+
+    def index(self, workers: int, start_method: str | None) -> PackedIndex:
+        """Return what `scan_all` does, from the cache if it is there. Ranks share the work."""
+
+        def prepare(share: slice) -> None:
+            if self.storage.index_dir:  # Else `scan_all` scans as it goes.
+                jobs = [partial(self._prepare, shard) for shard in range(len(self.shards))]
+                run_jobs("Scanning", jobs[share], workers, start_method)
+
+        return cached_index(
+            self.storage,
+            _INDEX_KIND,
+            partial(self.scan_all, workers, start_method),
+            files=self.shards.paths(),
+            settings=self._index_key,
+            shared=True,
+            build_parts=prepare,
+        )
+
+    def scan_all(self, workers: int = 0, start_method: str | None = None) -> PackedIndex:
+        """Return the accepted `rows` of all shards, each shard's `starts`, and an `IndexReport`.
+
+        Each shard's scan is cached when it ends, so an interruption keeps it.
+        """
+        shards, workers = range(len(self.shards)), min(workers, len(self.shards))
+        revisions = list(map(self.revision, shards))
+        results = process_map(self.result, shards, workers if workers > 1 else 0, start_method)
+        rows, cuts, report = [], [], IndexReport()
+        with closing(results), progress_bar("Scanning", "shards", results, len(shards)) as bar:
+            for result in bar:
+                rows.append(np.array(result.rows, np.int32))
+                cuts += [result.cut] if result.cut else []
+                result.add_to(report)
+        arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+        return report.pack(arrays | pack_strings("revisions", revisions), {"cuts": cuts})
+
+    def result(self, shard: int) -> ScanResult:
+        """Scan a shard if need be, and reject the samples whose square shows no subject."""
+        scan, framing = self._cached_scan(shard), self.framing
         rows, rejected = [], Counter[str](scan.meta["rejected"])
         for row, sample in enumerate(map(_unpack, scan.strings("selected"))):
-            if framing.survivors(framing.frame(sample.size, sample.bounds), sample.subjects):
+            if framing.usable_subjects(framing.frame(sample.size, sample.bounds), sample.subjects):
                 rows.append(row)
             else:
                 rejected["no subject after the crop"] += 1
-        faults = [Fault(*fault) for fault in scan.meta["faults"]]
-        return Verdict(rows, rejected, faults, scan.meta["cut"])
+        cut = scan.meta["cut"] and f"{self.shards.name(shard)} is incomplete: {scan.meta['cut']}"
+        return ScanResult(rows, rejected, [BadSample(*bad) for bad in scan.meta["faults"]], cut)
 
-    def scan(self, tar: str) -> PackedIndex:
-        """Judge every sample of a shard, whatever the cache holds."""
-        index = self.tars.index(tar, warn=False)  # The cut is reported in every run, not only now.
-        selected, rejected, faults = [], Counter[str](), []
-        for sample in index.samples():
+    def selected(self, shard: int, row: int) -> SelectedSample:
+        """Return one row of a shard's scan."""
+        return _unpack(self._cached_scan(shard).string("selected", row))
+
+    def scan(self, shard: int) -> PackedIndex:
+        """Apply the filter to every sample of a shard, whatever the cache holds."""
+        selected, rejected, bad = [], Counter[str](), []
+        # A cut is stored, to be reported in every run and not only now.
+        for sample in filter(_is_sample, self.list_samples(shard, warn=False)):
             try:
-                if _is_sample(sample):
-                    selected.append(json.dumps(self._judge(tar, sample)))
+                selected.append(json.dumps(self._select(shard, sample)))
             except RejectedError as rejection:
                 rejected[str(rejection)] += 1
             except BadSampleError as error:
-                faults.append(Fault(sample.key, error.source, error.reason, error.detail))
-        if replaced := len(index.repeated_keys):
+                bad.append(BadSample(sample.key, error.source, error.reason, error.detail))
+        tar = self._tars.index(self.shard_path(shard), warn=False)
+        if replaced := len(tar.repeated_keys):
             rejected["replaced by a later namesake"] = replaced
-        meta = {"rejected": rejected, "faults": faults, "cut": index.cut}
+        meta = {"rejected": rejected, "faults": bad, "cut": tar.cut}
         return PackedIndex(pack_strings("selected", selected), meta)
 
-    def _load_scan(self, tar: str) -> PackedIndex:
-        key = [*self.cache_key, tar, self.tars.revision(tar)]  # The revision that is read.
-        return shared_index(self.storage, "subject-scan", [], lambda: self.scan(tar), key)
+    def _prepare(self, shard: int) -> None:
+        """Fill the caches that reading a shard's samples needs."""
+        self._cached_scan(shard)
+        self._tars.index(self.shard_path(shard), warn=False)
 
-    def _judge(self, tar: str, sample: TarSample) -> Selected:
-        """Apply the tests from the cheapest to the dearest."""
+    def _cached_scan(self, shard: int) -> PackedIndex:
+        def load(tar: str) -> PackedIndex:
+            scan, key = partial(self.scan, shard), [*self._scan_key, tar, self.revision(shard)]
+            return cached_index(self.storage, "subject-scan", scan, settings=key, shared=True)
+
+        return self._scans.get(self.shard_path(shard), load)
+
+    def _select(self, shard: int, sample: TarSample) -> SelectedSample:
+        """Apply the filter's tests from the cheapest to the dearest, or raise `RejectedError`."""
+        tar, limits, read = self.shard_path(shard), self.framing.limits, self.read_member
         image, ids = _member(tar, sample, *_PHOTO_EXTENSIONS), _member(tar, sample, "png")
-        text = self.tars.read(tar, sample.members["txt"]).data if "txt" in sample.members else None
-        content = self.tars.read(tar, _member(tar, sample, "json")).data
+        text = read(shard, sample.members["txt"]).data if "txt" in sample.members else None
+        content = read(shard, _member(tar, sample, "json")).data
         annotation = parse_annotation(content, text, f"{tar}:{sample.key}")
 
-        image_file, ids_file = self.tars.read(tar, image), self.tars.read(tar, ids)
+        image_file, ids_file = read(shard, image), read(shard, ids)
         size, stored = measure_image(ids_file), measure_image(image_file)
         if size not in (stored, stored[::-1]):  # Whether EXIF turns it shows when it is decoded.
             raise size_mismatch(ids_file.name, size, stored)
-        candidates = shortlist(annotation, size, self.limits)
+        candidates = shortlist(annotation, size, limits)
 
-        subjects = select(candidates, decode_id_map(ids_file), self.limits)
-        if is_too_white(decode_photo(image_file, size), self.limits):
+        subjects = select(candidates, self.read_map(ids_file, "ids"), limits)
+        photo = self.decode_image(image_file, size=size)
+        if size_of(photo) != size:  # The user's `orientation` has turned it.
+            raise size_mismatch(image_file.name, photo.shape, size)
+        if is_too_white(photo, limits):
             raise RejectedError("too white")
         bounds = bounds_of(annotation, size)
-        return Selected(sample.key, image, ids, size, bounds, annotation.caption, subjects)
+        return SelectedSample(sample.key, image, ids, size, bounds, annotation.caption, subjects)
 
 
-def decode_photo(blob: Blob, size: Size) -> Array:
-    """Decode the image that goes with an id map of a given size."""
-    image = decode_image(blob, size=size)
-    if size_of(image) != size:  # The user's `orientation` has turned it.
-        raise size_mismatch(blob.name, image.shape, size)
-    return image
-
-
-def _unpack(text: str) -> Selected:
-    return msgspec.convert(json.loads(text), Selected)
+def _unpack(text: str) -> SelectedSample:
+    return msgspec.convert(json.loads(text), SelectedSample)
 
 
 def _is_sample(sample: TarSample) -> bool:

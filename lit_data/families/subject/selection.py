@@ -1,19 +1,23 @@
-"""Which samples are used, and which of their boxes are subjects."""
+"""Which samples are used, which of their boxes are subjects, and which square shows them."""
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from lit_data.arrays import Array, Size
-from lit_data.checks import require_flags, require_number
+from lit_data.checks import NonNegativeFloat, NonNegativeInt, Proportion, check_fields
 from lit_data.errors import LitDataError
 from lit_data.families.subject.annotations import Annotation, Candidate, Corners
+from lit_data.transforms.geometry import CENTER, Place, covering_size, pick, pillow_taps, resize
 
 Box = tuple[int, int, int, int]
+"""Two corners in whole pixels: x0, y0, x1, y1."""
 
 # A box meets the tests in this order, and a sample is rejected for the one that got furthest.
 _REASONS = (
@@ -67,35 +71,33 @@ class SubjectFilter:
         8
     """
 
-    white_level: float = 0.9
-    max_white_fraction: float = 0.1
-    min_box_area: float = 0.08
-    max_box_area: float = 0.7
-    min_aspect: float = 0.3
-    max_aspect: float = 3.0
+    white_level: Proportion = 0.9
+    max_white_fraction: Proportion = 0.1
+    min_box_area: NonNegativeFloat = 0.08
+    max_box_area: NonNegativeFloat = 0.7
+    min_aspect: NonNegativeFloat = 0.3
+    max_aspect: NonNegativeFloat = 3.0
     min_logit: float = 0.3
     single_word_labels: bool = True
     label_in_caption: bool = True
-    min_ids: int = 2
-    max_ids: int = 5
-    min_coverage: float = 0.6
-    max_subject_area: float = 1.0
-    max_overlap: float = 0.8
-    min_cropped_area: float = 200.0
-    min_cropped_aspect: float = 0.3
-    max_cropped_aspect: float = 3.0
+    min_ids: NonNegativeInt = 2
+    max_ids: NonNegativeInt = 5
+    min_coverage: Proportion = 0.6
+    max_subject_area: NonNegativeFloat = 1.0
+    max_overlap: Proportion = 0.8
+    min_cropped_area: NonNegativeFloat = 200.0
+    min_cropped_aspect: NonNegativeFloat = 0.3
+    max_cropped_aspect: NonNegativeFloat = 3.0
 
     def __post_init__(self) -> None:
-        require_flags(type(self), vars(self))
+        check_fields(self)
+        if not isinstance(self.min_logit, Real) or math.isnan(self.min_logit):
+            raise LitDataError(f"`min_logit` must be a number; got {self.min_logit!r}.")
         values = dataclasses.asdict(self)
-        for name, value in values.items():
-            require_number(name, value, least=-math.inf if name == "min_logit" else 0)
         for name, value in values.items():
             upper = name.replace("min_", "max_")
             if value > values.get(upper, value):
                 raise LitDataError(f"`{name}`, {value}, is above `{upper}`, {values[upper]}.")
-        for name in ("white_level", "max_white_fraction", "min_coverage", "max_overlap"):
-            require_number(name, values[name], least=0, most=1)
 
 
 class RejectedError(Exception):
@@ -208,3 +210,69 @@ def _area(box: Corners) -> float:
 def _overlap(a: Corners, b: Corners) -> float:
     shared = max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])
     return _area(shared) / min(_area(a), _area(b))
+
+
+def offset_at(place: float, low: int, high: int) -> int:
+    """Pick an offset from `low` to `high` inclusive. Uniform places give uniform offsets."""
+    return low + int(place * (high - low + 1))
+
+
+class Frame:
+    """Cuts the square out of an image: it resizes `crop_box`, and keeps the centre of that."""
+
+    def __init__(self, crop_box: Box, side: int) -> None:
+        x0, y0, x1, y1 = self.crop_box = crop_box
+        height, width = self.resized = covering_size((y1 - y0, x1 - x0), (side, side))
+        top, left = round((height - side) / 2), round((width - side) / 2)
+        self.square = slice(top, top + side), slice(left, left + side)
+        self.rows = y0 + pillow_taps(y1 - y0, height)[self.square[0]]
+        self.columns = x0 + pillow_taps(x1 - x0, width)[self.square[1]]
+
+    def image(self, image: Array) -> Array:
+        """Return the square of the image, resized bilinearly."""
+        x0, y0, x1, y1 = self.crop_box
+        return resize(image[y0:y1, x0:x1], self.resized, "bilinear", planar=True)[self.square]
+
+    def ids(self, ids: Array) -> Array:
+        """Return the square of the id map."""
+        return pick(ids, self.rows, self.columns)
+
+    def box(self, box: Box) -> Box:
+        """Return the first and last pixels that show a box, both of its corners included.
+
+        If none do, the result ends before it starts.
+        """
+        x0, x1 = self.columns.searchsorted([box[0], box[2] + 1]).tolist()
+        y0, y1 = self.rows.searchsorted([box[1], box[3] + 1]).tolist()
+        return x0, y0, x1 - 1, y1 - 1
+
+
+@dataclass(frozen=True)
+class SubjectFraming:
+    """Chooses each sample's square, and drops the subjects that are too small or thin in it."""
+
+    side: int
+    center_crop: bool
+    limits: SubjectFilter
+
+    def frame(self, size: Size, bounds: Box, place: Place = CENTER) -> Frame:
+        """Return a square of the shorter side that holds `bounds`, or else the central one."""
+        (height, width), short = size, min(size)
+        tops = max(0, bounds[3] - short), min(bounds[1], height - short)
+        lefts = max(0, bounds[2] - short), min(bounds[0], width - short)
+        if self.center_crop or tops[0] > tops[1] or lefts[0] > lefts[1]:
+            return Frame((0, 0, width, height), self.side)
+        top, left = offset_at(place[0], *tops), offset_at(place[1], *lefts)
+        return Frame((left, top, left + short, top + short), self.side)
+
+    def usable_subjects(self, frame: Frame, subjects: Iterable[Subject]) -> list[Subject]:
+        """Return the subjects that a frame leaves usable, with their boxes in its square."""
+        carried = (subject._replace(box=frame.box(subject.box)) for subject in subjects)
+        return [subject for subject in carried if self._is_usable(subject.box)]
+
+    def _is_usable(self, box: Box) -> bool:
+        width, height, limits = max(0, box[2] - box[0]), max(0, box[3] - box[1]), self.limits
+        return (
+            width * height > limits.min_cropped_area
+            and limits.min_cropped_aspect < height / width < limits.max_cropped_aspect
+        )

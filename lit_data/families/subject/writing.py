@@ -14,8 +14,8 @@ from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.families.subject.annotations import FORMAT_VERSION
-from lit_data.readers.images.jpeg import JPEG_START
-from lit_data.storage.files import whole_or_absent
+from lit_data.readers.images.decode import JPEG_START
+from lit_data.storage.files import publish
 from lit_data.writers import write_tar
 
 Members = dict[str, bytes]
@@ -76,5 +76,5 @@ def write_shards(
             shards.append(folder / f"{name}-{len(shards):05}.tar")
             keyed = chain([first], islice(remaining, shard_size - 1))
             files = ((f"{key}.{kind}", own[kind]) for key, own in keyed for kind in sorted(own))
-            write_tar(outputs.enter_context(whole_or_absent(shards[-1])), files)
+            write_tar(outputs.enter_context(publish(shards[-1])), files)
     return shards

@@ -100,13 +100,14 @@ def test_what_cannot_be_used_is_counted(tmp_path, capsys, caplog):
     convert(*paths, "--shard_size=1")
 
     assert sorted(capsys.readouterr().out.splitlines()) == [
+        "    gone.jpg: missing file",
         "  left out, annotations of unknown categories: 1",
         "  left out, annotations of unknown images: 1",
         "  left out, annotations without a usable mask: 8",
-        "  left out, bad images (missing file): 1",
         "  left out, crowd annotations: 1",
         "  left out, images without a caption: 1",
         "  left out, images without objects: 1",
+        "  left out, missing file: 1",
         f"Wrote 2 samples in 2 shards to {paths[3]}",
     ]
     assert "gone.jpg" in caplog.text

@@ -18,7 +18,7 @@ from lit_data import (
     TextToImageDataModule,
     TinyAutoencoder,
 )
-from lit_data.cli.convert import folder_to_tars
+from lit_data.cli.convert import captioned_folder
 from lit_data.cli.convert.captioned_folder import CaptionedFolder
 from lit_data.storage.files import Storage
 from lit_data.testing.videos import encode_video
@@ -253,7 +253,7 @@ def test_the_output_may_lie_within_the_folder_and_the_folder_may_be_a_url(kind, 
 
 def test_a_tar_ends_when_it_is_full_and_mixes_the_folder(monkeypatch):
     write_photos(12)
-    monkeypatch.setattr(folder_to_tars, "_FULL_TAR_BYTES", 5 * len(JPEG))
+    monkeypatch.setattr(captioned_folder, "_FULL_TAR_BYTES", 5 * len(JPEG))
     convert("tars")
     tables = sorted(Path("out/shards").glob("*.tsv"))
     names = [np.loadtxt(table, str, skiprows=1, usecols=1).tolist() for table in tables]

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from lit_data import LitDataError
-from lit_data.cli.convert.labels import parse_labels
+from lit_data.cli.convert.masks_to_subject import parse_labels
 from tests.cli.convert.support import block, contents, left_out, printed_calls, write
 from tests.families.subject.support import first_batch, keys_of, make_subject, read_tar
 from tests.support import encode, noise, run_cli, turning

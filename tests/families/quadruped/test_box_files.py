@@ -1,7 +1,7 @@
 import pytest
 
 from lit_data import BadSampleError
-from lit_data.families.quadruped.box_files import parse_box
+from lit_data.families.quadruped.files import parse_box
 from lit_data.storage.files import Blob
 
 VALUES = ["12", "-28", "6", "271", "270", "230", "250", "5033.5"]

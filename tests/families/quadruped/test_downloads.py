@@ -94,7 +94,7 @@ def test_a_folder_without_box_files_is_wholly_valid(own_tree, caplog):
 @pytest.mark.parametrize("mode", ["balanced", "sequence", "few_shot", "image"])
 def test_a_tree_without_box_files_opens_in_every_mode(own_tree, mode):
     drop_boxes(own_tree)
-    data = make(own_tree, mode=mode, num_frames=2)
+    data = make(own_tree, mode=mode, num_frames=2, categories=["horse", "cow"])
     batches = [*data.train_dataloader(), *data.val_dataloader()]
     assert batches
     assert all(batch["mask_valid"].all() for batch in batches)

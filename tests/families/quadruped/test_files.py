@@ -204,11 +204,10 @@ def test_an_empty_choice_of_folders_or_categories_is_an_error(tree):
 
 @pytest.mark.parametrize("windows", ["dense", "strided", "random"])
 @pytest.mark.parametrize("step", [1, 5])
-def test_no_window_with_flow_spans_a_deleted_frame(windows, step, tmp_path):
-    source = next((write_small(tmp_path / "a") / HORSE).glob("*_rgb.*"))
+def test_no_window_with_flow_spans_a_deleted_frame(tree, windows, step, tmp_path):
     kept = [step * n for n in (0, 1, 2, 3, 5, 6, 7)]
     for number in kept:
-        copy_frame(source.with_name(source.name.rpartition("_")[0]), tmp_path / f"b/v7_{number}")
+        copy_frame(tree / HORSE / "0000000", tmp_path / f"b/v7_{number}")
     options = {"mode": "sequence", "num_frames": 3, "windows": windows, "batch_size": 1}
 
     def steps(**arguments):

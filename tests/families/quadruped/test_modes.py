@@ -186,7 +186,7 @@ def test_test_root_adds_flat_categories(tree, tmp_path, mode):
         ({"mode": "image", "category_size": 4}, "goes with balanced mode"),
         ({"mode": "few_shot", "few_shot": False}, "leaves nothing"),
         ({"feature_root": "features"}, "`feature_channels` is not"),
-        ({"color_jitter": 0.5}, r"\(probability, brightness, hue\)"),
+        ({"color_jitter": 0.5}, "`color_jitter` must be 3 numbers"),
         ({"color_jitter": (1, 0.2, 0.7)}, r"color_jitter\[2\]"),
         ({"num_frames": 0}, "`num_frames`"),
         ({"test_root": {}}, "`test_root` names no folder"),

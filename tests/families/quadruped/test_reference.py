@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from lit_data import LitDataWarning, QuadrupedDataModule
-from lit_data.families.quadruped.box_files import CropBox
 from lit_data.families.quadruped.dataset import Jitter
-from lit_data.families.quadruped.maps import valid_region
-from lit_data.transforms.color import ColorShift
+from lit_data.families.quadruped.files import CropBox, valid_region
+from lit_data.transforms.augmentation import ColorShift
 from tests.families.quadruped.support import load, planned
 from tests.support import assert_same_pixels, run_cli
 

@@ -9,10 +9,9 @@ from PIL import ExifTags, Image
 
 from benchmarks.baselines import quadruped as plain
 from lit_data import LitDataWarning, QuadrupedBatch
-from lit_data.families.quadruped.box_files import CropBox
 from lit_data.families.quadruped.dataset import IMAGES, Jitter
-from lit_data.families.quadruped.maps import cut_box, untile, valid_region
-from lit_data.transforms.color import ColorShift
+from lit_data.families.quadruped.files import CropBox, cut_box, untile, valid_region
+from lit_data.transforms.augmentation import ColorShift
 from tests.families.quadruped.support import CAT, EVERY_MAP, HORSE, load, make
 from tests.support import assert_same_pixels, digests, noise
 

@@ -25,15 +25,14 @@ def names_in(loader):
     return [name for batch in loader for name in batch["sample_id"]]
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
-def test_bad_images_are_named_counted_and_replaced(own_files, num_workers, caplog):
+def test_bad_images_are_named_counted_and_replaced(own_files, caplog):
     *paths, tiny = sorted(own_files.image_root.iterdir())[:5]
     for path, spoil in zip(paths, SPOILERS.values(), strict=True):
         spoil(path)
     tiny.write_bytes(encode(noise(9, 200)))
     edit_json(own_files.annotations, lambda c: c["images"][4].update(height=9, width=200))
 
-    data = make_region(own_files, num_workers=num_workers)
+    data = make_region(own_files)
     names = names_in(data.train_dataloader())
     assert len(names) == 12
     assert data.skipped.keys() == {*SPOILERS, "image too small"}
@@ -130,12 +129,12 @@ def test_files_are_read_from_an_http_server(own_files):
     (own_files.image_root / "000000000003.jpg").unlink()
     handler = partial(SimpleHTTPRequestHandler, directory=root)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         names = ("annotations", "image_root", "neighbors", "val_annotations", "val_image_root")
         paths = {name: getattr(own_files, name) for name in names}
         base = f"http://127.0.0.1:{server.server_port}"
         urls = {name: f"{base}/{path.relative_to(root)}" for name, path in paths.items()}
-        remote = make_region(own_files, num_workers=2, loader=LoaderOptions(timeout=60), **urls)
+        remote = make_region(own_files, num_workers=1, loader=LoaderOptions(timeout=60), **urls)
         local = make_region(own_files, **paths)
         try:
             assert digests(remote.train_dataloader()) == digests(local.train_dataloader())

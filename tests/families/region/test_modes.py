@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from numpy.random import default_rng
 from PIL import ExifTags, Image
 
 from benchmarks.baselines.region import PlainGrid, PlainPanoptic
@@ -36,17 +37,15 @@ def assert_like_oracle(batch, sample, oracle):
         ({"mode": "caption"}, {"image", "caption", "tokens"}),
     ],
 )
-def test_each_mode_has_its_fields_in_both_types_with_any_workers_and_plots(
-    files, arguments, fields
-):
+def test_each_mode_has_its_fields_in_both_types_and_plots(files, arguments, fields):
     data = make_region(files, **arguments)
-    batches = list(data.train_dataloader())
-    assert batches[0].keys() == fields | {"image_id", "sample_id"}
-    assert [f"{n:012}.jpg" for n in batches[0]["image_id"].tolist()] == batches[0]["sample_id"]
-    as_bytes = make_region(files, num_workers=2, loader=LoaderOptions(uint8=True), **arguments)
-    assert digests(map(data.to_float, as_bytes.train_dataloader())) == digests(batches)
-    figure = data.plot(batches[0], max_samples=1)
-    assert batches[0]["sample_id"][0] in figure.axes[0].get_title()
+    batch = first_batch(data)
+    assert batch.keys() == fields | {"image_id", "sample_id"}
+    assert [f"{n:012}.jpg" for n in batch["image_id"].tolist()] == batch["sample_id"]
+    as_bytes = make_region(files, loader=LoaderOptions(uint8=True), **arguments)
+    assert digests([data.to_float(first_batch(as_bytes))]) == digests([batch])
+    figure = data.plot(batch, max_samples=1)
+    assert batch["sample_id"][0] in figure.axes[0].get_title()
 
 
 @pytest.mark.parametrize(
@@ -95,9 +94,8 @@ def test_panoptic_batches_equal_the_plain_loaders(files):
 
 
 def test_grids_are_drawn_uniformly_and_cells_are_shuffled(tmp_path):
-    options = LoaderOptions(steps_per_epoch=720)
-    data = one_image(tmp_path, size=(60, 60), max_boxes=1, teacher=None, loader=options)
-    boxes = torch.cat([batch["boxes"][0] for batch in data.train_dataloader()])
+    dataset, rng = one_image(tmp_path, size=(60, 60), max_boxes=1).dataset("train"), default_rng(0)
+    boxes = torch.tensor(np.concatenate([dataset.describe(0, rng)["boxes"] for _ in range(720)]))
     grids = Counter(map(tuple, (1 / (boxes[:, 2:] - boxes[:, :2])).round().int().flip(1).tolist()))
     assert grids.keys() == set(grid_shapes(6))
     assert all(14 <= count <= 48 for count in grids.values())

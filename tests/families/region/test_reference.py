@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from lit_data import RegionDistillDataModule
+from lit_data import LoaderOptions, RegionDistillDataModule
 from lit_data.families.region.regions import grid_shapes
 from tests.support import assert_same_pixels, batch_of_one
 
@@ -46,6 +46,8 @@ WHOLE_SET_CASES = [
     "proposal_all_boxes",
     "region_clip_all_boxes",
 ]
+# Between them these have every image field, and both shapes of photo.
+ON_DEVICE_CASES = ["caption", "grid_knn", "grid_sd_dino", "panoptic_142238", "proposal_portrait"]
 
 
 class PinnedDraws:
@@ -67,7 +69,7 @@ def catalogue(reference):
     return json.loads((reference / "expected/region/cases.json").read_text())
 
 
-def data_for(case, reference, folder, loader):
+def data_for(case, reference, folder, on_device=False):
     inputs, options = case["inputs"], dict(case["options"])
     options.pop("precompute_knn", None)
     arguments = {
@@ -89,7 +91,7 @@ def data_for(case, reference, folder, loader):
         arguments["val_segment_root"] = reference / inputs["segm_root"]
     else:
         arguments["mode"] = case["mode"].removeprefix("dift_")
-    root = reference / inputs["image_root"]
+    root, loader = reference / inputs["image_root"], LoaderOptions(device_transforms=on_device)
     return RegionDistillDataModule(annotations, root, loader=loader, **arguments)
 
 
@@ -137,10 +139,14 @@ def compare(case, ours, theirs, scales):
             np.testing.assert_array_equal(mine, expected, err_msg=name)
 
 
-@pytest.mark.parametrize("name", SINGLE_IMAGE_CASES + WHOLE_SET_CASES)
-def test_case(name, catalogue, reference, tmp_path, executor):
+@pytest.mark.parametrize(
+    ("name", "on_device"),
+    [(name, False) for name in SINGLE_IMAGE_CASES + WHOLE_SET_CASES]
+    + [(name, True) for name in ON_DEVICE_CASES],
+)
+def test_case(name, on_device, catalogue, reference, tmp_path):
     case = next(case for case in catalogue["cases"] if case["name"] == name)
-    data = data_for(case, reference, tmp_path, executor)
+    data = data_for(case, reference, tmp_path, on_device)
     arrays = dict(np.load(reference / "expected/region" / case["file"]))
     if name in SINGLE_IMAGE_CASES:
         expected = {case["inputs"]["image_id"]: arrays}
@@ -152,10 +158,10 @@ def test_case(name, catalogue, reference, tmp_path, executor):
         compare(case, our_items(data, case, image_id), theirs, catalogue["scales"])
 
 
-def test_without_filling_the_masks_are_the_papers(catalogue, reference, tmp_path, executor):
+def test_without_filling_the_masks_are_the_papers(catalogue, reference, tmp_path):
     case = next(case for case in catalogue["cases"] if case["name"] == "panoptic_all_masks_560")
     case = case | {"options": case["options"] | {"fill_empty_masks": False}}
-    data = data_for(case, reference, tmp_path, executor)
+    data = data_for(case, reference, tmp_path)
     arrays, empty = np.load(reference / "expected/region" / case["file"]), 0
     for number, image_id in enumerate(case["inputs"]["image_ids_along_first_axis"]):
         theirs = arrays["masks"][number][arrays["boxes"][number][:, 5] == 1]

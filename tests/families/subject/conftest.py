@@ -1,3 +1,6 @@
+import shutil
+from dataclasses import replace
+
 import pytest
 
 from lit_data.testing.subject import write_subject_data
@@ -13,6 +16,6 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def own_files(tmp_path):
+def own_files(files, tmp_path):
     """The same, to spoil or to scan for the first time."""
-    return write_subject_data(tmp_path / "data")
+    return replace(files, shards=shutil.copytree(files.shards, tmp_path / "data/shards"))

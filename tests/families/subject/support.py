@@ -8,7 +8,7 @@ from lit_data import SubjectPromptDataModule
 from lit_data.families.subject.cutouts import SubjectDraws
 from lit_data.families.subject.dataset import SampleDraws
 from lit_data.loading.collation import as_tensors
-from lit_data.transforms.warps import Warp
+from lit_data.transforms.augmentation import Warp
 from tests.support import encode, noise
 
 SMALL = {"image_size": 64, "subject_size": 32, "batch_size": 2}

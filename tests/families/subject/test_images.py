@@ -11,12 +11,12 @@ from torchvision.transforms import functional as tf
 
 from lit_data import BadSampleError, SubjectFilter
 from lit_data.families.subject.cutouts import SubjectDraws
-from lit_data.families.subject.framing import SubjectFraming
+from lit_data.families.subject.selection import SubjectFraming
 from lit_data.readers.images.maps import decode_id_map
 from lit_data.storage.files import Blob
+from lit_data.transforms.augmentation import Warp
+from lit_data.transforms.geometry import pillow_taps, torch_taps
 from lit_data.transforms.masks import fill_holes
-from lit_data.transforms.resizing import pillow_taps, torch_taps
-from lit_data.transforms.warps import Warp
 from tests.support import assert_same_pixels, encode, noise
 
 LENGTHS = st.integers(1, 1500)

@@ -3,7 +3,6 @@
 import multiprocessing
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -55,11 +54,11 @@ def scans(monkeypatch):
     """The shards that were scanned, by number. A "stop" among them interrupts the third scan."""
     scanned, scan = [], Scanner.scan
 
-    def watched(self, tar):
+    def watched(self, shard):
         if "stop" in scanned and len(scanned) == 3:
             raise KeyboardInterrupt
-        scanned.append(int(Path(tar).stem[-5:]))
-        return scan(self, tar)
+        scanned.append(shard)
+        return scan(self, shard)
 
     monkeypatch.setattr(Scanner, "scan", watched)
     return scanned
@@ -80,11 +79,11 @@ def test_a_killed_parallel_scan_leaves_no_lock_and_goes_on(own_files, scans):
     def scan_two_shards_and_hang():
         scan = Scanner.scan
 
-        def hanging(self, tar):
-            if tar.endswith(("2.tar", "3.tar")):
+        def hanging(self, shard):
+            if shard >= 2:
                 stuck.release()
                 time.sleep(120)
-            return scan(self, tar)
+            return scan(self, shard)
 
         Scanner.scan = hanging
         make_subject(own_files.shards, num_workers=2, loader=options).setup("fit")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lit_data import SubjectPromptDataModule
-from lit_data.transforms.warps import Warp
+from lit_data.transforms.augmentation import Warp
 from tests.families.subject.support import HIGH, LOW, pinned_batch, records_by_key
 from tests.support import assert_same_pixels
 
@@ -77,9 +77,9 @@ def test_all_58_samples_agree_but_for_the_corrections(reference, expected):
         accepted = {key for key, sample in theirs.items() if sample["accepted"]}
         assert records.keys() == accepted | {"000000173350_flasks"}
 
-        scanner, tar = dataset.records.shard_set.scanner, str(reference / shard)
-        count = len(list(scanner.scan(tar).strings("selected")))
-        scanned = (scanner.selected(tar, row) for row in range(count))
+        scanner = dataset.records.scanner
+        count = len(list(scanner.scan(0).strings("selected")))
+        scanned = (scanner.selected(0, row) for row in range(count))
         selected = {each.key: [subject.number for subject in each.subjects] for each in scanned}
         assert selected == {
             k: s["selected_boxes"] for k, s in theirs.items() if s["selected_boxes"]

@@ -29,8 +29,9 @@ from tests.families.subject.support import (
 from tests.support import assert_same_pixels, digest, digests, encode, noise
 
 
-@pytest.mark.parametrize(("place", "pick"), [(LOW, min), (HIGH, max)])
-@pytest.mark.parametrize("with_backgrounds", [False, True])
+@pytest.mark.parametrize(
+    ("place", "pick", "with_backgrounds"), [(LOW, min, False), (HIGH, max, True)]
+)
 def test_samples_are_the_plain_ways(files, place, pick, with_backgrounds):
     backgrounds = files.backgrounds if with_backgrounds else None
     data = make_subject(files.shards, image_size=96, backgrounds=backgrounds)

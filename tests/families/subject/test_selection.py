@@ -98,7 +98,9 @@ def test_whiteness(color, pixels, white):
     assert is_too_white(image, SubjectFilter()) == white
 
 
-@pytest.mark.parametrize("limits", [{"min_aspect": 4}, {"white_level": 230}, {"max_ids": "5"}])
+@pytest.mark.parametrize(
+    "limits", [{"min_aspect": 4}, {"white_level": 230}, {"max_ids": "5"}, {"min_logit": "0.3"}]
+)
 def test_a_senseless_filter_is_refused(limits):
     with pytest.raises(LitDataError, match=next(iter(limits))):
         SubjectFilter(**limits)

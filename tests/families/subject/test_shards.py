@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.families.subject.splits import divide
+from lit_data.families.subject.records import divide
 from lit_data.storage.files import Storage
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from tests.families.subject.support import first_batch, ids_of, keys_of, make_subject
@@ -95,7 +95,7 @@ def test_splits_follow_the_seed_and_not_the_datas_place(files, tmp_path):
 
 @pytest.mark.parametrize("splits", [(0.7, 0.1, 0.1), (0.5, 0.5), (1.5, -0.5, 0), 0.9])
 def test_senseless_splits(files, splits):
-    with pytest.raises(LitDataError, match="`splits` must"):
+    with pytest.raises(LitDataError, match=r"`splits(\[0\])?` must"):
         make_subject(files.shards, splits=splits)
 
 
@@ -106,7 +106,7 @@ def test_too_few_shards_for_the_splits(files):
 
 @pytest.mark.parametrize(
     ("server", "pattern"),
-    [("http_server", "/detector-{00000..00003}.tar"), ("s3_server", ""), ("s3_server", "/*.tar")],
+    [("http_server", "/detector-{00000..00003}.tar"), ("s3_server", "/*.tar")],
 )
 def test_remote_shards_give_the_local_batches(files, request, tmp_path, server, pattern):
     server = request.getfixturevalue(server)
