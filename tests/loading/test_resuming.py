@@ -352,16 +352,29 @@ def train_on_rank(manifest, ranks, size, folder, checkpoint):
     return model.evaluated, saver.stops[2].path
 
 
+def resume_on_four(manifest, folder, checkpoint):
+    """Resume two runs in one launch, as starting the ranks is what takes the time."""
+    split, _ = train_on_rank(manifest, 4, 4, folder / "four", checkpoint)
+    options = {"devices": 4, "strategy": "ddp", "max_epochs": 1, "limit_val_batches": 0}
+    model, _ = fit(ToyData((80,), batch_size=4), options, folder / "batch-4.ckpt")
+    return split, names_in(model.trained)
+
+
 @pytest.mark.slow
-def test_two_ranks_of_eight_resume_as_four_of_four(tars, tmp_path):
+def test_four_ranks_go_on_from_two_of_twice_their_size_and_from_one_of_their_size(tars, tmp_path):
+    options = {"max_steps": 5, "limit_val_batches": 0}
+    alone, _ = fit(ToyData((80,), batch_size=4), options, callbacks=[SaveEverywhere(tmp_path)])
     whole = on_ranks(train_on_rank, tars, 2, 8, tmp_path / "two", None)
-    resumed = on_ranks(train_on_rank, tars, 4, 4, tmp_path / "four", whole[0][1], world_size=4)
+    resumed = on_ranks(resume_on_four, tars, tmp_path, whole[0][1], world_size=4)
     before, after = (
         [list(chain(*step)) for step in zip(*(rank[0] for rank in ranks), strict=True)]
         for ranks in (whole, resumed)
     )
     assert len(after) > 10
     assert after == before[3:]
+
+    seen = [*names_in(alone.trained[:4]), *chain(*(names for _, names in resumed))]
+    assert len(seen) == len(set(seen)) == 80
 
 
 def ids_trained(data, is_bare, ranks, options, checkpoint=None, callbacks=()):
@@ -398,18 +411,3 @@ def test_each_epoch_ends_with_its_pass_on_other_ranks(
             )
         )
     assert Counter(seen.values()) == {epochs: 80}
-
-
-def finish_on_rank(folder):
-    options = {"devices": 4, "strategy": "ddp", "max_epochs": 1, "limit_val_batches": 0}
-    model, _ = fit(ToyData((80,), batch_size=4), options, folder / "batch-4.ckpt")
-    return [name for batch in model.trained for name in batch.ids]
-
-
-@pytest.mark.slow
-def test_an_epoch_begun_on_one_rank_is_finished_on_four(tmp_path):
-    options = {"max_steps": 5, "limit_val_batches": 0}
-    model, _ = fit(ToyData((80,), batch_size=4), options, callbacks=[SaveEverywhere(tmp_path)])
-    seen = [name for batch in model.trained[:4] for name in batch.ids]
-    seen += chain(*on_ranks(finish_on_rank, tmp_path, world_size=4))
-    assert len(seen) == len(set(seen)) == 80

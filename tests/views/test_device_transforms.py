@@ -232,13 +232,13 @@ def three_steps(make):
 
 
 @pytest.mark.slow
-def test_two_ranks_with_spawned_workers_get_the_batches_of_one(makers):
-    options = LoaderOptions(device_transforms=True, multiprocessing_context="spawn")
-    ranks = on_ranks(
-        three_steps, partial(makers["grid"], batch_size=2, num_workers=1, loader=options)
-    )
-    alone = fit(makers["grid"](batch_size=2, loader=ON_DEVICE), {"max_steps": 6})[0].trained
-    assert ranks == [alone[0::2], alone[1::2]]
+def test_two_ranks_and_a_spawned_worker_get_the_batches_of_one_process(makers):
+    make = partial(makers["grid"], batch_size=2, loader=ON_DEVICE)
+    alone = fit(make(), {"max_steps": 6})[0].trained
+    assert on_ranks(three_steps, partial(make, num_workers=1)) == [alone[0::2], alone[1::2]]
+    spawning = LoaderOptions(device_transforms=True, multiprocessing_context="spawn")
+    options = {"max_steps": 3, "limit_val_batches": 0}
+    assert fit(make(num_workers=1, loader=spawning), options)[0].trained == alone[:3]
 
 
 def test_a_damaged_jpeg_is_replaced_as_by_default_and_a_turned_one_is_upright(tmp_path):
