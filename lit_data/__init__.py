@@ -5,13 +5,11 @@ use, so that a spawned worker never pays for importing Lightning.
 """
 
 import sys
-from types import ModuleType
 
 import lazy_loader
 
+from lit_data.class_paths import register_former_modules
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-# Saved configs and checkpoints may name `MixedDataModule` and `TinyAutoencoder` by these modules.
-for _former in ("lit_data.core", "lit_data.core.mixed", "lit_data.cli.model"):
-    sys.modules[_former] = ModuleType(_former)
-    vars(sys.modules[_former]).update(__getattr__=__getattr__, __path__=[])
+register_former_modules(sys.modules[__name__])

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from lit_data.datasets.base import Sample
 from lit_data.errors import LitDataError
-from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.loading.original import DatasetFacts
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

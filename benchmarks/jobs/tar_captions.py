@@ -14,7 +14,7 @@ from benchmarks.job import Job, Ours, decode_jpeg, repeated
 from lit_data.arrays import Array
 from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, nearest_aspects
 from lit_data.readers.video.clips import ClipReader, VideoBackend
-from lit_data.readers.video.draws import ClipOptions
+from lit_data.readers.video.timeline import ClipOptions
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from lit_data.writers import write_tar, write_tsv

@@ -24,7 +24,7 @@ from benchmarks.processes import in_fork, own_mb
 from benchmarks.report import Table
 from benchmarks.scaling.data import FAMILIES, Data, Family
 from lit_data import BaseDataModule, LoaderOptions
-from lit_data.loading.jobs import run_jobs
+from lit_data.parallel import run_jobs
 
 FIGURES = (
     "   Records",
@@ -113,7 +113,7 @@ def _seconds_to_list_tars(module: Callable[..., BaseDataModule]) -> float:
     data = module()
     jobs, started = data.dataset("train").indexing_jobs(), time.perf_counter()
     workers = min(data.num_workers, len(jobs))
-    run_jobs("Listing", jobs, workers, data.loader)
+    run_jobs("Listing", jobs, workers, data.loader.multiprocessing_context)
     return time.perf_counter() - started
 
 

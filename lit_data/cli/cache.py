@@ -8,7 +8,7 @@ from typing import get_args
 
 from lit_data.cli.output import counted, in_bytes, show, table
 from lit_data.cli.parser import Parser
-from lit_data.storage.cache_contents import CachedFile, CachePart, cached_files, remove
+from lit_data.storage.cache_folder import CachedFile, CachePart, cached_files, remove
 from lit_data.storage.files import default_cache_dir, resolve
 
 _DESCRIPTION = """Show the cached indexes and shards, or clear them. Only files that lit_data made

@@ -14,9 +14,9 @@ from lit_data.checks import NonNegativeInt, PositiveInt, checked
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
 from lit_data.family import Split
-from lit_data.loading.workers import available_cpus
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.run import run_of
+from lit_data.parallel import available_cpus
 
 _EPILOG = """It takes the configuration of `lit-data fit`, also the config.yaml that a run has
 saved, and the same --data.* and --trainer.* flags. The model is not imported."""

@@ -17,8 +17,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_data.cli.output import blaming_output
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError, printable
-from lit_data.loading.workers import one_torch_thread
 from lit_data.options import LoaderOptions
+from lit_data.parallel import one_torch_thread
 from lit_data.testing.examples import EXAMPLES, Example
 from lit_data.testing.tiny_model import TinyAutoencoder
 

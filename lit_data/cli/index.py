@@ -2,9 +2,9 @@
 
 from lit_data.cli.config import add_split_and_workers, parse, prepare_for_whole_data, tool_parser
 from lit_data.cli.output import counted, in_bytes, show
-from lit_data.loading.jobs import run_jobs
 from lit_data.modules.run import run_of
-from lit_data.storage.cache_contents import cached_files
+from lit_data.parallel import run_jobs
+from lit_data.storage.cache_folder import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of
 annotations and folders, of each tar's members, and the scans of subject shards, streamed ones
@@ -22,7 +22,8 @@ def index(args: list[str]) -> None:
     present = [split for split in options.split if data.dataset(split) is not None]
     for split in present or options.split:  # Without any, the first says what is missing.
         records = run_of(data).records(split)
-        run_jobs(f"Indexing {split}", records.indexing_jobs(), options.workers, data.loader)
+        jobs, start_method = records.indexing_jobs(), data.loader.multiprocessing_context
+        run_jobs(f"Indexing {split}", jobs, options.workers, start_method)
         show(f"{split}: {counted(len(records), 'record')}")
     for folder in run_of(data).cache_folders():
         sizes = [file.size for file in cached_files(folder) if file.part == "indexes"]

@@ -29,7 +29,7 @@ class Parser(ArgumentParser):
         while parser and not hasattr(parser, "print_config"):
             parser = getattr(parser, "parent_parser", None)
         if parser:
-            from lit_data.modules.saved_config import with_marks  # It imports Lightning.
+            from lit_data.hyperparameters import with_marks  # It imports Lightning.
 
             cfg = with_marks(cfg)
         return str(super().dump(cfg, *arguments, **options))

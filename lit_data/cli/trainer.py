@@ -10,10 +10,10 @@ from lit_data.cli.config import find_classes
 from lit_data.cli.parser import Parser
 from lit_data.errors import LitDataError
 from lit_data.family import SPLITS, Split
+from lit_data.hyperparameters import hide_from_saved_config, marked_keys
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.feature_writer import FeatureWriter
 from lit_data.modules.run import run_of
-from lit_data.modules.saved_config import hide_from_saved_config, marked_keys
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test"}
 _SWEEP_HELP = "Run on each sample of these splits; with a FeatureWriter, by default of all."

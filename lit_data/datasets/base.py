@@ -21,7 +21,7 @@ from lit_data.plans.windows import WindowPlan
 from lit_data.storage.files import Storage
 from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
-from lit_data.views.in_worker import rendered
+from lit_data.views.pixel_work import rendered
 
 Sample = dict[str, Any]
 """One sample: the fields of a batch, without the batch dimension."""

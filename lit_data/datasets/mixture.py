@@ -87,15 +87,6 @@ class MixedDataset(DatasetWrapper):
         count = len(self.sources)
         self.sources[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
 
-    def fingerprint(self) -> str:
-        """Return a string that changes with any source's records or batch size."""
-        texts = [f"{source.batch_size}:{source.records.fingerprint()}" for source in self.sources]
-        return f"{hash_key(*texts):016x}"
-
-    def fingerprint_of_sources(self) -> str:
-        """Return a string that changes with any source's records alone."""
-        return f"{hash_key(*(source.records.fingerprint() for source in self.sources)):016x}"
-
 
 @dataclass(frozen=True)
 class MixedLayout(BatchLayout):

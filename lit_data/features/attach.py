@@ -14,12 +14,9 @@ from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import SourceKey
 from lit_data.errors import LitDataError, NoDataError, for_message, warn
 from lit_data.family import SPLITS, FamilySpec, Inventory, Split, SplitDescription
-from lit_data.features.datasets import NOT_STORED, FeatureDataset
-from lit_data.features.keys import keys_of
-from lit_data.features.listed import ListedRecords
+from lit_data.features.datasets import NOT_STORED, FeatureDataset, ListedRecords, keys_of
 from lit_data.features.recipes import as_json
-from lit_data.features.settings import SETTINGS_NAME, Settings, differences
-from lit_data.features.store import FeatureStore
+from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings, differences
 from lit_data.storage.files import Storage, join, resolve
 
 _UNLISTED = "stored samples that the latest sweep did not list"
@@ -71,7 +68,9 @@ class StoredFeatures:
 
     def stored_rules(self, storage: Storage) -> int | None:
         """Return the version of the rules that the first store was begun with, if there is one."""
-        begun = (Settings.read(storage, f.store(each)) for f in self.folders for each in SPLITS)
+        begun = (
+            StoreSettings.read(storage, f.store(each)) for f in self.folders for each in SPLITS
+        )
         return next((settings.rules for settings in begun if settings), None)
 
     def attach(
@@ -115,7 +114,7 @@ def _open(
     storage: Storage, folder: FeatureFolder, split: Split, recipe: _Recipe
 ) -> FeatureStore | None:
     """Return a split's store, or None if only other splits were swept into the folder."""
-    if settings := Settings.read(storage, path := folder.store(split)):
+    if settings := StoreSettings.read(storage, path := folder.store(split)):
         if settings.rules != storage.rules.version:
             raise LitDataError(
                 f"The features in {path} are of samples made by rules {settings.rules}, and "
@@ -125,7 +124,7 @@ def _open(
             )
         settings.require(recipe(settings.variants > 0), path)
         return FeatureStore(storage, path, settings)
-    if not any(Settings.read(storage, folder.store(other)) for other in SPLITS):
+    if not any(StoreSettings.read(storage, folder.store(other)) for other in SPLITS):
         raise LitDataError(
             f"{folder.path} holds no features: there is no {join(path, SETTINGS_NAME)}. Give the "
             "folder that `FeatureWriter` was given, once it has swept this data."

@@ -1,28 +1,68 @@
-"""Datasets whose samples are *variants*: draws that a sample's id and a number decide."""
+"""The datasets that a sweep and a run with stored features read.
+
+Their samples are *variants*: draws that a sample's id and a number decide. A store finds a sample
+by its *key*.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, earlier_equals
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.sharded import ShardedDataset
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import LitDataError
-from lit_data.family import CaptionDrop
-from lit_data.features.keys import derived_index, places_among
-from lit_data.features.rows import decode_fields
+from lit_data.family import CaptionDrop, SplitDescription
+from lit_data.features.files import decode_fields
 from lit_data.features.store import FeatureStore
-from lit_data.plans.base import Plan
-from lit_data.plans.buckets import Groups
+from lit_data.plans.base import Plan, Subset
+from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
 from lit_data.plans.seeding import evaluation_generator, hash_key, keyed_generator
-from lit_data.plans.subset import Subset
+from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
+from lit_data.progress import progress_bar
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.overlap import IN_FLIGHT
-from lit_data.storage.packed import PackedIndex
+from lit_data.storage.packed import PackedIndex, pack_strings
 
 NOT_STORED = "samples without stored features"
+
+
+def keys_of(records: RecordDataset) -> PackedIndex:
+    """Return the `keys` of all records, which stay when others are added or left out.
+
+    A key covers more than the id, as an id may come to mean another sample: a line of an edited
+    table, an image with a new caption, or one that has moved to another bucket.
+    """
+
+    def build() -> PackedIndex:
+        keys = np.zeros(len(records), np.uint64)
+        with progress_bar("Matching features", "samples", total=len(records)) as bar:
+            for group, members in records.groups().items():
+                for record in map(int, members):
+                    identity = records.feature_identity(record)
+                    keys[record] = hash_key(group, records.sample_id(record), *identity)
+                    bar.update()
+        return PackedIndex({"keys": keys + earlier_equals(keys).astype(np.uint64)})
+
+    return cached_index(
+        records.storage, "feature-keys-2", build, depends_on=records.identity_indexes()
+    )
+
+
+def places_among(known: Array, keys: Array) -> Array:
+    """Return the place of each key among some distinct ones, or -1."""
+    if np.array_equal(known[: len(keys)], keys):  # As when the data is just as it was swept.
+        return np.arange(len(keys))
+    if not len(known):
+        return np.full(len(keys), -1)
+    order = known.argsort()
+    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
+    return np.where(known[places] == keys, places, -1)
 
 
 class VariantDataset(DatasetWrapper):
@@ -116,7 +156,7 @@ class FeatureDataset(VariantDataset):
             )
 
         indexes = [keys, *(store.index for store in stores)]
-        self.joined = derived_index(self.storage, "feature-join-1", indexes, join)
+        self.joined = cached_index(self.storage, "feature-join-2", join, depends_on=indexes)
         self.left_out[NOT_STORED] = self.left_out.get(NOT_STORED, 0) + len(inner) - len(self)
         draws = f"{self.variants} variants" if self.variants else "not augmented"
         self.notes["features"] = f"{', '.join(features)}; {draws}"
@@ -196,3 +236,61 @@ class FeatureDataset(VariantDataset):
 
 def _narrowed(numbers: Array) -> Array:
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def list_records(records: RecordDataset, stored: Array) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Return the arrays and JSON values from which `ListedRecords` gets the `stored` records."""
+    if isinstance(records, ShardedDataset):
+        names, window = records.shard_groups.group_names, {"window": records.window}
+        groups, shards, weights = records.shard_groups.columns()
+    else:
+        names, window = list(records.groups()), {}
+        groups = group_numbers(records.groups(), len(records))
+        shards, weights = np.zeros(len(records)), np.ones(len(records))
+    arrays = pack_strings("ids", map(records.sample_id, np.flatnonzero(stored).tolist()))
+    arrays |= {
+        "groups": groups[stored].astype(np.int32),
+        "shards": shards[stored].astype(np.int32),
+        "weights": weights[stored],
+    }
+    left_out = records.left_out | {NOT_STORED: int((~stored).sum())}
+    return arrays, {"groups": names, "left_out": left_out, **window}
+
+
+class ListedRecords(ShardedDataset):
+    """The records of a store's latest sweep. They have the plan that the data itself gives them."""
+
+    def __init__(self, store: FeatureStore, description: SplitDescription) -> None:
+        self.index, listed = store.index, store.index.meta["listed"]
+
+        def pack() -> PackedIndex:
+            columns = (self.index[name] for name in ("groups", "shards", "weights"))
+            return PackedIndex(pack_shard_groups(*columns))
+
+        parts = cached_index(store.storage, "feature-parts-2", pack, depends_on=[self.index])
+        groups = ShardGroups(parts, listed["groups"])
+        super().__init__(store.storage, groups, listed.get("window"), description.sync_buckets)
+        self.batch_limits, self.left_out = description.batch_limits, dict(listed["left_out"])
+        self.notes["source"] = f"the samples that {store.folder} lists"
+
+    @property
+    def keys(self) -> PackedIndex:
+        """What `keys_of` would give, and then those of other entries."""
+        return self.index
+
+    def __len__(self) -> int:
+        return len(self.index["groups"])
+
+    def sample_id(self, record: int) -> str:
+        """Return the id that the record had."""
+        return self.index.string("ids", record)
+
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        """Fail, as its samples are read from the store."""
+        raise NotImplementedError("These records have no images.")
+
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        """Return the kind of plan that the swept dataset had."""
+        if "window" in self.index.meta["listed"]:
+            return super().plan(batch_size, seed)
+        return BucketPlan(self.groups(), batch_size, seed, self.sync_buckets)

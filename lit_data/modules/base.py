@@ -23,15 +23,19 @@ from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths, StoredFeatures, feature_folders
 from lit_data.features.recipes import is_numeric
-from lit_data.hyperparameters import NOT_SAVED, plain_arguments, plain_value
+from lit_data.hyperparameters import NOT_SAVED, hide_from_saved_config, plain_arguments, plain_value
+from lit_data.loading.lightning import Ranks, keep_full_precision
 from lit_data.loading.loader import TrainingLoader
-from lit_data.loading.precision import keep_full_precision
-from lit_data.loading.trainer_link import Ranks
-from lit_data.modules.checkpoints import Checkpoint, read_run
+from lit_data.loading.state import DataState
 from lit_data.modules.datasets import Datasets
-from lit_data.modules.replay import describe_place, evaluation_batch, training_batch
+from lit_data.modules.replay import (
+    Checkpoint,
+    describe_place,
+    evaluation_batch,
+    read_run,
+    training_batch,
+)
 from lit_data.modules.run import Run
-from lit_data.modules.saved_config import hide_from_saved_config
 from lit_data.modules.summary import SplitSummary, Summary
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.options import LoaderOptions, storage_for
@@ -348,11 +352,11 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of the next training batch, as plain values."""
-        return self._lit_run.state_dict()
+        return self._lit_run.state().to_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved state, with any batch size and any number of ranks and workers."""
-        self._lit_run.load_state_dict(state_dict)
+        self._lit_run.load(DataState.from_dict(state_dict))
 
     @property
     def _family_spec(self) -> FamilySpec:

@@ -76,7 +76,7 @@ class Datasets:
         self.variants: int | None = None
         self.may_stream = self.spec.is_indexed is not None and not features.folders
         self.uses_index: bool | None = None
-        self.first_batch_size: int | Mapping[Any, int] | None = None
+        self.first_batch_size: int | dict[int, int] | None = None
         self.edits = 0
         self._built_on: object = None
         self._use_rules(RULES)

@@ -15,12 +15,21 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_data.checks import NonNegativeFloat, PositiveInt, checked
 from lit_data.errors import LitDataError, warn
-from lit_data.features.outputs import Column, columns_of
-from lit_data.features.part_writer import PartWriter, other_min_sizes, other_rules
-from lit_data.features.rows import bytes_of
-from lit_data.features.sweep import Receipt, SweepLoader
-from lit_data.loading.precision import keep_full_precision
-from lit_data.loading.trainer_link import TrainerLink, predict_loaders_of, recount_prediction
+from lit_data.features.files import bytes_of
+from lit_data.features.sweep import SweepLoader, SweptSample
+from lit_data.features.writer import (
+    FeatureColumn,
+    StoreWriter,
+    columns_of,
+    other_min_sizes,
+    other_rules,
+)
+from lit_data.loading.lightning import (
+    TrainerLink,
+    keep_full_precision,
+    predict_loaders_of,
+    recount_prediction,
+)
 from lit_data.modules.twins import pytorch_lightning_twin
 from lit_data.storage.files import resolve
 
@@ -66,7 +75,7 @@ class FeatureWriter(Callback):
         self.path = resolve(path)
         self.file_size = checked("file_size", file_size, PositiveInt)
         self.flush_seconds = checked("flush_seconds", flush_seconds, NonNegativeFloat)
-        self._sweeps: list[tuple[SweepLoader, list[PartWriter]]] = []
+        self._sweeps: list[tuple[SweepLoader, list[StoreWriter]]] = []
         self._writes = self._has_met_nan = False
         self._flushed_at = 0.0
 
@@ -83,9 +92,9 @@ class FeatureWriter(Callback):
             link.locate(loader.dataset.records.storage.cluster)
             self._writes = _is_first_of_its_peers(trainer, link)
             weights = None if link.shards_weights else _checksum_of(pl_module)
-            parts = self._part_writers(trainer, loader, run)
+            parts = self._store_writers(trainer, loader, run)
             done = [
-                part.go_on(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
+                part.resume(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
                 for part in parts
             ]
             loader.sampler.serve_writer(link, np.concatenate(done))
@@ -105,12 +114,12 @@ class FeatureWriter(Callback):
     ) -> None:
         """Add a batch's features, and write a file if it is time."""
         loader, parts = self._sweeps[dataloader_idx]
-        assert loader.sampler.deliveries is not None
-        receipts, field_names = loader.sampler.deliveries.popleft()
-        if receipts and self._writes:
-            columns = columns_of(outputs, len(receipts), field_names)
-            self._warn_of_nan(columns, receipts)
-            next(part for part in parts if part.holds(receipts[0])).add(receipts, columns)
+        assert loader.sampler.pending is not None
+        samples, field_names = loader.sampler.pending.popleft()
+        if samples and self._writes:
+            columns = columns_of(outputs, len(samples), field_names)
+            self._warn_of_nan(columns, samples)
+            next(part for part in parts if part.holds(samples[0])).add(samples, columns)
         is_due = time.monotonic() - self._flushed_at >= self.flush_seconds
         if is_due or sum(part.file.size for part in self._parts()) >= self.file_size:
             self._flush()
@@ -142,14 +151,14 @@ class FeatureWriter(Callback):
         finally:
             self._leave()
 
-    def _part_writers(self, trainer: Trainer, loader: SweepLoader, run: str) -> list[PartWriter]:
+    def _store_writers(self, trainer: Trainer, loader: SweepLoader, run: str) -> list[StoreWriter]:
         if rules := _on_first_rank(trainer, other_rules, self.path, loader.sampler.parts):
             loader.match_stores(rules=rules)
         if min_sizes := _on_first_rank(trainer, other_min_sizes, self.path, loader.sampler.parts):
             loader.match_stores(min_sizes=min_sizes)
-        return [PartWriter(self.path, part, run) for part in loader.sampler.parts]
+        return [StoreWriter(self.path, part, run) for part in loader.sampler.parts]
 
-    def _parts(self) -> list[PartWriter]:
+    def _parts(self) -> list[StoreWriter]:
         return [part for _, parts in self._sweeps for part in parts]
 
     def _flush(self) -> None:
@@ -162,13 +171,13 @@ class FeatureWriter(Callback):
             loader.sampler.leave_writer()
         self._sweeps = []
 
-    def _warn_of_nan(self, columns: dict[str, Column], receipts: list[Receipt]) -> None:
+    def _warn_of_nan(self, columns: dict[str, FeatureColumn], samples: list[SweptSample]) -> None:
         for name, column in columns.items():
-            for tensor, receipt in zip(column.tensors, receipts, strict=True):
+            for tensor, sample in zip(column.tensors, samples, strict=True):
                 if not self._has_met_nan and tensor.is_floating_point() and tensor.isnan().any():
                     self._has_met_nan = True
                     warn(
-                        f"`{name}` of {receipt.sample_id!r} has NaN, and is stored so. If float16 "
+                        f"`{name}` of {sample.sample_id!r} has NaN, and is stored so. If float16 "
                         "has overflowed, encode in bfloat16 or float32."
                     )
 

@@ -4,11 +4,11 @@ import copy
 import dataclasses
 import math
 import numbers
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lit_data.checks import NonNegativeInt, as_options
+from lit_data.class_paths import imported_class
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
 from lit_data.datasets.mixture import (
@@ -20,7 +20,7 @@ from lit_data.datasets.mixture import (
 from lit_data.errors import LitDataError, warn
 from lit_data.family import FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
-from lit_data.loading.original_dataset import DatasetFacts
+from lit_data.loading.original import DatasetFacts
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.datasets import Datasets
 from lit_data.modules.research import ResearchDataModule
@@ -215,7 +215,12 @@ def _by_key(name: str, values: Mapping[str, Any] | Iterable[Any]) -> dict[Source
 
 def _as_source(key: SourceKey, value: Any) -> BaseDataModule[Any]:
     if isinstance(value, Mapping) and "class_path" in value:  # As a checkpoint stores it.
-        value = _datamodule_class(value["class_path"])(**value.get("init_args", {}))
+        kind = imported_class(path := value["class_path"])
+        if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
+            raise LitDataError(
+                f"Found no lit_data DataModule {path!r}. Import it first, or pass `sources` again."
+            )
+        value = kind(**value.get("init_args", {}))
     if isinstance(value, MixedDataModule):
         raise LitDataError(f"Source {key!r} is itself a mixture. List its sources in its place.")
     if not isinstance(value, BaseDataModule):
@@ -223,19 +228,6 @@ def _as_source(key: SourceKey, value: Any) -> BaseDataModule[Any]:
             f"Source {key!r} must be a lit_data DataModule; got {type(value).__name__}."
         )
     return value
-
-
-def _datamodule_class(path: str) -> type[BaseDataModule[Any]]:
-    """Find a class by name. A checkpoint may not make us import or call anything else."""
-    module, _, name = path.rpartition(".")
-    # Ours go by their public names, whatever module an older checkpoint says that they lay in.
-    is_ours = module.partition(".")[0] == "lit_data"
-    kind = getattr(sys.modules.get("lit_data" if is_ours else module), name, None)
-    if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
-        raise LitDataError(
-            f"Found no lit_data DataModule {path!r}. Import it first, or pass `sources` again."
-        )
-    return kind
 
 
 def _weights_by_key(

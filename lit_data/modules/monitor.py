@@ -8,9 +8,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_data.errors import LitDataError
-from lit_data.loading.fetch_timer import FetchTimer
+from lit_data.loading.lightning import FetchTimer, logs_this_step, train_loaders_of
 from lit_data.loading.loader import TrainingLoader
-from lit_data.loading.trainer_link import logs_this_step, train_loaders_of
 from lit_data.modules.twins import pytorch_lightning_twin
 
 

@@ -1,17 +1,141 @@
-"""Making any one batch of a run again, away from the run."""
+"""Making any one batch of a run again, given its step or a checkpoint."""
 
+import pickle
+import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
-from lit_data.loading.resuming import Resumption
+from lit_data.loading.position import Resumption
 from lit_data.loading.state import LoaderState
-from lit_data.loading.workers import one_torch_thread
-from lit_data.modules.checkpoints import SavedRun
+from lit_data.parallel import one_torch_thread
 from lit_data.plans.schedule import Position
+from lit_data.storage.files import Storage, join, resolve
+from lit_data.storage.folders import is_folder
+from lit_data.storage.remote import is_http
+
+Checkpoint = str | Path | Mapping[str, Any]
+"""A checkpoint's path or URL, its content, or what a DataModule's `state_dict` returned."""
+
+# Where the folder of a sharded checkpoint has everything but the weights.
+_STATE_FILES = (
+    "meta.pt",  # FSDP and model parallelism, under a Trainer or Fabric.
+    "checkpoint/mp_rank_00_model_states.pt",  # DeepSpeed.
+    "checkpoint/zero_pp_rank_0_mp_rank_00_model_states.pt",  # DeepSpeed at stage 3.
+)
+
+
+class TrainerCounts(NamedTuple):
+    """Where a Trainer stood.
+
+    Attributes:
+        steps: The batches that each rank had trained on.
+        optimizer_steps: Its `global_step`.
+        logged_steps: Its count for loggers.
+        at_batch_end: Whether it was in `on_train_batch_end`.
+        epoch_is_over: Whether it had ended its epoch, as `max_steps` does early.
+    """
+
+    steps: int
+    optimizer_steps: int
+    logged_steps: int
+    at_batch_end: bool
+    epoch_is_over: bool
+
+
+class SavedRun(NamedTuple):
+    """A DataModule's state and, if a Trainer saved it, that Trainer's counts."""
+
+    state: dict[str, Any]
+    counts: TrainerCounts | None
+
+
+def read_run(checkpoint: Checkpoint, storage: Storage) -> SavedRun:
+    """Find the data's state in a checkpoint, without loading its weights or running its code."""
+    if isinstance(checkpoint, Mapping):
+        name, content = "The checkpoint", checkpoint
+    else:
+        path = _state_file(resolve(checkpoint), storage)
+        name, content = str(checkpoint), _plain_values(path, storage)
+    states = [value for value in (content, *content.values()) if _is_state(value)]
+    if len(states) != 1:
+        raise LitDataError(
+            f"{name} holds {len(states)} positions in lit_data data, not one. Give a checkpoint "
+            "of a run on this DataModule that was saved with more than its weights."
+        )
+    return SavedRun(dict(states[0]), _counts_in(content))
+
+
+def _counts_in(content: Mapping[str, Any]) -> TrainerCounts | None:
+    if not (loop := content.get("loops", {}).get("fit_loop")):
+        return None
+    batches, epochs = loop["epoch_loop.batch_progress"]["total"], loop["epoch_progress"]["current"]
+    return TrainerCounts(
+        steps=batches["processed"],
+        optimizer_steps=content["global_step"],
+        logged_steps=loop["epoch_loop.state_dict"]["_batches_that_stepped"],
+        at_batch_end=batches["completed"] < batches["processed"] == batches["ready"],
+        epoch_is_over=epochs["processed"] == epochs["ready"],
+    )
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"pass", "offset", "fingerprint"} <= value.keys()
+
+
+def _state_file(path: str, storage: Storage) -> str:
+    if is_http(path) or not is_folder(storage, path):  # Over HTTP, asking would download it.
+        return path
+    for name in _STATE_FILES:
+        if storage.exists(file := join(path, name)):
+            return file
+    raise LitDataError(
+        f"The folder {path} is not a sharded checkpoint: it has none of {', '.join(_STATE_FILES)}. "
+        "Give the file that holds the DataModule's state."
+    )
+
+
+def _plain_values(path: str, storage: Storage) -> Mapping[str, Any]:
+    try:
+        with storage.open(path) as file, zipfile.ZipFile(file) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as pickled:
+                return dict(_PlainUnpickler(pickled).load())
+    except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
+        raise LitDataError(
+            f"Cannot read the checkpoint {path}: {error}. "
+            "Give a whole file that a Trainer or `torch.save` wrote."
+        ) from error
+
+
+class _Inert(dict[Any, Any]):
+    """Stands in for every class, function and object of a pickle."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__()
+
+    def __call__(self, *arguments: Any) -> "_Inert":
+        return _Inert()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    __setstate__ = append = extend = add = __call__
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Unlike `torch.load(weights_only=True)`, it passes over objects that it does not know."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Inert
+
+    def persistent_load(self, pid: Any) -> None:
+        return None  # A tensor's storage.
 
 
 def describe_place(step: int | None, rank: int, world_size: int, split: str) -> str:

@@ -3,13 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from lit_data.checks import checked
 from lit_data.errors import LitDataError, warn
 from lit_data.family import Split
-from lit_data.loading.original_loader import OriginalForm, OriginalLoader
-from lit_data.loading.precision import casts_to_16_bits
+from lit_data.loading.lightning import casts_to_16_bits
+from lit_data.loading.loader import Loader
+from lit_data.loading.original import OriginalForm
 from lit_data.modules.base import BaseDataModule, BatchT
 
 _UNMARKED_PADDING = (
@@ -29,7 +30,7 @@ class ResearchDataModule(BaseDataModule[BatchT]):
     def as_original(self, batch: BatchT, *, trainer: Any = None) -> Any:
         """Return a batch as the original loader gives it, or as the named trainer takes it."""
 
-    def original_loader(self, split: Split = "train", trainer: str | None = None) -> OriginalLoader:
+    def original_loader(self, split: Split = "train", trainer: str | None = None) -> Loader:
         """Return a loader of what `as_original` gives, to use in place of a project's own.
 
         It splits the data among the ranks and resumes as the other loaders do. It and its
@@ -47,9 +48,7 @@ class ResearchDataModule(BaseDataModule[BatchT]):
             warn(_ROUNDED)
         convert = partial(self.as_original, trainer=trainer) if trainer else self.as_original
         form = OriginalForm(partial(_converted, convert), self._family_spec.dataset_facts(split))
-        if split == "train":
-            return cast(OriginalLoader, run.training_loader(form))
-        return cast(OriginalLoader, run.evaluation_loader(split, form))
+        return run.training_loader(form) if split == "train" else run.evaluation_loader(split, form)
 
     def _check_trainer(self, trainer: str | None) -> None:
         if trainer not in (known := (None, *self._family_spec.trainers)):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,23 +17,22 @@ from lit_data.errors import LitDataError
 from lit_data.family import SPLITS, Split
 from lit_data.features.attach import StoredFeatures, store_name
 from lit_data.features.datasets import SweptDataset
-from lit_data.features.sweep import SweepDataset, SweepLoader, SweepPart, SweepSampler
-from lit_data.loading.batch_dataset import TrainingDataset
-from lit_data.loading.loader import EvaluationLoader, LoaderOrigin, TrainingLoader
-from lit_data.loading.original_loader import (
-    OriginalEvaluationLoader,
-    OriginalForm,
-    OriginalTrainingLoader,
+from lit_data.features.sweep import SweepLoader, SweepPart, SweepSampler
+from lit_data.loading.batches import BatchDataset
+from lit_data.loading.lightning import Ranks, TrainerLink, keep_full_precision
+from lit_data.loading.loader import (
+    EvaluationLoader,
+    Loader,
+    LoaderOrigin,
+    TrainingLoader,
+    torch_arguments,
 )
-from lit_data.loading.padding import PaddingDataset
+from lit_data.loading.original import OriginalForm
 from lit_data.loading.position import LoaderCursor, PositionTracker
-from lit_data.loading.precision import keep_full_precision
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
-from lit_data.loading.state import Fingerprint, LoaderState
-from lit_data.loading.trainer_link import Ranks, TrainerLink
-from lit_data.loading.workers import torch_arguments
+from lit_data.loading.state import DataState, fingerprint_of
 from lit_data.modules.datasets import Datasets, Transforms, largest
-from lit_data.plans.base import Plan
+from lit_data.options import LoaderOptions
 from lit_data.rules import RULES, Rules
 
 
@@ -180,35 +179,33 @@ class Run:
         groups, pad = self.records(split).groups(), self.data.loader.pad_evaluation
         return EvaluationSampler(self.link, groups, self.batch_sizes(split), pad)
 
+    def batch_dataset(self, split: Split, options: LoaderOptions) -> BatchDataset:
+        """Return what the workers hold: a split's records, with its layout and transforms."""
+        return BatchDataset(self.records(split), self.layout(split), self.transform(split), options)
+
     def training_loader(self, form: OriginalForm | None = None) -> TrainingLoader:
         """Return a new loader that goes on where the run stands."""
-        data, records, sampler = self.data, self.records("train"), self._training_sampler()
-        transform, layout = self.transform("train"), self.layout("train")
-        self._keep_full_precision()
-        dataset = TrainingDataset(records, layout, transform, data.loader, sampler.plan)
-        return (OriginalTrainingLoader if form else TrainingLoader)(
+        data, sampler = self.data, self._training_sampler()
+        dataset = self.batch_dataset("train", data.loader)
+        dataset.plan, records = sampler.plan, dataset.records
+        mixed = records.sources if isinstance(records, MixedDataset) else []
+        sources = [(source.batch_size, source.records) for source in mixed]
+        basis = fingerprint_of(records, sampler.plan, data.seed, largest(data.batch_size), sources)
+        return TrainingLoader(
             form.around(dataset) if form else dataset,
-            arrange=form and form.arrange,
             sampler=sampler,
-            cursor=LoaderCursor(self.tracker, sampler, self._fingerprint(records, sampler.plan)),
+            cursor=LoaderCursor(self.tracker, sampler, basis),
             largest_batch=self.batch_size("train"),
-            origin=LoaderOrigin(self._loader_basis, partial(self.training_loader, form)),
-            skip_counter=self.skip_counters["train"],
-            **torch_arguments(data.loader, data.num_workers),
+            **self._loader_arguments("train", form, partial(self.training_loader, form)),
         )
 
     def evaluation_loader(self, split: Split, form: OriginalForm | None = None) -> EvaluationLoader:
         """Return a new loader of the validation or test data."""
-        data, records = self.data, self.records(split)
-        self._keep_full_precision()
-        dataset = PaddingDataset(records, self.layout(split), self.transform(split), data.loader)
-        return (OriginalEvaluationLoader if form else EvaluationLoader)(
+        dataset = self.batch_dataset(split, self.data.loader)
+        return EvaluationLoader(
             form.around(dataset) if form else dataset,
-            arrange=form and form.arrange,
             sampler=self.sampler(split),
-            origin=LoaderOrigin(self._loader_basis, partial(self.evaluation_loader, split, form)),
-            skip_counter=self.skip_counters[split],
-            **torch_arguments(data.loader, data.num_workers),
+            **self._loader_arguments(split, form, partial(self.evaluation_loader, split, form)),
         )
 
     # Sweeps and stored features.
@@ -247,9 +244,7 @@ class Run:
         options = vars(swept.data)["loader"] = replace(
             self.data.loader, uint8=False, device_transforms=False, persistent_workers=False
         )
-        dataset = SweepDataset(
-            swept.records(split), swept.layout(split), swept.transform(split), options
-        )
+        dataset = swept.batch_dataset(split, options)
         remake = partial(self.sweep_loader, split, variants, rules=rules, min_sizes=min_sizes)
         groups, sizes = dataset.records.groups(), swept.batch_sizes(split)
         return SweepLoader(
@@ -278,31 +273,26 @@ class Run:
 
     # The saved state.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state(self) -> DataState:
         """Return the place of the next training batch, and the choices that its order rests on."""
-        state, datasets, trainer = self.tracker.state().to_dict(), self.datasets, self.link.trainer
-        if datasets.may_stream:
-            state["true_counts"] = datasets.uses_index
-        if datasets.spec.merges_by_batch_size:
-            # The tuner saves a state before it has found the size that the run will begin with.
-            has_begun = state["fingerprint"] or trainer is None or trainer.global_step
-            present = self.data.batch_size if has_begun else None
-            state["first_batch_size"] = datasets.first_batch_size or present
-        if self.sources:
-            state["sources"] = {key: run.data.state_dict() for key, run in self.sources.items()}
-        return state
+        position, datasets, trainer = self.tracker.state(), self.datasets, self.link.trainer
+        # The tuner saves a state before it has found the size that the run will begin with.
+        has_begun = position.fingerprint or trainer is None or trainer.global_step
+        present = self.data.batch_size if has_begun and datasets.spec.merges_by_batch_size else None
+        sources = {cast(SourceKey, key): run.data.state_dict() for key, run in self.sources.items()}
+        first = datasets.first_batch_size or present
+        return DataState(position, datasets.uses_index, first, sources)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned."""
-        loaded = LoaderState.from_dict(state)
+    def load(self, state: DataState) -> None:
+        """Go on from a saved state."""
         if self.link.may_resume:
-            self.tracker.load(loaded)
-            self.datasets.first_batch_size = state.get("first_batch_size")
+            self.tracker.load(state.loader)
+            self.datasets.first_batch_size = state.first_batch_size
         else:  # A model is evaluated on the kind of samples that it was trained on.
-            self._evaluated_rules = loaded.rules
-        if state.get("true_counts") is not None:
-            self.datasets.decide_streaming(use_index=state["true_counts"])
-        for key, own in state.get("sources", {}).items():
+            self._evaluated_rules = state.loader.rules
+        if state.uses_index is not None:
+            self.datasets.decide_streaming(use_index=state.uses_index)
+        for key, own in state.sources.items():
             if key in self.sources:
                 self.sources[key].data.load_state_dict(own)
 
@@ -353,21 +343,17 @@ class Run:
         plan = self.records("train").plan(self.batch_size("train"), self.data.seed)
         return TrainingSampler(self.link, plan, self.data.loader.steps_per_epoch)
 
-    def _fingerprint(self, records: RecordDataset, plan: Plan) -> Fingerprint:
-        fingerprint: dict[str, int | str] = {
-            "seed": self.data.seed,
-            "batch_size": largest(self.data.batch_size),
-            "records": len(records),
-            "data": records.fingerprint(),
-            "plan": plan.fingerprint(),
-        }
-        if isinstance(records, MixedDataset):
-            fingerprint["sources"] = records.fingerprint_of_sources()
-        return fingerprint
-
-    def _keep_full_precision(self) -> None:
+    def _loader_arguments(
+        self, split: Split, form: OriginalForm | None, remake: Callable[[], Loader]
+    ) -> dict[str, Any]:
         if self.link.running is not None:
             keep_full_precision(self.link.running.precision_plugin, self.data.layout)
+        return {
+            "arrange": form and form.arrange,
+            "origin": LoaderOrigin(self._loader_basis, remake),
+            "skip_counter": self.skip_counters[split],
+            **torch_arguments(self.data.loader, self.data.num_workers),
+        }
 
 
 def run_of(data: Any) -> Run:

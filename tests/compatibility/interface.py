@@ -6,12 +6,14 @@ import inspect
 import re
 import typing
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import lit_data
 import lit_data.testing
 from lit_data.cli import main
+from tests.compatibility import fixtures
 
 REQUIRED = "required"
 # These belong to Lightning and jsonargparse, and change with their releases.
@@ -83,7 +85,7 @@ def _members(name, kind):
     own = {member for base in kind.__mro__ if _is_ours(base) for member in vars(base)}
     for member in sorted(member for member in own if not member.startswith("_")):
         value, entry = inspect.getattr_static(kind, member), f"{name} .{member}"
-        if _is_as_inherited(kind, member):
+        if _is_as_inherited(kind, member) or _is_left_out_of_the_manual(name, member):
             continue
         if inspect.isroutine(value) and callable(getattr(kind, member)):
             abstract = getattr(value, "__isabstractmethod__", False)
@@ -91,6 +93,14 @@ def _members(name, kind):
             yield from _parameters(entry, getattr(kind, member))
         elif member not in getattr(kind, "__dataclass_fields__", getattr(kind, "_fields", ())):
             yield entry, "attribute"
+
+
+def _is_left_out_of_the_manual(name, member):
+    """Datasets and mixins also have members for the library's own use, which promise nothing."""
+    page = (Path(__file__).parents[2] / "docs/api/extending.md").read_text()
+    listed = re.search(rf"::: {name}\n +options:\n +members: \[(.*)\]", page)
+    is_recorded = f"{name} .{member}" in fixtures.read(fixtures.INTERFACE)
+    return listed and member not in listed[1].split(", ") and not is_recorded
 
 
 def _is_as_inherited(kind, member):

@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+import lit_data
 from lit_data import MixedDataModule, TinyAutoencoder
 from tests.compatibility.runs import STOP, names
 from tests.support import run_cli
@@ -53,3 +54,25 @@ def test_the_former_modules_lead_to_no_second_copy_of_a_present_one():
     assert import_module("lit_data.core.mixed").MixedDataModule is MixedDataModule
     with pytest.raises(ModuleNotFoundError):
         import_module("lit_data.core.options")
+
+
+RELEASED_CLASS_PATHS = """
+    cli.model.TinyAutoencoder core.mixed.MixedDataModule
+    families.quadruped.datamodule.QuadrupedDataModule
+    families.region.datamodule.RegionDistillDataModule
+    families.subject.datamodule.SubjectPromptDataModule families.subject.selection.SubjectFilter
+    families.super_resolution.datamodule.SuperResolutionDataModule
+    families.super_resolution.datamodule.TextToImageDataModule
+    families.tar_captions.captioned.CaptionedDataModule
+    families.tar_captions.datamodule.TarCaptionDataModule
+    families.tar_captions.synthetic.SyntheticCaptionDataModule
+    modules.feature_writer.FeatureWriter modules.mixture.MixedDataModule
+    modules.monitor.LoaderMonitor options.LoaderOptions testing.tiny_model.TinyAutoencoder
+    transforms.degradation.Degradation
+"""
+
+
+@pytest.mark.parametrize("path", RELEASED_CLASS_PATHS.split())
+def test_a_class_is_found_where_a_released_config_may_name_it(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(import_module(f"lit_data.{module}"), name) is getattr(lit_data, name)

@@ -22,11 +22,10 @@ from lit_data.credentials import without_secrets
 from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
 from lit_data.family import Split
-from lit_data.loading.batch_dataset import EvaluationDataset
-from lit_data.loading.trainer_link import Ranks
-from lit_data.loading.workers import in_parallel
+from lit_data.loading.lightning import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.run import run_of
+from lit_data.parallel import process_map
 from lit_data.progress import progress_bar
 
 _DESCRIPTION = """Read, transform and collate every record once. Report those that are bad,
@@ -141,13 +140,12 @@ class _Checker:
     def _read(self, split: Split, report: SplitReport) -> None:
         data, records = self.data, self.run.records(split)
         tasks = tasks_for(records.groups(), self.run.batch_sizes(split))
-        transform = self.run.transform(split)
         as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
-        layout = self.run.layout(split)
-        inspector = Inspector(EvaluationDataset(records, layout, transform, as_bytes))
-        bad, timeout = 0, data.loader.timeout
+        inspector = Inspector(self.run.batch_dataset(split, as_bytes))
+        start_method, timeout = data.loader.multiprocessing_context, data.loader.timeout
+        results, bad = process_map(inspector, tasks, self.workers, start_method, timeout=timeout), 0
         with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
-            for findings in in_parallel(inspector, tasks, self.workers, data.loader, timeout):
+            for findings in results:
                 for sample_id, error in findings.skips:
                     self._add_fault(split, report, error.reason, str(error), sample_id)
                 for ambiguity in findings.ambiguities:

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lit_data.ambiguities import Ambiguities, Ambiguity
 from lit_data.cli.output import collected_warnings
 from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Sample
-from lit_data.errors import LitDataError
-from lit_data.loading.batch_dataset import EvaluationDataset
+from lit_data.errors import Ambiguities, Ambiguity, LitDataError
+from lit_data.loading.batches import BatchDataset
 from lit_data.plans.buckets import Groups
 
 _RECORDS_PER_TASK = 32
@@ -66,7 +65,7 @@ def _tasks_of(group: Sequence[int], alike: bool) -> Iterator[Task]:
 class Inspector:
     """Loads, transforms and collates records, through a dataset that replaces none."""
 
-    dataset: EvaluationDataset
+    dataset: BatchDataset
 
     def __call__(self, task: Task) -> Findings:
         """Judge a task's records."""

@@ -12,11 +12,10 @@ from lit_data.cli.parser import Parser
 from lit_data.cli.preview.optimizer_steps import Stepping
 from lit_data.errors import LitDataError, warn
 from lit_data.family import Split
-from lit_data.loading.trainer_link import Ranks
+from lit_data.loading.lightning import Ranks
 from lit_data.modules.base import BaseDataModule
-from lit_data.modules.checkpoints import read_run
 from lit_data.modules.plotting import add_caption
-from lit_data.modules.replay import describe_place
+from lit_data.modules.replay import describe_place, read_run
 from lit_data.modules.run import run_of
 
 _DESCRIPTION = """Save a plot of a batch and print its sample ids: the first batch, the one at a

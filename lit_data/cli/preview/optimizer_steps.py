@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_data.errors import LitDataError
-from lit_data.modules.checkpoints import SavedRun, TrainerCounts
+from lit_data.modules.replay import SavedRun, TrainerCounts
 
 
 @dataclass(frozen=True)

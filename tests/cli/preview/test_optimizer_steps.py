@@ -6,7 +6,7 @@ import pytest
 
 from lit_data import LitDataError
 from lit_data.cli.preview.optimizer_steps import Stepping
-from lit_data.modules.checkpoints import SavedRun, TrainerCounts, read_run
+from lit_data.modules.replay import SavedRun, TrainerCounts, read_run
 from tests.contract.training import Probe, fit, run_with_stops
 from tests.toy import ToyData
 
