@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
@@ -95,7 +95,7 @@ def _is_tuple_of_numbers(kind: Any) -> bool:
 
 
 def _numbers(name: str, values: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not isinstance(values, list | tuple) or len(values) != len(kinds):
+    if not isinstance(values, Sequence | np.ndarray) or len(values) != len(kinds):
         raise LitDataError(f"`{name}` must be {len(kinds)} numbers; got {values!r}.")
     return tuple(checked(f"{name}[{n}]", values[n], kind) for n, kind in enumerate(kinds))
 

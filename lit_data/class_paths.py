@@ -7,6 +7,7 @@ FORMER_MODULES = (
     "lit_data.cli.model",
     "lit_data.core",
     "lit_data.core.mixed",
+    "lit_data.families.tar_captions.captioned",
 )
 """The modules that held a public class in some release, and are gone. Add one that you remove."""
 

@@ -64,7 +64,6 @@ class SkipCounter:
     """Tallies one split's bad samples in the main process, as their batches are handed out.
 
     Args:
-        max_bad_fraction: The share above which it calls for an `Audit`.
         warned: The kinds of ambiguous files that have been warned of. All splits share the set.
 
     Attributes:
@@ -73,8 +72,8 @@ class SkipCounter:
         read: The samples since `judge_afresh`, good or bad.
     """
 
-    def __init__(self, max_bad_fraction: float, warned: set[str]) -> None:
-        self.max_bad_fraction, self._warned = max_bad_fraction, warned
+    def __init__(self, warned: set[str]) -> None:
+        self._warned = warned
         self.by_reason, self.distinct = Counter[str](), Counter[str]()
         self._named: set[str] = set()
         self.latest: Skip | None = None
@@ -104,9 +103,9 @@ class SkipCounter:
                 self._warned.add(ambiguity.reason)
                 warn(f"{ambiguity} `lit-data check` counts such files.")
 
-    def calls_for_audit(self) -> bool:
+    def calls_for_audit(self, limit: float) -> bool:
         """Tell whether the share so far is over the limit. After a yes, the reads must double."""
-        if self.read < self._next_audit or self._bad <= self.max_bad_fraction * self.read:
+        if self.read < self._next_audit or self._bad <= limit * self.read:
             return False
         self._next_audit = 2 * self.read
         return True

@@ -145,7 +145,7 @@ class Loader(DataLoader[Any]):
 
     def _accept(self, result: BatchResult) -> Batch | None:
         batch = result.accept(self.skip_counter)
-        if self.skip_counter.calls_for_audit():
+        if self.skip_counter.calls_for_audit(self._audit.limit):
             with one_torch_thread():
                 self._audit.judge(self.skip_counter, len(self.dataset), self._read_one)
         return batch

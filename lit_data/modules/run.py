@@ -307,8 +307,8 @@ class Run:
     def _begin(self, ranks: Ranks | None, rules: Rules) -> None:
         self.link = TrainerLink(self.data, ranks)
         self.tracker = PositionTracker(self.link, rules)
-        limit, warned = self.data.loader.max_bad_fraction, set[str]()
-        self.skip_counters = {split: SkipCounter(limit, warned) for split in SPLITS}
+        warned = set[str]()
+        self.skip_counters = {split: SkipCounter(warned) for split in SPLITS}
 
     def _mixture_transforms(self) -> Transforms | None:
         own = Transforms(self.data.transform, self.datasets.train_transform)

@@ -182,3 +182,10 @@ def test_control_characters_in_a_name_are_escaped():
     assert (
         str(BadSampleError("a\x1b[2J\né.jpg", "missing file")) == r"a\x1b[2J\né.jpg: missing file"
     )
+
+
+def test_a_limit_that_is_assigned_later_counts():
+    data = ToyData(sizes=(400,), bad=range(100), loader=LoaderOptions(max_bad_fraction=0.4))
+    data.loader = LoaderOptions(max_bad_fraction=0.1)
+    with pytest.raises(LitDataError, match=r"`max_bad_fraction` \(0.1\)"):
+        list(data.train_dataloader())
