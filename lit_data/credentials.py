@@ -45,17 +45,17 @@ def without_secrets(text: str) -> str:
 
 
 def has_secrets(text: str) -> bool:
-    """Tell whether there are any."""
+    """Tell whether a text has a URL with a user part or query values."""
     return without_secrets(text) != text
 
 
 def any_has_secrets(texts: Iterable[str]) -> bool:
-    """Tell the same of many names, each of which is whole, so that a space does not end it."""
+    """Tell whether any of some paths or URLs has secrets. They may contain spaces."""
     return has_secrets("\n".join(texts).replace(" ", "%20"))
 
 
 def without_spaces_in_secrets(url: str) -> str:
-    """Escape those of a web address, as a message could not tell where such a secret ends."""
+    """Escape the spaces in an HTTP URL's secrets, as a space would end them in a message."""
     if " " not in url or not url.startswith(("http://", "https://")):
         return url
     return _ENDS.sub(lambda match: match[0].replace(" ", "%20"), url)

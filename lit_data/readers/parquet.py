@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from typing_extensions import override
+
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
@@ -28,8 +30,8 @@ class ParquetRows(RowFile):
     """A Parquet file. Hugging Face's `{bytes, path}` columns read as their paths."""
 
     @property
+    @override
     def names(self) -> list[str]:
-        """The columns."""
         return list(self._schema.names)
 
     def blocks(self, names: Sequence[str]) -> Iterator[Block]:
@@ -51,13 +53,13 @@ class ParquetRows(RowFile):
                 first += len(batch)
 
     def to_keep(self, name: str, is_media: bool) -> str:
-        """Give a column of images as their bytes, but the rows' own images by any paths."""
+        """Keep a column of images as bytes. The media column is kept as paths, if it has any."""
         if not self._is_struct(name) or self._lacks(name, "bytes"):
             return name
         return name if is_media and not self._lacks(name, "path") else name + _BYTES
 
+    @override
     def where(self, block: Block, row: int) -> str:
-        """Name a row by its number."""
         return f"{self.path}, row {block.lines[row]}"
 
     def columns_with_bytes(self) -> list[str]:
@@ -157,7 +159,7 @@ class RowGroup(NamedTuple):
 
 
 class _Shard(str):
-    """A row group as the shard cache names it. A table of them would grow in every worker."""
+    """A shard name that carries its row group, so that workers need no table of them."""
 
     group: RowGroup
 
@@ -171,7 +173,7 @@ class _Shard(str):
 class RowGroupReader(ShardCache):
     """Reads single rows. Parquet cannot, so a node decodes each row group into its shard cache.
 
-    A copy holds the files end to end, and then their extents, with the first row's last.
+    A copy holds the files end to end, and then their extents, in reverse order.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -201,11 +203,13 @@ class RowGroupReader(ShardCache):
         key = digest(group, size=16)
         return Origin(group.revision, None, key)
 
+    @override
     def _require_unchanged(self, shard: str) -> None:
         group = cast(_Shard, shard).group
         if current_revision(self.storage, group.path, fresh=True) != group.revision:
             raise changed_during_run(group.path)
 
+    @override
     def _uncompressed_copy(self, shard: str, key: str) -> Path:
         self._require_unchanged(shard)
         chunks = regrouped(self._pieces(cast(_Shard, shard).group), _WRITE_SIZE)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+from typing_extensions import override
 
 from lit_data.errors import BadSampleError, or_error
 from lit_data.readers.jsonl import LineScanner, decode_line, is_blank, line_too_long
@@ -30,7 +31,7 @@ class RowFile(ABC):
     """
 
     is_text = False
-    """Whether every cell is a string, whatever it stands for."""
+    """Whether every cell is a string, even those that hold numbers."""
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.storage = storage
@@ -48,7 +49,7 @@ class RowFile(ABC):
         """Yield some columns. A value that a row lacks is None, or in text an empty string."""
 
     def to_keep(self, name: str, is_media: bool) -> str:
-        """Return what to ask `blocks` for, to get a column's whole values."""
+        """Return the name under which `blocks` gives a column that the user keeps in batches."""
         return name
 
     def where(self, block: Block, row: int) -> str:
@@ -96,8 +97,8 @@ class RecordRows(RowFile):
             found |= record
         return list(found)
 
+    @override
     def blocks(self, names: Sequence[str]) -> Iterator[Block]:
-        """Yield some columns."""
         records = self._sound_records()
         while some := list(islice(records, BLOCK_ROWS)):
             columns = {name: [record.get(name) for _, record in some] for name in names}

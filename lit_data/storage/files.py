@@ -1,4 +1,4 @@
-"""Reading and writing files by path or fsspec URL."""
+"""Reading and writing files by path or fsspec URL, and the `Storage` settings for that."""
 
 import errno
 import io
@@ -186,7 +186,7 @@ class _LookUps:
 
 @dataclass(frozen=True)
 class Storage:
-    """How to reach the user's files, where to keep caches, and how much to accept.
+    """How to reach the user's files, where to keep caches, and how large a file may be.
 
     It holds no open handle, so it is safe to fork and to pickle.
     """
@@ -234,7 +234,7 @@ class Storage:
         return ask_for_content(filesystem, url, inner, span, most)
 
     def read_sample(self, path: str, *, limited: bool = True) -> Blob:
-        """Read one sample's file. If it is missing, or `limited` and too large, that is bad."""
+        """Read a sample's file. It is a bad sample if missing, or if `limited` and too large."""
         try:
             if not is_remote(path):
                 file, size = open_local(path)  # A buffer would cost more than a small file does.
@@ -301,7 +301,7 @@ class Storage:
         return self._look_up(path, fresh) is not None
 
     def info(self, path: str, *, fresh: bool = False) -> Info:
-        """Describe a file without reading it."""
+        """Return a file's size and revision without reading it. `fresh` asks a server again."""
         if is_pipe(path):
             return {"size": None}
         try:
@@ -456,7 +456,7 @@ def _cause_of(error: OSError | ValueError) -> str:
 
 
 def is_gzip(file: IO[bytes]) -> bool:
-    """Look at the start of a newly opened file, and go back there."""
+    """Tell whether a newly opened file is gzipped, and rewind it."""
     magic = file.read(len(_GZIP_MAGIC))
     file.seek(0)
     return magic == _GZIP_MAGIC

@@ -29,7 +29,7 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 HIDDEN = "images and videos in hidden or system folders"
-"""The reason under which `summary()` counts them, and hidden files too."""
+"""The reason under which `summary()` counts hidden files, and those in hidden folders."""
 
 
 class FolderNames(NamedTuple):
@@ -296,7 +296,7 @@ def _stamped_walk(storage: Storage, root: str) -> Iterator[tuple[str, int, Folde
 
 
 def _settled_stamp(folder: str) -> int:
-    """Return a folder's stamp, once so much time has passed that a change would get a new one."""
+    """Return a folder's stamp, after waiting until any further change would get a new one."""
     stamp = _stamp(folder)
     tick = _FINE_TICK if stamp % _SECOND else _COARSE_TICK
     if 0 <= (age := time.time_ns() - stamp) < tick:

@@ -24,7 +24,7 @@ def require_any(storage: Storage, paths: Sequence[str], remedy: str) -> None:
 def find_location(
     storage: Storage, folders: Sequence[str], paths: Sequence[str], remedy: str
 ) -> Location:
-    """Return the first place that holds most of some files, or failing that the most of them.
+    """Return the first location that holds over half of some files, or else the one with most.
 
     `folders` are tried in order, and the paths' leading folders are dropped only if all fail.
     """

@@ -113,7 +113,7 @@ def sibling_of(tar: str, suffix: str) -> str | None:
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
-    """Leave out the shared folder, and commands and queries, which may hold credentials."""
+    """Name paths without their shared folder. Commands and queries may be secret, and go too."""
     plain = {
         number: without_query(bare_url(path)) if is_remote(path) else path
         for number, path in enumerate(paths)
@@ -165,11 +165,11 @@ def _glob(storage: Storage, literal: str, name: str) -> list[str]:
         paths = sorted(literal + path for path in found if _is_meant(path, name))
     if not paths:
         raise NoDataError(f"Nothing matches {literal + name}. Check the pattern.")
-    return [path for path in paths if is_tar(path)] or paths  # Tools put statistics beside.
+    return [path for path in paths if is_tar(path)] or paths  # Tools write statistics beside tars.
 
 
 def _is_meant(path: str, pattern: str) -> bool:
-    """Tell whether a glob's match is no clutter, and hidden only where the pattern says so."""
+    """Tell whether to keep a glob's match: not clutter, nor hidden unless the pattern names it."""
     named = [part for part in pattern.split("/") if part[:1] not in "*?["]
     hidden = filter(is_hidden, path.split("/"))
     return not is_clutter(path) and all(any(fnmatch(h, each) for each in named) for h in hidden)

@@ -16,7 +16,7 @@ _WORD = re.compile(
 _SOME_WORD = re.compile("train|test|ld[-_ ]?out|val|dev", re.IGNORECASE)
 _UNCLEAR = re.compile("dev|valid(?!ation)", re.IGNORECASE)  # By themselves, too often no split.
 # What says nothing of the kind of data: numbers, extensions and words such as "images".
-_FILLER = re.compile(
+_MEANINGLESS = re.compile(
     r"\.(?:tar|tgz|gz|[ct]sv|jsonl?|ndjson|parquet)\b|[0-9a-f]{8,}|[\W\d_]"
     r"|(?:meta)?data|sets?|splits?|images?|imgs?|videos?|photos?|pics?"
     r"|files?|shards?|parts?|lists?|captions?|annotations?|labels?|full|of"
@@ -24,7 +24,7 @@ _FILLER = re.compile(
 
 
 class _Name(NamedTuple):
-    """A name with one of the words.
+    """A file or folder name that has a word for a split, such as "train" or "val".
 
     Attributes:
         split: What the word means.
@@ -61,14 +61,14 @@ class SplitFinder:
                     self.note((*parts[:depth], rest), split == "train", path)
                     if is_word and split != "train":
                         self.note((*parts[:depth], ""), False, path)
-            if ":" not in path and not path.startswith("/"):  # Others' folders may be anything.
+            if ":" not in path and not path.startswith("/"):  # Only relative paths are judged.
                 if any(_is_held_out(part) and not _UNCLEAR.search(part) for part in parts):
                     self.note(None, False, path)
                 elif not parts or split_of(path) == "train":
                     self.note(None, True, path)
 
     def note(self, place: tuple[str, ...] | None, is_training: bool, path: str) -> None:
-        """Take a path for one side of a pair. Both sides in one place make two splits."""
+        """Record a training or held-out path. One of each in the same place sets `found`."""
         pair = self._pairs.setdefault(place, {})
         pair.setdefault(is_training, path or ".")
         if len(pair) == 2 and not self.found:
@@ -87,7 +87,7 @@ def split_of(path: str) -> str:
 
 
 def names_a_split(text: str) -> bool:
-    """Tell whether a text has one of the words."""
+    """Tell whether a text has a word for a split, such as "train" or "val"."""
     return any(name.is_word for name in _names_in(text))
 
 
@@ -107,7 +107,7 @@ def _names_in(part: str) -> list[_Name]:
     names = []
     for match in _WORD.finditer(part):
         before, after = part[: match.start()], part[match.end() :]
-        rest = _FILLER.sub("", f"{before} {after}".lower())
+        rest = _MEANINGLESS.sub("", f"{before} {after}".lower())
         starts = not before[-1:].isalpha() or (before[-1].islower() and match[0][0].isupper())
         is_word = not rest or (starts and not after[:1].islower())
         names.append(_Name(str(match.lastgroup), rest, is_word))

@@ -1,6 +1,7 @@
 """Making a low-quality copy of an image: blur, shrink, noise, JPEG, enlarge."""
 
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from lit_data.arrays import Array, Size, size_of
-from lit_data.checks import require_integer, require_number, require_range
+from lit_data.checks import PositiveInt, Proportion, check_fields
 from lit_data.errors import LitDataError
 from lit_data.transforms.pixels import planes_of
 
@@ -37,7 +38,7 @@ class Blur(NamedTuple):
     Attributes:
         size: The window's side, an odd number.
         sigma_x: The standard deviation along the first axis, in pixels.
-        sigma_y: And across it.
+        sigma_y: The standard deviation across that axis.
         angle: Rotates the first axis from right towards down, in radians.
     """
 
@@ -118,19 +119,19 @@ class Degradation:
 
     blur_sigma: tuple[float, float] | None = (0.1, 12.0)
     blur_angle: tuple[float, float] = (-math.pi, math.pi)
-    blur_kernel_size: int = 41
-    isotropic_probability: float = 0.5
+    blur_kernel_size: PositiveInt = 41
+    isotropic_probability: Proportion = 0.5
     scale: tuple[float, float] | None = (1.0, 12.0)
     noise_sigma: tuple[float, float] | None = (0.0, 15.0)
     jpeg_quality: tuple[int, int] | None = (30, 99)
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for name, bounds in _RANGE_BOUNDS.items():
             if (ends := getattr(self, name)) is not None or name == "blur_angle":
                 # Stored again, as checkpoints return lists.
-                object.__setattr__(self, name, require_range(name, ends, **bounds))
-        require_number("isotropic_probability", self.isotropic_probability, least=0, most=1)
-        if not require_integer("blur_kernel_size", self.blur_kernel_size, least=1) % 2:
+                object.__setattr__(self, name, _checked_range(name, ends, **bounds))
+        if not self.blur_kernel_size % 2:
             raise LitDataError(f"`blur_kernel_size` must be odd; got {self.blur_kernel_size}.")
 
     def draw(self, rng: np.random.Generator) -> DrawnDegradation:
@@ -151,6 +152,22 @@ class Degradation:
             if self.jpeg_quality
             else None,
         )
+
+
+def _checked_range(
+    name: str, ends: Any, least: float = -math.inf, most: float = math.inf, kind: type = float
+) -> tuple[Any, ...]:
+    """Return an option that is `(low, high)` as two finite numbers of a kind."""
+    wanted = numbers.Integral if kind is int else numbers.Real
+    if isinstance(ends, list | tuple) and [isinstance(end, wanted) for end in ends] == [True] * 2:
+        low, high = map(kind, ends)
+        if least <= low <= high <= most and math.isfinite(high - low):
+            return low, high
+    bounds = f"two {'integers' if kind is int else 'finite numbers'} from {least} to {most}"
+    raise LitDataError(f"`{name}` must be (low, high), {bounds}; got {ends!r}.")
+
+
+NO_DEGRADATION = Degradation(blur_sigma=None, scale=None, noise_sigma=None, jpeg_quality=None)
 
 
 def degrade(
@@ -186,9 +203,6 @@ def through_jpeg(image: Array, quality: int) -> Array:
 def _rounded(levels: Array, out: Array | None = None) -> Array:
     """Round floats in 0..255 to bytes, in one pass."""
     return cv2.convertScaleAbs(levels, out)
-
-
-NO_DEGRADATION = Degradation(blur_sigma=None, scale=None, noise_sigma=None, jpeg_quality=None)
 
 
 def _between(ends: tuple[float, float], fraction: float) -> float:

@@ -21,7 +21,7 @@ from lit_data.readers.images.png import PNG_SIGNATURE, all_but_pixels, decode_pn
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
 
 IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
-"""What makes a file an image when folders and tars are listed. Of namesakes the earlier is used."""
+"""What makes a file an image when folders and tars are listed. The earlier extension wins a tie."""
 
 Fits = Callable[[Size], bool]
 """Tells whether a size agrees with an image's annotation."""
@@ -126,7 +126,7 @@ def _decode(
     if image is not None:
         return _converted(image, blob, to_srgb)
     image = _decode_with_pillow(blob, to_srgb)
-    if jpeg_size not in (None, size_of(image)):  # Views rest on the size in the header.
+    if jpeg_size not in (None, size_of(image)):  # Crops were planned for the size in the header.
         raise blob.fault("damaged image", "two decoders find two sizes")
     if blob.data.startswith(JPEG_START):
         _require_whole_jpeg(blob, image, to_srgb)
@@ -179,7 +179,7 @@ def plain_jpeg_size(blob: Blob) -> Size | None:
 
 
 def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
-    """Give Pillow's pixels a third faster, or None for a file that needs Pillow."""
+    """Decode a JPEG to Pillow's pixels, a third faster. Return None if it needs Pillow."""
     height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     try:
         image: Array = simplejpeg.decode_jpeg(blob.data, min_height=height, min_width=width)
@@ -249,7 +249,7 @@ def open_image(blob: Blob) -> Iterator[Image.Image]:
 
 @contextmanager
 def pillow_settings(max_pixels: int) -> Iterator[None]:
-    """Override some of Pillow's process-wide settings. Hold it round any pool that decodes."""
+    """Override some of Pillow's process-wide settings. Enter it around threads that decode."""
     ours = {
         # Other libraries set it, and Pillow then invents pixels.
         (ImageFile, "LOAD_TRUNCATED_IMAGES"): False,
@@ -270,7 +270,7 @@ def pillow_settings(max_pixels: int) -> Iterator[None]:
 
 # From any colour mode, depth, transparency and profile to 8-bit RGB
 
-# What white may be, each with the least peak that speaks for it: a lower one would look black.
+# The possible values of white, each with the least peak at which an image would not look black.
 _WHITES_OF_FLOATS = {1: 1 / 64, 255: 16, 65535: 2**12}
 _WHITES_OF_32_BITS = {255: 4, 65535: 2**10, 2**31 - 1: 2**27}
 _WHITES_OF_16_BITS = {65535: 2**8}
@@ -340,7 +340,7 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
 
 
 def _is_plainly_srgb(data: bytes) -> bool:
-    """Spare the commonest files the cost of opening them with Pillow."""
+    """Tell, without opening it with Pillow, whether a JPEG or PNG is certainly sRGB."""
     if data.startswith(PNG_SIGNATURE):
         return data.find(b"iCCP", 0, data.find(b"IDAT")) < 0
     if profile := jpeg_profile(data):
@@ -351,7 +351,7 @@ def _is_plainly_srgb(data: bytes) -> bool:
 
 @lru_cache(256)  # A data set has few profiles, and building a transform takes milliseconds.
 def _to_srgb(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Return None for a profile that changes no colour, as its name does not tell."""
+    """Return a profile's conversion to sRGB, or None if it changes no colour."""
     profile = ImageCms.ImageCmsProfile(io.BytesIO(content))
     if mode != "CMYK":  # A palette or a grey image may have either kind of profile.
         mode = "L" if profile.profile.xcolor_space == "GRAY" and mode != "RGB" else "RGB"
@@ -447,7 +447,7 @@ def exif_orientation(blob: Blob) -> int:
 
 
 def may_hold_png_orientation(part: bytes) -> bool:
-    """Tell whether a part of a PNG may hold an orientation. To look, Pillow would decode it all."""
+    """Tell whether a part of a PNG may hold an orientation. Pillow would decode it all to see."""
     return any(key in part for key in _PNG_METADATA)
 
 

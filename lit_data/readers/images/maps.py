@@ -36,7 +36,7 @@ def _stored_ids(blob: Blob) -> Array:
         return ids
     with open_image(blob) as image:
         mode, ids = image.mode, np.asarray(image)
-    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and is_grey(ids)):
+    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
         return np.ascontiguousarray(ids[..., 0])
     if mode in ("P", "L"):
         return ids
@@ -48,7 +48,7 @@ def _stored_ids(blob: Blob) -> Array:
     raise blob.fault("not an id map", detail)
 
 
-def is_grey(colors: Array) -> bool:
+def _is_grey(colors: Array) -> bool:
     """Tell whether red, green and blue are the same throughout."""
     return bool((colors[..., 1:3] == colors[..., :1]).all())
 
@@ -127,7 +127,7 @@ def _is_painted_on_black(colors: Array) -> bool:
 
 
 def _painted_levels(image: Image.Image, colors: Array, blob: Blob) -> Array:
-    if is_grey(colors) and (colors.any() or image.mode != "P"):
+    if _is_grey(colors) and (colors.any() or image.mode != "P"):
         return colors[..., 0].copy()
     # A palette that an optimiser has sorted may start with any of the colours.
     if image.mode == "P" and not (indices := np.asarray(image))[_CORNERS].all():

@@ -34,7 +34,7 @@ VideoBackend = Literal["auto", "pyav", "decord"]
 
 VIDEO_EXTENSIONS = tuple("mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv".split())  # noqa: SIM905
 
-_TOO_BRIEF, _USUAL_DELAY = 10, 100  # Milliseconds. Browsers show the former for the latter.
+_TOO_BRIEF, _USUAL_DELAY = 10, 100  # Milliseconds. Browsers replace the first with the second.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ClipReader:
 
     @classmethod
     def within(cls, backend: VideoBackend, loader: LoaderOptions) -> "ClipReader":
-        """Give up sooner than the loader does, which cannot tell what a worker is stuck on."""
+        """Return a reader that times out before the loader does, so that it can name the file."""
         return cls(backend, loader.timeout / 2)
 
     def read(
@@ -117,7 +117,7 @@ def _video_class(backend: str, data: bytes) -> type[Video]:
 
 
 def _refuse_text(blob: Blob) -> None:
-    """Keep error pages from the decoders, and playlists, which name other files."""
+    """Refuse text, such as an error page or a playlist, which would name other files."""
     head = blob.data[:256].removeprefix(b"\xef\xbb\xbf")
     if head.isascii() and "".join(head.decode().split()).isprintable():
         detail = f"it starts with {blob.data[:16]!r}" if blob.data else "the file is empty"
@@ -214,11 +214,12 @@ class PillowVideo(Video):
 
     @override
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
-        to_srgb, turn = srgb_conversion(self.blob), orientation_to_apply(self.blob, upright=True)
+        to_srgb = srgb_conversion(self.blob)
+        orientation = orientation_to_apply(self.blob, upright=True)
         with open_image(self.blob) as image:
             for number in numbers:
                 image.seek(number)
-                yield oriented(to_rgb(image, self.blob, to_srgb), turn)
+                yield oriented(to_rgb(image, self.blob, to_srgb), orientation)
 
     def close(self) -> None:
         """Do nothing, as nothing stays open."""

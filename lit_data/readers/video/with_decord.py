@@ -50,7 +50,7 @@ class DecordVideo(PyAvVideo):
         is_known = data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
         if not is_known or len(self._container.streams.video) > 1 or self._may_lack_frames():
             return False
-        with self._blaming_the_file():
+        with self._as_bad_sample():
             frame = self._first_frame(
                 self._packets if self._packets[0].is_discard else self._packets[:1]
             )

@@ -28,7 +28,8 @@ _SEGMENT = b"\x18\x53\x80\x67"
 _HEAD_BYTES = 256
 _UNKNOWN_RIFF_SIZE = 2**32 - 1
 _LEAST_DISTINCT_TIMES = 0.75
-_EMPTY_MPEG4_PACKET, _VP8_IS_SHOWN = 8, 0x10  # At most so many bytes; a bit of the first.
+_EMPTY_MPEG4_PACKET = 8  # The most bytes of a packet without a frame.
+_VP8_IS_SHOWN = 0x10  # A bit of a packet's first byte.
 
 # Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
@@ -45,7 +46,7 @@ class PyAvVideo(Video):
 
     def open(self) -> None:
         """List the packets, which tells each frame's number and time without decoding it."""
-        with self._blaming_the_file():
+        with self._as_bad_sample():
             packets = list(self._open_stream(io.BytesIO(self.blob.data)))
             if (
                 len(packets) < len(self._stream.index_entries)
@@ -66,7 +67,7 @@ class PyAvVideo(Video):
 
     def measure(self, file: IO[bytes]) -> Size:
         """Decode the first frame, and take the times from the file's index if it has one."""
-        with self._blaming_the_file():
+        with self._as_bad_sample():
             packets, stream = self._open_stream(file), self._stream
             times: list[int | None] = []
 
@@ -89,7 +90,7 @@ class PyAvVideo(Video):
 
     def recount(self) -> bool:
         """Decode every packet, to see which give a frame."""
-        with self._blaming_the_file():
+        with self._as_bad_sample():
             self._decoder.flush_buffers()
             self._decoder.skip_frame = "DEFAULT"
             times = [frame.pts for frame in self._decode_all(self._packets)]
@@ -101,8 +102,9 @@ class PyAvVideo(Video):
     @override
     def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
         reformatter = VideoReformatter()
-        with self._blaming_the_file():
-            for frame in self._seek_out(numbers) if self._places else self._count_off(numbers):
+        with self._as_bad_sample():
+            find = self._frames_by_seeking if self._places else self._frames_by_counting
+            for frame in find(numbers):
                 yield self._display_of(frame).pixels(frame, reformatter, self.blob)
 
     @override
@@ -167,7 +169,7 @@ class PyAvVideo(Video):
         self.stored_size = frame.height, frame.width
         return Display.of(frame, float(pixel_aspect or 1), self.blob)
 
-    def _seek_out(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
+    def _frames_by_seeking(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
         places = [self._places[number] for number in numbers]
         wanted = {self._packets[place].pts for place in places}
         for stretch in self._stretches(places):
@@ -178,7 +180,7 @@ class PyAvVideo(Video):
                 yield from (frame for frame in self._decode(packet) if frame.pts in wanted)
             self._decoder.flush_buffers()
 
-    def _count_off(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
+    def _frames_by_counting(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
         wanted = set(numbers)
         counted = zip(range(numbers[-1] + 1), self._decode_all(self._packets), strict=False)
         return (frame for number, frame in counted if number in wanted)
@@ -209,7 +211,7 @@ class PyAvVideo(Video):
         return frames
 
     @contextmanager
-    def _blaming_the_file(self) -> Iterator[None]:
+    def _as_bad_sample(self) -> Iterator[None]:
         try:
             yield
         except (av.FFmpegError, ValueError) as error:  # ValueError: a seek to before the start.
@@ -217,7 +219,7 @@ class PyAvVideo(Video):
 
 
 def _is_no_key_frame(packet: Any) -> bool:
-    """Tell the packets that cannot start a video, such as the first of a recorded broadcast."""
+    """Tell whether a packet cannot start a video, as in a recorded broadcast."""
     return not packet.is_keyframe
 
 

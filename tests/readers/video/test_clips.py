@@ -204,7 +204,7 @@ def test_decord_decodes_a_plain_video_to_the_same_pixels(colors, monkeypatch):
     image = np.kron(noise(4, 6), np.ones((16, 16, 1), np.uint8))
     data = timed_video([image] * 3, [0, 0.1, 0.2], **colors)
     expected = read(data, "pyav", [1]).frames
-    monkeypatch.delattr("lit_data.readers.video.with_pyav.PyAvVideo._seek_out")
+    monkeypatch.delattr("lit_data.readers.video.with_pyav.PyAvVideo._frames_by_seeking")
     difference = abs(read(data, "decord", [1]).frames - expected.astype(int))
     assert difference[:, 8::16, 8::16].max() <= 3
 
