@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, cast
 
 from lit_data.errors import LitDataError, warn
-from lit_data.parallel import thread_map
 from lit_data.readers.text import not_text, open_text
-from lit_data.storage.files import Storage, cannot_decompress, is_gzip, is_remote
+from lit_data.storage.files import Storage, cannot_decompress, is_gzip
 from lit_data.storage.shard_cache import ShardCache
 
 _CHUNK_SIZE = 2**18
@@ -330,17 +329,6 @@ def open_table(
             yield Table(path, LineQueue(content, path, storage.max_line_length), is_header)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise cannot_decompress(path, error) from error
-
-
-def downloaded_ahead(storage: Storage, paths: Sequence[str]) -> Iterator[int]:
-    """Yield each table's number once it is downloaded, and fetch the next ones meanwhile."""
-
-    def download(file: int) -> int:
-        if is_remote(paths[file]):
-            ShardCache(storage, inflate=False).prefetch(paths[file])
-        return file
-
-    return thread_map(download, range(len(paths)), when=any(map(is_remote, paths)))
 
 
 def column_name(text: str) -> str:

@@ -433,9 +433,6 @@ def publish(path: Path, *, private: bool = False, has_rivals: bool = False) -> I
         draft.unlink(missing_ok=True)
 
 
-whole_or_absent = publish  # TEMPORARY
-
-
 def cannot_open(path: str, cause: str) -> LitDataError:
     """Return the error for a file that the whole data set depends on."""
     return NoDataError(f"Cannot open {path}: {cause}. Check the path.")

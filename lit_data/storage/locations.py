@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from lit_data.errors import NoDataError
-from lit_data.storage.files import Location as Location  # TEMPORARY: drop the `as`
-from lit_data.storage.files import Storage, is_remote
+from lit_data.storage.files import Location, Storage, is_remote
 from lit_data.storage.shard_lists import without_query
 
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")

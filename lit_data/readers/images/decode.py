@@ -15,8 +15,7 @@ import simplejpeg
 from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
-from lit_data.errors import BadSampleError, is_thorough, note_ambiguity
-from lit_data.errors import size_mismatch as size_mismatch  # TEMPORARY: drop the `as`
+from lit_data.errors import BadSampleError, is_thorough, note_ambiguity, size_mismatch
 from lit_data.readers.images.png import PNG_SIGNATURE, all_but_pixels, decode_png
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
 

@@ -15,7 +15,6 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import LitDataError
-from lit_data.options import LoaderOptions
 from lit_data.readers.images.decode import (
     measure_image,
     open_image,
@@ -25,8 +24,7 @@ from lit_data.readers.images.decode import (
     to_rgb,
 )
 from lit_data.readers.video.base import Video
-from lit_data.readers.video.timeline import Clip as Clip  # TEMPORARY: drop the `as`
-from lit_data.readers.video.timeline import Timeline
+from lit_data.readers.video.timeline import Clip, Timeline
 from lit_data.storage.files import Blob
 
 T = TypeVar("T")
@@ -48,11 +46,6 @@ class ClipReader:
 
     backend: VideoBackend = "auto"
     timeout: float = 0
-
-    @classmethod
-    def within(cls, backend: VideoBackend, loader: LoaderOptions) -> "ClipReader":
-        """Return a reader that times out before the loader does, so that it can name the file."""
-        return cls(backend, loader.timeout / 2)
 
     def read(
         self,

@@ -156,6 +156,6 @@ def test_lines_are_scanned_by_one_node(http_server, tmp_path):
         return TextToImageDataModule(url, resolution="0.06M", loader=options).summary()
 
     first = set_up("first")
-    with mock.patch("lit_data.families.super_resolution.records.scan_metadata") as scan:
+    with mock.patch("lit_data.families.super_resolution.lines.scan_metadata") as scan:
         assert set_up("second") == first
     assert not scan.called

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lit_data.errors import BadSampleError, LitDataError, LitDataWarning
-from lit_data.modules.hyperparameters import plain_arguments
+from lit_data.hyperparameters import plain_arguments
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
 from tests.storage.remote.support import cached_files, wait_until, watched_size

@@ -1,4 +1,0 @@
-"""Former names."""
-
-# TEMPORARY (plumbing)
-# ruff: noqa
