@@ -1,4 +1,4 @@
-"""Writing tars and TSVs, for the converters and the synthetic data sets."""
+"""Writing images, tars and TSVs, for the converters and the synthetic data sets."""
 
 import csv
 import io
@@ -6,6 +6,19 @@ import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
+
+from lit_data.arrays import Array
+
+
+def encode_image(image: Array | Image.Image, kind: str, **options: Any) -> bytes:
+    """Return the content of an image file. `kind` and `options` are those of Pillow's `save`."""
+    file = io.BytesIO()
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(
+        file, kind, **options
+    )
+    return file.getvalue()
 
 
 def write_tar(path: Path, members: Iterable[tuple[str, bytes]]) -> None:

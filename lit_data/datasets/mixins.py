@@ -61,6 +61,9 @@ class ImageReaderMixin:
         ...     storage = CaptionedDataModule(files.folder).storage
         >>> Reader().read_image(files.folder / "000000000.jpg").shape
         (96, 100, 3)
+        >>> opened = Reader().open_image(files.folder / "000000000.jpg")  # Not yet decoded.
+        >>> opened.shape, Reader().resize(opened, (32, 48)).shape
+        ((96, 100, 3), (32, 48, 3))
     """
 
     storage: Storage

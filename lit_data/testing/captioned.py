@@ -1,6 +1,5 @@
 """A small synthetic data set for `CaptionedDataModule`, in the layouts that common tools write."""
 
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import draw_scene
 from lit_data.testing.videos import encode_video
-from lit_data.writers import write_tar, write_tsv
+from lit_data.writers import encode_image, write_tar, write_tsv
 
 _SIZES = ((96, 100), (80, 124), (124, 80))  # Each a little off its bucket's ratio.
 _ROWS_PER_SHARD = 12
@@ -89,8 +87,7 @@ def draw_items(count: int, seed: int = 0, as_videos: bool = False) -> list[Item]
             frames = range(_VIDEO_FRAMES[number % len(_VIDEO_FRAMES)])
             content = encode_video(np.roll(scene.image, 2 * n, axis=1) for n in frames)
         else:
-            Image.fromarray(scene.image).save(file := io.BytesIO(), "JPEG", quality=92)
-            content = file.getvalue()
+            content = encode_image(scene.image, "JPEG", quality=92)
         columns = {"aesthetic": 4 + number % 7 / 2, "shapes": len(scene.shapes)}
         name = f"{number:09}.{'mp4' if as_videos else 'jpg'}"
         items.append(Item(name, content, scene.caption(), size, columns))

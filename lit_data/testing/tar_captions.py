@@ -1,6 +1,5 @@
 """A small synthetic data set in the formats of `TarCaptionDataModule`."""
 
-import io
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,21 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from lit_data.arrays import Array
 from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 from lit_data.testing.videos import encode_video
-from lit_data.writers import write_tar, write_tsv
+from lit_data.writers import encode_image, write_tar, write_tsv
 
 BUCKET = "drawings"
 """The storage bucket that the manifests name."""
 
 _VIDEO_RATE = 24
+_jpeg = partial(encode_image, kind="JPEG", quality=90)
 
-_Row = dict[str, Any]
+_Cells = dict[str, Any]
 _Members = dict[str, bytes]
 
 
@@ -45,7 +43,7 @@ class TarCaptionFiles:
         tars: The tars of `manifest`.
 
     Examples:
-        >>> from lit_data.testing import write_tar_caption_data
+        >>> from lit_data.testing import encode_image, write_tar_caption_data
         >>> write_tar_caption_data("data").manifest.name
         'images.tsv'
     """
@@ -125,9 +123,9 @@ class _Writer:
         name: str,
         number: int,
         rows: Iterable[int],
-        make: Callable[[Scene, str], tuple[_Row, _Members]],
+        make: Callable[[Scene, str], tuple[_Cells, _Members]],
         scenes_of: str | None = None,
-    ) -> list[_Row]:
+    ) -> list[_Cells]:
         """Write one tar, and return its rows."""
         tar, table = f"shards/{name}_{number:03}.tar", []
         members: _Members = {}
@@ -144,7 +142,7 @@ class _Writer:
         write_tar(self.root / tar, members.items())
         return table
 
-    def manifest(self, name: str, tables: list[list[_Row]]) -> Path:
+    def manifest(self, name: str, tables: list[list[_Cells]]) -> Path:
         """Write some shard TSVs, and a manifest of them."""
         entries = []
         for number, rows in enumerate(tables):
@@ -154,18 +152,18 @@ class _Writer:
         return write_tsv(self.root / f"{name}.tsv", entries)
 
 
-def _image(scene: Scene, stem: str) -> tuple[_Row, _Members]:
+def _image(scene: Scene, stem: str) -> tuple[_Cells, _Members]:
     return {"file": f"{stem}.jpg"}, {f"{stem}.jpg": _jpeg(scene.image)}
 
 
-def _edit(scene: Scene, stem: str) -> tuple[_Row, _Members]:
+def _edit(scene: Scene, stem: str) -> tuple[_Cells, _Members]:
     cells, members = _image(scene, stem)
     edited = f"{stem}_edited.jpg"
     cells |= {"edited_file": edited, "edit_instruction": "Invert it.", "visual_file": "none"}
     return cells, members | {edited: _jpeg(255 - scene.image)}
 
 
-def _video(scene: Scene, stem: str, frame_count: int) -> tuple[_Row, _Members]:
+def _video(scene: Scene, stem: str, frame_count: int) -> tuple[_Cells, _Members]:
     height, width = scene.image.shape[:2]
     frames = (np.roll(scene.image, -number, axis=1) for number in range(frame_count))
     poses = [{"transform_matrix": _pose(number / width)} for number in range(frame_count)]
@@ -183,24 +181,18 @@ def _pose(turn: float) -> list[list[float]]:
     return [[cos, 0, -sin, turn], [0, 1, 0, 0], [sin, 0, cos, 0], [0, 0, 0, 1]]
 
 
-def _jpeg(image: Array) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, "JPEG", quality=90)
-    return file.getvalue()
-
-
-def _with_columns(rows: list[_Row], columns: Callable[[int, _Row], _Row]) -> list[_Row]:
+def _with_columns(rows: list[_Cells], columns: Callable[[int, _Cells], _Cells]) -> list[_Cells]:
     return [row | columns(number, row) for number, row in enumerate(rows)]
 
 
-def _camera_columns(number: int, row: _Row) -> _Row:
+def _camera_columns(number: int, row: _Cells) -> _Cells:
     return {"camera_file": row["file"].replace(".mp4", ".json")}
 
 
-def _wind_columns(number: int, row: _Row) -> _Row:
+def _wind_columns(number: int, row: _Cells) -> _Cells:
     return {"force_caption": "A wind.", "wind_speed": 2 + 3 * number, "wind_angle": 40 * number}
 
 
-def _point_columns(number: int, row: _Row) -> _Row:
+def _point_columns(number: int, row: _Cells) -> _Cells:
     force = {"force": 2 + 3 * number, "angle": 40 * number, "coordx": 0.3, "coordy": 0.6}
     return {"force_caption": "A poke.", **force}

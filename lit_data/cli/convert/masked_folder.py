@@ -98,24 +98,25 @@ class MaskedFolder(Conversion):
     def decode(self, pair: Pair, decode_mask: Callable[[Blob], Array]) -> MaskedImage:
         """Decode a pair upright, or raise `BadSampleError` if the mask does not fit the image."""
         image_file, mask_file = self.read_file(pair.image), self.read_file(pair.mask)
-        turn, mask_turn = exif_orientation(image_file), exif_orientation(mask_file)
+        image_exif, mask_exif = exif_orientation(image_file), exif_orientation(mask_file)
         stored, mask = decode_image(image_file), decode_mask(mask_file)
-        image = oriented(stored, turn)
+        image = oriented(stored, image_exif)
         changes_shape = size_of(image) != size_of(stored)
 
         # Tools differ in whether they turn a photo before a mask is drawn on it.
-        if turn != 1 and mask_turn == 1 and size_of(mask) == size_of(stored):
+        if image_exif != 1 and mask_exif == 1 and size_of(mask) == size_of(stored):
             if not changes_shape and self.orientation == "auto":
                 raise image_file.fault(
                     "unclear orientation",
                     "its metadata turns it, and the mask fits either way up; pass --orientation "
                     "upright if it was drawn on the photo as viewers show it, or else stored",
                 )
-            mask_turn = turn if changes_shape or self.orientation == "stored" else 1
-        mask = oriented(mask, mask_turn)
+            mask_exif = image_exif if changes_shape or self.orientation == "stored" else 1
+        mask = oriented(mask, mask_exif)
         if size_of(mask) != size_of(image):
             raise size_mismatch(pair.mask, mask.shape, image.shape)
-        return MaskedImage(image, mask, image_file.data if turn == 1 or changes_shape else None)
+        is_copyable = image_exif == 1 or changes_shape
+        return MaskedImage(image, mask, image_file.data if is_copyable else None)
 
     @override
     def nothing_usable(self) -> LitDataError:
@@ -158,7 +159,7 @@ class MaskedFolder(Conversion):
 
 
 def _owner_of(mask: str, stems: Collection[str]) -> str:
-    """Return the stem of a mask's image. A whole match wins, for photos such as `face_mask.jpg`."""
+    """Return the stem of a mask's image. It keeps `_mask` if a photo is so named: face_mask.jpg."""
     if (stem := _stem(mask)) in stems:
         return stem
     bare = _MASK_SUFFIX.sub("", stem)

@@ -1,6 +1,5 @@
 """Making quadruped crops from images and their foreground masks, as MagicPony cuts them."""
 
-import io
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from lit_data.arrays import Array
 from lit_data.cli.convert.conversion import NAMED_EXAMPLES
@@ -23,6 +21,7 @@ from lit_data.families.quadruped.files import CropBox, cut_box, numbers_by_value
 from lit_data.readers.images.maps import decode_foreground
 from lit_data.storage.files import Storage
 from lit_data.transforms.geometry import resize
+from lit_data.writers import encode_image
 
 _CROP_SIZE = 256
 _FOREGROUND_LEVEL = 128
@@ -153,10 +152,5 @@ def _box_around(foreground: Array, frame_id: int) -> CropBox:
 def _frame_files(crop: Array, mask: Array, box: CropBox) -> dict[str, bytes]:
     """Return a frame's files by suffix. The box has no label, so it gets its category's."""
     line = " ".join(str(int(value)) for value in box[:-1])
-    return {"rgb.png": _png(crop), "mask.png": _png(mask), "box.txt": f"{line}\n".encode()}
-
-
-def _png(pixels: Array) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG")
-    return file.getvalue()
+    images = {"rgb.png": encode_image(crop, "PNG"), "mask.png": encode_image(mask, "PNG")}
+    return images | {"box.txt": f"{line}\n".encode()}

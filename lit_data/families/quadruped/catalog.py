@@ -76,7 +76,7 @@ def resolve_roots(roots: Roots, option: RootOption) -> list[GivenFolder]:
 
 
 def place_of(path: str, root: GivenFolder, root_is_video: bool) -> FolderPlace:
-    """Tell a folder's set, category and split from its path. See `Catalog` for the flag."""
+    """Tell a folder's set, category and split, and whether it is a video, from its path."""
     parts, depth = ["", "", *path.split("/")], 2 + len(root.path.split("/"))
     below_root = len(parts) > depth
     if root.option == "test_root":
@@ -203,9 +203,7 @@ class Catalog:
                     f"Check `{root.option}`."
                 )
             if root.option == "val_root":
-                categories = _validation_categories(
-                    root, folders, val_split, list(by_name.values())
-                )
+                categories = _val_categories(root, folders, val_split, list(by_name.values()))
             else:
                 categories = self._categories_of(root, folders)
             for category in categories:
@@ -255,7 +253,7 @@ def _categories_named(name: str, categories: list[Category]) -> list[Category]:
     return named + [c for c in categories if c.begins_with(name) and not c.is_named(name)]
 
 
-def _validation_categories(
+def _val_categories(
     root: GivenFolder, placed: _Placed, val_split: str, known: list[Category]
 ) -> list[Category]:
     """Return a category for each folder of a `val_root`, named after the known one it matches."""
@@ -266,7 +264,8 @@ def _validation_categories(
         parts and _categories_named(parts[0], known) for _, _, parts in below
     )
     trained = [category for category in known if category.training_folders]
-    matched: dict[tuple[bool, tuple[str, ...]], str] = {}  # Matching reads all training folders.
+    # Matches are remembered, as each goes through all training folders.
+    matched: dict[tuple[bool, tuple[str, ...]], str] = {}
     categories = []
     for found, place, parts in below:
         if is_tree and place.split != val_split:

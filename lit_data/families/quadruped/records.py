@@ -26,14 +26,6 @@ ValSplit = Literal["val", "test"]
 ColorJitter = tuple[Proportion, Proportion, Annotated[float, Meta(ge=0, le=0.5)]]
 """A probability, and the greatest changes of brightness and of hue."""
 
-Windowing = Literal["single", "dense", "strided", "disjoint"]
-"""How a sequence is cut into windows of F frames.
-
-`single` gives each frame by itself, and `dense` a window from every start. `strided` and `disjoint`
-start one at every F-th frame; only `strided` pairs a lone last frame with the one before it.
-"""
-
-
 _OTHER = "other"  # In image mode, the category of the crops outside the splits.
 
 
@@ -138,31 +130,22 @@ class FrameChooser:
         return split == "val" and (self.options.has_val_root or self.options.val_split != "val")
 
     def _candidates(self) -> list[Category]:
-        categories = self.catalog.select(self.options.categories)
-        if (
-            self.options.mode == "image"
-            and self.options.categories is None
-            and self.catalog.outside_splits
-        ):
-            return [*categories, Category(_OTHER, self.catalog.outside_splits)]
-        return categories
+        names, others = self.options.categories, self.catalog.outside_splits
+        if self.options.mode == "image" and names is None and others:
+            return [*self.catalog.categories, Category(_OTHER, others)]
+        return self.catalog.select(names)
 
     def _reason_unused(self, folder: CropFolder) -> str | None:
         """Say why a folder is not used, if it is not."""
+        mode, few_shot = self.options.mode, self.options.few_shot
         if self.catalog.roots[folder.root].option == "test_root":
             return None
         if folder.is_back:
-            used = (
-                self.options.back_views
-                and self.options.few_shot
-                and self.options.mode in ("balanced", "image")
-            )
+            used = self.options.back_views and few_shot and mode in ("balanced", "image")
             return None if used and folder.split == "train" else "back views"
         if folder.is_sequence:
-            return "frames of sequences" if self.options.mode == "few_shot" else None
-        return (
-            None if self.options.few_shot and self.options.mode != "sequence" else "few-shot images"
-        )
+            return "frames of sequences" if mode == "few_shot" else None
+        return None if few_shot and mode != "sequence" else "few-shot images"
 
     def _is_in(self, folder: CropFolder, split: str) -> bool:
         if split != "val":
@@ -172,6 +155,8 @@ class FrameChooser:
         return folder.split == self.options.val_split
 
     def _add_category(self, chosen: SplitFrames, category: Category, split: str) -> None:
+        """Add a category's frames. Without a validation folder, its last images are held out."""
+        options = self.options
         used, counts_unused = [], split == "train" or self.is_asked_for(split)
         for folder in category.folders:
             if not (reason := self._reason_unused(folder)):
@@ -187,10 +172,8 @@ class FrameChooser:
         count = sum(len(span.frames) for span in singles)
 
         has_val_folder = any(self._is_in(span.folder, "val") for span in used)
-        holds_out = not (
-            has_val_folder or self.options.has_val_root or self.options.mode == "image"
-        )
-        held_out = self.options.val_images if holds_out else 0
+        holds_out = not (has_val_folder or options.has_val_root or options.mode == "image")
+        held_out = options.val_images if holds_out else 0
         if count <= held_out:
             chosen.unvalidated += [f"{category.name} ({count})"] if count else []
             held_out = 0
@@ -198,7 +181,7 @@ class FrameChooser:
         if split == "train":
             spans = [*sequences, *_frames_between(singles, 0, count - held_out)]
             entries = sum(len(span.frames) for span in fronts) // 5 * 4
-            if backs and self.options.mode == "balanced" and not entries:
+            if backs and options.mode == "balanced" and not entries:
                 too_few = "back views of categories under 5 images"
                 chosen.left_out[too_few] += sum(len(span.frames) for span in backs)
             elif backs:
@@ -208,19 +191,18 @@ class FrameChooser:
             spans = [span for span in used if self._is_in(span.folder, split)]
             spans += _frames_between(singles, count - held_out, count) if split == "val" else []
         chosen.spans += (
-            self._trimmed(spans, chosen.left_out) if self.options.mode == "sequence" else spans
+            self._trimmed(spans, chosen.left_out) if options.mode == "sequence" else spans
         )
 
     def _trimmed(self, spans: list[FrameSpan], left_out: Counter[str]) -> Iterator[FrameSpan]:
         """Drop the ends of sequences, then the short sequences."""
+        options = self.options
         for span in spans:
             if not span.folder.is_sequence:
                 yield span
                 continue
-            kept = span.frames[
-                self.options.skip_start : max(0, len(span.frames) - self.options.skip_end)
-            ]
-            if len(kept) < self.options.min_sequence_length:
+            kept = span.frames[options.skip_start : max(0, len(span.frames) - options.skip_end)]
+            if len(kept) < options.min_sequence_length:
                 left_out["frames of sequences under `min_sequence_length`"] += len(span.frames)
             else:
                 left_out["frames at the ends of sequences"] += len(span.frames) - len(kept)
@@ -262,11 +244,10 @@ class WindowRecords:
     Args:
         catalog: The files.
         spans: The frames, with each group's together.
-        cut: How sequences are cut. Single images always make a window each.
-        num_frames: The most frames in a window.
-        feature_root: The tree that is parallel to `root`, if there is one.
-        has_flow: Whether a window must not span a missing frame, across which no flow is stored.
-        group_of: Names a span's group; by default, after its category.
+        options: Says how long a window is, and how training's are spaced.
+        training: Whether windows may overlap. Otherwise each frame is in one.
+        stops_at_gaps: Whether a window must not span a missing frame, as no flow crosses that.
+        group_of: Names a span's group.
 
     Attributes:
         groups: The records of each group.
@@ -279,31 +260,31 @@ class WindowRecords:
         self,
         catalog: Catalog,
         spans: Sequence[FrameSpan],
-        cut: Windowing,
-        num_frames: int,
-        feature_root: str | None,
-        has_flow: bool,
-        group_of: Callable[[FrameSpan], str] = lambda span: span.category,
+        options: QuadrupedOptions,
+        training: bool,
+        stops_at_gaps: bool,
+        group_of: Callable[[FrameSpan], str],
     ) -> None:
         self._index, self._roots = catalog.index, catalog.roots
-        self._cut, self._feature_root = cut, feature_root
+        self._training, self._feature_root = training, options.feature_root
+        self._is_dense = training and options.windows != "strided"
         self._categories = list(dict.fromkeys(span.category for span in spans))
         numbers = {name: number for number, name in enumerate(self._categories)}
 
         grouped: dict[str, list[FrameSpan]] = {}
         for name, members in groupby(spans, group_of):
             grouped.setdefault(name, []).extend(members)
-        segments = []
+        parts, window_length = [], options.num_frames if options.mode == "sequence" else 1
         for sequence, span in enumerate(chain.from_iterable(grouped.values())):
-            length = num_frames if span.folder.is_sequence and cut != "single" else 1
+            length = window_length if span.folder.is_sequence else 1
             own = length, numbers[span.category], span.folder.root, span.folder.has_boxes, sequence
-            for part in self._unbroken(span) if has_flow and length > 1 else [span.frames]:
-                first_index = span.first_index + part.start - span.frames.start
-                segments.append(_Segment(part.start, len(part), first_index, *own))
-        self._segments, self.gaps = np.array(segments, np.int32), len(segments) - len(spans)
-        self._segment_starts = starts_of(len(self._window_starts(segment)) for segment in segments)
-        sequences = [segment.sequence for segment in segments]
-        self.starts = self._segment_starts[np.searchsorted(sequences, range(len(spans) + 1))]
+            for frames in self._unbroken(span) if stops_at_gaps and length > 1 else [span.frames]:
+                first_index = span.first_index + frames.start - span.frames.start
+                parts.append(_SpanPart(frames.start, len(frames), first_index, *own))
+        self._parts, self.gaps = np.array(parts, np.int32), len(parts) - len(spans)
+        self._part_starts = starts_of(len(self._window_starts(part)) for part in parts)
+        sequences = [part.sequence for part in parts]
+        self.starts = self._part_starts[np.searchsorted(sequences, range(len(spans) + 1))]
         bounds = starts_of(map(len, grouped.values())).tolist()
         self.spans_of = {name: range(*bounds[n : n + 2]) for n, name in enumerate(grouped)}
         self.groups = {
@@ -316,20 +297,16 @@ class WindowRecords:
 
     def window(self, record: int) -> FrameWindow:
         """Return a record's frames."""
-        number = int(self._segment_starts.searchsorted(record, "right")) - 1
-        segment = _Segment(*self._segments[number].tolist())
-        start = self._window_starts(segment)[record - self._segment_starts[number]]
-        if self._cut == "strided" and segment.window_length > 1:
-            start = min(
-                start, max(0, segment.length - 2)
-            )  # A lone last frame would show no motion.
-        positions = range(start, min(start + segment.window_length, segment.length))
-        frames = [
-            self._files(segment.first_frame + position, segment.root) for position in positions
-        ]
-        category = self._categories[segment.category]
+        number = int(self._part_starts.searchsorted(record, "right")) - 1
+        part = _SpanPart(*self._parts[number].tolist())
+        start = self._window_starts(part)[record - self._part_starts[number]]
+        if self._training and part.window_length > 1:
+            start = min(start, max(0, part.length - 2))  # A lone last frame would show no motion.
+        positions = range(start, min(start + part.window_length, part.length))
+        frames = [self._files(part.first_frame + position, part.root) for position in positions]
+        category = self._categories[part.category]
         return FrameWindow(
-            frames, category, segment.sequence, segment.first_index + start, bool(segment.has_boxes)
+            frames, category, part.sequence, part.first_index + start, bool(part.has_boxes)
         )
 
     def _unbroken(self, span: FrameSpan) -> list[range]:
@@ -339,12 +316,12 @@ class WindowRecords:
         cuts = [whole[place] for place in gaps if whole[place] in frames[1:]]
         return [range(*ends) for ends in pairwise([frames.start, *cuts, frames.stop])]
 
-    def _window_starts(self, segment: "_Segment") -> range:
-        if segment.window_length == 1:
-            return range(segment.length)
-        if self._cut == "dense":
-            return range(max(1, segment.length - 1))
-        return range(0, segment.length, segment.window_length)
+    def _window_starts(self, part: "_SpanPart") -> range:
+        if part.window_length == 1:
+            return range(part.length)
+        if self._is_dense:
+            return range(max(1, part.length - 1))
+        return range(0, part.length, part.window_length)
 
     def _files(self, frame: int, root_number: int) -> FrameFiles:
         crop, root = self._index.path(frame), self._roots[root_number]
@@ -352,7 +329,7 @@ class WindowRecords:
         return FrameFiles(crop, stem_of(crop).removeprefix(root.base), feature_root)
 
 
-class _Segment(NamedTuple):
+class _SpanPart(NamedTuple):
     """A span, or its part between two missing frames, as plain numbers."""
 
     first_frame: int
@@ -383,8 +360,7 @@ class OneWindowPlan(BucketPlan):
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return windows of the category's sequences, going round them if they are few."""
         sequences = super().substitutes(key, slot, count)
-        turns = range(count)
-        return [self._draw(sequences[n % len(sequences)], *key, slot, n) for n in turns]
+        return [self._draw(sequences[n % len(sequences)], *key, slot, n) for n in range(count)]
 
     def restricted(self, subset: Subset) -> "OneWindowPlan":
         """Return the plan of the sequences that have windows left."""

@@ -11,11 +11,11 @@ from lit_data.families.quadruped.dataset import Planner, QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import (
     FrameChooser,
+    FrameSpan,
     FrameWindow,
     OneWindowPlan,
     QuadrupedOptions,
     SplitFrames,
-    Windowing,
     WindowRecords,
 )
 from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
@@ -39,7 +39,7 @@ class SplitBuilder:
         self._storage, self._catalog, self._options = storage, catalog, options
         self._chooser = FrameChooser(catalog, options)
         self._training = self._chooser.choose("train")
-        self._training_windows = self._windows(self._training, self._cut(training=True))
+        self._training_windows = self._windows(self._training, training=True)
         self._pools = {pool.name: pool for pool in self._balanced_pools()}
 
         self.names: list[str] = []
@@ -85,7 +85,7 @@ class SplitBuilder:
             return None
         if split == "val" and options.has_val_root:
             self._compare_with_training(chosen)
-        windows = self._windows(chosen, self._cut(training=False))
+        windows = self._windows(chosen, training=False)
         self._require_files(windows, range(len(windows)), f"The {split} data")
         return self._dataset(chosen, windows, None).without_augmentation()
 
@@ -118,32 +118,20 @@ class SplitBuilder:
                 "labels of their own. Give `val_root` as a mapping to name its categories."
             )
 
-    def _cut(self, training: bool) -> Windowing:
-        if self._options.mode != "sequence":
-            return "single"
-        if not training:
-            return "disjoint"
-        return "strided" if self._options.windows == "strided" else "dense"
+    def _windows(self, chosen: SplitFrames, training: bool) -> WindowRecords:
+        options, suffixes = self._options, {}
+        if options.background and options.mode == "image":
+            # Whole frames of different sizes could not be stacked, so each size is a group.
+            paths = [join(span.folder.path, BACKGROUND) for span in chosen.spans]
+            found = image_sizes(self._storage, paths, upright=False)  # As they are read.
+            sizes = zip(chosen.spans, found, strict=True)
+            suffixes = {span: f" ({size[1]} x {size[0]})" for span, size in sizes if size}
 
-    def _windows(self, chosen: SplitFrames, cut: Windowing) -> WindowRecords:
-        options = self._options
-        records = partial(
-            WindowRecords,
-            self._catalog,
-            chosen.spans,
-            cut,
-            options.num_frames,
-            options.feature_root,
-            options.flow and self._storage.rules.knows_missing_frames,
-        )
-        if not (options.background and options.mode == "image"):
-            return records()
-        # Whole frames of different sizes could not be stacked, so they make groups of their own.
-        paths = [join(span.folder.path, BACKGROUND) for span in chosen.spans]
-        found = image_sizes(self._storage, paths, upright=False)  # As they are read.
-        sizes = dict(zip(chosen.spans, found, strict=True))
-        suffixes = {span: f" ({size[1]} x {size[0]})" for span, size in sizes.items() if size}
-        return records(lambda span: span.category + suffixes.get(span, ""))
+        def group_of(span: FrameSpan) -> str:
+            return span.category + suffixes.get(span, "") if suffixes else span.category
+
+        stops = options.flow and self._storage.rules.knows_missing_frames
+        return WindowRecords(self._catalog, chosen.spans, options, training, stops, group_of)
 
     def _balanced_pools(self) -> Iterator[Pool]:
         if self._options.mode != "balanced":

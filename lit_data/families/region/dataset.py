@@ -257,9 +257,8 @@ class PanopticDataset(RegionDataset):
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         columns = self.index.segment_ids(row), self.index.labels(row), self.index.boxes(row)
-        unfilled = (
-            [] if self.options.fill_empty_masks else ["unfilled"]
-        )  # Only validation has masks.
+        # It is named here and not among the options, so that it leaves training's stores valid.
+        unfilled = [] if self.options.fill_empty_masks else ["unfilled"]
         return self.slots, [column.tolist() for column in columns], *unfilled
 
     def _segment_path(self, row: int) -> str:
@@ -290,9 +289,8 @@ class PanopticDataset(RegionDataset):
             xywh[number] = x0, y0, x1 - x0, y1 - y0
 
         inside = ~is_thing | overlaps_image(xywh, size_of(id_map))
-        kept = np.flatnonzero(present & inside & self.options.box_filter.accepts(xywh))[
-            : self.slots
-        ]
+        usable = present & inside & self.options.box_filter.accepts(xywh)
+        kept = np.flatnonzero(usable)[: self.slots]
         return _Segments(ids[kept], labels[kept], is_thing[kept], xywh[kept])
 
     def _masks(self, id_map: Array, ids: Array) -> Array:

@@ -13,7 +13,7 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.subject.selection import offset_at
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.storage.files import Storage, join
-from lit_data.storage.folders import walk
+from lit_data.storage.folders import files_below
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex, pack_strings
 from lit_data.transforms.augmentation import Warp
@@ -118,12 +118,8 @@ class Backgrounds(ImageReaderMixin):
         self.folder = folder
         self.side = side
         self.strict = strict
-        names = [
-            join(parent, name).removeprefix(folder).lstrip("/")
-            for parent, listing in walk(storage, folder)
-            for name in listing.files
-            if name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
-        ]
+        files = files_below(storage, folder)
+        names = [name for name in files if name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS]
         if not names:
             raise LitDataError(f"{folder} holds no images. Check `backgrounds`.")
         self.count = len(names)

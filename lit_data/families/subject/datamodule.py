@@ -12,22 +12,22 @@ from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
 from lit_data.families.subject.cutouts import Backgrounds
-from lit_data.families.subject.dataset import SubjectDataset, SubjectOptions
-from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import (
-    IndexedRecords,
-    StreamedRecords,
-    SubjectRecords,
-    divide,
+from lit_data.families.subject.dataset import (
+    IndexedDataset,
+    StreamedDataset,
+    SubjectDataset,
+    SubjectOptions,
 )
+from lit_data.families.subject.prompts import PromptWriter
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter, SubjectFraming
 from lit_data.family import SPLITS, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
+from lit_data.plans.seeding import Permutation
 from lit_data.storage.files import resolve_optional
-from lit_data.storage.shard_lists import as_patterns, find_shards
+from lit_data.storage.shard_lists import Shards, as_patterns, find_shards, short_names
 from lit_data.transforms.pixels import CLIP, UNIT
 
 if TYPE_CHECKING:
@@ -152,12 +152,11 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         if not len(scanner.shards):
             return None
         options, training = self._options, split == "train"  # Their faults show before a long scan.
-        records: SubjectRecords
         if training and self._build_context.streams():
-            records = StreamedRecords(scanner, self._samples_per_shard, self.seed, self.loader)
-        else:
-            records = IndexedRecords(scanner, self.num_workers, self.loader)
-        return SubjectDataset(records, options, training=training, shard_window=self._shard_window)
+            return StreamedDataset(
+                scanner, options, self._samples_per_shard, self.seed, self.loader
+            )
+        return IndexedDataset(scanner, options, training, self.num_workers, self.loader)
 
     def as_original(self, batch: SubjectBatch, *, trainer: None = None) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
@@ -198,7 +197,29 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
             strict = self.loader.on_error == "raise"
             backgrounds = Backgrounds(self.storage, self._backgrounds, side, strict)
         prompts = PromptWriter(self._tokenizer, self._placeholder)
-        return SubjectOptions(side, self._max_subjects, backgrounds, prompts, self._augment)
+        return SubjectOptions(
+            side, self._max_subjects, backgrounds, prompts, self._augment, self._shard_window
+        )
 
     def _is_indexed(self) -> bool:
         return self._scanners["train"].is_indexed()
+
+
+def divide(paths: Sequence[str], shares: Sequence[float], seed: int) -> list[Shards]:
+    """Deal shards out to the splits. One whose share is above 0 gets at least one."""
+    counts = [int(share > 0) for share in shares]
+    if sum(counts) > len(paths):
+        raise LitDataError(
+            f"`splits` divides whole shards, and {len(paths)} are too few for {tuple(shares)}. "
+            "Write smaller shards, or set a share to 0."
+        )
+    for _ in range(len(paths) - sum(counts)):
+        lacking = [share * len(paths) - count for share, count in zip(shares, counts, strict=True)]
+        counts[lacking.index(max(lacking))] += 1
+
+    order = Permutation(len(paths), seed, "splits").take(range(len(paths))).tolist()
+    names, splits = short_names(paths), []
+    for count in counts:
+        chosen, order = sorted(order[:count]), order[count:]
+        splits.append(Shards([paths[n] for n in chosen], [names[n] for n in chosen]))
+    return splits

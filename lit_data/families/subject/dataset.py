@@ -1,16 +1,21 @@
-"""From a record to an image, its subjects and its prompt."""
+"""From a record to an image, its subjects and its prompt. Records are indexed or streamed."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array, in_slots
+from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
 from lit_data.datasets.base import RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, TarReaderMixin
+from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
+from lit_data.errors import LitDataError, printable, warn
 from lit_data.families.subject.cutouts import (
     Backgrounds,
     SubjectDraws,
@@ -19,25 +24,32 @@ from lit_data.families.subject.cutouts import (
     on_white,
 )
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.records import IndexedRecords, SubjectRecords
-from lit_data.families.subject.scan import BadSample, Scanner, SelectedSample
+from lit_data.families.subject.scan import BadSample, Scanner, ScanResult, SelectedSample
 from lit_data.families.subject.selection import Box, Frame, Subject
+from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.seeding import hash_key
-from lit_data.storage.files import changed_during_run
+from lit_data.plans.shard_groups import ShardGroups
+from lit_data.plans.streaming import StreamingPlan, shards_to_try
+from lit_data.plans.windows import FullShufflePlan, WindowPlan
+from lit_data.storage.files import changed_during_run, is_pipe, is_remote
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.shard_lists import is_gzipped
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.masks import fill_holes
 
+_REMEMBERED_RESULTS = 1024
+
 
 class SubjectOptions(NamedTuple):
-    """What is made of each record. The attributes are the DataModule's arguments."""
+    """The DataModule's arguments that the datasets use, checked and opened."""
 
     subject_size: int
     max_subjects: int
     backgrounds: Backgrounds | None
     prompts: PromptWriter
     augment: bool
+    shard_window: Window
 
 
 class SampleDraws(NamedTuple):
@@ -48,30 +60,22 @@ class SampleDraws(NamedTuple):
 
 
 class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
-    """A record is a sample that the filter accepts."""
+    """Makes the samples that the filter accepts. A subclass numbers them, and plans their order."""
 
     allow_pipes = Scanner.allow_pipes
     overlaps_reads = True
 
-    def __init__(
-        self,
-        records: SubjectRecords,
-        options: SubjectOptions,
-        *,
-        training: bool,
-        shard_window: Window,
-    ) -> None:
-        super().__init__(records.scanner.storage)
-        self.records = records
-        self.shards = records.shards
-        self.framing = records.scanner.framing
-        self.options = options
-        self.training = training
-        self.shard_window = shard_window
-        self.left_out, self.notes, self.index_skips = records.left_out, records.notes, records.bad
+    def __init__(self, scanner: Scanner, options: SubjectOptions, training: bool) -> None:
+        super().__init__(scanner.storage)
+        self.scanner, self.shards, self.framing = scanner, scanner.shards, scanner.framing
+        self.options, self.training = options, training
+        self.notes["shards"] = f"{len(self.shards):,}"
+        if not self.storage.index_dir and is_remote(self.shards.path(0)):
+            self.storage.cluster.note_unshared_shards()
 
-    def __len__(self) -> int:
-        return len(self.records)
+    @abstractmethod
+    def locate(self, record: int) -> tuple[int, SelectedSample | BadSample]:
+        """Return a record's shard, and what the scan found."""
 
     @override
     def shard_path(self, shard: int) -> str:
@@ -79,21 +83,13 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
 
     def sample_id(self, record: int) -> str:
         """Return the shard's name and the sample's key."""
-        shard, found = self.records.locate(record)
+        shard, found = self.locate(record)
         return f"{self.shards.name(shard)}/{found.key}"
-
-    @override
-    def plan(self, batch_size: int, seed: int) -> Plan:
-        return self.records.plan(batch_size, seed, self.shard_window)
 
     def fingerprint(self) -> str:
         """Cover the shards' names and the filter. Unlike the default, it opens no shard."""
-        thresholds = map(str, self.records.scanner.thresholds)
+        thresholds = map(str, self.scanner.thresholds)
         return f"{hash_key(*self.shards.names(), *thresholds):016x}"
-
-    @override
-    def faults(self) -> Iterable[tuple[str, str]]:
-        return self.records.faults()
 
     def without_augmentation(self) -> Self:
         """Return the records with the middle square, and their subjects as they are."""
@@ -103,14 +99,14 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
 
     @override
     def load(self, record: int, rng: np.random.Generator) -> Sample:
-        place: Place = (rng.random(), rng.random()) if self.training else CENTER
+        place = (rng.random(), rng.random()) if self.training else CENTER
         augment = self.training and self.options.augment
         subject_draws = [SubjectDraws.draw(rng, augment) for _ in range(self.options.max_subjects)]
         return self.make(record, SampleDraws(place, subject_draws))
 
     def make(self, record: int, draws: SampleDraws) -> Sample:
         """Crop the square, write the prompt, then mask and cut out each subject."""
-        shard, found = self.records.locate(record)
+        shard, found = self.locate(record)
         if isinstance(found, BadSample):
             raise found.error()
         frame, subjects = self._frame(found, draws.place)
@@ -147,14 +143,10 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
 
     @override
     def feature_identity(self, record: int) -> Sequence[Any]:
-        found = self.records.locate(record)[1]
+        found = self.locate(record)[1]
         if isinstance(found, BadSample):
             return ()
         return found.caption, found.size, [(s.label, s.box, s.id) for s in found.subjects]
-
-    @override
-    def identity_indexes(self) -> Sequence[PackedIndex]:
-        return [self.records.index] if isinstance(self.records, IndexedRecords) else []
 
     def _frame(self, found: SelectedSample, place: Place) -> tuple[Frame, list[Subject]]:
         frame = self.framing.frame(found.size, found.bounds, place)
@@ -166,7 +158,7 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
 
     def _read(self, shard: int, found: SelectedSample) -> tuple[Array, Array]:
         tar = self.shard_path(shard)
-        if self._tars.revision(tar) != self.records.scanner.revision(shard):
+        if self._tars.revision(tar) != self.scanner.revision(shard):
             raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
         return self.decode_image(image, size=found.size), self.read_map(ids, "ids")
@@ -180,3 +172,159 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
         else:
             cutout = on_white(pixels, mask)
         return augmented(cutout, draws, self.options.subject_size)
+
+
+class IndexedDataset(SubjectDataset):
+    """Exactly the accepted samples, each once a pass. Bad ones are named and left out at setup."""
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        options: SubjectOptions,
+        training: bool,
+        workers: int,
+        loader: LoaderOptions,
+    ) -> None:
+        super().__init__(scanner, options, training)
+        self.index = scanner.index(workers, loader.multiprocessing_context)
+        self.report = report = IndexReport.unpack(self.index)
+        self.left_out, self.index_skips = _left_out(report), report.bad
+        if cuts := self.index.meta["cuts"]:
+            more = f", and {len(cuts) - 1} more shards are" if len(cuts) > 1 else ""
+            self.notes["cut"] = f"{cuts[0]}{more}"
+            for cut in cuts:
+                _warn_of_cut(cut)
+        if bad := report.bad:
+            _name_bad_samples(report, loader)
+            _, first = next(report.cases())
+            self.notes["first bad sample"] = f"{first}. The log names them all"
+            if bad.total() == (total := len(self) + report.left_out.total()):
+                raise LitDataError(f"All {total} samples are bad: {dict(bad)}. One is {first}.")
+            require_few_bad(bad, total, first, loader.max_bad_fraction)
+
+    def __len__(self) -> int:
+        return len(self.index["rows"])
+
+    @override
+    def locate(self, record: int) -> tuple[int, SelectedSample]:
+        shard = int(self.index["starts"].searchsorted(record, side="right")) - 1
+        if self.scanner.revision(shard) != self.index.string("revisions", shard):
+            raise changed_during_run(self.shards.path(shard))
+        return shard, self.scanner.selected(shard, int(self.index["rows"][record]))
+
+    @override
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        if (window := self.options.shard_window) == "all":
+            if not any(is_pipe(tar) or is_gzipped(tar) for tar in self.shards.paths()):
+                return FullShufflePlan(ShardGroups.of_counts([len(self)]), batch_size, seed, False)
+            window = None  # Such tars are read whole, so keep to the default window.
+        groups = ShardGroups.of_counts(np.diff(self.index["starts"]))
+        return WindowPlan(groups, batch_size, seed, window=window)
+
+    @override
+    def faults(self) -> Iterator[tuple[str, str]]:
+        yield from ((_as_bad(reason), case) for reason, case in self.report.cases())
+        yield from (("cut shards", cut) for cut in self.index.meta["cuts"])
+
+    @override
+    def identity_indexes(self) -> Sequence[PackedIndex]:
+        return [self.index]
+
+
+class StreamedDataset(SubjectDataset):
+    """Scans a shard when it is first read. Its bad samples stay records, for the loader to count.
+
+    A pass takes `samples_per_shard` from each shard; by default as many as the seed's first shard
+    accepts. A shard that has fewer records repeats them.
+    """
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        options: SubjectOptions,
+        samples_per_shard: int | None,
+        seed: int,
+        loader: LoaderOptions,
+    ) -> None:
+        super().__init__(scanner, options, training=True)
+        self.loader = loader
+        self._results: dict[int, ScanResult] = {}
+        self.notes["streaming"] = "the records are an estimate, and a pass drops or repeats some"
+        if samples_per_shard is None:
+            shard, _ = self.open_first(shards_to_try(len(self.shards), seed))
+            result = self._result(shard)
+            samples_per_shard = len(result.rows)
+            self.left_out = _left_out(result.add_to(IndexReport()))
+            self.notes["left out"] = f"counted in {self.shards.name(shard)} alone"
+        self.samples_per_shard = samples_per_shard
+
+    def __len__(self) -> int:
+        return len(self.shards) * self.samples_per_shard
+
+    @override
+    def locate(self, record: int) -> tuple[int, SelectedSample | BadSample]:
+        row, shard = divmod(record, len(self.shards))
+        shard, count = self.open_first([shard])
+        rows, _, bad, _ = self._result(shard)
+        if (row := row % count) >= len(rows):
+            return shard, bad[row - len(rows)]
+        return shard, self.scanner.selected(shard, rows[row])
+
+    @override
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        shards, window = len(self.shards), self.options.shard_window
+        width = shards if window == "all" else window
+        return StreamingPlan(
+            shards, self.samples_per_shard, self.open_first, batch_size, seed, width
+        )
+
+    def open_first(self, shards: Sequence[int]) -> tuple[int, int]:
+        """Return the first of some shards that accepts a sample, and how many records it has."""
+        for shard in shards:
+            if (result := self._result(shard)).rows:
+                return shard, len(result.rows) + len(result.bad)
+        report = IndexReport()
+        for shard in shards:
+            self._result(shard).add_to(report)
+        raise LitDataError(
+            f"No sample is accepted in {len(shards)} shards in a row, such as "
+            f"{self.shards.name(shards[0])}. Left out: {_left_out(report)}. "
+            "Check the files and `filter`."
+        )
+
+    def _result(self, shard: int) -> ScanResult:
+        if (result := self._results.get(shard)) is None:
+            result = self.scanner.result(shard)
+            if result.cut:
+                _warn_of_cut(result.cut)
+            if not result.rows:  # It has no records, so the loader never meets its bad samples.
+                report, name = result.add_to(IndexReport()), printable(self.shards.name(shard))
+                _name_bad_samples(report, self.loader)
+                logger.warning(
+                    "Skipped shard %s, which accepts nothing: %s", name, _left_out(report)
+                )
+            if len(self._results) >= _REMEMBERED_RESULTS:
+                self._results.clear()
+            self._results[shard] = result
+        return result
+
+
+def _as_bad(reason: str) -> str:
+    return f"bad sample ({reason})"
+
+
+def _left_out(report: IndexReport) -> dict[str, int]:
+    """Return the counts for `summary()`, which tell bad samples from rejected ones."""
+    bad = Counter({_as_bad(reason): count for reason, count in report.bad.items()})
+    return dict((report.left_out - report.bad + bad).most_common())
+
+
+def _name_bad_samples(report: IndexReport, options: LoaderOptions) -> None:
+    """Log every bad sample, or raise for the first if `on_error` says so."""
+    for _, case in report.cases():
+        refuse_if_strict(options, [case])
+        log_skip(case)
+
+
+def _warn_of_cut(description: str) -> None:
+    warn(f"{description}. The whole samples before that are used. Copy or download it again.")

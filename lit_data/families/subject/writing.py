@@ -1,6 +1,5 @@
 """Writing shards in the format that this family reads."""
 
-import io
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from lit_data.arrays import Array
 from lit_data.families.subject.annotations import FORMAT_VERSION
 from lit_data.readers.images.decode import JPEG_START
 from lit_data.storage.files import publish
-from lit_data.writers import write_tar
+from lit_data.writers import encode_image, write_tar
 
 Members = dict[str, bytes]
 """A sample's files by extension."""
@@ -40,11 +39,8 @@ def image_member(data: bytes | None, pixels: Array) -> Members:
     """
     if data and data.startswith(JPEG_START):
         return {"jpg": data}
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(
-        file, "TIFF", compression="tiff_adobe_deflate", tiffinfo=_PREDICTOR
-    )
-    return {"tiff": file.getvalue()}
+    tiff = encode_image(pixels, "TIFF", compression="tiff_adobe_deflate", tiffinfo=_PREDICTOR)
+    return {"tiff": tiff}
 
 
 def annotation_members(ids: Array, content: Mapping[str, Any], caption: str) -> Members:
@@ -52,11 +48,9 @@ def annotation_members(ids: Array, content: Mapping[str, Any], caption: str) -> 
     image = Image.fromarray(ids.astype(np.uint8 if ids.max() <= 255 else np.uint16))
     if image.mode == "L":
         image.putpalette(_PALETTE)
-    png = io.BytesIO()
-    image.save(png, "PNG")
     versioned = json.dumps({"lit_data_format": FORMAT_VERSION, **content})
     return {
-        "png": png.getvalue(),
+        "png": encode_image(image, "PNG"),
         "json": versioned.encode(),
         "txt": caption.encode(errors="replace"),
     }
@@ -67,7 +61,7 @@ def write_shards(
 ) -> list[Path]:
     """Write keyed samples to `{name}-00000.tar` and so on. The same samples give the same bytes.
 
-    The shards get their names only once all are whole, so a failure leaves no half a data set.
+    The shards get their names only once all are whole, so a failure leaves no partial data set.
     """
     folder.mkdir(parents=True, exist_ok=True)
     remaining, shards = iter(samples), list[Path]()

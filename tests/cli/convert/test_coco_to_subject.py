@@ -161,7 +161,12 @@ def test_real_coco_converted_trains(reference, tmp_path):
     coco, shards = reference / "samples/coco", tmp_path / "shards"
     files = (coco / f"annotations/{kind}_train2017.json" for kind in ("instances", "captions"))
     convert(*files, coco / "train2017", shards, "--shard_size=20")
-    data = {"shards": shards, "image_size": 128, "backgrounds": coco / "train2017"}
+    data = {
+        "shards": shards,
+        "image_size": 64,
+        "subject_size": 32,
+        "backgrounds": coco / "train2017",
+    }
     options = [f"--data.{name}={value}" for name, value in data.items()]
     losses = fit_losses(
         tmp_path, "--data=SubjectPromptDataModule", *options, "--trainer.max_steps=24"

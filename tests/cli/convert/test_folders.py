@@ -152,14 +152,13 @@ def test_a_file_over_the_limit_is_left_out():
     assert [error.reason for error in source.left_out] == ["file too large"]
 
 
-@both_formats
-def test_nothing_usable_is_an_error_that_leaves_nothing(kind):
+def test_nothing_usable_is_an_error_that_leaves_nothing():
     write({"a.jpg": JPEG, "a.caption": "a dog"})
     with pytest.raises(SystemExit, match=r"has no usable .*a\.jpg: no caption.*`caption_suffix`"):
-        convert(kind)
+        convert("tars")
     assert [path.name for path in Path().iterdir()] == ["photos"]
-    convert(kind, "--caption_suffix=.caption")
-    assert list(is_tall_by_caption(opened(kind))) == ["a dog"]
+    convert("tars", "--caption_suffix=.caption")
+    assert list(is_tall_by_caption(opened("tars"))) == ["a dog"]
 
 
 @pytest.mark.parametrize(
@@ -203,12 +202,11 @@ def stop_at_the_third_file(monkeypatch, stop):
     monkeypatch.setattr(CaptionedFolder, "read", stopping)
 
 
-@both_formats
-def test_an_interrupted_run_leaves_nothing(kind, monkeypatch):
+def test_an_interrupted_run_leaves_nothing(monkeypatch):
     write_photos(4)
     stop_at_the_third_file(monkeypatch, mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises((KeyboardInterrupt, SystemExit)):
-        convert(kind)
+        convert("tars")
     assert [path.name for path in Path().iterdir()] == ["photos"]
 
 

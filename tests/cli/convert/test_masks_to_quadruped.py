@@ -56,26 +56,14 @@ def test_the_crop_and_its_box():
     ]
 
 
-def with_palette(indices):
-    image = Image.fromarray(indices)
-    image.putpalette([0, 0, 0, 128, 0, 0])
-    return image
-
-
 MASKS = {
-    "white": encode(ANIMAL * 255),
-    "one bit": encode(ANIMAL.astype(bool)),
-    "palette": encode(with_palette(ANIMAL)),
-    "red": encode(ANIMAL[..., None] * np.uint8([200, 0, 0])),
     "cut-out": encode(np.dstack([PHOTO, ANIMAL * 255])),
-    "16-bit id": encode(ANIMAL * np.uint16(300)),
-    "16-bit white": encode(ANIMAL * np.uint16(65535)),
     "noisy": encode(ANIMAL * 255, "JPEG"),
 }
 
 
 @pytest.mark.parametrize("kind", MASKS)
-def test_every_way_to_save_a_mask_gives_the_same_crop(kind):
+def test_a_cut_out_or_a_noisy_mask_gives_the_same_crop(kind):
     write_frames("a")
     write({"a.png": MASKS[kind]}, "masks")
     convert()

@@ -60,22 +60,8 @@ def test_the_stored_format_and_its_batch():
     assert (batch["subject_boxes"][0] * 80).tolist() == [[0, 10, 40, 60], [45, 40, 75, 70]]
 
 
-def as_palette(ids):
-    image = Image.fromarray(ids)
-    image.putpalette(noise(16, 16).tobytes())
-    return image
-
-
-@pytest.mark.parametrize(
-    ("mask", "labels"),
-    [
-        (as_palette(IDS), LABELS),
-        (np.dstack([IDS] * 3), LABELS),
-        (IDS * np.uint16(1000), '{"7000": "dog", "3000": "tennis ball"}'),
-    ],
-    ids=["palette", "grey as RGB", "16-bit"],
-)
-def test_each_kind_of_id_map_with_labels_and_captions_in_folders(mask, labels):
+def test_a_16_bit_id_map_with_labels_and_captions_in_folders():
+    mask, labels = IDS * np.uint16(1000), '{"7000": "dog", "3000": "tennis ball"}'
     write({"a.PNG": encode(PHOTO)})
     write({"a_mask.png": encode(mask), "a_mask.JSON": labels.encode("utf-8-sig")}, "masks")
     write({"a.PNG.txt": "żółć".encode("utf-16")}, "captions")

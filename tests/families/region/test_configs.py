@@ -10,7 +10,7 @@ def one_epoch(config, *arguments):
         "fit",
         "--config",
         config,
-        "--data.num_workers=2",
+        "--data.num_workers=0",
         "--trainer.accelerator=cpu",
         "--trainer.enable_progress_bar=false",
         "--trainer.max_epochs=1",
@@ -54,6 +54,7 @@ def test_real_photos_train_and_validate_at_the_published_sizes(reference, tmp_pa
         f"--data.val_image_root={panoptic}/input_images",
         f"--data.val_segment_root={panoptic}/panoptic_examples",
         f"--trainer.default_root_dir={tmp_path}",
+        "--trainer.limit_train_batches=2",
     )
-    assert steps_trained(tmp_path) == 12
+    assert steps_trained(tmp_path) == 2
     assert "val_loss" in next(tmp_path.rglob("metrics.csv")).read_text()

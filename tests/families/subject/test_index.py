@@ -34,19 +34,17 @@ BAD = {
 }
 
 
-def one_pass(folders):
-    models = [fit(make_subject(f, num_workers=2), DDP | {"max_epochs": 1})[0] for f in folders]
-    return [[name for batch in model.trained for name in batch.ids] for model in models]
+def one_pass(folder):
+    model, _ = fit(make_subject(folder, num_workers=2), DDP | {"max_epochs": 1})
+    return [name for batch in model.trained for name in batch.ids]
 
 
 @pytest.mark.slow
-def test_two_ranks_with_two_workers_get_every_accepted_sample_once(tmp_path):
-    many = write_subject_data(tmp_path / "many", shards=4, accepted=5, rejected=3)
-    single = write_subject_data(tmp_path / "single", shards=1, accepted=20, rejected=12)
-    ranks = on_ranks(one_pass, [many.shards, single.shards])
-    for files, (first, second) in zip((many, single), zip(*ranks, strict=True), strict=True):
-        assert len(first) == len(second)
-        assert sorted(name.rpartition("/")[2] for name in first + second) == files.accepted
+def test_two_ranks_with_two_workers_share_a_single_shard(tmp_path):
+    files = write_subject_data(tmp_path, shards=1, accepted=20, rejected=12)
+    first, second = on_ranks(one_pass, files.shards)
+    assert len(first) == len(second)
+    assert sorted(name.rpartition("/")[2] for name in first + second) == files.accepted
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_all_58_samples_agree_but_for_the_corrections(reference, expected):
         accepted = {key for key, sample in theirs.items() if sample["accepted"]}
         assert records.keys() == accepted | {"000000173350_flasks"}
 
-        scanner = dataset.records.scanner
+        scanner = dataset.scanner
         count = len(list(scanner.scan(0).strings("selected")))
         scanned = (scanner.selected(0, row) for row in range(count))
         selected = {each.key: [subject.number for subject in each.subjects] for each in scanned}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
-from lit_data.families.subject.records import divide
+from lit_data.families.subject.datamodule import divide
 from lit_data.storage.files import Storage
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from tests.families.subject.support import first_batch, ids_of, keys_of, make_subject
@@ -105,13 +105,13 @@ def test_too_few_shards_for_the_splits(files):
 
 
 @pytest.mark.parametrize(
-    ("server", "pattern"),
-    [("http_server", "/detector-{00000..00003}.tar"), ("s3_server", "/*.tar")],
+    ("server", "pattern", "workers"),
+    [("http_server", "/detector-{00000..00003}.tar", 2), ("s3_server", "/*.tar", 0)],
 )
-def test_remote_shards_give_the_local_batches(files, request, tmp_path, server, pattern):
+def test_remote_shards_give_the_local_batches(files, request, tmp_path, server, pattern, workers):
     server = request.getfixturevalue(server)
     options = LoaderOptions(storage_options=server.storage_options, cache_dir=tmp_path)
-    data = make_subject(server.serve(files.shards) + pattern, num_workers=2, loader=options)
+    data = make_subject(server.serve(files.shards) + pattern, num_workers=workers, loader=options)
     local = make_subject(files.shards).train_dataloader()
     assert digests(data.train_dataloader()) == digests(local)
     assert server.downloads == {shard.name: 1 for shard in files.shards.iterdir()}
