@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from lit_data.families.super_resolution.buckets import Bucket, buckets_of, nearest
+from lit_data.families.super_resolution.buckets import ScaledBucket, buckets_of, nearest
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 
@@ -83,7 +83,11 @@ def write_super_resolution_data(
 
 
 def _write_sample(
-    files: SuperResolutionFiles, stem: str, scene: Scene, bucket: Bucket, rng: np.random.Generator
+    files: SuperResolutionFiles,
+    stem: str,
+    scene: Scene,
+    bucket: ScaledBucket,
+    rng: np.random.Generator,
 ) -> dict[str, Any]:
     Image.fromarray(scene.image).save(_made(files.image_root / f"{stem}.jpg"), quality=92)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_data.families.tar_captions.buckets import Aspect, BucketFraming
+from lit_data.captioned.buckets import Aspect
 from lit_data.plans.seeding import keyed_generator
 from lit_data.testing.scenes import Scene, draw_scene
 from lit_data.testing.videos import encode_video
@@ -113,7 +113,7 @@ def write_tar_caption_data(
 class _Writer:
     def __init__(self, root: Path, image_size: int, aspects: Sequence[str], seed: int) -> None:
         self.root = root
-        self.framing = BucketFraming(image_size, 2, buckets=True)
+        self.image_size = image_size
         self.aspects = aspects
         self.seed = seed
         (root / "shards").mkdir(parents=True, exist_ok=True)
@@ -131,7 +131,7 @@ class _Writer:
         members: _Members = {}
         for row in rows:
             bucket = self.aspects[row % len(self.aspects)]
-            height, width = self.framing.size(Aspect.parse(bucket))
+            height, width = Aspect.parse(bucket).size(self.image_size, 2)
             scene = draw_scene(keyed_generator(self.seed, scenes_of or name, row), (height, width))
             cells, files = make(scene, f"{scene.shapes[0].kind}/{row:05}")
             members |= files

@@ -13,9 +13,8 @@ from torch.nn import functional
 from lit_data.arrays import Array
 from lit_data.cli.output import blaming_output
 from lit_data.errors import LitDataError
-from lit_data.features.rows import decode_fields
-from lit_data.features.settings import SETTINGS_NAME, Settings
-from lit_data.features.store import FeatureStore
+from lit_data.features.files import decode_fields
+from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings
 from lit_data.parallel import thread_map
 from lit_data.progress import progress_bar
 from lit_data.storage.files import Storage, join, publish
@@ -51,7 +50,7 @@ def write_neighbors(storage: Storage, features: str, field: str, output: Path, c
 
 def _open(storage: Storage, features: str, field: str) -> FeatureStore:
     folder = join(features, "train")
-    if (settings := Settings.read(storage, folder)) is None:
+    if (settings := StoreSettings.read(storage, folder)) is None:
         raise LitDataError(
             f"{features} holds no training features: there is no {join(folder, SETTINGS_NAME)}. "
             "Give the folder that `FeatureWriter` was given."

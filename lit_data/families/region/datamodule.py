@@ -40,8 +40,6 @@ if TYPE_CHECKING:
 
 Mode = Literal["grid", "proposal", "region_clip", "caption"]
 
-_BOX_DATASETS = {"grid": GridDataset, "proposal": ProposalDataset, "region_clip": RegionClipDataset}
-
 
 class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
     """Images with region crops, for distilling CLIP's dense features as DeCLIP and CLIPSelf do.
@@ -308,10 +306,15 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         images = ImageRecords(self.storage, self._annotations, self._image_root)
         images.check_image_root("image_root")
         dataset: RegionDataset
-        if self._mode == "caption":
-            dataset = CaptionDataset(images, self._options, load_tokenizer(self._tokenizer))
-        else:
-            dataset = _BOX_DATASETS[self._mode](images, self._options)
+        match self._mode:
+            case "grid":
+                dataset = GridDataset(images, self._options)
+            case "proposal":
+                dataset = ProposalDataset(images, self._options)
+            case "region_clip":
+                dataset = RegionClipDataset(images, self._options)
+            case "caption":
+                dataset = CaptionDataset(images, self._options, load_tokenizer(self._tokenizer))
         images.keep_fraction(self._train_fraction, self.seed)
         return dataset
 
