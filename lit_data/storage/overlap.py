@@ -181,10 +181,3 @@ def _running_in(overlap: Overlap | None) -> Iterator[None]:
         yield
     finally:
         _this_thread.overlap = before
-
-
-def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:  # TEMPORARY
-    """Call `thread_map`."""
-    from lit_data.parallel import thread_map
-
-    return thread_map(function, items)
