@@ -103,13 +103,13 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         data: str | Path | Sequence[str | Path],
         *,
         val_data: str | Path | Sequence[str | Path] | None = None,
-        val_fraction: float = 0.0,
+        val_fraction: Proportion = 0.0,
         root: str | Path | None = None,
         columns: dict[str, Any] | None = None,
         filters: Sequence[Any] | None = None,
         keep: Sequence[str] = (),
-        image_size: int = 256,
-        multiple: int = 8,
+        image_size: PositiveInt = 256,
+        multiple: PositiveInt = 8,
         buckets: bool | Sequence[str] = True,
         min_bucket_size: PositiveInt | None = None,
         max_crop: Proportion = MAX_CROP,
@@ -241,7 +241,8 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
 
     def _grouping(self) -> NearestGrouping:
         """Return the buckets, with the present batch sizes, which a tuner may have changed."""
-        samples, sizes = self._samples, self.batch_size if isinstance(self.batch_size, dict) else {}
+        samples = self._samples
+        sizes: dict[int, int] = self.batch_size if isinstance(self.batch_size, dict) else {}
         buckets = aspect_buckets(
             self._aspects, samples.image_size, samples.multiple, self._lengths, sizes
         )
@@ -275,7 +276,7 @@ def _lengths_of(frames: int | Sequence[int] | None, fps: float | None) -> tuple[
 
 def _batch_size_of(batch_size: Any, lengths: tuple[int, ...]) -> _BatchSize:
     if not isinstance(batch_size, Mapping):
-        return checked("batch_size", batch_size, PositiveInt)
+        return int(checked("batch_size", batch_size, PositiveInt))
     sizes = {str(length): size for length, size in batch_size.items()}  # JSON's keys are text.
     if not lengths or sizes.keys() != set(map(str, lengths)):
         raise LitDataError(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from typing_extensions import override
+
 from lit_data.datasets.base import ViewDataset
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
@@ -15,7 +17,7 @@ Window = int | Literal["all"] | None
 
 
 class ShardedDataset(ViewDataset):
-    """Supplies the groups and the plan.
+    """Supplies `groups` and `plan`, from an index of each record's group, shard and weight.
 
     Args:
         storage: The DataModule's `storage`.
@@ -36,8 +38,8 @@ class ShardedDataset(ViewDataset):
         self.shard_groups, self.window, self.sync_buckets = shard_groups, window, sync_buckets
         self.batch_limits: Mapping[str, int] = {}
 
+    @override
     def groups(self) -> Groups:
-        """Return the records by bucket."""
         return self.shard_groups.groups()
 
     def group_batch_sizes(self, batch_size: int) -> dict[str, int]:

@@ -166,7 +166,8 @@ class Columns(NamedTuple):
         absent: The error for each name in the filters and `keep` that this file lacks. Its rows
             then have no value there, as long as other files have the column.
         read: Further columns that the source needs while indexing.
-        stored: Further columns that stay in each row's `cells`, such as those that name files.
+        stored: Further columns that stay in each row's `cells` if the file has them, such as those
+            that name a sample's other files.
         weight: What the weights of the file's rows are multiplied by.
         inside: The column that holds the files themselves. Indexing passes over it.
         other_captions: The columns that give a row's caption where that of `rule` is empty, each

@@ -175,7 +175,7 @@ class RowIndexer:
         self._require_one_split(rows, columns, names)
 
         cells = {FILE: paths} | ({} if names == paths else {PUBLIC_NAME: names})
-        cells |= {name: rows.block.columns[name] for name in columns.stored}
+        cells |= {n: rows.block.columns[n] for n in columns.stored if n in rows.block.columns}
         cells |= self._original_sizes(rows, columns) | self._captions(rows, columns)
         for row, error in errors.items():
             if rows.kept[row]:

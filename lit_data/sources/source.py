@@ -21,7 +21,7 @@ from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
-from lit_data.readers.media import Measures, measure_file, media_kind, read_header
+from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, as_kind
@@ -278,6 +278,9 @@ class Source(ABC):
 class LooseSource(Source):
     """A source whose rows name files by their paths."""
 
+    of_either_kind: ClassVar[frozenset[str]] = frozenset()
+    """The extensions of files that are images or videos, whichever is wanted."""
+
     @abstractmethod
     def location(self, file: int) -> Location:
         """Return where the paths in one of the source's own `paths` start from."""
@@ -311,8 +314,11 @@ class LooseSource(Source):
     def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the paths, and drop the videos among images or the images among videos."""
         names = self._paths_in(file, rows, columns.roles["media"])
-        is_other = np.array([self._is_other_kind(name) for name in names])
-        rows.drop(is_other, OF_THE_OTHER_KIND[self.options.kind])
+        kind, either = self.options.kind, self.of_either_kind
+        is_other = [
+            media_kind(n) not in (kind, None) and extension_of(n) not in either for n in names
+        ]
+        rows.drop(np.array(is_other), OF_THE_OTHER_KIND[kind])
         return names
 
     def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
@@ -343,9 +349,6 @@ class LooseSource(Source):
 
     def _paths_in(self, file: int, rows: BlockRows, column: str) -> list[str]:
         return rows.names(column, exact=True)
-
-    def _is_other_kind(self, name: str) -> bool:
-        return media_kind(name) not in (self.options.kind, None)
 
 
 class TarSource(TarReaderMixin, Source):

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lit_data.arrays import evenly_spaced
 from lit_data.credentials import PublicNames, any_has_secrets, unsigned
-from lit_data.readers.media import ANIMATION_EXTENSIONS, extension_of
+from lit_data.readers.media import ANIMATION_EXTENSIONS
 from lit_data.readers.rows import JsonlRows, RowFile
 from lit_data.sources.cells import BlockRows
 from lit_data.sources.columns import CaptionRule, ColumnFinder, Columns, SourceOptions
@@ -31,6 +31,7 @@ class TableSource(LooseSource):
 
     kind = "table of loose files"
     names_repeat = True
+    of_either_kind = ANIMATION_EXTENSIONS
 
     def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:
         super().__init__(storage, paths, options)
@@ -86,13 +87,6 @@ class TableSource(LooseSource):
 
         return rows.as_written(column, list(map(plain_path, rows.names(column))), exists)
 
-    @override
-    def _is_other_kind(self, name: str) -> bool:
-        return super()._is_other_kind(name) and not self._may_be_video(name)
-
-    def _may_be_video(self, name: str) -> bool:
-        return extension_of(name) in ANIMATION_EXTENSIONS
-
     def _is_searched(self, table: str) -> bool:
         """Tell whether a table's images are looked for in several folders, as Infinity's are."""
         may_be = self.options.searches_as_infinity and format_of(self.storage, table) == "jsonl"
@@ -118,6 +112,7 @@ class InfinitySource(TableSource):
 
     kind = "Infinity's JSONL"
     names_repeat, numbers_lines = False, True
+    of_either_kind = frozenset()
 
     def sample_id(self, number: int) -> str:
         """Return `<file name>:<line number from 1>`."""
@@ -141,10 +136,6 @@ class InfinitySource(TableSource):
         rule = CaptionRule(list(present), list(present.values())) if present else None
         stored = ["long_caption_type"] * ("long_caption_type" in table.names)
         return table, finder.columns(roles, rule)._replace(stored=stored)
-
-    @override
-    def _may_be_video(self, name: str) -> bool:
-        return False
 
     @override
     def _is_searched(self, table: str) -> bool:

@@ -41,7 +41,7 @@ class ScaledBucket(Bucket):
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class _Row(msgspec.Struct, forbid_unknown_fields=True):
+class _TableEntry(msgspec.Struct, forbid_unknown_fields=True):
     pixel: tuple[_Count, _Count]
     scales: tuple[tuple[_Count, _Count, _Count], ...] = ()
 
@@ -91,7 +91,7 @@ def _users_bucket(ratio: Any, row: Any) -> ScaledBucket:
     try:
         fields = dict(row) if isinstance(row, Mapping) else {"pixel": row}
         plain = {name: np.asarray(value).tolist() for name, value in fields.items()}
-        checked = msgspec.convert(plain, _Row, strict=False)
+        checked = msgspec.convert(plain, _TableEntry, strict=False)
         if not 0 < float(ratio) < math.inf:
             raise ValueError("a ratio is a positive number")
     except (TypeError, ValueError) as error:

@@ -1,20 +1,19 @@
 """The DataModules for text-to-image and super-resolution training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
-from lit_data.checks import NonNegativeInt, PositiveInt, as_options
+from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
-from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.dataset import (
     AspectDataset,
     AspectGrouping,
@@ -22,7 +21,7 @@ from lit_data.families.super_resolution.dataset import (
     RowsDataset,
 )
 from lit_data.families.super_resolution.lines import InfinityLines, infinity_files
-from lit_data.families.super_resolution.settings import Crop, Fit, Settings
+from lit_data.families.super_resolution.settings import AspectSettings, Crop, Fit
 from lit_data.family import FamilySpec, Split, SplitDescription
 from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original import DatasetFacts
@@ -34,12 +33,12 @@ from lit_data.sources.columns import SourceOptions
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
 from lit_data.sources.unused import ambiguous, unused_files, warn_if_mostly_unused
-from lit_data.storage.files import is_remote, join, resolve_optional
+from lit_data.storage.files import is_remote, join
 from lit_data.storage.folders import has_same_stamps, pack_stamps
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import short_names
-from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
+from lit_data.transforms.degradation import Degradation
 from lit_data.transforms.pixels import SYMMETRIC
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
     load_images: bool
-    _settings: Settings
+    _settings: AspectSettings
     _sources: SourceSplits
     _window: Window
 
@@ -87,6 +86,20 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         if not self._build_context.load_images:
             return super().plot(batch, max_samples=max_samples)
         return plot_batch(batch, self.layout, max_samples)
+
+    def _take_arguments(self, given: Mapping[str, Any], needs_captions: bool) -> None:
+        """Check either constructor's arguments, which are given by name."""
+        self._settings = AspectSettings.of(given)
+        options = SourceOptions.of(
+            given["image_root"],
+            given["columns"],
+            given["filters"],
+            needs_captions=needs_captions,
+            needs_sizes=given["crop"] == "patch",
+            searches_as_infinity=True,
+        )
+        self._sources = SourceSplits(given["meta_folder"], given["val_meta_folder"], 0, options)
+        self._window = as_window(given["shard_window"])
 
     @property
     def _family_spec(self) -> FamilySpec:
@@ -122,7 +135,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         sync = self._settings.sync_buckets
         return self._sources.describe(split == "train", self.storage, self._window, sync)
 
-    def _by_rules(self) -> Settings:
+    def _by_rules(self) -> AspectSettings:
         """Return the settings. Under the first rules `degradation=None` means the default."""
         is_none = vars(self).get("degradation", Degradation()) is None
         if is_none and not self.storage.rules.may_skip_degradation:
@@ -227,14 +240,14 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         resolution: str | dict[Any, Any] = "0.25M",
         crop: Crop = "center",
         flip: bool = False,
-        short_caption_probability: float = 0.2,
+        short_caption_probability: Proportion = 0.2,
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
-        min_bucket_size: int | None = None,
-        max_crop: float = MAX_CROP,
-        shard_window: int | Literal["all"] = "all",
+        min_bucket_size: PositiveInt | None = None,
+        max_crop: Proportion = MAX_CROP,
+        shard_window: PositiveInt | Literal["all"] = "all",
         text_features: str | Path | None = None,
-        max_text_length: int = 512,
+        max_text_length: PositiveInt = 512,
         latents: str | Path | None = None,
         features: FeaturePaths = None,
         load_images: bool = True,
@@ -254,24 +267,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        self._settings = Settings(
-            buckets=buckets_of(resolution),
-            min_bucket_size=min_bucket_size,
-            max_crop=max_crop,
-            crop=crop,
-            flip=flip,
-            short_caption_probability=short_caption_probability,
-            vary_caption_length=vary_caption_length,
-            sync_buckets=sync_buckets,
-            text_features=resolve_optional(text_features),
-            max_text_length=max_text_length,
-            latents=resolve_optional(latents),
-        )
-        options = SourceOptions.of(
-            image_root, columns, filters, needs_sizes=False, searches_as_infinity=True
-        )
-        self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
-        self._window = as_window(shard_window)
+        self._take_arguments(locals(), needs_captions=True)
 
     def as_original(
         self, batch: TextToImageBatch, *, trainer: None = None
@@ -355,14 +351,14 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         resolution: str | dict[Any, Any] = "0.25M",
         crop: Fit = "center",
         flip: bool = True,
-        short_caption_probability: float = 0.2,
+        short_caption_probability: Proportion = 0.2,
         vary_caption_length: bool = True,
         sync_buckets: bool = False,
-        min_bucket_size: int | None = None,
-        max_crop: float = MAX_CROP,
-        shard_window: int | Literal["all"] = "all",
+        min_bucket_size: PositiveInt | None = None,
+        max_crop: Proportion = MAX_CROP,
+        shard_window: PositiveInt | Literal["all"] = "all",
         text_features: str | Path | None = None,
-        max_text_length: int = 512,
+        max_text_length: PositiveInt = 512,
         degradation: Degradation | None = Degradation(),
         low_quality_root: str | Path | None = None,
         val_low_quality_root: str | Path | None = None,
@@ -385,34 +381,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        self._settings = Settings(
-            buckets=buckets_of(resolution),
-            min_bucket_size=min_bucket_size,
-            max_crop=max_crop,
-            crop=crop,
-            flip=flip,
-            short_caption_probability=short_caption_probability,
-            vary_caption_length=vary_caption_length,
-            sync_buckets=sync_buckets,
-            text_features=resolve_optional(text_features),
-            max_text_length=max_text_length,
-            degradation=NO_DEGRADATION
-            if degradation is None
-            else as_options(Degradation, degradation),
-            low_quality_root=resolve_optional(low_quality_root),
-            val_low_quality_root=resolve_optional(val_low_quality_root),
-            enlarge=enlarge,
-        )
-        options = SourceOptions.of(
-            image_root,
-            columns,
-            filters,
-            needs_captions=False,
-            needs_sizes=crop == "patch",
-            searches_as_infinity=True,
-        )
-        self._sources = SourceSplits(meta_folder, val_meta_folder, 0, options)
-        self._window = as_window(shard_window)
+        self._take_arguments(locals(), needs_captions=False)
         has_own_val = self._sources.patterns[False] not in ((), self._sources.patterns[True])
         if has_own_val and low_quality_root and not val_low_quality_root:
             raise LitDataError(  # Namesakes in the training folder would pass for its pairs.

@@ -20,7 +20,7 @@ from lit_data.families.super_resolution.buckets import ScaledBucket, nearest
 from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
 from lit_data.families.super_resolution.lines import InfinityLines
 from lit_data.families.super_resolution.pairs import Pairs, low_quality_among
-from lit_data.families.super_resolution.settings import Settings
+from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
@@ -60,7 +60,7 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     """Makes the samples of both DataModules. Its two subclasses number the records."""
 
     source: Source
-    settings: Settings
+    settings: AspectSettings
     latents: Latents | None = None
     text_features: TextFeatures | None = None
     pairs: Pairs | None = None
@@ -200,7 +200,9 @@ class LinesDataset(AspectDataset):
     source: InfinityLines
     overlaps_reads = True
 
-    def __init__(self, source: InfinityLines, settings: Settings, unused: dict[str, int]) -> None:
+    def __init__(
+        self, source: InfinityLines, settings: AspectSettings, unused: dict[str, int]
+    ) -> None:
         super().__init__(source.storage)
         self.source, self.left_out = source, unused
         self.settings, self.flip = settings, settings.flip
@@ -289,7 +291,7 @@ class AspectGrouping(Grouping):
 class RowsDataset(SourceDataset, AspectDataset):
     """The selected rows of any source are the records, in their order."""
 
-    def __init__(self, selection: Selection, settings: Settings) -> None:
+    def __init__(self, selection: Selection, settings: AspectSettings) -> None:
         super().__init__(selection, settings.sync_buckets)
         source, self.settings, self.flip = self.source, settings, settings.flip
         if settings.reads_images:

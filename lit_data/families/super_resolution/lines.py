@@ -23,7 +23,7 @@ from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import nearest
 from lit_data.families.super_resolution.entries import parse_entry
-from lit_data.families.super_resolution.settings import Settings
+from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.parallel import thread_map
 from lit_data.plans.buckets import crop_limit, merge_rare, shape_ranges
 from lit_data.plans.seeding import hash_key
@@ -88,7 +88,11 @@ class InfinityLines(InfinitySource):
     """
 
     def __init__(
-        self, storage: Storage, paths: Sequence[str], options: SourceOptions, settings: Settings
+        self,
+        storage: Storage,
+        paths: Sequence[str],
+        options: SourceOptions,
+        settings: AspectSettings,
     ) -> None:
         super().__init__(storage, paths, options)
         self._settings, self._buckets = settings, settings.buckets
@@ -251,7 +255,7 @@ class _Scan:
         self.buckets = buckets
         self.options, self.has_public_ids = options, storage.rules.has_public_ids
         self.one_split, self.places = OneSplit(), set[tuple[str | None, str]]()
-        self.checksum = 0  # Of the images' names without their folders, which moving changes.
+        self.checksum = 0  # Covers the images' names, but not their folders, which may move.
         self.report = IndexReport()
         self.miscounted: list[str] = []
         self.shape_ranges = shape_ranges(len(buckets), np.empty(0, int), np.empty(0))
@@ -287,7 +291,8 @@ class _Scan:
         entry = parse_entry(line, where, self.options.needs_captions)
         path = bare_url(entry.image_path) if self.has_public_ids else entry.image_path
         folder, _, name = path.rpartition("/")
-        self.places.add((entry.split if isinstance(entry.split, str | None) else "", folder))
+        split = entry.split
+        self.places.add((split if split is None or isinstance(split, str) else "", folder))
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
 

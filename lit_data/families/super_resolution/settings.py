@@ -1,20 +1,24 @@
 """The options that the two DataModules share, checked."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from lit_data.checks import PositiveInt, Proportion, check_fields
+from lit_data.checks import PositiveInt, Proportion, as_options, check_fields
 from lit_data.errors import LitDataError
-from lit_data.families.super_resolution.buckets import ScaledBucket
+from lit_data.families.super_resolution.buckets import ScaledBucket, buckets_of
+from lit_data.storage.files import resolve_optional
 from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 
 Crop = Literal["center", "random", "none"]
 Fit = Literal[Crop, "patch"]
 
+_FOLDERS = ("text_features", "latents", "low_quality_root", "val_low_quality_root")
+
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class AspectSettings:
     """The DataModules' arguments of the same names, with paths resolved."""
 
     buckets: tuple[ScaledBucket, ...]
@@ -35,6 +39,16 @@ class Settings:
     load_images: bool = True
     training: bool = True
     working_directory: str = field(default_factory=lambda: str(Path.cwd()))
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Pick the settings from a DataModule's arguments."""
+        own = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        own |= {name: resolve_optional(own.get(name)) for name in _FOLDERS}
+        if "degradation" in own:
+            given = own["degradation"]
+            own["degradation"] = NO_DEGRADATION if given is None else as_options(Degradation, given)
+        return cls(buckets=buckets_of(arguments["resolution"]), **own)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -72,7 +86,7 @@ class Settings:
                 f"such as {{1.0: ({64 * scale}, {64 * scale})}}."
             )
 
-    def for_evaluation(self) -> "Settings":
+    def for_evaluation(self) -> Self:
         """Return the settings of the validation data, in which only the degradation is drawn."""
         return replace(
             self,

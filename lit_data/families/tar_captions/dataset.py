@@ -19,8 +19,8 @@ from lit_data.families.tar_captions.conditions import (
     wind_map,
 )
 from lit_data.families.tar_captions.records import (
-    EDIT_COLUMNS,
     FORCE_COLUMNS,
+    STORED_COLUMNS,
     StarflowBucket,
     StarflowSource,
 )
@@ -29,11 +29,6 @@ from lit_data.readers.video.timeline import Clip
 from lit_data.sources.columns import FOLDER
 from lit_data.sources.selection import Selection
 from lit_data.sources.source import Row, folder_of, weighted_choice
-
-_IDENTITY_COLUMNS = (
-    *(*EDIT_COLUMNS, "camera_file", "force_caption"),
-    *(*FORCE_COLUMNS["wind"], *FORCE_COLUMNS["point"]),
-)
 
 
 class TarCaptionDataset(CaptionedDataset):
@@ -51,7 +46,7 @@ class TarCaptionDataset(CaptionedDataset):
     @override
     def feature_identity(self, record: int) -> Sequence[Any]:
         cells = self.row(record).cells
-        return *super().feature_identity(record), [cells.get(n) or "" for n in _IDENTITY_COLUMNS]
+        return *super().feature_identity(record), [cells.get(n) or "" for n in STORED_COLUMNS]
 
     @override
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:

@@ -28,15 +28,21 @@ from lit_data.sources.measuring import size_arrays, trusts_sizes
 from lit_data.sources.scan import Numbering, RowIndexer, index_source
 from lit_data.sources.selection import Grouping
 from lit_data.sources.source import Row, Source
-from lit_data.storage.files import Storage
+from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.shard_cache import ShardCache
 
 CONDITIONS: tuple[Condition | None, ...] = (None, "camera", "wind", "point")
 FORCE_COLUMNS = {  # The strength comes first.
     "wind": ("wind_speed", "wind_angle"),
     "point": ("force", "angle", "coordx", "coordy"),
 }
-EDIT_COLUMNS = ("edited_file", "edit_instruction")
+_EDIT_COLUMNS = ("edited_file", "edit_instruction")
+STORED_COLUMNS = (
+    *(*_EDIT_COLUMNS, "camera_file", "force_caption"),
+    *(*FORCE_COLUMNS["wind"], *FORCE_COLUMNS["point"]),
+)
+"""What a row keeps beside its captions. The keys of stored features rest on their order."""
 
 _ROWS_TRIED = 64
 
@@ -110,8 +116,17 @@ class StarflowSource(ManifestSource):
             size = aspect.size(self.samples.image_size, self.samples.multiple)
             for condition, is_edit in product(CONDITIONS, (False, True)):
                 name = " ".join(filter(None, (aspect.name, condition, "edit" * is_edit)))
-                own: Any = {"aspect": aspect, "condition": condition, "is_edit": is_edit}
-                buckets.append(StarflowBucket(name, size, 1 / aspect.ratio, crop=aspect, **own))
+                buckets.append(
+                    StarflowBucket(
+                        name,
+                        size,
+                        1 / aspect.ratio,
+                        aspect=aspect,
+                        crop=aspect,
+                        condition=condition,
+                        is_edit=is_edit,
+                    )
+                )
         return buckets
 
     def row(self, number: int) -> Row:
@@ -143,18 +158,11 @@ class StarflowSource(ManifestSource):
 
     @override
     def open_file(self, file: int) -> tuple[RowFile, Columns]:
-        entry = self.entries[file]
-        with open_table(self.storage, entry.table, KEY_COLUMNS) as table:
-            if not table.names:
-                raise LitDataError(
-                    f"{entry.table} has no header with the columns {KEY_COLUMNS}. "
-                    f"Its first row is {next(table.rows(), (0, []))[1]}. Correct the header."
-                )
-            stored = [name for name in self._further_columns(table) if name in table.names]
+        entry, table = self.entries[file], _ShardRows(self, self.entries[file])
+        if is_remote(entry.table):  # The indexer opens several remote files at a time.
+            ShardCache(self.storage, inflate=False).prefetch(entry.table)
         roles, captions = {"media": "file", "tar": "tar"}, {n: n for n in entry.rule.sources}
-        read = [*SIDES, *["image_bucket"] * self.has_buckets, *["visual_file"] * self.reads_edits]
-        columns = Columns(roles, entry.rule, captions, {}, read, stored, entry.weight)
-        return _ShardRows(self.storage, entry, table.names), columns
+        return table, Columns(roles, entry.rule, captions, {}, (), STORED_COLUMNS, entry.weight)
 
     @override
     def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
@@ -167,13 +175,45 @@ class StarflowSource(ManifestSource):
     def needs_probe(self) -> bool:
         return self.has_buckets and trusts_sizes(self.storage)
 
-    def _further_columns(self, table: Table) -> list[str]:
-        """Choose the columns of edits and conditions, and check those that go together."""
-        columns, present = [], set(table.names)
-        if self.reads_edits and not present.isdisjoint(EDIT_COLUMNS):
-            table.require(EDIT_COLUMNS)
-            columns += EDIT_COLUMNS
-        if not self.samples.clip:
+
+class _ShardRows(RowFile):
+    """A shard TSV. It is opened once, so its header decides which columns `blocks` yields."""
+
+    is_text = True
+
+    def __init__(self, source: StarflowSource, entry: ManifestEntry) -> None:
+        super().__init__(source.storage, entry.table)
+        self._source, self._captions, self._header = source, entry.rule.columns, list[str]()
+
+    @property
+    @override
+    def names(self) -> list[str]:
+        return self._header
+
+    @override
+    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+        with open_table(self.storage, self.path, KEY_COLUMNS) as table:
+            if not table.names:
+                raise LitDataError(
+                    f"{self.path} has no header with the columns {KEY_COLUMNS}. "
+                    f"Its first row is {next(table.rows(), (0, []))[1]}. Correct the header."
+                )
+            self._header = table.names
+            for block in table.blocks((*KEY_COLUMNS, *self._captions), self._optional(table)):
+                block.columns[FOLDER] = [None] * len(block.lines)  # The dataset works it out.
+                yield block
+        reason = "rows with too many or too few cells"
+        self.faults = [BadSampleError(f"{self.path}, line {n}", reason) for n in table.misfits]
+
+    def _optional(self, table: Table) -> list[str]:
+        """Choose the optional columns to read, and check that those that go together do."""
+        source, present = self._source, set(table.names)
+        columns = [*SIDES, *["image_bucket"] * source.has_buckets]
+        if source.reads_edits:
+            columns += [*_EDIT_COLUMNS, "visual_file"]
+            if not present.isdisjoint(_EDIT_COLUMNS):
+                table.require(_EDIT_COLUMNS)
+        if not source.samples.clip:
             return columns
         if "force_caption" in present:
             begun = [names for names in FORCE_COLUMNS.values() if not present.isdisjoint(names)]
@@ -181,30 +221,6 @@ class StarflowSource(ManifestSource):
             table.require((whole or begun or [FORCE_COLUMNS["wind"]])[0])
             columns += ["force_caption", *(name for names in whole for name in names)]
         return [*columns, "camera_file"]
-
-
-class _ShardRows(RowFile):
-    """A shard TSV, each of whose rows must reach as far as its captions."""
-
-    is_text = True
-
-    def __init__(self, storage: Storage, entry: ManifestEntry, names: list[str]) -> None:
-        super().__init__(storage, entry.table)
-        self._required, self._names = (*KEY_COLUMNS, *entry.rule.columns), names
-
-    @property
-    @override
-    def names(self) -> list[str]:
-        return self._names
-
-    @override
-    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
-        with open_table(self.storage, self.path, KEY_COLUMNS) as table:
-            for block in table.blocks(self._required, names):
-                block.columns[FOLDER] = [None] * len(block.lines)  # The dataset works it out.
-                yield block
-        reason = "rows with too many or too few cells"
-        self.faults = [BadSampleError(f"{self.path}, line {n}", reason) for n in table.misfits]
 
 
 class _StarflowIndexer(RowIndexer):
