@@ -267,6 +267,7 @@ def test_a_videos_header_gives_its_upright_size_and_exact_length(name, options, 
         ({"batch_size": {2: 1}}, "a size for each of `frames`"),
         ({"crop": "none"}, "'center', 'random'"),
         ({"caption_dropout": 10}, "from 0 to 1"),
+        ({"val_fraction": 10}, "from 0 to 1"),
         ({"shard_window": 0}, "`shard_window`"),
     ],
 )

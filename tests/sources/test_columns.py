@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -173,7 +174,8 @@ def test_captions_are_drawn_by_weight_among_those_that_a_row_has(tmp_path):
     rows = [{"short": "s", "long": ["a", "b"]}, {"short": "only", "long": None}, {"short": " "}]
     path, columns = table_of(tmp_path, rows), {"caption": {"short": 1, "long": 3}}
     data = make(path, val_data=path, columns=columns, image_size=8)
-    drawn = Counter(caption for step in range(400) for caption in data.batch_at(step)["caption"])
+    records, rng = data.dataset("train"), np.random.default_rng(0)
+    drawn = Counter(records.describe(n % 2, rng)["caption"] for n in range(800))
     assert drawn.pop("only") == 400
     assert drawn == pytest.approx({"s": 100, "a": 150, "b": 150}, abs=30)
     assert [sample["caption"] for sample in samples_of(data).values()] == ["a", "only"]

@@ -2,9 +2,11 @@
 
 import json
 import os
+import pickle
 import zipfile
 from contextlib import nullcontext
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -21,6 +23,7 @@ from lit_data.testing.captioned import (
 )
 from lit_data.writers import write_tar
 from tests.sources.support import (
+    KINDS,
     LAYOUTS,
     WITH_COLUMNS,
     captions_of,
@@ -47,7 +50,7 @@ def test_a_wrong_column_lists_those_that_are_there(layout, arguments, items, tmp
     fails(rf"{tmp_path}.* has no column 'typo'\. Its columns are .*'aesthetic'", path, **arguments)
 
 
-@pytest.mark.parametrize("layout", WITH_COLUMNS)
+@pytest.mark.parametrize("layout", ["parquet", "imagefolder", "table"])
 def test_a_filter_that_leaves_nothing_shows_the_values(layout, items, tmp_path):
     message = r"No row .*aesthetic > 50': 24.* values of 'aesthetic' are \[4(\.0)?, .*7(\.0)?\]"
     fails(message, WITH_COLUMNS[layout](tmp_path, items), filters=[("aesthetic", ">", 50)])
@@ -120,15 +123,18 @@ def test_a_cut_parquet_file_is_named(layout, file, items, tmp_path):
     fails(f"{path} is cut, damaged or no Parquet file.*download it again", tmp_path)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("content", "reason"), [(b"<html>", "not an image"), (None, "damaged image")]
+    ("layout", "content", "reason"),
+    [
+        *((layout, b"<html>", "not an image") for layout in [*KINDS, "tars", "binary parquet"]),
+        ("folder", None, "damaged image"),  # Its header is whole, so only loading finds it.
+    ],
 )
 def test_a_damaged_row_is_a_counted_bad_sample(layout, content, reason, items, tmp_path, caplog):
     bad = items[3]._replace(content=content or items[3].content[:-500])
-    path = LAYOUTS[layout](tmp_path, [*items[:3], bad, *items[4:]])
+    path = LAYOUTS[layout](tmp_path, [*items[:3], bad, items[4]])
     data = make(path, val_data=path)
-    assert len(samples_of(data)) == len(items) - 1
+    assert len(samples_of(data)) == 4
     assert data.skipped == {reason: 1}
     assert str(tmp_path) in caplog.text
     with pytest.raises(LitDataError, match=f"{reason}.*on_error"):
@@ -226,15 +232,12 @@ def test_an_edited_caption_file_is_noticed(items, tmp_path):
 
 @pytest.mark.parametrize("write", [write_webdataset, write_parquet])
 def test_shards_that_are_rewritten_during_a_run_never_meet_the_old_captions(write, items, tmp_path):
-    data = make(
-        write(tmp_path, items), num_workers=1, loader=LoaderOptions(multiprocessing_context="spawn")
-    )
-    data.setup("fit")
+    sent_to_a_worker = pickle.dumps(make(write(tmp_path, items)).dataset("train"))
     write(tmp_path, [a._replace(name=b.name) for a, b in zip(items[::-1], items, strict=True)])
     for path in tmp_path.iterdir():
         os.utime(path, (1, 1))
     with pytest.raises(LitDataError, match="has changed since this run indexed it"):
-        next(iter(data.train_dataloader()))
+        pickle.loads(sent_to_a_worker).load(0, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import io
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -11,7 +13,10 @@ from PIL import Image
 from lit_data import LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
 from lit_data.plans.base import BatchKey
 from lit_data.readers import media
+from lit_data.sources.source import KEPT
 from lit_data.testing.captioned import Item, write_folder, write_parquet, write_webdataset
+from lit_data.writers import write_tar
+from tests.inputs.families import write_files
 from tests.sources.support import KINDS, LAYOUTS, WITH_COLUMNS, evaluate, ids_of, make, samples_of
 from tests.support import assert_same_pixels, digest, digests, encode, noise
 
@@ -51,14 +56,13 @@ def test_every_layout_gives_the_same_pixels_and_captions(layout, items, expected
     assert contents(evaluate(LAYOUTS[layout](tmp_path, items))) == contents(expected)
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "infinity"])
-def test_every_layout_gives_the_same_clips(layout, videos, tmp_path):
+def test_every_kind_of_source_gives_the_same_clips(videos, tmp_path):
     options = {"frames": [2, 8], "fps": 8}
-    reference = evaluate(write_folder(tmp_path / "a", videos), **options)
+    reference = evaluate(write_folder(tmp_path / "folder", videos), **options)
     assert {len(sample["image"]) for sample in reference.values()} == {2, 8}
-    assert contents(evaluate(LAYOUTS[layout](tmp_path / "b", videos), **options)) == contents(
-        reference
-    )
+    for layout in ("sidecars", "tars", "parquet", "table", "manifest"):
+        found = evaluate(LAYOUTS[layout](tmp_path / layout, videos), **options)
+        assert contents(found) == contents(reference), layout
 
 
 @pytest.mark.parametrize("layout", WITH_COLUMNS)
@@ -77,17 +81,33 @@ def test_every_layout_filters_and_keeps_columns_alike(layout, items, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [TextToImageDataModule, SuperResolutionDataModule])
-@pytest.mark.parametrize("layout", KINDS)
-def test_the_other_recipes_take_every_source(kind, layout, items, tmp_path):
-    def pairs(path):
+def test_the_other_families_take_every_source(kind, items, tmp_path):
+    def pairs(layout):
+        path = LAYOUTS[layout](tmp_path / layout, items[:6])
         data = kind(path, val_meta_folder=path, resolution=RESOLUTION, batch_size=1)
         return sorted(
             (digest(b["image"]), b["caption"], b["bucket"]) for b in data.val_dataloader()
         )
 
-    assert pairs(LAYOUTS[layout](tmp_path / "a", items)) == pairs(
-        LAYOUTS["infinity"](tmp_path / "b", items)
-    )
+    found = {layout: pairs(layout) for layout in KINDS}
+    assert found == dict.fromkeys(KINDS, found["infinity"])
+    assert len(found["infinity"]) == 6
+
+
+def test_a_row_can_name_a_second_file(tmp_path):
+    target, control = encode(noise(8, 8, 1)), encode(noise(8, 8, 2))
+    members = {"0.jpg": target, "0.control.png": control}
+    write_tar(tmp_path / "a.tar", members.items())
+    pq.write_table(pa.table({"image": [target], "control": [control]}), tmp_path / "b.parquet")
+    write_files(tmp_path, members | {"c.csv": "image,control\n0.jpg,0.control.png"})
+    for path, name, options in [
+        ("a.tar", "control.png", {"columns": {"caption": None, "media": "jpg"}}),
+        ("b.parquet", "control", {"columns": {"caption": None}}),
+        ("c.csv", f"{KEPT}control", {"columns": {"caption": None}, "keep": ["control"]}),
+    ]:
+        source = make(tmp_path / path, batch_size=1, **options).dataset("train").source
+        row = source.row(0)
+        assert (source.read(row).data, source.read(row, name).data) == (target, control), path
 
 
 @pytest.mark.parametrize("layout", ["bare tars", "parquet", "folder"])
@@ -197,16 +217,15 @@ def batches_of(path, cache, storage_options=None, **arguments):
 
 
 @pytest.mark.parametrize("layout", REMOTE)
-def test_remote_data_gives_the_batches_of_a_local_disk(layout, items, server, tmp_path):
+def test_remote_data_gives_the_batches_of_a_local_disk(layout, items, http_server, tmp_path):
     LAYOUTS[layout](folder := tmp_path / "data", items)
-    url = f"{server.serve(folder)}/{REMOTE[layout]}"
-    found = batches_of(url, tmp_path / "b", server.storage_options)
+    found = batches_of(f"{http_server.serve(folder)}/{REMOTE[layout]}", tmp_path / "b")
     assert found == batches_of(f"{folder}/{REMOTE[layout]}", tmp_path / "a")
 
 
-@pytest.mark.parametrize("layout", ["sidecars", "parquet", "imagefolder", "folder"])
+@pytest.mark.parametrize("layout", ["sidecars", "parquet", "imagefolder", "folder", "manifest"])
 def test_a_folder_in_a_bucket_is_listed(layout, items, s3_server, tmp_path):
-    LAYOUTS[layout](tmp_path / "bucket/data", items)
+    LAYOUTS[layout](tmp_path / "bucket/data", items[:6])
     url = f"{s3_server.serve(tmp_path / 'bucket')}/data"
     found = batches_of(url, tmp_path / "b", s3_server.storage_options)
     assert found == batches_of(tmp_path / "bucket/data", tmp_path / "a")

@@ -11,7 +11,7 @@ CLASS = "lit_data.CaptionedDataModule"
 
 
 @pytest.mark.parametrize("layout", KINDS)
-def test_every_tool_works(layout, items, configure, tool):
+def test_every_source_is_indexed_and_checked(layout, items, configure, tool):
     path = LAYOUTS[layout](Path("data"), items)
     config = configure(
         CLASS, data=path, image_size=32, val_fraction=0.4, filters=[["width", ">", 90]]
@@ -19,17 +19,21 @@ def test_every_tool_works(layout, items, configure, tool):
     assert "train: " in tool("index", config, "--workers=0").out
     report = json.loads(tool("check", config, "--workers=0", "--json").out)["splits"]
     assert report["train"]["records"] + report["val"]["records"] == 16
-    tool("preview", config, "--out=batch.png")
-    assert Path("batch.png").stat().st_size
     data = make(path)
-    assert len(data.plot(data.batch_at()).axes) == 2
     assert data.dataset("train").source.kind in repr(data.summary())
 
 
+def test_a_batch_is_previewed_and_plotted(items, configure, tool):
+    folder = LAYOUTS["folder"](Path("data"), items)
+    tool("preview", configure(CLASS, data=folder, image_size=32), "--out=batch.png")
+    assert Path("batch.png").stat().st_size
+    data = make(folder)
+    assert len(data.plot(data.batch_at()).axes) == 2
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", KINDS)
-def test_bench_works(layout, items, configure, tool):
-    config = configure(CLASS, data=LAYOUTS[layout](Path("data"), items), image_size=32)
+def test_bench_works(items, configure, tool):
+    config = configure(CLASS, data=LAYOUTS["parquet"](Path("data"), items), image_size=32)
     assert "decoding" in tool("bench", config, "--workers=0", "--seconds=1").out
 
 

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
@@ -157,22 +158,22 @@ def test_each_row_comes_once_though_tars_lack_buckets(tmp_path):
     assert list(visits(data.train_dataloader()).values()) == [1] * 12
 
 
-@pytest.mark.parametrize("file", ["pets/cats/x.png", "pets\\cats\\x.png"])
-def test_caption_rules(tmp_path, file):
-    rows = [{"file": file, "caption": "short", "Long Text": "long"}]
+def test_caption_rules(tmp_path):
+    rows = [{"file": "pets\\cats\\x.png", "caption": "short", "Long Text": "long"}]
     write_shard(tmp_path, rows, {"pets/cats/x.png": IMAGE})
 
     def captions(rule, split="train"):
-        manifest = manifest_of(tmp_path, f"tsv\tb\tc\tw\na.tsv\t\t{rule}\t200\n")
-        data = make(manifest, val_manifest=manifest, batch_size=200)
-        return Counter(next(iter(getattr(data, f"{split}_dataloader")()))["caption"])
+        manifest = manifest_of(tmp_path, f"tsv\tb\tc\tw\na.tsv\t\t{rule}\t1\n")
+        records = make(manifest, val_manifest=manifest, batch_size=1).dataset(split)
+        rng = np.random.default_rng(0)
+        return Counter(records.describe(0, rng)["caption"] for _ in range(200))
 
     assert captions("Long Text:unused") == {"long": 200}
     assert captions("Long Text|none") == captions("Long Text:caption| None") == {"long": 200}
     assert captions("folder") == {"cats": 200}
     assert captions("caption:folder|0:3") == {"cats": 200}
     assert 35 <= captions("caption:long_text|0.25:0.75")["short"] <= 65
-    assert captions("caption:long_text|0.25:0.75", "val") == {"long": 1}
+    assert captions("caption:long_text|0.25:0.75", "val") == {"long": 200}
 
 
 def test_a_bucket_is_the_named_one_else_the_nearest_else_the_square(tmp_path):

@@ -1,9 +1,8 @@
 """What users call besides the loaders: plots, the original's tuple, configs, synthetic data."""
 
-import io
-
 import pytest
 import torch
+from matplotlib.backends.backend_agg import RendererAgg
 
 from lit_data import LitDataError, LoaderOptions, SyntheticCaptionDataModule, TarCaptionBatch
 from tests.families.tar_captions.support import make
@@ -41,7 +40,7 @@ def test_a_batch_has_only_documented_fields_and_is_plotted(files, kind, panels):
     )
     batch["caption"][0] = r"$\frac$ 5"
     figure = data.plot(batch)
-    figure.savefig(io.BytesIO(), dpi=20)
+    figure.axes[0].title.get_window_extent(RendererAgg(1, 1, 20))  # It fails on broken TeX.
     assert sum(len(panel.images) for panel in figure.axes) == panels
     assert figure.axes[0].get_title().startswith(r"$\frac$ 5")
 

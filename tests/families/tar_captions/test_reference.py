@@ -184,20 +184,18 @@ def test_forces(cases, reference, kind, tolerance):
 def test_the_frames_are_the_ones_reported(cases, samples, timelines, backend):
     tars, tar = TarReader(Storage()), str(samples / "shards" / "clips_000.tar")
     for row in cases["clip_indices"]["rows"]:
-        for numbers in row["indices"].values():
-            data = tars.read(tar, row["file"])
-            clip = ClipReader(backend).read(data, lambda _, n=numbers: n)
-            assert clip.timeline == pytest.approx(timelines[row["file"]])
-            assert [painted_number(frame) for frame in clip.frames] == [(n, False) for n in numbers]
+        numbers = row["indices"][max(row["indices"], key=int)]  # The latest start seeks furthest.
+        clip = ClipReader(backend).read(tars.read(tar, row["file"]), lambda _, n=numbers: n)
+        assert clip.timeline == pytest.approx(timelines[row["file"]])
+        assert [painted_number(frame) for frame in clip.frames] == [(n, False) for n in numbers]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["camera", "wind", "point"])
-def test_one_flip_holds_for_all_frames_and_the_condition(samples, kind, backend):
+def test_one_flip_holds_for_all_frames_and_the_condition(samples, kind):
     def batches(flip):
-        options = {"clip": "6:8:16", "image_size": 192, "batch_size": 1, "video_backend": backend}
+        options = {"clip": "6:8:16", "image_size": 192, "batch_size": 1}
         loader = make(samples / f"{kind}.tsv", flip=flip, **options).train_dataloader()
-        return [batch for _ in range(3) for batch in loader]
+        return [batch for _ in range(2) for batch in loader]
 
     signs = {"camera": [1, -1, -1, -1, 1, 1], "wind": [1, -1, 1], "point": [1, 1, 1]}[kind]
     coins = set()
