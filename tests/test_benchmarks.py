@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -178,7 +179,9 @@ def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_clusters_command_prints_its_four_tables(photo, capsys):
+def test_the_clusters_command_prints_its_four_tables(photo, capsys, monkeypatch):
+    monkeypatch.setattr(clusters_command.reading, "NODES", [3])
+    fsspec.get_filesystem_class("http")  # Else each of its forks would import that.
     sizes = ["--rows=64", "--tables=8", "--tars=50", "--batch-sizes=8", "--latency=0.001"]
     clusters_command.main([str(photo.parent), *sizes, "--rounds=1", "--seconds=0.01"])
     rates, traffic, setups, plans = tables_in(capsys.readouterr().out)

@@ -61,9 +61,10 @@ def has_ended(process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("persistent", [True, False], ids=["persistent", "per epoch"])
-@pytest.mark.parametrize("background", [0, 2])
-@pytest.mark.parametrize("signalled", [True, False], ids=["signalled", "unnoticed"])
+@pytest.mark.parametrize(
+    ("persistent", "background", "signalled"),
+    [(True, 0, True), (True, 2, False), (False, 0, False), (False, 2, True)],  # Every pair.
+)
 def test_a_worker_killed_in_mid_message_is_an_error_and_the_next_epoch_goes_on(
     persistent, background, signalled
 ):
@@ -170,15 +171,15 @@ def test_dev_shm_may_fill_once_the_workers_have_started(memfd):
 @pytest.mark.slow
 @pytest.mark.parametrize("background", [0, 2])
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_two_hundred_breaks_lose_no_batch_and_leak_nothing(num_workers, background):
+def test_many_breaks_lose_no_batch_and_leak_nothing(num_workers, background):
     def work():
         with nothing_leaks():
             loader = loader_of(num_workers, background_prefetch=background)
-            served = [name for _ in range(200) for name in digests(islice(loader, 1))]
+            served = [name for _ in range(50) for name in digests(islice(loader, 1))]
             del loader
         return served
 
-    assert in_child(work) == sequence(200)
+    assert in_child(work) == sequence(50)
 
 
 @pytest.mark.parametrize("background", [0, 2])

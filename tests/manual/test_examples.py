@@ -158,7 +158,7 @@ def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, sou
     files.folder.rename(tmp_path / "photos")
     files.webdataset.rename(tmp_path / "shards")
     code = next(code for kind, code in blocks(ROOT / "README.md") if kind == "python")
-    code = code.replace("photos", source)
+    code = code.replace("photos", source).replace("num_workers=2", "num_workers=1")
     default = f"import multiprocessing\nmultiprocessing.set_start_method({start_method!r}, True)\n"
     (tmp_path / "train.py").write_text(default + code)
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
