@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 from lit_data.cli.main import main
 from lit_data.loading.buffers import BufferPool
 from lit_data.loading.collation import as_tensors, collate
-from lit_data.views import in_worker, on_device
+from lit_data.views import on_device, pixel_work
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -67,7 +67,7 @@ def digests(batches):
 def batch_of_one(data, described):
     """The float batch of what a dataset's `describe` gave, by the executor that `data` has."""
     for_device = data.loader.device_transforms
-    sample = (on_device.decoded if for_device else in_worker.resized)(described)
+    sample = (on_device.decoded if for_device else pixel_work.resized)(described)
     samples = [as_tensors(data.layout, {"sample_id": "pinned"} | sample)]
     allocate = BufferPool(max_lent=1).allocate_private
     return data.to_float(collate(data.layout, samples, allocate, False, for_device).unpack())

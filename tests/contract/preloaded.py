@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 gc.disable()
-for name in ("torch._dynamo", "open_clip.tokenizer", "tests.contract.suite", "tests.toy"):
+for name in ("torch._dynamo", "s3fs", "open_clip.tokenizer", "tests.contract.suite", "tests.toy"):
     import_module(name)
 for package in map(import_module, ("lit_data", "lit_data.testing")):
     for name in package.__all__:

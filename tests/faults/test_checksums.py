@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_data.storage.checked_file import CheckedCopy, CheckedFile, DamageError, write_sums
+from lit_data.storage.cache_folder import CheckedCopy, DamageError, open_checked, write_sums
 from lit_data.storage.packed import PackedIndex
 
 BLOCK = 2**14
@@ -53,7 +53,7 @@ def test_a_damaged_copy_reads_as_the_sound_file(copy_of, place, cut, reads):
     rest = b"" if cut else bytes([CONTENT[place] ^ 1]) + CONTENT[place + 1 :]
     damaged, plain = copy_of(CONTENT[:place] + rest), io.BytesIO(CONTENT)
     assert not damaged.is_sound()
-    with CheckedFile(damaged, lambda: copy_of(CONTENT)) as file:
+    with open_checked(damaged, lambda: copy_of(CONTENT)) as file:
         for start, size in reads:
             file.seek(start), plain.seek(start)
             assert (file.read(size), file.tell()) == (plain.read(size), plain.tell())
@@ -61,6 +61,6 @@ def test_a_damaged_copy_reads_as_the_sound_file(copy_of, place, cut, reads):
 
 
 def test_a_disk_that_spoils_every_copy_ends_in_an_error(copy_of):
-    file = CheckedFile(copy_of(b"x"), lambda: copy_of(b"y"))
+    file = open_checked(copy_of(b"x"), lambda: copy_of(b"y"))
     with file, pytest.raises(DamageError, match=r"copy is damaged\. Check the disk"):
         file.read()

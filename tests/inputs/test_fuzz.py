@@ -19,22 +19,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from lit_data.captioned.dataset import SampleOptions
 from lit_data.errors import BadSampleError, LitDataError
-from lit_data.families.quadruped.box_files import parse_box
+from lit_data.families.quadruped.files import parse_box
 from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.super_resolution.buckets import buckets_of
 from lit_data.families.super_resolution.entries import choose_caption, parse_entry
-from lit_data.families.super_resolution.scan import UNMEASURED, scan_metadata
-from lit_data.families.tar_captions.buckets import BucketFraming
-from lit_data.families.tar_captions.indexing import RowOptions
-from lit_data.families.tar_captions.records import CaptionRecords
+from lit_data.families.super_resolution.lines import UNMEASURED, scan_metadata
+from lit_data.families.tar_captions.records import StarflowSource
 from lit_data.readers.coco import CocoIndex
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.images.png import decode_png
 from lit_data.readers.jsonl import LineIndex
-from lit_data.readers.tar_index import TarIndex, scan_tar
-from lit_data.sources.captions import CaptionRule
-from lit_data.sources.options import SourceOptions
+from lit_data.readers.tar import TarIndex, scan_tar
+from lit_data.readers.video.timeline import ClipOptions
+from lit_data.sources.columns import CaptionRule, SourceOptions
+from lit_data.sources.source import weighted_choice
 from lit_data.storage.files import Blob, Storage
 from tests.inputs.families import png_chunk
 from tests.support import encode, noise
@@ -127,17 +127,17 @@ MANIFEST = b"tsv\tbucket\trule\tweight\nrows\tb\tcaption:folder|0.25:0.75\t2\n"
 def test_manifests_and_tables(stored):
     def read(files):
         storage, path = stored(manifest=files[0], rows=files[1], **{"a.tar": b""})
-        records = CaptionRecords(storage, path, None, RowOptions(8, True, False, True))
-        rows = list(map(records.row, range(len(records))))
-        groups = records.grouping.sample_groups()
+        clip = ClipOptions.parse("2:8")
+        samples = SampleOptions(image_size=8, multiple=1, clip=clip, flip=False, sync_buckets=False)
+        source = StarflowSource(storage, path, None, samples, buckets=True, edit=False)
+        rows = source.rows(range(len(source)))
         for row in rows:
             assert row.file
-            assert isinstance(records.caption(row, 0.5), str)
-            assert min(records.size(row) or [1]) > 0
-            aspect = groups[records.packed["groups"][row.number]].aspect
-            assert max(BucketFraming(64, 8, True).size(aspect)) <= 640
-        records.check_files()
-        return [(records.caption(row, 0.1), records.size(row)) for row in rows]
+            assert all(isinstance(row.cells[name], str) for name in row.rule.columns)
+            assert min(row.size or [1]) > 0
+            assert max(source.buckets[source.packed["groups"][row.number]].size) <= 80
+        source.check_files()
+        return [(row.caption(0.1), row.size) for row in rows]
 
     tables, alone = [TABLE.encode(), TABLE.replace("\t", ",").encode()], TABLE.encode("utf-16")
     fuzz(
@@ -153,7 +153,7 @@ def test_manifests_and_tables(stored):
 def test_caption_rules():
     def read(case):
         rule = CaptionRule.parse(case[0].decode(errors="replace"))
-        chosen = rule.source(case[1])
+        chosen = rule.sources[weighted_choice(rule.weights, case[1])]
         assert any(w > 0 for n, w in zip(rule.sources, rule.weights, strict=True) if n == chosen)
         return chosen
 

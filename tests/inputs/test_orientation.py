@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from lit_data import CaptionedDataModule, LitDataError, LitDataWarning, LoaderOptions
-from lit_data.readers.images.headers import measure_image_file
+from lit_data.readers.media import measure_image_file
 from lit_data.storage.files import Storage
 from tests.inputs.families import (
     FAMILIES,
@@ -180,7 +180,7 @@ def test_a_large_png_is_measured_upright_wherever_its_orientation_is(kind, place
 
 @pytest.mark.parametrize("family", BUCKETED, ids=repr)
 def test_a_turned_photo_that_the_probe_missed_is_bad_and_never_cropped(family, fresh, monkeypatch):
-    monkeypatch.setattr("lit_data.sources.probing._LOCAL_IMAGES", 0)
+    monkeypatch.setattr("lit_data.sources.measuring._PROBED_LOCAL_IMAGES", 0)
     data = family.write(fresh(), [Item(SIDEWAYS)], on_error="raise")
     with pytest.raises(LitDataError, match=r'odd.jpg: size recorded before.*orientation="upright"'):
         batches(data)

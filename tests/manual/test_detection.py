@@ -10,7 +10,7 @@ import torch
 import lit_data
 from lit_data import BatchLayout, LitDataError, LoaderOptions
 from lit_data.storage.files import Storage
-from lit_data.storage.prefetch import Prefetcher
+from lit_data.storage.shard_cache import Prefetcher
 from lit_data.testing.videos import encode_video
 from lit_data.writers import write_tar
 from tests.contract import loader_contract

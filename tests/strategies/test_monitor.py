@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_data import LitDataError, LoaderMonitor
-from lit_data.loading import fetch_timer
+from lit_data.loading import lightning as trainer_internals
 from lit_data.modules import monitor
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit
@@ -60,7 +60,7 @@ def monitored(steps, loading=1, bad=(), checkpoint=None, **options):
     trainer = quiet_trainer(max_steps=steps, callbacks=[LoaderMonitor(), clock], **options)
     with (
         mock.patch.object(monitor, "perf_counter", clock.read),
-        mock.patch.object(fetch_timer, "perf_counter", clock.read),
+        mock.patch.object(trainer_internals, "perf_counter", clock.read),
     ):
         trainer.fit(Model(), data, ckpt_path=checkpoint)
     return clock.logged, trainer

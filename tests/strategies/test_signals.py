@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lit_data import LoaderOptions
-from lit_data.loading.workers import in_parallel
+from lit_data.parallel import process_map
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit, seen
 from tests.strategies.support import first_batches
@@ -145,7 +145,7 @@ def signal_while_workers_start(folder, method, numbers):
         batches.append(seen(batch))
         signal_all()
     (worker,) = multiprocessing.active_children()
-    results = list(in_parallel(abs, range(-3, 0), 1, options))
+    results = list(process_map(abs, range(-3, 0), 1, method))
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Torch would report the end that is asked for.
     worker.terminate()
@@ -165,7 +165,7 @@ def test_a_fork_server_and_its_workers_outlive_the_requeue_signal(tmp_path):
     # In a new interpreter, as ranks are themselves children of a fork server outside their group.
     code = (
         f"from {__name__} import *; folder = Path({str(tmp_path)!r})\n"
-        "multiprocessing.set_forkserver_preload(['lit_data.loading.workers'])\n"
+        "multiprocessing.set_forkserver_preload(['lit_data.parallel'])\n"
         "outcome = signal_while_workers_start(folder, 'forkserver', [signal.SIGUSR1])\n"
         "assert outcome[:3] == (first_batches(10), [3, 2, 1], -signal.SIGTERM), outcome"
     )
