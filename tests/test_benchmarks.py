@@ -181,8 +181,9 @@ def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
 @pytest.mark.slow
 def test_the_clusters_command_prints_its_four_tables(photo, capsys, monkeypatch):
     monkeypatch.setattr(clusters_command.reading, "NODES", [3])
+    monkeypatch.setattr(clusters_command.plans, "STEPS", 3)
     fsspec.get_filesystem_class("http")  # Else each of its forks would import that.
-    sizes = ["--rows=64", "--tables=8", "--tars=50", "--batch-sizes=8", "--latency=0.001"]
+    sizes = ["--rows=64", "--tables=8", "--tars=50", "--batch-sizes=2", "--latency=0.001"]
     clusters_command.main([str(photo.parent), *sizes, "--rounds=1", "--seconds=0.01"])
     rates, traffic, setups, plans = tables_in(capsys.readouterr().out)
     assert [row["Source"] for row in rates] == [
@@ -191,7 +192,7 @@ def test_the_clusters_command_prints_its_four_tables(photo, capsys, monkeypatch)
         "Loose files",
         "JSONL",
     ]
-    assert all(float(row["Batch 8"]) > 0 for row in rates)
+    assert all(float(row["Batch 2"]) > 0 for row in rates)
     assert all(0.5 < float(row["3 nodes"]) < 1.1 for row in traffic)
     assert [row["Tables"] for row in setups] == ["2", "4", "8"]
     assert all(float(row["Peak MB"]) >= 0 for row in plans)
