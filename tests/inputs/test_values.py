@@ -138,7 +138,7 @@ def test_a_table_of_nothing_but_misfits_is_not_read_to_its_end(
     for limit in (
         "readers.tables._MAX_MISFITS",
         "readers.tables._MAX_BLANKS",
-        "sources.manifest_file._MAX_ROWS",
+        "sources.manifest._MAX_ROWS",
     ):
         monkeypatch.setattr(f"lit_data.{limit}", 1000)
     content = gzip.compress(header + row * 10**6)[:-20]  # Its end would give another error.
@@ -159,7 +159,7 @@ def flags():
 @pytest.mark.parametrize(("kind", "flag"), list(flags()))
 def test_a_flag_takes_no_text_or_list(kind, flag):
     parameters = inspect.signature(kind).parameters.values()
-    required = [8 if p.annotation is int else "." for p in parameters if p.default is p.empty]
+    required = [8 if p.name == "num_samples" else "." for p in parameters if p.default is p.empty]
     for value in (["1:1"], "false", 2):
         with pytest.raises(LitDataError, match=f"`{flag}` must be True or False"):
             kind(*required, **{flag: value})
