@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
@@ -98,56 +98,3 @@ def _numbers(name: str, values: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     if not isinstance(values, Sequence | np.ndarray) or len(values) != len(kinds):
         raise LitDataError(f"`{name}` must be {len(kinds)} numbers; got {values!r}.")
     return tuple(checked(f"{name}[{n}]", values[n], kind) for n, kind in enumerate(kinds))
-
-
-# TEMPORARY: all below.
-def require_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    """Return an option as a plain integer, or say what is wrong with it."""
-    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise LitDataError(f"`{name}` must be an integer {bounds}; got {value!r}.")
-    return int(value)
-
-
-def optional_count(name: str, value: Any) -> int | None:
-    """Return an option that is None or a positive integer, or say what is wrong with it."""
-    return None if value is None else require_integer(name, value, least=1)
-
-
-def require_number(name: str, value: Any, least: float, most: float | None = None) -> float:
-    """Return an option as a plain float, or say what is wrong with it."""
-    upper = float("inf") if most is None else most
-    if not isinstance(value, numbers.Real) or not least <= float(value) <= upper:
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise LitDataError(f"`{name}` must be a number {bounds}; got {value!r}.")
-    return float(value)
-
-
-def require_range(
-    name: str, ends: Any, least: float = -math.inf, most: float = math.inf, kind: type = float
-) -> tuple[Any, ...]:
-    """Return an option that is `(low, high)` as two finite numbers of a kind."""
-    wanted = numbers.Integral if kind is int else numbers.Real
-    if isinstance(ends, list | tuple) and [isinstance(end, wanted) for end in ends] == [True] * 2:
-        low, high = map(kind, ends)
-        if least <= low <= high <= most and math.isfinite(high - low):
-            return low, high
-    bounds = f"two {'integers' if kind is int else 'finite numbers'} from {least} to {most}"
-    raise LitDataError(f"`{name}` must be (low, high), {bounds}; got {ends!r}.")
-
-
-def require_flags(kind: type, arguments: Mapping[str, Any]) -> None:
-    """Refuse a text or a list for any of a class's `bool` arguments, as it would count as true."""
-    for name, parameter in inspect.signature(kind.__init__).parameters.items():  # type: ignore[misc]
-        value = arguments.get(name)
-        is_flag = value is None or (isinstance(value, numbers.Real | np.bool) and value in (0, 1))
-        if parameter.annotation in (bool, bool | None) and not is_flag:
-            raise LitDataError(f"`{name}` must be True or False; got {value!r}.")
-
-
-def require_choice(name: str, value: T, choices: Collection[Any]) -> T:
-    """Return an option if it is one of some choices, or list them."""
-    if value not in tuple(choices):
-        listed = ", ".join(map(repr, choices))
-        raise LitDataError(f"`{name}` must be one of {listed}; got {value!r}.")
-    return value

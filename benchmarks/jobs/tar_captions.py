@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from benchmarks.baselines.tar_captions import PlainClips, PlainImages
 from benchmarks.job import Job, Ours, decode_jpeg, repeated
 from lit_data.arrays import Array
-from lit_data.families.tar_captions.buckets import STANDARD_ASPECTS, nearest_aspects
+from lit_data.captioned.buckets import STANDARD_ASPECTS, nearest_aspects
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.timeline import ClipOptions
 from lit_data.storage.files import Blob

@@ -204,12 +204,6 @@ class RecordDataset(ABC):
         """Return the indexes that decide all ids and identities, so that keys can be cached."""
         return ()
 
-    def _lit_describe(self, record: int, rng: np.random.Generator) -> Sample:  # TEMPORARY
-        return self.describe_record(record, rng)
-
-    def _lit_overlap_width(self, record: int) -> int:  # TEMPORARY
-        return self.parallel_reads(record)
-
 
 class ViewDataset(RecordDataset):
     """A dataset that describes its pixel work as views, which a worker or the device renders."""

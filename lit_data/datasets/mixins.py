@@ -17,7 +17,6 @@ from lit_data.datasets.base import Sample
 from lit_data.errors import size_mismatch
 from lit_data.options import LoaderOptions
 from lit_data.readers.images.decode import (
-    decode_image,
     decode_values,
     lazy_image,
     lazy_image_for,
@@ -78,7 +77,7 @@ class ImageReaderMixin:
             size: The annotated height and width, which the image must have.
             upright: Apply the EXIF orientation. Leave it off where boxes or masks go with it.
         """
-        return decode_image(_as_blob(self.storage, path), size=size, upright=upright)
+        return pixels_of(self.open_image(path, size=size, upright=upright))
 
     def read_image_for(self, path: str | Path, target: Size, *, size: Size | None = None) -> Array:
         """Return an upright image that is to be resized. With `reduced_jpeg` it may come smaller.
@@ -88,13 +87,13 @@ class ImageReaderMixin:
             target: The height and width that it is needed at.
             size: The annotated height and width, which the file must have.
         """
-        return pixels_of(lazy_image_for(self.storage, _as_blob(self.storage, path), target, size))
+        return pixels_of(self.open_image(path, size=size, target=target))
 
     def decode_image(
         self, content: Blob | bytes, *, size: Size | None = None, upright: bool = False
     ) -> Array:
         """Do as `read_image` does, for a file's bytes or what `read_member` returned."""
-        return decode_image(_as_blob(self.storage, content), size=size, upright=upright)
+        return pixels_of(self.open_image(content, size=size, upright=upright))
 
     def open_image(
         self,

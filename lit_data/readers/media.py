@@ -1,7 +1,7 @@
 """What holds for images and videos alike: their names, their caption files and their headers."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Literal, NamedTuple
 
@@ -17,7 +17,6 @@ from lit_data.readers.images.decode import (
     pillow_settings,
 )
 from lit_data.readers.images.png import PNG_SIGNATURE
-from lit_data.readers.text import not_text, open_text
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
 from lit_data.storage.files import Blob, Storage
 from lit_data.storage.shard_cache import open_in_ranges, read_range
@@ -52,24 +51,6 @@ def extension_of(name: str) -> str:
 def media_kind(name: str) -> MediaKind | None:
     """Tell by its name whether a file is an image or a video."""
     return KIND_OF_EXTENSION.get(extension_of(name))
-
-
-def caption_files(names: Iterable[str], suffix: str) -> dict[str, str]:
-    """Return the files that end in a lower-case suffix, by what comes before it."""
-    return {name[: -len(suffix)]: name for name in names if name.lower().endswith(suffix)}
-
-
-def caption_file_of(name: str, captions: Mapping[str, str]) -> str | None:
-    """Pair `a.jpg` with `a.jpg.txt`, or else with `a.txt`, given what `caption_files` returned."""
-    return captions.get(name) or captions.get(name.rpartition(".")[0])
-
-
-def decode_caption(blob: Blob) -> str:
-    """Return a caption file's text, or raise `BadSampleError`."""
-    try:
-        return open_text(blob.data).read().strip()
-    except UnicodeDecodeError as error:
-        raise blob.fault("unreadable caption", not_text(error)) from error
 
 
 def measure(blob: Blob, kind: MediaKind) -> Measures:

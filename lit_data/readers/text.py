@@ -1,16 +1,18 @@
-"""Decoding text and JSON as people have them: with a byte-order mark, in UTF-16, or with NaN.
+"""Decoding text, JSON and caption files as people save them.
 
-Nothing else chooses an encoding.
+They may have a byte-order mark, be in UTF-16, or hold NaN. Nothing else chooses an encoding.
 """
 
 import io
 import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from lit_data.errors import BadSampleError, LitDataError
+from lit_data.storage.files import Blob
 
 _SHOWN_KEYS = 30
 
@@ -73,3 +75,26 @@ def keys_in(data: bytes) -> list[str]:
 def whole_characters(text: str) -> str:
     """Put `?` for half an emoji. JSON can spell one, and it would crash some tokenizers."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def caption_files(names: Iterable[str], suffix: str) -> dict[str, str]:
+    """Return the files that end in a lower-case suffix, by what comes before it."""
+    return {name[: -len(suffix)]: name for name in names if name.lower().endswith(suffix)}
+
+
+def caption_file_of(name: str, captions: Mapping[str, str]) -> str | None:
+    """Pair `a.jpg` with `a.jpg.txt`, or else with `a.txt`, given what `caption_files` returned."""
+    return captions.get(name) or captions.get(name.rpartition(".")[0])
+
+
+def decode_caption(blob: Blob) -> str:
+    """Return a caption file's text, or raise `BadSampleError`."""
+    try:
+        return open_text(blob.data).read().strip()
+    except UnicodeDecodeError as error:
+        raise blob.fault("unreadable caption", not_text(error)) from error
+
+
+def is_same_caption(text: str, others: Iterable[str]) -> bool:
+    """Tell whether a text is one of some captions, but for its spacing."""
+    return text.split() in map(str.split, others)

@@ -198,11 +198,6 @@ def captions_of(value: Any) -> str | list[str] | None:
     return text_of(value)
 
 
-def is_same_caption(text: str, others: Iterable[str]) -> bool:
-    """Tell whether a text is one of some captions, but for its spacing."""
-    return text.split() in map(str.split, others)
-
-
 def kinds_of(values: Iterable[Any], is_text: bool) -> set[ValueKind]:
     """Return the kinds among some cells."""
     if is_text:

@@ -13,15 +13,10 @@ from lit_data.arrays import evenly_spaced
 from lit_data.errors import BadSampleError, or_error
 from lit_data.features.store import is_of_a_store
 from lit_data.parallel import thread_map
-from lit_data.readers.media import (
-    caption_file_of,
-    caption_files,
-    decode_caption,
-    extension_of,
-    media_kind,
-)
+from lit_data.readers.media import extension_of, media_kind
 from lit_data.readers.rows import BLOCK_ROWS, Record, RowFile, decode_json_member
 from lit_data.readers.tables import Block
+from lit_data.readers.text import caption_file_of, caption_files, decode_caption
 from lit_data.sources.columns import (
     SIDES,
     USUAL_NAMES,

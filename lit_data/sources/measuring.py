@@ -19,18 +19,13 @@ from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
 from lit_data.parallel import thread_map
 from lit_data.plans.seeding import Permutation
 from lit_data.progress import progress_bar
-from lit_data.readers.images.decode import (
-    SIDEWAYS,
-    orientation_to_apply,
-    pillow_settings,
-    was_misrecorded,
-)
+from lit_data.readers.images.decode import SIDEWAYS, orientation_to_apply, pillow_settings
 from lit_data.readers.media import Measures, stored_and_shown_size
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, number_of
 from lit_data.sources.columns import SIDES, Columns
-from lit_data.sources.source import LooseSource, Source
+from lit_data.sources.source import LooseSource, Source, was_misrecorded
 from lit_data.storage.files import Storage
 from lit_data.storage.indexes import cached_index, current_revision, look_up_all
 from lit_data.storage.overlap import overlapped

@@ -22,12 +22,12 @@ from lit_data.progress import with_progress
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block, column_name
+from lit_data.readers.text import is_same_caption
 from lit_data.sources.cells import (
     BlockRows,
     ValueKind,
     captions_of,
     common_kind,
-    is_same_caption,
     kinds_of,
     number_of,
     weight_of,

@@ -5,6 +5,7 @@
 (`TarSource`) or in Parquet.
 """
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,12 +22,20 @@ from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
+from lit_data.readers.images.decode import SIDEWAYS, orientation_to_apply
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, as_kind
 from lit_data.sources.columns import CaptionRule, Columns, SourceOptions
-from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, join
+from lit_data.storage.files import (
+    Blob,
+    Location,
+    Storage,
+    is_pipe,
+    is_remote,
+    join,
+)
 from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex
@@ -400,3 +409,28 @@ def weighted_choice(weights: Sequence[float], draw: float | None) -> int:
 def folder_of(name: str) -> str:
     """Return the name of the folder that a file lies in, which the column `folder` holds."""
     return PurePosixPath(name.replace("\\", "/")).parent.name
+
+
+def require_upright_bucket(
+    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
+) -> None:
+    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
+
+    Args:
+        blob: The file.
+        shown: Its upright height and width.
+        ratios: The height / width that was recorded for it, and that of its bucket.
+        stored: A video's size before that. An image's follows from its metadata.
+    """
+    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
+    if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
+        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
+        raise blob.fault("size recorded before its rotation", remedy)
+
+
+def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
+    """Tell whether a height / width is nearer to a file's stored shape than to its shown one."""
+    to_stored, to_shown = (
+        abs(math.log(ratio * width / height)) for height, width in (stored, shown)
+    )
+    return to_stored < to_shown and not math.isclose(to_stored, to_shown)

@@ -9,7 +9,8 @@ from functools import cache, partial
 
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error, warn
 from lit_data.readers.media import media_kind
-from lit_data.sources.cells import BlockRows, captions_of, is_same_caption
+from lit_data.readers.text import is_same_caption
+from lit_data.sources.cells import BlockRows, captions_of
 from lit_data.sources.columns import Columns
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.source import LooseSource, Source

@@ -12,12 +12,13 @@ from typing_extensions import override
 
 from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.readers.media import KIND_OF_EXTENSION, decode_caption, measure, media_kind
+from lit_data.readers.media import KIND_OF_EXTENSION, measure, media_kind
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
 from lit_data.readers.tables import Block, column_name
 from lit_data.readers.tar import Member, TarIndex, TarReader, TarSample
-from lit_data.sources.cells import STATUS, BlockRows, is_same_caption
+from lit_data.readers.text import decode_caption, is_same_caption
+from lit_data.sources.cells import STATUS, BlockRows
 from lit_data.sources.columns import SPLIT, CaptionRule, ColumnError, ColumnFinder, Columns
 from lit_data.sources.source import OF_THE_OTHER_KIND, Measurer, Row, TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote

@@ -43,7 +43,7 @@ class TarCaptionFiles:
         tars: The tars of `manifest`.
 
     Examples:
-        >>> from lit_data.testing import encode_image, write_tar_caption_data
+        >>> from lit_data.testing import write_tar_caption_data
         >>> write_tar_caption_data("data").manifest.name
         'images.tsv'
     """

@@ -77,7 +77,7 @@ class TinyAutoencoder(LightningModule):
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
 
     def _score(self, batch: Mapping[str, Any], name: str) -> None:
-        output, target = self(batch)  # Even for a filler, as sharded weights need every rank.
+        output, target = self(batch)  # Even for padding, as sharded weights need every rank.
         if not batch.get("is_padding"):
             self.evaluation_error.update(output, target)
         self.log(name, self.evaluation_error, prog_bar=True, batch_size=len(batch["image"]))

@@ -269,7 +269,7 @@ def test_a_worker_that_is_stuck_ends_in_an_error():
 @pytest.mark.slow
 def test_what_a_worker_needs_does_not_import_lightning():
     code = (
-        "import sys, lit_data.loading.original, lit_data.families.region.panoptic;"
+        "import sys, lit_data.loading.original, lit_data.families.region.dataset;"
         "sys.exit('lightning' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -80,8 +80,15 @@ def test_a_notebook_has_no_outputs_and_one_line_to_change(path):
 
 def test_the_files_that_the_architecture_names_exist():
     named = set(re.findall(r"`([\w/]+(?:\.pyi?|/))`", prose(DOCS / "architecture.md")))
-    folders = PACKAGE, PACKAGE / "loading", PACKAGE / "families/tar_captions"
+    folders = PACKAGE, PACKAGE / "captioned", ROOT
     assert [name for name in named if not any((f / name).exists() for f in folders)] == []
+
+
+def test_the_classes_and_functions_that_the_architecture_names_exist():
+    sources = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    quoted = re.findall(r"`([\w.]+)`", prose(DOCS / "architecture.md"))
+    names = {part for name in quoted if not name.endswith(".py") for part in name.split(".")}
+    assert names - set(re.findall(r"\w+", sources)) == set()
 
 
 def test_the_architecture_lists_every_plan():

@@ -6,8 +6,7 @@ from PIL import Image
 
 from benchmarks.baselines.super_resolution import fit
 from lit_data.transforms.geometry import CENTER, covering_size
-from lit_data.views.description import covering
-from lit_data.views.in_worker import as_array
+from lit_data.views.pixel_work import as_array, covering
 from tests.support import assert_same_pixels, noise
 
 sizes = st.tuples(st.integers(1, 5000), st.integers(1, 5000))

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lit_data.transforms.geometry import fitted_size, mirror, resize
-from lit_data.views.description import letterboxed
-from lit_data.views.in_worker import as_array
+from lit_data.views.pixel_work import as_array, letterboxed
 from tests.support import assert_same_pixels, noise
 
 sides = st.integers(4, 150)

@@ -19,7 +19,8 @@ from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.decode import decode_image
-from lit_data.readers.media import MediaKind, caption_file_of, caption_files, media_kind
+from lit_data.readers.media import MediaKind, media_kind
+from lit_data.readers.text import caption_file_of, caption_files
 from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Blob, Storage, is_remote, join
 from lit_data.storage.folders import walk

@@ -17,7 +17,8 @@ from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.parallel import available_cpus, thread_map
 from lit_data.progress import progress_bar
 from lit_data.readers.images.decode import pillow_settings
-from lit_data.readers.media import MediaKind, decode_caption
+from lit_data.readers.media import MediaKind
+from lit_data.readers.text import decode_caption
 from lit_data.storage.files import Blob, Storage, publish
 
 Item = TypeVar("Item")

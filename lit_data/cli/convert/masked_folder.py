@@ -12,7 +12,8 @@ from lit_data.arrays import Array, size_of
 from lit_data.cli.convert.conversion import UNUSABLE_NAME, Conversion, Result
 from lit_data.errors import LitDataError, size_mismatch
 from lit_data.readers.images.decode import decode_image, exif_orientation, oriented
-from lit_data.readers.media import caption_file_of, caption_files, extension_of, media_kind
+from lit_data.readers.media import extension_of, media_kind
+from lit_data.readers.text import caption_file_of, caption_files
 from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
 from lit_data.storage.folders import files_below
 

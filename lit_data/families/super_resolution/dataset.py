@@ -24,11 +24,10 @@ from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
-from lit_data.readers.images.decode import require_upright_bucket
 from lit_data.sources.folder import FolderSource
 from lit_data.sources.measuring import trusts_sizes
 from lit_data.sources.selection import Bucket, Grouping, Selection, SourceDataset
-from lit_data.sources.source import LooseSource, Row, Source
+from lit_data.sources.source import LooseSource, Row, Source, require_upright_bucket
 from lit_data.sources.tables import INFINITY_CAPTIONS, InfinitySource
 from lit_data.sources.unused import LOW_QUALITY
 from lit_data.storage.packed import PackedIndex

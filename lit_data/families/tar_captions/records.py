@@ -17,7 +17,6 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.tar_captions.conditions import Condition
 from lit_data.options import LoaderOptions
 from lit_data.plans.buckets import Group
-from lit_data.readers.images.decode import was_misrecorded
 from lit_data.readers.media import extension_of, stored_and_shown_size
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block, Table, has_value, open_table, parse_number
@@ -27,7 +26,7 @@ from lit_data.sources.manifest import KEY_COLUMNS, ManifestEntry, ManifestSource
 from lit_data.sources.measuring import size_arrays, trusts_sizes
 from lit_data.sources.scan import Numbering, RowIndexer, index_source
 from lit_data.sources.selection import Grouping
-from lit_data.sources.source import Row, Source
+from lit_data.sources.source import Row, Source, was_misrecorded
 from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_cache import ShardCache

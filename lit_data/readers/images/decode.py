@@ -4,7 +4,6 @@ Plain JPEGs go to simplejpeg, plain PNGs to `decode_png`, and all others to Pill
 """
 
 import io
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -404,31 +403,6 @@ def orientation_for_annotations(blob: Blob, stored: Size, fits: Fits) -> int:
         )
         note_ambiguity(blob.name, "turned by its metadata", advice)
     return 1
-
-
-def require_upright_bucket(
-    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
-) -> None:
-    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
-
-    Args:
-        blob: The file.
-        shown: Its upright height and width.
-        ratios: The height / width that was recorded for it, and that of its bucket.
-        stored: A video's size before that. An image's follows from its metadata.
-    """
-    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
-    if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
-        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
-        raise blob.fault("size recorded before its rotation", remedy)
-
-
-def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
-    """Tell whether a height / width is nearer to a file's stored shape than to its shown one."""
-    to_stored, to_shown = (
-        abs(math.log(ratio * width / height)) for height, width in (stored, shown)
-    )
-    return to_stored < to_shown and not math.isclose(to_stored, to_shown)
 
 
 def exif_orientation(blob: Blob) -> int:

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from lit_data import LitDataError, LitDataWarning, MixedDataModule
-from lit_data.modules.splits import splits_of
+from lit_data.modules.run import run_of
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit, seen
 from tests.storage.remote.nodes import KINDS, SHARDS, a_pass, in_tars, on
@@ -33,7 +33,7 @@ def train_as_a_node(job):
     os.environ["NODE_RANK"], os.environ["LOCAL_RANK"] = os.environ["LOCAL_RANK"], "0"
     within_the_epoch = {"persistent_workers": False}
     data = job.node(os.environ["NODE_RANK"], options=within_the_epoch, num_workers=1)
-    splits_of(data).link.fixed_ranks = None
+    run_of(data).link.fixed_ranks = None
     return fit(data, {"num_nodes": 3, "devices": 1, "strategy": "ddp", "max_epochs": 1})[0].trained
 
 

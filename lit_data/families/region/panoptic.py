@@ -1,3 +1,0 @@
-"""The former place of `PanopticDataset`."""  # TEMPORARY
-
-from lit_data.families.region.dataset import PanopticDataset as PanopticDataset

@@ -1,6 +1,0 @@
-# TEMPORARY
-"""Former names."""
-
-from lit_data.loading.batches import BatchDataset as BatchDataset
-
-TrainingDataset = EvaluationDataset = BatchDataset
