@@ -159,7 +159,9 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         choose: Callable[[Timeline], Array] | None,
         size: Size | None = None,
     ) -> Fitted:
-        """Crop and resize any of a row's files. Those fitted at one `place` stay aligned.
+        """Crop and resize any of a row's files.
+
+        Files of one aspect ratio that are fitted at one `place` stay aligned, whatever their sizes.
 
         Args:
             blob: What `source.read` returned.

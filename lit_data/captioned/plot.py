@@ -10,6 +10,9 @@ from lit_data.arrays import Array, evenly_spaced
 from lit_data.captioned.batch import LAYOUT
 from lit_data.modules.plotting import Panel, show_rows, wrap_rows
 
+_TITLES = {"image": "caption", "edited_image": "edit_instruction"}
+"""The image fields that are drawn, each with the field that gives its title."""
+
 _FRAMES_SHOWN = 4
 _HEADING_INCHES = 0.3
 
@@ -23,8 +26,8 @@ def plot_samples(
     figure it returns, for clips, the first panel of each sample's last strip.
     """
     count = min(max_samples, len(batch["sample_id"]))
-    views = [("image", "caption"), ("edited_image", "edit_instruction")]
-    shown = [(LAYOUT.to_levels(batch, name), batch[text]) for name, text in views if name in batch]
+    present = [name for name in _TITLES if name in batch]
+    shown = [(LAYOUT.to_levels(batch, name), batch[_TITLES[name]]) for name in present]
     shown += more
 
     if "frame_index" in batch:

@@ -196,7 +196,8 @@ class RecordDataset(ABC):
     def feature_identity(self, record: int) -> Sequence[Any]:
         """Return JSON values beside the id, such as captions, that a record's features depend on.
 
-        They are hashed into the keys of every store, so they must never change.
+        They are hashed into the keys of every store, so they must never change. A new option
+        that changes a sample appends its values only when it is set.
         """
         return ()
 

@@ -249,14 +249,14 @@ class VideoReaderMixin:
             size: The height and width that each frame is resized to.
         """
         draw = ClipDraw(length, fps or math.inf, place)
-        fit = partial(resize, size=(size[0], size[1]), method="bilinear") if size else np.asarray
+        fit = partial(resize, size=(size[0], size[1]), method="bilinear") if size else None
         return self.decode_frames(content, draw.frame_numbers, fit)
 
     def decode_frames(
         self,
         content: Blob | bytes,
         choose: Callable[[Timeline], Array],
-        fit: Callable[[Array], Array] = np.asarray,
+        fit: Callable[[Array], Array] | None = None,
         *,
         source_size: Size | None = None,
     ) -> Clip:
@@ -270,7 +270,8 @@ class VideoReaderMixin:
             source_size: The annotated height and width, which the video must have either way up.
         """
         blob = _as_blob(self.storage, content)
-        clip = ClipReader(self.video_backend, self.video_timeout).read(blob, choose, fit)
+        reader = ClipReader(self.video_backend, self.video_timeout)
+        clip = reader.read(blob, choose, fit or np.asarray)
         known = clip.source_size, clip.stored_size
         if source_size and source_size not in known and source_size[::-1] not in known:
             raise size_mismatch(blob.name, clip.source_size, source_size)
