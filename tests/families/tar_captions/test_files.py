@@ -257,13 +257,17 @@ def test_rows_with_half_a_force_or_two_conditions_are_reported(tmp_path):
         assert len(make(write_shard(tmp_path, rows, {}), clip="2:8").dataset("train")) == 1
 
 
-def test_setup_opens_no_tar_and_the_dataset_pickles_small(tmp_path):
-    rows = [{"tar": f"{n // 100}.tar", "file": f"{n}.jpg", "caption": "x"} for n in range(9000)]
+def test_setup_opens_no_tar_and_the_datasets_pickle_does_not_grow_with_the_rows(tmp_path):
     (tmp_path / "0.tar").write_text("It would be refused if it were opened.")
-    data = make(write_tsv(tmp_path / "a.tsv", rows))
-    data.setup("fit")
-    assert data.summary()["train"].notes["tars"] == "90"
-    assert len(pickle.dumps(data.dataset("train"))) < len(rows)
+
+    def pickled_size(count):
+        rows = [{"tar": f"{n % 90}.tar", "file": f"{n}.jpg", "caption": "x"} for n in range(count)]
+        data = make(write_tsv(tmp_path / f"{count}.tsv", rows))
+        data.setup("fit")
+        assert data.summary()["train"].notes["tars"] == "90"
+        return len(pickle.dumps(data.dataset("train")))
+
+    assert pickled_size(9000) < pickled_size(900) + 100
 
 
 def test_a_changed_tsv_is_indexed_again_and_moved_data_resumes(files, tmp_path):
