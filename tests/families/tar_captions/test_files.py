@@ -259,10 +259,11 @@ def test_rows_with_half_a_force_or_two_conditions_are_reported(tmp_path):
 
 def test_setup_opens_no_tar_and_the_datasets_pickle_does_not_grow_with_the_rows(tmp_path):
     (tmp_path / "0.tar").write_text("It would be refused if it were opened.")
+    no_probe = LoaderOptions(orientation="stored")
 
     def pickled_size(count):
         rows = [{"tar": f"{n % 90}.tar", "file": f"{n}.jpg", "caption": "x"} for n in range(count)]
-        data = make(write_tsv(tmp_path / f"{count}.tsv", rows))
+        data = make(write_tsv(tmp_path / f"{count}.tsv", rows), loader=no_probe)
         data.setup("fit")
         assert data.summary()["train"].notes["tars"] == "90"
         return len(pickle.dumps(data.dataset("train")))
