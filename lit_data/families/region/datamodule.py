@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from msgspec import Meta
 from torch import Tensor
 
-from lit_data.checks import NonNegativeFloat, NonNegativeInt, PositiveInt, Proportion, checked
+from lit_data.checks import NonNegativeFloat, NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
@@ -20,10 +20,9 @@ from lit_data.families.region.dataset import (
     ProposalDataset,
     RegionClipDataset,
     RegionDataset,
-    RegionOptions,
 )
 from lit_data.families.region.records import ImageRecords, load_class_embeddings
-from lit_data.families.region.regions import BoxFilter, ViewSizes
+from lit_data.families.region.regions import RegionOptions
 from lit_data.family import FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original import DatasetFacts
@@ -62,7 +61,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         max_split: The most rows or columns of a grid, up to 256.
         crop_scale: Grows each grid cell's crop about its centre. The box stays.
         min_box_size: Proposals and segments need at least this side's square as their area.
-        max_box_size: And at most this side's square.
+        max_box_size: Proposals and segments may have at most this side's square as their area.
         train_fraction: Train on one seeded subset of the images, the same on every rank. A smaller
             one is part of each larger one.
         neighbors: A JSON object from image id to a list of image ids. Adds the views of one random
@@ -77,7 +76,8 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
             cell. DeCLIP and CLIPSelf leave it empty, which changes their mask-pooling score.
         class_embeddings: A `.npy` file with a row for each of `class_names`, loaded as the
             attribute of this name.
-        train_class_embeddings: Likewise for `train_class_names`, such as RegionCLIP's nouns.
+        train_class_embeddings: A `.npy` file with a row for each of `train_class_names`, such as
+            RegionCLIP's nouns.
         mean: The student's channel means, for `image` and the crops; by default CLIP's.
         std: Its standard deviations.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
@@ -146,19 +146,20 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         self._annotations = resolve(annotations)
         self._image_root = resolve_optional(image_root)
         self._mode = mode
-        least = float(min_box_size)
-        most = checked("max_box_size", max_box_size, Annotated[float, Meta(ge=least)])
         self._options = RegionOptions(
-            sizes=ViewSizes.of(image_size, crop_size, patch_size, teacher),
-            box_filter=BoxFilter(least, most),
-            max_boxes=int(max_boxes),
-            max_split=int(max_split),
-            crop_scale=float(crop_scale),
+            image_size=image_size,
+            crop_size=crop_size,
+            patch_size=patch_size,
+            teacher=teacher,
+            max_boxes=max_boxes,
+            max_split=max_split,
+            crop_scale=crop_scale,
+            min_box_size=min_box_size,
+            max_box_size=max_box_size,
             neighbors=resolve_optional(neighbors),
             attention_cache=resolve_optional(attention_cache),
-            fill_empty_masks=bool(fill_empty_masks),
+            fill_empty_masks=fill_empty_masks,
         )
-        self._teacher = teacher
         self._train_fraction = float(train_fraction)
         self._tokenizer = tokenizer
         self._val_annotations = resolve_optional(val_annotations)
@@ -265,11 +266,12 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         )
 
     def _derived_options(self) -> dict[str, Any]:
-        # Options are compared only if both sides name them. So training on a stored teacher may
-        # drop its view, and also the neighbours, unless their draw shifts those of a transform.
+        # A store and a DataModule are compared only on the options that both name. So a run that
+        # trains on stored features may switch the teacher off. It may switch the neighbours off
+        # too, unless it has a transform, whose random numbers come after the neighbour's draw.
         derived: dict[str, Any] = {}
-        if self._options.sizes.teacher_size:
-            derived["teacher"] = self._teacher
+        if self._options.teacher is not None:
+            derived["teacher"] = self._options.teacher
         if path := self._options.neighbors:
             derived["neighbors"] = f"{zlib.crc32(self.storage.read(path)):08x}"
         elif self._build_context.has_transforms:

@@ -15,9 +15,9 @@ from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, for_message
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
 from lit_data.families.region.regions import (
-    BoxFilter,
+    DIFFUSION_TEACHER,
+    RegionOptions,
     Regions,
-    ViewSizes,
     grid_cells,
     grid_shapes,
     proposals,
@@ -29,23 +29,10 @@ from lit_data.storage.packed import starts_of
 from lit_data.transforms.geometry import clip, fitted_size, overlaps_image, pixel_boxes, to_corners
 from lit_data.transforms.masks import best_covered_cell, extent, shrink_segments
 from lit_data.transforms.tokens import padded_tokens
-from lit_data.views.pixel_work import letterboxed
+from lit_data.views.pixel_work import Views, letterboxed, letterboxed_crops
 
 MIN_IMAGE_SIDE = 10
 MAX_SEGMENTS = 100
-
-
-class RegionOptions(NamedTuple):
-    """The DataModule's arguments that the datasets use, checked."""
-
-    sizes: ViewSizes
-    box_filter: BoxFilter
-    max_boxes: int
-    max_split: int
-    crop_scale: float
-    neighbors: str | None
-    attention_cache: str | None
-    fill_empty_masks: bool
 
 
 class RegionDataset(ImageReaderMixin, ViewDataset):
@@ -60,7 +47,7 @@ class RegionDataset(ImageReaderMixin, ViewDataset):
     def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
         super().__init__(images.storage)
         self.images, self.index, self.left_out = images, images.index, images.left_out
-        self.options, self.sizes, self.slots = options, options.sizes, options.max_boxes
+        self.options, self.slots = options, options.max_boxes
 
     def __len__(self) -> int:
         return len(self.images.rows)
@@ -102,6 +89,20 @@ class RegionDataset(ImageReaderMixin, ViewDataset):
         """Return the annotations that a row's samples are made of, for `feature_identity`."""
         return ()
 
+    def _crops(self, image: SourceImage, crop_boxes: Array) -> Views:
+        """Return a square for each slot, with the boxes centred in the first ones."""
+        return letterboxed_crops(image, crop_boxes, self.options.crop_size, self.slots)
+
+    def _boxes(self, image: SourceImage, xyxy: Array) -> Sample:
+        """Return `boxes`, as fractions of the student's view, and `box_valid`."""
+        side = self.options.image_size
+        scale = np.float32(side / max(size_of(image)))
+        fractions = xyxy.astype(np.float32) * scale / np.float32(side)
+        return {
+            "boxes": in_slots(np.minimum(fractions, 1), self.slots),  # Rounding can overshoot.
+            "box_valid": np.arange(self.slots) < len(xyxy),
+        }
+
 
 class DistillationDataset(RegionDataset):
     """An image in the student's and the teacher's views, with crops of some of its regions."""
@@ -125,20 +126,23 @@ class DistillationDataset(RegionDataset):
     def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Shuffle the regions, keep `max_boxes`, and describe every view."""
         image = self.read_row(row)
-        regions = self.candidates(row, size_of(image), rng)
-        regions = regions.take(rng.permutation(len(regions.boxes))[: self.slots])
+        boxes, crop_boxes = self.candidates(row, size_of(image), rng)
+        kept = rng.permutation(len(boxes))[: self.slots]
 
-        sample = self.sizes.student_and_teacher(image)
-        sample |= self.sizes.boxes(regions.boxes, size_of(image), self.slots)
-        sample["crops"] = self.sizes.crops(image, regions.crop_boxes, self.slots)
-        if self.sizes.diffusion:
+        sample = self._views(image) | self._boxes(image, boxes[kept])
+        sample["crops"] = self._crops(image, crop_boxes[kept])
+        if self.options.teacher == DIFFUSION_TEACHER:
             sample["diffusion_image"] = sample["image"]
         if self.neighbors:
-            neighbor = self.read_row(self.neighbors.draw(row, rng))
-            sample |= self.sizes.student_and_teacher(neighbor, prefix="neighbor_")
+            sample |= self._views(self.read_row(self.neighbors.draw(row, rng)), prefix="neighbor_")
         if self.attention:
             sample["attention"] = self.attention.read(row)
         return sample
+
+    def _views(self, image: SourceImage, prefix: str = "") -> Sample:
+        """Return `image` and, if there is a teacher, `teacher_image`."""
+        sides = {"image": self.options.image_size, "teacher_image": self.options.teacher_size}
+        return {prefix + name: letterboxed(image, side) for name, side in sides.items() if side}
 
 
 class GridDataset(DistillationDataset):
@@ -155,13 +159,14 @@ class ProposalDataset(DistillationDataset):
 
     def __init__(self, images: ImageRecords, options: RegionOptions) -> None:
         images.require_boxes("proposal mode", labelled=False)
-        accepted = options.box_filter.accepts(images.index.packed["boxes"])
+        accepted = options.accepts(images.index.packed["boxes"])
         images.left_out["boxes outside the size limits"] = int((~accepted).sum())
         super().__init__(images, options)
 
     @override
     def candidates(self, row: int, size: Size, rng: np.random.Generator) -> Regions:
-        return proposals(size, self.index.boxes(row), self.options.box_filter)
+        xywh = self.index.boxes(row)
+        return proposals(size, xywh[self.options.accepts(xywh)])
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         return list(self.index.boxes(row).tolist())
@@ -181,8 +186,8 @@ class RegionClipDataset(RegionDataset):
         kept = np.flatnonzero(overlaps_image(xywh, size_of(image)))[: self.slots]
         boxes = clip(to_corners(xywh[kept]), size_of(image))
         return {
-            "image": self.sizes.student(image),
-            **self.sizes.boxes(boxes, size_of(image), self.slots),
+            "image": letterboxed(image, self.options.image_size),
+            **self._boxes(image, boxes),
             "labels": in_slots(self.index.labels(row)[kept].astype(np.int64), self.slots),
         }
 
@@ -200,11 +205,11 @@ class CaptionDataset(RegionDataset):
 
     def describe_row(self, row: int, rng: np.random.Generator) -> Sample:
         """Return the upright image, a caption drawn uniformly, and its tokens."""
-        side = max(self.sizes.crop_size, MIN_IMAGE_SIDE)
+        side = max(self.options.crop_size, MIN_IMAGE_SIDE)
         image, captions = self.read_row(row, (side, side)), self.index.captions(row)
         caption = captions[rng.integers(len(captions))]
         return {
-            "image": letterboxed(image, self.sizes.crop_size, centered=True),
+            "image": letterboxed(image, self.options.crop_size, centered=True),
             "caption": caption,
             "tokens": padded_tokens(self.tokenizer, caption),
         }
@@ -243,10 +248,10 @@ class PanopticDataset(RegionDataset):
         id_map = self.read_map(self._segment_path(row), "panoptic", size=size_of(image))
         segments = self._segments(row, id_map)
         regions = _regions(segments, size_of(image))
-        crops = self.sizes.crops(image, regions.crop_boxes, self.slots)
+        crops = self._crops(image, regions.crop_boxes)
         return {
-            "image": self.sizes.student(image),
-            **self.sizes.boxes(regions.boxes, size_of(image), self.slots),
+            "image": letterboxed(image, self.options.image_size),
+            **self._boxes(image, regions.boxes),
             "crops": crops,
             "masked_crops": crops.masked(id_map, segments.ids.tolist()),
             "masks": self._masks(id_map, segments.ids),
@@ -268,7 +273,7 @@ class PanopticDataset(RegionDataset):
         """Find the most segments that an image can have. All stuff counts, as it has no box yet."""
         packed = self.index.packed
         is_thing = packed["class_is_thing"][packed["labels"]]
-        possible = ~is_thing | self.options.box_filter.accepts(packed["boxes"])
+        possible = ~is_thing | self.options.accepts(packed["boxes"])
         counts = np.diff(starts_of(possible)[packed["box_starts"]])[self.images.rows]
         self.left_out["things outside the size limits"] = int((~possible).sum())
         excess = np.maximum(counts - MAX_SEGMENTS, 0)
@@ -289,13 +294,13 @@ class PanopticDataset(RegionDataset):
             xywh[number] = x0, y0, x1 - x0, y1 - y0
 
         inside = ~is_thing | overlaps_image(xywh, size_of(id_map))
-        usable = present & inside & self.options.box_filter.accepts(xywh)
+        usable = present & inside & self.options.accepts(xywh)
         kept = np.flatnonzero(usable)[: self.slots]
         return _Segments(ids[kept], labels[kept], is_thing[kept], xywh[kept])
 
     def _masks(self, id_map: Array, ids: Array) -> Array:
         """Return a mask for each slot on the student's patches."""
-        side = self.sizes.patches
+        side = self.options.patches
         height, width = size = fitted_size(id_map.shape, side)
         masks = np.zeros((self.slots, side, side), bool)
         masks[: len(ids), :height, :width] = shrink_segments(id_map, ids, size)

@@ -1,4 +1,4 @@
-"""Choosing an image's regions, and describing the views that student and teacher see."""
+"""The options that shape a sample, and the regions that are cut from its image."""
 
 import numbers
 from dataclasses import dataclass
@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from msgspec import Meta
 
-from lit_data.arrays import Array, Size, SourceImage, in_slots
-from lit_data.checks import PositiveInt, checked
-from lit_data.datasets.base import Sample
+from lit_data.arrays import Array, Size
+from lit_data.checks import NonNegativeFloat, PositiveInt, check_fields, checked
 from lit_data.transforms.geometry import (
     clip,
     grown_corners,
@@ -20,11 +19,9 @@ from lit_data.transforms.geometry import (
     to_corner_and_size,
     to_corners,
 )
-from lit_data.views.pixel_work import Views, letterboxed, letterboxed_crops
 
 CONTEXT_SCALE = 1.5
 """How much larger than an annotated box its crop is."""
-
 
 DIFFUSION_TEACHER = "sd_dino"
 TEACHER_PATCH_SIZES = {
@@ -38,28 +35,55 @@ TEACHER_PATCH_SIZES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class RegionOptions:
+    """The DataModule's arguments of the same names, as plain values."""
+
+    image_size: PositiveInt
+    crop_size: PositiveInt
+    patch_size: PositiveInt
+    teacher: int | str | None
+    max_boxes: PositiveInt
+    max_split: PositiveInt
+    crop_scale: NonNegativeFloat
+    min_box_size: NonNegativeFloat
+    max_box_size: NonNegativeFloat
+    neighbors: str | None
+    attention_cache: str | None
+    fill_empty_masks: bool
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        checked("image_size", self.image_size, Annotated[int, Meta(ge=self.patch_size)])
+        checked("max_box_size", self.max_box_size, Annotated[float, Meta(ge=self.min_box_size)])
+        if isinstance(self.teacher, numbers.Integral):
+            checked("teacher", self.teacher, PositiveInt)
+        elif self.teacher is not None:
+            checked("teacher", str(self.teacher), Literal[*TEACHER_PATCH_SIZES])
+
+    @property
+    def patches(self) -> int:
+        """How many of the student's patches lie along a side."""
+        return self.image_size // self.patch_size
+
+    @property
+    def teacher_size(self) -> int | None:
+        """The side of the teacher's view, which has as many patches as the student's."""
+        if self.teacher is None:
+            return None
+        return self.patches * int(TEACHER_PATCH_SIZES.get(str(self.teacher), self.teacher))
+
+    def accepts(self, xywh: Array) -> Array:
+        """Tell which of `[n, 4]` boxes have an area within the size limits."""
+        areas = xywh[:, 2] * xywh[:, 3]
+        return np.asarray((self.min_box_size**2 <= areas) & (areas <= self.max_box_size**2))
+
+
 class Regions(NamedTuple):
     """`[n, 4]` xyxy boxes in source pixels, and their integer crop boxes."""
 
     boxes: Array
     crop_boxes: Array
-
-    def take(self, chosen: Array) -> "Regions":
-        """Return some of the regions, in the given order."""
-        return Regions(self.boxes[chosen], self.crop_boxes[chosen])
-
-
-@dataclass(frozen=True)
-class BoxFilter:
-    """Accepts boxes whose area lies between those of two squares."""
-
-    min_size: float
-    max_size: float
-
-    def accepts(self, xywh: Array) -> Array:
-        """Tell which of `[n, 4]` boxes to keep."""
-        areas = xywh[:, 2] * xywh[:, 3]
-        return np.asarray((self.min_size**2 <= areas) & (areas <= self.max_size**2))
 
 
 @cache
@@ -86,9 +110,9 @@ def with_context(size: Size, xywh: Array) -> Regions:
     return Regions(clip(to_corners(xywh), size), pixel_boxes(crops, size))
 
 
-def proposals(size: Size, xywh: Array, box_filter: BoxFilter) -> Regions:
-    """Return an image's acceptable boxes, or its top left sixteenth if it has none."""
-    xywh = xywh[box_filter.accepts(xywh) & overlaps_image(xywh, size)]
+def proposals(size: Size, xywh: Array) -> Regions:
+    """Return the boxes that overlap an image, or its top left sixteenth if none does."""
+    xywh = xywh[overlaps_image(xywh, size)]
     if len(xywh):
         return with_context(size, xywh)
     corner = np.array([[0, 0, size[1] / 4, size[0] / 4]])
@@ -101,62 +125,3 @@ def _unit_cells(shape: Size) -> Array:
     ys, xs = (torch.linspace(0, 1, count + 1, dtype=torch.float32).tolist() for count in shape)
     cells = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(shape)]
     return np.array(cells, np.float32)
-
-
-@dataclass(frozen=True)
-class ViewSizes:
-    """The sizes of a sample's views, and the functions that describe them.
-
-    Attributes:
-        image_size: The side of the student's view.
-        crop_size: The side of each crop.
-        patches: The student's patches along a side.
-        teacher_size: The side of the teacher's view, if there is one.
-        diffusion: Whether a diffusion model sees the image too.
-    """
-
-    image_size: int
-    crop_size: int
-    patches: int
-    teacher_size: int | None
-    diffusion: bool
-
-    @classmethod
-    def of(
-        cls, image_size: int, crop_size: int, patch_size: int, teacher: str | int | None
-    ) -> "ViewSizes":
-        """Check the options. The teacher's view gets as many patches as the student's."""
-        image_size = checked("image_size", image_size, Annotated[int, Meta(ge=int(patch_size))])
-        patches = image_size // int(patch_size)
-        if teacher is None:
-            teacher_size = None
-        elif isinstance(teacher, numbers.Integral):
-            teacher_size = patches * checked("teacher", teacher, PositiveInt)
-        else:
-            name = checked("teacher", str(teacher), Literal[*TEACHER_PATCH_SIZES])
-            teacher_size = patches * TEACHER_PATCH_SIZES[name]
-        return cls(image_size, int(crop_size), patches, teacher_size, teacher == DIFFUSION_TEACHER)
-
-    def student(self, image: SourceImage) -> Views:
-        """Return the student's view."""
-        return letterboxed(image, self.image_size)
-
-    def student_and_teacher(self, image: SourceImage, prefix: str = "") -> Sample:
-        """Return `image` and, if there is a teacher, `teacher_image`."""
-        views = {f"{prefix}image": self.student(image)}
-        if self.teacher_size is not None:
-            views[f"{prefix}teacher_image"] = letterboxed(image, self.teacher_size)
-        return views
-
-    def boxes(self, xyxy: Array, size: Size, slots: int) -> Sample:
-        """Return `boxes`, as fractions of the student's view, and `box_valid`."""
-        scale = np.float32(self.image_size / max(size))
-        fractions = xyxy.astype(np.float32) * scale / np.float32(self.image_size)
-        return {
-            "boxes": in_slots(np.minimum(fractions, 1), slots),  # Rounding can overshoot.
-            "box_valid": np.arange(slots) < len(xyxy),
-        }
-
-    def crops(self, image: SourceImage, crop_boxes: Array, slots: int) -> Views:
-        """Return so many squares, with some boxes centred in the first ones."""
-        return letterboxed_crops(image, crop_boxes, self.crop_size, slots)
