@@ -115,7 +115,7 @@ def _items(batch: Mapping[str, Any], mode: str, placeholder: Tensor) -> dict[str
 
 
 def _cut_backgrounds(batch: Mapping[str, Any], layout: BatchLayout) -> Tensor:
-    """Windowing image mode's whole frames at their boxes, as the other modes do."""
+    """Cut image mode's whole frames at their boxes, as the other modes do."""
     image: Tensor = batch["image"]
     if torch.equal(batch["background"], image):  # The folders have no frames.
         return image

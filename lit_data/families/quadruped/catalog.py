@@ -1,7 +1,7 @@
 """Finding the categories, splits and sequences below the folders that the user gives."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.files import crops_in_order, has_box_files
 from lit_data.storage.files import Storage, is_remote, resolve
-from lit_data.storage.folders import FolderIndex, IndexedFolder
+from lit_data.storage.folders import FolderIndex
 
 Roots = str | Path | Mapping[str, str | Path | Sequence[str | Path]]
 """A folder, or one or more folders for each category."""
@@ -49,9 +49,6 @@ class FolderPlace(NamedTuple):
     category: str
     split: str | None
     is_sequence: bool
-
-
-_Placed = list[tuple[IndexedFolder, FolderPlace]]
 
 
 def resolve_roots(roots: Roots, option: RootOption) -> list[GivenFolder]:
@@ -105,7 +102,8 @@ class CropFolder(NamedTuple):
     Attributes:
         path: The folder.
         frames: The rows of its crops in the index.
-        root: The position of its `GivenFolder`.
+        root: The given folder that it lies in.
+        place: What its path says. The next three follow that, unless the arguments overrule it.
         split: `train`, `val` or `test`.
         is_sequence: Whether the crops are frames of one video, or single images.
         is_back: Whether it lies in a set of back views.
@@ -114,7 +112,8 @@ class CropFolder(NamedTuple):
 
     path: str
     frames: range
-    root: int
+    root: GivenFolder
+    place: FolderPlace
     split: str
     is_sequence: bool
     is_back: bool
@@ -186,17 +185,19 @@ class Catalog:
         def crops(root: int, folder: str, names: list[str]) -> list[str]:
             return crops_in_order(names, place_of(folder, roots[root], root_is_video).is_sequence)
 
-        self.roots = roots
         paths, settings = [r.path for r in roots], [root_is_video, [r.option for r in roots]]
         self.index = FolderIndex(storage, paths, "crops-5", crops, has_box_files, settings)
         self.outside_splits: list[CropFolder] = []
-        placed: list[_Placed] = [[] for _ in roots]
-        for found in self.index.folders():
-            place = place_of(found.path, roots[found.root], root_is_video)
-            placed[found.root].append((found, place))
+        found: list[list[CropFolder]] = [[] for _ in roots]
+        for number, path, frames, has_boxes in self.index.folders():
+            place = place_of(path, root := roots[number], root_is_video)
+            split, is_back = place.split or "train", place.set_name.endswith(_BACK)
+            found[number].append(
+                CropFolder(path, frames, root, place, split, place.is_sequence, is_back, has_boxes)
+            )
 
         by_name: dict[str, Category] = {}
-        for root, folders in zip(roots, placed, strict=True):
+        for root, folders in zip(roots, found, strict=True):
             if not folders:
                 raise LitDataError(
                     f"Found no crop (`*rgb.png` or `*rgb.jpg`) below {root.path}. "
@@ -222,25 +223,24 @@ class Catalog:
         kept = {category.name for categories in meant.values() for category in categories}
         return [category for category in self.categories if category.name in kept]
 
-    def _categories_of(self, root: GivenFolder, placed: _Placed) -> list[Category]:
+    def _categories_of(self, root: GivenFolder, folders: list[CropFolder]) -> list[Category]:
         if root.category is not None:
-            return [Category(root.category, [_folder(*pair) for pair in placed])]
+            return [Category(root.category, folders)]
 
-        has_splits = any(place.split for _, place in placed)
-        fronts = {(place.set_name, place.category) for _, place in placed if place.split}
-        sets: dict[tuple[str, str], list[CropFolder]] = {}
-        for found, place in placed:
-            key = (place.set_name.removesuffix(_BACK), place.category)
-            if has_splits and place.split is None:
-                self.outside_splits.append(_folder(found, place))
+        in_splits = {(f.place.set_name, f.place.category) for f in folders if f.place.split}
+        sets = defaultdict(list)
+        for folder in folders:
+            set_name, name, split, _ = folder.place
+            front = (set_name.removesuffix(_BACK), name)  # Back views join their front views.
+            if in_splits and split is None:
+                self.outside_splits.append(folder)
             else:
-                key = key if key in fronts else (place.set_name, place.category)
-                sets.setdefault(key, []).append(_folder(found, place))
+                sets[front if front in in_splits else (set_name, name)].append(folder)
 
         uses = Counter(name for _, name in sets)
         categories = [
-            Category(name if uses[name] == 1 else f"{set_name}/{name}", folders, set_name)
-            for (set_name, name), folders in sorted(sets.items())
+            Category(name if uses[name] == 1 else f"{set_name}/{name}", members, set_name)
+            for (set_name, name), members in sorted(sets.items())
         ]
         return sorted(categories, key=lambda category: not category.has_sequences)
 
@@ -254,30 +254,28 @@ def _categories_named(name: str, categories: list[Category]) -> list[Category]:
 
 
 def _val_categories(
-    root: GivenFolder, placed: _Placed, val_split: str, known: list[Category]
+    root: GivenFolder, folders: list[CropFolder], val_split: str, known: list[Category]
 ) -> list[Category]:
     """Return a category for each folder of a `val_root`, named after the known one it matches."""
-    below = [(found, place, root.parts_to(found.path)) for found, place in placed]
-    is_tree = any(not set(parts).isdisjoint(SPLITS) for _, _, parts in below)
+    below = [root.parts_to(folder.path) for folder in folders]
+    is_tree = any(not set(parts).isdisjoint(SPLITS) for parts in below)
     is_unnamed = not is_tree and root.category is None
-    by_category = is_unnamed and any(
-        parts and _categories_named(parts[0], known) for _, _, parts in below
-    )
+    by_category = is_unnamed and any(p and _categories_named(p[0], known) for p in below)
     trained = [category for category in known if category.training_folders]
     # Matches are remembered, as each goes through all training folders.
     matched: dict[tuple[bool, tuple[str, ...]], str] = {}
     categories = []
-    for found, place, parts in below:
+    for found, parts in zip(folders, below, strict=True):
+        place, folder = found.place, found._replace(split="val", is_back=False)
         if is_tree and place.split != val_split:
             continue
         names = [f"{place.set_name}/{place.category}", place.category]
         if root.category is not None:
             names = [root.category]
         elif by_category and parts:
-            names, place = parts[:1], place._replace(is_sequence=len(parts) > 1)
+            names, folder = parts[:1], folder._replace(is_sequence=len(parts) > 1)
         elif is_unnamed and len(trained) == 1:
             names = [trained[0].name]
-        folder = _folder(found, place)._replace(split="val", is_back=False)
         if (key := (folder.is_sequence, tuple(names))) not in matched:
             matched[key] = _matching_category(known, names, folder)
         categories.append(Category(matched[key], [folder]))
@@ -299,13 +297,6 @@ def _matching_category(known: list[Category], names: list[str], folder: CropFold
             "mapping from one of these names."
         )
     return found[0] if found else names[-1]
-
-
-def _folder(found: IndexedFolder, place: FolderPlace) -> CropFolder:
-    split, is_back = place.split or "train", place.set_name.endswith(_BACK)
-    return CropFolder(
-        found.path, found.files, found.root, split, place.is_sequence, is_back, found.is_marked
-    )
 
 
 def _with_front_views(category: Category) -> Category:

@@ -65,7 +65,7 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         windows: In sequence mode, train on `dense` windows from every start, `strided` ones from
             every `num_frames`-th, or one `random` window of each sequence in each pass.
         skip_start: In sequence mode, frames to drop from the start of each sequence.
-        skip_end: And from its end.
+        skip_end: In sequence mode, frames to drop from the end of each sequence.
         min_sequence_length: In sequence mode, drop sequences that have fewer frames left.
         sequence: In sequence mode, train on only the one whose path ends so, such as
             `horse/train/seq_003`.

@@ -1,6 +1,6 @@
 """Loading a window of frames. All modes load alike, and differ only in records and plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +22,13 @@ from lit_data.families.quadruped.files import (
     untile,
     valid_region,
 )
-from lit_data.families.quadruped.records import FrameWindow, QuadrupedOptions, WindowRecords
+from lit_data.families.quadruped.records import (
+    FrameWindow,
+    OneWindowPlan,
+    QuadrupedOptions,
+    WindowRecords,
+)
+from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.storage.files import Storage
@@ -35,9 +41,6 @@ _STRETCHED = (
     "It is stretched to `image_size`, where 3D-Fauna's loader keeps its aspect. "
     "Cut square crops to avoid that."
 )
-
-Planner = Callable[[int, int], Plan]
-"""Makes a training plan from a batch size and a seed."""
 
 
 class Jitter(NamedTuple):
@@ -58,8 +61,8 @@ class QuadrupedDraws:
 class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     """A record is a window of consecutive frames, or a single image.
 
-    `labels` has each category's label, for box files without one. `planner` makes the training
-    plan, unless each record is to come up once a pass.
+    `labels` has each category's label, for box files without one. `pools` are the categories of
+    balanced training, and are empty otherwise.
     """
 
     overlaps_reads = True
@@ -70,10 +73,10 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         windows: WindowRecords,
         options: QuadrupedOptions,
         labels: Mapping[str, int],
-        planner: Planner | None,
+        pools: Sequence[Pool],
     ) -> None:
         super().__init__(storage)
-        self.windows, self.options, self.labels, self.planner = windows, options, labels, planner
+        self.windows, self.options, self.labels, self.pools = windows, options, labels, pools
         self.flip, self.color_jitter = options.flip, options.color_jitter
 
     def __len__(self) -> int:
@@ -89,7 +92,11 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
 
     @override
     def plan(self, batch_size: int, seed: int) -> Plan:
-        return (self.planner or self.make_plan)(batch_size, seed)
+        if self.pools:
+            return BalancedPlan(self.pools, batch_size, seed, size=self.options.category_size)
+        if self.options.windows == "random":
+            return OneWindowPlan(self.windows.spans_of, self.windows.starts, batch_size, seed)
+        return super().plan(batch_size, seed)
 
     @override
     def without_augmentation(self) -> Self:

@@ -24,7 +24,6 @@ _CROP = re.compile(
 )
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")  # In a name: the frame's number, or its time.
 
-
 _MARGIN_PERCENT = 2
 _MAX_BOX_BYTES = 2**12
 _MAX_MAGNITUDE = 2**24  # Up to here float32 holds every whole number.

@@ -1,9 +1,9 @@
 """Which frames each mode and split uses, and the numbering of their windows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, pairwise
+from itertools import chain, pairwise
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from msgspec import Meta
 from lit_data.arrays import Array
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, check_fields
 from lit_data.errors import LitDataError
-from lit_data.families.quadruped.catalog import Catalog, Category, CropFolder
+from lit_data.families.quadruped.catalog import Catalog, Category, CropFolder, GivenFolder
 from lit_data.families.quadruped.files import FrameFiles, gaps_among, stem_of
 from lit_data.plans.base import BatchKey, Subset
 from lit_data.plans.buckets import BucketPlan, Groups
 from lit_data.plans.seeding import hash_key
+from lit_data.storage.folders import FolderIndex
 from lit_data.storage.packed import starts_of
 
 Mode = Literal["balanced", "sequence", "few_shot", "image"]
@@ -138,7 +139,7 @@ class FrameChooser:
     def _reason_unused(self, folder: CropFolder) -> str | None:
         """Say why a folder is not used, if it is not."""
         mode, few_shot = self.options.mode, self.options.few_shot
-        if self.catalog.roots[folder.root].option == "test_root":
+        if folder.root.option == "test_root":
             return None
         if folder.is_back:
             used = self.options.back_views and few_shot and mode in ("balanced", "image")
@@ -151,7 +152,7 @@ class FrameChooser:
         if split != "val":
             return folder.split == split
         if self.options.has_val_root:
-            return self.catalog.roots[folder.root].option == "val_root"
+            return folder.root.option == "val_root"
         return folder.split == self.options.val_split
 
     def _add_category(self, chosen: SplitFrames, category: Category, split: str) -> None:
@@ -242,12 +243,11 @@ class WindowRecords:
     """The windows of some spans of frames, found by arithmetic and not listed one by one.
 
     Args:
-        catalog: The files.
-        spans: The frames, with each group's together.
+        index: The files.
+        spans: The frames, by group.
         options: Says how long a window is, and how training's are spaced.
         training: Whether windows may overlap. Otherwise each frame is in one.
         stops_at_gaps: Whether a window must not span a missing frame, as no flow crosses that.
-        group_of: Names a span's group.
 
     Attributes:
         groups: The records of each group.
@@ -258,35 +258,33 @@ class WindowRecords:
 
     def __init__(
         self,
-        catalog: Catalog,
-        spans: Sequence[FrameSpan],
+        index: FolderIndex,
+        spans: Mapping[str, Sequence[FrameSpan]],
         options: QuadrupedOptions,
         training: bool,
         stops_at_gaps: bool,
-        group_of: Callable[[FrameSpan], str],
     ) -> None:
-        self._index, self._roots = catalog.index, catalog.roots
-        self._training, self._feature_root = training, options.feature_root
+        self._index, self._training, self._feature_root = index, training, options.feature_root
         self._is_dense = training and options.windows != "strided"
-        self._categories = list(dict.fromkeys(span.category for span in spans))
-        numbers = {name: number for number, name in enumerate(self._categories)}
 
-        grouped: dict[str, list[FrameSpan]] = {}
-        for name, members in groupby(spans, group_of):
-            grouped.setdefault(name, []).extend(members)
-        parts, window_length = [], options.num_frames if options.mode == "sequence" else 1
-        for sequence, span in enumerate(chain.from_iterable(grouped.values())):
-            length = window_length if span.folder.is_sequence else 1
-            own = length, numbers[span.category], span.folder.root, span.folder.has_boxes, sequence
+        # Parts are stored as rows of one array, which forked workers share without copying.
+        parts, origins = [], dict[tuple[str, GivenFolder, bool], int]()
+        in_order = list(chain.from_iterable(spans.values()))
+        for sequence, span in enumerate(in_order):
+            folder = span.folder
+            length = options.num_frames if options.mode == "sequence" and folder.is_sequence else 1
+            key = span.category, folder.root, folder.has_boxes
+            origin = origins.setdefault(key, len(origins))
             for frames in self._unbroken(span) if stops_at_gaps and length > 1 else [span.frames]:
-                first_index = span.first_index + frames.start - span.frames.start
-                parts.append(_SpanPart(frames.start, len(frames), first_index, *own))
-        self._parts, self.gaps = np.array(parts, np.int32), len(parts) - len(spans)
+                first = span.first_index + frames.start - span.frames.start
+                parts.append(_SpanPart(frames.start, len(frames), first, length, origin, sequence))
+        self._parts, self._origins = np.array(parts, np.int32), list(origins)
+        self.gaps = len(parts) - len(in_order)
         self._part_starts = starts_of(len(self._window_starts(part)) for part in parts)
         sequences = [part.sequence for part in parts]
-        self.starts = self._part_starts[np.searchsorted(sequences, range(len(spans) + 1))]
-        bounds = starts_of(map(len, grouped.values())).tolist()
-        self.spans_of = {name: range(*bounds[n : n + 2]) for n, name in enumerate(grouped)}
+        self.starts = self._part_starts[np.searchsorted(sequences, range(len(in_order) + 1))]
+        bounds = starts_of(map(len, spans.values())).tolist()
+        self.spans_of = {name: range(*bounds[n : n + 2]) for n, name in enumerate(spans)}
         self.groups = {
             name: range(self.starts[members.start], self.starts[members.stop])
             for name, members in self.spans_of.items()
@@ -303,11 +301,9 @@ class WindowRecords:
         if self._training and part.window_length > 1:
             start = min(start, max(0, part.length - 2))  # A lone last frame would show no motion.
         positions = range(start, min(start + part.window_length, part.length))
-        frames = [self._files(part.first_frame + position, part.root) for position in positions]
-        category = self._categories[part.category]
-        return FrameWindow(
-            frames, category, part.sequence, part.first_index + start, bool(part.has_boxes)
-        )
+        category, root, has_boxes = self._origins[part.origin]
+        frames = [self._files(part.first_frame + position, root) for position in positions]
+        return FrameWindow(frames, category, part.sequence, part.first_index + start, has_boxes)
 
     def _unbroken(self, span: FrameSpan) -> list[range]:
         """Cut a span wherever a frame is missing."""
@@ -323,22 +319,23 @@ class WindowRecords:
             return range(max(1, part.length - 1))
         return range(0, part.length, part.window_length)
 
-    def _files(self, frame: int, root_number: int) -> FrameFiles:
-        crop, root = self._index.path(frame), self._roots[root_number]
+    def _files(self, frame: int, root: GivenFolder) -> FrameFiles:
+        crop = self._index.path(frame)
         feature_root = self._feature_root if root.option == "root" else None
         return FrameFiles(crop, stem_of(crop).removeprefix(root.base), feature_root)
 
 
 class _SpanPart(NamedTuple):
-    """A span, or its part between two missing frames, as plain numbers."""
+    """A span, or its part between two missing frames, as plain numbers.
+
+    `origin` is the position of its category, root and `has_boxes` in `WindowRecords._origins`.
+    """
 
     first_frame: int
     length: int
     first_index: int
     window_length: int
-    category: int
-    root: int
-    has_boxes: int
+    origin: int
     sequence: int
 
 

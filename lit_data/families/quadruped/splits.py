@@ -1,24 +1,22 @@
 """Putting a split's dataset together, and checking that it has the files it needs."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from lit_data.arrays import evenly_spaced
+from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.bad_samples import logger
 from lit_data.errors import LitDataError, for_message, warn
 from lit_data.families.quadruped.catalog import Catalog
-from lit_data.families.quadruped.dataset import Planner, QuadrupedDataset
+from lit_data.families.quadruped.dataset import QuadrupedDataset
 from lit_data.families.quadruped.files import BACKGROUND
 from lit_data.families.quadruped.records import (
     FrameChooser,
-    FrameSpan,
     FrameWindow,
-    OneWindowPlan,
     QuadrupedOptions,
     SplitFrames,
     WindowRecords,
 )
-from lit_data.plans.balanced import BalancedPlan, Pool, in_whole_batches
+from lit_data.plans.balanced import Pool, in_whole_batches
 from lit_data.readers.media import image_sizes
 from lit_data.storage.files import Storage, join
 from lit_data.storage.locations import require_any
@@ -63,12 +61,7 @@ class SplitBuilder:
                 "images, so all are used for training and none for validation: "
                 f"{', '.join(chosen.unvalidated)}."
             )
-        planner: Planner | None = None
-        if options.mode == "balanced":
-            planner = partial(BalancedPlan, list(self._pools.values()), size=options.category_size)
-        elif options.windows == "random":
-            planner = partial(OneWindowPlan, windows.spans_of, windows.starts)
-        return self._dataset(chosen, windows, planner)
+        return self._dataset(chosen, windows, list(self._pools.values()))
 
     def evaluation(self, split: str) -> QuadrupedDataset | None:
         """Return the validation or test data, or None if there is none."""
@@ -87,12 +80,12 @@ class SplitBuilder:
             self._compare_with_training(chosen)
         windows = self._windows(chosen, training=False)
         self._require_files(windows, range(len(windows)), f"The {split} data")
-        return self._dataset(chosen, windows, None).without_augmentation()
+        return self._dataset(chosen, windows, []).without_augmentation()
 
     def _dataset(
-        self, chosen: SplitFrames, windows: WindowRecords, planner: Planner | None
+        self, chosen: SplitFrames, windows: WindowRecords, pools: list[Pool]
     ) -> QuadrupedDataset:
-        dataset = QuadrupedDataset(self._storage, windows, self._options, self._labels, planner)
+        dataset = QuadrupedDataset(self._storage, windows, self._options, self._labels, pools)
         dataset.left_out = dict(chosen.left_out)
         if windows.gaps:
             dataset.notes["gaps in the frames' numbers"] = (
@@ -110,28 +103,25 @@ class SplitBuilder:
         trained = {span.folder.path for span in self._training.spans}
         if both := trained.intersection(span.folder.path for span in validation.spans):
             warn(f"`val_root` has folders that are trained on too, such as {min(both)}.")
-        catalog = self._catalog
-        found = {s.category for s in validation.spans if not catalog.roots[s.folder.root].category}
-        if new := found.difference(c.name for c in catalog.categories if c.training_folders):
+        found = {span.category for span in validation.spans if not span.folder.root.category}
+        if new := found.difference(c.name for c in self._catalog.categories if c.training_folders):
             warn(
                 f"`root` has no training data of `val_root`'s categories {sorted(new)}, which get "
                 "labels of their own. Give `val_root` as a mapping to name its categories."
             )
 
     def _windows(self, chosen: SplitFrames, training: bool) -> WindowRecords:
-        options, suffixes = self._options, {}
+        options = self._options
+        sizes: Iterable[Size | None] = [None] * len(chosen.spans)
         if options.background and options.mode == "image":
             # Whole frames of different sizes could not be stacked, so each size is a group.
             paths = [join(span.folder.path, BACKGROUND) for span in chosen.spans]
-            found = image_sizes(self._storage, paths, upright=False)  # As they are read.
-            sizes = zip(chosen.spans, found, strict=True)
-            suffixes = {span: f" ({size[1]} x {size[0]})" for span, size in sizes if size}
-
-        def group_of(span: FrameSpan) -> str:
-            return span.category + suffixes.get(span, "") if suffixes else span.category
-
+            sizes = image_sizes(self._storage, paths, upright=False)  # As they are read.
+        groups = defaultdict(list)
+        for span, size in zip(chosen.spans, sizes, strict=True):
+            groups[span.category + (f" ({size[1]} x {size[0]})" if size else "")].append(span)
         stops = options.flow and self._storage.rules.knows_missing_frames
-        return WindowRecords(self._catalog, chosen.spans, options, training, stops, group_of)
+        return WindowRecords(self._catalog.index, groups, options, training, stops)
 
     def _balanced_pools(self) -> Iterator[Pool]:
         if self._options.mode != "balanced":
