@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -14,7 +14,9 @@ import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Size, size_of
-from lit_data.cli.convert.conversion import UNUSABLE_NAME, Conversion
+from lit_data.checks import PositiveInt, checked
+from lit_data.cli.convert.conversion import UNUSABLE_NAME, Conversion, local_output
+from lit_data.cli.output import counted, show
 from lit_data.errors import LitDataError
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
 from lit_data.plans.seeding import hash_key
@@ -22,12 +24,42 @@ from lit_data.readers.images.decode import decode_image
 from lit_data.readers.media import MediaKind, media_kind
 from lit_data.readers.text import caption_file_of, caption_files
 from lit_data.readers.video.clips import ClipReader
-from lit_data.storage.files import Blob, Storage, is_remote, join
+from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
 from lit_data.storage.folders import walk
 from lit_data.writers import write_tar, write_tsv
 
 _VIDEO_TIMEOUT = 3600
 _FULL_TAR_BYTES = 2**30  # So that a window of video shards fits into the default cache.
+
+
+def folder_to_jsonl(folder: str, out: str, caption_suffix: str = ".txt") -> None:
+    """Write a `meta_folder` for TextToImageDataModule or SuperResolutionDataModule.
+
+    Args:
+        folder: Images at any depth, each with its caption beside it: a.txt or a.jpg.txt for a.jpg.
+            They are not copied.
+        out: A new local folder for the JSONL files.
+        caption_suffix: How the names of the caption files end.
+    """
+    source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images"])
+    _convert(source, local_output(out), _write_metadata)
+
+
+def folder_to_tars(
+    folder: str, out: str, caption_suffix: str = ".txt", shard_size: int = 1000
+) -> None:
+    """Write tars and the manifests images.tsv and videos.tsv for TarCaptionDataModule.
+
+    Args:
+        folder: Images and videos at any depth, each with its caption beside it: a.txt or a.jpg.txt
+            for a.jpg. They are copied as they are.
+        out: A new local folder.
+        caption_suffix: How the names of the caption files end.
+        shard_size: The most files in a tar. A tar also ends once it has 1 GiB.
+    """
+    checked("shard_size", shard_size, PositiveInt)
+    source = CaptionedFolder(Storage(), resolve(folder), caption_suffix, ["images", "videos"])
+    _convert(source, local_output(out), partial(_write_tars, shard_size=shard_size))
 
 
 class Captioned(NamedTuple):
@@ -105,7 +137,16 @@ def _video_size(blob: Blob) -> Size:
     return clip.source_size
 
 
-def write_metadata(source: CaptionedFolder, folder: Path) -> None:
+def _convert(
+    source: CaptionedFolder, output: Path, write: Callable[[CaptionedFolder, Path], None]
+) -> None:
+    with source.new_folder(output) as folder:
+        write(source, folder)
+    files = ", ".join(sorted(path.name for path in output.iterdir()))
+    show(f"Wrote {counted(source.count, 'sample')} to {output}: {files}", *source.report())
+
+
+def _write_metadata(source: CaptionedFolder, folder: Path) -> None:
     """Write a file for each bucket, named `<height / width>_<count>.jsonl` as Infinity's are."""
     buckets = buckets_of("0.25M")  # Every resolution has the same ratios.
     prefix = _prefix_of_paths(source.root, folder)
@@ -140,7 +181,7 @@ def _prefix_of_paths(images: str, metadata: Path) -> str:
     return f"{real if shared == shared.parent else real.relative_to(shared)}/"
 
 
-def write_tars(source: CaptionedFolder, folder: Path, shard_size: int) -> None:
+def _write_tars(source: CaptionedFolder, folder: Path, shard_size: int) -> None:
     """Write `images.tsv` and `videos.tsv`, each only if there are such files, and `shards/`."""
     (folder / "shards").mkdir()
     manifests: dict[str, list[dict[str, Any]]] = {}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,8 +10,9 @@ from pycocotools import mask as coco_mask
 from typing_extensions import override
 
 from lit_data.arrays import Size, evenly_spaced, size_of
-from lit_data.cli.convert.conversion import Conversion
-from lit_data.cli.output import blaming_output
+from lit_data.checks import PositiveInt, checked
+from lit_data.cli.convert.conversion import Conversion, local_output
+from lit_data.cli.output import blaming_output, counted, show
 from lit_data.datasets.bad_samples import log_skip
 from lit_data.errors import LitDataError, warn
 from lit_data.families.subject.writing import (
@@ -25,11 +25,10 @@ from lit_data.families.subject.writing import (
 from lit_data.readers.coco import CocoIndex, Id, box_fault, enclosing_box, id_text
 from lit_data.readers.images.decode import decode_image
 from lit_data.readers.text import decode_json
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Storage, join, resolve
 from lit_data.storage.locations import require_any
 
-SHARD_NAME = "coco"
-
+_SHARD_NAME = "coco"
 _FILES_TRIED = 32
 _MAX_OBJECTS = 2**16 - 1
 
@@ -53,7 +52,34 @@ class _InstancesFile(msgspec.Struct):
     categories: list[_Category]
 
 
-class CocoSamples(Conversion):
+def coco_to_subject(
+    instances: str, captions: str, images: str, out: str, shard_size: int = 1000
+) -> None:
+    """Write shards for SubjectPromptDataModule from COCO instances and captions.
+
+    Args:
+        instances: A COCO instances JSON file, with polygon or RLE masks.
+        captions: A COCO captions JSON file of the same images. Each image's first one is used.
+        images: The folder that the file names start from.
+        out: The local folder to write the shards to.
+        shard_size: Samples in a shard.
+    """
+    checked("shard_size", shard_size, PositiveInt)
+    output = local_output(out)  # It may hold other files, so the shards are added to it.
+    if existing := next(output.glob(f"{_SHARD_NAME}-*.tar"), None):
+        raise LitDataError(
+            f"{existing} exists already. Remove the old shards, or choose another output folder."
+        )
+    source = _CocoSamples(Storage(), resolve(instances), resolve(captions), resolve(images))
+    with blaming_output(output):
+        shards = write_shards(source, output, _SHARD_NAME, shard_size)
+    if not shards:
+        raise source.nothing_usable()
+    written = f"{counted(source.count, 'sample')} in {counted(len(shards), 'shard')}"
+    show(f"Wrote {written} to {output}", *source.report())
+
+
+class _CocoSamples(Conversion):
     """Makes a COCO-style sample of each image that has a caption and an object with a mask."""
 
     def __init__(self, storage: Storage, instances: str, captions: str, images: str) -> None:
@@ -77,21 +103,16 @@ class CocoSamples(Conversion):
         # A faulty box costs no annotation here, as the mask's box takes its place.
         for reason, count in self.index.left_out.items():
             if not reason.startswith("boxes"):
-                self.count_left_out(reason, count)
+                self.unnamed += [reason] * count
 
-    def write(self, output: Path, shard_size: int) -> int:
-        """Add shards to a folder that may hold other files, and count them.
+    def __iter__(self) -> Iterator[tuple[str, Members]]:
+        return self.read_each(self._sample, range(len(self.index)), "images")
 
-        No report is stored among those files, so the log names every bad image.
-        """
-        samples = self.read_each(self._sample, range(len(self.index)), "images")
-        with blaming_output(output):
-            shards = write_shards(samples, output, SHARD_NAME, shard_size)
-        for error in self.left_out:
-            log_skip(error)
-        if not shards:
-            raise self.nothing_usable()
-        return len(shards)
+    @override
+    def leave_out(self, path: str, reason: str, detail: str = "") -> None:
+        """Log each bad image as it is met, since the output has no report that names them all."""
+        super().leave_out(path, reason, detail)
+        log_skip(self.left_out[-1])
 
     @override
     def nothing_usable(self) -> LitDataError:
@@ -103,7 +124,7 @@ class CocoSamples(Conversion):
     def _sample(self, row: int) -> tuple[str, Members] | None:
         image_id = str(self.index.image_id(row))
         if image_id not in self.captions:
-            self.count_left_out("images without a caption")
+            self.unnamed.append("images without a caption")
             return None
         blob = self.storage.read_sample(join(self.root, self.index.file_name(row)))
         pixels = decode_image(blob, size=self.index.size(row))
@@ -111,7 +132,7 @@ class CocoSamples(Conversion):
             self._objects(image_id, size_of(pixels)), key=lambda each: -int(coco_mask.area(each[0]))
         )
         if not objects:
-            self.count_left_out("images without objects")
+            self.unnamed.append("images without objects")
             return None
         if len(objects) > _MAX_OBJECTS:
             raise blob.fault("too many objects", f"a PNG has {_MAX_OBJECTS} ids")
@@ -128,11 +149,11 @@ class CocoSamples(Conversion):
         for instance in self.instances[image_id]:
             name = self.names.get(id_text(instance.category_id))
             if instance.iscrowd:
-                self.count_left_out("crowd annotations")
+                self.unnamed.append("crowd annotations")
             elif name is None:
-                self.count_left_out("annotations of unknown categories")
+                self.unnamed.append("annotations of unknown categories")
             elif (runs := _runs_of(instance.segmentation, size)) is None:
-                self.count_left_out("annotations without a usable mask")
+                self.unnamed.append("annotations without a usable mask")
             else:
                 yield runs, _corners(enclosing_box(instance.bbox, instance.attributes), runs), name
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,7 @@ from lit_data.progress import progress_bar
 from lit_data.readers.images.decode import pillow_settings
 from lit_data.readers.media import MediaKind
 from lit_data.readers.text import decode_caption
-from lit_data.storage.files import Blob, Storage, publish
+from lit_data.storage.files import Blob, Storage, is_remote, publish, resolve
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,6 +41,8 @@ class Conversion(ABC):
     Attributes:
         root: The folder that the report names files from.
         left_out: Every file that cannot be used. Reading adds those that do not decode.
+        unnamed: The reason for each other thing that is left out, such as an annotation. Any
+            thread may append one.
         count: How many samples have been read.
     """
 
@@ -49,8 +50,8 @@ class Conversion(ABC):
         self.storage = storage
         self.root = root.removesuffix("/")
         self.left_out: list[BadSampleError] = []
+        self.unnamed: list[str] = []
         self.count = 0
-        self._unnamed, self._lock = Counter[str](), threading.Lock()
         self._has_report_file = False
 
     @abstractmethod
@@ -102,15 +103,10 @@ class Conversion(ABC):
         """Add a file to the report."""
         self.left_out.append(BadSampleError(self.name_of(path), reason, detail))
 
-    def count_left_out(self, reason: str, count: int = 1) -> None:
-        """Add something to the report that is counted but not named. Any thread may call this."""
-        with self._lock:
-            self._unnamed[reason] += count
-
     def counts(self) -> dict[str, int]:
         """Count all that was left out by reason, the commonest first."""
         named = Counter(error.reason for error in self.left_out)
-        return dict((named + Counter(dict(sorted(self._unnamed.items())))).most_common())
+        return dict((named + Counter(sorted(self.unnamed))).most_common())
 
     def examples(self) -> str:
         """Return a sentence that names the first file of each reason, if any was left out."""
@@ -145,6 +141,13 @@ class Conversion(ABC):
         report = {"lit_data_format": _FORMAT_VERSION, "samples": self.count, "left_out": files}
         (folder / _REPORT_NAME).write_text(json.dumps(report, indent=1) + "\n")
         self._has_report_file = True
+
+
+def local_output(out: str, kind: str = "folder") -> Path:
+    """Return the path of `--out`, which may not be a URL."""
+    if is_remote(path := resolve(out)):
+        raise LitDataError(f"--out must be a local {kind}; got {path}.")
+    return Path(path)
 
 
 def _claim(output: Path) -> None:

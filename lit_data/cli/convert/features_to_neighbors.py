@@ -1,9 +1,11 @@
-"""Finding each image's nearest others by the cosine of a stored vector, in bounded memory."""
+"""Finding each image's nearest others by the cosine of a stored vector, in bounded memory.
+
+An image comes first in its own list. Of a store with variants, the first is used.
+"""
 
 import json
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,25 +13,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from lit_data.arrays import Array
-from lit_data.cli.output import blaming_output
+from lit_data.checks import PositiveInt, checked
+from lit_data.cli.convert.conversion import local_output
+from lit_data.cli.output import blaming_output, counted, show
 from lit_data.errors import LitDataError
 from lit_data.features.files import decode_fields
 from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings
 from lit_data.parallel import thread_map
 from lit_data.progress import progress_bar
-from lit_data.storage.files import Storage, join, publish
+from lit_data.storage.files import Storage, join, publish, resolve
 
 _QUERIES, _CANDIDATES = 1024, 16384  # A block of their cosines takes 64 MiB.
 
 
-def write_neighbors(storage: Storage, features: str, field: str, output: Path, count: int) -> int:
-    """Write a JSON object from each training image's id to those of its nearest, and count them.
+def features_to_neighbors(features: str, field: str, out: str, count: int = 30) -> None:
+    """Write the `neighbors` file of RegionDistillDataModule from a stored vector for each image.
 
-    An image comes first in its own list. Of a store with variants, the first is used.
+    Args:
+        features: The folder or URL that a FeatureWriter has filled from that DataModule's sweep.
+        field: The name under which `predict_step` returned the vectors.
+        out: A new local JSON file.
+        count: How many of the nearest by cosine each image gets, itself included.
     """
+    checked("count", count, PositiveInt)
+    output = local_output(out, "file")
     if output.exists():
         raise LitDataError(f"{output} exists already. Remove it, or choose another file.")
-    store = _open(storage, features, field)
+    store = _open(Storage(), resolve(features), field)
     with blaming_output(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=output.parent) as scratch:
@@ -40,12 +50,13 @@ def write_neighbors(storage: Storage, features: str, field: str, output: Path, c
             scratch.flush()
             _require_distinct(ids, store)
             vectors = np.memmap(scratch, np.float32, "r").reshape(len(ids), -1)
+            count = min(count, len(ids))
             with publish(output) as draft, draft.open("w") as file:
-                for own, nearest in enumerate(_nearest(vectors, min(count, len(ids)))):
+                for own, nearest in enumerate(_nearest(vectors, count)):
                     line = f"{json.dumps(str(ids[own]))}: {json.dumps([ids[n] for n in nearest])}"
                     file.write(f"{',' if own else '{'}\n{line}")
                 file.write("\n}\n")
-    return len(ids)
+    show(f"Wrote the {count} nearest of {counted(len(ids), 'image')} to {output}")
 
 
 def _open(storage: Storage, features: str, field: str) -> FeatureStore:

@@ -13,7 +13,6 @@ from lit_data.cli.convert.conversion import UNUSABLE_NAME, Conversion, Result
 from lit_data.errors import LitDataError, size_mismatch
 from lit_data.readers.images.decode import decode_image, exif_orientation, oriented
 from lit_data.readers.media import extension_of, media_kind
-from lit_data.readers.text import caption_file_of, caption_files
 from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
 from lit_data.storage.folders import files_below
 
@@ -60,7 +59,7 @@ class MaskedFolder(Conversion):
     def __init__(
         self, storage: Storage, images: str, masks: str, orientation: Orientation = "auto"
     ) -> None:
-        self.images, self.masks, self.orientation = _real(images), _real(masks), orientation
+        self.images, self.masks, self.orientation = real_path(images), real_path(masks), orientation
         shared = os.path.commonprefix([self.images, self.masks])  # noqa: RUF071
         super().__init__(storage, shared.rpartition("/")[0])
         self.pairs: list[Pair] = []
@@ -73,22 +72,6 @@ class MaskedFolder(Conversion):
         else:
             mask_names = self._list_images(self.masks, other=self.images)
         self._pair_up(mask_names)
-
-    def sidecars(self, folder: str, suffix: str, noun: str) -> dict[str, str]:
-        """Return the paths of files such as `a.txt` or `a.jpg.txt` below a folder, by stem."""
-        folder = _real(folder)
-        files = caption_files(files_below(self.storage, folder), suffix)
-        found = {_stem(name): caption_file_of(name, files) for name in self._image_names}
-        for stem, _, mask in self.pairs:
-            found[stem] = found[stem] or caption_file_of(mask[len(self.masks) + 1 :], files)
-        for name in sorted(set(files.values()).difference(found.values())):
-            self.leave_out(join(folder, name), f"{noun} of nothing")
-        self._unused -= {join(folder, name) for name in files.values()}
-        return {stem: join(folder, name) for stem, name in found.items() if name}
-
-    def mark_used(self, path: str) -> None:
-        """Keep a file that is used out of the report, should it lie among the images or masks."""
-        self._unused.discard(_real(path))
 
     def read(self, convert: Callable[[Pair], Result], pairs: Sequence[Pair]) -> Iterator[Result]:
         """Yield what a function makes of each sound pair."""
@@ -137,7 +120,7 @@ class MaskedFolder(Conversion):
     def _pair_up(self, mask_names: list[str]) -> None:
         images, masks = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
         for name in self._image_names:
-            images[_stem(name)].append(join(self.images, name))
+            images[stem_of(name)].append(join(self.images, name))
         for name in mask_names:
             masks[_owner_of(name, images)].append(join(self.masks, name))
         self.stems = {*images, *masks}
@@ -161,25 +144,26 @@ class MaskedFolder(Conversion):
 
 def _owner_of(mask: str, stems: Collection[str]) -> str:
     """Return the stem of a mask's image. It keeps `_mask` if a photo is so named: face_mask.jpg."""
-    if (stem := _stem(mask)) in stems:
+    if (stem := stem_of(mask)) in stems:
         return stem
     bare = _MASK_SUFFIX.sub("", stem)
-    return _stem(bare) if bare not in stems and media_kind(bare) == "images" else bare
+    return stem_of(bare) if bare not in stems and media_kind(bare) == "images" else bare
 
 
 def _masks_among(names: list[str]) -> list[str]:
     """Pick the masks of a folder that holds the images too. `a.png` is one beside `a.jpg`."""
-    marked = {name for name in names if _owner_of(name, ()) != _stem(name)}
-    photos = {_stem(name) for name in names if extension_of(name) != "png"}
-    beside = {name for name in names if extension_of(name) == "png" and _stem(name) in photos}
+    marked = {name for name in names if _owner_of(name, ()) != stem_of(name)}
+    photos = {stem_of(name) for name in names if extension_of(name) != "png"}
+    beside = {name for name in names if extension_of(name) == "png" and stem_of(name) in photos}
     return sorted(marked | beside)
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
+    """Return a file's name or path without its extension."""
     return name.rpartition(".")[0]
 
 
-def _real(path: str) -> str:
+def real_path(path: str) -> str:
     """Spell a path in one way, so that it shows whether two folders overlap."""
     path = resolve(path)
     return path.rstrip("/") if is_remote(path) else os.path.realpath(path)

@@ -12,9 +12,9 @@ import cv2
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.cli.convert.conversion import NAMED_EXAMPLES
-from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
-from lit_data.cli.output import counted
+from lit_data.cli.convert.conversion import NAMED_EXAMPLES, local_output
+from lit_data.cli.convert.masked_folder import MaskedFolder, Orientation, Pair
+from lit_data.cli.output import counted, show
 from lit_data.errors import BadSampleError
 from lit_data.families.quadruped.catalog import Catalog, holds_sequence, resolve_roots
 from lit_data.families.quadruped.files import CropBox, cut_box, numbers_by_value, resize_mask
@@ -37,7 +37,31 @@ class _Frame(NamedTuple):
     files: dict[str, bytes]
 
 
-def write_crops(source: MaskedFolder, folder: Path, output: Path) -> list[str]:
+def masks_to_quadruped(
+    images: str, masks: str, out: str, orientation: Orientation = "auto"
+) -> None:
+    """Write crops for QuadrupedDataModule from images and their foreground masks.
+
+    Args:
+        images: Single images, or a subfolder of frames for each sequence.
+        masks: A mask at each image's place: a.png, a_mask.png or a.jpg.png for a.jpg. It may be
+            the images' folder.
+        out: A new local folder. Its name is the category's.
+        orientation: Whether masks were drawn on the upright or the stored pixels, for photos
+            whose metadata turns them and whose size does not tell. With auto they are left out.
+    """
+    source, output = MaskedFolder(Storage(), images, masks, orientation), local_output(out)
+    with source.new_folder(output) as folder:
+        restarts = _write_crops(source, folder, output)
+    show(f"Wrote {counted(source.count, 'crop')} to {output}", *source.report())
+    if restarts:
+        made = counted(len(restarts), "more sequence")
+        show(f"No window may jump a dropped frame, so the frames after the gaps make {made}")
+        show(*(f"  {name}" for name in restarts[:NAMED_EXAMPLES]))
+    show(*_describe_opening(source.storage, output))
+
+
+def _write_crops(source: MaskedFolder, folder: Path, output: Path) -> list[str]:
     """Fill `folder`, which is to become `output`, with crops in the images' own subfolders.
 
     Returns:
@@ -60,14 +84,7 @@ def write_crops(source: MaskedFolder, folder: Path, output: Path) -> list[str]:
     return sorted(restarts, key=numbers_by_value)
 
 
-def describe_restarts(restarts: list[str]) -> list[str]:
-    """Return lines that say where sequences were split, if any were."""
-    made = counted(len(restarts), "more sequence")
-    heading = f"No window may jump a dropped frame, so the frames after the gaps make {made}"
-    return [heading, *(f"  {name}" for name in restarts[:NAMED_EXAMPLES])] if restarts else []
-
-
-def describe_opening(storage: Storage, output: Path) -> Iterator[str]:
+def _describe_opening(storage: Storage, output: Path) -> Iterator[str]:
     """List the output as the DataModule does, and yield lines with the calls that open it."""
     catalog = Catalog(storage, resolve_roots(output, "root"), root_is_video=False)
     folders = [folder for category in catalog.categories for folder in category.folders]
@@ -78,7 +95,7 @@ def describe_opening(storage: Storage, output: Path) -> Iterator[str]:
         whole = ", skip_start=0, skip_end=0, min_sequence_length=1" if is_short else ""
         yield f"or in windows of {counted(len(lengths), 'sequence')} with"
         yield f"  {call}, mode='sequence', num_frames=2{whole})"
-        if any(each.path == catalog.roots[0].path and not each.is_sequence for each in folders):
+        if any(each.path == each.root.path and not each.is_sequence for each in folders):
             yield "That mode takes the images outside the subfolders for a sequence too."
     if outside_splits := catalog.outside_splits:
         yield (
@@ -97,7 +114,9 @@ def _crop(source: MaskedFolder, numbers: dict[str, int], pair: Pair) -> _Frame:
         detail = "its parts lie far apart; keep one animal in a mask"
         raise BadSampleError(pair.mask, "mask outside its crop", detail)
     folder, _, name = pair.stem.rpartition("/")
-    return _Frame(folder, name, numbers[pair.stem], _frame_files(crop, mask, box))
+    line = " ".join(str(int(value)) for value in box[:-1])  # The loader adds the label.
+    files = {"rgb.png": encode_image(crop, "PNG"), "mask.png": encode_image(mask, "PNG")}
+    return _Frame(folder, name, numbers[pair.stem], files | {"box.txt": f"{line}\n".encode()})
 
 
 def _foreground(levels: Array, path: str) -> Array:
@@ -147,10 +166,3 @@ def _box_around(foreground: Array, frame_id: int) -> CropBox:
     height, width = foreground.shape
     side = 2 * radius
     return CropBox(frame_id, x - radius, y - radius, side, side, width, height, 0, 0)
-
-
-def _frame_files(crop: Array, mask: Array, box: CropBox) -> dict[str, bytes]:
-    """Return a frame's files by suffix. The box has no label, so it gets its category's."""
-    line = " ".join(str(int(value)) for value in box[:-1])
-    images = {"rgb.png": encode_image(crop, "PNG"), "mask.png": encode_image(mask, "PNG")}
-    return images | {"box.txt": f"{line}\n".encode()}

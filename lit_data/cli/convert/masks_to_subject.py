@@ -8,17 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.cli.convert.masked_folder import MaskedFolder, Pair
+from lit_data.checks import PositiveInt, checked
+from lit_data.cli.convert.conversion import local_output
+from lit_data.cli.convert.masked_folder import MaskedFolder, Orientation, Pair, real_path, stem_of
+from lit_data.cli.output import counted, show
 from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.subject.scan import Scanner
 from lit_data.families.subject.selection import SubjectFilter, SubjectFraming
-from lit_data.families.subject.writing import Members, annotation_members, image_member, key_of
+from lit_data.families.subject.writing import (
+    Members,
+    annotation_members,
+    image_member,
+    key_of,
+    write_shards,
+)
 from lit_data.plans.seeding import hash_key
 from lit_data.readers.images.maps import decode_id_map
-from lit_data.readers.text import decode_json, open_text
-from lit_data.storage.files import Storage, resolve
-from lit_data.storage.folders import is_folder
+from lit_data.readers.text import caption_file_of, caption_files, decode_json, open_text
+from lit_data.storage.files import Storage, join, resolve
+from lit_data.storage.folders import files_below, is_folder
 from lit_data.storage.shard_lists import Shards
 from lit_data.transforms.masks import extent
 
@@ -31,30 +40,82 @@ _DEFAULT_FRAMING = SubjectFraming(side=512, center_crop=False, limits=SubjectFil
 _SHOWN_IDS = 8
 
 
-class SubjectSamples:
+def masks_to_subject(
+    images: str,
+    masks: str,
+    labels: str,
+    out: str,
+    captions: str | None = None,
+    shard_size: int = 1000,
+    orientation: Orientation = "auto",
+) -> None:
+    """Write shards for SubjectPromptDataModule from images, instance masks, labels and captions.
+
+    Args:
+        images: Images at any depth.
+        masks: A palette or grey map of ids at each image's place: a.png, a_mask.png or a.jpg.png
+            for a.jpg. 0 is the background. It may be the images' folder.
+        labels: A JSON file that maps ids to names for all images, or a folder with a.json for
+            each a.jpg. An id whose name is null becomes background.
+        out: A new local folder.
+        captions: The folder with a.txt or a.jpg.txt for each a.jpg; by default the images'.
+        shard_size: Samples in a shard.
+        orientation: Whether masks were drawn on the upright or the stored pixels, for photos
+            whose metadata turns them and whose size does not tell. With auto they are left out.
+    """
+    checked("shard_size", shard_size, PositiveInt)
+    output = local_output(out)
+    source = _LabelledFolder(Storage(), images, masks, orientation, labels, captions or images)
+    with source.new_folder(output) as folder:
+        shards = write_shards(source, folder, "subjects", shard_size)
+    written = f"{counted(source.count, 'sample')} in {counted(len(shards), 'shard')}"
+    show(f"Wrote {written} to {output}", *source.report())
+    show(*_describe_selection(source.storage, output))
+
+
+class _LabelledFolder(MaskedFolder):
     """Yields keyed COCO-style samples in a fixed shuffle, so that no shard is of one class.
 
     `labels` is one JSON file for all images, or a folder with one for each.
     """
 
-    def __init__(self, source: MaskedFolder, labels: str, captions: str) -> None:
-        self.source = source
-        self.caption_files = source.sidecars(captions, ".txt", "caption")
+    def __init__(
+        self,
+        storage: Storage,
+        images: str,
+        masks: str,
+        orientation: Orientation,
+        labels: str,
+        captions: str,
+    ) -> None:
+        super().__init__(storage, images, masks, orientation)
+        self.caption_files = self._sidecars(captions, ".txt", "caption")
         self.label_files: dict[str, str] = {}
         self.shared_labels: Labels | None = None
-        if is_folder(source.storage, labels := resolve(labels)):
-            self.label_files = source.sidecars(labels, ".json", "labels")
+        if is_folder(storage, labels := resolve(labels)):
+            self.label_files = self._sidecars(labels, ".json", "labels")
         else:
-            self.shared_labels = parse_labels(source.storage.read(labels), labels)
-            source.mark_used(labels)
+            self.shared_labels = parse_labels(storage.read(labels), labels)
+            self._unused.discard(real_path(labels))  # It may lie among the images or masks.
 
     def __iter__(self) -> Iterator[tuple[str, Members]]:
-        pairs = sorted(self.source.pairs, key=lambda pair: hash_key(pair.stem))
-        return self.source.read(self._sample, pairs)
+        return self.read(self._sample, sorted(self.pairs, key=lambda pair: hash_key(pair.stem)))
+
+    def _sidecars(self, folder: str, suffix: str, noun: str) -> dict[str, str]:
+        """Return the paths of files such as `a.txt` or `a.jpg.txt` below a folder, by stem."""
+        folder = real_path(folder)
+        files = caption_files(files_below(self.storage, folder), suffix)
+        found = {stem_of(name): caption_file_of(name, files) for name in self._image_names}
+        for stem, _, mask in self.pairs:
+            found[stem] = found[stem] or caption_file_of(mask[len(self.masks) + 1 :], files)
+        for name in sorted(set(files.values()).difference(found.values())):
+            self.leave_out(join(folder, name), f"{noun} of nothing")
+        self._unused -= {join(folder, name) for name in files.values()}
+        return {stem: join(folder, name) for stem, name in found.items() if name}
 
     def _sample(self, pair: Pair) -> tuple[str, Members]:
         caption, labels = self._caption(pair), self.shared_labels or self._own_labels(pair)
-        image, mask, file = self.source.decode(pair, decode_id_map)
+        image, mask, file = self.decode(pair, decode_id_map)
         objects = _objects_in(mask, labels, pair.mask)
         ids, boxes = _renumbered(mask, objects)
         content = {"bboxes": boxes, "cat_names": [labels[each] for each in objects]}
@@ -65,19 +126,19 @@ class SubjectSamples:
         if pair.stem not in self.caption_files:
             detail = f"add {pair.stem}.txt beside the images, or in --captions"
             raise BadSampleError(pair.image, "no caption", detail)
-        return self.source.read_caption(self.caption_files[pair.stem], pair.image)
+        return self.read_caption(self.caption_files[pair.stem], pair.image)
 
     def _own_labels(self, pair: Pair) -> Labels:
         if (path := self.label_files.get(pair.stem)) is None:
             raise BadSampleError(pair.image, "no labels", f"add {pair.stem}.json in --labels")
-        blob = self.source.read_file(path, self.source.storage.max_line_length)
+        blob = self.read_file(path, self.storage.max_line_length)
         try:
             return parse_labels(blob.data, "it")
         except LitDataError as error:
             raise blob.fault("bad labels", str(error)) from error
 
 
-def describe_selection(storage: Storage, output: Path) -> list[str]:
+def _describe_selection(storage: Storage, output: Path) -> list[str]:
     """Scan the shards as the DataModule does by default, and return lines that say what it keeps.
 
     The scans are cached, so training does not repeat them.

@@ -115,6 +115,17 @@ def test_what_cannot_be_used_is_counted(tmp_path, capsys, caplog):
     assert ids == ["coco-00000.tar/a%2Fb%2Ec", "coco-00001.tar/4"]
 
 
+def test_a_run_that_fails_has_named_the_bad_images_that_it_met(tmp_path, caplog):
+    paths = write_coco(tmp_path, [SQUARE | {"image_id": each} for each in (1, 2)], ids=(1, 2))
+    content = json.loads(paths[0].read_text())
+    content["images"][0]["file_name"] = "gone.jpg"
+    paths[0].write_text(json.dumps(content))
+    (paths[3] / "coco-00000.tar.partial").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="Cannot write"):
+        convert(*paths)
+    assert "gone.jpg" in caplog.text
+
+
 def test_a_png_image_with_over_255_objects_loses_nothing(tmp_path):
     dots = [{"segmentation": {"size": [80, 100], "counts": [n, 1, 7999 - n]}} for n in range(300)]
     paths = write_coco(tmp_path, [SQUARE, *dots])
