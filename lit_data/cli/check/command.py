@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import IO, Any
 
+from jsonargparse import Namespace
+
 from lit_data.checks import NonNegativeInt, PositiveInt, checked
 from lit_data.cli.check.report import Cases, SplitReport
 from lit_data.cli.check.worker import Inspector, tasks_for
@@ -19,12 +21,12 @@ from lit_data.cli.config import (
 )
 from lit_data.cli.output import collected_warnings, counted, show, writing
 from lit_data.credentials import without_secrets
-from lit_data.datasets.base import RecordDataset
 from lit_data.errors import LitDataError
 from lit_data.family import Split
 from lit_data.loading.lightning import Ranks
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.run import run_of
+from lit_data.options import LoaderOptions
 from lit_data.parallel import process_map
 from lit_data.progress import progress_bar
 
@@ -53,24 +55,25 @@ def check(args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print JSON, with `ok` and `splits`.")
     options, data = parse(parser, args)
     sizes = options.world_size or [world_size_of(options.trainer)]
+    options.world_size = [checked("world_size", size, PositiveInt) for size in sizes]
+    checked("examples", options.examples, NonNegativeInt)
     prepare_for_whole_data(data, options.workers)
+    configured, run = data.loader, run_of(data)
+    for each in (run, *run.sources.values()):
+        loader = each.data.loader
+        fetch = "shards" if loader.fetch == "auto" else loader.fetch  # Each tar is read whole.
+        # Go on past bad samples, even where a run would stop.
+        each.data.loader = replace(loader, on_error="skip", max_bad_fraction=1.0, fetch=fetch)
 
     reports: dict[str, SplitReport] = {}
     with writing(options.out) if options.out else nullcontext() as log:
-        checker = _Checker(
-            data,
-            options.workers,
-            [checked("world_size", size, PositiveInt) for size in sizes],
-            checked("examples", options.examples, NonNegativeInt),
-            log,
-        )
         for split in options.split:
-            if report := checker.check(split):
+            if report := _SplitCheck(data, split, options, log).run(configured):
                 reports[split] = report
                 if not options.json:
                     show(*report.lines(split))
     if not reports:
-        run_of(data).records(options.split[0])  # It says what is missing.
+        run.records(options.split[0])  # It says what is missing.
     _conclude(reports, options.json)
 
 
@@ -87,100 +90,84 @@ def _conclude(reports: dict[str, SplitReport], as_json: bool) -> None:
         sys.exit(1)
 
 
-class _Checker:
-    """Counts every case, but keeps only a few, so memory does not grow with the data."""
+class _SplitCheck:
+    """Checks one split. It counts every case but keeps only a few, so its memory does not grow."""
+
+    report: SplitReport
 
     def __init__(
-        self,
-        data: BaseDataModule[Any],
-        workers: int,
-        world_sizes: Sequence[int],
-        examples: int,
-        log: IO[str] | None,
+        self, data: BaseDataModule[Any], split: Split, options: Namespace, log: IO[str] | None
     ) -> None:
-        self.data, self.workers, self.world_sizes = data, workers, world_sizes
-        self.examples, self.log = examples, log
-        self.run, self.configured = run_of(data), data.loader
-        for each in (self.run, *self.run.sources.values()):  # A run would stop where this goes on.
-            each.data.loader = replace(each.data.loader, on_error="skip", max_bad_fraction=1.0)
-            if each.data.loader.fetch == "auto":  # One node reads all of each tar, in order.
-                each.data.loader = replace(each.data.loader, fetch="shards")
-
-    def check(self, split: Split) -> SplitReport | None:
+        self.data, self.split, self.options, self.log = data, split, options, log
         self.noted: set[str] = set()
+
+    def run(self, configured: LoaderOptions) -> SplitReport | None:
+        """Return the report, if the split exists. `configured` is the user's own `loader`."""
         with collected_warnings() as warnings:
-            if (records := self.data.dataset(split)) is None:
+            if (records := self.data.dataset(self.split)) is None:
                 return None
-            report = self._describe(split, records)
-            self._count_steps(split, report, warnings)
+            report = self.report = SplitReport.of(records, run_of(self.data).batch_size(self.split))
+            for reason, case in records.faults():
+                self._add_fault(reason, case)
+            for reason, cases in report.faults.items():  # Indexing may not have named them all.
+                cases.count = report.left_out.pop(reason, cases.count)
+            self._count_steps(warnings)
         faults = [case for cases in report.faults.values() for case in cases.examples]
         self._note(report.warnings, [w for w in warnings if not any(case in w for case in faults)])
-        if report.records:
-            self._read(split, report)
-        return report
+        if not report.records:
+            return report
 
-    def _describe(self, split: Split, records: RecordDataset) -> SplitReport:
-        report = SplitReport.of(records, self.run.batch_size(split))
-        for reason, case in records.faults():
-            self._add_fault(split, report, reason, case)
-        for reason, cases in report.faults.items():
-            cases.count = report.left_out.pop(reason, cases.count)
-        return report
-
-    def _count_steps(self, split: Split, report: SplitReport, warnings: list[str]) -> None:
-        for size in self.world_sizes:
-            try:
-                sampler = self.run.for_ranks(Ranks(0, size)).sampler(split)
-                report.steps[size] = len(sampler)
-                warnings += sampler.warnings()
-            except LitDataError as error:
-                report.steps[size] = None
-                self._note(report.errors, [str(error)])
-
-    def _read(self, split: Split, report: SplitReport) -> None:
-        data, records = self.data, self.run.records(split)
-        tasks = tasks_for(records.groups(), self.run.batch_sizes(split))
-        as_bytes = replace(data.loader, uint8=True)  # Normalising would find no fault.
-        inspector = Inspector(self.run.batch_dataset(split, as_bytes))
-        start_method, timeout = data.loader.multiprocessing_context, data.loader.timeout
-        results, bad = process_map(inspector, tasks, self.workers, start_method, timeout=timeout), 0
-        with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
-            for findings in results:
-                for sample_id, error in findings.skips:
-                    self._add_fault(split, report, error.reason, str(error), sample_id)
-                for ambiguity in findings.ambiguities:
-                    self._add(
-                        report.ambiguous.setdefault(ambiguity.reason, Cases()), ambiguity.source
-                    )
-                    report.advice[ambiguity.reason] = ambiguity.advice
-                for sample_id, message in findings.errors:
-                    self._add(report.errors, message)
-                    self._write(split, "error", message, sample_id)
-                self._note(report.warnings, findings.warnings)
-                bad += len(findings.skips)
-                bar.set_postfix_str(f"{bad:,} bad", refresh=False)
-                bar.update(findings.read)
-        self._apply_policy(report, bad)
-
-    def _apply_policy(self, report: SplitReport, bad: int) -> None:
-        """Say whether the faults would stop a run with the options as they were given."""
-        limit = self.configured.max_bad_fraction
-        if report.faults and self.configured.on_error == "raise":
+        bad, limit = self._read_records(), configured.max_bad_fraction
+        if report.faults and configured.on_error == "raise":
             self._add(report.errors, "`on_error` is raise, so the first fault stops a run.")
         elif bad > limit * report.records:
             share = f"{bad / report.records:.1%} of the records are bad"
             self._add(report.errors, f"{share}, more than `max_bad_fraction` ({limit}).")
+        return report
 
-    def _add_fault(
-        self, split: Split, report: SplitReport, reason: str, case: str, sample_id: str = ""
-    ) -> None:
+    def _count_steps(self, warnings: list[str]) -> None:
+        for size in self.options.world_size:
+            try:
+                sampler = run_of(self.data).for_ranks(Ranks(0, size)).sampler(self.split)
+                self.report.steps[size] = len(sampler)
+                warnings += sampler.warnings()
+            except LitDataError as error:
+                self.report.steps[size] = None
+                self._note(self.report.errors, [str(error)])
+
+    def _read_records(self) -> int:
+        """Read every record in worker processes, and return how many are bad."""
+        run, split, loader, report = run_of(self.data), self.split, self.data.loader, self.report
+        tasks = tasks_for(run.records(split).groups(), run.batch_sizes(split))
+        as_bytes = replace(loader, uint8=True)  # Normalising would find no fault.
+        inspector = Inspector(run.batch_dataset(split, as_bytes))
+        workers, start_method = self.options.workers, loader.multiprocessing_context
+        results = process_map(inspector, tasks, workers, start_method, timeout=loader.timeout)
+        bad = 0
+        with progress_bar(f"Checking {split}", "records", total=len(run.records(split))) as bar:
+            for found in results:
+                for sample_id, error in found.skips:
+                    self._add_fault(error.reason, str(error), sample_id)
+                for each in found.ambiguities:
+                    self._add(report.ambiguous.setdefault(each.reason, Cases()), each.source)
+                    report.advice[each.reason] = each.advice
+                for sample_id, message in found.errors:
+                    self._add(report.errors, message)
+                    self._write("error", message, sample_id)
+                self._note(report.warnings, found.warnings)
+                bad += len(found.skips)
+                bar.set_postfix_str(f"{bad:,} bad", refresh=False)
+                bar.update(found.read)
+        return bad
+
+    def _add_fault(self, reason: str, case: str, sample_id: str = "") -> None:
         named = case if sample_id in case else f"{sample_id}: {case}"
-        self._add(report.faults.setdefault(reason, Cases()), named)
-        self._write(split, reason, case, sample_id or None)
+        self._add(self.report.faults.setdefault(reason, Cases()), named)
+        self._write(reason, case, sample_id or None)
 
     def _add(self, cases: Cases, case: str) -> None:
         cases.count += 1
-        if len(cases.examples) < self.examples and case not in cases.examples:
+        if len(cases.examples) < self.options.examples and case not in cases.examples:
             cases.examples.append(case)
 
     def _note(self, cases: Cases, messages: Sequence[str]) -> None:
@@ -191,7 +178,7 @@ class _Checker:
             if len(self.noted) < _REMEMBERED_MESSAGES:
                 self.noted.add(message)
 
-    def _write(self, split: Split, reason: str, message: str, sample_id: str | None) -> None:
+    def _write(self, reason: str, message: str, sample_id: str | None) -> None:
         if self.log:
-            row = {"split": split, "sample_id": sample_id, "reason": reason, "message": message}
-            print(without_secrets(json.dumps(row)), file=self.log)
+            row = {"sample_id": sample_id, "reason": reason, "message": message}
+            print(without_secrets(json.dumps({"split": self.split} | row)), file=self.log)

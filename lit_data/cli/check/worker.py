@@ -18,10 +18,10 @@ _SECONDS_LOST_TO_AN_OUTAGE = 20
 
 
 class Task(NamedTuple):
-    """Some records of one bucket or category.
+    """Some records of one bucket or category, for one worker to check.
 
     Attributes:
-        records: The records to judge.
+        records: The records to check.
         alike: Whether they must fit into one batch. In batches of one, samples may differ.
         previous: The record before them, if they must fit with that too.
     """
@@ -51,7 +51,7 @@ class Findings:
 
 
 def tasks_for(groups: Groups, batch_sizes: Mapping[str, int]) -> Iterator[Task]:
-    """Go through all groups side by side, so that a remote shard is needed for one stretch."""
+    """Yield all groups' tasks in the order of their records, so that shards are read once."""
     return heapq.merge(*(_tasks_of(groups[name], batch_sizes[name] > 1) for name in groups))
 
 
@@ -63,12 +63,12 @@ def _tasks_of(group: Sequence[int], alike: bool) -> Iterator[Task]:
 
 @dataclass(frozen=True)
 class Inspector:
-    """Loads, transforms and collates records, through a dataset that replaces none."""
+    """Loads, transforms and collates records, without replacing the bad ones."""
 
     dataset: BatchDataset
 
     def __call__(self, task: Task) -> Findings:
-        """Judge a task's records."""
+        """Check a task's records. Each is collated with one other, to find shapes that differ."""
         findings, lost = Findings(len(task.records)), 0.0
         with collected_warnings() as findings.warnings:
             companion = self._companion(task.previous)
