@@ -38,7 +38,8 @@ class _Sweep(LightningDataModule):
     def setup(self, stage: str) -> None:
         self.data.trainer = self.trainer
         run_of(self.data).drop_features()  # They are what is about to be written.
-        if not type(self.data).setup.__module__.startswith("lit_data."):  # Ours only checks.
+        # Call only a user's own `setup`. Ours checks a stage's splits, which a sweep need not have.
+        if not type(self.data).setup.__module__.startswith("lit_data."):
             self.data.setup(_STAGES[self.split])
 
     def predict_dataloader(self) -> DataLoader[Any]:
@@ -85,8 +86,8 @@ class _Cli(LightningCLI):
             raise LitDataError("Only a lit_data DataModule can be swept. Check --data.")
         if not self.trainer.loggers:  # A config.yaml in the working directory would bar a resume.
             callbacks[:] = [each for each in callbacks if not isinstance(each, SaveConfigCallback)]
-        options["return_predictions"] = False  # They would fill the memory, for nobody.
-        for split in splits:  # The first has prepared the data, so the others can be looked for.
+        options["return_predictions"] = False  # Nothing reads them, and they would fill memory.
+        for split in splits:  # `needs_own_sweep` needs the data that the first sweep prepares.
             if asked or split == "train" or run_of(datamodule).needs_own_sweep(split):
                 self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
 

@@ -79,14 +79,9 @@ class DrawnDegradation(NamedTuple):
 
     def as_fields(self) -> dict[str, float]:
         """Return the values by name, without those of stages that are left out."""
-        fields = self._asdict()
-        if blur := fields.pop("blur"):
-            fields = {
-                "sigma_x": blur.sigma_x,
-                "sigma_y": blur.sigma_y,
-                "angle": blur.angle,
-            } | fields
-        return {name: value for name, value in fields.items() if value is not None}
+        fields = (self.blur._asdict() if self.blur else {}) | self._asdict()
+        shown = (name for name in fields if name not in ("size", "blur"))
+        return {name: fields[name] for name in shown if fields[name] is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +141,9 @@ class Degradation:
                 blur = blur._replace(sigma_y=sigma_y, angle=_between(self.blur_angle, angle))
         return DrawnDegradation(
             blur=blur,
-            scale=_between(self.scale, scale) if self.scale else None,
-            noise_sigma=_between(self.noise_sigma, noise) if self.noise_sigma else None,
-            jpeg_quality=_integer_between(self.jpeg_quality, quality)
-            if self.jpeg_quality
-            else None,
+            scale=self.scale and _between(self.scale, scale),
+            noise_sigma=self.noise_sigma and _between(self.noise_sigma, noise),
+            jpeg_quality=self.jpeg_quality and _integer_between(self.jpeg_quality, quality),
         )
 
 

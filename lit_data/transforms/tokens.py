@@ -85,15 +85,13 @@ class FixedLengthTokenizer:
         if is_hugging_face(self.tokenizer):
             options = {"padding": "max_length", "truncation": True, "return_attention_mask": True}
             encoded = self.tokenizer(text, max_length=self.length, **options)
-            return np.array(encoded["input_ids"], np.int64), np.array(
-                encoded["attention_mask"], bool
-            )
+            ids, mask = encoded["input_ids"], encoded["attention_mask"]
+            return np.array(ids, np.int64), np.array(mask, bool)
         ids = np.asarray(self.tokenizer([text], context_length=self.length)[0], np.int64)
         # Only a closing run is padding: CLIP's 0 is also an exclamation mark.
         body = ids[: self.length - self._ends_in_class]
-        mask = (
-            np.arange(self.length) < len(np.trim_zeros(body != self._pad, "b")) + self._ends_in_pad
-        )
+        used = len(np.trim_zeros(body != self._pad, "b")) + self._ends_in_pad
+        mask = np.arange(self.length) < used
         mask[len(body) :] = True
         return ids, mask
 

@@ -36,7 +36,7 @@ ADVICE = {
 
 
 class CodePlace(NamedTuple):
-    """A stage of loading, and the function that is at work in it, if the report names that."""
+    """A stage of loading, and the function that runs in it. Only some stages name functions."""
 
     stage: str
     function: str = ""
@@ -76,10 +76,11 @@ def time_by_place() -> Iterator[dict[CodePlace, float]]:
 
 
 class _Clock:
-    """Charges each moment to one place: the innermost timer of the thread that moved last.
+    """Adds up the seconds by place, across threads and without counting any twice.
 
-    A loader's threads run one at a time. When one has left all its timers, the time goes to
-    another that is still within one, such as a read that waits for a server.
+    A loader's threads run one at a time, so the time goes to the thread that last entered or left
+    a timed function. Once that thread is in none, the time goes to another that still is, such as
+    one whose read waits for a server.
     """
 
     def __init__(self) -> None:
@@ -115,7 +116,7 @@ class _Clock:
 
 
 def _includes(outer: CodePlace, inner: CodePlace) -> bool:
-    """Tell whether a call counts as a part of the one that made it."""
+    """Tell whether a timed function's time goes to its timed caller, and not to itself."""
     if outer.stage == inner.stage:
         return bool(outer.function) or not inner.function
     return outer.stage in (READING, TRANSFORM, COLLATING)

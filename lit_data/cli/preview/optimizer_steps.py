@@ -9,7 +9,9 @@ from lit_data.modules.replay import SavedRun, TrainerCounts
 
 @dataclass(frozen=True)
 class Stepping:
-    """A Trainer steps its optimizer after every few batches, and at the end of each epoch.
+    """Converts between optimizer steps and steps, which count batches.
+
+    A Trainer steps its optimizer after every few batches, and at the end of each epoch.
 
     Attributes:
         epoch_length: The batches in an epoch.
@@ -40,7 +42,7 @@ class Stepping:
         return cls(length, trainer.accumulate_grad_batches, overfits, has_max_steps)
 
     def steps_of(self, optimizer_step: int, saved: SavedRun | None) -> range:
-        """Return the steps of an optimizer step, in a run that began or resumed so."""
+        """Return the steps of an optimizer step. `saved` is the checkpoint of a resumed run."""
         if self.accumulation == 1:
             # Loggers count batches then, even where several optimizers each add to `global_step`.
             return range(optimizer_step, optimizer_step + 1)

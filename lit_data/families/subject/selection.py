@@ -45,20 +45,20 @@ class SubjectFilter:
         white_level: A pixel is white if all its channels are above this, in 0..1.
         max_white_fraction: An image with a larger share of white pixels is rejected.
         min_box_area: A box's share of the image must be above this.
-        max_box_area: And below this.
+        max_box_area: A box's share of the image must be below this.
         min_aspect: A box's width over its height must be above this.
-        max_aspect: And below this.
+        max_aspect: A box's width over its height must be below this.
         min_logit: A detector's box needs a logit above this.
         single_word_labels: Whether a detector's label must be without a space.
         label_in_caption: Whether a detector's label must occur in the caption.
         min_ids: A box must hold at least so many distinct ids, the background's included.
-        max_ids: And at most so many.
+        max_ids: A box may hold at most so many distinct ids.
         min_coverage: The commonest of those ids must cover at least this share of the box.
         max_subject_area: The subject's area in the whole image, over the box's, may reach this.
         max_overlap: A box is dropped if it shares more than this of the smaller with a kept one.
         min_cropped_area: After the crop and resize, a box needs more pixels than this.
-        min_cropped_aspect: And a height over width above this.
-        max_cropped_aspect: And below this.
+        min_cropped_aspect: After the crop, a box's height over its width must be above this.
+        max_cropped_aspect: After the crop, a box's height over its width must be below this.
 
     Examples:
         >>> from lit_data import SubjectFilter, SubjectPromptDataModule
