@@ -70,10 +70,11 @@ class FamilySpec:
         loaders_depend_on: Returns a value whose change makes existing loaders out of date.
         trainers: The names that `as_original` takes as `trainer`.
         dataset_facts: Returns what a research project's loop may ask of a split's dataset.
-        sample_arguments: The arguments that decide what a sample is. Stored features are refused
-            if one of them differs from their sweep's.
-        derived_options: Returns what else decides that. A name is compared only if the sweep and
-            the training both have it.
+        sample_arguments: The arguments that decide what a sample is. They go into its *recipe*,
+            and stored features are refused if that differs from their sweep's. Only the names
+            that both recipes have are compared, so one that is added here leaves older stores
+            unchecked.
+        derived_options: Returns the rest of the recipe. A name that it leaves out is not compared.
         load_images: False if stored features take the place of the images.
         describe_split: Describes a split without indexing it, if it has data and can do without
             its images.

@@ -104,7 +104,7 @@ class StoredFeatures:
         warn(*(_not_swept(path, split, "whose batches go without them") for path in lacking))
         if not stores or not len(inner):
             return inner
-        keys = inner.keys if isinstance(inner, ListedRecords) else keys_of(inner)
+        keys = inner.index if isinstance(inner, ListedRecords) else keys_of(inner)
         dataset = FeatureDataset(inner, keys, stores, self.load_images, spec.caption_drop(split))
         _report_missing(split, dataset)
         return dataset

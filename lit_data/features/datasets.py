@@ -73,7 +73,7 @@ class VariantDataset(DatasetWrapper):
         variants: How many augmented draws each has, or 0 for one that is not augmented.
 
     Attributes:
-        draws: How many different samples a record gives.
+        per_record: How many different samples a record gives, which is at least one.
         load_images: Whether the samples are made, and not only read from a store.
     """
 
@@ -82,7 +82,8 @@ class VariantDataset(DatasetWrapper):
     def __init__(self, inner: RecordDataset, variants: int) -> None:
         self.inner = inner.without_caption_dropout() if variants else inner.without_augmentation()
         super().__init__(inner.storage, {"": self.inner})
-        self.variants, self.draws, self.index_skips = variants, max(1, variants), inner.index_skips
+        self.variants, self.per_record = variants, max(1, variants)
+        self.index_skips = inner.index_skips
 
     @override
     def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
@@ -104,23 +105,23 @@ class SweptDataset(VariantDataset):
     """A record for each variant of each inner record."""
 
     def __len__(self) -> int:
-        return len(self.inner) * self.draws
+        return len(self.inner) * self.per_record
 
     @override
     def locate(self, record: int) -> tuple[RecordDataset, int]:
-        return self.inner, record // self.draws
+        return self.inner, record // self.per_record
 
     def groups(self) -> Groups:
         """Return the inner groups, with each record's variants in a row."""
-        variants = np.arange(self.draws)
+        count = self.per_record
         return {
-            name: (np.asarray(group, np.int64)[:, None] * self.draws + variants).reshape(-1)  # type: ignore[misc]
+            name: (np.asarray(group, np.int64)[:, None] * count + np.arange(count)).reshape(-1)  # type: ignore[misc]
             for name, group in self.inner.groups().items()
         }
 
     @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return self._describe_variant(*divmod(record, self.draws), rng)
+        return self._describe_variant(*divmod(record, self.per_record), rng)
 
 
 class FeatureDataset(VariantDataset):
@@ -174,7 +175,7 @@ class FeatureDataset(VariantDataset):
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         """Draw a variant, and return it with its features."""
-        variant, coin = int(rng.integers(self.draws)), rng.random()
+        variant, coin = int(rng.integers(self.per_record)), rng.random()
         entries = zip(self.stores, self.joined["entries"][record].tolist(), strict=True)
         found = [store.read(entry, variant) for store, entry in entries]
         if self.load_images:
@@ -214,7 +215,7 @@ class FeatureDataset(VariantDataset):
         return self.inner.indexing_jobs() if self.load_images else ()
 
     def fingerprint(self) -> str:
-        """Cover the number of variants too."""
+        """Return a string that changes with the records and with the number of variants."""
         return f"{hash_key(super().fingerprint(), self.variants):016x}"
 
     @property
@@ -258,7 +259,10 @@ def list_records(records: RecordDataset, stored: Array) -> tuple[dict[str, Array
 
 
 class ListedRecords(ShardedDataset):
-    """The records of a store's latest sweep. They have the plan that the data itself gives them."""
+    """The records of a store's latest sweep. They have the plan that the data itself gives them.
+
+    The store's `index` begins with their keys, as `keys_of` would give them.
+    """
 
     def __init__(self, store: FeatureStore, description: SplitDescription) -> None:
         self.index, listed = store.index, store.index.meta["listed"]
@@ -272,11 +276,6 @@ class ListedRecords(ShardedDataset):
         super().__init__(store.storage, groups, listed.get("window"), description.sync_buckets)
         self.batch_limits, self.left_out = description.batch_limits, dict(listed["left_out"])
         self.notes["source"] = f"the samples that {store.folder} lists"
-
-    @property
-    def keys(self) -> PackedIndex:
-        """What `keys_of` would give, and then those of other entries."""
-        return self.index
 
     def __len__(self) -> int:
         return len(self.index["groups"])

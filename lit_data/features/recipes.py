@@ -1,4 +1,10 @@
-"""Describing what a DataModule makes of a record, so that stored features are never another's."""
+"""Describing what a DataModule makes of a record, so that stored features are never another's.
+
+A *recipe* names the options that decide a sample, with their values. A store keeps that of its
+sweep, and is refused if the DataModule's differs. Only the names that both recipes have are
+compared. So an option that is added later does not refuse older stores, and does not protect them
+either. To refuse a store when an option is switched off, keep its name and give it None.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence

@@ -214,7 +214,7 @@ class StoreContents:
         places: The `files`, `starts` and `sizes` of their rows, by variant; 0 where absent.
     """
 
-    def __init__(self, storage: Storage, folder: str, draws: int) -> None:
+    def __init__(self, storage: Storage, folder: str, per_record: int) -> None:
         self.storage, self.folder = storage, folder
         listed = list_folder(storage, folder).files
         names = [n for n in listed if n.startswith(FILE_PREFIX) and n.endswith(".safetensors")]
@@ -231,7 +231,7 @@ class StoreContents:
             return np.concatenate([np.empty(0, np.uint64), *(t.arrays[name] for t in tables)])
 
         self.keys, entries = np.unique(column("keys"), return_inverse=True)
-        shape, rows = (len(self.keys), draws), (entries, column("variants"))
+        shape, rows = (len(self.keys), per_record), (entries, column("variants"))
         self.places: dict[str, Array] = {
             "files": np.zeros(shape, np.int32),
             "starts": np.zeros(shape, np.int64),
@@ -327,10 +327,11 @@ class StoreWriter:
         wanted.rules = self.storage.rules.version
         if description := self.part.description:
             wanted.min_sizes = description.min_sizes
-            self._origin = {"names": description.names, "selection": as_json(description.selection)}
-            self._origin["inventory"] = (
-                description.inventory()
-            )  # Now, as files may change meanwhile.
+            self._origin = {
+                "names": description.names,
+                "selection": as_json(description.selection),
+                "inventory": description.inventory(),  # Now, as files may change during the sweep.
+            }
         found = StoreSettings.read(self.storage, self.folder)
         if not _has_files(self.storage, self.folder):  # Settings without any files are replaced.
             wanted.write(self.storage, self.folder)
@@ -340,7 +341,7 @@ class StoreWriter:
             )
         else:
             self._require_alike(found, wanted)
-        contents = StoreContents(self.storage, self.folder, self.records.draws)
+        contents = StoreContents(self.storage, self.folder, self.records.per_record)
         return Progress(contents.schema, np.packbits(contents.has(self.keys)))
 
     def resume(self, progress: Progress, rank: int) -> Array:
@@ -355,13 +356,14 @@ class StoreWriter:
 
     def add(self, samples: Sequence[SweptSample], columns: Mapping[str, FeatureColumn]) -> None:
         """Add a batch."""
-        draws = [divmod(each.record - self.part.first, self.records.draws) for each in samples]
-        places = [(int(self.keys[record]), variant) for record, variant in draws]
-        self.file.add(self._group_names[self._groups[draws[0][0]]], places, samples, columns)
+        first, count = self.part.first, self.records.per_record
+        records = [divmod(sample.record - first, count) for sample in samples]
+        places = [(int(self.keys[record]), variant) for record, variant in records]
+        self.file.add(self._group_names[self._groups[records[0][0]]], places, samples, columns)
 
     def finish(self, files: int) -> str:
         """Write the index, given how many files all ranks have written, and return a report."""
-        contents = StoreContents(self.storage, self.folder, self.records.draws)
+        contents = StoreContents(self.storage, self.folder, self.records.per_record)
         if (seen := sum(file["name"].startswith(self.prefix) for file in contents.files)) < files:
             raise LitDataError(
                 f"The ranks wrote {files} files to {self.folder}, and rank 0 sees {seen}. Gather "

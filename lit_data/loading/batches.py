@@ -32,7 +32,7 @@ from lit_data.storage.overlap import IN_FLIGHT, Overlap, Pending, has_waited, ov
 from lit_data.views import on_device
 from lit_data.views.pixel_work import distinct_views, is_encoded, rendered, resized
 
-Draw = tuple[int, np.random.Generator]
+SeededRecord = tuple[int, np.random.Generator]
 """A record, and the generator that it is loaded with."""
 
 Loaded = Sample | Callable[[], Sample] | BadSampleError
@@ -133,8 +133,8 @@ class BatchDataset(Dataset[BatchResult]):
         """Return the samples of a training key or a list of records. Bad ones go into `skips`."""
         if isinstance(key, BatchPart):
             return self._training_samples(key, skips)
-        draws = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
-        outcomes = self.read(draws, {})
+        seeded = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
+        outcomes = self.read(seeded, {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
         return [
             self.annotate(record, outcome) if self.annotate else outcome
@@ -142,10 +142,10 @@ class BatchDataset(Dataset[BatchResult]):
             if not isinstance(outcome, Skip)
         ]
 
-    def read(self, draws: Sequence[Draw], fields: dict[str, Any]) -> list[Sample | Skip]:
+    def read(self, seeded: Sequence[SeededRecord], fields: dict[str, Any]) -> list[Sample | Skip]:
         """Load some records, add `fields` to each, and transform it. Remote reads overlap."""
-        with overlapped(self._loads(draws), self._parallel_reads(draws)) as loaded:
-            return self._finish_all(draws, loaded, fields)
+        with overlapped(self._loads(seeded), self._parallel_reads(seeded)) as loaded:
+            return self._finish_all(seeded, loaded, fields)
 
     def load(self, record: int, rng: np.random.Generator) -> Sample | Callable[[], Sample]:
         """Read a record's files. Do its pixel work too, or return a call that will."""
@@ -181,9 +181,9 @@ class BatchDataset(Dataset[BatchResult]):
             ahead = self._read_ahead = _ReadAhead()
         batch = (ahead and ahead.take(key)) or self._begin(key)
         if ahead is None or batch.loads is None:
-            return batch.samples(self.read(batch.draws, batch.fields), skips)
+            return batch.samples(self.read(batch.seeded, batch.fields), skips)
         with ahead.results(batch.loads, key.following, self._begin) as loaded:
-            outcomes = self._finish_all(batch.draws, loaded, batch.fields)
+            outcomes = self._finish_all(batch.seeded, loaded, batch.fields)
         return batch.samples(outcomes, skips)
 
     def _begin(self, key: BatchPart) -> "_TrainingBatch":
@@ -192,12 +192,12 @@ class BatchDataset(Dataset[BatchResult]):
         if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
             plan = self.plan = cast(Plan, plan.rebatched(key.batching))
         batch = _TrainingBatch(self, plan, key)
-        width = self._parallel_reads(batch.draws)
+        width = self._parallel_reads(batch.seeded)
         if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
             with overlapped([], width):  # What is worth fetching depends on how it will be read.
                 self.records.fetch_ahead(shards)
         if self._read_ahead is not None and width != 1:
-            batch.loads = self._read_ahead.overlap.submit(self._loads(batch.draws))
+            batch.loads = self._read_ahead.overlap.submit(self._loads(batch.seeded))
         return batch
 
     def _padded_batch(self, key: PaddedKey) -> BatchResult:
@@ -217,22 +217,23 @@ class BatchDataset(Dataset[BatchResult]):
         )
         return BatchResult(None, own.skips, error)
 
-    def _parallel_reads(self, draws: Sequence[Draw]) -> int:
-        return self.records.parallel_reads(draws[0][0]) if draws else 1
+    def _parallel_reads(self, seeded: Sequence[SeededRecord]) -> int:
+        return self.records.parallel_reads(seeded[0][0]) if seeded else 1
 
-    def _loads(self, draws: Sequence[Draw]) -> list[Callable[[], Loaded]]:
-        return [partial(or_error, self.load, *draw) for draw in draws]
+    def _loads(self, seeded: Sequence[SeededRecord]) -> list[Callable[[], Loaded]]:
+        return [partial(or_error, self.load, record, rng) for record, rng in seeded]
 
     def _finish_all(
-        self, draws: Sequence[Draw], loaded: Iterator[Loaded], fields: dict[str, Any]
+        self, seeded: Sequence[SeededRecord], loaded: Iterator[Loaded], fields: dict[str, Any]
     ) -> list[Sample | Skip]:
         """Load every record before any deferred pixel work, which keeps the CPU's caches warm."""
         steps = deque[Sample | Skip | Callable[[], Sample | Skip]]()
-        for (record, rng), each in zip(draws, loaded, strict=True):
+        for (record, rng), each in zip(seeded, loaded, strict=True):
             finish = partial(self._finish, self.records.sample_id(record), each, fields, rng)
             steps.append(finish if callable(each) else finish())
         # Pop each step, so that its decoded image is freed before the next one is decoded.
-        outcomes = [step() if callable(step) else step for step in (steps.popleft() for _ in draws)]
+        popped = (steps.popleft() for _ in seeded)
+        outcomes = [step() if callable(step) else step for step in popped]
         refuse_if_strict(self.options, (each for each in outcomes if isinstance(each, Skip)))
         return outcomes
 
@@ -265,22 +266,22 @@ class _TrainingBatch:
 
     Attributes:
         chosen: The record in each slot.
-        draws: What to read first, for this rank's slots.
+        seeded: The records to read first, for this rank's slots.
         fields: What the plan adds to each sample.
-        loads: The results of reading `draws`, if that was begun ahead of time.
+        loads: The results of reading `seeded`, if that was begun ahead of time.
     """
 
     def __init__(self, dataset: BatchDataset, plan: Plan, key: BatchPart) -> None:
         self.read, self.plan, self.key, self._part = dataset.read, plan, key.batch, key
         self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
         self._slots = self._own_part(range(len(self.chosen)))
-        self.draws = [self._draw(slot, self.chosen[slot]) for slot in self._slots]
+        self.seeded = [self._seeded(slot, self.chosen[slot]) for slot in self._slots]
         self.loads: Pending | None = None
         self._bad: set[int] = set()
         self._slots_of_earlier_ranks = list(range(self._slots[0]))
 
     def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
-        """Return this rank's samples, given what reading `draws` gave. Bad ones go into `skips`."""
+        """Return this rank's samples, given the outcomes of `seeded`. Bad ones go into `skips`."""
         samples = []
         for slot, outcome in zip(self._slots, outcomes, strict=True):
             sample = self._if_good(self.chosen[slot], outcome, skips) or self._replace(slot, skips)
@@ -293,7 +294,7 @@ class _TrainingBatch:
         size = len(whole) // self._part.parts
         return whole[self._part.part * size :][:size]
 
-    def _draw(self, slot: int, record: int) -> Draw:
+    def _seeded(self, slot: int, record: int) -> SeededRecord:
         return record, keyed_generator(self.plan.seed, "sample", *self.key, slot, record)
 
     def _if_good(self, record: int, outcome: Sample | Skip, skips: list[Skip]) -> Sample | None:
@@ -308,7 +309,7 @@ class _TrainingBatch:
     def _attempt(self, slot: int, record: int, skips: list[Skip]) -> Sample | None:
         if record in self._bad:
             return None
-        (outcome,) = self.read([self._draw(slot, record)], self.fields)
+        (outcome,) = self.read([self._seeded(slot, record)], self.fields)
         if sample := self._if_good(record, outcome, skips):
             self.chosen[slot] = record
         return sample
@@ -345,8 +346,9 @@ class _TrainingBatch:
     def _stand_in(self, skips: list[Skip]) -> list[Sample]:
         for attempt in range(_MAX_STAND_INS):
             records, fields = self.plan.stand_in(self.key, attempt)
-            draws = [self._draw(*pair) for pair in enumerate(records) if pair[1] not in self._bad]
-            outcomes = zip(draws, self.read(draws, fields), strict=True)
+            untried = (pair for pair in enumerate(records) if pair[1] not in self._bad)
+            seeded = [self._seeded(slot, record) for slot, record in untried]
+            outcomes = zip(seeded, self.read(seeded, fields), strict=True)
             found = [self._if_good(record, each, skips) for (record, _), each in outcomes]
             if good := list(filter(None, found)):
                 return list(islice(cycle(good), len(records)))

@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -232,6 +232,14 @@ def logs_this_step(trainer: Trainer) -> bool:
     return (
         trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
     )
+
+
+def from_all_ranks(trainer: Trainer, values: Sequence[float], dtype: torch.dtype) -> Any:
+    """Return, for each of some numbers, a list of every process's."""
+    if trainer.world_size == 1:  # Spares a device the wait for a copy.
+        return [[value] for value in values]
+    own = torch.tensor(values, dtype=dtype, device=trainer.strategy.root_device)
+    return trainer.strategy.all_gather(own).T.tolist()
 
 
 def _wraps_loaders(trainer: Trainer) -> bool:

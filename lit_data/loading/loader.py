@@ -118,8 +118,7 @@ class Loader(DataLoader[Any]):
         """Take a new loader's records and plan if these are out of date."""
         if self.origin is None or self._stamp == (stamp := self.origin.stamp()):
             return
-        with self._workers_lock:
-            self._stop_workers()
+        self._stop_workers()
         new, self._stamp = self.origin.remake(), stamp
         new.sampler.requested_epoch = self.sampler.requested_epoch
         vars(self).update({k: v for k, v in vars(new).items() if k in _REMADE_ATTRIBUTES})
@@ -139,8 +138,7 @@ class Loader(DataLoader[Any]):
             ):
                 yield from map(self._finisher(), map(self._accept, results))
         except LitDataError:
-            with self._workers_lock:
-                self._stop_workers()
+            self._stop_workers()
             raise
 
     def _accept(self, result: BatchResult) -> Batch | None:
@@ -176,8 +174,7 @@ class Loader(DataLoader[Any]):
         options = self.dataset.options
         if options.pin_memory is None and _should_pin(options) and not self.pin_memory:
             self.pin_memory = True
-            with self._workers_lock:
-                self._stop_workers()
+            self._stop_workers()
 
     def _read_one_epoch(self, keys: Iterator[Any], steps: int) -> _Results:
         results = self._start_reading(islice(keys, steps)) if steps else iter(())
@@ -216,9 +213,10 @@ class Loader(DataLoader[Any]):
             yield result
 
     def _stop_workers(self) -> None:
-        workers, self._iterator = self._iterator, None
-        if isinstance(workers, Workers):
-            workers.stop()
+        with self._workers_lock:
+            workers, self._iterator = self._iterator, None
+            if isinstance(workers, Workers):
+                workers.stop()
 
     def _get_iterator(self) -> Any:
         return Workers(self) if self.num_workers else super()._get_iterator()
@@ -234,8 +232,8 @@ class Loader(DataLoader[Any]):
         vars(self).update(state, generator=torch.Generator())
 
     @cached_property
-    def _workers_lock(self) -> threading.Lock:
-        return threading.Lock()
+    def _workers_lock(self) -> "threading.RLock":
+        return threading.RLock()
 
     def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
         """Have torch read some keys: with new workers, with the persistent ones, or with none."""

@@ -26,6 +26,7 @@ from lit_data.features.writer import (
 )
 from lit_data.loading.lightning import (
     TrainerLink,
+    from_all_ranks,
     keep_full_precision,
     predict_loaders_of,
     recount_prediction,
@@ -131,7 +132,8 @@ class FeatureWriter(Callback):
         self._flush()
         for loader, parts in self._sweeps:
             is_over = loader.sampler.steps_done == len(loader)
-            unfinished, *files = _summed(trainer, [not is_over, *(p.file.files for p in parts)])
+            own = [not is_over, *(part.file.files for part in parts)]
+            unfinished, *files = map(sum, from_all_ranks(trainer, own, torch.int64))
             for part, count in zip(parts, files, strict=True):
                 if unfinished:
                     warn(f"The sweep into {part.folder} was cut short. Run it again to finish it.")
@@ -208,29 +210,20 @@ def _on_first_rank(trainer: Trainer, work: Callable[..., T], *arguments: Any) ->
     return shared
 
 
-def _from_all_ranks(trainer: Trainer, values: list[int]) -> torch.Tensor:
-    own = torch.tensor(values, dtype=torch.int64, device=trainer.strategy.root_device)
-    return trainer.strategy.all_gather(own).reshape(-1, len(values))
-
-
-def _summed(trainer: Trainer, values: list[int]) -> list[int]:
-    return _from_all_ranks(trainer, values).sum(dim=0).tolist()
-
-
 def _is_first_of_its_peers(trainer: Trainer, link: TrainerLink) -> bool:
     """Under tensor parallelism several processes encode the same batches, and one writes them."""
     rank, world_size = link.ranks()
-    ranks = _from_all_ranks(trainer, [rank])[:, 0].tolist()
+    (ranks,) = from_all_ranks(trainer, [rank], torch.int64)
     if len(set(ranks)) < world_size:
         raise LitDataError(
             f"`set_ranks` splits the data among {world_size} ranks, and this Trainer has only "
             f"{sorted(set(ranks))}. One job must write the whole sweep, so leave that call out."
         )
-    return ranks.index(rank) == trainer.global_rank
+    return bool(ranks.index(rank) == trainer.global_rank)
 
 
 def _checksum_of(model: LightningModule) -> str:
-    """Cover a few values of each weight."""
+    """Hash the first few values of each weight, which is enough to tell two models apart."""
     checksum = 0
     for weight in model.parameters():
         if not (weight.is_meta or torch.nn.parameter.is_lazy(weight)):

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_data.errors import LitDataError
-from lit_data.loading.lightning import FetchTimer, logs_this_step, train_loaders_of
+from lit_data.loading.lightning import FetchTimer, from_all_ranks, logs_this_step, train_loaders_of
 from lit_data.loading.loader import TrainingLoader
 from lit_data.modules.twins import pytorch_lightning_twin
 
@@ -77,7 +77,7 @@ class LoaderMonitor(Callback):
         elapsed = perf_counter() - self._step_began
         own = elapsed, self._timer.seconds, *self._new_samples_and_skips(trainer)
         # At every step, so that a checkpoint, which one rank may save alone, needs no collective.
-        seconds, waited, samples, skips = _from_all_ranks(trainer, own)
+        seconds, waited, samples, skips = from_all_ranks(trainer, own, torch.float32)
         self._step_began, self._timer.seconds = perf_counter(), 0.0
 
         # Processes that share a data-parallel rank read the same batches.
@@ -141,11 +141,3 @@ class LoaderMonitor(Callback):
 
 def _loaders(trainer: Trainer) -> list[TrainingLoader]:
     return [loader for loader in train_loaders_of(trainer) if isinstance(loader, TrainingLoader)]
-
-
-def _from_all_ranks(trainer: Trainer, values: tuple[float, ...]) -> list[list[float]]:
-    """Return, for each of some values, a list of every process's."""
-    if trainer.world_size == 1:  # Spares a device the wait for a copy.
-        return [[value] for value in values]
-    own = torch.tensor(values, dtype=torch.float32, device=trainer.strategy.root_device)
-    return trainer.strategy.all_gather(own).T.tolist()

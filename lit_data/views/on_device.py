@@ -7,7 +7,6 @@ made of them. The bytes are a plain tensor, so whatever moves a batch to its dev
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
@@ -33,7 +32,8 @@ from lit_data.views.pixel_work import (
     View,
     Views,
     distinct_views,
-    finished,
+    resize_views,
+    with_views,
 )
 
 VIEW_DATA = "view_data"
@@ -99,17 +99,11 @@ def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
         most = min(max(worth_it, _SOURCE_PIXELS_ALWAYS_SENT), _MOST_SOURCE_PIXELS)
         if height * width <= most and fits_in_memory(view, canvas):
             return view
-        (done,) = finished([view])
+        (done,) = resize_views([view])
         return done._replace(source=interleaved(pixels_of(done.source)))
 
-    now = {old: old.showing([sendable(view, old.canvas) for view in old.views]) for old in fields}
-    done = dict(sample)
-    for name, value in sample.items():
-        if isinstance(value, Views):
-            done[name] = now[value]
-        elif isinstance(value, Degraded):
-            done[name] = replace(value, image=now[value.image])
-    return done
+    new = {old: old.showing([sendable(view, old.canvas) for view in old.views]) for old in fields}
+    return with_views(sample, new)
 
 
 def pack(columns: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Unrendered], PackedArrays]:

@@ -1,14 +1,19 @@
 """A sample's pixel work as data, and how a worker does it.
 
 In place of an image, a dataset's `describe` returns a `Deferred` field, which says what to crop,
-resize and flip. A worker renders that in two steps, so that no canvas is written twice: `resized`
-leaves of each view just the pixels that it shows, and `write` puts those straight into the batch.
-With `device_transforms`, `on_device.py` renders the same fields instead.
+resize and flip. A worker renders that in two steps, so that no canvas is written twice:
+
+1. `resized` decodes a sample's images, and leaves of each view just the pixels that it shows.
+2. `write` puts one such field straight into the batch's buffer.
+
+Where arrays are needed in place of a batch, as for a user's transform, `rendered` takes both steps
+for a sample, and `as_array` for one field. With `device_transforms`, `on_device.py` renders the
+same fields instead.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -199,24 +204,47 @@ def _fitted(image: SourceImage, window: Rect, side: int, centered: bool) -> View
     return View(image, None, window, size, "bicubic", Rect(0, 0, height, width), False, corner)
 
 
-def resized(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """Decode, crop, resize and degrade a sample's images. Placing them is left to `write`."""
-    fields = distinct_views(sample.values())
-    # Resize all fields' views in one call, which stacks those of one size.
-    views = iter(finished([view for field in fields for view in field.views]))
-    now = {field: field.showing(list(islice(views, len(field.views)))) for field in fields}
+def with_views(sample: Mapping[str, Any], new: Mapping[Views, Views]) -> dict[str, Any]:
+    """Return a sample in which each of its `distinct_views` is replaced."""
     done = dict(sample)
     for name, field in sample.items():
         if isinstance(field, Views):
-            done[name] = now[field]
+            done[name] = new[field]
         elif isinstance(field, Degraded):
-            image = as_array(now[field.image])
-            done[name] = degrade(image, field.drawn, field.noise, field.enlarge)
+            done[name] = replace(field, image=new[field.image])
     return done
 
 
+def resized(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Take the first step: decode, crop, resize, flip and degrade a sample's images."""
+    fields = distinct_views(sample.values())
+    # Resize all fields' views in one call, which stacks those of one size.
+    views = iter(resize_views([view for field in fields for view in field.views]))
+    done = with_views(sample, {f: f.showing(list(islice(views, len(f.views)))) for f in fields})
+    for name, field in done.items():
+        if isinstance(field, Degraded):
+            done[name] = degrade(as_array(field.image), field.drawn, field.noise, field.enlarge)
+    return done
+
+
+def write(field: Views | MaskDistances, normalization: Normalization | None, out: Array) -> None:
+    """Take the second step: write a `resized` field into an array of its `shape`."""
+    if isinstance(field, MaskDistances):
+        mask_distances(field.masks, out)
+        return
+    canvases = out[None] if field.slots is None else out
+    for view, canvas in zip(field.views, canvases, strict=False):
+        levels = pixels_of(view.source).transpose(2, 0, 1)
+        if view.size != field.canvas:  # Padding bytes is faster than filling margins of floats.
+            (top, left), (height, width), shown = view.corner, view.size, levels
+            levels = np.zeros(canvas.shape, np.uint8)
+            write_levels(None, shown, levels[:, top : top + height, left : left + width])
+        write_levels(normalization, levels, canvas)
+    canvases[len(field.views) :].view(np.uint8).fill(0)
+
+
 def rendered(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """Do all of a sample's pixel work, and return arrays."""
+    """Take both steps for a sample, and return arrays in place of its `Deferred` fields."""
     done = resized(sample)
     for name, field in done.items():
         if isinstance(field, Views):
@@ -226,7 +254,17 @@ def rendered(sample: Mapping[str, Any]) -> dict[str, Any]:
     return done
 
 
-def finished(views: Sequence[View]) -> list[View]:
+def as_array(field: Views) -> Array:
+    """Take both steps for one field, and return it as `[..., H, W, 3]` uint8."""
+    field = field.showing(resize_views(field.views))
+    if field.slots is None and field.views[0].size == field.canvas:
+        return pixels_of(field.views[0].source)
+    planes = np.empty(field.shape, np.uint8)
+    write(field, None, planes)
+    return np.moveaxis(planes, -3, -1)
+
+
+def resize_views(views: Sequence[View]) -> list[View]:
     """Resize some views. Each result shows the same, and its source is just those pixels."""
     alike = defaultdict(list)
     for number, view in enumerate(views):
@@ -248,32 +286,6 @@ def finished(views: Sequence[View]) -> list[View]:
             shown, corner = mirror(part) if views[number].flip else part, views[number].corner
             done[number] = View(shown, None, whole, whole.size, method, whole, False, corner)
     return done
-
-
-def as_array(field: Views) -> Array:
-    """Render a field as `[..., H, W, 3]` uint8."""
-    field = field.showing(finished(field.views))
-    if field.slots is None and field.views[0].size == field.canvas:
-        return pixels_of(field.views[0].source)
-    planes = np.empty(field.shape, np.uint8)
-    write(field, None, planes)
-    return np.moveaxis(planes, -3, -1)
-
-
-def write(field: Views | MaskDistances, normalization: Normalization | None, out: Array) -> None:
-    """Write a `resized` field into an array of its `shape`. Views may be normalised on the way."""
-    if isinstance(field, MaskDistances):
-        mask_distances(field.masks, out)
-        return
-    canvases = out[None] if field.slots is None else out
-    for view, canvas in zip(field.views, canvases, strict=False):
-        levels = pixels_of(view.source).transpose(2, 0, 1)
-        if view.size != field.canvas:  # Padding bytes is faster than filling margins of floats.
-            (top, left), (height, width), shown = view.corner, view.size, levels
-            levels = np.zeros(canvas.shape, np.uint8)
-            write_levels(None, shown, levels[:, top : top + height, left : left + width])
-        write_levels(normalization, levels, canvas)
-    canvases[len(field.views) :].view(np.uint8).fill(0)
 
 
 def _windows(views: list[View]) -> Array:
