@@ -41,17 +41,18 @@ def checked(name: str, value: T, annotation: Any) -> T:
     if others == [bool]:
         return cast(T, _flag(name, value))
     if len(others) == 1 and get_origin(others[0]) is Annotated:
-        return cast(T, _number(name, value, *get_args(others[0])))
+        kind, bounds = get_args(others[0])
+        return cast(T, _number(name, value, kind, bounds, words=list(filter(None, choices))))
     if len(others) == 1 and _is_tuple_of_numbers(others[0]):
         return cast(T, _numbers(name, value, get_args(others[0])))
     return value
 
 
-def checked_arguments(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Check those of some arguments that a class's constructor has, and return them."""
-    parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-    names = (name for name in parameters if name in arguments)
-    return {name: checked(name, arguments[name], parameters[name].annotation) for name in names}
+def check_arguments(kind: type, arguments: Mapping[str, Any]) -> None:
+    """Check those of some arguments that a class's constructor has."""
+    for name, parameter in inspect.signature(kind.__init__).parameters.items():  # type: ignore[misc]
+        if name in arguments:
+            checked(name, arguments[name], parameter.annotation)
 
 
 def check_fields(options: Any) -> None:
@@ -81,12 +82,14 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _number(name: str, value: Any, kind: type, bounds: Meta) -> Any:
+def _number(name: str, value: Any, kind: type, bounds: Meta, words: list[str]) -> Any:
+    """Check a number. The message also names the `words` that the option takes in its place."""
     wanted, noun = (numbers.Integral, "an integer") if kind is int else (numbers.Real, "a number")
     least, most = bounds.ge, bounds.le
     if not (isinstance(value, wanted) and least <= kind(value) <= (most or math.inf)):
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise LitDataError(f"`{name}` must be {noun} {span}; got {value!r}.")
+        allowed = ", or ".join([f"{noun} {span}", *map(repr, words)])
+        raise LitDataError(f"`{name}` must be {allowed}; got {value!r}.")
     return kind(value)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from jsonargparse import Namespace
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lit_data.credentials import any_has_secrets
@@ -29,13 +30,18 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         LitDataError: If an argument holds such a mark, as after `load_from_checkpoint`.
     """
     for name, value in arguments.items():
-        if _has_mark(value):
+        if any(marked_keys(value, name)):
             raise LitDataError(
                 f"The checkpoint or config does not hold `{name}`, which had an object, "
                 "credentials or a command in it. Pass it again: "
                 f"load_from_checkpoint(path, {name}=...), or --data.{name}."
             )
     return _plain_items(arguments)
+
+
+def save_argument(data: LightningDataModule, name: str, value: Any) -> None:
+    """Put an assigned value into the hyperparameters: new ones, as copies share them."""
+    data._hparams = AttributeDict(data.hparams, **{name: plain_value(value)})
 
 
 def plain_value(value: Any) -> Any:
@@ -79,18 +85,8 @@ def may_hold_credentials(text: str) -> bool:
     return any(map(is_pipe, text.split("::"))) or (is_remote(text) and any_has_secrets([text]))
 
 
-def _has_mark(value: Any) -> bool:
-    if isinstance(value, LoaderOptions):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        return any(map(_has_mark, value))
-    return isinstance(value, str) and value == NOT_SAVED
-
-
 def hide_from_saved_config(trainer: Trainer, section: str | None = None) -> None:
-    """Give a Trainer's `SaveConfigCallback` a copy of its config, or of a section, without them."""
+    """Replace the secrets in the config that a Trainer will save, or in a section, by marks."""
     for callback in vars(trainer)["callbacks"]:
         if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
             config = callback.config.clone()
@@ -114,9 +110,9 @@ def with_marks(value: Any, is_secret: bool = False) -> Any:
 
 
 def marked_keys(value: Any, key: str = "") -> Iterator[str]:
-    """Yield the dotted name of each value of a config that is such a mark, or a list with one."""
-    if isinstance(value, Namespace | Mapping):
-        for name, item in (vars(value) if isinstance(value, Namespace) else value).items():
+    """Yield the dotted name of each value of a config that is a mark, or a list with one."""
+    if isinstance(value, Namespace | LoaderOptions | Mapping):
+        for name, item in (value if isinstance(value, Mapping) else vars(value)).items():
             is_whole = key.endswith("storage_options") or name == "init_args"
             yield from marked_keys(item, key if is_whole else f"{key}.{name}".lstrip("."))
     elif isinstance(value, list | tuple):

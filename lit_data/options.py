@@ -118,6 +118,13 @@ class LoaderOptions:
             raise LitDataError(f"`cache_dir` must be a local folder; got {self.cache_dir!r}.")
 
 
+def merged_options(own: LoaderOptions, common: LoaderOptions) -> LoaderOptions:
+    """Return a mixture's `common` options, but for those that a source has set itself."""
+    defaults = vars(LoaderOptions())
+    changed = {name: value for name, value in vars(own).items() if value != defaults[name]}
+    return dataclasses.replace(common, **changed)
+
+
 def storage_for(options: LoaderOptions) -> Storage:
     """Return the storage that some loader options describe."""
     return Storage(

@@ -23,6 +23,11 @@ def test_a_wrong_option_is_named(option):
         LoaderOptions(**option)
 
 
+def test_an_option_that_takes_a_word_or_a_number_names_both():
+    with pytest.raises(LitDataError, match="an integer of at least 1, or 'all'; got 'All'"):
+        lit_data.CaptionedDataModule("photos", shard_window="All")
+
+
 def test_a_misspelt_option_in_a_dictionary_is_named():
     with pytest.raises(LitDataError, match=r"LoaderOptions has no 'unit8'.* uint8"):
         ToyData(loader={"unit8": True})

@@ -8,11 +8,12 @@
 | 3 | `rules` | The first rules |
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
 from lit_data.plans.base import Batching, Cursor, Plan
 from lit_data.plans.schedule import Position, Schedule, StepSize
@@ -172,18 +173,12 @@ def _upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def fingerprint_of(
-    records: RecordDataset,
-    plan: Plan,
-    seed: int,
-    batch_size: int,
-    sources: Sequence[tuple[int, RecordDataset]] = (),
-) -> Fingerprint:
-    """Describe a run. A mixture also gives each source's batch size and records."""
+def fingerprint_of(records: RecordDataset, plan: Plan, seed: int, batch_size: int) -> Fingerprint:
+    """Describe a run. That of a mixture covers each source's batch size and records."""
     common = {"seed": seed, "batch_size": batch_size, "records": len(records)}
-    if not sources:
+    if not isinstance(records, MixedDataset):
         return {**common, "data": records.fingerprint(), "plan": plan.fingerprint()}
-    each = [(size, source.fingerprint()) for size, source in sources]
+    each = [(source.batch_size, source.records.fingerprint()) for source in records.sources]
     return {
         **common,
         "data": f"{hash_key(*(f'{size}:{text}' for size, text in each)):016x}",

@@ -4,29 +4,30 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping
-from functools import partial
-from numbers import Real
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.fabric import Fabric
-from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities.parsing import collect_init_args
 from torch.utils.data import DataLoader
 
-from lit_data.checks import NonNegativeInt, PositiveInt, as_options, checked, checked_arguments
+from lit_data.checks import NonNegativeInt, PositiveInt, as_options, check_arguments, checked
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths, StoredFeatures, feature_folders
-from lit_data.features.recipes import is_numeric
-from lit_data.hyperparameters import NOT_SAVED, hide_from_saved_config, plain_arguments, plain_value
+from lit_data.hyperparameters import hide_from_saved_config, plain_arguments, save_argument
 from lit_data.loading.lightning import Ranks, keep_full_precision
 from lit_data.loading.loader import TrainingLoader
 from lit_data.loading.state import DataState
+from lit_data.modules.arguments import (
+    constructor_calls,
+    is_method_of,
+    is_unchanged,
+    library_arguments,
+    library_classes,
+)
 from lit_data.modules.datasets import Datasets
 from lit_data.modules.replay import (
     Checkpoint,
@@ -119,46 +120,42 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__()
+        calls = constructor_calls(self, inspect.currentframe())
         # The outermost constructor's arguments are the ones that can build this object again.
-        calls = collect_init_args(cast(Any, inspect.currentframe()), [], classes=(BaseDataModule,))
         self.hparams.update(plain_arguments(calls[-1]))
 
-        ours = _our_classes(type(self))
+        ours = library_classes(self)
         users = type(self).__mro__[: type(self).__mro__.index(ours[0])]
         taken = {name for owner in (self, *users) for name in vars(owner)}
         given = ChainMap(*calls)  # `calls` go from here outwards, and the innermost value counts.
         for kind in ours:
-            checked_arguments(kind, given)
+            check_arguments(kind, given)
         self.batch_size, self.num_workers, self.seed = int(batch_size), int(num_workers), int(seed)
         self.transform = transform
         self.loader = as_options(LoaderOptions, loader)
         self.storage = storage_for(self.loader)
         # For LightningCLI's `link_arguments`. A user's subclass decides on its own attributes.
-        names = _argument_names(ours)
+        names = library_arguments(self)
         for name in names.intersection(given):
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, given[name])
         stored = StoredFeatures(feature_folders(features), bool(self._family_spec.load_images))
         self._lit_run = Run(Datasets(self, stored))
-        self._take_train_transform(train_transform)
+        self._lit_run.set_train_transform(train_transform)
         self._lit_arguments = frozenset(names - taken)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._lit_arguments and not _is_unchanged(vars(self).get(name, self), value):
-            caller = sys._getframe(1)
-            is_own_method = any(
-                caller.f_locals.get(n) is self for n in caller.f_code.co_varnames[:1]
-            )
+        if name in self._lit_arguments and not is_unchanged(vars(self).get(name, self), value):
+            # A user's subclass may mean an attribute of its own that has an argument's name.
             builds_itself = not str(type(self).build_dataset.__module__).startswith("lit_data.")
-            is_its_own = is_own_method and (builds_itself or name == "train_transform")
+            may_be_its_own = builds_itself or name == "train_transform"
+            is_its_own = may_be_its_own and is_method_of(self, sys._getframe(1))
             if is_its_own and name not in _ALWAYS_OURS:
-                self._lit_arguments -= {name}  # A subclass has an attribute of this name.
+                self._lit_arguments -= {name}
             else:
-                value = self._assign_argument(name, value)
-                if name not in ("batch_size", "num_workers"):  # Those need `reload_dataloaders`.
-                    self._lit_run.edits_in_fit += self._lit_run.link.fitting
+                value = self._lit_run.assign(name, value)
                 if name in self.hparams and not is_its_own:
-                    self._save_argument(name, value)
+                    save_argument(self, name, value)
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
@@ -368,71 +365,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """What the run asks of a family's datasets now."""
         return self._lit_run.datasets.context()
 
-    def _assign_argument(self, name: str, value: Any) -> Any:
-        """Make a new value of an argument take effect and return it, or fail."""
-        checks: dict[str, Callable[[Any], Any]] = {
-            "batch_size": partial(checked, name, annotation=PositiveInt),
-            "num_workers": partial(checked, name, annotation=NonNegativeInt),
-            "seed": partial(checked, name, annotation=NonNegativeInt),
-            "transform": lambda transform: transform,
-            "train_transform": self._take_train_transform,
-            "loader": partial(as_options, LoaderOptions),
-            **self._family_spec.assignable,
-        }
-        if name not in checks:
-            raise LitDataError(
-                f"`{name}` cannot be changed once a {type(self).__name__} is made. "
-                f"Make another with `{name}=...`; it reuses the cached indexes where it can."
-            )
-        value = checks[name](value)
-        if name == "seed" and value != self.seed:
-            self._lit_run.datasets.forget()
-        elif name == "loader":
-            self._lit_run.datasets.set_loader(value)
-        return value
-
-    def _take_train_transform(self, transform: Transform | None) -> Transform | None:
-        for member in self._lit_run.members().values():
-            member.datasets.as_transform(transform)  # It fails now, and not at the first batch.
-        self._lit_run.datasets.train_transform = transform
-        return transform
-
-    def _save_argument(self, name: str, value: Any) -> None:
-        """Put an assigned value into the hyperparameters: new ones, as copies share them."""
-        self._hparams = AttributeDict(self.hparams, **{name: plain_value(value)})
-
-    def _sample_arguments(self) -> dict[str, Any]:
-        """Return the family's name, and its and a subclass's arguments that decide a sample."""
-        ours, declared = _our_classes(type(self)), self.sample_arguments
-        names = *self._family_spec.sample_arguments, *(declared or ())
-        arguments = {"class": ours[0].__name__} | {name: getattr(self, name) for name in names}
-        if declared is not None:
-            return arguments
-        known = _argument_names(ours)
-        return arguments | {
-            n: v for n, v in self.hparams.items() if n not in known and is_numeric(v)
-        }
-
-
-def _our_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if base.__module__.startswith("lit_data.")]
-
-
-def _argument_names(kinds: list[type]) -> set[str]:
-    signatures = (inspect.signature(kind.__init__) for kind in kinds)  # type: ignore[misc]
-    return {name for signature in signatures for name in signature.parameters} - {"self"}
-
 
 def _checked_ranks(rank: int, count: int, count_name: str) -> Ranks:
     ranks = Ranks(checked("rank", rank, NonNegativeInt), checked(count_name, count, PositiveInt))
     if ranks.rank >= ranks.world_size:
         raise LitDataError(f"`rank` must be less than `{count_name}`, {count}; got {rank}.")
     return ranks
-
-
-def _is_unchanged(old: Any, new: Any) -> bool:
-    """Tell whether an assignment only repeats a value, perhaps as a `Path` or a tuple."""
-    if old is new or not isinstance(new, str | Path | list | tuple | Real):
-        return old is new
-    plain = plain_value(new)
-    return bool(plain == plain_value(old)) and NOT_SAVED not in repr(plain)

@@ -12,31 +12,33 @@ from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
 from lit_data.features.attach import StoredFeatures
 from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
-from lit_data.features.recipes import recipe_of
-from lit_data.options import LoaderOptions, storage_for
+from lit_data.features.recipes import is_numeric, recipe_of
+from lit_data.modules.arguments import library_arguments, library_classes
+from lit_data.options import LoaderOptions, merged_options, storage_for
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 from lit_data.storage.files import Storage
 
 
 class DataModule(Protocol):
-    """What this file and `run.py` use of a `BaseDataModule`.
+    """What `Datasets` and its users need of a `BaseDataModule`, which cannot be imported here.
 
     They read its options late, because users and Lightning's tuner assign them.
     """
 
     batch_size: int
-    num_workers: int
     seed: int
     transform: Transform | None
     loader: LoaderOptions
     storage: Storage
     layout: BatchLayout
-    trainer: Any
+    sample_arguments: tuple[str, ...] | None
 
     @property
     def _family_spec(self) -> FamilySpec: ...
 
-    def _sample_arguments(self) -> dict[str, Any]: ...
+    @property
+    def hparams(self) -> Mapping[str, Any]:
+        """The outermost constructor's arguments, as plain values."""
 
     def build_dataset(self, split: Split) -> RecordDataset | None:
         """Index and check one split."""
@@ -59,6 +61,7 @@ class Datasets:
         data: The DataModule.
         features: The stored features' settings.
         built: The datasets that have been needed so far.
+        own_loader: The `loader` that the user gave, to which a mixture may add its options.
         train_transform: Kept here, as users' subclasses often have an attribute of that name.
         mixture_transforms: Set in a mixture's private copy of a source, for stored features.
         variants: Set in the copy that a sweep reads: how many variants each record has.
@@ -71,6 +74,7 @@ class Datasets:
     def __init__(self, data: DataModule, features: StoredFeatures) -> None:
         self.data, self.features = data, features
         self.built: dict[Split, RecordDataset | None] = {}
+        self.own_loader = data.loader
         self.train_transform: Transform | None = None
         self.mixture_transforms = Transforms()
         self.variants: int | None = None
@@ -78,6 +82,7 @@ class Datasets:
         self.uses_index: bool | None = None
         self.first_batch_size: int | dict[int, int] | None = None
         self.edits = 0
+        self._common_loader: LoaderOptions | None = None
         self._built_on: object = None
         self._use_rules(RULES)
 
@@ -139,7 +144,7 @@ class Datasets:
 
     def recipe(self, augment: bool) -> dict[str, Any]:
         """Return what decides the samples that features are computed from, as JSON values."""
-        options = self.data._sample_arguments() | self.spec.derived_options()
+        options = self._sample_arguments() | self.spec.derived_options()
         if self.features.rules == FIRST_RULES.version and self.features.load_images:
             # The first rules chose among captions that now have to be named. The stored keys show
             # whether the named caption is the one that was chosen.
@@ -191,8 +196,12 @@ class Datasets:
         self.built, self.edits = {}, self.edits + 1
         self._drop_cached_properties()
 
-    def set_loader(self, options: LoaderOptions) -> None:
-        """Take other loader options, and drop the datasets if they depend on those."""
+    def set_loader(self, own: LoaderOptions, common: LoaderOptions | None = None) -> None:
+        """Take loader options, and those of a mixture. Drop the datasets if they depend on them."""
+        if (own, common) == (self.own_loader, self._common_loader):
+            return
+        self.own_loader, self._common_loader = own, common
+        options = merged_options(own, common) if common else own
         data, old, storage = self.data, self.data.loader, self.data.storage
         vars(data)["loader"] = options
         if storage_for(options) != storage_for(old) or options.srgb != old.srgb:
@@ -215,6 +224,17 @@ class Datasets:
     def drop_features(self) -> None:
         """From now on have all records, indexed afresh, without `features` or streaming."""
         self.built, self.may_stream, self.features = {}, False, StoredFeatures()
+
+    def _sample_arguments(self) -> dict[str, Any]:
+        """Return the family's name, and its and a subclass's arguments that decide a sample."""
+        data, declared = self.data, self.data.sample_arguments
+        names = *self.spec.sample_arguments, *(declared or ())
+        arguments = {"class": library_classes(data)[0].__name__}
+        arguments |= {name: getattr(data, name) for name in names}
+        if declared is None:
+            known = library_arguments(data)
+            arguments |= {n: v for n, v in data.hparams.items() if n not in known and is_numeric(v)}
+        return arguments
 
     def _use_rules(self, rules: Rules) -> None:
         """Make the DataModule's storage, and so what is built from now on, follow some rules."""

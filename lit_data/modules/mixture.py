@@ -5,21 +5,17 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from lit_data.checks import NonNegativeInt, as_options
+from lit_data.checks import NonNegativeInt
 from lit_data.class_paths import imported_class
 from lit_data.datasets.base import Transform
 from lit_data.datasets.layout import Batch
-from lit_data.datasets.mixture import (
-    MixedDataset,
-    MixedLayout,
-    MixtureSource,
-    SourceKey,
-)
+from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixtureSource, SourceKey
 from lit_data.errors import LitDataError, warn
 from lit_data.family import FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
+from lit_data.hyperparameters import save_argument
 from lit_data.loading.original import DatasetFacts
 from lit_data.modules.base import BaseDataModule
 from lit_data.modules.datasets import Datasets
@@ -88,7 +84,9 @@ class MixedDataModule(ResearchDataModule[Batch]):
         self._lit_run.sources = {key: run_of(_as_source(key, each)) for key, each in given.items()}
         if not given:
             raise LitDataError("`sources` is empty. Give at least one DataModule.")
-        vars(self)["train_transform"] = self._take_train_transform(train_transform)
+        if vars(self).get("sources") is sources and given != self._sources:
+            vars(self)["sources"] = self._sources_like(sources)  # A checkpoint only described them.
+        vars(self)["train_transform"] = self._lit_run.set_train_transform(train_transform)
         self._checked_weights(weights)
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
@@ -98,8 +96,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
                 storage=dataclasses.replace(source.storage, cluster=self.storage.cluster),
                 num_workers=source.num_workers or self.num_workers,
             )
-        self._source_options: dict[Any, _SourceOptions] = {}
-        self._share_options(self.loader)
+        self._lit_run.refresh()
 
     def prepare_data(self) -> None:
         """Call each source's hook of this name."""
@@ -112,8 +109,9 @@ class MixedDataModule(ResearchDataModule[Batch]):
             source.teardown(stage)
 
     def build_dataset(self, split: Split) -> MixedDataset | None:
-        """Join the sources' records. Every source trains; any of them may evaluate."""
-        self._follow_sources()
+        """Join the sources' present records. Every source trains; any of them may evaluate."""
+        if isinstance(saved := self.hparams.get("sources"), dict | list):  # They may have changed.
+            save_argument(self, "sources", self._sources_like(saved))
         sources, weights = [], _weights_by_key(self.weights, list(self._sources))
         for key, reader in cast(dict[SourceKey, Datasets], self._lit_run.readers()).items():
             if split == "train" or reader.data.dataset(split) is not None:
@@ -140,11 +138,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
     @property
     def _family_spec(self) -> FamilySpec:
         return FamilySpec(
-            assignable={
-                "batch_size": _refuse_batch_size,
-                "weights": self._checked_weights,
-                "loader": self._share_options,
-            },
+            assignable={"batch_size": _refuse_batch_size, "weights": self._checked_weights},
             loaders_depend_on=lambda: copy.copy(self.weights),
             dataset_facts=self._dataset_facts,
         )
@@ -153,6 +147,10 @@ class MixedDataModule(ResearchDataModule[Batch]):
     def _sources(self) -> dict[Any, BaseDataModule[Any]]:
         return {key: run.data for key, run in self._lit_run.sources.items()}
 
+    def _sources_like(self, given: object) -> object:
+        """Return the DataModules in the form that was given: by name, or in a list."""
+        return self._sources if isinstance(given, Mapping) else list(self._sources.values())
+
     def _source_and_fields(self, batch: Batch) -> tuple[Any, Batch]:
         fields = dict(batch)
         return self._sources[fields.pop("source")], fields
@@ -160,25 +158,6 @@ class MixedDataModule(ResearchDataModule[Batch]):
     def _checked_weights(self, weights: Any) -> Any:
         _weights_by_key(weights, list(self._sources))
         return weights
-
-    def _share_options(self, loader: LoaderOptions) -> LoaderOptions:
-        """Give the sources those of the loader options that they have not set themselves."""
-        common, known = as_options(LoaderOptions, loader), dict(self._source_options)
-        for key, source in self._sources.items():
-            is_ours = key in known and source.loader is known[key].merged
-            own = known[key].own if is_ours else source.loader
-            known[key] = _SourceOptions(own, _merged(own, common))
-            run_of(source).datasets.set_loader(known[key].merged)
-        self._source_options = known  # A new dictionary, as copies share it.
-        return common
-
-    def _follow_sources(self) -> None:
-        """Notice what has been assigned to a source."""
-        if any(s.loader is not self._source_options[k].merged for k, s in self._sources.items()):
-            self._share_options(self.loader)
-        if isinstance(saved := self.hparams.get("sources"), dict | list):
-            sources = self._sources if isinstance(saved, dict) else list(self._sources.values())
-            self._save_argument("sources", sources)
 
     def _dataset_facts(self, split: Split) -> DatasetFacts:
         readers = self._lit_run.readers().values()
@@ -194,13 +173,6 @@ class MixedDataModule(ResearchDataModule[Batch]):
                     f"Source {key!r} is a {type(source).__name__}, which has no `as_original`. "
                     "Use `train_dataloader()` and its siblings."
                 )
-
-
-class _SourceOptions(NamedTuple):
-    """The loader options that a source was given, and those merged with the mixture's."""
-
-    own: LoaderOptions
-    merged: LoaderOptions
 
 
 def _refuse_batch_size(size: Any) -> None:  # As Lightning's tuner would set it.
@@ -246,10 +218,3 @@ def _weights_by_key(
                 f"The weight of source {key!r} must be a positive number; got {weight!r}."
             )
     return {key: float(weight) for key, weight in given.items()}
-
-
-def _merged(own: LoaderOptions, common: LoaderOptions) -> LoaderOptions:
-    """Return the common options, but for those that a source has set itself."""
-    names = (field.name for field in dataclasses.fields(own))
-    changed = [name for name in names if getattr(own, name) != getattr(LoaderOptions(), name)]
-    return dataclasses.replace(common, **{name: getattr(own, name) for name in changed})

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from lit_data.checks import NonNegativeInt, PositiveInt, as_options, checked
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
-from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixedTransform, SourceKey
+from lit_data.datasets.mixture import MixedLayout, MixedTransform, SourceKey
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.family import SPLITS, Split
@@ -37,7 +38,7 @@ from lit_data.rules import RULES, Rules
 
 
 class Run:
-    """What goes on behind a DataModule. Users never see it.
+    """Makes a DataModule's loaders and sweeps, and holds its position. Users never see it.
 
     It reads from its *members*. Those of a mixture are its sources, and any other DataModule is a
     mixture of one, with the key None.
@@ -45,7 +46,7 @@ class Run:
     Attributes:
         datasets: The DataModule's own.
         sources: A mixture's sources. It is empty for any other DataModule.
-        link: The way to the Trainer and the ranks.
+        link: Looks up the Trainer and the ranks.
         tracker: Where training stands.
         skip_counters: Each split's bad samples.
         edits_in_fit: Counts the assignments that the loaders of a running Trainer must follow.
@@ -70,7 +71,7 @@ class Run:
         return (is_evaluating and self._evaluated_rules) or self.tracker.loaded.rules
 
     def members(self) -> "dict[SourceKey | None, Run]":
-        """Return those that find and index files."""
+        """Return the runs that find and index files: a mixture's sources, or this one."""
         return self.sources or {None: self}
 
     def readers(self) -> dict[SourceKey | None, Datasets]:
@@ -94,10 +95,52 @@ class Run:
         run.datasets, run._copies_with_features = datasets, dict(self._copies_with_features)
         return run
 
+    # Assignments to the DataModule's arguments.
+
+    def assign(self, name: str, value: Any) -> Any:
+        """Make a new value of an argument take effect and return the value to keep, or fail."""
+        checks: dict[str, Callable[[Any], Any]] = {
+            "batch_size": partial(checked, name, annotation=PositiveInt),
+            "num_workers": partial(checked, name, annotation=NonNegativeInt),
+            "seed": self._set_seed,
+            "transform": lambda transform: transform,
+            "train_transform": self.set_train_transform,
+            "loader": self._set_loader,
+            **self.datasets.spec.assignable,
+        }
+        if name not in checks:
+            raise LitDataError(
+                f"`{name}` cannot be changed once a {type(self.data).__name__} is made. "
+                f"Make another with `{name}=...`; it reuses the cached indexes where it can."
+            )
+        value = checks[name](value)
+        if name not in ("batch_size", "num_workers"):  # Those need `reload_dataloaders`.
+            self.edits_in_fit += self.link.fitting
+        return value
+
+    def set_train_transform(self, transform: Transform | None) -> Transform | None:
+        """Take a `train_transform`. If a member cannot apply it, fail now and not at a batch."""
+        for member in self.members().values():
+            member.datasets.as_transform(transform)
+        self.datasets.train_transform = transform
+        return transform
+
+    def _set_seed(self, seed: int) -> int:
+        if (seed := checked("seed", seed, NonNegativeInt)) != self.data.seed:
+            self.datasets.forget()  # It may decide the splits.
+        return seed
+
+    def _set_loader(self, given: LoaderOptions) -> LoaderOptions:
+        self.datasets.set_loader(options := as_options(LoaderOptions, given))
+        self.refresh()
+        return options
+
     # What a split consists of.
 
     def refresh(self) -> None:
-        """Give every member this run's rules, and drop the datasets that are out of date."""
+        """Pass this run's options and rules on to its members, and drop what is out of date."""
+        for source in self.sources.values():
+            source.datasets.set_loader(source.datasets.own_loader, self.data.loader)
         for member in self.members().values():
             if member.rules != self.rules:
                 member.tracker.load(replace(member.tracker.loaded, rules=self.rules))
@@ -187,10 +230,8 @@ class Run:
         """Return a new loader that goes on where the run stands."""
         data, sampler = self.data, self._training_sampler()
         dataset = self.batch_dataset("train", data.loader)
-        dataset.plan, records = sampler.plan, dataset.records
-        mixed = records.sources if isinstance(records, MixedDataset) else []
-        sources = [(source.batch_size, source.records) for source in mixed]
-        basis = fingerprint_of(records, sampler.plan, data.seed, largest(data.batch_size), sources)
+        dataset.plan = sampler.plan
+        basis = fingerprint_of(dataset.records, sampler.plan, data.seed, largest(data.batch_size))
         return TrainingLoader(
             form.around(dataset) if form else dataset,
             sampler=sampler,
@@ -320,7 +361,8 @@ class Run:
         added = (folder._replace(source=key) for folder in self.datasets.features.folders)
         if not (folders := (*own.features.folders, *added)):
             return own
-        basis = own.edits, own.data.batch_size, own.given_transforms(True, transforms), self.rules
+        options = own.data.batch_size, own.data.loader, own.given_transforms(True, transforms)
+        basis = own.edits, options, self.rules
         if self._copies_with_features.get(key, [None])[0] != basis:
             reader = self.sources[key].for_ranks(None).datasets
             reader.drop_features()

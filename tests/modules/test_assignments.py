@@ -20,6 +20,7 @@ from lit_data import (
 from lit_data.testing import write_captioned_data, write_subject_data
 from tests.compatibility import runs
 from tests.contract.training import fit
+from tests.features.support import write
 from tests.support import digests
 from tests.toy import ToyData
 
@@ -153,6 +154,20 @@ def test_a_sources_assignments_are_kept_by_its_mixture():
     data.loader = LoaderOptions()
     assert source.loader == LoaderOptions(eval_batch_size=5)
     assert data.hparams["sources"][0]["init_args"]["batch_size"] == 2
+
+
+def test_a_source_of_two_mixtures_takes_each_ones_options():
+    source = ToyData(val_sizes=(12,))
+    both = [MixedDataModule([source], loader={"eval_batch_size": size}) for size in (3, 4)]
+    assert [len(data.val_dataloader()) for data in both] == [4, 3]
+
+
+def test_a_mixture_with_features_follows_an_assigned_loader(tmp_path):
+    write(MixedDataModule([ToyData(val_sizes=(12,))]), tmp_path, ["val"])
+    data = MixedDataModule([ToyData(val_sizes=(12,))], features=tmp_path)
+    assert len(data.val_dataloader()) == 6
+    data.loader = LoaderOptions(eval_batch_size=4)
+    assert len(data.val_dataloader()) == 3
 
 
 def test_a_familys_subclass_may_repeat_a_value_but_not_change_it():

@@ -132,6 +132,12 @@ def test_a_checkpoint_holds_no_credentials_of_a_source(tmp_path):
         MixedDataModule.load_from_checkpoint(tmp_path / "a.ckpt")
 
 
+@pytest.mark.parametrize("key", [0, "toy"])
+def test_a_mixture_from_saved_arguments_has_datamodules_as_its_sources(key):
+    saved = MixedDataModule({key: ToyData()} if key else [ToyData()]).hparams
+    assert isinstance(MixedDataModule(**saved).sources[key], ToyData)
+
+
 @pytest.mark.parametrize(
     ("sources", "weights", "message"),
     [

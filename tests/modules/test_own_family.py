@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_data import BadSampleError, ImageReaderMixin, LitDataError
+from lit_data import BadSampleError, ImageReaderMixin, LitDataError, MixedDataModule
 from tests.support import digest, digests, encode, noise
 from tests.toy import ToyData
 from tests.toy_dataset import ToyDataset
@@ -92,6 +92,16 @@ def test_a_subclass_may_use_the_private_names_that_come_to_mind():
     data = ToyData()
     data._splits = data._datasets = data._records = data._sampler = (0.8, 0.1, 0.1)
     assert digests(data.train_dataloader()) == digests(ToyData().train_dataloader())
+
+
+def test_a_datamodule_that_is_made_in_anothers_constructor_saves_its_own_arguments():
+    class Twice(MixedDataModule):
+        def __init__(self, count):
+            super().__init__([ToyData((count,)), ToyData((count,), seed=1)])
+
+    data = Twice(8)
+    assert data.hparams == {"count": 8}
+    assert data.sources[1].hparams == ToyData((8,), seed=1).hparams
 
 
 def test_a_shallow_copy_has_options_of_its_own():
