@@ -18,9 +18,9 @@ from lit_data.errors import LitDataError
 from lit_data.readers.video.clips import VideoBackend, installed_backend
 from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions, Timeline
 from lit_data.rules import Rules
-from lit_data.sources.measuring import trusts_sizes
+from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
 from lit_data.sources.selection import Selection, SourceDataset
-from lit_data.sources.source import Row, require_upright_bucket
+from lit_data.sources.source import Row
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer

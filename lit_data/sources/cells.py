@@ -198,6 +198,13 @@ def captions_of(value: Any) -> str | list[str] | None:
     return text_of(value)
 
 
+def as_list(captions: str | list[str] | None) -> list[str]:
+    """Return what `captions_of` gave as a list, which is empty if there is no caption."""
+    if isinstance(captions, list):
+        return captions
+    return [captions] if captions else []
+
+
 def kinds_of(values: Iterable[Any], is_text: bool) -> set[ValueKind]:
     """Return the kinds among some cells."""
     if is_text:

@@ -88,7 +88,7 @@ class SourceOptions:
         columns: The column that the user named for each role other than the caption.
         caption: The caption's columns, if the user named them.
         filters: Which rows stay.
-        keep: Further columns to store.
+        keep: The columns that the user wants in `batch["meta"]`.
         kind: Whether images or videos are wanted.
         needs_captions: Whether a source without captions is an error, unless the user says so.
         needs_sizes: Whether images are measured even where a table gives their ratio.
@@ -116,8 +116,8 @@ class SourceOptions:
         return self.columns.get("split", "") is None
 
     @property
-    def asked_columns(self) -> list[str]:
-        """The columns that the filters and `keep` name."""
+    def filter_and_keep_columns(self) -> list[str]:
+        """The columns that the filters and `keep` name. `Row.cells` says which a row stores."""
         return [*(each.column for each in self.filters.all()), *self.keep]
 
     @classmethod
@@ -161,13 +161,14 @@ class Columns(NamedTuple):
     Attributes:
         roles: The column for each role that has one, such as `media` or `width`.
         rule: Where captions come from.
-        named: The column for each name in `rule`, the filters and `keep`. It leaves out `folder`,
-            `split` and the sides, which are worked out if the file lacks them.
+        named: The file's own spelling of each name in `rule`, the filters and `keep`. It leaves out
+            what the indexer works out: the sides, and `folder` and `split` if the file lacks them.
         absent: The error for each name in the filters and `keep` that this file lacks. Its rows
             then have no value there, as long as other files have the column.
-        read: Further columns that the source needs while indexing.
-        stored: Further columns that stay in each row's `cells` if the file has them, such as those
-            that name a sample's other files.
+        read: Further columns that the source needs while indexing. Rows do not store them.
+        stored: The columns that each row stores in its `cells`, beside the captions and `keep`,
+            such as one that names a second file. Cached indexes do not notice a change to this
+            list, so raise the version of `rows-` in `scan.py` with it.
         weight: What the weights of the file's rows are multiplied by.
         inside: The column that holds the files themselves. Indexing passes over it.
         other_captions: The columns that give a row's caption where that of `rule` is empty, each
@@ -227,7 +228,7 @@ class ColumnFinder:
         options, found = self.options, dict(roles) | self._optional_roles(cuts)
         rule = options.caption or rule or self._usual_caption()
         named, absent = {}, {}
-        for name in (*rule.sources, *options.asked_columns):
+        for name in (*rule.sources, *options.filter_and_keep_columns):
             if name in SIDES or (name in (FOLDER, SPLIT) and not self.find(name)):
                 continue
             if name in rule.sources or self.find(name):

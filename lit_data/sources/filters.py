@@ -62,17 +62,12 @@ class Filter:
         return cls(column, op, tuple(sorted(values)) if is_list else values[0])
 
     def __str__(self) -> str:
-        return without_secrets(self._as_text())
-
-    def _as_text(self) -> str:
-        if self.op not in _MEMBERSHIPS:
-            shown = self.value if isinstance(self.value, datetime.datetime) else repr(self.value)
-            return f"{self.column} {self.op} {shown}"
-        listed = [
-            *map(repr, self.value[:_SHOWN_VALUES]),
-            *["..."] * (len(self.value) > _SHOWN_VALUES),
-        ]
-        return f"{self.column} {self.op} [{', '.join(listed)}]"
+        if self.op in _MEMBERSHIPS:
+            more = ", ..." if len(self.value) > _SHOWN_VALUES else ""
+            shown = f"[{', '.join(map(repr, self.value[:_SHOWN_VALUES]))}{more}]"
+        else:
+            shown = (str if isinstance(self.value, datetime.datetime) else repr)(self.value)
+        return without_secrets(f"{self.column} {self.op} {shown}")
 
     @cached_property
     def read(self) -> Callable[[Any], Any]:
@@ -114,13 +109,10 @@ class Filters:
         """Return every filter."""
         return [each for filters in self.alternatives for each in filters]
 
-    def wanted_in(self, columns: Collection[str | None]) -> list[Any]:
-        """Return the values that the filters ask some columns to have."""
-        tests = (each for each in self.all() if column_name(each.column) in columns)
-        values = (
-            f.value if f.op == "in" else [f.value] for f in tests if f.op in ("in", "==", "=")
-        )
-        return [value for each in values for value in each]
+    def pick_values_of(self, columns: Collection[str | None]) -> bool:
+        """Tell whether a filter asks for particular values in any of some columns."""
+        picking = (f for f in self.all() if f.op in ("==", "=") or (f.op == "in" and f.value))
+        return any(column_name(each.column) in columns for each in picking)
 
     def apply(self, rows: BlockRows) -> None:
         """Drop the rows that fail, each under the first filter that it fails."""

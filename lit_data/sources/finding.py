@@ -16,10 +16,10 @@ from lit_data.sources.formats import (
     first_records,
     format_by_name,
     format_of,
-    has_image_path,
     head_of,
     open_rows,
 )
+from lit_data.sources.infinity import has_infinity_keys
 from lit_data.sources.manifest import KEY_COLUMNS, ManifestSource, names_a_table
 from lit_data.sources.parquet import ParquetSource
 from lit_data.sources.source import Source
@@ -34,7 +34,6 @@ from lit_data.storage.split_names import require_one_split, split_of
 
 _TABLES: tuple[Format, ...] = ("parquet", "jsonl", "csv")
 _IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_INFINITY_KEYS = ("h_div_w", "long_caption")
 _ROWS_TRIED = 8
 _WHAT_OPENS = (
     "Give WebDataset tars, Parquet files, a CSV, TSV or JSONL table of files, a STARFlow manifest, "
@@ -87,7 +86,7 @@ def find_source(
 
 
 def _places(names: list[str]) -> set[str]:
-    """Return what may name a split among a glob's matches: images' folders, and other data."""
+    """Return the names to check for splits: the folders of images, and tables and shards."""
     kinds = {name: format_by_name(f"./{name}") for name in names}
     return {
         name.rpartition("/")[0] if kind == "media" else name
@@ -116,7 +115,10 @@ class _Finder:
         return [path for path in paths if format_by_name(path) or self.is_folder(path)] or paths
 
     def is_folder(self, path: str) -> bool:
-        """Tell a folder, even Spark's `name.parquet`, but ask a server only where it is likely."""
+        """Tell whether a path is a folder, which Spark may even have called `name.parquet`.
+
+        A server is asked only about names without an extension, and those that the user typed.
+        """
         has_extension = is_remote(path) and extension_of(without_query(path))
         is_likely = not has_extension or (path in self.patterns and not is_http(path))
         return (
@@ -154,7 +156,8 @@ class _Finder:
             return [each for name in data for each in self.of_file(join(folder, name))]
         if not by_format["media"]:
             kinds = Counter(f".{extension_of(name)}" for name in names).most_common(10)
-            kinds += [("hidden", len(tree.hidden))] * bool(tree.hidden)
+            if tree.hidden:
+                kinds.append(("hidden", len(tree.hidden)))
             raise NoDataError(
                 f"{folder} holds no known kind of data, only {dict(kinds)}. {_WHAT_OPENS}"
             )
@@ -162,6 +165,7 @@ class _Finder:
         return [(FolderSource, folder)]
 
     def _is_held_out(self, folder: str, table: str) -> bool:
+        """Tell whether a table lies in a subfolder that holds validation or test data."""
         below, path = table.rpartition("/")[0], join(join(folder, table), "")
         return bool(below) and (split_of(below) != "train" or path.startswith(self._val_paths))
 
@@ -229,6 +233,7 @@ class _Finder:
         return tables
 
     def _lists_files(self, path: str) -> bool:
+        """Tell whether a table has a column of paths, and is no manifest."""
         if self._is_a(ManifestSource, path):
             return False
         if format_by_name(path) == "jsonl" and "media" not in self.options.columns:
@@ -254,6 +259,7 @@ class _Finder:
         return False
 
     def _kind_of_table(self, path: str, form: Format) -> type[Source]:
+        """Return the source that reads a Parquet, JSONL or CSV file, going by its columns."""
         if form == "parquet":
             table = ParquetRows(self.storage, path)
             finder, inside = ColumnFinder(table, self.options), table.columns_with_bytes()
@@ -263,8 +269,7 @@ class _Finder:
             lists_files = not finder.for_role("media", inside) and finder.for_role("media")
             return ParquetSource if inside and not lists_files else TableSource
         if form == "jsonl":
-            is_infinity = has_image_path(first_records(self.storage, path), _INFINITY_KEYS)
-            return InfinitySource if is_infinity else TableSource
+            return InfinitySource if has_infinity_keys(self.storage, path) else TableSource
         with open_table(self.storage, path, KEY_COLUMNS) as rows:
             first = [] if rows.names else list(islice(rows.rows(), _ROWS_TRIED))
         is_manifest = rows.names or any(names_a_table([cells[0].strip()]) for _, cells in first)

@@ -38,7 +38,7 @@ _JSON_FILES_TRIED = 256
 class FolderSource(LooseSource):
     """A row is a file below one of some folders. Its columns come from the files beside it.
 
-    `chosen` names, for the folders that a glob has picked files from, those files.
+    `chosen` has the names that a glob matched, for each folder that it picked files from.
     """
 
     kind = "folder"
@@ -51,6 +51,7 @@ class FolderSource(LooseSource):
         chosen: Mapping[str, Sequence[str]],
     ) -> None:
         super().__init__(storage, paths, options)
+        # One string for each folder is much cheaper than a list to send to workers.
         self.chosen = {folder: "\0".join(names) for folder, names in chosen.items()}
 
     @override
@@ -62,7 +63,7 @@ class FolderSource(LooseSource):
         return f"{self.short_names[file]}/{name}" if len(self.paths) > 1 else name
 
     def folders_of(self, file: int, names: list[str]) -> list[str]:
-        """Take a backslash for part of a name, as these come from a listing."""
+        """Return the folders. These names come from a listing, so a backslash separates nothing."""
         return [PurePosixPath(self.relative_path(file, name)).parent.name for name in names]
 
     @override
@@ -70,7 +71,7 @@ class FolderSource(LooseSource):
         return [self.paths, self.chosen]
 
     def home_of(self, file: int) -> str:
-        """Return the files that were picked from a folder, if any were."""
+        """Return the names that a glob picked, as they decide which files are measured."""
         return self.chosen.get(self.paths[file], "")
 
     def revisions(self) -> list[str]:
@@ -81,15 +82,14 @@ class FolderSource(LooseSource):
         """Yield every file, but for the images and videos that a glob has passed over."""
         for file, folder in enumerate(self.paths):
             names = self._files_in(folder)
-            chosen = set(self.chosen[folder].split("\0") if folder in self.chosen else names)
+            chosen = set(self._chosen_in(folder) or names)
             used = (name for name in names if name in chosen or not media_kind(name))
             yield from ((self.relative_path(file, name), join(folder, name)) for name in used)
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """List a folder, and find the columns that the files beside its images provide."""
         folder = self.paths[file]
-        chosen = self.chosen[folder].split("\0") if folder in self.chosen else None
-        table = FolderRows(self.storage, folder, self._files_in(folder), chosen)
+        table = FolderRows(self.storage, folder, self._files_in(folder), self._chosen_in(folder))
         kinds, options = table.caption_kinds, self.options
         rule = CaptionRule(kinds[:1]) if kinds else None
         if not self.storage.rules.follows_sidecars:  # The JSON is then read only if it must be.
@@ -106,9 +106,13 @@ class FolderSource(LooseSource):
             return table, columns
         # As in a tar, a `caption` in the JSON counts only for an image without a caption file.
         in_json = [key for key in finder.usual_captions(keys) if key not in kinds]
-        has_gaps = len(in_json) == 1 and len(table.caption_files()) < len(table.media)
-        others = dict.fromkeys(kinds[1:], True) | dict.fromkeys(in_json * has_gaps, False)
+        others = dict.fromkeys(kinds[1:], True)
+        if len(in_json) == 1 and len(table.caption_files()) < len(table.media):
+            others[in_json[0]] = False
         return table, columns._replace(other_captions=others)
+
+    def _chosen_in(self, folder: str) -> list[str] | None:
+        return self.chosen[folder].split("\0") if folder in self.chosen else None
 
     def _files_in(self, folder: str) -> list[str]:
         if folder in self.chosen:

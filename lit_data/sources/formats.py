@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Literal
@@ -70,12 +70,6 @@ def first_records(storage: Storage, path: str) -> Iterator[Record]:
     """Yield the sound ones among the first lines of a JSONL file."""
     lines = islice(JsonlRows(storage, path).records(), _LINES_TRIED)
     return (record for _, record in lines if isinstance(record, dict))
-
-
-def has_image_path(lines: Iterable[object], keys: Collection[str]) -> bool:
-    """Tell whether any of some lines is an object with `image_path` and one of some keys."""
-    objects = (line for line in lines if isinstance(line, dict) and "image_path" in line)
-    return any(not line.keys().isdisjoint(keys) for line in objects)
 
 
 def _format_by_content(head: bytes) -> Format:

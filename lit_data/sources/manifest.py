@@ -73,9 +73,9 @@ class ManifestSource(TarSource):
         self._last_homes = [] if protocol or options.root else [str(Path.cwd())]
         self._found: dict[int, str] = {}
 
-    @override
     def read(self, row: Row, name: str | None = None) -> Blob:
-        return self.read_member(row.shard, row.cells[name] if name else row.file)
+        """Read a row's image or video, or the member of its tar that the cell `name` names."""
+        return self.read_member(row.shard, row.cells[name] if name else row.media_name)
 
     def shard_name(self, shard: int) -> str:
         """Return a tar's name as it is written, without the secrets of a URL."""
@@ -120,7 +120,7 @@ class ManifestSource(TarSource):
     def home_of(self, file: int) -> str:
         return str(self.entries[file].homes)
 
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the members, and drop the rows that name no tar or no member."""
 
         @cache
@@ -146,7 +146,7 @@ class ManifestSource(TarSource):
         return list(map(":".join, zip(tars, names, strict=True)))
 
     @override
-    def measurer(self, file: int, columns: Columns) -> Measurer:
+    def measurer(self, file: int) -> Measurer:
         read = self.member_reader(file)
         return lambda tar, name: measure(read(tar, name), self.options.kind)
 

@@ -6,6 +6,7 @@ wrong bucket. The first setup probes some files, and one such photo has them all
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lit_data.arrays import Array, evenly_spaced
+from lit_data.arrays import Array, Size, evenly_spaced
 from lit_data.credentials import any_has_secrets
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
 from lit_data.parallel import thread_map
@@ -25,8 +26,8 @@ from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, number_of
 from lit_data.sources.columns import SIDES, Columns
-from lit_data.sources.source import LooseSource, Source, was_misrecorded
-from lit_data.storage.files import Storage
+from lit_data.sources.source import LooseSource, Source
+from lit_data.storage.files import Blob, Storage
 from lit_data.storage.indexes import cached_index, current_revision, look_up_all
 from lit_data.storage.overlap import overlapped
 from lit_data.storage.packed import PackedIndex, pack_strings
@@ -42,8 +43,8 @@ _PROBED_LOCAL_IMAGES, _PROBED_OTHER_FILES = 2048, 32
 _MOST_PROBED_BYTES = 2**27
 
 T = TypeVar("T")
-Stamps = Sequence[tuple[int, str, str]]
-"""Loose files that are watched for changes: each one's table in `paths`, its name and its revision.
+Stamp = tuple[int, str, str]
+"""A loose file that is watched for changes: its table's place in `paths`, its name and revision.
 
 A whole path would put the secrets of the user's URLs into the index.
 """
@@ -86,7 +87,7 @@ class MeasuredFile:
     def __init__(
         self, source: Source, file: int, revision: str, table: RowFile, columns: Columns
     ) -> None:
-        def stamps_in(index: PackedIndex) -> Stamps:
+        def stamps_in(index: PackedIndex) -> list[Stamp]:
             return [(file, name, stamp) for name, stamp in index.meta["stamps"].items()]
 
         options, storage = source.options, source.storage
@@ -121,12 +122,12 @@ class MeasuredFile:
         return dict(zip(rows[bad].tolist(), errors, strict=True))
 
 
-def some_stamps(stamps: Stamps) -> Stamps:
+def some_stamps(stamps: Sequence[Stamp]) -> list[Stamp]:
     """Thin out the `stamps` of several files, as each setup looks all of them up."""
     return _some(stamps, 2 * _WATCHED_BAD_FILES)
 
 
-def are_unchanged(source: Source, stamps: Stamps) -> bool:
+def are_unchanged(source: Source, stamps: Sequence[Stamp]) -> bool:
     """Tell whether none of some loose files has changed since it was measured."""
     if not isinstance(source, LooseSource):
         return True
@@ -137,6 +138,31 @@ def are_unchanged(source: Source, stamps: Stamps) -> bool:
 def trusts_sizes(storage: Storage) -> bool:
     """Tell whether the options use recorded sizes unless a probe finds a rotated photo."""
     return storage.decoding.orientation == "auto" and storage.rules.limits_crops
+
+
+def require_upright_bucket(
+    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
+) -> None:
+    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
+
+    Args:
+        blob: The file.
+        shown: Its upright height and width.
+        ratios: The height / width that was recorded for it, and that of its bucket.
+        stored: A video's size before that. An image's follows from its metadata.
+    """
+    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
+    if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
+        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
+        raise blob.fault("size recorded before its rotation", remedy)
+
+
+def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
+    """Tell whether a height / width is nearer to a file's stored shape than to its shown one."""
+    to_stored, to_shown = (
+        abs(math.log(ratio * width / height)) for height, width in (stored, shown)
+    )
+    return to_stored < to_shown and not math.isclose(to_stored, to_shown)
 
 
 def has_rotated_sizes(source: Source) -> bool:
@@ -162,15 +188,19 @@ def has_rotated_sizes(source: Source) -> bool:
 
 
 def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> PackedIndex:
+    """Index the `lines` of the rows that lack a size, with their `Measures` as `values`.
+
+    A row that cannot be measured has a height of 0. Its place is in `bad`, and its error is stored.
+    """
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
     examples, bad_names = list[str](), list[str]()
-    measure, is_loose = source.measurer(file, columns), isinstance(source, LooseSource)
+    measure, is_loose = source.measurer(file), isinstance(source, LooseSource)
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
     with bar, pillow_settings(source.storage.max_pixels):
         for block in table.blocks(columns.for_measuring()):
             rows = BlockRows(table, block)
-            names = source.file_names(file, rows, columns)
+            names = source.media_names(file, rows, columns)
             shards = source.shards_of(file, rows, columns)[1]
             wanted = np.flatnonzero(given_sizes(source, rows, columns)[1]).tolist()
             jobs = [(shards[row], names[row]) for row in wanted]
@@ -200,6 +230,7 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
 
 
 def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:
+    """Give up early if all of the first files are missing."""
     if len(errors) == tried >= _MISSING_BEFORE_GIVING_UP and errors[0].reason == "missing file":
         raise LitDataError(
             f"None of the first {tried:,} files can be read, such as {errors[0]}. Check the "
@@ -248,8 +279,8 @@ def _probe_row(source: Source, number: int) -> tuple[int, bool]:
     try:
         row, kind = source.row(number), source.options.kind
         blob = source.read_header(row)
-        may_turn = kind == "videos" or orientation_to_apply(blob, upright=True) in SIDEWAYS
-        found = may_turn and was_misrecorded(row.ratio, *stored_and_shown_size(blob, kind))
+        may_be_rotated = kind == "videos" or orientation_to_apply(blob, upright=True) in SIDEWAYS
+        found = may_be_rotated and was_misrecorded(row.ratio, *stored_and_shown_size(blob, kind))
     except (BadSampleError, NoDataError):  # Loading meets it again, and names it.
         return 0, False
     return len(blob.data), found

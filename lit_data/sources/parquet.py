@@ -31,10 +31,11 @@ class ParquetSource(Source):
 
     kind = "Parquet with the files inside"
 
-    @override
     def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read a row's image or video, or the file that it holds in the column `name`."""
         group, first_row = self._group_of(row.shard, name)
-        return self._reader.read(group, int(row.file) - first_row, f"{group.path}, row {row.file}")
+        number = int(row.media_name)
+        return self._reader.read(group, number - first_row, f"{group.path}, row {number}")
 
     def window(self, asked: Window) -> Window:
         """Unless a number is asked for, mix about 2 GiB of row groups, which may be tiny."""
@@ -58,7 +59,7 @@ class ParquetSource(Source):
         inside = finder.media(table.columns_with_bytes())
         return table, finder.columns({}, read=[STATUS], inside=inside)
 
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the rows' numbers, and drop failed downloads."""
         rows.drop_failed_downloads()
         return list(map(str, rows.block.lines))
@@ -71,7 +72,7 @@ class ParquetSource(Source):
         names = {n: f"{n} {starts[n]} {sizes[n]} {columns.inside}" for n in set(groups)}
         return file, list(map(names.__getitem__, groups))
 
-    def measurer(self, file: int, columns: Columns) -> Measurer:
+    def measurer(self, file: int) -> Measurer:
         """Measure a row group at a time."""
         table = ParquetRows(self.storage, self.paths[file])
 
@@ -91,7 +92,7 @@ class ParquetSource(Source):
         return measure_row
 
     @override
-    def _name_of(self, shard: int, name: str) -> str:
+    def id_of(self, shard: int, name: str) -> str:
         return f"{self.short_names[self.file_of(shard)]}:{name}"
 
     @cached_property

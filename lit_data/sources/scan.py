@@ -36,18 +36,26 @@ from lit_data.sources.columns import FOLDER, ORIGINAL_SIDES, SIDES, SPLIT, Colum
 from lit_data.sources.filters import Filter, OneSplit, extreme_values, split_for_filters
 from lit_data.sources.measuring import (
     MeasuredFile,
-    Stamps,
+    Stamp,
     are_unchanged,
     given_sizes,
     has_rotated_sizes,
     some_stamps,
 )
-from lit_data.sources.source import FILE, KEPT, ORIGINAL_SIZE, PUBLIC_NAME, LooseSource, Source
+from lit_data.sources.source import (
+    KEPT,
+    MEDIA_NAME,
+    ORIGINAL_SIZE,
+    PUBLIC_NAME,
+    LooseSource,
+    Source,
+)
 from lit_data.storage.files import is_remote
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex, pack_strings
 
 _FILES_TRIED = 8
+_FEW_FILES = 16
 _CUT_SLACK, _ROUNDING = 1.0, 0.1  # In seconds.
 _UNENCODABLE = (UnicodeEncodeError, OverflowError, TypeError, RecursionError)
 
@@ -62,9 +70,10 @@ class Numbering(dict[Any, int]):
 class RowIndexer:
     """Names, measures, filters and captions the rows of a source, and packs them into an index.
 
-    For each row the index has `cells`, the `forms` that name them, `shards`, and the arrays of
-    `row_arrays`. Where they are needed it also has the `hashes` that decide a row's split, and
-    `repeats`, the number of earlier rows that name the same file.
+    For each row the index has its `cells`, its number in `shards`, the arrays of `row_arrays`, and
+    its number in `forms`. A *form* is the names of a row's cells and its caption rule, which many
+    rows share. Where they are needed the index also has the `hashes` that decide a row's split, and
+    `repeats`, the number of earlier rows that name the same image or video.
 
     A format with rules of its own overrides two methods: `row_arrays` and `finish`.
     """
@@ -82,7 +91,7 @@ class RowIndexer:
         self._extremes: defaultdict[Filter, list[Any]] = defaultdict(list)
         self._all_hashes: list[tuple[Array, Array]] = []  # Each block's, and which are kept.
         self._measured: MeasuredFile | None = None
-        self._stamps: list[Stamps] = []
+        self._stamps: list[Stamp] = []
         self._one_split = OneSplit()
         self._has_recorded_sizes = self._is_private = False
         self._weight_column: str | None = None
@@ -93,7 +102,10 @@ class RowIndexer:
             self._measured = None
             self._weight_column = columns.roles.get("weight", self._weight_column)
             public = self.source.public_names(file, table, columns)
-            for block in table.blocks(columns.all()):
+            blocks: Iterable[Block] = table.blocks(columns.all())
+            if len(self.source.paths) <= _FEW_FILES:  # The bar that counts files would hardly move.
+                blocks = with_progress(blocks, table.path, "blocks")
+            for block in blocks:
                 self._add_block(file, BlockRows(table, block, self.report), columns, public)
         self.report.left_out.update(table.left_out)
         for error in table.faults:
@@ -120,7 +132,7 @@ class RowIndexer:
             if self._measured is None:
                 revision = self.revisions[file]
                 self._measured = MeasuredFile(self.source, file, revision, rows.table, columns)
-                self._stamps.append(self._measured.stamps)
+                self._stamps += self._measured.stamps
             errors = self._measured.fill_in(arrays, rows.block, lacking)
         arrays["weights"] = numbers("weight", 1, weight_of) * columns.weight
         rows.drop(arrays["weights"] == 0, "rows of weight 0")
@@ -148,7 +160,7 @@ class RowIndexer:
         if self._all_hashes:  # Repeats are counted among all rows, so that no filter changes an id.
             hashes, kept = map(np.concatenate, zip(*self._all_hashes, strict=True))
             arrays["repeats"] = earlier_equals(hashes)[kept]
-        stamps = some_stamps([each for own in self._stamps for each in own])
+        stamps = some_stamps(self._stamps)
         meta = {
             "forms": list(self._forms),
             "kinds": {name: common_kind(kinds) for name, kinds in self._kinds.items()},
@@ -166,15 +178,16 @@ class RowIndexer:
     def _add_block(
         self, file: int, rows: BlockRows, columns: Columns, public: Callable[[list[str]], list[str]]
     ) -> None:
+        """Drop a block's unusable rows, and store the rest. Each counts under its first reason."""
         source = self.source
-        paths = source.file_names(file, rows, columns)
+        paths = source.media_names(file, rows, columns)
         names = public(paths)
         arrays, errors = self.row_arrays(file, rows, columns)
-        rows.block = self._with_asked_columns(file, rows.block, columns, names, arrays)
+        rows.block = self._with_derived_columns(file, rows.block, columns, names, arrays)
         self._filter(rows)
         self._require_one_split(rows, columns, names)
 
-        cells = {FILE: paths} | ({} if names == paths else {PUBLIC_NAME: names})
+        cells = {MEDIA_NAME: paths} | ({} if names == paths else {PUBLIC_NAME: names})
         cells |= {n: rows.block.columns[n] for n in columns.stored if n in rows.block.columns}
         cells |= self._original_sizes(rows, columns) | self._captions(rows, columns)
         for row, error in errors.items():
@@ -190,8 +203,10 @@ class RowIndexer:
             arrays["lines"] = np.asarray(rows.block.lines, np.uint32)
         if self.options.needs_hashes or source.names_repeat:
             hashes = _hashes_of(source.split_keys(file, rows.block, names))
-            arrays |= {"hashes": hashes} if self.options.needs_hashes else {}
-            self._all_hashes += [(hashes, rows.kept)] * source.names_repeat
+            if self.options.needs_hashes:
+                arrays["hashes"] = hashes
+            if source.names_repeat:
+                self._all_hashes.append((hashes, rows.kept))
         self._store(file, rows, columns, cells, arrays)
 
     def _store(
@@ -217,14 +232,14 @@ class RowIndexer:
         self._arrays["forms"].append(np.full(len(shards), form, np.int32))
         for name, values in arrays.items():
             self._arrays[name].append(values[rows.kept])
-        self._is_private |= any_has_secrets([*numbers, *compress(cells[FILE], kept)])
+        self._is_private |= any_has_secrets([*numbers, *compress(cells[MEDIA_NAME], kept)])
         self.count += len(shards)
 
-    def _with_asked_columns(
+    def _with_derived_columns(
         self, file: int, block: Block, columns: Columns, names: list[str], sizes: dict[str, Array]
     ) -> Block:
-        """Add the columns under the user's names for them, and those that are worked out."""
-        asked = {*columns.rule.sources, *self.options.asked_columns}
+        """Add columns under the user's spelling, and the sides, `folder` and `split` if wanted."""
+        asked = {*columns.rule.sources, *self.options.filter_and_keep_columns}
         added = {name: block.columns[own] for name, own in columns.named.items()}
         added |= {name: [None] * len(names) for name in columns.absent}
         for side in asked.intersection(SIDES) - added.keys():
@@ -245,8 +260,8 @@ class RowIndexer:
 
     def _require_one_split(self, rows: BlockRows, columns: Columns, names: list[str]) -> None:
         column = columns.roles.get(SPLIT)
-        wanted = self.options.filters.wanted_in([SPLIT, column and column_name(column)])
-        if self.options.allows_several_splits or wanted:  # The user has said which are meant.
+        is_picked = self.options.filters.pick_values_of([SPLIT, column and column_name(column)])
+        if self.options.allows_several_splits or is_picked:  # The user has said which are meant.
             return
         values = _texts(rows.block.columns[column]) if column else [None] * len(names)
         pairs = zip(values, _folders_in(names), strict=True)
@@ -256,8 +271,8 @@ class RowIndexer:
         has_both = all(side in columns.roles for side in ORIGINAL_SIDES)
         if not (has_both and self.source.storage.rules.reads_original_sizes):
             return {}
-        apart = BlockRows(rows.table, rows.block)  # A bad cell here does not drop its row.
-        sides = (np.nan_to_num(apart.sides(columns.roles[side])) for side in ORIGINAL_SIDES)
+        unreported = BlockRows(rows.table, rows.block)  # A bad cell here does not drop its row.
+        sides = (np.nan_to_num(unreported.sides(columns.roles[side])) for side in ORIGINAL_SIDES)
         lengths = (each.clip(max=2**31).astype(int).tolist() for each in sides)
         return dict(zip(ORIGINAL_SIZE, lengths, strict=True))
 
@@ -388,8 +403,8 @@ def _completed(
     """Fill the gaps among the captions of one column from another."""
     if all(captions) and not must_agree:
         return captions
-    apart = BlockRows(rows.table, rows.block)  # A bad cell here counts as an empty one.
-    pairs = list(zip(captions, apart.converted(columns[1], captions_of), strict=True))
+    unreported = BlockRows(rows.table, rows.block)  # A bad cell here counts as an empty one.
+    pairs = list(zip(captions, unreported.converted(columns[1], captions_of), strict=True))
     for row, (own, other) in enumerate(pairs if must_agree else ()):
         if own and other and not is_same_caption(own, [other]):
             raise LitDataError(

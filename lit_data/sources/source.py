@@ -1,11 +1,9 @@
-"""A source: numbered rows, each with a caption, columns and the files that it names.
+"""A source: numbered rows, each with a caption, further cells and an image or a video.
 
-`Source` has two halves. Datasets use the first to get rows and read their files. The indexer in
-`scan.py` uses the second to make those rows. A row's files lie loose (`LooseSource`), in tars
-(`TarSource`) or in Parquet.
+The indexer in `scan.py` asks a source for its rows, and datasets then read them. A row's image or
+video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`ParquetSource`).
 """
 
-import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,29 +20,21 @@ from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
-from lit_data.readers.images.decode import SIDEWAYS, orientation_to_apply
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
-from lit_data.sources.cells import BlockRows, as_kind
+from lit_data.sources.cells import BlockRows, as_kind, as_list
 from lit_data.sources.columns import CaptionRule, Columns, SourceOptions
-from lit_data.storage.files import (
-    Blob,
-    Location,
-    Storage,
-    is_pipe,
-    is_remote,
-    join,
-)
+from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, join
 from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import is_gzipped, short_names
 
 # The names of the indexer's own cells in a row. Their first characters are in no user's column.
-FILE, PUBLIC_NAME, ORIGINAL_SIZE = "\0file", "\1name", ("\1height", "\1width")
+MEDIA_NAME, PUBLIC_NAME, ORIGINAL_SIZE = "\0file", "\1name", ("\1height", "\1width")
 KEPT = "\2"
-"""What the name of a column of `keep` begins with, as the column may be a caption's too."""
+"""The prefix of a cell from `keep`. It tells that cell from a caption in the same column."""
 
 OF_THE_OTHER_KIND = {
     "images": "videos, which need `frames`",
@@ -53,7 +43,7 @@ OF_THE_OTHER_KIND = {
 """Why rows are left out, by the kind of file that is wanted."""
 
 Measurer = Callable[[str, str], Measures]
-"""Measures a row's file, given the name of its shard and its own. Rows come in their order."""
+"""Measures a row's image or video, given its shard's name and its own. Rows come in order."""
 
 _FILES_TRIED = 16
 
@@ -64,16 +54,17 @@ class Row(NamedTuple):
     Attributes:
         number: Its place in the source's arrays.
         shard: Its shard's number.
-        file: What its image or video is called there: a path, a member, a key or a number.
+        media_name: What its image or video is called there: a path, a member, a key or a number.
         rule: Which cells its caption comes from.
-        cells: The stored columns.
-        size: The height and width that its file must have, if they are known.
+        cells: Its values in the caption's columns and in those of `Columns.stored`, by name, and in
+            the columns of `keep`, by `KEPT` + name. The index has no other column.
+        size: The height and width that its image or video must have, if they are known.
         ratio: The height / width by which it was given its bucket.
     """
 
     number: int
     shard: int
-    file: str
+    media_name: str
     rule: CaptionRule
     cells: dict[str, Any]
     size: Size | None
@@ -81,8 +72,8 @@ class Row(NamedTuple):
 
     @property
     def public_name(self) -> str:
-        """Its `file`, without the secrets of a URL."""
-        return str(self.cells.get(PUBLIC_NAME, self.file))
+        """Its `media_name`, without the secrets of a URL."""
+        return str(self.cells.get(PUBLIC_NAME, self.media_name))
 
     @property
     def original_size(self) -> Size | None:
@@ -94,7 +85,7 @@ class Row(NamedTuple):
         """Draw one of its captions, as `weighted_choice` does. A cell may list several."""
         texts, weights = [], []
         for column, weight in zip(self.rule.sources, self.rule.weights, strict=True):
-            listed = cell if isinstance(cell := self.cells[column], list) else [cell] * bool(cell)
+            listed = as_list(self.cells[column])
             texts += listed
             weights += [weight if draw is None else weight / len(listed) for _ in listed]
         return str(texts[weighted_choice(weights, draw)]) if texts else ""
@@ -103,17 +94,24 @@ class Row(NamedTuple):
 class Source(ABC):
     """The usable rows of some files, in their order. It holds no open file.
 
+    To add a format, set `kind`, implement the five abstract methods that come first, and have
+    `finding.py` recognise it. A subclass of `LooseSource` needs only `open_file` and `location`.
+    All other methods have defaults.
+
+    In every signature, `file` is a place in `paths`. A *shard* is a part of the data that is cheap
+    to read together, such as a tar or a row group. By default each file is one shard.
+
     Attributes:
-        paths: The tables, shards or folders that it was given. `file` is a place in this list.
+        paths: The tables, shards or folders that it was given.
         packed: The index, which `index_source` sets. `RowIndexer` lists its arrays.
-        measures_all: Whether its files are measured even where its tables give their sizes.
+        measures_all: Whether images are measured even where the tables give their sizes.
     """
 
     kind: ClassVar[str]
     """What `summary()` calls it."""
 
     names_repeat: ClassVar[bool] = False
-    """Whether several rows may name one file. Their ids are then numbered."""
+    """Whether several rows may name one image or video. Their ids are then numbered."""
 
     numbers_lines: ClassVar[bool] = False
     """Whether ids go by a row's line. The index then has `lines`."""
@@ -133,56 +131,105 @@ class Source(ABC):
         """The `paths` without the folder that all share."""
         return short_names(self.paths)
 
-    # For datasets
+    # Every format implements these.
 
-    def __len__(self) -> int:
-        return len(self.packed["shards"])
+    @abstractmethod
+    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
+        """Open a file's rows and find their columns. A file without rows needs none."""
 
-    def row(self, number: int) -> Row:
-        """Return one row."""
-        packed, (cells, rule) = self.packed, self._cells(number)
-        height, width = int(packed["heights"][number]), int(packed["widths"][number])
-        shard, ratio = int(packed["shards"][number]), float(packed["ratios"][number])
-        size = (height, width) if height and width else None
-        return Row(number, shard, cells[FILE], CaptionRule(*rule), cells, size, ratio)
+    @abstractmethod
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+        """Return what each row's image or video is called, and drop the rows that have none."""
 
-    def rows(self, numbers: Iterable[int]) -> list[Row]:
-        """Return a batch of rows."""
-        return list(map(self.row, numbers))
+    @abstractmethod
+    def measurer(self, file: int) -> Measurer:
+        """Return the function that measures the images or videos of a file's rows."""
 
-    def sample_id(self, number: int) -> str:
-        """Name a row. The name stays when the data is moved."""
-        cells, shard = self._cells(number)[0], int(self.packed["shards"][number])
-        name = self._name_of(shard, cells.get(PUBLIC_NAME, cells[FILE]))
-        repeat = self.packed["repeats"][number] if self.names_repeat else 0
-        return f"{name}#{repeat + 1}" if repeat else name
+    @abstractmethod
+    def id_of(self, shard: int, name: str) -> str:
+        """Make a sample id of a row's shard and its `public_name`."""
 
     @abstractmethod
     def read(self, row: Row, name: str | None = None) -> Blob:
-        """Return one of a row's files, or raise `BadSampleError`.
+        """Return a row's image or video, or another of its files, or raise `BadSampleError`.
 
         Args:
             row: The row.
-            name: By default the file is its image or video. Another is named by one of the row's
-                `cells` that holds a path or a member, by its extension in a WebDataset sample, or
-                by its column in Parquet.
+            name: Which other file to read. Its meaning depends on the format:
+
+                - In a table, a folder or a STARFlow manifest it is a key of `row.cells`, whose
+                  value is the file's path or member. List that column in `Columns.stored`.
+                - In WebDataset it is the member's extension, such as `depth.png`.
+                - In Parquet with the files inside it is the column that holds the file's bytes.
         """
+
+    # A format may override these, which indexing calls.
+
+    def settings(self) -> Any:
+        """Return, as JSON values, what the index depends on beside the options and `revisions`."""
+        return self.paths
+
+    def revisions(self) -> list[str]:
+        """Return for each path a string that changes when its rows may."""
+        return revisions(self.storage, self.paths)
+
+    def contents(self) -> Iterator[tuple[str, str]]:
+        """Yield the short name and the path of each file that the rows are read from.
+
+        A feature store checks them to tell whether the data has changed.
+        """
+        return zip(self.short_names, self.paths, strict=True)
+
+    def shards_of(self, file: int, rows: BlockRows, columns: Columns) -> tuple[int, Sequence[str]]:
+        """Return the file that a block's shards belong to, and the name of each row's shard."""
+        return file, [""] * len(rows.kept)
+
+    def public_names(
+        self, file: int, table: RowFile, columns: Columns
+    ) -> Callable[[list[str]], list[str]]:
+        """Return a function that takes the secrets out of a file's `media_names`."""
+        return lambda names: names
+
+    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
+        """Return the text whose hash decides whether each row is held out for validation.
+
+        It is the row's id without its shard's folders, which adding a shard elsewhere may change.
+        """
+        shard = self.short_names[file].rpartition("/")[2]
+        return [f"{shard}:{name}" for name in names]
+
+    def folders_of(self, file: int, names: list[str]) -> list[str]:
+        """Return the column `folder`: the folder that each row's image or video lies in."""
+        return list(map(folder_of, names))
+
+    def home_of(self, file: int) -> str:
+        """Say where a file's images or videos are looked for. It keys the cache of their sizes."""
+        return ""
+
+    # These serve the probe, which reads a few images at setup to confirm the index.
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the index holds anything to confirm, such as sizes from a table."""
+        return bool(self.packed.meta["has_recorded_sizes"])
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its images or videos lie on this machine's disks."""
+        return not any(map(is_remote, self.paths))
 
     def read_header(self, row: Row) -> Blob:
         """Return as much of a row's image or video as tells its size and orientation."""
         return self.read(row)
 
-    def meta(self, row: Row) -> dict[str, Any]:
-        """Return a row's values in the columns of `keep`."""
-        kinds = self.packed.meta["kinds"]
-        return {name: as_kind(row.cells[KEPT + name], kind) for name, kind in kinds.items()}
+    # A format may override these, which datasets call.
 
     def window(self, asked: Window) -> Window:
         """Return how many shards are mixed at a time, given the user's `shard_window`."""
         return "all"
 
     def check_files(self) -> None:  # noqa: B027 (optional)
-        """Fail if the rows' files are not where they should be."""
+        """Fail if the rows' images or videos are not where they should be."""
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:  # noqa: B027 (optional)
         """Start to download the shards that the plan is drawing from and will draw from next."""
@@ -195,6 +242,35 @@ class Source(ABC):
         """Return facts for `summary()`."""
         captions = dict.fromkeys(n for _, names, _ in self.packed.meta["forms"] for n in names)
         return {"source": f"{self.kind}, {self}", "captions": ", ".join(captions) or "none"}
+
+    # The rest reads the index.
+
+    def __len__(self) -> int:
+        return len(self.packed["shards"])
+
+    def row(self, number: int) -> Row:
+        """Return one row."""
+        packed, (cells, rule) = self.packed, self._cells(number)
+        height, width = int(packed["heights"][number]), int(packed["widths"][number])
+        shard, ratio = int(packed["shards"][number]), float(packed["ratios"][number])
+        size = (height, width) if height and width else None
+        return Row(number, shard, cells[MEDIA_NAME], CaptionRule(*rule), cells, size, ratio)
+
+    def rows(self, numbers: Iterable[int]) -> list[Row]:
+        """Return a batch of rows."""
+        return list(map(self.row, numbers))
+
+    def sample_id(self, number: int) -> str:
+        """Name a row. The name stays when the data is moved."""
+        cells, shard = self._cells(number)[0], int(self.packed["shards"][number])
+        name = self.id_of(shard, cells.get(PUBLIC_NAME, cells[MEDIA_NAME]))
+        repeat = self.packed["repeats"][number] if self.names_repeat else 0
+        return f"{name}#{repeat + 1}" if repeat else name
+
+    def meta(self, row: Row) -> dict[str, Any]:
+        """Return a row's values in the columns of `keep`."""
+        kinds = self.packed.meta["kinds"]
+        return {name: as_kind(row.cells[KEPT + name], kind) for name, kind in kinds.items()}
 
     @cached_property
     def report(self) -> IndexReport:
@@ -210,10 +286,6 @@ class Source(ABC):
         """Return the place in `paths` that a shard belongs to."""
         return int(self.packed["shard_homes"][shard])
 
-    @abstractmethod
-    def _name_of(self, shard: int, name: str) -> str:
-        """Make a sample id of a row's shard and its `public_name`."""
-
     def _cells(self, number: int) -> tuple[dict[str, Any], list[Any]]:
         """Return a row's cells by name, and the arguments of its `CaptionRule`."""
         packed = self.packed
@@ -221,71 +293,9 @@ class Source(ABC):
         cells = msgspec.msgpack.decode(packed["cells"][packed.span("cells.starts", number)].data)
         return dict(zip(names, cells, strict=True)), rule
 
-    # For the indexer
-
-    def settings(self) -> Any:
-        """Return, as JSON values, what the index depends on beside the options and `revisions`."""
-        return self.paths
-
-    def revisions(self) -> list[str]:
-        """Return for each path a string that changes when its rows may."""
-        return revisions(self.storage, self.paths)
-
-    def contents(self) -> Iterator[tuple[str, str]]:
-        """Yield the short name and the path of each file that the rows are read from."""
-        return zip(self.short_names, self.paths, strict=True)
-
-    @abstractmethod
-    def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
-        """Open a file's rows and find their columns. A file without rows needs none."""
-
-    @abstractmethod
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
-        """Return what each row's image or video is called, and drop the rows that have none."""
-
-    def shards_of(self, file: int, rows: BlockRows, columns: Columns) -> tuple[int, Sequence[str]]:
-        """Return the file that a block's shards belong to, and the name of each row's shard."""
-        return file, [""] * len(rows.kept)
-
-    def public_names(
-        self, file: int, table: RowFile, columns: Columns
-    ) -> Callable[[list[str]], list[str]]:
-        """Return a function that takes the secrets out of the names of a file's rows."""
-        return lambda names: names
-
-    def split_keys(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
-        """Return the text whose hash decides whether each row is held out for validation.
-
-        It is the row's id without its shard's folders, which adding a shard elsewhere may change.
-        """
-        shard = self.short_names[file].rpartition("/")[2]
-        return [f"{shard}:{name}" for name in names]
-
-    def folders_of(self, file: int, names: list[str]) -> list[str]:
-        """Return the name of the folder that each row's image or video lies in."""
-        return list(map(folder_of, names))
-
-    def home_of(self, file: int) -> str:
-        """Say where a file's images or videos are looked for. It keys the cache of their sizes."""
-        return ""
-
-    @abstractmethod
-    def measurer(self, file: int, columns: Columns) -> Measurer:
-        """Return the function that measures the images or videos of a file's rows."""
-
-    @property
-    def needs_probe(self) -> bool:
-        """Whether the index holds anything that only reading some of the files can confirm."""
-        return bool(self.packed.meta["has_recorded_sizes"])
-
-    @property
-    def is_local(self) -> bool:
-        """Whether its images or videos lie on this machine's disks."""
-        return not any(is_remote(path) or is_pipe(path) for path in self.paths)
-
 
 class LooseSource(Source):
-    """A source whose rows name files by their paths."""
+    """A source whose rows name their images or videos by path."""
 
     of_either_kind: ClassVar[frozenset[str]] = frozenset()
     """The extensions of files that are images or videos, whichever is wanted."""
@@ -295,8 +305,9 @@ class LooseSource(Source):
         """Return where the paths in one of the source's own `paths` start from."""
 
     def path(self, row: Row, name: str | None = None) -> str:
-        """Return where a row's image or video lies, or the file that another of its cells names."""
-        return self.location(self.file_of(row.shard)).of(row.cells[name] if name else row.file)
+        """Return where a row's image or video lies, or the path in the cell `name`."""
+        written = row.cells[name] if name else row.media_name
+        return self.location(self.file_of(row.shard)).of(written)
 
     def relative_path(self, file: int, name: str) -> str:
         """Return a path as it is written, below its table's folder if tables lie in several."""
@@ -307,8 +318,8 @@ class LooseSource(Source):
         """Return a few rows from all over, enough to tell a wrong folder."""
         return self.rows(evenly_spaced(len(self), _FILES_TRIED))
 
-    @override
     def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read a row's image or video, or the file whose path is in the cell `name`."""
         return self.storage.read_sample(self.path(row, name))
 
     @override
@@ -320,7 +331,7 @@ class LooseSource(Source):
         paths = list(map(self.path, self.examples()))
         require_any(self.storage, paths, "Check the folder that the paths start from.")
 
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the paths, and drop the videos among images or the images among videos."""
         names = self._paths_in(file, rows, columns.roles["media"])
         kind, either = self.options.kind, self.of_either_kind
@@ -343,7 +354,7 @@ class LooseSource(Source):
         return str(self.location(file))
 
     @override
-    def measurer(self, file: int, columns: Columns) -> Measurer:
+    def measurer(self, file: int) -> Measurer:
         location = self.location(file)
         return lambda _, name: measure_file(self.storage, location.of(name), self.options.kind)
 
@@ -353,7 +364,7 @@ class LooseSource(Source):
         return not any(is_remote(self.path(row)) for row in self.examples())
 
     @override
-    def _name_of(self, shard: int, name: str) -> str:
+    def id_of(self, shard: int, name: str) -> str:
         return self.relative_path(self.file_of(shard), name)
 
     def _paths_in(self, file: int, rows: BlockRows, column: str) -> list[str]:
@@ -361,7 +372,7 @@ class LooseSource(Source):
 
 
 class TarSource(TarReaderMixin, Source):
-    """A source whose shards are tars."""
+    """A source whose shards are tars. Subclasses also say where each lies and what it is called."""
 
     @abstractmethod
     @override
@@ -391,7 +402,7 @@ class TarSource(TarReaderMixin, Source):
         return not (is_remote(tar := self.shard_path(0)) or is_pipe(tar))
 
     @override
-    def _name_of(self, shard: int, name: str) -> str:
+    def id_of(self, shard: int, name: str) -> str:
         return f"{self.shard_name(shard)}:{name}"
 
     def _index_tar(self, shard: int) -> None:
@@ -409,28 +420,3 @@ def weighted_choice(weights: Sequence[float], draw: float | None) -> int:
 def folder_of(name: str) -> str:
     """Return the name of the folder that a file lies in, which the column `folder` holds."""
     return PurePosixPath(name.replace("\\", "/")).parent.name
-
-
-def require_upright_bucket(
-    blob: Blob, shown: Size, ratios: tuple[float, float], stored: Size | None = None
-) -> None:
-    """Refuse a file whose bucket was chosen by its shape before it is rotated or stretched.
-
-    Args:
-        blob: The file.
-        shown: Its upright height and width.
-        ratios: The height / width that was recorded for it, and that of its bucket.
-        stored: A video's size before that. An image's follows from its metadata.
-    """
-    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
-    if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
-        remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
-        raise blob.fault("size recorded before its rotation", remedy)
-
-
-def was_misrecorded(ratio: float, stored: Size, shown: Size) -> bool:
-    """Tell whether a height / width is nearer to a file's stored shape than to its shown one."""
-    to_stored, to_shown = (
-        abs(math.log(ratio * width / height)) for height, width in (stored, shown)
-    )
-    return to_stored < to_shown and not math.isclose(to_stored, to_shown)

@@ -23,7 +23,6 @@ from lit_data.sources.selection import Share
 from lit_data.sources.source import Source, TarSource
 from lit_data.sources.unused import unused_files
 from lit_data.storage.files import Storage, changed_during_run, is_pipe, is_remote, resolve
-from lit_data.storage.folders import Tree
 from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.locations import folder_and_parents
 from lit_data.storage.packed import PackedIndex
@@ -39,13 +38,15 @@ class SourceSplits:
     """Finds and indexes each source on first use.
 
     Attributes:
-        patterns: What was given for training (True) and for evaluation, in absolute form.
+        train_patterns: What was given as `data`, in absolute form.
+        val_patterns: The same for `val_data`, which may be empty.
     """
 
     def __init__(
         self, data: Paths, val_data: Paths | None, val_fraction: float, options: SourceOptions
     ) -> None:
-        self.patterns = {True: _resolved(data), False: _resolved(val_data) if val_data else ()}
+        self.train_patterns = _resolved(data)
+        self.val_patterns = _resolved(val_data) if val_data else ()
         self.fraction = float(val_fraction)
         self.options = options
         self._opened: dict[tuple[str, ...], Source] = {}
@@ -56,10 +57,10 @@ class SourceSplits:
         self, training: bool, storage: Storage, workers: int, loader: LoaderOptions
     ) -> tuple[Source, Share] | None:
         """Return a split's source and its share of that, or None if it has none."""
-        if not (patterns := self._patterns_of(training)):
+        if not (patterns := self.patterns_of(training)):
             return None
         if patterns not in self._opened or self._opened[patterns].storage != storage:
-            source, trees = self.find(storage, patterns)
+            source, trees = find_source(storage, patterns, self.options, self.val_patterns)
             index_source(source, workers, loader)
             source.report.enforce(loader, len(source))
             _warn_of_columns(source)
@@ -67,7 +68,7 @@ class SourceSplits:
             share_offsets(source, workers, loader)
             self._opened[patterns] = source
             if len(self._opened) == 2:
-                _warn_of_overlap(*(self._opened[self.patterns[side]] for side in (True, False)))
+                _warn_of_overlap(self._opened[self.train_patterns], self._opened[self.val_patterns])
         source = self._opened[patterns]
         share = Share(self.fraction, bool(self.fraction) and not training)
         if share.is_held_out and not share.holds(source).any():
@@ -76,15 +77,15 @@ class SourceSplits:
             )
         return source, share
 
-    def find(self, storage: Storage, patterns: Sequence[str]) -> tuple[Source, list[Tree]]:
-        """Return the source of some files, not yet indexed, and the folders that it is in."""
-        return find_source(storage, patterns, self.options, self.patterns[False])
+    def patterns_of(self, training: bool) -> tuple[str, ...]:
+        """Return where a split's rows come from. A held-out share comes from the training data."""
+        return self.train_patterns if training or self.fraction else self.val_patterns
 
     def describe(
         self, training: bool, storage: Storage, window: Window, sync_buckets: bool
     ) -> SplitDescription | None:
         """Describe a split's data for a feature store, without opening it. None if it has none."""
-        if not (patterns := self._patterns_of(training)):
+        if not (patterns := self.patterns_of(training)):
             return None
         selection = {
             "filters": repr(self.options.filters),
@@ -97,14 +98,11 @@ class SourceSplits:
         return SplitDescription(names, selection, inventory, sync_buckets)
 
     def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
-        source, _ = self.find(storage, patterns)
+        source, _ = find_source(storage, patterns, self.options, self.val_patterns)
         opened = self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
         return inventory_of(source)
-
-    def _patterns_of(self, training: bool) -> tuple[str, ...]:
-        return self.patterns[training or bool(self.fraction)]
 
 
 def as_window(shard_window: Any) -> Window:
@@ -151,6 +149,7 @@ def inventory_of(source: Source) -> Inventory:
 
 
 def _stamp(storage: Storage, path: str) -> str | int | None:
+    """Return a file's part of the inventory: nothing, its size or a hash of its content."""
     if (kind := format_by_name(path)) == "media":
         return None
     size: int | None = storage.info(path)["size"]

@@ -7,23 +7,17 @@ from pathlib import Path
 
 from typing_extensions import override
 
-from lit_data.arrays import evenly_spaced
 from lit_data.credentials import PublicNames, any_has_secrets, unsigned
 from lit_data.readers.media import ANIMATION_EXTENSIONS
 from lit_data.readers.rows import JsonlRows, RowFile
 from lit_data.sources.cells import BlockRows
-from lit_data.sources.columns import CaptionRule, ColumnFinder, Columns, SourceOptions
-from lit_data.sources.formats import first_records, format_of, has_image_path, open_rows
+from lit_data.sources.columns import ColumnFinder, Columns, SourceOptions
+from lit_data.sources.formats import format_of, open_rows
+from lit_data.sources.infinity import example_paths, infinity_columns, infinity_could_read
 from lit_data.sources.source import LooseSource
 from lit_data.storage.files import Location, Storage, is_remote
-from lit_data.storage.indexes import cached_index
 from lit_data.storage.locations import find_images, is_local_file, plain_path
-from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import without_query
-
-INFINITY_CAPTIONS = {"long_caption": 0.8, "text": 0.2}
-
-_FILES_TRIED = 16
 
 
 class TableSource(LooseSource):
@@ -43,9 +37,7 @@ class TableSource(LooseSource):
         if self.options.root:
             return Location(self.options.root)
         if (folder := _folder_of(self.paths[file])) not in self._found:
-            tables = [path for path in self.paths if _folder_of(path) == folder]
-            is_searched = self._is_searched(tables[0])
-            self._found[folder] = self._find_images(tables) if is_searched else Location(folder)
+            self._found[folder] = self._find_location(folder)
         return self._found[folder]
 
     @override
@@ -90,25 +82,19 @@ class TableSource(LooseSource):
     def _is_searched(self, table: str) -> bool:
         """Tell whether a table's images are looked for in several folders, as Infinity's are."""
         may_be = self.options.searches_as_infinity and format_of(self.storage, table) == "jsonl"
-        return may_be and has_image_path(first_records(self.storage, table), INFINITY_CAPTIONS)
+        return may_be and infinity_could_read(self.storage, table)
 
-    def _find_images(self, tables: Sequence[str]) -> Location:
-        def build() -> PackedIndex:
-            lines = (
-                line for table in tables for _, line in JsonlRows(self.storage, table).records()
-            )
-            written = (line.get("image_path") for line in lines if isinstance(line, dict))
-            paths = [path for path in written if path and isinstance(path, str)]
-            some = [plain_path(paths[n]) for n in evenly_spaced(len(paths), _FILES_TRIED)]
-            return PackedIndex({}, {"paths": some, "private": any_has_secrets(some)})
-
-        index = cached_index(self.storage, "infinity-examples-1", build, files=tables, shared=True)
-        paths, is_first = index.meta["paths"], self.options.searches_as_infinity
+    def _find_location(self, folder: str) -> Location:
+        """Return where the paths in the tables of one folder start from."""
+        tables = [path for path in self.paths if _folder_of(path) == folder]
+        if not self._is_searched(tables[0]):
+            return Location(folder)
+        paths, is_first = example_paths(self.storage, tables), self.options.searches_as_infinity
         return find_images(self.storage, tables[0], paths, self._working_directory, is_first)
 
 
 class InfinitySource(TableSource):
-    """JSONL files with `image_path`, and `h_div_w` or `long_caption`."""
+    """Infinity's JSONL, indexed like any table. Its ids and default captions are Infinity's."""
 
     kind = "Infinity's JSONL"
     names_repeat, numbers_lines = False, True
@@ -123,19 +109,10 @@ class InfinitySource(TableSource):
         """Return a path as it is written, as several files usually share one folder of images."""
         return name
 
+    @override
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
-        """Open a file. Its captions are drawn as Infinity's are by default."""
         table = JsonlRows(self.storage, self.paths[file])
-        if not table.names:
-            return table, None
-        finder, is_named = ColumnFinder(table, self.options), "media" in self.options.columns
-        roles = {"media": finder.media() if is_named else finder.require("image_path")}
-        if "h_div_w" in table.names and not self.options.needs_sizes:
-            roles["ratio"] = "h_div_w"
-        present = {name: odds for name, odds in INFINITY_CAPTIONS.items() if name in table.names}
-        rule = CaptionRule(list(present), list(present.values())) if present else None
-        stored = ["long_caption_type"] * ("long_caption_type" in table.names)
-        return table, finder.columns(roles, rule)._replace(stored=stored)
+        return table, infinity_columns(table, self.options) if table.names else None
 
     @override
     def _is_searched(self, table: str) -> bool:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error, warn
 from lit_data.readers.media import media_kind
 from lit_data.readers.text import is_same_caption
-from lit_data.sources.cells import BlockRows, captions_of
+from lit_data.sources.cells import BlockRows, as_list, captions_of
 from lit_data.sources.columns import Columns
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.source import LooseSource, Source
@@ -25,6 +25,7 @@ LOW_QUALITY = "low-quality images among the targets"
 _BESIDE_SHARDS = "images and videos beside the shards"
 _UNLISTED = "images and videos that no table lists"
 _IN_OTHER_COLUMNS = "images and videos that other columns name"
+# Reasons that give no cause for a warning: the files are no samples, or the user left them out.
 _NO_SAMPLES = (HIDDEN, LOW_QUALITY, _IN_OTHER_COLUMNS, "files of other kinds", "failed downloads")
 _CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
 
@@ -132,28 +133,30 @@ def _all_rows(source: LooseSource) -> Iterator[tuple[Iterator[str], BlockRows, C
     """Yield blocks of rows with their paths, whatever the filters."""
     for file in range(len(source.paths)):
         table, columns = source.open_file(file)
-        for block in table.blocks(columns.all()) if columns else ():
-            assert columns
+        if not columns:
+            continue
+        for block in table.blocks(columns.all()):
             rows = BlockRows(table, block)
-            names = source.file_names(file, rows, columns)
+            names = source.media_names(file, rows, columns)
             yield map(source.location(file).of, names), rows, columns
 
 
 def _listed_captions(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's path with all the captions that it has."""
     for paths, rows, columns in _all_rows(source):
         read = partial(rows.converted, convert=captions_of)
         own = [read(columns.named[n]) for n in columns.rule.sources if n in columns.named]
         for path, *cells in zip(paths, *own, strict=True):
-            lists = ([cell] if isinstance(cell, str) else cell or [] for cell in cells)
-            yield path, [text for each in lists for text in each]
+            yield path, [text for cell in cells for text in as_list(cell)]
 
 
 def _other_paths(source: LooseSource) -> Iterator[str]:
     """Yield the images that any column names, such as a ControlNet's conditions."""
     for file in range(len(source.paths)):
         table, columns = source.open_file(file)
-        names = [columns.roles["media"], *table.names] if columns else []
-        for block in table.blocks(list(dict.fromkeys(names))) if names else ():
+        if not columns:
+            continue
+        for block in table.blocks(list(dict.fromkeys([columns.roles["media"], *table.names]))):
             texts = (
                 cell for own in block.columns.values() for cell in own if isinstance(cell, str)
             )

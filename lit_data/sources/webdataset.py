@@ -18,7 +18,7 @@ from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_membe
 from lit_data.readers.tables import Block, column_name
 from lit_data.readers.tar import Member, TarIndex, TarReader, TarSample
 from lit_data.readers.text import decode_caption, is_same_caption
-from lit_data.sources.cells import STATUS, BlockRows
+from lit_data.sources.cells import STATUS, BlockRows, as_list
 from lit_data.sources.columns import SPLIT, CaptionRule, ColumnError, ColumnFinder, Columns
 from lit_data.sources.source import OF_THE_OTHER_KIND, Measurer, Row, TarSource
 from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote
@@ -43,8 +43,8 @@ class WebDatasetSource(TarSource):
     kind = "WebDataset shards"
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
 
-    @override
     def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read a sample's image or video, or its member with the extension `name`."""
         return self._read_row(row, name or self._wanted, warn=True)
 
     def read_header(self, row: Row) -> Blob:
@@ -70,7 +70,7 @@ class WebDatasetSource(TarSource):
         for row in self.rows(range(min(len(self), _SAMPLES_TRIED))):
             try:
                 tar = self.shard_path(row.shard)
-                self._member(tar, self._tars.index(tar, warn=False), row.file, self._wanted)
+                self._member(tar, self._tars.index(tar, warn=False), row.media_name, self._wanted)
                 return
             except BadSampleError as error:
                 faults.append(error)
@@ -100,10 +100,10 @@ class WebDatasetSource(TarSource):
             return self._open_tar(tar)
         joined = JoinedRows(sidecar, TarRows(self._tars, tar))
         return joined, self._columns_of(
-            joined, sidecar.names, takes_own=not has_captions, read=[STATUS]
+            joined, sidecar.names, tar_captions=not has_captions, read=[STATUS]
         )
 
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
         """Return the keys, and drop failed downloads and samples without an image or a video."""
         cells = rows.block.columns
         if STATUS in columns.read:
@@ -119,7 +119,7 @@ class WebDatasetSource(TarSource):
         return rows.names(KEY, exact=True)
 
     @override
-    def measurer(self, file: int, columns: Columns) -> Measurer:
+    def measurer(self, file: int) -> Measurer:
         tar, kind = self.paths[file], self.options.kind
         return lambda _, key: measure(self._read_key(tar, key, self._wanted)[0], kind)
 
@@ -131,15 +131,20 @@ class WebDatasetSource(TarSource):
     def _open_tar(self, tar: str) -> tuple[RowFile, Columns | None]:
         if not (table := TarRows(self._tars, tar)).names:
             return table, None
-        columns = self._columns_of(table, table.names, takes_own=not self.options.caption, read=[])
+        columns = self._columns_of(
+            table, table.names, tar_captions=not self.options.caption, read=[]
+        )
         return table, columns._replace(read=[EXTENSIONS])
 
     def _columns_of(
-        self, table: RowFile, own: list[str], takes_own: bool, read: list[str]
+        self, table: RowFile, own: list[str], tar_captions: bool, read: list[str]
     ) -> Columns:
-        """With `takes_own`, a caption is the sample's `txt`, or else `caption` or its JSON's."""
+        """Find the columns of a table that has a tar's samples. `own` is as in `ColumnFinder`.
+
+        With `tar_captions` a caption is the sample's `txt`, or else its `caption` member or key.
+        """
         finder = ColumnFinder(table, self.options, own)
-        if not takes_own:
+        if not tar_captions:
             return finder.columns({"media": KEY}, read=read)
         first = "txt" if "txt" in table.names else finder.for_role("caption", table.names)
         columns = finder.columns({"media": KEY}, CaptionRule([first]) if first else None, read)
@@ -151,19 +156,21 @@ class WebDatasetSource(TarSource):
 
     def _lacks(self, columns: Columns) -> bool:
         """Tell whether the tar may have a column that is asked for, even one that has a default."""
-        asked = self.options.asked_columns
+        asked = self.options.filter_and_keep_columns
         return bool(columns.absent) or (SPLIT in asked and SPLIT not in columns.named)
 
     def _compares_captions(self, file: int) -> bool:
+        """Tell whether a shard's captions are a sidecar's, which the tar's own must agree with."""
         has_sidecar = not self.packed.string("revisions", file).endswith("|None")
         return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
 
     def _read_row(self, row: Row, wanted: str, warn: bool) -> Blob:
+        """Read a sample's member, and check that its tar still goes with the index."""
         file = self.file_of(row.shard)
         tar = self.paths[file]
         if self.packed.string("revisions", file).partition("|")[0] != self._tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
-        blob, text = self._read_key(tar, row.file, wanted, warn)
+        blob, text = self._read_key(tar, row.media_name, wanted, warn)
         if text and row.rule.sources and self._compares_captions(file):
             self._require_one_caption(tar, row, text)
         return blob
@@ -171,14 +178,14 @@ class WebDatasetSource(TarSource):
     def _require_one_caption(self, tar: str, row: Row, text: Member) -> None:
         """Fail if a sample's `txt` is not the caption that its sidecar gave it."""
         column = row.rule.sources[0]
-        listed = cell if isinstance(cell := row.cells[column], list) else [cell or ""]
+        listed = as_list(row.cells[column]) or [""]
         is_as_long = 0 <= text.size - len(listed[0].encode()) <= len("\r\n")
         if is_as_long and is_remote(tar):  # Not worth a request for each sample.
             return
         own = or_error(decode_caption, self._tars.read(tar, text))
         if own and isinstance(own, str) and not is_same_caption(own, listed):
             raise LitDataError(
-                f"{tar}:{row.file} has two captions: {own[:60]!r} in the tar, and "
+                f"{tar}:{row.media_name} has two captions: {own[:60]!r} in the tar, and "
                 f'{listed[0][:60]!r} in its sidecar. Choose with `columns={{"caption": "txt"}}` or '
                 f'`columns={{"caption": "{column}"}}`.'
             )

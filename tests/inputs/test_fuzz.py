@@ -24,7 +24,6 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.quadruped.files import parse_box
 from lit_data.families.subject.annotations import parse_annotation
 from lit_data.families.super_resolution.buckets import buckets_of
-from lit_data.families.super_resolution.entries import choose_caption, parse_entry
 from lit_data.families.super_resolution.lines import UNMEASURED, scan_metadata
 from lit_data.families.tar_captions.records import StarflowSource
 from lit_data.readers.coco import CocoIndex
@@ -34,6 +33,7 @@ from lit_data.readers.jsonl import LineIndex
 from lit_data.readers.tar import TarIndex, scan_tar
 from lit_data.readers.video.timeline import ClipOptions
 from lit_data.sources.columns import CaptionRule, SourceOptions
+from lit_data.sources.infinity import choose_caption, parse_entry
 from lit_data.sources.source import weighted_choice
 from lit_data.storage.files import Blob, Storage
 from tests.inputs.families import png_chunk
@@ -132,7 +132,7 @@ def test_manifests_and_tables(stored):
         source = StarflowSource(storage, path, None, samples, buckets=True, edit=False)
         rows = source.rows(range(len(source)))
         for row in rows:
-            assert row.file
+            assert row.media_name
             assert all(isinstance(row.cells[name], str) for name in row.rule.columns)
             assert min(row.size or [1]) > 0
             assert max(source.buckets[source.packed["groups"][row.number]].size) <= 80

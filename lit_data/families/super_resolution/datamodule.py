@@ -20,7 +20,7 @@ from lit_data.families.super_resolution.dataset import (
     LinesDataset,
     RowsDataset,
 )
-from lit_data.families.super_resolution.lines import InfinityLines, infinity_files
+from lit_data.families.super_resolution.lines import InfinityLines
 from lit_data.families.super_resolution.settings import AspectSettings, Crop, Fit
 from lit_data.family import FamilySpec, Split, SplitDescription
 from lit_data.features.attach import FeaturePaths
@@ -30,14 +30,10 @@ from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
 from lit_data.plans.buckets import MAX_CROP
 from lit_data.sources.columns import SourceOptions
+from lit_data.sources.infinity import infinity_files
 from lit_data.sources.selection import Selection
 from lit_data.sources.splits import SourceSplits, as_window
-from lit_data.sources.unused import ambiguous, unused_files, warn_if_mostly_unused
-from lit_data.storage.files import is_remote, join
-from lit_data.storage.folders import has_same_stamps, pack_stamps
-from lit_data.storage.indexes import cached_index
-from lit_data.storage.packed import PackedIndex
-from lit_data.storage.shard_lists import short_names
+from lit_data.sources.unused import warn_if_mostly_unused
 from lit_data.transforms.degradation import Degradation
 from lit_data.transforms.pixels import SYMMETRIC
 
@@ -46,7 +42,7 @@ if TYPE_CHECKING:
 
 
 class _AspectDataModule(ResearchDataModule[BatchT]):
-    """The two DataModules differ only in the settings that they can make."""
+    """All that the two DataModules do. They differ only in the arguments that they take."""
 
     layout = BatchLayout(
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
@@ -59,12 +55,13 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     def build_dataset(self, split: Split) -> AspectDataset | None:
         """Index and check one split."""
         training = split == "train"
-        settings = self._by_rules() if training else self._by_rules().for_evaluation()
-        settings = replace(settings, load_images=self._build_context.load_images)
-        if paths := self._whole_jsonl_files(self._sources.patterns[training]):
+        settings = replace(self._settings_by_rules(), load_images=self._build_context.load_images)
+        settings = settings if training else settings.for_evaluation()
+        patterns = self._sources.patterns_of(training)
+        if paths := self._whole_jsonl_files(patterns):
             lines = InfinityLines(self.storage, paths, self._sources.options, settings)
             refuse_if_strict(self.loader, lines.report.first_cases.values())
-            unused = self._unused_beside(lines, self._sources.patterns[training][0])
+            unused = lines.unused_images(patterns[0], self._sources.val_patterns)
             warn_if_mostly_unused(lines.short_names[0], len(lines.order["rows"]), unused)
             return LinesDataset(lines, settings, unused)
         opened = self._sources.open(training, self.storage, self.num_workers, self.loader)
@@ -117,7 +114,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         )
 
     def _derived_options(self) -> dict[str, Any]:
-        settings = self._by_rules()
+        settings = self._settings_by_rules()
         folders = ("text_features", "latents", "low_quality_root")
         return {
             "columns.caption": self._sources.options.caption,
@@ -135,7 +132,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         sync = self._settings.sync_buckets
         return self._sources.describe(split == "train", self.storage, self._window, sync)
 
-    def _by_rules(self) -> AspectSettings:
+    def _settings_by_rules(self) -> AspectSettings:
         """Return the settings. Under the first rules `degradation=None` means the default."""
         is_none = vars(self).get("degradation", Degradation()) is None
         if is_none and not self.storage.rules.may_skip_degradation:
@@ -143,40 +140,12 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         return self._settings
 
     def _whole_jsonl_files(self, patterns: Sequence[str]) -> list[str]:
-        """Return Infinity's files if every line of them is a record, as checkpoints expect."""
+        """Return the files for `InfinityLines`, or none if the options need an index of rows."""
         options = self._sources.options
-        names_columns = len(options.columns) > options.allows_several_splits or options.caption
-        if len(patterns) != 1 or names_columns or options.filters.all():
+        names_columns = options.caption or options.columns not in ({}, {"split": None})
+        if len(patterns) != 1 or names_columns or options.filters.all() or options.needs_sizes:
             return []
-        return [] if options.needs_sizes else infinity_files(self.storage, patterns[0])
-
-    def _unused_beside(self, lines: InfinityLines, given: str) -> dict[str, int]:
-        """Count the images below a folder of Infinity's files that no line names.
-
-        No record depends on them, so the folder is walked only after a change.
-        """
-        storage, paths = self.storage, lines.paths
-        if paths == [given]:
-            return {}
-
-        def build() -> PackedIndex:
-            source, trees = self._sources.find(storage, [given])
-            if others := sorted(set(source.paths).symmetric_difference(paths)):
-                raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
-            folders = [] if is_remote(given) else [join(given, n) for n in trees[0].folders]
-            counts = unused_files(lines, trees)
-            return PackedIndex(pack_stamps(folders), {"counts": counts})
-
-        index = cached_index(
-            storage,
-            "beside-lines-1",
-            build,
-            files=paths,
-            settings=[self._sources.patterns[False], repr(self._sources.options)],
-            is_current=has_same_stamps,
-            shared=True,
-        )
-        return dict(index.meta["counts"])
+        return infinity_files(self.storage, patterns[0])
 
 
 class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
@@ -382,7 +351,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
             loader=loader,
         )
         self._take_arguments(locals(), needs_captions=False)
-        has_own_val = self._sources.patterns[False] not in ((), self._sources.patterns[True])
+        has_own_val = self._sources.val_patterns not in ((), self._sources.train_patterns)
         if has_own_val and low_quality_root and not val_low_quality_root:
             raise LitDataError(  # Namesakes in the training folder would pass for its pairs.
                 "Give `val_low_quality_root` too, even if it is the same folder."

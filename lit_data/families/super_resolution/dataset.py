@@ -17,7 +17,6 @@ from lit_data.datasets.base import Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import ScaledBucket, nearest
-from lit_data.families.super_resolution.entries import JsonlEntry, choose_caption, entry_of
 from lit_data.families.super_resolution.lines import InfinityLines
 from lit_data.families.super_resolution.pairs import Pairs, low_quality_among
 from lit_data.families.super_resolution.settings import AspectSettings
@@ -25,10 +24,11 @@ from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.sources.folder import FolderSource
-from lit_data.sources.measuring import trusts_sizes
+from lit_data.sources.infinity import JsonlEntry, choose_caption, entry_of
+from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
 from lit_data.sources.selection import Bucket, Grouping, Selection, SourceDataset
-from lit_data.sources.source import LooseSource, Row, Source, require_upright_bucket
-from lit_data.sources.tables import INFINITY_CAPTIONS, InfinitySource
+from lit_data.sources.source import LooseSource, Row, Source
+from lit_data.sources.tables import InfinitySource
 from lit_data.sources.unused import LOW_QUALITY
 from lit_data.storage.packed import PackedIndex
 from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect
@@ -38,7 +38,7 @@ _ROWS_TRIED = 16
 
 
 class AspectDraws(NamedTuple):
-    """A sample's random choices, but for its degradation.
+    """A sample's random choices, other than its degradation.
 
     Attributes:
         place: Where the crop lies.
@@ -56,7 +56,7 @@ class AspectDraws(NamedTuple):
 
 
 class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
-    """Makes the samples of both DataModules. Its two subclasses number the records."""
+    """Makes the samples of both DataModules. Its two subclasses say what the records are."""
 
     source: Source
     settings: AspectSettings
@@ -188,7 +188,7 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
             raise BadSampleError(name, "image too large for its bucket", detail)
 
     def _identity_of(self, entry: JsonlEntry) -> Sequence[Any]:
-        """Return a line's identity, which is the same in both subclasses, and so with `filters`."""
+        """Return a line's identity. Both subclasses share it, so `filters` keep a store usable."""
         path = (bare_url if self.storage.rules.has_public_ids else unsigned)(entry.image_path)
         return path, entry.long, entry.short, entry.is_prompt
 
@@ -307,12 +307,12 @@ class RowsDataset(SourceDataset, AspectDataset):
 
     def entry(self, row: Row) -> JsonlEntry:
         """Describe a row as a line. It has captions only if they are Infinity's own."""
-        source, texts = self.source, [None] * 3
-        if isinstance(source, InfinitySource) and not source.options.caption:
-            texts = list(map(row.cells.get, (*INFINITY_CAPTIONS, "long_caption_type")))
+        source = self.source
         if not isinstance(source, LooseSource):
-            return entry_of(source.sample_id(row.number), math.nan, *texts)
-        return entry_of(source.relative_path(source.file_of(row.shard), row.file), math.nan, *texts)
+            return entry_of(source.id_of(row.shard, row.public_name), {})
+        has_own_captions = isinstance(source, InfinitySource) and not source.options.caption
+        path = source.relative_path(source.file_of(row.shard), row.media_name)
+        return entry_of(path, row.cells if has_own_captions else {})
 
     @override
     def feature_identity(self, record: int) -> Sequence[Any]:

@@ -10,7 +10,6 @@ import re
 import zlib
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 
@@ -22,7 +21,6 @@ from lit_data.credentials import bare_url
 from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import nearest
-from lit_data.families.super_resolution.entries import parse_entry
 from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.parallel import thread_map
 from lit_data.plans.buckets import crop_limit, merge_rare, shape_ranges
@@ -32,49 +30,27 @@ from lit_data.readers.images.decode import pillow_settings
 from lit_data.readers.jsonl import LineIndex, LineScanner, is_blank, line_too_long
 from lit_data.readers.media import measure_file
 from lit_data.readers.rows import JsonlRows, RowFile
-from lit_data.sources.columns import NO_CAPTIONS, CaptionRule, Columns, SourceOptions
+from lit_data.sources.columns import NO_CAPTIONS, Columns, SourceOptions
 from lit_data.sources.filters import OneSplit
-from lit_data.sources.formats import first_records, format_by_name, format_of, has_image_path
+from lit_data.sources.finding import find_source
+from lit_data.sources.infinity import EXPECTED_LINE, KNOWN_COLUMNS, parse_entry
 from lit_data.sources.measuring import HEADER_THREADS, has_rotated_sizes, trusts_sizes
 from lit_data.sources.selection import Bucket
 from lit_data.sources.source import Row
-from lit_data.sources.tables import INFINITY_CAPTIONS, InfinitySource
+from lit_data.sources.tables import InfinitySource
+from lit_data.sources.unused import ambiguous, unused_files
 from lit_data.storage.files import Location, Storage, is_remote, join
-from lit_data.storage.folders import is_folder, list_folder
+from lit_data.storage.folders import has_same_stamps, pack_stamps
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.locations import find_images, is_local_file, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
+from lit_data.storage.shard_lists import short_names
 
 # What a line is labelled with in place of a bucket's number.
 UNMEASURED, BAD, BLANK = -1, -2, -3
 
 _EXAMPLES = 16
 _COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
-
-
-def infinity_files(storage: Storage, path: str) -> list[str]:
-    """Return a folder's `.jsonl` files, or the file that a path names, if they are Infinity's."""
-    with suppress(LitDataError):  # Whatever else it is taken for says what is wrong.
-        paths = [path] if format_by_name(path) not in ("tar", "parquet") else []
-        if format_by_name(path) != "jsonl" and is_folder(storage, path):
-            names = list_folder(storage, path).files
-            paths = [join(path, name) for name in names if name.lower().endswith(".jsonl")]
-        if paths and _has_a_usable_line(storage, paths):
-            return paths
-    return []
-
-
-def _has_a_usable_line(storage: Storage, paths: Sequence[str]) -> bool:
-    if has_image_path(first_records(storage, paths[0]), INFINITY_CAPTIONS):
-        return True
-    if format_of(storage, paths[0]) != "jsonl":
-        return False
-
-    def search() -> PackedIndex:
-        lines = (line for path in paths for _, line in JsonlRows(storage, path).records())
-        return PackedIndex({}, {"found": has_image_path(lines, INFINITY_CAPTIONS)})
-
-    return bool(cached_index(storage, "infinity-1", search, files=paths, shared=True).meta["found"])
 
 
 class InfinityLines(InfinitySource):
@@ -127,7 +103,7 @@ class InfinityLines(InfinitySource):
     @cached_property
     def images(self) -> Location:
         """Where the images lie. It is found on first use, as a run on latents may have none."""
-        paths = [row.file for row in self.examples()]
+        paths = [row.media_name for row in self.examples()]
         if root := self.options.root:
             require_any(self.storage, [join(root, path) for path in paths], "Check `image_root`.")
             return Location(root)
@@ -159,7 +135,7 @@ class InfinityLines(InfinitySource):
     def path(self, row: Row, name: str | None = None) -> str:
         written = row.cells["entry"].written
         is_as_written = "\\" in written and is_local_file(self.images.of(written))
-        return self.images.of(written if is_as_written else row.file)
+        return self.images.of(written if is_as_written else row.media_name)
 
     @property
     @override
@@ -168,9 +144,7 @@ class InfinityLines(InfinitySource):
 
     def open_file(self, file: int) -> tuple[RowFile, Columns]:
         """Open a file for counting unused images. Its keys are known without a pass through it."""
-        rule = CaptionRule(list(INFINITY_CAPTIONS), list(INFINITY_CAPTIONS.values()))
-        columns = Columns({"media": "image_path"}, rule, {name: name for name in rule.sources}, {})
-        return JsonlRows(self.storage, self.paths[file]), columns
+        return JsonlRows(self.storage, self.paths[file]), KNOWN_COLUMNS
 
     def notes(self) -> dict[str, str]:
         """Report merged buckets, and the faults that the scan found."""
@@ -193,7 +167,36 @@ class InfinityLines(InfinitySource):
         """Return a number that changes with the images' names, but not with their folders."""
         return hash_key(self.packed.meta["checksum"], *self.order["bucket_starts"].tolist())
 
+    def unused_images(self, given: str, val_patterns: Sequence[str]) -> dict[str, int]:
+        """Count by reason the images that no line names, if the user has `given` a folder.
+
+        No record depends on them, so the folder is walked only after a change.
+        """
+        storage, paths = self.storage, self.paths
+        if paths == [given]:
+            return {}
+
+        def build() -> PackedIndex:
+            source, trees = find_source(storage, [given], self.options, val_patterns)
+            if others := sorted(set(source.paths).symmetric_difference(paths)):
+                raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
+            folders = [] if is_remote(given) else [join(given, n) for n in trees[0].folders]
+            counts = unused_files(self, trees)
+            return PackedIndex(pack_stamps(folders), {"counts": counts})
+
+        index = cached_index(
+            storage,
+            "beside-lines-1",
+            build,
+            files=paths,
+            settings=[val_patterns, repr(self.options)],
+            is_current=has_same_stamps,
+            shared=True,
+        )
+        return dict(index.meta["counts"])
+
     def _sort(self) -> PackedIndex:
+        """Build `order`: measure the lines that need it, merge rare buckets, and sort by bucket."""
         labels, buckets = self.packed["labels"].copy(), self._buckets
         ranges = np.array(self.packed["shape_ranges"])
         if self.measures_all:
@@ -249,12 +252,13 @@ def scan_metadata(
 
 
 class _Scan:
+    """Labels one file's lines at a time, and gathers what `scan_metadata` stores beside."""
+
     def __init__(self, storage: Storage, buckets: Sequence[Bucket], options: SourceOptions) -> None:
         self.scanner = LineScanner(storage)
-        self.limit = storage.max_line_length
-        self.buckets = buckets
-        self.options, self.has_public_ids = options, storage.rules.has_public_ids
-        self.one_split, self.places = OneSplit(), set[tuple[str | None, str]]()
+        self.storage, self.buckets, self.options = storage, buckets, options
+        self.one_split = OneSplit()
+        self.splits_and_folders = set[tuple[str | None, str]]()  # Those of the present file.
         self.checksum = 0  # Covers the images' names, but not their folders, which may move.
         self.report = IndexReport()
         self.miscounted: list[str] = []
@@ -273,11 +277,11 @@ class _Scan:
         if first_fault and values.max() < UNMEASURED:
             raise LitDataError(
                 f"No line of a file can be used. The first is {first_fault}. Each line should be "
-                "a JSON object with `image_path`, `h_div_w`, and `long_caption` or `text`."
+                f"{EXPECTED_LINE}."
             )
         if not self.options.allows_several_splits:
-            self.one_split.add(path, self.places)
-        self.places = set()
+            self.one_split.add(path, self.splits_and_folders)
+        self.splits_and_folders = set()
         self._check_count(path.rpartition("/")[2], int((values != BLANK).sum()))
         numbers = nearest(self.buckets, values)
         self.shape_ranges = shape_ranges(len(self.buckets), numbers, values, self.shape_ranges)
@@ -285,14 +289,18 @@ class _Scan:
 
     def _ratio_or_label(self, line: bytes | None, where: str) -> float:
         if line is None:
-            raise line_too_long(where, self.limit)
+            raise line_too_long(where, self.storage.max_line_length)
         if is_blank(line):
             return BLANK
         entry = parse_entry(line, where, self.options.needs_captions)
-        path = bare_url(entry.image_path) if self.has_public_ids else entry.image_path
+        path = entry.image_path
+        if self.storage.rules.has_public_ids:
+            path = bare_url(path)
         folder, _, name = path.rpartition("/")
         split = entry.split
-        self.places.add((split if split is None or isinstance(split, str) else "", folder))
+        self.splits_and_folders.add(
+            (split if split is None or isinstance(split, str) else "", folder)
+        )
         self.checksum = zlib.crc32(name.encode(errors="surrogatepass"), self.checksum)
         return UNMEASURED if math.isnan(entry.ratio) else entry.ratio
 

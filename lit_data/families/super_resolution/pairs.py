@@ -171,8 +171,8 @@ def low_quality_among(source: FolderSource, roots: Sequence[str]) -> Array:
     if not roots:
         return np.zeros(len(source), bool)
     rows = source.rows(range(len(source)))
-    paths = [folders[source.file_of(row.shard)] + row.file for row in rows]
-    stems = [posixpath.splitext(row.file)[0] for row in rows]
+    paths = [folders[source.file_of(row.shard)] + row.media_name for row in rows]
+    stems = [posixpath.splitext(row.media_name)[0] for row in rows]
     is_inside = np.array([path.startswith(tuple(roots)) for path in paths])
     if not is_inside.all():  # Folders of other scales usually lie beside the root.
         is_low = [any(map(_LOW.search, stem.split("/")[:-1])) for stem in stems]

@@ -8,8 +8,8 @@ import numpy as np
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.families.super_resolution.buckets import Scale
-from lit_data.families.super_resolution.entries import JsonlEntry, takes_short
 from lit_data.readers.array_files import read_npz
+from lit_data.sources.infinity import JsonlEntry, takes_short
 from lit_data.storage.files import Storage
 from lit_data.storage.locations import below_any_folder, find_location, require_any
 

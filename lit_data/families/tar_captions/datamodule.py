@@ -29,10 +29,7 @@ from lit_data.options import LoaderOptions
 from lit_data.plans.buckets import MAX_CROP
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.readers.media import ANIMATION_EXTENSIONS
-from lit_data.readers.video.clips import (
-    VIDEO_EXTENSIONS,
-    VideoBackend,
-)
+from lit_data.readers.video.clips import VIDEO_EXTENSIONS, VideoBackend
 from lit_data.readers.video.timeline import ClipOptions
 from lit_data.sources.columns import SourceOptions
 from lit_data.sources.manifest import ManifestSource
@@ -206,8 +203,7 @@ class TarCaptionDataModule(TarCaptionBase):
 
     def build_dataset(self, split: Split) -> TarCaptionDataset | None:
         """Index and check a split."""
-        manifest = self._manifest if split == "train" else self._val_manifest
-        if manifest is None:
+        if (manifest := self._manifest_of(split)) is None:
             return None
         source, training = self._source_of(manifest), split == "train"
         report = source.report
@@ -223,10 +219,8 @@ class TarCaptionDataModule(TarCaptionBase):
             share_offsets(source, self.num_workers, self.loader)
         if not training and source.force_ranges:  # A force must mean what it did in training.
             source.force_ranges |= self._source_of(self._manifest).force_ranges
-        grouping, least = (
-            StoredGrouping(source.buckets),
-            self._min_bucket_size if training else None,
-        )
+        grouping = StoredGrouping(source.buckets)
+        least = self._min_bucket_size if training else None
         selection = Selection(source, Share(), grouping, self._shard_window, least, self._max_crop)
         return TarCaptionDataset(selection, self._samples, training, self.loader.timeout)
 
@@ -241,12 +235,15 @@ class TarCaptionDataModule(TarCaptionBase):
         )
 
     def _describe_split(self, split: Split) -> SplitDescription | None:
-        if (manifest := self._manifest if split == "train" else self._val_manifest) is None:
+        if (manifest := self._manifest_of(split)) is None:
             return None
         selection = {"shard_window": self._shard_window}
         inventory = partial(self._inventory_of, manifest)
         names, sync = short_names([manifest]), self._samples.sync_buckets
         return SplitDescription(names, selection, inventory, sync, unstored=("condition",))
+
+    def _manifest_of(self, split: Split) -> str | None:
+        return self._manifest if split == "train" else self._val_manifest
 
     def _inventory_of(self, manifest: str) -> Inventory:
         return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))

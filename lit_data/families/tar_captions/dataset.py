@@ -55,7 +55,7 @@ class TarCaptionDataset(CaptionedDataset):
     def _caption(self, row: Row, draw: float | None) -> str:
         """Return the cell that is drawn, even if it is empty."""
         column = row.rule.sources[weighted_choice(row.rule.weights, draw)]
-        return folder_of(row.file) if column == FOLDER else str(row.cells[column])
+        return folder_of(row.media_name) if column == FOLDER else str(row.cells[column])
 
     @override
     def _texts_of(self, row: Row, bucket: AspectBucket) -> list[str]:

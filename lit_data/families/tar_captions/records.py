@@ -23,10 +23,10 @@ from lit_data.readers.tables import Block, Table, has_value, open_table, parse_n
 from lit_data.sources.cells import BlockRows
 from lit_data.sources.columns import FOLDER, SIDES, SPLIT, Columns, SourceOptions
 from lit_data.sources.manifest import KEY_COLUMNS, ManifestEntry, ManifestSource
-from lit_data.sources.measuring import size_arrays, trusts_sizes
+from lit_data.sources.measuring import size_arrays, trusts_sizes, was_misrecorded
 from lit_data.sources.scan import Numbering, RowIndexer, index_source
 from lit_data.sources.selection import Grouping
-from lit_data.sources.source import Row, Source, was_misrecorded
+from lit_data.sources.source import Row, Source
 from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_cache import ShardCache
@@ -148,8 +148,8 @@ class StarflowSource(ManifestSource):
 
     def file_like(self, extensions: Collection[str]) -> str | None:
         """Return a member's name that has one of some extensions, from a few rows all over."""
-        rows = self.rows(evenly_spaced(len(self), _ROWS_TRIED))
-        return next((row.file for row in rows if extension_of(row.file) in extensions), None)
+        names = (row.media_name for row in self.rows(evenly_spaced(len(self), _ROWS_TRIED)))
+        return next((name for name in names if extension_of(name) in extensions), None)
 
     @override
     def settings(self) -> Any:
@@ -161,11 +161,13 @@ class StarflowSource(ManifestSource):
         if is_remote(entry.table):  # The indexer opens several remote files at a time.
             ShardCache(self.storage, inflate=False).prefetch(entry.table)
         roles, captions = {"media": "file", "tar": "tar"}, {n: n for n in entry.rule.sources}
-        return table, Columns(roles, entry.rule, captions, {}, (), STORED_COLUMNS, entry.weight)
+        return table, Columns(
+            roles, entry.rule, captions, absent={}, stored=STORED_COLUMNS, weight=entry.weight
+        )
 
     @override
-    def file_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
-        names = super().file_names(file, rows, columns)
+    def media_names(self, file: int, rows: BlockRows, columns: Columns) -> list[str]:
+        names = super().media_names(file, rows, columns)
         rows.block.columns["file"] = names  # For the indexer, which may read these members.
         return names
 
@@ -201,13 +203,13 @@ class _ShardRows(RowFile):
             for block in table.blocks((*KEY_COLUMNS, *self._captions), self._optional(table)):
                 block.columns[FOLDER] = [None] * len(block.lines)  # The dataset works it out.
                 yield block
-        reason = "rows with too many or too few cells"
-        self.faults = [BadSampleError(f"{self.path}, line {n}", reason) for n in table.misfits]
+        fault = "rows with too many or too few cells", "it does not fit the header"
+        self.faults = [BadSampleError(f"{self.path}, line {n}", *fault) for n in table.misfits]
 
     def _optional(self, table: Table) -> list[str]:
         """Choose the optional columns to read, and check that those that go together do."""
         source, present = self._source, set(table.names)
-        columns = [*SIDES, *["image_bucket"] * source.has_buckets]
+        columns = [*SIDES, "image_bucket"] if source.has_buckets else list(SIDES)
         if source.reads_edits:
             columns += [*_EDIT_COLUMNS, "visual_file"]
             if not present.isdisjoint(_EDIT_COLUMNS):
@@ -223,7 +225,7 @@ class _ShardRows(RowFile):
 
 
 class _StarflowIndexer(RowIndexer):
-    """Keeps the rows that STARFlow does, and numbers their buckets in the order that they show."""
+    """Keeps the rows that STARFlow does, and numbers new aspects as they first appear."""
 
     source: StarflowSource
     measures_files = False
@@ -233,7 +235,7 @@ class _StarflowIndexer(RowIndexer):
         self.aspects = Numbering({aspect: n for n, aspect in enumerate(STANDARD_ASPECTS)})
         self.force_ranges: dict[str, tuple[float, float]] = {}
         self.unused_conditions = False
-        for name in ("shards", "weights", "groups", "ratios"):  # So that it may have no rows.
+        for name in ("shards", "weights", "groups", "ratios"):  # It may end up without rows.
             self._arrays[name].append(np.empty(0, np.int32))
 
     @override
@@ -299,7 +301,7 @@ class _StarflowIndexer(RowIndexer):
     def _follow_shown_shapes(
         self, file: int, rows: BlockRows, numbers: Array, ratios: Array
     ) -> None:
-        """Move the rows whose bucket fits their file only before it is turned or stretched."""
+        """Move the rows whose bucket fits their file only before it is rotated or stretched."""
         read, aspects = self.source.member_reader(file), list(self.aspects)
         for row in np.flatnonzero(rows.kept).tolist():
             with suppress(BadSampleError):  # Loading meets it again, and names and counts it.

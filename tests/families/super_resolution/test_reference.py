@@ -10,8 +10,8 @@ from PIL import Image
 
 from lit_data import Degradation, LitDataWarning, SuperResolutionDataModule, TextToImageDataModule
 from lit_data.families.super_resolution.buckets import buckets_of, nearest
-from lit_data.families.super_resolution.entries import choose_caption, parse_entry
 from lit_data.plans.schedule import Schedule
+from lit_data.sources.infinity import choose_caption, parse_entry
 from lit_data.transforms.degradation import (
     Blur,
     DrawnDegradation,

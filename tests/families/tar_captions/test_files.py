@@ -210,8 +210,22 @@ def test_faulty_rows_are_counted_and_named_even_from_the_cache(tmp_path):
             "rows with too many or too few cells": 1,
         }
         assert "line 5: image_bucket 'wide' is not width:height" in str(list(dataset.faults()))
+        assert "it does not fit the header" in str(list(dataset.faults()))
     with pytest.raises(LitDataError, match="line 6: file is empty"):
         make(table, loader=LoaderOptions(on_error="raise")).setup()
+
+
+def test_indexing_one_table_shows_progress_within_it(tmp_path, monkeypatch):
+    bars = []
+
+    def record(items, path, unit):
+        bars.append((path, unit))
+        return items
+
+    monkeypatch.setattr("lit_data.sources.scan.with_progress", record)
+    table = shard_of(tmp_path, 3)
+    make(table).dataset("train")
+    assert (str(table), "blocks") in bars
 
 
 def test_an_unbalanced_quote_swallows_no_rows(tmp_path):
