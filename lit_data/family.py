@@ -52,7 +52,7 @@ class SplitDescription(NamedTuple):
 class FamilySpec:
     """All that the base class knows of a family, beside its `layout` and `build_dataset`.
 
-    A family returns it from the property `_family_spec`. The base class first reads that during
+    A family returns it from the property `_lit_spec`. The base class first reads that during
     its own `__init__`, when only the arguments are there as attributes.
 
     Attributes:
@@ -108,7 +108,7 @@ class FamilySpec:
 
 
 class BuildContext(NamedTuple):
-    """What the run asks of a family's datasets now. A family reads it from `_build_context`.
+    """What the run asks of a family's datasets now. A family reads it from `_lit_context`.
 
     Attributes:
         load_images: Whether images are needed. A sweep needs them, whatever the argument says.

@@ -180,7 +180,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         if opened is None:
             return None
         source, share = opened
-        if self._build_context.load_images:
+        if self._lit_context.load_images:
             source.check_files()
         min_sizes = self._min_sizes() if training else None
         selection = Selection(
@@ -197,7 +197,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         return plot_samples(batch, max_samples)[0]
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             tests_on_val=True,
             takes_torchvision=True,
@@ -215,7 +215,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
         )
 
     def _derived_options(self) -> dict[str, Any]:
-        options, context = self._sources.options, self._build_context
+        options, context = self._sources.options, self._lit_context
         derived: dict[str, Any] = {"columns.caption": options.caption}
         if not (context.has_features and context.load_images):  # `meta` is stored, or is to be.
             derived["keep"] = options.keep
@@ -250,7 +250,7 @@ class CaptionedDataModule(BaseDataModule[CaptionedBatch]):
 
     def _min_sizes(self) -> list[int]:
         """Return for each bucket the number of records under which it joins another."""
-        if (context := self._build_context).min_sizes:
+        if (context := self._lit_context).min_sizes:
             return context.min_sizes
         size = self._min_bucket_size or context.first_batch_size
         sizes = size if isinstance(size, Mapping) else {0: size}

@@ -106,6 +106,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
 
     layout: BatchLayout
     sample_arguments: tuple[str, ...] | None = None
+    # Every private name here begins with `_lit_`, to leave the others to users' subclasses.
     _lit_arguments: frozenset[str] = frozenset()  # The attributes that stand for our arguments.
 
     def __init__(
@@ -139,7 +140,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         for name in names.intersection(given):
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, given[name])
-        stored = StoredFeatures(feature_folders(features), bool(self._family_spec.load_images))
+        stored = StoredFeatures(feature_folders(features), bool(self._lit_spec.load_images))
         self._lit_run = Run(Datasets(self, stored))
         self._lit_run.set_train_transform(train_transform)
         self._lit_arguments = frozenset(names - taken)
@@ -356,12 +357,12 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         self._lit_run.load(DataState.from_dict(state_dict))
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         """What a family declares of itself."""
         return FamilySpec()
 
     @property
-    def _build_context(self) -> BuildContext:
+    def _lit_context(self) -> BuildContext:
         """What the run asks of a family's datasets now."""
         return self._lit_run.datasets.context()
 

@@ -34,7 +34,7 @@ class DataModule(Protocol):
     sample_arguments: tuple[str, ...] | None
 
     @property
-    def _family_spec(self) -> FamilySpec: ...
+    def _lit_spec(self) -> FamilySpec: ...
 
     @property
     def hparams(self) -> Mapping[str, Any]:
@@ -89,7 +89,7 @@ class Datasets:
     @property
     def spec(self) -> FamilySpec:
         """What the DataModule's family declares."""
-        return self.data._family_spec
+        return self.data._lit_spec
 
     def context(self) -> BuildContext:
         """Return what the family needs to know of the run."""

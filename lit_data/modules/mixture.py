@@ -136,7 +136,7 @@ class MixedDataModule(ResearchDataModule[Batch]):
         return cast("Figure", source.plot(fields, **options))
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             assignable={"batch_size": _refuse_batch_size, "weights": self._checked_weights},
             loaders_depend_on=lambda: copy.copy(self.weights),

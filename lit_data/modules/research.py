@@ -47,11 +47,11 @@ class ResearchDataModule(BaseDataModule[BatchT]):
         if run.link.running and casts_to_16_bits(run.link.running.precision_plugin):
             warn(_ROUNDED)
         convert = partial(self.as_original, trainer=trainer) if trainer else self.as_original
-        form = OriginalForm(partial(_converted, convert), self._family_spec.dataset_facts(split))
+        form = OriginalForm(partial(_converted, convert), self._lit_spec.dataset_facts(split))
         return run.training_loader(form) if split == "train" else run.evaluation_loader(split, form)
 
     def _check_trainer(self, trainer: str | None) -> None:
-        if trainer not in (known := (None, *self._family_spec.trainers)):
+        if trainer not in (known := (None, *self._lit_spec.trainers)):
             raise LitDataError(
                 f"For a {type(self).__name__}, `trainer` must be {' or '.join(map(repr, known))}; "
                 f"got {trainer!r}. None gives what the family's original loader does."

@@ -277,6 +277,6 @@ def test_it_is_settled_for_each_argument_whether_stored_features_rest_on_it(name
         type(name, (kind,), {"build_dataset": None})
     )  # A spec needs only the arguments.
     vars(data).update({name: each.default for name, each in parameters.items()})
-    arguments, compared = set(parameters), set(data._family_spec.sample_arguments)
+    arguments, compared = set(parameters), set(data._lit_spec.sample_arguments)
     assert compared <= arguments <= compared | set(OTHER_ARGUMENTS.split())
     assert "features" in arguments

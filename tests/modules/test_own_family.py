@@ -1,10 +1,13 @@
 """What the base classes do with the samples, paths and arguments of a user's own family."""
 
 import copy
+from abc import ABC
+from typing import Generic, TypeVar
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from lit_data import BadSampleError, ImageReaderMixin, LitDataError, MixedDataModule
@@ -92,6 +95,14 @@ def test_a_subclass_may_use_the_private_names_that_come_to_mind():
     data = ToyData()
     data._splits = data._datasets = data._records = data._sampler = (0.8, 0.1, 0.1)
     assert digests(data.train_dataloader()) == digests(ToyData().train_dataloader())
+
+
+def test_the_base_class_takes_no_private_name_without_its_prefix():
+    class Bare(LightningDataModule, ABC, Generic[TypeVar("T")]):
+        """Has the same bases."""
+
+    ours = set(dir(ToyData())) - set(dir(Bare())) - {"_hparams", "__copy__"}
+    assert not [name for name in ours if name[0] == "_" and not name.startswith("_lit_")]
 
 
 def test_a_datamodule_that_is_made_in_anothers_constructor_saves_its_own_arguments():

@@ -217,7 +217,7 @@ class QuadrupedDataModule(ResearchDataModule[QuadrupedBatch]):
         return plot_batch(self.to_float(batch), self.layout, max_samples, max_frames)
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             advice=(
                 f"Check `root`, `categories` and `mode`, which is {self.mode!r}. The sequences of "

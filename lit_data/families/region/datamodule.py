@@ -253,7 +253,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
         return plot_batch(batch, self.layout, names, max_samples)
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             tests_on_val=True,
             trainers=get_args(TrainerName),
@@ -274,7 +274,7 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
             derived["teacher"] = self._options.teacher
         if path := self._options.neighbors:
             derived["neighbors"] = f"{zlib.crc32(self.storage.read(path)):08x}"
-        elif self._build_context.has_transforms:
+        elif self._lit_context.has_transforms:
             derived["neighbors"] = None
         return derived
 

@@ -152,7 +152,7 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         if not len(scanner.shards):
             return None
         options, training = self._options, split == "train"  # Their faults show before a long scan.
-        if training and self._build_context.streams():
+        if training and self._lit_context.streams():
             return StreamedDataset(
                 scanner, options, self._samples_per_shard, self.seed, self.loader
             )
@@ -170,7 +170,7 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         return plot_batch(batch, self.layout, max_samples)
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             is_indexed=self._is_indexed if self.streaming else None,
             sample_arguments=(

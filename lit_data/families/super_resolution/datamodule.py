@@ -55,7 +55,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
     def build_dataset(self, split: Split) -> AspectDataset | None:
         """Index and check one split."""
         training = split == "train"
-        settings = replace(self._settings_by_rules(), load_images=self._build_context.load_images)
+        settings = replace(self._settings_by_rules(), load_images=self._lit_context.load_images)
         settings = settings if training else settings.for_evaluation()
         patterns = self._sources.patterns_of(training)
         if paths := self._whole_jsonl_files(patterns):
@@ -80,7 +80,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         """Draw a batch's first images or finest tokens, with captions and any degraded copies."""
         from lit_data.families.super_resolution.plot import plot_batch  # Spares matplotlib.
 
-        if not self._build_context.load_images:
+        if not self._lit_context.load_images:
             return super().plot(batch, max_samples=max_samples)
         return plot_batch(batch, self.layout, max_samples)
 
@@ -99,7 +99,7 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         self._window = as_window(given["shard_window"])
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             tests_on_val=True,
             takes_torchvision=True,
@@ -245,7 +245,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         self._check_trainer(trainer)
         if "latents" in batch and "image" not in batch:
             return batch["latents"], batch["caption"]
-        self._build_context.require_images()
+        self._lit_context.require_images()
         return self.to_float(batch)["image"], batch["caption"]
 
 
@@ -362,6 +362,6 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
     ) -> tuple[Tensor, list[str], Tensor]:
         """Return `(images, captions, low_quality)`, as the original loader does."""
         self._check_trainer(trainer)
-        self._build_context.require_images()
+        self._lit_context.require_images()
         batch = self.to_float(batch)
         return batch["image"], batch["caption"], batch["low_quality"]

@@ -62,7 +62,7 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
             trainer: For `starflow`, `meta["fps"]` is each row's requested rate, and 0 for images.
         """
         self._check_trainer(trainer)
-        self._build_context.require_images()
+        self._lit_context.require_images()
         if trainer is None:
             return original_tuple(self.to_float(batch))
         clip = self._samples.clip
@@ -77,7 +77,7 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
         return plot_batch(batch, max_samples)
 
     @property
-    def _family_spec(self) -> FamilySpec:
+    def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
             tests_on_val=True,
             takes_torchvision=True,
@@ -213,7 +213,7 @@ class TarCaptionDataModule(TarCaptionBase):
             for reason, case in report.first_cases.items()
         ]:
             warn(f"{' '.join(faults)} Repair them.")
-        if self._build_context.load_images:
+        if self._lit_context.load_images:
             source.check_files()
             self._check_media(source)
             share_offsets(source, self.num_workers, self.loader)
@@ -225,8 +225,8 @@ class TarCaptionDataModule(TarCaptionBase):
         return TarCaptionDataset(selection, self._samples, training, self.loader.timeout)
 
     @property
-    def _family_spec(self) -> FamilySpec:
-        spec = super()._family_spec
+    def _lit_spec(self) -> FamilySpec:
+        spec = super()._lit_spec
         return replace(
             spec,
             sample_arguments=(*spec.sample_arguments, "min_bucket_size", "max_crop"),
