@@ -1,3 +1,5 @@
+from .captioned.batch import CaptionedBatch as CaptionedBatch
+from .captioned.datamodule import CaptionedDataModule as CaptionedDataModule
 from .datasets.base import RecordDataset as RecordDataset
 from .datasets.layout import BatchLayout as BatchLayout
 from .datasets.mixins import ImageReaderMixin as ImageReaderMixin
@@ -20,9 +22,7 @@ from .families.super_resolution.datamodule import (
     SuperResolutionDataModule as SuperResolutionDataModule,
 )
 from .families.super_resolution.datamodule import TextToImageDataModule as TextToImageDataModule
-from .captioned.batch import CaptionedBatch as CaptionedBatch
 from .families.tar_captions.batch import TarCaptionBatch as TarCaptionBatch
-from .captioned.datamodule import CaptionedDataModule as CaptionedDataModule
 from .families.tar_captions.datamodule import TarCaptionDataModule as TarCaptionDataModule
 from .families.tar_captions.synthetic import (
     SyntheticCaptionDataModule as SyntheticCaptionDataModule,

@@ -58,7 +58,9 @@ def test_a_wrong_value_is_one_line(configure, arguments, message):
 
 def test_a_wrong_value_in_a_list_of_sources_is_one_line_without_their_options(configure):
     arguments = {"batch_size": 0, "loader": {"storage_options": {"key": "secret"}}}
-    config = configure("MixedDataModule", sources=[{"class_path": SQUARES, "init_args": arguments}])
+    config = configure(
+        "lit_data.MixedDataModule", sources=[{"class_path": SQUARES, "init_args": arguments}]
+    )
     with pytest.raises(SystemExit, match="`batch_size` must be") as stop:
         run_cli("index", config)
     assert "\n" not in stop.value.code

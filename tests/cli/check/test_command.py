@@ -86,7 +86,7 @@ def test_a_mixture_tells_faults_from_filters_and_reads_all_streamed_shards(confi
         name: {"class_path": kind, "init_args": arguments | {"image_size": 64, "batch_size": 2}}
         for name, (kind, arguments) in sources.items()
     }
-    report = check(configure("MixedDataModule", sources=sources))["train"]
+    report = check(configure("lit_data.MixedDataModule", sources=sources))["train"]
     assert report["groups"]["subjects"] == 8
     assert sum(report["left_out"].values()) == 4
     assert cut.name in report["faults"]["subjects: cut shards"]["examples"][0]
