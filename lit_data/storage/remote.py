@@ -68,13 +68,14 @@ def with_retries(url: str, request: Callable[[], T], verb: str = "read") -> T:
         FileExistsError: At once, if it was to be new.
         NotImplementedError: At once, if the back end cannot do that, as HTTP cannot write.
         OSError: At once, if the local disk cannot take a download.
+        MemoryError: At once, as the server is not at fault.
         LitDataError: If every attempt failed. An outage is never taken for a bad sample.
     """
     delays, waited = iter(RETRY_DELAYS), 0.0
     while True:
         try:
             return request()
-        except (LitDataError, FileExistsError, NotImplementedError):
+        except (LitDataError, FileExistsError, NotImplementedError, MemoryError):
             raise
         except Exception as error:  # Back ends share no base class for network faults.
             fault = _real_fault(url, error)
@@ -206,6 +207,8 @@ def _remedy(fault: BaseException, status: int | None, waited: float, is_last_try
             "Check `storage_options`. Those that are for one protocol of several go under its "
             "name, as in {'s3': {'profile': 'training'}}."
         )
+    if isinstance(fault, ValueError) and "support range requests" in str(fault):  # From fsspec.
+        return "Copy the file to disk, or use a server that answers range requests."
     if waited > LONGEST_WAIT:
         return (
             f"The server asks to wait {waited:,.0f} seconds, and the limit is {LONGEST_WAIT:g}. "
@@ -263,9 +266,9 @@ def first_answer(ask: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.Abstra
                 future.add_done_callback(answers.put)
             with suppress(Empty):
                 answer = answers.get(timeout=min(max(time_left(), 0), SILENCE))
-                if (
-                    len(sent) == 1
-                ):  # Else requests that hang together would delay each other's repeats.
+                # An answer to a repeat does not count, or requests that hang together would delay
+                # each other's repeats.
+                if len(sent) == 1:
                     _Request.any_answered = time.monotonic()
                 return answer.result()
     finally:

@@ -7,6 +7,7 @@ import random
 import time
 import traceback
 from types import SimpleNamespace
+from unittest import mock
 
 import fsspec
 import pytest
@@ -16,6 +17,7 @@ from lit_data import CaptionedDataModule, LitDataError, LoaderOptions
 from lit_data.readers.media import measure_image_file
 from lit_data.readers.tar import TarReader
 from lit_data.storage.files import Storage
+from lit_data.storage.remote import with_retries
 from lit_data.storage.shard_cache import read_range
 from tests.inputs.families import batches, write_files
 from tests.support import digests, encode, noise, run_cli
@@ -63,6 +65,22 @@ def test_retry_after_is_waited_for_however_often(server, status, folder, pauses,
     server.refuse("a.tar", status, times=6, retry_after="30")
     assert storage_for(server).read(url) == shard()
     assert pauses == [30] * 6
+
+
+def test_a_lack_of_memory_is_not_taken_for_an_outage(pauses):
+    with pytest.raises(MemoryError):
+        with_retries("memory://a", mock.Mock(side_effect=MemoryError))
+    assert not pauses
+
+
+def test_a_large_file_on_a_server_that_ignores_ranges_fails_at_once(http_server, tmp_path, pauses):
+    (tmp_path / "a.jsonl").write_bytes(bytes(2**23))
+    http_server.takes_ranges = False
+    with Storage().open(f"{http_server.serve(tmp_path)}/a.jsonl") as file:
+        file.read(1)
+        with pytest.raises(LitDataError, match="Copy the file to disk"):
+            file.read()
+    assert not pauses
 
 
 def test_retry_after_may_be_a_date(http_server, folder, pauses):
