@@ -48,7 +48,7 @@ def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -
     if upright:
         orientation = orientation_to_apply(blob, upright)
     else:
-        orientation = orientation_for_annotations(
+        orientation = _orientation_for_annotations(
             blob, size_of(stored), lambda found: size in (None, found)
         )
     image = _oriented(stored, orientation)
@@ -60,13 +60,13 @@ def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -
 def lazy_image_to_match(blob: Blob, fits: Fits) -> SourceImage:
     """Do as `lazy_image` does, for an image whose mask may have any of several sizes."""
     stored = _stored_colors(blob)
-    return _oriented(stored, orientation_for_annotations(blob, size_of(stored), fits))
+    return _oriented(stored, _orientation_for_annotations(blob, size_of(stored), fits))
 
 
 def decode_values(blob: Blob) -> Array:
     """Decode three channels that hold numbers and not colours, so are never blended."""
     raw = blob._replace(decoding=blob.decoding._replace(transparency="drop"))
-    return oriented(_decode(raw, plain_jpeg_size(raw)), orientation_to_apply(blob, upright=False))
+    return oriented(_decode(raw, _plain_jpeg_size(raw)), orientation_to_apply(blob, upright=False))
 
 
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
@@ -74,7 +74,7 @@ def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> A
 
     At least the given height and width are left. `size` is as for `decode_image`.
     """
-    if stored := plain_jpeg_size(blob):
+    if stored := _plain_jpeg_size(blob):
         orientation = orientation_to_apply(blob, upright=True)
         upright = stored[::-1] if orientation in SIDEWAYS else stored
         spare = min(upright[0] // at_least[0], upright[1] // at_least[1])
@@ -103,12 +103,13 @@ def measure_image(blob: Blob, *, upright: bool = False) -> Size:
 
 
 def _stored_colors(blob: Blob) -> SourceImage:
-    to_srgb, jpeg_size = srgb_conversion(blob), plain_jpeg_size(blob)
+    to_srgb, jpeg_size = srgb_conversion(blob), _plain_jpeg_size(blob)
     decode = partial(_decode, blob, jpeg_size, to_srgb)
     return LazyImage(jpeg_size, decode) if jpeg_size else decode()
 
 
 def _oriented(stored: SourceImage, orientation: int) -> SourceImage:
+    """Apply an EXIF orientation to an image, without decoding a lazy one."""
     if not isinstance(stored, LazyImage):
         return oriented(stored, orientation)
     if orientation == 1:
@@ -164,7 +165,7 @@ _PROFILE, _PROFILE_NAME = 0xE2, b"ICC_PROFILE\0"
 _SIGNS_OF_A_CUT = ("premature end", "instead of rst")  # In libjpeg's messages.
 
 
-def plain_jpeg_size(blob: Blob) -> Size | None:
+def _plain_jpeg_size(blob: Blob) -> Size | None:
     """Measure a JPEG that simplejpeg can decode, or return None."""
     if not blob.data.startswith(JPEG_START):
         return None
@@ -188,12 +189,7 @@ def decode_jpeg(blob: Blob, size: Size, reduction: int = 1) -> Array | None:
     return image
 
 
-def lacks_jpeg_metadata(data: bytes) -> bool:
-    """Tell whether a file is a JPEG whose header is sound, and has neither EXIF nor XMP."""
-    return _segments(data, _METADATA) == []
-
-
-def jpeg_profile(data: bytes) -> bytes | None:
+def _jpeg_profile(data: bytes) -> bytes | None:
     """Return a JPEG's colour profile, which may be empty, or None if its header is not sound."""
     if (segments := _segments(data, _PROFILE)) is None:
         return None
@@ -341,7 +337,7 @@ def _is_plainly_srgb(data: bytes) -> bool:
     """Tell, without opening it with Pillow, whether a JPEG or PNG is certainly sRGB."""
     if data.startswith(PNG_SIGNATURE):
         return data.find(b"iCCP", 0, data.find(b"IDAT")) < 0
-    if profile := jpeg_profile(data):
+    if profile := _jpeg_profile(data):
         with suppress(*_PROFILE_FAULTS):
             return profile[16:20] == b"RGB " and _to_srgb(profile, "RGB") is None
     return profile == b""
@@ -365,15 +361,15 @@ def _to_srgb(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 SIDEWAYS = (5, 6, 7, 8)
 """The EXIF orientations that swap height and width."""
 
-# By EXIF orientation, after any transposing: whether rows and whether columns are reversed.
-_REVERSED = {
-    2: (False, True),
-    3: (True, True),
-    4: (True, False),
-    5: (False, False),
-    6: (False, True),
-    7: (True, True),
-    8: (True, False),
+# The arguments of `transpose_and_flip` for each EXIF orientation but 1, which changes nothing.
+_ORIENTATIONS = {
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
 }
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 _PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A chunk, and the keys of text chunks.
@@ -385,7 +381,7 @@ def orientation_to_apply(blob: Blob, upright: bool) -> int:
     return exif_orientation(blob) if choice == "upright" or (upright and choice == "auto") else 1
 
 
-def orientation_for_annotations(blob: Blob, stored: Size, fits: Fits) -> int:
+def _orientation_for_annotations(blob: Blob, stored: Size, fits: Fits) -> int:
     """Return the EXIF orientation to apply to an image that boxes or masks go with.
 
     Annotation tools refer to either the stored or the upright pixels. So it is rotated only if the
@@ -414,7 +410,7 @@ def exif_orientation(blob: Blob) -> int:
             if image.format == "TIFF":  # Pillow has rotated it already.
                 return 1
             orientation = image.getexif().get(ExifTags.Base.Orientation)
-            return int(orientation) if orientation in _REVERSED else 1
+            return int(orientation) if orientation in _ORIENTATIONS else 1
     except BadSampleError:  # Damaged metadata does not spoil good pixels.
         return 1
 
@@ -426,9 +422,7 @@ def may_hold_png_orientation(part: bytes) -> bool:
 
 def oriented(pixels: Array, orientation: int) -> Array:
     """Apply an EXIF orientation."""
-    return transpose_and_flip(
-        pixels, orientation in SIDEWAYS, *_REVERSED.get(orientation, (False, False))
-    )
+    return pixels if orientation == 1 else transpose_and_flip(pixels, *_ORIENTATIONS[orientation])
 
 
 def transpose_and_flip(
@@ -445,4 +439,4 @@ def _lacks_metadata(blob: Blob) -> bool:
     """Tell, without Pillow, whether a file certainly has no orientation."""
     if blob.data.startswith(PNG_SIGNATURE):
         return not may_hold_png_orientation(all_but_pixels(blob.data))
-    return lacks_jpeg_metadata(blob.data)
+    return _segments(blob.data, _METADATA) == []
