@@ -293,12 +293,8 @@ def _signals_to_ignore() -> frozenset[int]:
     if not _CAN_BLOCK:
         return frozenset()
     handled = set(filter(_is_handled, signal.valid_signals()))
-    handled -= {
-        signal.SIGCHLD,
-        signal.SIGBUS,
-        signal.SIGFPE,
-        signal.SIGSEGV,
-    }  # Each process needs these.
+    # Each process needs its own handlers of these.
+    handled -= {signal.SIGCHLD, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV}
     if not hasattr(signal, "sigwaitinfo"):
         handled.discard(signal.SIGTERM)
     return frozenset(handled | {signal.SIGUSR1, signal.SIGUSR2})

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from typing_extensions import override
 
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
-from lit_data.storage.files import Blob, Storage, changed_during_run, is_remote
-from lit_data.storage.indexes import current_revision, digest
-from lit_data.storage.shard_cache import Origin, Prefetcher, ShardCache, open_in_ranges, regrouped
+from lit_data.storage.files import Blob, Storage, is_remote
+from lit_data.storage.indexes import digest, require_revision
+from lit_data.storage.shard_cache import CopyCache, Prefetcher, open_in_ranges, regrouped
 
 MAGIC = b"PAR1"
 
@@ -157,20 +157,11 @@ class RowGroup(NamedTuple):
     column: str
     number: int
 
-
-class _Shard(str):
-    """A shard name that carries its row group, so that workers need no table of them."""
-
-    group: RowGroup
-
-    @classmethod
-    def of(cls, group: RowGroup) -> "_Shard":
-        shard = cls(f"{group.path}, row group {group.number}")
-        shard.group = group
-        return shard
+    def __str__(self) -> str:
+        return f"{self.path}, row group {self.number}"
 
 
-class RowGroupReader(ShardCache):
+class RowGroupReader(CopyCache[RowGroup]):
     """Reads single rows. Parquet cannot, so a node decodes each row group into its shard cache.
 
     A copy holds the files end to end, and then their extents, in reverse order.
@@ -179,14 +170,14 @@ class RowGroupReader(ShardCache):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         # Not a daemon, as a thread that Python ends inside pyarrow aborts the process.
-        self._ahead = Prefetcher(self, is_remote, daemon=False)
+        self._ahead = Prefetcher(self, lambda group: is_remote(group.path), daemon=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroupReader, (self.storage,)
 
     def read(self, group: RowGroup, place: int, name: str) -> Blob:
         """Return the file in one of a group's rows."""
-        with self.open(_Shard.of(group)) as file:
+        with self.open(group) as file:
             file.seek(-_EXTENT.size * (place + 1), io.SEEK_END)
             offset, size = _EXTENT.unpack(file.read(_EXTENT.size))
             self.storage.check_member_size(size, name)
@@ -195,25 +186,20 @@ class RowGroupReader(ShardCache):
 
     def fetch_ahead(self, groups: Sequence[RowGroup]) -> None:
         """Start to fetch those of some groups that are remote."""
-        self._ahead.move_to(list(map(_Shard.of, groups)))
-
-    def origin(self, shard: str) -> Origin:
-        """Name a row group's copy after the revision that was indexed."""
-        group = cast(_Shard, shard).group
-        key = digest(group, size=16)
-        return Origin(group.revision, None, key)
+        self._ahead.move_to(groups)
 
     @override
-    def _require_unchanged(self, shard: str) -> None:
-        group = cast(_Shard, shard).group
-        if current_revision(self.storage, group.path, fresh=True) != group.revision:
-            raise changed_during_run(group.path)
+    def _key_of(self, group: RowGroup) -> str:
+        return digest(group, size=16)
 
     @override
-    def _uncompressed_copy(self, shard: str, key: str) -> Path:
-        self._require_unchanged(shard)
-        chunks = regrouped(self._pieces(cast(_Shard, shard).group), _WRITE_SIZE)
-        return self.folder.write_growing(key, chunks, "decoded")
+    def _write_copy(self, group: RowGroup, key: str) -> Path:
+        # Checked first too, or a changed file might be reported as a damaged row group.
+        require_revision(self.storage, group.path, group.revision)
+        chunks = regrouped(self._pieces(group), _WRITE_SIZE)
+        copy = self.folder.write_growing(key, chunks, "decoded")
+        require_revision(self.storage, group.path, group.revision)
+        return copy
 
     def _pieces(self, group: RowGroup) -> Iterator[bytes]:
         offset, extents = 0, []

@@ -95,7 +95,7 @@ class CheckedCopy:
         OSError: If either file cannot be opened.
     """
 
-    def __init__(self, path: Path, sums: Path) -> None:
+    def __init__(self, path: str | Path, sums: str | Path) -> None:
         self._file = io.FileIO(path)
         try:
             self._sums = io.FileIO(sums)
@@ -165,9 +165,10 @@ class CacheFolder:
 
     def open(self, key: str, *, refresh: bool = True) -> CheckedCopy | None:
         """Open a complete file, if there is one, and by default mark it as just used."""
-        path = self.path / f"{key}.tar"
+        # This runs for every sample, and making a Path would take longer than opening its file.
+        path = f"{self.path}/{key}.tar"
         try:
-            file = CheckedCopy(path, self._sums(key))
+            file = CheckedCopy(path, f"{self.path}/sums/{key}")
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         if refresh:
@@ -222,7 +223,8 @@ class CacheFolder:
         sums = self._sums(key)
         sums.parent.mkdir(exist_ok=True)
         write_sums(partial, sums)  # They detect a power cut too, so no fsync is needed.
-        with self._folder_locked():  # A file renamed during a count could be missed by it.
+        # `publish` will not do: the rename must happen under this lock, or a count could miss it.
+        with self._folder_locked():
             if (total := self._total()) is not None:
                 self._set_total(total + partial.stat().st_size)
             os.utime(partial)

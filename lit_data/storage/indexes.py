@@ -20,7 +20,15 @@ from filelock import FileLock
 from lit_data.credentials import unsigned
 from lit_data.errors import LitDataError, warn
 from lit_data.parallel import thread_map
-from lit_data.storage.files import Info, Storage, is_remote, join, publish, revision_of
+from lit_data.storage.files import (
+    Info,
+    Storage,
+    changed_during_run,
+    is_remote,
+    join,
+    publish,
+    revision_of,
+)
 from lit_data.storage.overlap import uninterrupted
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.remote import ask_any_replica, is_http, with_retries
@@ -110,6 +118,13 @@ def digest(value: Any, size: int = 12) -> str:
     return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
 
 
+def _save(index: PackedIndex, path: Path, *, has_rivals: bool = False) -> int:
+    """Write an index to a local file through `publish`, and return its checksum."""
+    published = publish(path, private=index.is_private, has_rivals=has_rivals)
+    with published as draft, draft.open("wb") as file:
+        return index.write(file)
+
+
 class _CacheEntry:
     """The file of one index in a node's cache. Its name stays when the data changes."""
 
@@ -152,9 +167,7 @@ class _CacheEntry:
     def _store(self, index: PackedIndex) -> PackedIndex:
         index.meta["revision"] = self.revision
         try:
-            with publish(self.path, private=index.is_private) as draft, draft.open("wb") as file:
-                checksum = index.write(file)
-            return PackedIndex.open(self.path, checksum) or index
+            return PackedIndex.open(self.path, _save(index, self.path)) or index
         except OSError as error:
             self._warn_uncached(error)
             return index
@@ -244,16 +257,12 @@ class _SharedFile:
             if is_remote(self.path):  # An upload appears only once it is complete.
                 filesystem, inner = self.storage.filesystem(self.path)
                 with self._scratch_file() as copy:
-                    with copy.open("wb") as file:
-                        if not index.is_private:
-                            index.write(file)
+                    copy.touch()
+                    if not index.is_private:
+                        _save(index, copy)
                     with_retries(self.path, lambda: filesystem.put_file(str(copy), inner))
             else:
-                with (
-                    publish(Path(self.path), private=index.is_private, has_rivals=True) as draft,
-                    draft.open("wb") as file,
-                ):
-                    index.write(file)
+                _save(index, Path(self.path), has_rivals=True)
         except (OSError, LitDataError) as error:
             self._warn_unshared(error)
         return index
@@ -328,12 +337,14 @@ class _Claim:
                     self._filesystem.rm_file(f"{self._inner}.{number}.claim")
 
     def _write(self, mode: str) -> None:
-        def write(path: str) -> None:
-            with self._filesystem.open(path, mode) as file:
+        def write() -> None:
+            with self._filesystem.open(f"{self._inner}.{self._number}.claim", mode) as file:
                 file.write(uuid.uuid4().bytes)
 
-        request = partial(write, f"{self._inner}.{self._number}.claim")
-        with_retries(self._target, request) if is_remote(self._target) else request()
+        if is_remote(self._target):
+            with_retries(self._target, write)
+        else:
+            write()
 
     def _has_expired(self) -> bool:
         try:
@@ -359,9 +370,15 @@ def revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
     return look_up_all(partial(current_revision, storage), paths)
 
 
-def current_revision(storage: Storage, path: str, *, fresh: bool = False) -> str:
+def current_revision(storage: Storage, path: str) -> str:
     """Return a string that changes when a file does, without reading the file."""
-    return settled_revision(storage, path, storage.info(path, fresh=fresh))
+    return settled_revision(storage, path, storage.info(path))
+
+
+def require_revision(storage: Storage, path: str, revision: str) -> None:
+    """Look a file up again, and fail if it no longer has the revision that was indexed."""
+    if settled_revision(storage, path, storage.info(path, fresh=True)) != revision:
+        raise changed_during_run(path)
 
 
 def settled_revision(storage: Storage, path: str, info: Info) -> str:

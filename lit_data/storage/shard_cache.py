@@ -6,21 +6,18 @@ import os
 import subprocess
 import threading
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Generic, NamedTuple, TypeVar
 
 from filelock import Timeout
+from typing_extensions import override
 
 from lit_data.errors import LitDataError, warn
-from lit_data.storage.cache_folder import (
-    CacheFolder,
-    CacheFullError,
-    CheckedCopy,
-    open_checked,
-)
+from lit_data.storage.cache_folder import CacheFolder, CacheFullError, CheckedCopy, open_checked
 from lit_data.storage.files import (
     RangeFile,
     Storage,
@@ -34,105 +31,55 @@ from lit_data.storage.files import (
     open_local,
     revision_of,
 )
-from lit_data.storage.indexes import current_revision, digest, settled_revision
+from lit_data.storage.indexes import digest, require_revision, settled_revision
 from lit_data.storage.overlap import uninterrupted
 from lit_data.storage.remote import RangesIgnoredError, with_retries
 
-_CHUNK_SIZE = 4 * 2**20
+T = TypeVar("T")
 
+_CHUNK_SIZE = 4 * 2**20
 _RANGE_SIZE = 2**16
 
 
-class Origin(NamedTuple):
-    """What is known of a shard before it is read.
+class CopyCache(ABC, Generic[T]):
+    """Opens shards through copies in the cache folder. A subclass names and writes the copies.
 
-    Attributes:
-        revision: Changes when the shard does.
-        size: Its bytes, or None if only reading can tell.
-        key: The name of its copy in the cache, or None if it is read in place.
+    Processes that want the same shard at once share one fetch, and a damaged copy is fetched
+    again. Messages name a shard by its `str`.
     """
 
-    revision: str
-    size: int | None
-    key: str | None
-
-
-class ShardCache:
-    """Opens shards as plain local files. Remote, piped and compressed ones get a cached copy.
-
-    Processes that want the same shard at once share one download. Offsets are valid for one
-    revision only, so opening raises `LitDataError` if a shard has changed since its first look-up.
-
-    Args:
-        storage: Says where the cache is, how large it may grow and how to reach URLs.
-        allow_pipes: Run `pipe:` shards as shell commands. Only for names that the user typed.
-        inflate: Decompress gzipped files, as opposed to giving them as they are.
-    """
-
-    def __init__(
-        self, storage: Storage, *, allow_pipes: bool = False, inflate: bool = True
-    ) -> None:
+    def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.allow_pipes = allow_pipes
-        self.inflate = inflate
         self.folder = CacheFolder(storage.cache_dir / "shards", storage.cache_size)
-        self._origins: dict[str, Origin] = {}
 
-    def origin(self, shard: str) -> Origin:
-        """Look a shard up."""
-        if shard not in self._origins:
-            self._origins[shard] = self._look_up(shard)
-        return self._origins[shard]
+    @abstractmethod
+    def _key_of(self, shard: T) -> str:
+        """Return the name of a shard's copy. It must change when the shard does."""
 
-    def open_if_present(self, shard: str, *, refresh: bool = True) -> IO[bytes] | None:
+    @abstractmethod
+    def _write_copy(self, shard: T, key: str) -> Path:
+        """Write a shard's content to a partial file of `folder`, and return that file."""
+
+    def open_if_present(self, shard: T, *, refresh: bool = True) -> IO[bytes] | None:
         """Open a shard if that takes no download. `refresh` keeps its copy for longer."""
-        key = self.origin(shard).key
-        if key is None:
-            return self._open_in_place(shard)
-        copy = self.folder.open(key, refresh=refresh)
+        copy = self.folder.open(self._key_of(shard), refresh=refresh)
         return self._as_file(shard, copy) if copy else None
 
-    def open(self, shard: str) -> IO[bytes]:
-        """Open a shard's uncompressed content, fetching it first if need be."""
+    def open(self, shard: T) -> IO[bytes]:
+        """Open a shard's content, fetching it first if need be."""
         return self.open_if_present(shard) or self._as_file(shard, self._fetch(shard))
 
-    def prefetch(self, shard: str) -> None:
+    def prefetch(self, shard: T) -> None:
         """Fetch a shard, unless it is present or somebody else is fetching it."""
         with suppress(Timeout):
             (self.open_if_present(shard) or self._fetch(shard, wait=False)).close()
 
-    def _look_up(self, shard: str) -> Origin:
-        if is_pipe(shard) and not self.allow_pipes:
-            raise LitDataError(
-                f"The shard {shard} is a command, and commands named in data files are "
-                "never run. Give its path or URL."
-            )
-        info = self.storage.info(shard)
-        revision = settled_revision(self.storage, shard, info)
-        if not (is_pipe(shard) or is_remote(shard)):
-            with self.storage.open(shard) as file:
-                if not (self.inflate and is_gzip(file)):
-                    return Origin(revision, info["size"], None)
-        return Origin(revision, info["size"], digest([shard, revision, self.inflate], size=16))
+    def _as_file(self, shard: T, copy: CheckedCopy) -> IO[bytes]:
+        return open_checked(copy, lambda: self._fetch(shard, suspect=True))
 
-    def _open_in_place(self, shard: str) -> IO[bytes]:
-        file = self.storage.open(shard)
-        if revision_of(local_info(os.fstat(file.fileno()))) != self.origin(shard).revision:
-            file.close()
-            raise changed_during_run(shard)
-        return file
-
-    def _require_unchanged(self, shard: str) -> None:
-        if current_revision(self.storage, shard, fresh=True) != self.origin(shard).revision:
-            raise changed_during_run(shard)
-
-    def _as_file(self, shard: str, copy: CheckedCopy) -> IO[bytes]:
-        return open_checked(copy, partial(self._fetch, shard, suspect=True))
-
-    def _fetch(self, shard: str, *, wait: bool = True, suspect: bool = False) -> CheckedCopy:
+    def _fetch(self, shard: T, *, wait: bool = True, suspect: bool = False) -> CheckedCopy:
         """Return a copy, fetched now unless another process has just done so."""
-        key = self.origin(shard).key
-        assert key is not None
+        key = self._key_of(shard)
         try:
             with uninterrupted(), self.folder.lock(key).acquire(blocking=wait):
                 if copy := self.folder.open(key):
@@ -152,15 +99,11 @@ class ShardCache:
                 "Set `cache_dir` or LIT_DATA_CACHE to a writable folder with `cache_size` free."
             ) from error
 
-    def _store_when_there_is_room(self, shard: str, key: str) -> CheckedCopy:
+    def _store_when_there_is_room(self, shard: T, key: str) -> CheckedCopy:
         while True:  # Ends, as each round waits for another download to finish.
             try:
                 with self.folder.attempt(key):
-                    copy = self._uncompressed_copy(shard, key)
-                    self._require_unchanged(shard)
-                    if not self.inflate:  # A table, whose URLs may have credentials.
-                        copy.chmod(0o600)
-                    return self.folder.commit(key, copy)
+                    return self.folder.commit(key, self._write_copy(shard, key))
             except CacheFullError as full:
                 if full.rival is None:
                     raise LitDataError(
@@ -168,6 +111,84 @@ class ShardCache:
                         f"{self.folder.limit:,} bytes. Raise `cache_size`."
                     ) from None
                 self.folder.wait_for(full.rival)
+
+
+class Origin(NamedTuple):
+    """What is known of a shard before it is read.
+
+    Attributes:
+        revision: Changes when the shard does.
+        size: Its bytes, or None if only reading can tell.
+        key: The name of its copy in the cache, or an empty string if it is read in place.
+    """
+
+    revision: str
+    size: int | None
+    key: str
+
+
+class ShardCache(CopyCache[str]):
+    """Opens shards as plain local files. Remote, piped and compressed ones get a cached copy.
+
+    Offsets are valid for one revision only, so opening raises `LitDataError` if a shard has changed
+    since its first look-up.
+
+    Args:
+        storage: Says where the cache is, how large it may grow and how to reach URLs.
+        allow_pipes: Run `pipe:` shards as shell commands. Only for names that the user typed.
+        inflate: Decompress gzipped files, as opposed to giving them as they are.
+    """
+
+    def __init__(
+        self, storage: Storage, *, allow_pipes: bool = False, inflate: bool = True
+    ) -> None:
+        super().__init__(storage)
+        self.allow_pipes = allow_pipes
+        self.inflate = inflate
+        self._origins: dict[str, Origin] = {}
+
+    def origin(self, shard: str) -> Origin:
+        """Look a shard up."""
+        if shard not in self._origins:
+            self._origins[shard] = self._look_up(shard)
+        return self._origins[shard]
+
+    @override
+    def open_if_present(self, shard: str, *, refresh: bool = True) -> IO[bytes] | None:
+        origin = self.origin(shard)
+        if origin.key:
+            return super().open_if_present(shard, refresh=refresh)
+        file = self.storage.open(shard)
+        if revision_of(local_info(os.fstat(file.fileno()))) != origin.revision:
+            file.close()
+            raise changed_during_run(shard)
+        return file
+
+    def _look_up(self, shard: str) -> Origin:
+        if is_pipe(shard) and not self.allow_pipes:
+            raise LitDataError(
+                f"The shard {shard} is a command, and commands named in data files are "
+                "never run. Give its path or URL."
+            )
+        info = self.storage.info(shard)
+        revision = settled_revision(self.storage, shard, info)
+        if not (is_pipe(shard) or is_remote(shard)):
+            with self.storage.open(shard) as file:
+                if not (self.inflate and is_gzip(file)):
+                    return Origin(revision, info["size"], "")
+        return Origin(revision, info["size"], digest([shard, revision, self.inflate], size=16))
+
+    @override
+    def _key_of(self, shard: str) -> str:
+        return self.origin(shard).key
+
+    @override
+    def _write_copy(self, shard: str, key: str) -> Path:
+        copy = self._uncompressed_copy(shard, key)
+        require_revision(self.storage, shard, self.origin(shard).revision)
+        if not self.inflate:  # A table, whose URLs may have credentials.
+            copy.chmod(0o600)
+        return copy
 
     def _uncompressed_copy(self, shard: str, key: str) -> Path:
         original = self._download(shard, key) if is_pipe(shard) or is_remote(shard) else Path(shard)
@@ -191,7 +212,7 @@ class ShardCache:
         filesystem, inner = self.storage.filesystem(url)
         filesystem.get_file(inner, str(target))
         if (received := target.stat().st_size) != size:
-            self._require_unchanged(url)
+            require_revision(self.storage, url, self.origin(url).revision)
             raise ConnectionError(f"received {received:,} of {size:,} bytes")
         return target
 
@@ -239,7 +260,7 @@ def regrouped(pieces: Iterator[bytes], size: int = _CHUNK_SIZE) -> Iterator[byte
     yield b"".join(held)
 
 
-class Prefetcher:
+class Prefetcher(Generic[T]):
     """Follows a plan's window, and fetches the shards that enter it in the background.
 
     Args:
@@ -252,15 +273,13 @@ class Prefetcher:
         unfetched: Those of them that have not yet been seen in the cache.
     """
 
-    def __init__(self, cache: ShardCache, is_slow: Callable[[str], bool], daemon: bool) -> None:
+    def __init__(self, cache: CopyCache[T], is_slow: Callable[[T], bool], daemon: bool) -> None:
         self.cache, self.is_slow, self.daemon = cache, is_slow, daemon
-        self.window: tuple[str, ...] = ()
-        self.unfetched: set[str] = set()
+        self.window: tuple[T, ...] = ()
+        self.unfetched: set[T] = set()
         self._process = os.getpid()
 
-    def move_to(
-        self, shards: Sequence[str], is_wanted: Callable[[str], bool] | None = None
-    ) -> None:
+    def move_to(self, shards: Sequence[T], is_wanted: Callable[[T], bool] | None = None) -> None:
         """Set the shards in use, and start to fetch the new ones that are wanted."""
         known = set(self.window if self._process == os.getpid() else ())
         self._process, self.window = os.getpid(), tuple(shards)
@@ -269,7 +288,7 @@ class Prefetcher:
             arguments = self.window, is_wanted
             threading.Thread(target=self._fetch, args=arguments, daemon=self.daemon).start()
 
-    def _fetch(self, window: Sequence[str], is_wanted: Callable[[str], bool] | None) -> None:
+    def _fetch(self, window: Sequence[T], is_wanted: Callable[[T], bool] | None) -> None:
         # Any fault comes up again, and is reported, when the shard is read.
         with suppress(LitDataError):
             for shard in window:
