@@ -26,7 +26,7 @@ _OF_SHARED_IDS = "annotations of an id that several images have"
 _MAX_DIGITS = 640  # Python may refuse to read more.
 
 FRACTIONS = "boxes in 0..1 and not in pixels"
-"""The fault of boxes that were exported for YOLO, or divided by the image's size."""
+"""The reason for leaving out boxes that were divided by the image's size, as YOLO's are."""
 
 _OUTSIDE = "boxes outside their image"
 _WHOLE = 1.01  # Rounding takes a fraction a little past 1.

@@ -26,9 +26,9 @@ MediaKind = Literal["images", "videos"]
 KIND_OF_EXTENSION: dict[str, MediaKind] = dict.fromkeys(IMAGE_EXTENSIONS, "images")
 KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
 ANIMATION_EXTENSIONS = frozenset({"gif", "webp", "avif"})
-"""Those of images that are videos where a table names them as such."""
+"""Image extensions that are also accepted as videos, where a table asks for videos."""
 
-_HEADER_THREADS = 16  # On a network the wait dominates.
+_HEADER_THREADS = 16  # On a network file system, most of the time is spent waiting.
 _HEAD_BYTES = 2**16
 _TAIL_BYTES = 2**17  # More than a chunk of pixels, as most programs write them.
 

@@ -53,7 +53,7 @@ class ParquetRows(RowFile):
                 first += len(batch)
 
     def to_keep(self, name: str, is_media: bool) -> str:
-        """Keep a column of images as bytes. The media column is kept as paths, if it has any."""
+        """Of a `{bytes, path}` column choose the bytes, or for the media column any paths."""
         if not self._is_struct(name) or self._lacks(name, "bytes"):
             return name
         return name if is_media and not self._lacks(name, "path") else name + _BYTES

@@ -49,14 +49,14 @@ class Member(NamedTuple):
 
 
 class TarSample(NamedTuple):
-    """The members of one key, by what follows it: `jpg` in lower case, or `depth.png`."""
+    """A WebDataset sample. `members` are keyed by what follows `key`, as `jpg` or `depth.png`."""
 
     key: str
     members: dict[str, Member]
 
 
 class TarIndex:
-    """A tar's whole, regular files, less clutter. Of two with one name the later counts.
+    """Lists a tar's complete, regular files, without clutter. If a name repeats, the last counts.
 
     Attributes:
         cut: Where the tar is cut or damaged, if it is.
@@ -195,10 +195,11 @@ class TarReader:
         self._ahead.move_to(tars, self._needs_download if by_ranges else None)
 
     def _prefers_ranges(self, has_window: bool) -> bool:
-        """Tell whether a batch's members cost less than their tars would."""
+        """Tell whether to fetch members by range requests, and not to download their tars."""
         if self.storage.fetch != "auto":
             return self.storage.fetch == "ranges" and overlap_width() > 0
-        # One node uses all of a tar in a window. And requests that go one by one are too slow.
+        # Ranges are too slow unless many are requested at once. They save nothing on a single node
+        # with a window of shards, as that reads every member of those tars anyway.
         return overlap_width() > 1 and (self.storage.cluster.has_several_nodes or not has_window)
 
     def _needs_download(self, tar: str) -> bool:
@@ -238,7 +239,8 @@ class TarReader:
         file = self._cache.open_if_present(tar, refresh=in_use)
         if file is None:
             by_ranges = self._prefers_ranges(bool(window))
-            # A rare bucket's batch reaches back to shards that have left the cache.
+            # A batch of a rare bucket may need a shard that has left the cache. Do not download it
+            # again for one member.
             if by_ranges or (window and tar not in unfetched):
                 if in_use and not by_ranges:
                     self._check_cache_size(tar)

@@ -77,7 +77,7 @@ def join(folder: str, name: str) -> str:
 
 
 class Location(NamedTuple):
-    """A folder that relative paths start from, once some leading folders are dropped."""
+    """The `folder` that relative paths start from. `dropped` is first removed from their start."""
 
     folder: str
     dropped: str = ""
@@ -145,7 +145,7 @@ class Blob(NamedTuple):
 
 @dataclass
 class Cluster:
-    """The job as this process last saw it. Ranks may be launched after a DataModule is made.
+    """This process's place in the job. It changes, as ranks may start after a DataModule is made.
 
     Attributes:
         rank: This process, among those that divide the indexing.
@@ -181,6 +181,8 @@ class Cluster:
 
 @dataclass
 class _LookUps:
+    """The answers that `looking_up_once` remembers. They are kept here as `Storage` is frozen."""
+
     known: dict[str, Info | None] | None = None
 
 

@@ -184,7 +184,7 @@ Marker = Callable[[list[str]], bool]
 """Tells from all of a folder's names whether it is to be marked."""
 
 _SECOND = 10**9
-# How long a file system may go on giving one time stamp, if it counts fractions and if not.
+# The resolution of a file system's time stamps, if they have fractions of a second and if not.
 _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
 _NO_STAMP = -1
 

@@ -42,7 +42,7 @@ CLAIM_TIMEOUT = 15.0
 _RENEWALS_PER_TIMEOUT = 6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _IN_ONE_REQUEST = 2**24
-_ANSWERS_PER_REPLICA = 20  # So many miss a replica about once in a million times.
+_ANSWERS_PER_REPLICA = 20  # With this many, the chance of missing a replica is about 1e-6.
 _MOST_ANSWERS = 1000
 
 

@@ -299,7 +299,7 @@ def with_defaults(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _for_s3(options: dict[str, Any]) -> dict[str, Any]:
-    # botocore would keep to 10 requests at a time.
+    # By default botocore allows only 10 requests at a time.
     config = {"max_pool_connections": 2 * IN_FLIGHT, **(options.get("config_kwargs") or {})}
     return options | {"config_kwargs": config}
 

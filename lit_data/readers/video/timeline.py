@@ -25,8 +25,8 @@ class Timeline(NamedTuple):
 
     Attributes:
         frame_count: How many frames it has.
-        rate: How many of them a second, or if that varies, how many most are shown at.
-        times: If it varies, the second at which each frame is first shown.
+        rate: Its frames a second. If that varies, the median rate.
+        times: If the rate varies, the second at which each frame is first shown.
     """
 
     frame_count: int
@@ -161,10 +161,11 @@ class ClipDraw:
         return video.rate * (self.length - 1) / (count - 1)
 
     def _takes_uneven_frames(self, video: Timeline) -> bool:
+        """Tell whether the clip takes every frame of a video whose rate varies."""
         return self.rate == math.inf and video.times is not None
 
     def _by_count(self, video: Timeline) -> "ClipDraw":
-        """Return this clip of the same frames, were they one second apart."""
+        """Return this clip with its `span` in frame numbers, for a timeline of a frame a second."""
         slack = _ROUNDING / video.rate
         first, stop = cast(Array, video.times).searchsorted(np.array(self.span) - slack).tolist()
         return replace(self, span=(min(first, video.frame_count - 1), stop))
@@ -176,9 +177,11 @@ class ClipDraw:
         return int(first), max(1, int(count))
 
     def _step(self, video: Timeline) -> float:
+        """Return the ticks from one of the clip's frames to the next."""
         return max(video.rate / self.rate, 1)
 
     def _room(self, video: Timeline) -> float:
+        """Return on how many ticks the clip could start. Under 1, the video is too short."""
         return self._ticks_in_span(video)[1] - self._step(video) * (self.length - 1)
 
 

@@ -33,7 +33,7 @@ _VP8_IS_SHOWN = 0x10  # A bit of a packet's first byte.
 
 # Self-contained formats only: FFmpeg's playlists would make it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,apng,ivf,h264,hevc,yuv4mpegpipe"
-_DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass it over.
+_DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore alpha.
 _PADDING_PIXELS = 2**20
 
 
@@ -82,7 +82,7 @@ class PyAvVideo(Video):
             else:
                 times += map(self._time_of, packets)
             self.timeline = timeline = self._timeline_of(times)
-        if timeline.times is None and stream.duration:  # It leaves out what a cut hides.
+        if timeline.times is None and stream.duration:  # Trimming may hide some indexed frames.
             seconds = float(stream.duration * stream.time_base)
             count = min(timeline.frame_count, round(seconds * timeline.rate + 0.25))
             self.timeline = timeline._replace(frame_count=count)
@@ -237,7 +237,7 @@ def _open_container(file: IO[bytes]) -> Any:
 def _main_stream(container: Any, file: IO[bytes], blob: Blob) -> Any:
     """Return the first of the default tracks. A thumbnail goes last, whatever it is marked as."""
     streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    if not streams:  # An album's cover is none.
+    if not streams:  # An audio file's cover picture does not count.
         raise blob.fault("no video stream")
     counts = Counter({stream.index: stream.frames for stream in streams})
     if len(streams) > 1 and not all(counts.values()):  # Matroska does not state them.
