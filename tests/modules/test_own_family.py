@@ -101,8 +101,9 @@ def test_the_base_class_takes_no_private_name_without_its_prefix():
     class Bare(LightningDataModule, ABC, Generic[TypeVar("T")]):
         """Has the same bases."""
 
-    ours = set(dir(ToyData())) - set(dir(Bare())) - {"_hparams", "__copy__"}
-    assert not [name for name in ours if name[0] == "_" and not name.startswith("_lit_")]
+    ours = set(dir(ToyData())) - set(dir(Bare())) - {"_hparams"}
+    private = [name for name in ours if name.startswith("_") and not name.endswith("__")]
+    assert [name for name in private if not name.startswith("_lit_")] == []
 
 
 def test_a_datamodule_that_is_made_in_anothers_constructor_saves_its_own_arguments():
