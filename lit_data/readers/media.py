@@ -28,7 +28,7 @@ KIND_OF_EXTENSION |= dict.fromkeys(VIDEO_EXTENSIONS, "videos")
 ANIMATION_EXTENSIONS = frozenset({"gif", "webp", "avif"})
 """Image extensions that are also accepted as videos, where a table asks for videos."""
 
-_HEADER_THREADS = 16  # On a network file system, most of the time is spent waiting.
+HEADER_THREADS = 16  # On a network file system, most of the time is spent waiting.
 _HEAD_BYTES = 2**16
 _TAIL_BYTES = 2**17  # More than a chunk of pixels, as most programs write them.
 
@@ -110,7 +110,7 @@ def image_sizes(storage: Storage, paths: Sequence[str], *, upright: bool) -> lis
         return None
 
     with pillow_settings(storage.max_pixels):
-        return list(thread_map(size_or_none, paths, _HEADER_THREADS))
+        return list(thread_map(size_or_none, paths, HEADER_THREADS))
 
 
 def _may_hide_an_orientation(storage: Storage, path: str, head: bytes) -> bool:

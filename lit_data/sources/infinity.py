@@ -20,11 +20,12 @@ from lit_data.readers.rows import JsonlRows, Record, RowFile
 from lit_data.readers.text import keys_in, whole_characters
 from lit_data.sources.columns import CaptionRule, ColumnFinder, Columns, SourceOptions
 from lit_data.sources.formats import first_records, format_by_name, format_of
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Location, Storage, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.indexes import cached_index
-from lit_data.storage.locations import plain_path
+from lit_data.storage.locations import find_location, folder_and_parents, plain_path
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.shard_lists import without_query
 
 _PATH, _RATIO, _LONG, _SHORT = "image_path", "h_div_w", "long_caption", "text"
 _LONG_TYPE = "long_caption_type"
@@ -109,6 +110,22 @@ def example_paths(storage: Storage, tables: Sequence[str]) -> list[str]:
 
     index = cached_index(storage, "infinity-examples-1", build, files=tables, shared=True)
     return list(index.meta["paths"])
+
+
+def find_images(
+    storage: Storage, table: str, paths: Sequence[str], working_directory: str, is_first: bool
+) -> Location:
+    """Look for some images that one of Infinity's files names, beside and above that file.
+
+    The working directory is tried last, or if it `is_first` before them, as Infinity itself does.
+    """
+    above = list(folder_and_parents(without_query(table)))
+    folders = [working_directory, *above] if is_first else [*above, working_directory]
+    remedy = (
+        f"Relative paths were also tried in {table.rpartition('/')[0]} and its parents. "
+        "Set `image_root`, or `root`, to the folder that `image_path` starts from."
+    )
+    return find_location(storage, list(dict.fromkeys(folders)), paths, remedy)
 
 
 def _has_later_line(storage: Storage, paths: Sequence[str]) -> bool:

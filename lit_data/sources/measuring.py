@@ -21,7 +21,7 @@ from lit_data.parallel import thread_map
 from lit_data.plans.seeding import Permutation
 from lit_data.progress import progress_bar
 from lit_data.readers.images.decode import SIDEWAYS, orientation_to_apply, pillow_settings
-from lit_data.readers.media import Measures, stored_and_shown_size
+from lit_data.readers.media import HEADER_THREADS, Measures, stored_and_shown_size
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, number_of
@@ -31,8 +31,6 @@ from lit_data.storage.files import Blob, Storage
 from lit_data.storage.indexes import cached_index, current_revision, look_up_all
 from lit_data.storage.overlap import overlapped
 from lit_data.storage.packed import PackedIndex, pack_strings
-
-HEADER_THREADS = 16  # On a network the wait dominates.
 
 _WATCHED_FILES, _WATCHED_BAD_FILES = 16, 256
 _MISSING_BEFORE_GIVING_UP = 1000

@@ -13,10 +13,15 @@ from lit_data.readers.rows import JsonlRows, RowFile
 from lit_data.sources.cells import BlockRows
 from lit_data.sources.columns import ColumnFinder, Columns, SourceOptions
 from lit_data.sources.formats import format_of, open_rows
-from lit_data.sources.infinity import example_paths, infinity_columns, infinity_could_read
+from lit_data.sources.infinity import (
+    example_paths,
+    find_images,
+    infinity_columns,
+    infinity_could_read,
+)
 from lit_data.sources.source import LooseSource
 from lit_data.storage.files import Location, Storage, is_remote
-from lit_data.storage.locations import find_images, is_local_file, plain_path
+from lit_data.storage.locations import is_local_file, plain_path
 from lit_data.storage.shard_lists import without_query
 
 

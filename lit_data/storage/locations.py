@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lit_data.errors import NoDataError
 from lit_data.storage.files import Location, Storage, is_remote
-from lit_data.storage.shard_lists import without_query
 
 _START_OF_PATH = re.compile(r"^(\w+://|\.{0,2}/)+")
 
@@ -39,22 +38,6 @@ def find_location(
     if not most_found:
         require_any(storage, [best.of(path) for path in dict.fromkeys([*relative, *paths])], remedy)
     return best
-
-
-def find_images(
-    storage: Storage, table: str, paths: Sequence[str], working_directory: str, is_first: bool
-) -> Location:
-    """Look for some images that one of Infinity's files names, beside and above that file.
-
-    The working directory is tried last, or if it `is_first` before them, as Infinity itself does.
-    """
-    above = list(folder_and_parents(without_query(table)))
-    folders = [working_directory, *above] if is_first else [*above, working_directory]
-    remedy = (
-        f"Relative paths were also tried in {table.rpartition('/')[0]} and its parents. "
-        "Set `image_root`, or `root`, to the folder that `image_path` starts from."
-    )
-    return find_location(storage, list(dict.fromkeys(folders)), paths, remedy)
 
 
 def folder_and_parents(file: str) -> Iterator[str]:

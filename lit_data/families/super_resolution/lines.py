@@ -28,13 +28,13 @@ from lit_data.plans.seeding import hash_key
 from lit_data.progress import with_progress
 from lit_data.readers.images.decode import pillow_settings
 from lit_data.readers.jsonl import LineIndex, LineScanner, is_blank, line_too_long
-from lit_data.readers.media import measure_file
+from lit_data.readers.media import HEADER_THREADS, measure_file
 from lit_data.readers.rows import JsonlRows, RowFile
 from lit_data.sources.columns import NO_CAPTIONS, Columns, SourceOptions
 from lit_data.sources.filters import OneSplit
 from lit_data.sources.finding import find_source
-from lit_data.sources.infinity import EXPECTED_LINE, KNOWN_COLUMNS, parse_entry
-from lit_data.sources.measuring import HEADER_THREADS, has_rotated_sizes, trusts_sizes
+from lit_data.sources.infinity import EXPECTED_LINE, KNOWN_COLUMNS, find_images, parse_entry
+from lit_data.sources.measuring import has_rotated_sizes, trusts_sizes
 from lit_data.sources.selection import Bucket
 from lit_data.sources.source import Row
 from lit_data.sources.tables import InfinitySource
@@ -42,7 +42,7 @@ from lit_data.sources.unused import ambiguous, unused_files
 from lit_data.storage.files import Location, Storage, is_remote, join
 from lit_data.storage.folders import has_same_stamps, pack_stamps
 from lit_data.storage.indexes import cached_index
-from lit_data.storage.locations import find_images, is_local_file, require_any
+from lit_data.storage.locations import is_local_file, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
 from lit_data.storage.shard_lists import short_names
 
