@@ -159,7 +159,7 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         choose: Callable[[Timeline], Array] | None,
         size: Size | None = None,
     ) -> Fitted:
-        """Crop and resize any of a row's files.
+        """Decode any of a row's files to 8-bit RGB, crop it, and resize it with a bilinear filter.
 
         Files of one aspect ratio that are fitted at one `place` stay aligned, whatever their sizes.
 

@@ -10,7 +10,7 @@ from lit_data.arrays import Array, evenly_spaced
 from lit_data.captioned.batch import LAYOUT
 from lit_data.modules.plotting import Panel, show_rows, wrap_rows
 
-_TITLES = {"image": "caption", "edited_image": "edit_instruction"}
+_TITLE_FIELDS = {"image": "caption", "edited_image": "edit_instruction"}
 """The image fields that are drawn, each with the field that gives its title."""
 
 _FRAMES_SHOWN = 4
@@ -26,8 +26,8 @@ def plot_samples(
     figure it returns, for clips, the first panel of each sample's last strip.
     """
     count = min(max_samples, len(batch["sample_id"]))
-    present = [name for name in _TITLES if name in batch]
-    shown = [(LAYOUT.to_levels(batch, name), batch[_TITLES[name]]) for name in present]
+    present = [name for name in _TITLE_FIELDS if name in batch]
+    shown = [(LAYOUT.to_levels(batch, name), batch[_TITLE_FIELDS[name]]) for name in present]
     shown += more
 
     if "frame_index" in batch:
