@@ -29,6 +29,11 @@ def view(image: Image.Image, side: int, statistics: Any = CLIP, centered: bool =
     return normalize(pixels, *statistics, inplace=True)
 
 
+def crop(image: Image.Image, box: tuple, side: int) -> Tensor:
+    """Centre a part of an image in a square. Halves round to even, as before Pillow 13.1."""
+    return view(image.crop(tuple(round(edge) for edge in box)), side, centered=True)
+
+
 class PlainGrid(Dataset):
     """An image, its teacher's view, and crops of up to 20 cells of a random grid."""
 
@@ -56,7 +61,7 @@ class PlainGrid(Dataset):
             y, x = divmod(cell, columns)
             box = (xs[x], ys[y], xs[x + 1], ys[y + 1])
             boxes[slot] = torch.tensor(box) / max(image.size)
-            crops[slot] = view(image.crop(box), self.crop_size, centered=True)
+            crops[slot] = crop(image, box, self.crop_size)
         return {
             "image": view(image, self.size),
             "teacher_image": view(image, self.teacher_size, IMAGENET),
@@ -108,8 +113,8 @@ class PlainPanoptic(Dataset):
                 continue
             masked = Image.composite(image, grey, Image.fromarray(mask))
             boxes[slot] = torch.tensor([x, y, x + w, y + h]) / max(image.size)
-            crops[slot] = view(image.crop(window), self.crop_size, centered=True)
-            masked_crops[slot] = view(masked.crop(window), self.crop_size, centered=True)
+            crops[slot] = crop(image, window, self.crop_size)
+            masked_crops[slot] = crop(masked, window, self.crop_size)
             shrunk = interpolate(torch.from_numpy(mask).float()[None, None], small, mode="bicubic")
             masks[slot, : small[0], : small[1]] = shrunk[0, 0] > 0
             slot += 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 from lit_data.arrays import Array, Size, size_of
 from lit_data.errors import LitDataError
@@ -33,8 +33,9 @@ class ColorShift:
         """Change the brightness, then the hue, of `[..., 3]` uint8 RGB pixels."""
         if not pixels.size:
             return pixels
-        image = Image.fromarray(pixels.reshape(1, -1, 3))
-        image = ImageEnhance.Brightness(image).enhance(self.brightness)
+        # Levels round down. `ImageEnhance` does that only before Pillow 13.1.
+        levels = (np.arange(256, dtype=np.float32) * np.float32(self.brightness)).clip(0, 255)
+        image = Image.fromarray(cv2.LUT(pixels.reshape(1, -1, 3), levels.astype(np.uint8)))
         if self.hue:  # Converting to HSV rounds, so it is skipped where possible.
             shift = int(self.hue * 255)
             table = [(level + shift) % 256 for level in range(256)] + 2 * list(range(256))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from PIL import Image
-from torchvision.transforms.functional import adjust_brightness, adjust_hue
+import torch
+from torchvision.transforms.functional import adjust_brightness, adjust_hue, to_pil_image
 
 from lit_data.transforms.augmentation import ColorShift, shift_by_mask
 from tests.support import noise
@@ -11,7 +11,9 @@ IMAGE = noise(20, 30)
 
 @pytest.mark.parametrize(("brightness", "hue"), [(1.2, 0.05), (0.8, -0.1), (2, 0.5), (1, -0.5)])
 def test_a_shift_gives_torchvisions_pixels(brightness, hue):
-    expected = adjust_hue(adjust_brightness(Image.fromarray(IMAGE), brightness), hue)
+    # Tensors round down, as Pillow images did before Pillow 13.1.
+    brighter = adjust_brightness(torch.tensor(IMAGE).permute(2, 0, 1), brightness)
+    expected = adjust_hue(to_pil_image(brighter), hue)
     np.testing.assert_array_equal(ColorShift(brightness, hue).apply(IMAGE), expected)
 
 
