@@ -47,7 +47,7 @@ def main(args: list[str] | None = None) -> None:
         elif _TRAINER_COMMANDS.keys() & {command, *(rest if command.startswith("-") else ())}:
             from lit_data.cli.trainer import run_trainer
 
-            run_trainer(args)
+            run_trainer(command, args)
         else:
             close = get_close_matches(command, _TOOLS | _TRAINER_COMMANDS, n=1)
             hint = f"Did you mean {close[0]}?" if close else "See `lit-data --help`."

@@ -47,6 +47,23 @@ class _Sweep(LightningDataModule):
 
 
 class _Cli(LightningCLI):
+    def __init__(self, first_argument: str, args: list[str] | None) -> None:
+        self._first_argument = first_argument
+        super().__init__(
+            LightningModule,
+            LightningDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            parser_kwargs={"prog": "lit-data"},
+            parser_class=_Parser,
+            args=args,
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Spare the other commands' parsers, unless a config for all of them may come first."""
+        every, first = super().subcommands(), self._first_argument
+        return {first: every[first]} if first in every else every
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": {"class_path": "lit_data.TinyAutoencoder"}})
 
@@ -92,15 +109,7 @@ class _Cli(LightningCLI):
                 self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
 
 
-def run_trainer(args: list[str] | None) -> None:
+def run_trainer(first_argument: str, args: list[str] | None) -> None:
     """Run a Trainer's command, by default the one on the command line."""
     find_classes()
-    _Cli(
-        LightningModule,
-        LightningDataModule,
-        subclass_mode_model=True,
-        subclass_mode_data=True,
-        parser_kwargs={"prog": "lit-data"},
-        parser_class=_Parser,
-        args=args,
-    )
+    _Cli(first_argument, args)

@@ -1,5 +1,4 @@
 import csv
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import yaml
 
 from lit_data import TinyAutoencoder
 from lit_data.testing import write_region_data
-from tests.contract.ranks import free_port
+from tests.cli.programs import run_script
 from tests.support import quiet_trainer, run_cli
 
 OWN_CODE = """
@@ -28,11 +27,12 @@ def add_note(sample, rng):
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files = write_region_data("drawn")
+    files = write_region_data("drawn", images=8, val_images=3)
     paths = ("annotations", "image_root", "val_annotations", "val_image_root")
     arguments = {name: str(getattr(files, name)) for name in paths} | {
         "image_size": 64,
         "crop_size": 8,
+        "max_boxes": 2,
     }
     content = {
         "data": {"class_path": "RegionDistillDataModule", "init_args": arguments},
@@ -55,6 +55,7 @@ def logged(version, name):
 
 def test_the_built_in_model_learns_and_resumes_from_the_saved_config(config):
     options = ("--data.loader.uint8=true", "--data.loader.prefetch_factor=4", "--model.width=8")
+    options += ("--model.learning_rate=0.02",)
     run_cli("fit", config, *options, "--trainer.max_epochs=6")
     losses = logged(0, "val_loss")
     assert losses[-1] < 0.6 * losses[0]
@@ -71,16 +72,23 @@ def test_the_built_in_model_learns_and_resumes_from_the_saved_config(config):
 
 
 @pytest.mark.slow
-def test_the_installed_command_runs_a_users_code_on_two_ranks(config, monkeypatch):
+def test_the_installed_command_runs_a_users_code_on_two_ranks(config):
     Path("own_code.py").write_text(OWN_CODE)
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
     own = ["--model=own_code.OwnModel", "--data.transform=own_code.add_note"]
     command = [Path(sys.executable).with_name("lit-data"), "predict", config, *own]
-    subprocess.run([*command, "--trainer.devices=2", "--trainer.strategy=ddp"], check=True)
+    run_script(*command, "--trainer.devices=2", "--trainer.strategy=ddp")
     predicted = [
         name for rank in "01" for name in Path(f"predicted-{rank}.txt").read_text().split()
     ]
     assert sorted(predicted) == sorted(path.name for path in Path("drawn/val").iterdir())
+
+
+def test_a_config_for_several_commands_may_come_before_the_command(config):
+    content = yaml.safe_load(Path(config.partition("=")[2]).read_text())
+    short = content | {"trainer": content["trainer"] | {"max_steps": 2}}
+    Path("all.yaml").write_text(yaml.safe_dump({"fit": short, "validate": content}))
+    run_cli("--config=all.yaml", "fit")
+    assert torch.load(next(Path().rglob("*.ckpt")))["global_step"] == 2
 
 
 def test_a_fault_in_the_data_is_one_line(config):
