@@ -2,6 +2,7 @@ import gc
 import logging
 import multiprocessing
 import os
+from functools import cache
 from pathlib import Path
 
 import hypothesis
@@ -56,6 +57,14 @@ def _private_environment(tmp_path_factory):
 def executor(request):
     """The loader options of each executor of views."""
     return LoaderOptions(device_transforms=request.param)
+
+
+@pytest.fixture(scope="session")
+def example_of(tmp_path_factory):
+    """Gives a family's `Example`. Its files are written once, so tests must leave them alone."""
+    from lit_data.testing.examples import EXAMPLES  # Late, as it imports Lightning.
+
+    return cache(lambda family: EXAMPLES[family](tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

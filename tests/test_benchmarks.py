@@ -45,6 +45,8 @@ def photo(tmp_path, monkeypatch):
         if name.startswith("benchmarks.jobs.") and getattr(module, "repeated", None) is repeated:
             monkeypatch.setattr(module, "repeated", lambda photos, count=0: photos * 4)
     monkeypatch.setattr("benchmarks.jobs.tar_captions.VIDEO_SIZE", (128, 72))
+    monkeypatch.setattr("benchmarks.measure._WARM_UP_BATCHES", 1)
+    monkeypatch.setattr("benchmarks.measure._MEMORY_READINGS", 1)
     path = tmp_path / "photos" / "photo.jpg"
     path.parent.mkdir()
     Image.fromarray(draw_scene(np.random.default_rng(0), (240, 320)).image).save(path)
@@ -181,9 +183,10 @@ def test_the_large_photos_command_compares_pixels(photo, capsys, monkeypatch):
 @pytest.mark.slow
 def test_the_clusters_command_prints_its_four_tables(photo, capsys, monkeypatch):
     monkeypatch.setattr(clusters_command.reading, "NODES", [3])
+    monkeypatch.setattr(clusters_command.reading, "TARS", 6)
     monkeypatch.setattr(clusters_command.plans, "STEPS", 3)
     fsspec.get_filesystem_class("http")  # Else each of its forks would import that.
-    sizes = ["--rows=64", "--tables=8", "--tars=50", "--batch-sizes=2", "--latency=0.001"]
+    sizes = ["--rows=24", "--tables=8", "--tars=50", "--batch-sizes=2", "--latency=0.001"]
     clusters_command.main([str(photo.parent), *sizes, "--rounds=1", "--seconds=0.01"])
     rates, traffic, setups, plans = tables_in(capsys.readouterr().out)
     assert [row["Source"] for row in rates] == [

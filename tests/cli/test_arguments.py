@@ -91,7 +91,7 @@ def test_null_unsets_one_field_of_a_group(configure, tool, command):
 
 
 def test_a_quadruped_root_without_training_data_says_what_it_has(configure):
-    write_quadruped_data("drawn")
+    write_quadruped_data("drawn", sequences=1, frames=2, few_shot_images=1, size=16)
     category = next(Path("drawn").rglob("val")).parent
     (category / "train").rename("moved")
     with pytest.raises(SystemExit, match="no train data, only val and test data"):

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lit_data import Degradation
+from lit_data import Degradation, SuperResolutionDataModule
 from lit_data.cli import demo
 from lit_data.testing.examples import EXAMPLES, Example
+from tests.families.super_resolution.support import write
 from tests.support import run_cli
 
 
@@ -37,8 +38,15 @@ def build_with_other_pixels_on_resume(example, **more):
     return example.kind(**example.arguments, **more)
 
 
+def small_example(root):
+    files = write(root, images=12, val_images=1)
+    paths = {name: str(getattr(files, name)) for name in ("meta_folder", "val_meta_folder")}
+    return Example(SuperResolutionDataModule, paths | {"resolution": {1.0: [32, 32]}})
+
+
 def test_an_inexact_resume_fails_the_demo_and_a_second_demo_may_follow(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "EXAMPLES", {"super_resolution": EXAMPLES["super_resolution"]})
+    monkeypatch.setattr(demo, "EXAMPLES", {"super_resolution": small_example})
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: path.touch())
     monkeypatch.setattr(demo, "_STEPS", 3)
     monkeypatch.setattr(demo, "_STOP_AT", 1)
     with monkeypatch.context() as patch:

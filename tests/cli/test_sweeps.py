@@ -1,7 +1,5 @@
 """`lit-data predict` with a FeatureWriter, and the other tools on its store."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +7,7 @@ import yaml
 
 from lit_data import CaptionedDataModule
 from lit_data.testing.captioned import draw_items, write_table
+from tests.cli.programs import run_module
 from tests.features.support import captioned, check_features, passes
 from tests.manual.pages import ROOT
 from tests.support import run_cli
@@ -20,7 +19,7 @@ ARGUMENTS = {"val_fraction": 0.3, "flip": True, "image_size": 16, "batch_size": 
 
 @pytest.fixture
 def config(configure):
-    table = write_table(Path("data"), draw_items(24))
+    table = write_table(Path("data"), draw_items(12))
     trainer = {"logger": False, "enable_progress_bar": False}
     Path("encode.yaml").write_text(
         yaml.safe_dump({"trainer": {"callbacks": [WRITER]}, "variants": 2})
@@ -39,7 +38,7 @@ def test_one_config_writes_every_split_and_is_then_read_by_the_tools(config, too
     check_features(stored().test_dataloader())
     for images in ("--data.load_images=true", "--data.load_images=false"):
         assert "latents, text; 2 variants" in tool("check", config, images, "--workers=0").out
-        tool("preview", config, images, "--out=batch.png")
+        tool("preview", config, images, "--out=batch.png", "--max_samples=1")
         tool("index", config, images, "--workers=0")
 
     path = next(Path("features/val").glob("features-*"))
@@ -77,6 +76,6 @@ def test_it_calls_a_users_setup_and_can_be_run_again(config):
 def test_it_launches_its_own_ranks(config, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     arguments = "predict", config, "--config=encode.yaml", ENCODER, "--trainer.devices=2"
-    subprocess.run([sys.executable, "-m", "lit_data", *arguments], check=True, timeout=200)
+    run_module("lit_data", *arguments)
     assert len(list(Path("features").glob("*/features-*"))) == 4
     check_features(passes(stored()))

@@ -18,7 +18,7 @@ from tests.support import digest, digests, quiet_trainer
 BATCH_SIZE = 2
 
 
-def loader_contract(write, make, *, each_once=True, whole=False, always_whole=False):
+def loader_contract(write, make, *, each_once=True, whole=False):
     """Return a test class that holds a DataModule to its promises.
 
     Args:
@@ -28,20 +28,14 @@ def loader_contract(write, make, *, each_once=True, whole=False, always_whole=Fa
             `batch_size`, `num_workers`, `seed`, `transform` and `loader`.
         each_once: Whether a pass holds each record once. Weights and balancing do not.
         whole: Add the checks of `WholeContract`. One DataModule with each kind of plan needs them.
-        always_whole: Add them, and run even those that start ranks among the quick tests.
     """
-    traits = {
-        "write": staticmethod(write),
-        "make_from": staticmethod(make),
-        "each_once": each_once,
-        "always_whole": always_whole,
-    }
-    return type("Contract", (WholeContract if whole or always_whole else DataContract,), traits)
+    traits = {"write": staticmethod(write), "make_from": staticmethod(make), "each_once": each_once}
+    return type("Contract", (WholeContract if whole else DataContract,), traits)
 
 
 def is_costly(test):
     """Tell whether a collected check belongs to the slow tests, as it needs the fork server."""
-    if not issubclass(test.cls or object, DataContract) or test.cls.always_whole:
+    if not issubclass(test.cls or object, DataContract):
         return False
     return not {"ranks", "start_method"}.isdisjoint(test.fixturenames)
 

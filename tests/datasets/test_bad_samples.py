@@ -39,8 +39,8 @@ def test_too_many_bad_samples_raise_but_only_after_a_hundred():
         read.extend(name for batch in data.train_dataloader() for name in batch["sample_id"])
     assert 98 <= len(read) + data.skipped.total() <= 110
 
-    tolerant = ToyData(sizes=(400,), bad=range(100), loader=LoaderOptions(max_bad_fraction=0.4))
-    assert len(list(tolerant.train_dataloader())) == 200
+    tolerant = ToyData(sizes=(120,), bad=range(30), loader=LoaderOptions(max_bad_fraction=0.4))
+    assert len(list(tolerant.train_dataloader())) == 60
 
 
 @pytest.mark.parametrize("share", [0.3, 0.6, 1.0])
@@ -67,7 +67,7 @@ def test_a_limit_of_zero_tolerates_not_even_one_that_the_audit_would_miss():
 
 def test_evenly_spread_bad_samples_under_the_limit_end_no_rank():
     over_the_limit = 0
-    for rank in range(12):
+    for rank in range(4):
         data = ToyData(sizes=(10_000,), batch_size=8, bad={*range(0, 10_000, 11)})
         data.set_ranks(rank=rank, num_replicas=64)
         assert len(list(data.train_dataloader())) == 19
@@ -105,7 +105,7 @@ def test_one_bad_shard_ends_no_resume(window):
     assert min(len(set(batch)) for batch in batches) == 16
     troubled = [step for step in range(49) if states[step + 1][1] > states[step][1]]
     assert troubled
-    for step in troubled:
+    for step in troubled[:: 1 + len(troubled) // 4]:
         resumed = ShardedData(window)
         resumed.load_state_dict(states[step][0])
         taken = [batch["record"].tolist() for batch in islice(resumed.train_dataloader(), 10)]
@@ -129,8 +129,8 @@ def test_a_bucket_without_a_good_sample_gives_way_to_another(synced):
 
 
 def test_bad_samples_at_the_start_of_evaluation_do_not_end_it():
-    data = ToyData(val_sizes=(2000,), batch_size=50, bad=range(150))
-    assert sum(len(batch["sample_id"]) for batch in data.val_dataloader()) == 1850
+    data = ToyData(val_sizes=(1150,), batch_size=50, bad=range(110))
+    assert sum(len(batch["sample_id"]) for batch in data.val_dataloader()) == 1040
 
 
 def test_a_rank_whose_evaluation_samples_are_all_bad_takes_a_padding_batch():

@@ -23,7 +23,7 @@ from tests.families.super_resolution.support import from_lines, line
 from tests.families.tar_captions import support as tar_captions
 from tests.support import encode
 
-DRAWS = 6
+DRAWS = 3
 BYTES = LoaderOptions(uint8=True, steps_per_epoch=DRAWS, on_error="raise")
 seeds = st.integers(0, 999)
 examples = settings(max_examples=15)

@@ -1,12 +1,12 @@
 import pytest
 
-from lit_data.testing.captioned import draw_items, write_table
-from tests.features.support import captioned, write
+from lit_data.testing.captioned import write_table
+from tests.features.support import captioned, items, write
 
 
 @pytest.fixture
 def table(tmp_path):
-    return write_table(tmp_path / "data", draw_items(18))
+    return write_table(tmp_path / "data", items(18))
 
 
 @pytest.fixture

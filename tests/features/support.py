@@ -1,15 +1,22 @@
 """An encoder whose features give away the very sample that it was shown."""
 
 from collections import Counter
+from functools import cache
 
 import torch
 from lightning.pytorch import LightningModule
 
 from lit_data import CaptionedDataModule, FeatureWriter
+from lit_data.testing.captioned import draw_items
 from tests.contract.training import CrashError
 from tests.support import digest, quiet_trainer
 
 AUGMENTED = {"flip": True, "crop": "random"}
+
+
+@cache
+def items(count):
+    return tuple(draw_items(count))
 
 
 def latents_of(batch):

@@ -13,17 +13,34 @@ from lit_data import (
     LoaderOptions,
     MixedDataModule,
     QuadrupedDataModule,
+    RegionDistillDataModule,
+    SubjectPromptDataModule,
+    SuperResolutionDataModule,
     SyntheticCaptionDataModule,
+    TarCaptionDataModule,
     TextToImageDataModule,
 )
 from lit_data.testing import (
-    write_captioned_data,
     write_quadruped_data,
+    write_region_data,
+    write_subject_data,
     write_super_resolution_data,
+    write_tar_caption_data,
 )
-from lit_data.testing.examples import EXAMPLES, Example
+from lit_data.testing.captioned import write_webdataset
+from lit_data.testing.examples import Example
 from tests.contract.suite import reject
-from tests.features.support import AUGMENTED, captioned, check_features, draws_in, passes, write
+from tests.families.quadruped.support import NO_SKIPS
+from tests.families.super_resolution.support import SMALL
+from tests.features.support import (
+    AUGMENTED,
+    captioned,
+    check_features,
+    draws_in,
+    items,
+    passes,
+    write,
+)
 from tests.sources.support import ids_of
 from tests.support import digest, digests
 from tests.toy import ToyData
@@ -31,43 +48,58 @@ from tests.toy import ToyData
 NOT_STORED = "samples without stored features"
 
 
-def with_options(family, **more):
-    def make(root):
-        example = EXAMPLES[family](root)
-        return Example(example.kind, example.arguments | more)
+def region(root):
+    files = write_region_data(root, images=6, val_images=2)
+    names = ("annotations", "image_root", "val_annotations", "val_image_root")
+    options = {"mode": "grid", "image_size": 64, "crop_size": 16, "max_boxes": 4}
+    return Example(RegionDistillDataModule, {n: getattr(files, n) for n in names} | options)
 
-    return make
+
+def subject(root):
+    files = write_subject_data(root, accepted=2, rejected=1)
+    paths = {"shards": files.shards, "backgrounds": files.backgrounds}
+    options = {"image_size": 64, "subject_size": 32, "splits": [0.75, 0.25, 0.0]}
+    return Example(SubjectPromptDataModule, paths | options)
 
 
-def text_to_image(root):
-    files = write_super_resolution_data(root, resolution="0.06M")
+def quadruped(root, **options):
+    write_quadruped_data(root, sequences=1, frames=5, few_shot_images=4, size=16)
+    small = {"image_size": 16, "mask_size": 16, "val_images": 1, **NO_SKIPS}
+    return Example(QuadrupedDataModule, {"root": root, "flip": True} | small | options)
+
+
+def infinity(kind, root, **options):
+    files = write_super_resolution_data(root, images=12, val_images=3, resolution=SMALL)
     paths = {"meta_folder": files.meta_folder, "val_meta_folder": files.val_meta_folder}
-    return Example(TextToImageDataModule, paths | AUGMENTED | {"resolution": "0.06M"})
+    return Example(kind, paths | {"resolution": SMALL} | options)
 
 
-def balanced(root):
-    write_quadruped_data(root, size=32)
-    options = {"image_size": 32, "mask_size": 32, "flip": True, "color_jitter": (1, 0.2, 0.1)}
-    return Example(QuadrupedDataModule, {"root": root, **options})
+def tar_videos(root):
+    sizes = {"tars": 1, "rows_per_tar": 1, "val_rows": 1, "videos": 6, "val_videos": 2}
+    files = write_tar_caption_data(root, **sizes, image_size=32)
+    paths = {"manifest": files.videos, "val_manifest": files.val_videos}
+    return Example(TarCaptionDataModule, paths | {"clip": "4:8", "image_size": 32})
 
 
 def webdataset(root):
     options = {"val_fraction": 0.3, "shard_window": 2, **AUGMENTED}
-    return Example(captioned, {"path": write_captioned_data(root).webdataset, **options})
+    return Example(captioned, {"path": write_webdataset(root, items(18), per_shard=6), **options})
 
 
 FAMILIES = {
-    "region": with_options("region", mode="grid", image_size=64, crop_size=16),
-    "subject": EXAMPLES["subject"],
-    "random windows": with_options("quadruped", flip=True, windows="random"),
-    "balanced": balanced,
-    "super-resolution": EXAMPLES["super_resolution"],
-    "text-to-image": text_to_image,
-    "tar videos": with_options("tar_captions", image_size=32),
+    "region": region,
+    "subject": subject,
+    "random windows": partial(
+        quadruped, mode="sequence", num_frames=2, windows="random", flow=True, background=True
+    ),
+    "balanced": partial(quadruped, color_jitter=(1, 0.2, 0.1)),
+    "super-resolution": partial(infinity, SuperResolutionDataModule),
+    "text-to-image": partial(infinity, TextToImageDataModule, **AUGMENTED),
+    "tar videos": tar_videos,
     "webdataset": webdataset,
     "synthetic": lambda root: Example(
         SyntheticCaptionDataModule,
-        {"num_samples": 12, "num_val_samples": 3, "image_size": 16, "buckets": False},
+        {"num_samples": 6, "num_val_samples": 3, "image_size": 16, "buckets": False},
     ),
 }
 

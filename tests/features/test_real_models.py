@@ -1,6 +1,7 @@
-"""DINOv2-small and T5-small on real photos: sweep on two ranks, then train from the store."""
+"""DINOv2-small and T5-small on real photos: sweep, then train from the store."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -34,15 +35,14 @@ def coco(reference):
 
 
 class Encoders(LightningModule):
-    def __init__(self):
-        from transformers import AutoModel, AutoTokenizer, T5EncoderModel
+    def __init__(self, with_text):
+        import transformers
 
         super().__init__()
-        self.vision, self.text = (
-            AutoModel.from_pretrained(VISION),
-            T5EncoderModel.from_pretrained(TEXT),
-        )
-        self.tokenizer = AutoTokenizer.from_pretrained(TEXT)
+        self.vision = transformers.Dinov2Model.from_pretrained(VISION, local_files_only=True)
+        if with_text:
+            self.text = transformers.T5EncoderModel.from_pretrained(TEXT, local_files_only=True)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT, local_files_only=True)
         self.requires_grad_(False).eval()
 
     def predict_step(self, batch, batch_idx=0):
@@ -73,15 +73,18 @@ class Student(LightningModule):
 
 
 def photos(table, root, **more):
-    options = {"image_size": 112, "multiple": 14, "crop": "random", "flip": True, "batch_size": 2}
+    options = {"image_size": 56, "multiple": 14, "crop": "random", "flip": True, "batch_size": 2}
     return CaptionedDataModule(table, root=root, **options | more)
 
 
-def encode_and_train(make, arguments, variants, folder):
-    encoders = Encoders()
-    write(make(*arguments), folder, variants=variants, model=encoders, trainer=DDP)
-    data = make(*arguments, features=folder, num_workers=1, seed=1)
-    return fit(data, DDP | {"max_epochs": 1}, model=Student(encoders))[0].checked
+def encode_and_train(make, encoders, variants, folder, trainer):
+    write(make(), folder, variants=variants, model=encoders, trainer=trainer)
+    data = make(features=folder, num_workers=1, seed=1)
+    return fit(data, trainer | {"max_epochs": 1}, model=Student(encoders))[0].checked
+
+
+def encode_and_train_on_rank(make, folder):
+    return encode_and_train(make, Encoders(with_text=True), 2, folder, DDP)
 
 
 def test_stored_image_and_text_features_equal_those_computed_live(coco, tmp_path):
@@ -93,8 +96,8 @@ def test_stored_image_and_text_features_equal_those_computed_live(coco, tmp_path
         {"path": image["file_name"], "a": texts[image["id"]][0], "b": texts[image["id"]][1]}
         for image in content["images"]
     ]
-    arguments = write_tsv(tmp_path / "list.tsv", rows), coco / "train2017"
-    first, second = on_ranks(encode_and_train, two_captions, arguments, 2, tmp_path / "f")
+    make = partial(two_captions, write_tsv(tmp_path / "list.tsv", rows), coco / "train2017")
+    first, second = on_ranks(encode_and_train_on_rank, make, tmp_path / "f")
     assert len(set(first + second)) == len(first + second) >= 44
 
 
@@ -108,13 +111,13 @@ def regions(coco, **more):
 
 
 def test_a_stored_teacher_and_its_neighbours_serve_region_distillation(coco, tmp_path):
-    first, second = on_ranks(encode_and_train, regions, [coco], 0, tmp_path / "f")
-    assert len(set(first + second)) == 50
+    encoders = Encoders(with_text=False)
+    assert len(set(encode_and_train(partial(regions, coco), encoders, 0, tmp_path / "f", {}))) == 50
 
     out = tmp_path / "neighbors.json"
     flags = f"--features={tmp_path / 'f'}", "--field=summary", f"--out={out}"
     run_cli("convert", "features-to-neighbors", *flags)
-    encoders, batches = Encoders(), list(regions(coco).sweep("train"))
+    batches = list(regions(coco).sweep("train"))
     ids = torch.cat([batch["image_id"] for batch in batches]).tolist()
     live = normalize(torch.cat([encoders.predict_step(batch)["summary"] for batch in batches]))
     cosines = live @ live.T

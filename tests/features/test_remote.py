@@ -5,7 +5,7 @@ import pytest
 from lit_data import LitDataError, LoaderOptions
 from tests.contract.training import CrashError
 from tests.features.support import Encoder, captioned, check_features, data_files, passes, write
-from tests.servers import http_server, s3_server  # noqa: F401
+from tests.storage.remote.conftest import _short_pauses, http_server, s3_server  # noqa: F401
 
 
 def test_a_store_is_written_resumed_and_read_on_s3(table, s3_server, tmp_path):  # noqa: F811

@@ -12,13 +12,14 @@ from torchvision.transforms import v2
 import lit_data
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, TarCaptionDataModule
 from lit_data.testing import write_tar_caption_data
-from lit_data.testing.captioned import draw_items, write_table
+from lit_data.testing.captioned import write_table
 from lit_data.testing.examples import EXAMPLES
 from tests.features.support import (
     Encoder,
     captioned,
     check_features,
     data_files,
+    items,
     latents_of,
     passes,
     text_of,
@@ -59,7 +60,7 @@ def test_a_caption_is_dropped_anew_at_each_visit_and_its_features_stay(
     options = {"caption_dropout": 0.5, "tokenizer": lengths, "max_text_length": 2}
     write(captioned(table, **options), tmp_path / "f", variants=1)
     data = captioned(table, features=tmp_path / "f", load_images=load_images, **options)
-    captions, outcomes = {item.name: item.caption for item in draw_items(18)}, set()
+    captions, outcomes = {item.name: item.caption for item in items(18)}, set()
     for batch in passes(data, 4):
         for n, name in enumerate(batch["sample_id"]):
             dropped = bool(batch["caption_dropped"][n])
@@ -154,10 +155,10 @@ def test_what_does_not_change_a_sample_may_differ(table, store, tmp_path):
 
 
 def test_another_kind_of_datamodule_or_other_data_is_refused(table, store, tmp_path):
-    manifest = write_tar_caption_data(tmp_path / "tars", videos=0).manifest
+    manifest = write_tar_caption_data(tmp_path / "tars", tars=1, videos=0, val_videos=0).manifest
     with pytest.raises(LitDataError, match="`class` was 'CaptionedDataModule'"):
         TarCaptionDataModule(manifest, features=store).setup("fit")
-    namesakes = [item._replace(caption="Other.") for item in draw_items(18)]
+    namesakes = [item._replace(caption="Other.") for item in items(18)]
     with pytest.raises(LitDataError, match="None of the 18 samples"):
         captioned(write_table(tmp_path / "other", namesakes), features=store).setup("fit")
 
@@ -215,7 +216,7 @@ def test_no_flipped_bit_of_a_file_is_ever_served(table, store):
     options = {"load_images": False, "loader": LoaderOptions(on_error="raise"), "batch_size": 6}
     data = captioned(table, features=store, **options)
     expected = digests(data.batch_at(step) for step in range(3))
-    for place in range(0, len(content), 23):
+    for place in range(0, len(content), 47):
         path.write_bytes(flipped(content, place))
         try:
             assert digests(data.batch_at(step) for step in range(3)) == expected

@@ -7,7 +7,7 @@ from lit_data import LitDataError, LoaderOptions, TarCaptionDataModule
 from lit_data.testing import write_tar_caption_data
 from lit_data.testing.captioned import draw_items, write_table
 from tests.contract.suite import reject
-from tests.features.support import AUGMENTED, captioned, passes, write
+from tests.features.support import AUGMENTED, captioned, items, passes, write
 from tests.features.test_families import FAMILIES
 from tests.sources.support import KINDS, LAYOUTS, ids_of
 from tests.support import digest
@@ -23,18 +23,22 @@ def everything(data):
     return without_pixels([*passes(data, 2), *data.val_dataloader()])
 
 
-def remove_images(folder):
-    for path in list(folder.rglob("*")):
-        if path.suffix in (".jpg", ".png", ".mp4"):
+def ever_less_of(folder):
+    """Leave the data whole, then remove any loose images, and then all. Yield what is left."""
+    yield "all"
+    if images := [path for path in folder.rglob("*") if path.suffix in (".jpg", ".png", ".mp4")]:
+        for path in images:
             path.unlink()
+        yield "no images"
+    shutil.rmtree(folder)
+    yield "nothing"
 
 
 def check_the_same_batches(make, data_folder, tmp_path):
     write(make(), tmp_path / "f", ("train", "val"), variants=2)
     expected = everything(make(features=tmp_path / "f"))
-    for remove in (list, remove_images, shutil.rmtree):
-        remove(data_folder) if remove is not list else None
-        cold = LoaderOptions(cache_dir=tmp_path / remove.__name__)
+    for left in ever_less_of(data_folder):
+        cold = LoaderOptions(cache_dir=tmp_path / left)
         data = make(features=tmp_path / "f", load_images=False, loader=cold)
         assert everything(data) == expected
         assert not set(PIXELS) & set(data.batch_at(0))
@@ -43,7 +47,7 @@ def check_the_same_batches(make, data_folder, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_batches_of_any_source_are_the_same_whatever_is_left_of_it(kind, tmp_path):
-    path = LAYOUTS[kind](tmp_path / "data", draw_items(36))
+    path = LAYOUTS[kind](tmp_path / "data", items(36))
     options = {"val_fraction": 0.3, "caption_dropout": 0.3, "shard_window": 2, **AUGMENTED}
     options |= {} if kind == "folder" else {"keep": ["aesthetic", "shapes"]}
     check_the_same_batches(partial(captioned, path, **options), tmp_path / "data", tmp_path)
@@ -56,9 +60,9 @@ def test_so_are_those_of_the_other_captioned_modules(family, tmp_path):
 
 
 def test_weights_lengths_and_bad_samples_are_as_with_images(tmp_path):
-    items = draw_items(28, as_videos=True)
-    items = [item._replace(columns={"w": 0.5 + n % 3}) for n, item in enumerate(items)]
-    table = write_table(tmp_path / "data", items)
+    videos = draw_items(12, as_videos=True)
+    videos = [item._replace(columns={"w": 0.5 + n % 3}) for n, item in enumerate(videos)]
+    table = write_table(tmp_path / "data", videos)
     options = {"frames": [2, 8], "fps": 8, "batch_size": {2: 3, 8: 1}, "val_fraction": 0.2}
     options |= {"columns": {"weight": "w"}}
     bad = ids_of(captioned(table, **options))[2]
@@ -69,7 +73,8 @@ def test_weights_lengths_and_bad_samples_are_as_with_images(tmp_path):
 
 
 def test_edits_lose_their_second_image_too(tmp_path):
-    manifest = write_tar_caption_data(tmp_path / "data", image_size=32, videos=0).edits
+    sizes = {"tars": 2, "rows_per_tar": 3, "val_rows": 1, "videos": 0, "val_videos": 0}
+    manifest = write_tar_caption_data(tmp_path / "data", image_size=32, **sizes).edits
     make = partial(TarCaptionDataModule, manifest, val_manifest=manifest, edit=True, image_size=32)
     check_the_same_batches(partial(make, batch_size=1), tmp_path / "data", tmp_path)
 
@@ -95,17 +100,16 @@ def test_other_filters_choose_among_the_stored_samples(table, store):
 
 @pytest.mark.parametrize("kind", ["table", "folder", "manifest"])
 def test_an_edited_caption_is_never_served_as_it_was(kind, tmp_path):
-    items = draw_items(18)
-    path = LAYOUTS[kind](tmp_path / "data", items)
+    first, *others = items(18)
+    path = LAYOUTS[kind](tmp_path / "data", [first, *others])
     write(captioned(path), tmp_path / "f")
-    items[0] = items[0]._replace(caption=items[0].caption.swapcase())
-    LAYOUTS[kind](tmp_path / "data", items)
+    LAYOUTS[kind](tmp_path / "data", [first._replace(caption=first.caption.swapcase()), *others])
     summary = captioned(path, features=tmp_path / "f", load_images=False).summary()["train"]
     assert (summary.records, summary.left_out) == (17, {"samples without stored features": 1})
 
 
 def test_shards_may_be_gone_while_their_sidecars_stay(tmp_path):
-    shards = LAYOUTS["sidecars"](tmp_path / "data", draw_items(18))
+    shards = LAYOUTS["sidecars"](tmp_path / "data", items(18))
     write(captioned(shards), tmp_path / "f")
     for tar in shards.glob("*.tar"):
         tar.unlink()

@@ -71,7 +71,7 @@ class Receiver(Probe):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    return write_captioned_data(tmp_path_factory.mktemp("captioned"))
+    return write_captioned_data(tmp_path_factory.mktemp("captioned"), videos=0)
 
 
 @pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import torch.distributed.run
 from lightning.fabric import Fabric
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
@@ -295,11 +296,15 @@ def test_fabric_shards_and_resumes(sequence, tmp_path):
     assert on_ranks(fabric_run, tmp_path / "last.ckpt") == [sequence[:30:2], sequence[1:30:2]]
 
 
+def torchrun(*arguments):
+    """Fork its ranks, which saves each the import of torch and Lightning."""
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torch.distributed.run.main([*address, "--start-method=fork", "--run-path", *arguments])
+
+
 @pytest.mark.slow
 def test_torchrun_shards_a_plain_loop(sequence, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    script = ["-m", "tests.loading.plain_loop", str(tmp_path)]
-    subprocess.run(launcher + address + script, cwd=Path(__file__).parents[2], check=True)
+    script = Path(__file__).with_name("plain_loop.py")
+    on_ranks(torchrun, "--nproc-per-node=2", str(script), str(tmp_path), world_size=1)
     for rank in range(2):
         assert (tmp_path / str(rank)).read_text().split() == sequence[rank:20:2]

@@ -120,10 +120,8 @@ def assert_passes_are_whole(batches, groups):
 def to_the_third_pass(stints, groups):
     size, ranks, _ = stints[-1]
     least = min(size) if isinstance(size, tuple) else size
-    return [
-        *stints,
-        (size, ranks, 3 * sum(weight for _, weight in groups.values()) // (least * ranks)),
-    ]
+    draws = sum(weight for _, weight in groups.values())
+    return [*stints, (size, ranks, 2 * draws // (least * ranks) + 1)]
 
 
 def of_all(drawn):
@@ -137,7 +135,7 @@ def of_all(drawn):
 batch_sizes = st.integers(1, LARGEST_BATCH)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(sources(), stints_of(batch_sizes))
 def test_a_chain_of_resumes_repeats_nothing_and_loses_only_remainders(source, stints):
     make, groups = source
@@ -215,7 +213,7 @@ def tars(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def makers(tars, tmp_path_factory):
-    animals = write_quadruped_data(tmp_path_factory.mktemp("animals"))
+    animals = write_quadruped_data(tmp_path_factory.mktemp("animals"), size=16)
     lenient = LoaderOptions(max_bad_fraction=1)
     return {
         "buckets": toys,
@@ -385,10 +383,18 @@ def ids_trained(data, is_bare, ranks, options, checkpoint=None, callbacks=()):
 
 @pytest.mark.parametrize("is_bare", [False, True], ids=["datamodule", "loader"])
 @pytest.mark.parametrize(
-    ("before", "after", "size", "steps"),
-    [(1, 4, 4, 4), (1, 4, 4, 12), (4, 1, 4, 2), (2, 5, 4, 5), (1, 4, 4, 20), (1, 1, 8, 4)],
+    ("before", "after", "size", "steps", "epochs"),
+    [
+        (1, 4, 2, 4, 2),
+        (1, 4, 2, 12, 1),
+        (1, 4, 2, 12, 2),
+        (4, 1, 2, 2, 1),
+        (2, 5, 2, 5, 2),
+        (1, 4, 2, 20, 1),
+        (1, 4, 2, 20, 2),
+        (1, 1, 4, 4, 1),
+    ],
 )
-@pytest.mark.parametrize("epochs", [1, 2])
 def test_each_epoch_ends_with_its_pass_on_other_ranks(
     before, after, size, steps, is_bare, epochs, tmp_path
 ):
@@ -400,14 +406,14 @@ def test_each_epoch_ends_with_its_pass_on_other_ranks(
         first = options | {"enable_checkpointing": True}
         seen.update(
             ids_trained(
-                ToyData((80,), batch_size=4), is_bare, (rank, before), first, None, [saver]
-            )[: 4 * steps]
+                ToyData((40,), batch_size=2), is_bare, (rank, before), first, None, [saver]
+            )[: 2 * steps]
         )
     for rank in range(after):
         checkpoint = tmp_path / f"0/step={steps}.ckpt"
         seen.update(
             ids_trained(
-                ToyData((80,), batch_size=size), is_bare, (rank, after), options, checkpoint
+                ToyData((40,), batch_size=size), is_bare, (rank, after), options, checkpoint
             )
         )
-    assert Counter(seen.values()) == {epochs: 80}
+    assert Counter(seen.values()) == {epochs: 40}

@@ -1,17 +1,18 @@
 """The manual's examples, run as they are written. Blocks marked `text` are not examples."""
 
 import shutil
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 
 import lit_data
 from lit_data import BaseDataModule, RegionDistillDataModule, TinyAutoencoder
 from lit_data.testing import write_captioned_data, write_region_data
+from tests.cli.programs import run_script
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 from tests.manual.workspace import write_workspace
 from tests.support import quiet_trainer, run_cli
@@ -32,6 +33,7 @@ SHORT_RUN = [
     "--trainer.limit_val_batches=0",
     "--data.num_workers=0",
 ]
+SHORTENING = {"fit": SHORT_RUN, "bench": ["--seconds=0"]}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,13 @@ def workspace(tmp_path_factory):
 
 @pytest.fixture
 def _in_the_workspace(workspace, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
+    """Work in a copy. The data sets, which hold thousands of files and are only read, are links."""
+    work = shutil.copytree(workspace, tmp_path / "work", ignore=shutil.ignore_patterns("data"))
+    (work / "data").mkdir()
+    for each in (workspace / "data").iterdir():
+        (work / "data" / each.name).symlink_to(each)
+    monkeypatch.chdir(work)
+    monkeypatch.setitem(matplotlib.rcParams, "savefig.dpi", 20)
     monkeypatch.setenv("LIT_DATA_CACHE", str(tmp_path / "cache"))
     yield
     for name in ("my_project", "photos"):
@@ -70,7 +78,7 @@ def run_command(arguments):
         with pytest.raises(SystemExit, match=r"^0$"):
             run_cli(*arguments)
     else:
-        run_cli(*arguments, *(SHORT_RUN if arguments[0] == "fit" else ()))
+        run_cli(*arguments, *SHORTENING.get(arguments[0], ()))
 
 
 @pytest.mark.slow
@@ -153,13 +161,16 @@ def test_the_new_family_is_under_60_lines_and_validates(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("start_method", "source"), [("spawn", "photos"), ("forkserver", "shards/*.tar")]
 )
-def test_the_readmes_example_runs_where_workers_are_not_forked(start_method, source, tmp_path):
-    files = write_captioned_data(tmp_path / "data", videos=1)
+def test_the_readmes_example_runs_where_workers_are_not_forked(
+    start_method, source, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    files = write_captioned_data(tmp_path / "data", images=24, videos=1)
     files.folder.rename(tmp_path / "photos")
     files.webdataset.rename(tmp_path / "shards")
     code = next(code for kind, code in blocks(ROOT / "README.md") if kind == "python")
     code = code.replace("photos", source).replace("num_workers=2", "num_workers=1")
     default = f"import multiprocessing\nmultiprocessing.set_start_method({start_method!r}, True)\n"
     (tmp_path / "train.py").write_text(default + code)
-    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    run_script(tmp_path / "train.py")
     assert list(tmp_path.glob("lightning_logs/**/*.ckpt"))

@@ -64,6 +64,11 @@ def test_an_argument_that_cannot_change_is_refused(name):
             setattr(data, argument, 128)
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_captioned_data(tmp_path_factory.mktemp("photos"), images=12, videos=0).folder
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -76,8 +81,7 @@ def test_an_argument_that_cannot_change_is_refused(name):
     ],
 )
 @pytest.mark.parametrize("place", ["alone", "source", "mixture"])
-def test_the_others_give_what_the_constructor_does(change, place, tmp_path):
-    folder = write_captioned_data(tmp_path).folder
+def test_the_others_give_what_the_constructor_does(change, place, folder):
     (name, value), *_ = change.items()
     is_the_mixtures = name == "batch_size" if place == "mixture" else getattr(value, "uint8", False)
     if place != "alone" and is_the_mixtures:
@@ -85,7 +89,7 @@ def test_the_others_give_what_the_constructor_does(change, place, tmp_path):
 
     def make(**arguments):
         own = arguments if place != "mixture" else {}
-        source = CaptionedDataModule(folder, image_size=16, **own)
+        source = CaptionedDataModule(folder, image_size=16, **{"batch_size": 4} | own)
         outer = {} if own else arguments
         return source, source if place == "alone" else MixedDataModule([source], **outer)
 

@@ -51,6 +51,7 @@ def train_on_two_ranks(checkpoint, folder):
     return runs | {"evaluated": model.evaluated, "late": saver.stops[-1].path}
 
 
+@pytest.mark.slow
 def test_it_follows_each_of_two_ranks_also_after_a_resume_from_one(tmp_path):
     checkpoint = tmp_path / "one.ckpt"
     fit(toy(), {"max_steps": 3})[1].save_checkpoint(checkpoint)
@@ -77,6 +78,8 @@ def test_looking_moves_no_run(make, tmp_path):
 
     class Look(Callback):
         def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step not in (1, 6, 11, 12):  # The toy's pass ends with step 11.
+                return
             state, random = data.state_dict(), torch.get_rng_state()
             data.batch_at(checkpoint=checkpoint)
             data.batch_at(50, rank=1, world_size=2)

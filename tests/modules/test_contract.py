@@ -15,8 +15,8 @@ def make_synced(folder, **arguments):
     return ToyData(sizes=(15, 9, 6), synced=True, **arguments)
 
 
-TestBuckets = loader_contract(str, make_buckets, always_whole=True)
-TestSyncedBuckets = loader_contract(str, make_synced, always_whole=True)
+TestBuckets = loader_contract(str, make_buckets, whole=True)
+TestSyncedBuckets = loader_contract(str, make_synced, whole=True)
 
 
 @pytest.mark.slow

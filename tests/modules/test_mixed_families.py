@@ -45,9 +45,7 @@ def make_video_and_images(files, batch_size, **arguments):
     return MixedDataModule({"video": video, "images": images}, **arguments)
 
 
-TestVideoAndImages = loader_contract(
-    write_video_and_images, make_video_and_images, always_whole=True
-)
+TestVideoAndImages = loader_contract(write_video_and_images, make_video_and_images, whole=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*records are repeated")
@@ -55,7 +53,9 @@ def test_families_with_other_fields_plot_and_convert_as_they_do_alone(tmp_path):
     files, coco = write_video_and_images(tmp_path / "tars"), write_region_data(tmp_path, images=4)
     sources = {
         "video": TarCaptionDataModule(files.videos, image_size=16, clip="2:8", batch_size=1),
-        "animals": QuadrupedDataModule(write_quadruped_data(tmp_path / "animals"), image_size=16),
+        "animals": QuadrupedDataModule(
+            write_quadruped_data(tmp_path / "animals", size=16), image_size=16
+        ),
         "regions": RegionDistillDataModule(
             coco.annotations, coco.image_root, image_size=32, crop_size=16, batch_size=2
         ),
@@ -82,6 +82,7 @@ def plan_of_node(files, caches):
     return data.state_dict()["fingerprint"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Streaming takes")
 def test_a_streamed_source_keeps_to_one_plan_whatever_the_caches_hold(tmp_path):
     files = write_subject_data(tmp_path / "data", shards=3, accepted=7)

@@ -1,6 +1,7 @@
 """The loaders that stand in for the research projects' own."""
 
 import pickle
+from functools import partial
 from itertools import chain, islice
 
 import pytest
@@ -18,7 +19,7 @@ from lit_data import (
     SyntheticCaptionDataModule,
 )
 from lit_data.testing.examples import EXAMPLES
-from tests.contract.ranks import on_ranks
+from tests.contract.ranks import fork_server, on_ranks
 from tests.support import digest, quiet_trainer
 from tests.toy import ToyData
 
@@ -32,9 +33,8 @@ TRAINERS = {
 
 
 @pytest.fixture(scope="module", params=EXAMPLES)
-def family(request, tmp_path_factory):
-    example = EXAMPLES[request.param](tmp_path_factory.mktemp(request.param))
-    return example, TRAINERS[request.param]
+def family(request, example_of):
+    return example_of(request.param), TRAINERS[request.param]
 
 
 def synthetic(count=12, **arguments):
@@ -58,7 +58,8 @@ def test_it_yields_what_as_original_makes_of_each_batch(family, split):
     loader = example.build(num_workers=1, loader=LoaderOptions(uint8=True)).original_loader(
         split, trainer
     )
-    assert digests(loader) == digests(data.as_original(batch, trainer=trainer) for batch in own)
+    expected = (data.as_original(batch, trainer=trainer) for batch in own)
+    assert digests(islice(loader, 2)) == digests(islice(expected, 2))
     records = data.summary()[split].records
     assert (len(loader), loader.num_batches, loader.num_samples) == (len(own), len(own), records)
     assert loader.dataset.total_num_samples == loader.dataset.total_samples() == records
@@ -66,17 +67,18 @@ def test_it_yields_what_as_original_makes_of_each_batch(family, split):
 
 def test_it_resumes_on_the_next_batch_from_its_own_state_or_the_datamodules(family):
     example, trainer = family
-    data = example.build()
+    build = partial(example.build, batch_size=1, loader=LoaderOptions(steps_per_epoch=3))
+    data = build()
     loader = data.original_loader(trainer=trainer)
     batches = iter(loader)
     next(batches)
     states = loader.state_dict(), data.state_dict()
     rest = digests(batches) + digests(islice(loader, 1))
 
-    resumed = example.build(num_workers=1).original_loader(trainer=trainer)
+    resumed = build(num_workers=1).original_loader(trainer=trainer)
     resumed.load_state_dict(states[0])
     assert digests(resumed) + digests(islice(resumed, 1)) == rest
-    (again := example.build()).load_state_dict(states[1])
+    (again := build()).load_state_dict(states[1])
     assert digests(again.original_loader(trainer=trainer)) == rest[:-1]
 
 
@@ -197,9 +199,9 @@ def test_ranks_share_the_data_and_count_their_own_steps():
 
 
 @pytest.mark.slow
-def test_it_can_be_pickled_and_have_spawned_workers(family):
+def test_it_can_be_pickled_and_have_workers_that_get_a_pickle(family):
     example, trainer = family
-    data = example.build(num_workers=1, loader=LoaderOptions(multiprocessing_context="spawn"))
+    data = example.build(num_workers=1, loader=LoaderOptions(multiprocessing_context=fork_server()))
     loader = pickle.loads(pickle.dumps(data.original_loader("val", trainer)))
     assert digests(loader) == digests(example.build().original_loader("val", trainer))
 

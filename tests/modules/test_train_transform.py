@@ -33,8 +33,8 @@ def marks(data):
 
 
 @pytest.mark.parametrize("family", EXAMPLES)
-def test_it_runs_after_transform_in_training_only_and_arguments_read_back(family, tmp_path):
-    example = EXAMPLES[family](tmp_path)
+def test_it_runs_after_transform_in_training_only_and_arguments_read_back(family, example_of):
+    example = example_of(family)
     data = example.build(transform=partial(mark, "a"), train_transform=partial(mark, "b"))
     assert marks(data) == ["ab", "a"]
     assert {name: getattr(data, name) for name in example.arguments} == example.arguments

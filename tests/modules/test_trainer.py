@@ -46,8 +46,9 @@ def test_a_run_can_be_resumed_again_and_again(sequence, tmp_path):
 def test_looking_at_batches_does_not_move_the_run(sequence, tmp_path):
     class Look(Callback):
         def on_train_batch_start(self, trainer, *_):
-            next(iter(trainer.datamodule.train_dataloader()))
-            next(iter(trainer.train_dataloader))
+            if trainer.global_step in (0, 5, 10, 12):  # Each look starts a worker.
+                next(iter(trainer.datamodule.train_dataloader()))
+                next(iter(trainer.train_dataloader))
 
         on_train_epoch_start = on_train_epoch_end = on_train_batch_start
 
@@ -106,6 +107,7 @@ def evaluate_alone_after_ddp():
     return sum(len(batch.ids) for batch in model.evaluated)
 
 
+@pytest.mark.slow
 def test_a_single_device_evaluates_everything_after_a_distributed_fit():
     assert on_ranks(evaluate_alone_after_ddp) == [9, 9]
 
@@ -130,13 +132,13 @@ def test_a_loader_passed_without_its_datamodule_resumes(sequence, tmp_path):
 
 
 def test_the_batch_size_finder_changes_the_batches_and_consumes_none(tmp_path):
-    data, model = ToyData(sizes=(200,)), Probe()
+    data, model = ToyData(sizes=(64,)), Probe()
     trainer = quiet_trainer(max_epochs=1, default_root_dir=tmp_path)
     found = Tuner(trainer).scale_batch_size(model, datamodule=data, max_trials=3)
     model.trained.clear()
     trainer.fit(model, data)
     assert found > 2
-    fresh = ToyData(sizes=(200,), batch_size=found)
+    fresh = ToyData(sizes=(64,), batch_size=found)
     assert model.trained == [seen(batch) for batch in fresh.train_dataloader()]
 
 

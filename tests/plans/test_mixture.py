@@ -73,8 +73,8 @@ def test_another_number_of_ranks_repeats_nothing_and_loses_only_remainders(befor
 @pytest.mark.parametrize("synced", [False, True])
 @pytest.mark.parametrize("weights", [(1, 1), (1, 4)])
 def test_a_sharded_source_keeps_its_window(synced, weights):
-    data = rows(6000, 24, groups=(0.6, 0.4))
-    plan = mixture(data.plan(2, synced=synced), buckets(2000), weights)
+    data = rows(2400, 24, groups=(0.6, 0.4))
+    plan = mixture(data.plan(2, synced=synced), buckets(800), weights)
     window, inside = set(), []
     for key in (t for pass_index in range(2) for t in keys_of(plan, pass_index)):
         if shards := plan.shard_window(key):

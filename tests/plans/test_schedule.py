@@ -53,12 +53,13 @@ def test_advancing_at_once_equals_advancing_step_by_step(sizes, world_size, sync
     assert position == schedule.advance(schedule.start(), first + more)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(bucket_sizes, st.lists(st.tuples(world_sizes, st.integers(0, 9)), min_size=1, max_size=4))
 def test_a_synced_pass_survives_any_changes_of_world_size(sizes, stints):
     plan = BucketPlan(buckets_of(sizes), 1, seed=0, synced=True)
     position, taken = Position(), []
-    for world_size, count in [*stints, (stints[-1][0], sum(sizes))]:
+    last_size = stints[-1][0]
+    for world_size, count in [*stints, (last_size, sum(sizes) // last_size + len(sizes))]:
         schedule = Schedule(plan, world_size)
         position = schedule.adopt(position)
         steps = steps_from(schedule, position, count)

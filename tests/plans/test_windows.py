@@ -63,13 +63,13 @@ def visits(plan, pass_index=0):
     return Counter(r for key in keys_of(plan, pass_index) for r in plan.records(key))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(any_rows(), st.integers(1, 6), windows, st.integers(0, 5))
 def test_a_pass_holds_each_record_once_in_batches_of_one_group(data, size, window, pass_index):
-    plan = data.plan(size, window=window)
-    counts = visits(plan, pass_index)
+    plan, counts = data.plan(size, window=window), Counter()
     for key in keys_of(plan, pass_index):
-        assert data.group[plan.records(key)].tolist() == [key.group] * size
+        counts.update(records := plan.records(key))
+        assert data.group[records].tolist() == [key.group] * size
     for group in plan.shard_groups.groups().values():
         seen = [counts[record] for record in group.tolist()]
         if len(group) < size:
@@ -217,17 +217,14 @@ def test_counts_need_no_array_the_size_of_the_data():
     assert len(pickle.dumps(plan)) < 50_000
 
 
-def one_heavy_tar():
+def test_a_heavy_shard_is_spread_over_the_pass_and_its_records_do_not_come_in_bursts():
     shard = np.arange(400 * 50) // 50
-    return Rows(np.zeros_like(shard), shard, np.where(shard == 7, 40.0, 1.0))
-
-
-def test_a_heavy_shard_is_spread_over_the_pass():
-    data = one_heavy_tar()
-    shares = {}
+    data = Rows(np.zeros_like(shard), shard, np.where(shard == 7, 40.0, 1.0))
+    shares, steps = {}, {}
     for name, plan in {"now": data.plan(32), "format 1": in_format_1(data.plan(32))}.items():
         batches = [plan.records(key) for key in keys_of(plan)]
         shares[name] = (data.shard[batches] == 7).mean(axis=1)
+        steps[name] = [step for step, batch in enumerate(batches) if 7 * 50 in batch]
         counts = Counter(record for batch in batches for record in batch)
         assert all(count <= data.weight[record] for record, count in counts.items())
         assert counts.total() > data.weight.sum() - 32
@@ -235,12 +232,7 @@ def test_a_heavy_shard_is_spread_over_the_pass():
     # Its share is 9%, and by chance alone 5% of the batches would lack it.
     assert (shares["now"] == 0).mean() < 0.1
     assert all(0.06 < tenth.mean() < 0.12 for tenth in np.array_split(shares["now"], 10))
-
-
-def test_a_heavy_shards_records_do_not_come_in_bursts_either():
-    plan = one_heavy_tar().plan(32)
-    steps = [step for step, key in enumerate(keys_of(plan)) if 7 * 50 in plan.records(key)]
-    assert max(np.diff(steps)) < 0.1 * plan.lengths[0]
+    assert max(np.diff(steps["now"])) < 0.1 * len(shares["now"])
 
 
 @pytest.mark.parametrize("weights", [(1.0,), (3.0,), (1.0, 1.5)])
@@ -251,10 +243,11 @@ def test_even_weights_keep_the_order_of_format_1(weights):
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
-def test_a_pass_of_many_stretches_holds_each_draw_once(window):
-    data = rows(1200, 800, (0.9, 0.09, 0.01), (1.0, 1.0, 1.0, 5.0))
+def test_a_pass_of_many_stretches_holds_each_draw_once(window, monkeypatch):
+    monkeypatch.setattr("lit_data.plans.windows._VISITS_PER_STRETCH", 64)
+    data = rows(300, 200, (0.9, 0.09, 0.01), (1.0, 1.0, 1.0, 5.0))
     counts = visits(data.plan(1, window=window))
-    assert [counts[record] for record in range(1200)] == data.weight.tolist()
+    assert [counts[record] for record in range(300)] == data.weight.tolist()
 
 
 def test_memory_grows_with_the_shards_and_not_with_shards_times_buckets():

@@ -152,7 +152,7 @@ def test_hidden_folders_are_counted_and_not_used_unless_named(hiding, tmp_path):
 def test_hidden_shards_and_sequences_are_not_used(tmp_path):
     write_files(tmp_path / "shards", {"0.tar": tar_bytes(pairs(0, 1)), "_temporary/0.tar": TAR})
     assert ids_of(make(tmp_path / "shards")) == ["0.tar:0", "0.tar:1"]
-    root = write_quadruped_data(tmp_path / "animals")
+    root = write_quadruped_data(tmp_path / "animals", size=16)
     before = ids_of(QuadrupedDataModule(root))
     crop = next(root.rglob("train/*/*rgb.*"))
     write_files(crop.parents[1], {f".trash/{crop.name}": crop.read_bytes()})

@@ -34,7 +34,7 @@ def test_a_batch_is_previewed_and_plotted(items, configure, tool):
 @pytest.mark.slow
 def test_bench_works(items, configure, tool):
     config = configure(CLASS, data=LAYOUTS["parquet"](Path("data"), items), image_size=32)
-    assert "decoding" in tool("bench", config, "--workers=0", "--seconds=1").out
+    assert "decoding" in tool("bench", config, "--workers=0", "--seconds=0").out
 
 
 def test_check_names_every_row_that_could_not_be_measured(items, configure, tool):

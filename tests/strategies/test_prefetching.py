@@ -63,5 +63,5 @@ def test_every_checkpoint_resumes_on_the_next_untrained_batch(
 
     monkeypatch.setattr(training, "quiet_trainer", prefetching_trainer)
     options = training.scenarios(5)[scenario]
-    trained = training.check_resumes(lambda: ToyData((11,)), options, tmp_path, every=True)
+    trained = training.check_resumes(lambda: ToyData((11,), (2,)), options, tmp_path, every=True)
     assert trained == first_batches(len(trained), sizes=(11,))

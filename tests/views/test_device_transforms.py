@@ -3,7 +3,7 @@
 import gc
 import weakref
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -22,10 +22,9 @@ from lit_data import (
     SuperResolutionDataModule,
 )
 from lit_data.testing import write_captioned_data, write_region_data, write_tar_caption_data
-from lit_data.testing.examples import EXAMPLES
 from lit_data.views.device_jobs import PackedArrays
 from lit_data.views.on_device import render
-from tests.contract.ranks import on_ranks
+from tests.contract.ranks import fork_server, on_ranks
 from tests.contract.training import check_resumes, fit, scenarios
 from tests.contract.two_ranks import DDP
 from tests.families.quadruped import support as quadruped
@@ -41,7 +40,7 @@ ON_DEVICE = LoaderOptions(device_transforms=True)
 
 
 @pytest.fixture(scope="module")
-def makers(tmp_path_factory):
+def makers(tmp_path_factory, example_of):
     root = tmp_path_factory.mktemp("data")
     region, lines = write_region_data(root / "region", images=19), aspect.write(root / "lines")
     tars = write_tar_caption_data(root / "tars", tars=1, videos=4, video_frames=4, image_size=32)
@@ -59,7 +58,7 @@ def makers(tmp_path_factory):
         low_quality_root=root / "low",
         resolution={1: (32, 32)},
     )
-    captioned = write_captioned_data(root / "captioned").parquet
+    captioned = write_captioned_data(root / "captioned", videos=0).parquet
     return {
         "grid": partial(make_region, region, teacher="sd_dino", neighbors=region.neighbors),
         "proposal": partial(make_region, region, mode="proposal"),
@@ -80,7 +79,7 @@ def makers(tmp_path_factory):
         "single": partial(animals, mode="image", categories=["horse", "cow"], background=True),
         "clips": partial(tar_captions.make, tars.videos, clip="2:8"),
         "latents": partial(aspect.make_text_to_image, lines, latents=lines.latents),
-        "subject": EXAMPLES["subject"](root / "subject").build,
+        "subject": example_of("subject").build,
         "own": ToyData,
     }
 
@@ -107,8 +106,9 @@ def assert_same_batch(data, ours, theirs):
 
 @pytest.mark.parametrize("name", COVERED)
 def test_batches_are_those_of_the_default(makers, name):
-    data, plain = makers[name](loader=ON_DEVICE, num_workers=1), makers[name]()
-    pairs = list(islice(zip(data.train_dataloader(), plain.train_dataloader(), strict=True), 5))
+    num_workers = int(name in ONE_OF_EACH_FAMILY)
+    data, plain = makers[name](loader=ON_DEVICE, num_workers=num_workers), makers[name]()
+    pairs = list(islice(zip(data.train_dataloader(), plain.train_dataloader(), strict=True), 3))
     if data.dataset("val"):
         pairs += zip(data.val_dataloader(), plain.val_dataloader(), strict=True)
     for sent, expected in pairs:
@@ -141,9 +141,12 @@ class Model(Idle, LightningModule):
 
 
 @pytest.mark.filterwarnings("ignore:.*overridden `on_after_batch_transfer`", "ignore:.*16-mixed")
-@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize(
-    "precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true"]
+    ("name", "precision"),
+    [
+        *product(ONE_OF_EACH_FAMILY, ["bf16-mixed", "bf16-true"]),
+        *zip(ONE_OF_EACH_FAMILY, ["32-true", "16-mixed", "16-true", "64-true"], strict=True),
+    ],
 )
 def test_a_trainer_renders_in_full_precision_and_then_casts(makers, name, precision):
     data, recorder = makers[name](loader=ON_DEVICE), Recorder()
@@ -188,9 +191,8 @@ def test_every_usual_way_to_move_a_batch_moves_the_rendering(makers, name):
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_plot_and_as_original_take_a_batch_as_it_comes(makers, name):
     def shown(batch):
-        return [
-            image.get_array().tobytes() for axes in data.plot(batch).axes for image in axes.images
-        ]
+        panels = data.plot(batch, max_samples=1).axes
+        return [image.get_array().tobytes() for axes in panels for image in axes.images]
 
     data = makers[name](loader=ON_DEVICE)
     batch = next(iter(data.train_dataloader()))
@@ -210,9 +212,8 @@ def test_a_mixture_renders_some_sources_and_transforms_others(makers):
     assert {batch["source"] for batch in recorder.trained} == {"grid", "captioned", "own"}
     for ours, theirs in zip(recorder.trained, mixture().train_dataloader(), strict=False):
         assert_same_batch(data, ours, theirs)
-    assert all(
-        data.plot(batch).axes for batch in islice(mixture(loader=ON_DEVICE).train_dataloader(), 3)
-    )
+    for batch in islice(mixture(loader=ON_DEVICE).train_dataloader(), 3):
+        assert data.plot(batch, max_samples=1).axes
 
 
 def test_a_run_resumes_exactly_and_may_change_its_executor(makers, tmp_path):
@@ -232,13 +233,13 @@ def three_steps(make):
 
 
 @pytest.mark.slow
-def test_two_ranks_and_a_spawned_worker_get_the_batches_of_one_process(makers):
+def test_two_ranks_and_a_worker_that_gets_a_pickle_have_the_batches_of_one_process(makers):
     make = partial(makers["grid"], batch_size=2, loader=ON_DEVICE)
     alone = fit(make(), {"max_steps": 6})[0].trained
     assert on_ranks(three_steps, partial(make, num_workers=1)) == [alone[0::2], alone[1::2]]
-    spawning = LoaderOptions(device_transforms=True, multiprocessing_context="spawn")
+    pickling = LoaderOptions(device_transforms=True, multiprocessing_context=fork_server())
     options = {"max_steps": 3, "limit_val_batches": 0}
-    assert fit(make(num_workers=1, loader=spawning), options)[0].trained == alone[:3]
+    assert fit(make(num_workers=1, loader=pickling), options)[0].trained == alone[:3]
 
 
 def test_a_damaged_jpeg_is_replaced_as_by_default_and_a_turned_one_is_upright(tmp_path):

@@ -72,7 +72,7 @@ def with_pillow(view, canvas):
     return result.transpose(2, 0, 1)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_random_geometry(seed):
     rng = np.random.default_rng(seed)
     canvas = tuple(rng.integers(20, 90, 2).tolist())

@@ -14,18 +14,23 @@ from lit_data.testing import write_tar_caption_data
 from tests.support import digest, run_cli
 
 
+@pytest.fixture(scope="module")
+def manifest(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tars")
+    return write_tar_caption_data(folder, tars=1, val_rows=1, videos=0, val_videos=0).manifest
+
+
 def test_it_reports_each_worker_count_and_shares_that_add_up(configure, tool):
     config = configure("tests.cli.own_family.SquareData", batch_size=3)
-    results = json.loads(tool("bench", config, "--json", "--seconds=0.05", "--workers", 2, 0).out)
+    results = json.loads(tool("bench", config, "--json", "--seconds=0.01", "--workers", 2, 0).out)
     assert [speed["workers"] for speed in results["speeds"]] == [0, 2]
     for speed in results["speeds"]:
         assert speed["samples_per_second"] == pytest.approx(3 * speed["batches_per_second"])
     assert sum(stage["share"] for stage in results["stages"]) == pytest.approx(1)
-    assert "The largest part is" in tool("bench", config, "--seconds=0.05", "--workers=0").out
+    assert "The largest part is" in tool("bench", config, "--seconds=0.01", "--workers=0").out
 
 
-def test_it_compares_the_three_ways_to_the_device(configure, tool, tmp_path, monkeypatch):
-    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
+def test_it_compares_the_three_ways_to_the_device(configure, tool, manifest, monkeypatch):
     config = configure("TarCaptionDataModule", manifest=manifest, image_size=32, batch_size=2)
     sent, to_float = [], TarCaptionDataModule.to_float
 
@@ -51,9 +56,8 @@ def test_it_compares_the_three_ways_to_the_device(configure, tool, tmp_path, mon
     ],
 )
 def test_it_advises_the_plainest_of_the_fastest(
-    configure, tool, tmp_path, monkeypatch, rates, advice
+    configure, tool, manifest, monkeypatch, rates, advice
 ):
-    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
     config = configure("TarCaptionDataModule", manifest=manifest, image_size=32, batch_size=2)
     rate_of = dict(zip(WAYS, rates, strict=True))
     monkeypatch.setattr(Timer, "way", lambda self, name, *_: Way(name, rate_of[name], 1.0))
@@ -64,11 +68,10 @@ def unchanged(sample, rng):
     return sample
 
 
-def test_it_says_why_device_transforms_is_not_timed(configure, tool, tmp_path):
+def test_it_says_why_device_transforms_is_not_timed(configure, tool, manifest):
     brief = "--seconds=0", "--workers=0"
     config = configure("tests.cli.own_family.SquareData")
     assert "not timed, as it does not cover this data" in tool("bench", config, *brief).out
-    manifest = write_tar_caption_data(tmp_path, tars=1, videos=0, val_videos=0).manifest
     options = {"image_size": 32, "batch_size": 2, "transform": f"{__name__}.unchanged"}
     config = configure("TarCaptionDataModule", manifest=manifest, **options)
     assert "not timed, as your transform needs" in tool("bench", config, *brief).out

@@ -179,10 +179,9 @@ def test_real_coco_converted_trains(reference, tmp_path):
         "backgrounds": coco / "train2017",
     }
     options = [f"--data.{name}={value}" for name, value in data.items()]
-    losses = fit_losses(
-        tmp_path, "--data=SubjectPromptDataModule", *options, "--trainer.max_steps=24"
-    )
-    assert len(losses) == 24
+    options += ["--model.learning_rate=0.02", "--trainer.max_steps=12"]
+    losses = fit_losses(tmp_path, "--data=SubjectPromptDataModule", *options)
+    assert len(losses) == 12
     assert losses[-4:].mean() < losses[:4].mean() / 2
 
 

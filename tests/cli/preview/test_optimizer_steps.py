@@ -1,6 +1,7 @@
 """Optimizer steps against a real Trainer's, after a resume from every kind of checkpoint."""
 
 from collections import defaultdict
+from functools import cache
 
 import pytest
 
@@ -9,6 +10,13 @@ from lit_data.cli.preview.optimizer_steps import Stepping
 from lit_data.modules.replay import SavedRun, TrainerCounts, read_run
 from tests.contract.training import Probe, fit, run_with_stops
 from tests.toy import ToyData
+
+OPTIONS = {
+    "limit_train_batches": 5,
+    "limit_val_batches": 1,
+    "val_check_interval": 2,
+    "accumulate_grad_batches": 2,
+}
 
 
 class StepProbe(Probe):
@@ -22,17 +30,26 @@ class StepProbe(Probe):
         return super().training_step(batch)
 
 
+@pytest.fixture(scope="module")
+def stops(tmp_path_factory):
+    return run_with_stops(ToyData, OPTIONS | {"max_steps": 4}, tmp_path_factory.mktemp("run"))[1]
+
+
+@cache
+def ids_at(step):
+    return ToyData().batch_at(step)["sample_id"]
+
+
 @pytest.mark.parametrize("limit", [{"max_steps": 9}, {"max_epochs": 3}], ids=str)
-def test_optimizer_steps_are_found_in_a_resumed_run(limit, tmp_path):
-    options = {"limit_train_batches": 5, "val_check_interval": 2, "accumulate_grad_batches": 2}
+def test_optimizer_steps_are_found_in_a_resumed_run(limit, stops):
     stepping, data = Stepping(5, 2, has_max_steps="max_steps" in limit), ToyData()
-    for stop in run_with_stops(ToyData, options | {"max_steps": 4}, tmp_path)[1]:
-        model, _ = fit(ToyData(), options | limit, stop.path, model=StepProbe())
+    for stop in stops:
+        model, _ = fit(ToyData(), OPTIONS | limit, stop.path, model=StepProbe())
         saved = read_run(stop.path, data.storage)
         assert model.ids_by_step
         for (step, logged), trained in model.ids_by_step.items():
             steps = [n for n in stepping.steps_of(step, saved) if n >= stop.batches]
-            assert [data.batch_at(n)["sample_id"] for n in steps] == trained, (stop, step)
+            assert list(map(ids_at, steps)) == trained, (stop, step)
             assert logged - step in (0, stepping.logger_may_be_ahead(saved.counts)), stop
 
 

@@ -79,6 +79,7 @@ def test_each_config_trains(config, default_tree, tmp_path, monkeypatch):
 def test_a_mapping_can_be_given_on_the_command_line(tree, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     root = f"{{pet: {tree / CAT}, big: [{tree}/large_scale/horse, {tree}/large_scale/giraffe]}}"
-    run_cli("fit", "--data=QuadrupedDataModule", f"--data.root={root}", "--trainer.max_steps=1")
+    short = "--trainer.max_steps=1", "--trainer.limit_val_batches=0"
+    run_cli("fit", "--data=QuadrupedDataModule", f"--data.root={root}", *short)
     again = QuadrupedDataModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
     assert again.summary()["train"].groups == {"pet": 5, "big": 20}

@@ -171,6 +171,8 @@ def test_the_samples_train_given_only_their_root(reference, tmp_path, monkeypatc
             "fit",
             "--data=QuadrupedDataModule",
             f"--data.root={reference}/samples/quadruped",
+            "--data.image_size=32",  # Smaller than by default, only to save time.
+            "--data.mask_size=32",
             "--trainer.max_epochs=1",
         )
     # Seven categories, each as long as the elephant's 18 frames in whole batches of 4.

@@ -113,7 +113,7 @@ def test_what_makes_a_scan_stale(own_files, scans):
 
 def test_a_damaged_cache_is_rebuilt(files, tmp_path):
     def epoch():
-        data = make_subject(files.shards, loader=LoaderOptions(cache_dir=tmp_path))
+        data = make_subject(files.shards / "*[01].tar", loader=LoaderOptions(cache_dir=tmp_path))
         return digests(data.train_dataloader())
 
     before = epoch()

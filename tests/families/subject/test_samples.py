@@ -37,10 +37,11 @@ def test_samples_are_the_plain_ways(files, place, pick, with_backgrounds):
     data = make_subject(files.shards, image_size=96, backgrounds=backgrounds)
     plain = PlainSubjects(files.shards, backgrounds, 96, 32, pick, augment=lambda image: image)
     records = records_by_key(data.dataset("train"))
-    assert [key for key in plain.keys if plain.load(key)] == list(records) == files.accepted
+    expected = {key: plain.load(key) for key in plain.keys}
+    assert [key for key in expected if expected[key]] == list(records) == files.accepted
     for key, record in records.items():
         choices = {"place": place, "background": place[0], "background_crop": place, "crop": place}
-        ours, theirs = pinned_batch(data, record, **choices), plain.load(key)
+        ours, theirs = pinned_batch(data, record, **choices), expected[key]
         assert ours["prompt"] == [theirs["prompt"]]
         assert torch.equal(ours["segmentation"][0] / 255, theirs["segmentation"])
         for name in ("tokens", "subject_masks", "subject_boxes", "subject_valid"):
@@ -96,7 +97,7 @@ def test_what_is_random_and_what_switches_it_off(tmp_path):
 
 def test_evaluation_is_unaugmented_whatever_the_seed(files):
     def evaluated(**arguments):
-        data = make_subject(files.shards, splits=(0, 1, 0), **arguments)
+        data = make_subject(files.shards / "*0.tar", splits=(0, 1, 0), **arguments)
         return digests(data.val_dataloader())
 
     assert evaluated() == evaluated(augment=False, seed=1)
@@ -147,7 +148,7 @@ def test_a_folder_without_usable_backgrounds(files, tmp_path):
 def test_cached_backgrounds_change_nothing_and_follow_their_files(files, tmp_path):
     def epoch(**options):
         loader = LoaderOptions(cache_dir=tmp_path / "cache", **options)
-        data = make_subject(files.shards, backgrounds=folder, loader=loader)
+        data = make_subject(files.shards / "*0.tar", backgrounds=folder, loader=loader)
         return digests(data.train_dataloader()), len([*tmp_path.rglob("background-*.index")])
 
     folder = shutil.copytree(files.backgrounds, tmp_path / "backgrounds")

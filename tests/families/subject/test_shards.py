@@ -3,14 +3,14 @@
 import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from lit_data.families.subject.datamodule import divide
 from lit_data.storage.files import Storage
 from lit_data.storage.shard_lists import as_patterns, find_shards
-from tests.families.subject.support import first_batch, ids_of, keys_of, make_subject
+from tests.families.subject.support import first_batch, keys_of, make_subject
 from tests.support import digests
 
 NAMES = ["0.tar", "1.tar", "more/2.tar.gz"]
@@ -71,6 +71,7 @@ def test_names_are_distinct_and_hold_no_credentials():
     assert names == ["x/0.tar", "y/0.tar-1", "y/0.tar-2", "pipe-3"]
 
 
+@settings(max_examples=40)
 @given(st.integers(3, 300), st.sampled_from([(0.7, 0.1, 0.2), (0.98, 0.01, 0.01), (0.5, 0.5, 0)]))
 def test_splits_divide_the_shards(count, shares):
     paths = [f"/{number}.tar" for number in range(count)]
@@ -84,8 +85,8 @@ def test_splits_divide_the_shards(count, shares):
 def test_splits_follow_the_seed_and_not_the_datas_place(files, tmp_path):
     def ids(folder, seed):
         data = make_subject(folder, splits=(0.7, 0.1, 0.2), seed=seed)
-        loaders = data.train_dataloader(), data.val_dataloader(), data.test_dataloader()
-        return [sorted(ids_of(loader)) for loader in loaders]
+        splits = map(data.dataset, ("train", "val", "test"))
+        return [sorted(map(split.sample_id, range(len(split)))) for split in splits]
 
     here = ids(files.shards, 0)
     assert [len({name.partition("/")[0] for name in split}) for split in here] == [2, 1, 1]

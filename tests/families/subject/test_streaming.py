@@ -62,18 +62,18 @@ def test_each_shard_goes_to_one_worker_if_the_window_divides():
     assert len(readers) == 32
 
 
-def test_it_starts_on_40000_names_and_opens_only_what_it_reads(files, tmp_path, http_server):
+def test_it_starts_on_4000_names_and_opens_only_what_it_reads(files, tmp_path, http_server):
     (served := tmp_path / "served").mkdir()
-    first = shards_to_try(40_000, seed=0)[:4]
+    first = shards_to_try(4000, seed=0)[:4]
     for shard, file in zip(first, files.shards.iterdir(), strict=True):  # No other one exists.
         (served / f"{shard:05}.tar").write_bytes(file.read_bytes())
-    url = http_server.serve(served) + "/{00000..39999}.tar"
+    url = http_server.serve(served) + "/{00000..03999}.tar"
 
     def make():
         return streamed(url, 8, {"cache_dir": tmp_path / "cache"}, shard_window=4)
 
     data = make()
-    assert data.summary()["train"].records == 40_000 * 6
+    assert data.summary()["train"].records == 4000 * 6
     assert len(http_server.downloads) == 1
     whole = list(data.train_dataloader())
     assert {name.partition("/")[0] for name in ids_of(whole)} == http_server.downloads.keys()

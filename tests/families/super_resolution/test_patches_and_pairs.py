@@ -16,6 +16,7 @@ from lit_data import (
 )
 from lit_data.testing import write_super_resolution_data
 from lit_data.testing.captioned import draw_items, write_webdataset
+from tests.families.super_resolution.support import SMALL
 from tests.support import digest, encode, noise
 
 SIZE = {1.0: (16, 16)}
@@ -171,8 +172,8 @@ def test_a_transform_that_would_part_halves_of_two_sizes_is_refused(transform, t
 
 @pytest.mark.parametrize("stored", [None, "latents", "text_features"])
 def test_filtered_lines_keep_their_ids_captions_and_stored_files(stored, tmp_path):
-    files = write_super_resolution_data(tmp_path, resolution="0.06M")
-    options = {"resolution": "0.06M", "batch_size": 1, "val_meta_folder": files.meta_folder}
+    files = write_super_resolution_data(tmp_path, images=12, val_images=1, resolution=SMALL)
+    options = {"resolution": SMALL, "batch_size": 1, "val_meta_folder": files.meta_folder}
     options |= {stored: getattr(files, stored)} if stored else {}
     if stored == "latents":
         (tmp_path / "images").rename(tmp_path / "elsewhere")

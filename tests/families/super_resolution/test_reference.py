@@ -159,6 +159,7 @@ def test_the_toy_set_trains_where_it_lies(reference, config, tmp_path, monkeypat
         "--data.num_workers=0",
         "--data.loader.on_error=raise",
         "--trainer.accelerator=cpu",
+        "--data.batch_size=2",
         "--trainer.max_steps=2",
     )
     assert torch.load(next(tmp_path.rglob("*.ckpt")))["global_step"] == 2

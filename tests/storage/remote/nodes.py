@@ -3,7 +3,7 @@
 import multiprocessing
 import shutil
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +18,7 @@ from lit_data.testing import write_subject_data, write_tar_caption_data
 from lit_data.testing.captioned import draw_items, write_webdataset
 from tests.contract.training import seen
 
-SHARDS, ROWS = 8, 4
+SHARDS, ROWS = 6, 4
 KINDS = ["tar captions", "WebDataset", "subjects"]
 FORK = multiprocessing.get_context("fork")
 
@@ -31,9 +31,9 @@ def on(*cases):
 
 def write_all(folder):
     """Return a folder for each kind."""
-    options = {"val_rows": 1, "videos": 0, "val_videos": 0, "image_size": 192}
-    write_tar_caption_data(folder / "tar captions", tars=SHARDS, rows_per_tar=ROWS, **options)
-    write_tar_caption_data(folder / "long tar captions", tars=SHARDS, rows_per_tar=12, **options)
+    write = partial(write_tar_caption_data, tars=SHARDS, val_rows=1, videos=0, val_videos=0)
+    write(folder / "tar captions", rows_per_tar=ROWS, image_size=192)  # Larger than its indexes.
+    write(folder / "long tar captions", tars=8, rows_per_tar=12, image_size=64)
     items = draw_items(ROWS * SHARDS)
     write_webdataset(folder / "WebDataset", items, per_shard=ROWS, sidecars=False)
     write_webdataset(folder / "sidecars", items, per_shard=ROWS)

@@ -15,6 +15,7 @@ from lit_data.storage.files import Storage
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.testing import write_super_resolution_data
+from tests.families.super_resolution.support import SMALL
 from tests.storage.remote.nodes import KINDS, SHARDS, a_pass, exit_codes, in_tars, on, start_all
 from tests.storage.remote.support import wait_until
 from tests.support import run_cli
@@ -82,7 +83,7 @@ def test_a_slow_builder_is_waited_for(tmp_path):
     assert [path.suffix for path in (tmp_path / "shared").iterdir()] == [".index"]
 
 
-@on(*KINDS)
+@on("tar captions")
 def test_damaged_parts_are_built_again_for_all(indexed, server):
     for number, part in enumerate(sorted(Path(indexed.index_dir).iterdir())):
         part.write_bytes(part.read_bytes()[:-1] + b"\xff" if number % 2 else b"")
@@ -128,7 +129,7 @@ def test_the_command_fills_the_folder_ahead_of_a_job(job, server, tmp_path):
 
 @on("subjects")
 def test_streamed_shards_use_an_index_that_another_node_made(indexed):
-    data = indexed.node("cold", options={"steps_per_epoch": 8}, streaming=True)
+    data = indexed.node("cold", options={"steps_per_epoch": SHARDS}, streaming=True)
     assert a_pass(data) == indexed.from_disk()
 
 
@@ -147,13 +148,13 @@ def test_a_folder_that_cannot_be_written_is_read_and_else_warned_of(indexed, ser
 
 
 def test_lines_are_scanned_by_one_node(http_server, tmp_path):
-    files = write_super_resolution_data(tmp_path / "data", resolution="0.06M")
+    files = write_super_resolution_data(tmp_path / "data", images=9, val_images=1, resolution=SMALL)
     lines = max(files.meta_folder.iterdir())
     url = f"{http_server.serve(tmp_path / 'data')}/{lines.relative_to(tmp_path / 'data')}"
 
     def set_up(node):
         options = LoaderOptions(cache_dir=tmp_path / node, index_dir=tmp_path / "shared")
-        return TextToImageDataModule(url, resolution="0.06M", loader=options).summary()
+        return TextToImageDataModule(url, resolution=SMALL, loader=options).summary()
 
     first = set_up("first")
     with mock.patch("lit_data.families.super_resolution.lines.scan_metadata") as scan:

@@ -22,6 +22,7 @@ from lit_data.storage.files import Storage
 from lit_data.testing import write_region_data, write_super_resolution_data
 from lit_data.testing.captioned import draw_items, write_imagefolder
 from tests.contract.training import seen
+from tests.families.super_resolution.support import SMALL
 from tests.storage.remote.nodes import a_pass
 from tests.support import encode, noise
 from tests.toy import ToyData
@@ -31,11 +32,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
 
 
 def lines(folder):
-    files = write_super_resolution_data(folder, resolution="0.06M")
+    files = write_super_resolution_data(folder, val_images=1, resolution=SMALL)
     name = max(files.meta_folder.iterdir()).relative_to(folder)
-    return lambda place, **more: TextToImageDataModule(
-        f"{place}/{name}", resolution="0.06M", **more
-    )
+    return lambda place, **more: TextToImageDataModule(f"{place}/{name}", resolution=SMALL, **more)
 
 
 def imagefolder(folder):
@@ -46,7 +45,7 @@ def imagefolder(folder):
 
 
 def regions(folder):
-    files = write_region_data(folder)
+    files = write_region_data(folder, images=8, val_images=1)
     names = [path.relative_to(folder) for path in (files.annotations, files.image_root)]
     return lambda place, **more: RegionDistillDataModule(
         *(f"{place}/{name}" for name in names), image_size=32, crop_size=16, **more
@@ -64,7 +63,8 @@ def test_a_batchs_files_are_asked_for_at_once(http_server, tmp_path, write):
     data = make(http_server.serve(tmp_path), **options)
     data.setup("fit")
     http_server.delay = 0.2
-    assert a_pass(data) == a_pass(make(tmp_path, **options))
+    first, expected = (next(iter(d.train_dataloader())) for d in (data, make(tmp_path, **options)))
+    assert seen(first) == seen(expected)
     assert http_server.most_at_once > 4
 
 
@@ -91,7 +91,7 @@ def test_a_users_own_load_runs_on_other_threads_only_if_it_says_so(http_server, 
 
 
 def test_a_setup_looks_each_table_up_once_and_many_at_a_time(http_server, tmp_path):
-    names = [f"{number}.tsv" for number in range(20)]
+    names = [f"{number}.tsv" for number in range(8)]
     for name in names:
         (tmp_path / name).write_text(f"tar\tfile\tcaption\na.tar\t{name}.jpg\tA photo.\n")
     (tmp_path / "a.tar").touch()
@@ -107,16 +107,16 @@ def test_a_setup_looks_each_table_up_once_and_many_at_a_time(http_server, tmp_pa
         assert http_server.most_at_once > 4
 
 
-@pytest.mark.parametrize("room", [10**6, 2000], ids=["roomy", "full"])
-def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
+@pytest.mark.parametrize(("room", "files"), [(10**6, 40), (2000, 260)], ids=["roomy", "full"])
+def test_the_cache_is_not_counted_for_each_download(tmp_path, room, files):
     folder = CacheFolder(tmp_path, limit=room)
     with mock.patch("os.scandir", wraps=os.scandir) as scandir:
-        for number in range(400):
+        for number in range(files):
             with folder.attempt(key := f"k{number}"):
                 (partial := folder.reserve(key, 10)).write_bytes(bytes(10))
                 folder.commit(key, partial).close()
-    assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 60
-    assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
+    assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 20
+    assert 0.95 * min(room, 10 * files) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
 
 
 def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path):

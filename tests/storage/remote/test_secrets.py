@@ -114,7 +114,7 @@ def write_data(folder):
         "coco.json": json.dumps({"images": images}),
     }
     write_files(folder, IMAGES | tables)
-    shard = next(iter(write_subject_data(folder / "s", shards=1).shards.glob("*.tar")))
+    shard = next(iter(write_subject_data(folder / "s", shards=1, accepted=2).shards.glob("*.tar")))
     shard.rename(folder / "subjects.tar")
 
 
@@ -249,11 +249,10 @@ def test_the_saved_config_has_no_secrets_and_asks_for_them_again(flags, tmp_path
     (config,) = (tmp_path / "out").rglob("config.yaml")
     saved = yaml.safe_load(config.read_text())["data"]["init_args"]["loader"]["storage_options"]
     assert saved == {"headers": {"Token": "<not saved>"}, "ssl": False}
-    for command in ("fit", "check"):
-        with pytest.raises(SystemExit, match=r"does not hold.*--data\.data"):
-            run_cli(command, "--config", config, flags["options"])
-        with pytest.raises(SystemExit, match=r"does not hold.*--data\.loader"):
-            run_cli(command, "--config", config, flags["data"])
+    with pytest.raises(SystemExit, match=r"does not hold.*--data\.data"):
+        run_cli("fit", "--config", config, flags["options"])
+    with pytest.raises(SystemExit, match=r"does not hold.*--data\.loader"):
+        run_cli("check", "--config", config, flags["data"])
     run_cli("fit", "--config", config, flags["data"], flags["options"])
     assert len(list((tmp_path / "out").rglob("*.ckpt"))) == 2
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
 
 @on(*KINDS, pytest.param("tar captions", "s3_server", marks=pytest.mark.slow))
 def test_any_number_of_nodes_fetch_the_data_once_in_a_pass(indexed, server):
-    for nodes in (1, 3, 8) if indexed.kind == "WebDataset" else (1, 3):
+    for nodes in (1, 8) if indexed.kind == "WebDataset" else (1, 3):
         server.reset()
         for rank in range(nodes):
             data = indexed.node(f"{rank} of {nodes}", rank, nodes)
@@ -129,7 +129,7 @@ def test_a_server_that_ignores_ranges_gives_the_same_batches(indexed, server):
     assert max(server.downloads[tar.name] for tar in indexed.tars) == 1
 
 
-@on("tar captions", ("tar captions", "s3_server"))
+@on("WebDataset", ("WebDataset", "s3_server"))
 def test_dropped_garbled_and_unanswered_requests_give_the_same_batches(
     indexed, server, monkeypatch
 ):

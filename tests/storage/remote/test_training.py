@@ -11,6 +11,7 @@ from lit_data.testing.tar_captions import BUCKET, write_tar_caption_data
 from tests.contract.ranks import on_ranks
 from tests.contract.training import fit, seen
 from tests.contract.two_ranks import DDP
+from tests.storage.remote.nodes import a_pass
 from tests.storage.remote.support import cached_files, watched_size
 
 SHARDS = 24
@@ -39,9 +40,8 @@ def quarter(files):
 
 @pytest.fixture(scope="module")
 def from_disk(files):
-    """Two passes from local files: what every server must give."""
-    loader = TarCaptionDataModule(files.manifest, image_size=16).train_dataloader()
-    return [seen(batch) for _ in range(2) for batch in loader]
+    """A pass from local files: what every server must give."""
+    return a_pass(TarCaptionDataModule(files.manifest, image_size=16))
 
 
 @pytest.fixture
@@ -68,20 +68,20 @@ def train_on_rank(make):
 
 @pytest.mark.slow
 @over_s3
-def test_a_node_fetches_each_shard_about_once_a_pass(server, make, from_disk, quarter, tmp_path):
+def test_a_node_fetches_each_shard_about_once_a_pass(server, make, files, quarter, tmp_path):
     make().setup("fit")
     assert tars_in(server.downloads) == 0
     with watched_size(tmp_path) as sizes:
         ranks = on_ranks(train_on_rank, make)
-    steps, in_a_pass = len(ranks[0]) // 2, len(from_disk) // 2
+    loader = TarCaptionDataModule(files.manifest, image_size=16).train_dataloader()
+    steps, passes = len(ranks[0]) // 2, [[seen(batch) for batch in loader] for _ in range(2)]
     for rank, trained in enumerate(ranks):
-        passes = from_disk[:in_a_pass], from_disk[in_a_pass:]
         assert trained == [batch for batches in passes for batch in batches[rank::2][:steps]]
     print(f"{tars_in(server.downloads)} downloads and {tars_in(server.ranges)} ranges in 2 passes")
     print(f"at most {max(sizes):,} of {quarter:,} bytes cached")
     # Workers also read ahead into the window of a third pass.
     assert SHARDS < tars_in(server.downloads) <= 2 * SHARDS * 1.25
-    assert tars_in(server.ranges) <= 0.02 * 4 * len(from_disk)
+    assert tars_in(server.ranges) <= 0.02 * 4 * sum(map(len, passes))
     assert quarter / 2 < max(sizes) <= quarter
 
 
@@ -91,7 +91,7 @@ def test_a_dropped_connection_costs_no_sample(server, make, files, from_disk):
     for tar in files.tars[::8]:
         server.drop(tar.name)
     data = make()
-    assert [seen(batch) for batch in data.train_dataloader()] == from_disk[: len(from_disk) // 2]
+    assert a_pass(data) == from_disk
     assert not data.skipped
     # s3fs asks for the rest of the file, which is a range.
     assert all((server.downloads + server.ranges)[tar.name] >= 2 for tar in files.tars[::8])
@@ -130,11 +130,11 @@ def test_a_checkpoint_resumes_with_another_cache_size_and_fetches_only_the_rest(
     server, make, files, from_disk
 ):
     first = TarCaptionDataModule(files.manifest, image_size=16)
-    stop, end = len(from_disk) * 3 // 8, len(from_disk) // 2
+    stop = len(from_disk) * 3 // 4
     list(islice(first.train_dataloader(), stop))
     resumed = make()
     resumed.load_state_dict(first.state_dict())
-    assert [seen(batch) for batch in resumed.train_dataloader()] == from_disk[stop:end]
+    assert a_pass(resumed) == from_disk[stop:]
     assert tars_in(server.downloads) < SHARDS / 2
 
 
