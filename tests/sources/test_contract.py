@@ -1,19 +1,19 @@
 """Every kind of source keeps the loader's promises, with filters and a held-out share."""
 
-from functools import cache, partial
+from functools import partial
 
 from lit_data import SuperResolutionDataModule
 from lit_data.testing.captioned import draw_items, write_table
 from tests.contract import loader_contract
+from tests.features.support import items
 from tests.sources.support import LAYOUTS, make
 
 FILTERS = [("aesthetic", ">", 4.2), ("shapes", "in", [1, 2, 3])]
 AUGMENTED = {"flip": True, "crop": "random", "caption_dropout": 0.2, "image_size": 16}
-drawn = cache(draw_items)
 
 
 def write(layout, folder):
-    return LAYOUTS[layout](folder, drawn(48))
+    return LAYOUTS[layout](folder, items(48))
 
 
 def make_filtered(path, **arguments):

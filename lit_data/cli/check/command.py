@@ -138,13 +138,14 @@ class _SplitCheck:
     def _read_records(self) -> int:
         """Read every record in worker processes, and return how many are bad."""
         run, split, loader, report = run_of(self.data), self.split, self.data.loader, self.report
-        tasks = tasks_for(run.records(split).groups(), run.batch_sizes(split))
+        records = run.records(split)
+        tasks = tasks_for(records.groups(), run.batch_sizes(split))
         as_bytes = replace(loader, uint8=True)  # Normalising would find no fault.
         inspector = Inspector(run.batch_dataset(split, as_bytes))
         workers, start_method = self.options.workers, loader.multiprocessing_context
         results = process_map(inspector, tasks, workers, start_method, timeout=loader.timeout)
         bad = 0
-        with progress_bar(f"Checking {split}", "records", total=len(run.records(split))) as bar:
+        with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
             for found in results:
                 for sample_id, error in found.skips:
                     self._add_fault(error.reason, str(error), sample_id)

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lit_data.arrays import Size, evenly_spaced, size_of
 from lit_data.checks import PositiveInt, checked
 from lit_data.cli.convert.conversion import Conversion, local_output
-from lit_data.cli.output import blaming_output, counted, show
+from lit_data.cli.output import blaming_output, show
 from lit_data.datasets.bad_samples import log_skip
 from lit_data.errors import LitDataError, warn
 from lit_data.families.subject.writing import (
@@ -75,8 +75,7 @@ def coco_to_subject(
         shards = write_shards(source, output, _SHARD_NAME, shard_size)
     if not shards:
         raise source.nothing_usable()
-    written = f"{counted(source.count, 'sample')} in {counted(len(shards), 'shard')}"
-    show(f"Wrote {written} to {output}", *source.report())
+    show(*source.report_on_shards(len(shards), output))
 
 
 class _CocoSamples(Conversion):

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from lit_data.cli.output import blaming_output
+from lit_data.cli.output import blaming_output, counted
 from lit_data.credentials import without_secrets
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.parallel import available_cpus, thread_map
@@ -121,6 +121,11 @@ class Conversion(ABC):
             yield from (f"    {text}" for text in named[:NAMED_EXAMPLES])
         if self.left_out and self._has_report_file:
             yield f"{_REPORT_NAME} names all {len(self.left_out):,} files that were left out."
+
+    def report_on_shards(self, shards: int, output: Path) -> Iterator[str]:
+        """Yield a line that counts the samples and the shards that hold them, then the report."""
+        yield f"Wrote {counted(self.count, 'sample')} in {counted(shards, 'shard')} to {output}"
+        yield from self.report()
 
     @contextmanager
     def new_folder(self, output: Path) -> Iterator[Path]:

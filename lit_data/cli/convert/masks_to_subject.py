@@ -11,7 +11,7 @@ from lit_data.arrays import Array
 from lit_data.checks import PositiveInt, checked
 from lit_data.cli.convert.conversion import local_output
 from lit_data.cli.convert.masked_folder import MaskedFolder, Orientation, Pair, real_path, stem_of
-from lit_data.cli.output import counted, show
+from lit_data.cli.output import show
 from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.subject.scan import Scanner
@@ -68,8 +68,7 @@ def masks_to_subject(
     source = _LabelledFolder(Storage(), images, masks, orientation, labels, captions or images)
     with source.new_folder(output) as folder:
         shards = write_shards(source, folder, "subjects", shard_size)
-    written = f"{counted(source.count, 'sample')} in {counted(len(shards), 'shard')}"
-    show(f"Wrote {written} to {output}", *source.report())
+    show(*source.report_on_shards(len(shards), output))
     show(*_describe_selection(source.storage, output))
 
 
