@@ -173,18 +173,19 @@ def test_an_older_opencv_is_refused_where_it_gives_other_pixels(tmp_path, monkey
 
 
 @pytest.mark.slow
-def test_a_mixture_of_many_tars_has_fewer_files_open_than_tars(tmp_path):
+def test_a_mixture_of_many_tars_keeps_to_the_usual_limit_of_open_files(tmp_path):
     tar = tar_bytes({"a.png": Item().image, "a.txt": b"a dog"})
-    write_files(tmp_path, {f"{source}/{n}.tar": tar for source in range(3) for n in range(140)})
-    limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), psutil.Process().num_fds()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (before + 400, limits[1]))
+    write_files(tmp_path, {f"{source}/{n}.tar": tar for source in range(8) for n in range(140)})
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
+        before = psutil.Process().num_fds()
         sources = [
             lit_data.CaptionedDataModule(tmp_path / str(n), image_size=32, batch_size=4)
-            for n in range(3)
+            for n in range(8)
         ]
         data = lit_data.MixedDataModule(sources)
-        assert sum(1 for _ in data.train_dataloader()) == 105
+        assert sum(1 for _ in data.train_dataloader()) == 280
         assert psutil.Process().num_fds() - before < 320
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -58,8 +58,7 @@ def test_it_yields_what_as_original_makes_of_each_batch(family, split):
     loader = example.build(num_workers=1, loader=LoaderOptions(uint8=True)).original_loader(
         split, trainer
     )
-    expected = (data.as_original(batch, trainer=trainer) for batch in own)
-    assert digests(islice(loader, 2)) == digests(islice(expected, 2))
+    assert digests(loader) == digests(data.as_original(batch, trainer=trainer) for batch in own)
     records = data.summary()[split].records
     assert (len(loader), loader.num_batches, loader.num_samples) == (len(own), len(own), records)
     assert loader.dataset.total_num_samples == loader.dataset.total_samples() == records

@@ -83,7 +83,7 @@ def test_a_slow_builder_is_waited_for(tmp_path):
     assert [path.suffix for path in (tmp_path / "shared").iterdir()] == [".index"]
 
 
-@on("tar captions")
+@on(*KINDS)
 def test_damaged_parts_are_built_again_for_all(indexed, server):
     for number, part in enumerate(sorted(Path(indexed.index_dir).iterdir())):
         part.write_bytes(part.read_bytes()[:-1] + b"\xff" if number % 2 else b"")

@@ -63,8 +63,7 @@ def test_a_batchs_files_are_asked_for_at_once(http_server, tmp_path, write):
     data = make(http_server.serve(tmp_path), **options)
     data.setup("fit")
     http_server.delay = 0.2
-    first, expected = (next(iter(d.train_dataloader())) for d in (data, make(tmp_path, **options)))
-    assert seen(first) == seen(expected)
+    assert a_pass(data) == a_pass(make(tmp_path, **options))
     assert http_server.most_at_once > 4
 
 
@@ -107,16 +106,16 @@ def test_a_setup_looks_each_table_up_once_and_many_at_a_time(http_server, tmp_pa
         assert http_server.most_at_once > 4
 
 
-@pytest.mark.parametrize(("room", "files"), [(10**6, 40), (2000, 260)], ids=["roomy", "full"])
-def test_the_cache_is_not_counted_for_each_download(tmp_path, room, files):
+@pytest.mark.parametrize("room", [10**6, 2000], ids=["roomy", "full"])
+def test_the_cache_is_not_counted_for_each_download(tmp_path, room):
     folder = CacheFolder(tmp_path, limit=room)
     with mock.patch("os.scandir", wraps=os.scandir) as scandir:
-        for number in range(files):
+        for number in range(400):
             with folder.attempt(key := f"k{number}"):
                 (partial := folder.reserve(key, 10)).write_bytes(bytes(10))
                 folder.commit(key, partial).close()
-    assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 20
-    assert 0.95 * min(room, 10 * files) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
+    assert len([call for call in scandir.call_args_list if call.args == (tmp_path,)]) < 60
+    assert 0.95 * min(room, 4000) <= 10 * len(list(tmp_path.glob("*.tar"))) <= room
 
 
 def test_a_worker_asks_for_its_next_batches_too(http_server, tmp_path):

@@ -249,10 +249,11 @@ def test_the_saved_config_has_no_secrets_and_asks_for_them_again(flags, tmp_path
     (config,) = (tmp_path / "out").rglob("config.yaml")
     saved = yaml.safe_load(config.read_text())["data"]["init_args"]["loader"]["storage_options"]
     assert saved == {"headers": {"Token": "<not saved>"}, "ssl": False}
-    with pytest.raises(SystemExit, match=r"does not hold.*--data\.data"):
-        run_cli("fit", "--config", config, flags["options"])
-    with pytest.raises(SystemExit, match=r"does not hold.*--data\.loader"):
-        run_cli("check", "--config", config, flags["data"])
+    for command in ("fit", "check"):
+        with pytest.raises(SystemExit, match=r"does not hold.*--data\.data"):
+            run_cli(command, "--config", config, flags["options"])
+        with pytest.raises(SystemExit, match=r"does not hold.*--data\.loader"):
+            run_cli(command, "--config", config, flags["data"])
     run_cli("fit", "--config", config, flags["data"], flags["options"])
     assert len(list((tmp_path / "out").rglob("*.ckpt"))) == 2
 
