@@ -19,6 +19,9 @@ class OwnModel(TinyAutoencoder):
         with open(f"predicted-{self.global_rank}.txt", "a") as file:
             print(*batch["note"], sep="\\n", file=file)
 
+    def on_predict_end(self):
+        self.trainer.strategy.barrier()  # Else the command ends while rank 1 may still write.
+
 def add_note(sample, rng):
     return sample | {"note": sample["sample_id"]}
 """
