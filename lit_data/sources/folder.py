@@ -1,15 +1,16 @@
 """Folders of images or videos, with a caption file beside each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
 from lit_data.errors import BadSampleError, or_error
 from lit_data.features.store import is_of_a_store
 from lit_data.parallel import thread_map
@@ -26,9 +27,10 @@ from lit_data.sources.columns import (
     Columns,
     SourceOptions,
 )
-from lit_data.sources.source import LooseSource
-from lit_data.storage.files import Blob, Location, Storage, is_remote, join
-from lit_data.storage.folders import files_below, list_folder, revision_of_files
+from lit_data.sources.source import LooseSource, Row
+from lit_data.storage.changes import Memo, is_as_indexed, mixed, stamps_of_texts
+from lit_data.storage.files import Blob, Location, Storage, changed_during_run, is_remote, join
+from lit_data.storage.folders import files_below, list_folder, revision_of_files, states_below
 
 _FILE = "file"
 _REMOTE_THREADS = 16
@@ -78,13 +80,13 @@ class FolderSource(LooseSource):
         """Cover every file, as captions are edited in place."""
         return [revision_of_files(self.storage, path, self._files_in(path)) for path in self.paths]
 
-    def contents(self) -> Iterator[tuple[str, str]]:
-        """Yield every file, but for the images and videos that a glob has passed over."""
-        for file, folder in enumerate(self.paths):
-            names = self._files_in(folder)
-            chosen = set(self._chosen_in(folder) or names)
-            used = (name for name in names if name in chosen or not media_kind(name))
-            yield from ((self.relative_path(file, name), join(folder, name)) for name in used)
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read a row's file, and fail if it is no longer the one that its caption was read with."""
+        blob, packed = self.storage.read_sample(self.path(row, name)), self.packed
+        state = int(packed["file_revision"][row.number]), int(packed["file_identity"][row.number])
+        if not (name or is_as_indexed(blob, *state)):
+            raise changed_during_run(blob.name)
+        return blob
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """List a folder, and find the columns that the files beside its images provide."""
@@ -134,7 +136,7 @@ class FolderRows(RowFile):
         beside = [name for name in others if name.rpartition(".")[0] in stems]
         extensions = sorted(set(map(extension_of, beside)) - {_FILE})
         self._beside = {each: caption_files(beside, f".{each}") for each in extensions}
-        self._json_keys: list[str] = []
+        self._files, self._json_keys = files, list[str]()
         if chosen is None and len(others) > len(beside):
             self.left_out["files of other kinds"] = len(others) - len(beside)
 
@@ -168,20 +170,51 @@ class FolderRows(RowFile):
         return self._json_keys
 
     def blocks(self, names: Sequence[str]) -> Iterator[Block]:
-        """Yield the files, each with what is in those beside it."""
+        """Yield the files, each with what is in those beside it. Only changed ones are read."""
         self.faults = []
-        read = partial(or_error, self._row, names)
-        for start in range(0, len(self.media), BLOCK_ROWS):
-            some = self.media[start : start + BLOCK_ROWS]
-            found = list(thread_map(read, some, _REMOTE_THREADS, when=is_remote(self.path)))
-            self.faults += [row for row in found if isinstance(row, BadSampleError)]
-            if rows := {n: row for n, row in enumerate(found, start) if isinstance(row, list)}:
-                columns = map(list, zip(*rows.values(), strict=True))
-                yield Block(list(rows), dict(zip(names, columns, strict=True)))
+        settings = [self.path, names, list(self._beside), self.storage.index_settings]
+        with Memo(self.storage, "folder-rows-1", settings) as memo:
+            for start in range(0, len(self.media), BLOCK_ROWS):
+                found = self._rows(names, self.media[start : start + BLOCK_ROWS], memo)
+                self.faults += [row for row in found if isinstance(row, BadSampleError)]
+                if rows := {n: row for n, row in enumerate(found, start) if isinstance(row, list)}:
+                    columns = map(list, zip(*rows.values(), strict=True))
+                    yield Block(list(rows), dict(zip(names, columns, strict=True)))
+
+    def states(self, block: Block) -> Array:
+        """Return the `FILE_STATE` of each of a block's images or videos."""
+        return self._states_of(block.columns[_FILE])
 
     def where(self, block: Block, row: int) -> str:
         """Return a file's path."""
         return join(self.path, block.columns[_FILE][row])
+
+    @cached_property
+    def _states(self) -> tuple[dict[str | None, int], Array]:
+        """Each file's place, and the states. The last one stands for a file that is not there."""
+        states = states_below(self.storage, self.path, self._files)
+        places: dict[str | None, int] = {name: place for place, name in enumerate(self._files)}
+        return places, np.append(states, np.zeros(1, states.dtype))
+
+    def _states_of(self, names: Iterable[str | None]) -> Array:
+        places, states = self._states
+        return np.asarray(states[[places.get(name, -1) for name in names]])
+
+    def _rows(self, columns: Sequence[str], names: list[str], memo: Memo) -> list[Any]:
+        """Return each file's cells, or why they cannot be read."""
+        if set(columns) == {_FILE}:
+            return [[name] * len(columns) for name in names]
+
+        def read(places: list[int]) -> Iterator[Any]:
+            row, some = partial(or_error, self._row, columns), (names[n] for n in places)
+            return thread_map(row, some, _REMOTE_THREADS, when=is_remote(self.path))
+
+        revisions = (
+            self._states_of(caption_file_of(name, files) for name in names)["revision"]
+            for extension, files in self._beside.items()
+            if extension in (*columns, "json")
+        )
+        return memo.values(mixed(stamps_of_texts(names), *revisions), read)
 
     def _row(self, columns: Sequence[str], name: str) -> list[Any]:
         texts = [column for column in columns if column in self._beside]

@@ -8,44 +8,35 @@ wrong bucket. The first setup probes some files, and one such photo has them all
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
-from lit_data.arrays import Array, Size, evenly_spaced
-from lit_data.credentials import any_has_secrets
-from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
-from lit_data.parallel import thread_map
+from lit_data.arrays import Array, Size
+from lit_data.errors import BadSampleError, NoDataError, or_error
 from lit_data.plans.seeding import Permutation
 from lit_data.progress import progress_bar
 from lit_data.readers.images.decode import SIDEWAYS, orientation_to_apply, pillow_settings
-from lit_data.readers.media import HEADER_THREADS, Measures, stored_and_shown_size
+from lit_data.readers.media import Measures, stored_and_shown_size
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, number_of
 from lit_data.sources.columns import SIDES, Columns
+from lit_data.sources.folder import FolderRows
+from lit_data.sources.loose_sizes import LooseSizes, are_unchanged
 from lit_data.sources.source import LooseSource, Source
 from lit_data.storage.files import Blob, Storage
-from lit_data.storage.indexes import cached_index, current_revision, look_up_all
+from lit_data.storage.indexes import cached_index
 from lit_data.storage.overlap import overlapped
 from lit_data.storage.packed import PackedIndex, pack_strings
 
-_WATCHED_FILES, _WATCHED_BAD_FILES = 16, 256
 _MISSING_BEFORE_GIVING_UP = 1000
 _LONGEST_SIDE = 2**31 - 1
 _MEASURES = ("heights", "widths", "frame_counts", "rates")
 _ERROR_PARTS = ("source", "reason", "detail")
 _PROBED_LOCAL_IMAGES, _PROBED_OTHER_FILES = 2048, 32
 _MOST_PROBED_BYTES = 2**27
-
-T = TypeVar("T")
-Stamp = tuple[int, str, str]
-"""A loose file that is watched for changes: its table's place in `paths`, its name and revision.
-
-A whole path would put the secrets of the user's URLs into the index.
-"""
 
 
 def size_arrays(heights: Array, widths: Array) -> dict[str, Array]:
@@ -79,35 +70,31 @@ class MeasuredFile:
     """The sizes of those of an opened file's rows that lack one. They are measured and cached.
 
     Attributes:
-        stamps: Some of the loose files that were measured, which later setups look up again.
+        packed: Their index, which `are_unchanged` takes.
     """
 
     def __init__(
         self, source: Source, file: int, revision: str, table: RowFile, columns: Columns
     ) -> None:
-        def stamps_in(index: PackedIndex) -> list[Stamp]:
-            return [(file, name, stamp) for name, stamp in index.meta["stamps"].items()]
-
         options, storage = source.options, source.storage
         asked = options.kind, options.columns.get("media"), list(columns.roles)
         settings = [table.path, source.home_of(file), asked, columns.for_measuring()]
-        self._packed = cached_index(
+        self.packed = cached_index(
             storage,
-            "sizes-4",
+            "sizes-5",
             # A pass resets the table's `faults`, and the caller may be in the middle of one.
             partial(_measure, source, file, copy.copy(table), columns),
             settings=[*settings, storage.index_settings, source.measures_all],
             revision=revision,
-            is_current=lambda index: are_unchanged(source, stamps_in(index)),
+            is_current=lambda index: are_unchanged(source, index, file),
             shared=True,
         )
-        self.stamps = stamps_in(self._packed)
 
     def fill_in(
         self, arrays: dict[str, Array], block: Block, lacking: Array
     ) -> dict[int, BadSampleError]:
         """Complete what `given_sizes` returned, and say by row why some could not be measured."""
-        packed, rows = self._packed, np.flatnonzero(lacking)
+        packed, rows = self.packed, np.flatnonzero(lacking)
         places = packed["lines"].searchsorted(np.asarray(block.lines)[rows])
         values = packed["values"][places]
         for name, column in zip(_MEASURES, values.T, strict=True):
@@ -118,19 +105,6 @@ class MeasuredFile:
         numbers = packed["bad"].searchsorted(places[bad]).tolist()
         errors = (BadSampleError(*(packed.string(p, n) for p in _ERROR_PARTS)) for n in numbers)
         return dict(zip(rows[bad].tolist(), errors, strict=True))
-
-
-def some_stamps(stamps: Sequence[Stamp]) -> list[Stamp]:
-    """Thin out the `stamps` of several files, as each setup looks all of them up."""
-    return _some(stamps, 2 * _WATCHED_BAD_FILES)
-
-
-def are_unchanged(source: Source, stamps: Sequence[Stamp]) -> bool:
-    """Tell whether none of some loose files has changed since it was measured."""
-    if not isinstance(source, LooseSource):
-        return True
-    paths = [source.location(file).of(name) for file, name, _ in stamps]
-    return _revisions(source.storage, paths) == [stamp for *_, stamp in stamps]
 
 
 def trusts_sizes(storage: Storage) -> bool:
@@ -192,26 +166,24 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
     """
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
-    examples, bad_names = list[str](), list[str]()
-    measure, is_loose = source.measurer(file), isinstance(source, LooseSource)
+    loose = LooseSizes(source, file) if isinstance(source, LooseSource) else None
+    measure = source.measurer(file)
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
-    with bar, pillow_settings(source.storage.max_pixels):
+    with bar, pillow_settings(source.storage.max_pixels), loose or nullcontext():
         for block in table.blocks(columns.for_measuring()):
             rows = BlockRows(table, block)
             names = source.media_names(file, rows, columns)
             shards = source.shards_of(file, rows, columns)[1]
             wanted = np.flatnonzero(given_sizes(source, rows, columns)[1]).tolist()
-            jobs = [(shards[row], names[row]) for row in wanted]
-            attempts = thread_map(
-                lambda job: or_error(measure, *job), jobs, HEADER_THREADS, when=is_loose
-            )
-            found = list(attempts)
+            if loose:
+                known = table.states(block)[wanted] if isinstance(table, FolderRows) else None
+                found = loose.measure([names[row] for row in wanted], known)
+            else:
+                found = [or_error(measure, shards[row], names[row]) for row in wanted]
             errors += [each for each in found if isinstance(each, BadSampleError)]
             measures = [each if isinstance(each, Measures) else Measures(0, 0) for each in found]
             values.append(np.array(measures).reshape(-1, len(Measures._fields)))
             lines.append(np.asarray(block.lines)[wanted])
-            bad_names += [n for (_, n), each in zip(jobs, measures, strict=True) if not each.height]
-            examples += [name for _, name in _some(jobs, _WATCHED_FILES)]
             bar.update(len(found))
             _require_right_root(errors, sum(map(len, lines)))
 
@@ -219,30 +191,16 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
     arrays["bad"] = np.flatnonzero(arrays["values"][:, 0] == 0)
     for part in _ERROR_PARTS:
         arrays |= pack_strings(part, (getattr(error, part) for error in errors))
-    stamps: dict[str, str] = {}
-    if isinstance(source, LooseSource):  # A table's revision does not cover the files it names.
-        watched = _some(examples, _WATCHED_FILES) + _some(bad_names, _WATCHED_BAD_FILES)
-        paths = list(map(source.location(file).of, watched))
-        stamps = dict(zip(watched, _revisions(source.storage, paths), strict=True))
-    return PackedIndex(arrays, {"stamps": stamps, "private": any_has_secrets(stamps)})
+    return loose.index_of(arrays, {}) if loose else PackedIndex(arrays)
 
 
 def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:
     """Give up early if all of the first files are missing."""
     if len(errors) == tried >= _MISSING_BEFORE_GIVING_UP and errors[0].reason == "missing file":
-        raise LitDataError(
+        raise NoDataError(
             f"None of the first {tried:,} files can be read, such as {errors[0]}. Check the "
             "folder that the paths start from."
         )
-
-
-def _some(items: Sequence[T], count: int) -> list[T]:
-    return [items[n] for n in evenly_spaced(len(items), count)]
-
-
-def _revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
-    """Return each file's revision, which is empty if the file is missing."""
-    return look_up_all(lambda p: current_revision(storage, p) if storage.exists(p) else "", paths)
 
 
 def _probe(source: Source, count: int) -> bool | None:

@@ -15,7 +15,7 @@ import numpy as np
 from lit_data.arrays import Array, earlier_equals
 from lit_data.credentials import any_has_secrets
 from lit_data.datasets.report import IndexReport
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, NoDataError
 from lit_data.options import LoaderOptions
 from lit_data.parallel import run_jobs, thread_map
 from lit_data.progress import with_progress
@@ -34,14 +34,9 @@ from lit_data.sources.cells import (
 )
 from lit_data.sources.columns import FOLDER, ORIGINAL_SIDES, SIDES, SPLIT, ColumnError, Columns
 from lit_data.sources.filters import Filter, OneSplit, extreme_values, split_for_filters
-from lit_data.sources.measuring import (
-    MeasuredFile,
-    Stamp,
-    are_unchanged,
-    given_sizes,
-    has_rotated_sizes,
-    some_stamps,
-)
+from lit_data.sources.folder import FolderRows
+from lit_data.sources.loose_sizes import all_watched, are_unchanged
+from lit_data.sources.measuring import MeasuredFile, given_sizes, has_rotated_sizes
 from lit_data.sources.source import (
     KEPT,
     MEDIA_NAME,
@@ -50,6 +45,7 @@ from lit_data.sources.source import (
     LooseSource,
     Source,
 )
+from lit_data.storage.changes import UNENCODABLE
 from lit_data.storage.files import is_remote
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex, pack_strings
@@ -57,7 +53,6 @@ from lit_data.storage.packed import BytesColumnWriter, PackedIndex, pack_strings
 _FILES_TRIED = 8
 _FEW_FILES = 16
 _CUT_SLACK, _ROUNDING = 1.0, 0.1  # In seconds.
-_UNENCODABLE = (UnicodeEncodeError, OverflowError, TypeError, RecursionError)
 
 
 class Numbering(dict[Any, int]):
@@ -73,7 +68,8 @@ class RowIndexer:
     For each row the index has its `cells`, its number in `shards`, the arrays of `row_arrays`, and
     its number in `forms`. A *form* is the names of a row's cells and its caption rule, which many
     rows share. Where they are needed the index also has the `hashes` that decide a row's split, and
-    `repeats`, the number of earlier rows that name the same image or video.
+    `repeats`, the number of earlier rows that name the same image or video. A folder's has
+    each file's `file_revision` and `file_identity`.
 
     A format with rules of its own overrides two methods: `row_arrays` and `finish`.
     """
@@ -91,7 +87,7 @@ class RowIndexer:
         self._extremes: defaultdict[Filter, list[Any]] = defaultdict(list)
         self._all_hashes: list[tuple[Array, Array]] = []  # Each block's, and which are kept.
         self._measured: MeasuredFile | None = None
-        self._stamps: list[Stamp] = []
+        self._watching: dict[int, PackedIndex] = {}
         self._one_split = OneSplit()
         self._has_recorded_sizes = self._is_private = False
         self._weight_column: str | None = None
@@ -132,7 +128,8 @@ class RowIndexer:
             if self._measured is None:
                 revision = self.revisions[file]
                 self._measured = MeasuredFile(self.source, file, revision, rows.table, columns)
-                self._stamps += self._measured.stamps
+                if isinstance(self.source, LooseSource):
+                    self._watching[file] = self._measured.packed
             errors = self._measured.fill_in(arrays, rows.block, lacking)
         arrays["weights"] = numbers("weight", 1, weight_of) * columns.weight
         rows.drop(arrays["weights"] == 0, "rows of weight 0")
@@ -160,14 +157,13 @@ class RowIndexer:
         if self._all_hashes:  # Repeats are counted among all rows, so that no filter changes an id.
             hashes, kept = map(np.concatenate, zip(*self._all_hashes, strict=True))
             arrays["repeats"] = earlier_equals(hashes)[kept]
-        stamps = some_stamps(self._stamps)
+        arrays |= all_watched(self._watching)
         meta = {
             "forms": list(self._forms),
             "kinds": {name: common_kind(kinds) for name, kinds in self._kinds.items()},
             "weight_column": self._weight_column,
-            "stamps": stamps,
             "has_recorded_sizes": self._has_recorded_sizes,
-            "private": self._is_private or any_has_secrets(name for _, name, _ in stamps),
+            "private": self._is_private or any(i.is_private for i in self._watching.values()),
         }
         return self.report.pack(arrays, meta)
 
@@ -199,6 +195,9 @@ class RowIndexer:
             is_text = rows.table.is_text and name in columns.named
             kinds |= kinds_of(compress(values, rows.kept.tolist()), is_text)
 
+        if isinstance(rows.table, FolderRows):
+            states = rows.table.states(rows.block)
+            arrays |= {f"file_{name}": states[name] for name in ("revision", "identity")}
         if source.numbers_lines:
             arrays["lines"] = np.asarray(rows.block.lines, np.uint32)
         if self.options.needs_hashes or source.names_repeat:
@@ -220,7 +219,7 @@ class RowIndexer:
         """Append the cells and numbers of the rows that are kept, and number their shards."""
         try:
             self._cells.extend(_encoded(cells, rows.kept))
-        except _UNENCODABLE:
+        except UNENCODABLE:
             odd = np.array([not _can_encode(row) for row in zip(*cells.values(), strict=True)])
             rows.drop(odd, "rows with an unusable value", "a name is no text, or a number too long")
             self._cells.extend(_encoded(cells, rows.kept))
@@ -305,7 +304,8 @@ class RowIndexer:
             for each, values in self._extremes.items()
         ]
         remedy = "Check `filters`." if self._extremes else "Check the files, `root` and `frames`."
-        return LitDataError(" ".join([f"No row of {self.source} is left.", *facts, remedy]))
+        kind = NoDataError if report.bad.keys() == {"missing file"} else LitDataError
+        return kind(" ".join([f"No row of {self.source} is left.", *facts, remedy]))
 
 
 def index_source(
@@ -361,11 +361,11 @@ def _index_of(
     settings = [source.kind, source.settings(), repr(source.options), storage.index_settings]
     return cached_index(
         storage,
-        "rows-4",
+        "rows-5",
         build,
         settings=[*settings, storage.rules.version, source.measures_all],
         revision=revisions,
-        is_current=lambda index: are_unchanged(source, index.meta["stamps"]),
+        is_current=partial(are_unchanged, source),
         shared=True,
         build_parts=measure_side_by_side,
     )
@@ -451,6 +451,6 @@ def _encoded(cells: Mapping[str, Sequence[Any]], kept: Array) -> list[bytes]:
 def _can_encode(row: Sequence[Any]) -> bool:
     try:
         msgspec.msgpack.encode(row)
-    except _UNENCODABLE:
+    except UNENCODABLE:
         return False
     return True

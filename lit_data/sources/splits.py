@@ -59,7 +59,8 @@ class SourceSplits:
         """Return a split's source and its share of that, or None if it has none."""
         if not (patterns := self.patterns_of(training)):
             return None
-        if patterns not in self._opened or self._opened[patterns].storage != storage:
+        known = self._opened.get(patterns)
+        if known is None or known.storage != storage or known.storage.started < storage.started:
             source, trees = find_source(storage, patterns, self.options, self.val_patterns)
             index_source(source, workers, loader)
             source.report.enforce(loader, len(source))

@@ -1,6 +1,7 @@
 """Tables that list loose files: plain ones, and Infinity's JSONL."""
 
 import copy
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,8 +20,9 @@ from lit_data.sources.infinity import (
     infinity_columns,
     infinity_could_read,
 )
-from lit_data.sources.source import LooseSource
-from lit_data.storage.files import Location, Storage, is_remote
+from lit_data.sources.source import LooseSource, Row
+from lit_data.storage.files import Blob, Location, Storage, is_remote
+from lit_data.storage.indexes import require_revision
 from lit_data.storage.locations import is_local_file, plain_path
 from lit_data.storage.shard_lists import without_query
 
@@ -36,6 +38,14 @@ class TableSource(LooseSource):
         super().__init__(storage, paths, options)
         self._working_directory = str(Path.cwd())
         self._found: dict[str, Location] = {}
+        self._opened_at = time.time_ns()
+
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read a row's file. Fail if both it and its table are new, as the caption may be too."""
+        blob = self.storage.read_sample(self.path(row, name))
+        if blob.status and blob.status.st_ctime_ns > self._opened_at:
+            self._require_table(row)
+        return blob
 
     def location(self, file: int) -> Location:
         """Return the `root`, or else the table's folder or where Infinity's images are found."""
@@ -83,6 +93,10 @@ class TableSource(LooseSource):
             return is_local_file(self.location(file).of(name))
 
         return rows.as_written(column, list(map(plain_path, rows.names(column))), exists)
+
+    def _require_table(self, row: Row) -> None:
+        file = self.file_of(row.shard)
+        require_revision(self.storage, self.paths[file], self.packed.string("revisions", file))
 
     def _is_searched(self, table: str) -> bool:
         """Tell whether a table's images are looked for in several folders, as Infinity's are."""

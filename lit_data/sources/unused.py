@@ -69,10 +69,8 @@ def _unlisted(source: LooseSource, tree: Tree) -> dict[str, int]:
     """Count the files that are no row's. It takes a pass through the tables, so it is cached."""
     storage, folder = source.storage, FolderRows(source.storage, tree.root, tree.files)
     captions = {} if source.options.caption else folder.caption_files()
-    caption_stamps = (
-        revision_of_files(storage, tree.root, list(captions.values())) if captions else ""
-    )
-    state = digest([folder.media, source.revisions(), caption_stamps])
+    of_captions = revision_of_files(storage, tree.root, list(captions.values())) if captions else ""
+    state = digest([folder.media, source.revisions(), of_captions])
 
     @cache
     def real_folder(path: str) -> str:

@@ -5,12 +5,13 @@ import io
 import os
 import shutil
 import stat
+import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import fsspec
 import platformdirs
@@ -28,6 +29,9 @@ from lit_data.storage.remote import (
     with_defaults,
     with_retries,
 )
+from lit_data.storage.stamps import note_content
+
+T = TypeVar("T")
 
 DEFAULT_MAX_PIXELS = 2**27
 
@@ -100,6 +104,11 @@ def revision_of(info: Info) -> str:
     return ":".join(str(info[key]) for key in ("size", *_REVISION_KEYS) if key in info)
 
 
+def revision_tag(info: Info) -> str:
+    """Return the best of a file's checksum, `ETag` and time, or nothing if it has only a size."""
+    return next((str(info[key]) for key in _REVISION_KEYS if info.get(key) is not None), "")
+
+
 def local_info(status: os.stat_result) -> Info:
     """Describe a local file as `Storage.info` does."""
     return {"size": status.st_size, "mtime": status.st_mtime_ns}
@@ -125,12 +134,14 @@ class Blob(NamedTuple):
         name: Its path, for messages.
         max_pixels: A larger image or frame is refused from its header.
         decoding: The user's choices.
+        status: What the file system said of it, if it is a local file by itself.
     """
 
     data: bytes
     name: str
     max_pixels: int = DEFAULT_MAX_PIXELS
     decoding: Decoding = Decoding()
+    status: os.stat_result | None = None
 
     def fault(self, reason: str, detail: str = "") -> BadSampleError:
         """Make the error that blames this file."""
@@ -183,14 +194,14 @@ class Cluster:
 class _LookUps:
     """The answers that `looking_up_once` remembers. They are kept here as `Storage` is frozen."""
 
-    known: dict[str, Info | None] | None = None
+    known: dict[Hashable, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Storage:
     """How to reach the user's files, where to keep caches, and how large a file may be.
 
-    It holds no open handle, so it is safe to fork and to pickle.
+    It holds no open handle, so it is safe to fork and to pickle. `started` is when the run began.
     """
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -205,6 +216,7 @@ class Storage:
     decoding: Decoding = field(default_factory=Decoding)
     rules: Rules = RULES
     cluster: Cluster = field(default_factory=Cluster, compare=False)
+    started: float = field(default_factory=time.time, compare=False, repr=False)
     _look_ups: _LookUps = field(default_factory=_LookUps, compare=False, repr=False)
 
     @property
@@ -218,9 +230,9 @@ class Storage:
         """Whether to ignore recorded sizes, as they may be from before an image's rotation."""
         return self.decoding.orientation == "upright"
 
-    def blob(self, data: bytes, name: str) -> Blob:
+    def blob(self, data: bytes, name: str, status: os.stat_result | None = None) -> Blob:
         """Wrap a sample's file for the decoders."""
-        return Blob(data, name, self.max_pixels, self.decoding)
+        return Blob(data, name, self.max_pixels, self.decoding, status)
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
@@ -238,14 +250,17 @@ class Storage:
     def read_sample(self, path: str, *, limited: bool = True) -> Blob:
         """Read a sample's file. It is a bad sample if missing, or if `limited` and too large."""
         try:
-            if not is_remote(path):
-                file, size = open_local(path)  # A buffer would cost more than a small file does.
+            if is_remote(path):
+                content = self.request(path, most=self.max_member_size if limited else None)
+                self._check_file_size(len(content), path, limited)
+                status = None
+            else:
+                file, status = open_local(path)  # A buffer would cost more than a small file does.
                 with file:
-                    self._check_file_size(size, path, limited)
-                    return self.blob(file.readall(), path)
-            content = self.request(path, most=self.max_member_size if limited else None)
-            self._check_file_size(len(content), path, limited)
-            return self.blob(content, path)
+                    self._check_file_size(status.st_size, path, limited)
+                    content = file.readall()
+            note_content(path, content)
+            return self.blob(content, path, status)
         except TooLargeError as error:
             raise self._too_large(error.size, path, "file") from None
         except ABSENT as error:
@@ -300,23 +315,37 @@ class Storage:
         """Tell whether there is a file or folder at the path. `fresh` asks a server again."""
         if not is_remote(path):
             return os.path.exists(path)  # noqa: PTH110 (unlike Path's, it never raises)
-        return self._look_up(path, fresh) is not None
+        return self.info_if_present(path, fresh=fresh) is not None
 
     def info(self, path: str, *, fresh: bool = False) -> Info:
         """Return a file's size and revision without reading it. `fresh` asks a server again."""
         if is_pipe(path):
             return {"size": None}
         try:
-            info = self._look_up(path, fresh) if is_remote(path) else local_info(Path(path).stat())
+            if not is_remote(path):
+                return local_info(Path(path).stat())
+            info = self.info_if_present(path, fresh=fresh)
         except (OSError, ValueError) as error:
             raise cannot_open(path, _cause_of(error)) from error
         if info is None:
             raise cannot_open(path, "no such file")
         return info
 
+    def info_if_present(self, url: str, *, fresh: bool = False) -> Info | None:
+        """Do as `info` does for a remote file, but return None if there is none."""
+        return self._ask_about(url) if fresh else self.looked_up(url, lambda: self._ask_about(url))
+
+    def looked_up(self, question: Hashable, ask: Callable[[], T]) -> T:
+        """Return the answer to a question about files, which `looking_up_once` may remember."""
+        if (known := self._look_ups.known) is None:
+            return ask()
+        if question not in known:
+            known[question] = ask()
+        return cast(T, known[question])
+
     @contextmanager
     def looking_up_once(self) -> Iterator[None]:
-        """Ask about each remote file once during a block, however many steps of a setup need it."""
+        """Ask about each file once during a block, however many steps of a setup need it."""
         before = self._look_ups.known
         self._look_ups.known = {} if before is None else before
         try:
@@ -337,19 +366,13 @@ class Storage:
         detail = f"{size:,} bytes, and `max_member_size` is {self.max_member_size:,}"
         return BadSampleError(name, f"{kind} too large", detail)
 
-    def _look_up(self, url: str, fresh: bool) -> Info | None:
-        known = None if fresh else self._look_ups.known
-        if known is not None and url in known:
-            return known[url]
+    def _ask_about(self, url: str) -> Info | None:
         filesystem, inner = self.filesystem(url)
         try:  # Over HTTP, fsspec's `exists` starts a download, and answers no during an outage.
             answer = ask_for_info(filesystem, url, inner)
-            info = {key: answer[key] for key in ("size", *_REVISION_KEYS) if key in answer}
         except ABSENT:
-            info = None
-        if known is not None:
-            known[url] = info
-        return info
+            return None
+        return {key: answer[key] for key in ("size", *_REVISION_KEYS) if key in answer}
 
 
 class RangeFile(io.BufferedIOBase):
@@ -403,13 +426,13 @@ class RangeFile(io.BufferedIOBase):
         super().close()
 
 
-def open_local(path: str) -> tuple[io.FileIO, int]:
-    """Open a file and return it with its size. A pipe or a device raises, where it would hang."""
+def open_local(path: str) -> tuple[io.FileIO, os.stat_result]:
+    """Open a file and return it with its status. A pipe or a device raises, where it would hang."""
     file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | _WITHOUT_WAITING))
     if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
         file.close()
         raise OSError(errno.EINVAL, "it is a pipe or a device, not a file")
-    return file, status.st_size
+    return file, status
 
 
 @contextmanager

@@ -1,11 +1,8 @@
 """Listing folders without hidden files and clutter, and keeping such listings in the cache."""
 
-import hashlib
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +11,8 @@ from lit_data.arrays import Array
 from lit_data.credentials import any_has_secrets
 from lit_data.errors import NoDataError
 from lit_data.progress import with_progress
-from lit_data.storage.files import Storage, is_remote, join, revision_of
+from lit_data.storage.changes import digest_of, file_states, settle, stamps_of_texts
+from lit_data.storage.files import Storage, is_remote, join
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
 from lit_data.storage.remote import with_retries
@@ -135,28 +133,15 @@ def _all_below(storage: Storage, folder: str) -> list[str]:
     return [name for path in paths if not is_clutter(name := path.removeprefix(inner))]
 
 
+def states_below(storage: Storage, root: str, names: Sequence[str]) -> Array:
+    """Return the `FILE_STATE` of each of some files below a folder."""
+    return file_states(storage, [join(root, name) for name in names], below=root)
+
+
 def revision_of_files(storage: Storage, root: str, names: Sequence[str]) -> str:
     """Return a string that changes with any of some files below a folder."""
-    if is_remote(root):  # One listing, in place of a request for each file.
-        filesystem, inner = storage.filesystem(root)
-        listed = with_retries(root, lambda: filesystem.find(inner, detail=True))
-        wanted = {name.rpartition("/")[2] for name in names}
-        paths = (path for path in sorted(listed) if path.rpartition("/")[2] in wanted)
-        stamps = (revision_of(listed[path]) for path in paths)
-    else:
-        stamps = (_local_stamp(f"{root}/{name}") for name in names)
-    digest = hashlib.blake2b(digest_size=16)
-    for text in chain(names, stamps):
-        digest.update(f"{text}\0".encode(errors="surrogatepass"))
-    return digest.hexdigest()
-
-
-def _local_stamp(path: str) -> str:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (making a Path would take longer than the call)
-    except OSError:  # A link to nothing.
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    revisions = states_below(storage, root, names)["revision"]
+    return digest_of(stamps_of_texts(["\0".join(names)]), revisions)
 
 
 def _local_entries(folder: str) -> list[tuple[str, bool]]:
@@ -183,10 +168,7 @@ SelectFiles = Callable[[int, str, list[str]], list[str]]
 Marker = Callable[[list[str]], bool]
 """Tells from all of a folder's names whether it is to be marked."""
 
-_SECOND = 10**9
-# The resolution of a file system's time stamps, if they have fractions of a second and if not.
-_FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
-_NO_STAMP = -1
+_NO_TIME = -1
 
 
 class IndexedFolder(NamedTuple):
@@ -230,8 +212,8 @@ class FolderIndex:
             return _list_trees(storage, roots, select, mark)
 
         def is_current(index: PackedIndex) -> bool:
-            is_stamped = not any(map(is_remote, roots))
-            return has_same_stamps(index) if is_stamped else _same_listing(index, build())
+            has_times = not any(map(is_remote, roots))
+            return has_same_times(index) if has_times else _same_listing(index, build())
 
         self._packed = cached_index(
             storage, kind, build, settings=[*roots, settings], is_current=is_current
@@ -251,32 +233,32 @@ class FolderIndex:
         return join(self._packed.string("folders", folder), self._packed.string("files", file))
 
 
-def pack_stamps(folders: Sequence[str]) -> dict[str, Array]:
+def pack_change_times(folders: Sequence[str]) -> dict[str, Array]:
     """Return the arrays by which an index can tell that some local folders have changed."""
-    stamps = np.array(list(map(_settled_stamp, folders)), np.int64)
-    return {"stamps": stamps, **pack_strings("folders", folders)}
+    times = np.array(list(map(_settled_time, folders)), np.int64)
+    return {"times": times, **pack_strings("folders", folders)}
 
 
-def has_same_stamps(index: PackedIndex) -> bool:
+def has_same_times(index: PackedIndex) -> bool:
     """Tell whether no file was added to, removed from or renamed in an index's local folders."""
-    return np.array_equal(list(map(_stamp, index.strings("folders"))), index["stamps"])
+    return np.array_equal(list(map(_change_time, index.strings("folders"))), index["times"])
 
 
 def _list_trees(
     storage: Storage, roots: Sequence[str], select: SelectFiles, mark: Marker
 ) -> PackedIndex:
-    root_numbers, folders, stamps, files, marks = [], [], [], [], []
+    root_numbers, folders, times, files, marks = [], [], [], [], []
     for number, root in enumerate(roots):
-        for folder, stamp, listing in with_progress(_stamped_walk(storage, root), root, "folders"):
+        for folder, time, listing in with_progress(_timed_walk(storage, root), root, "folders"):
             root_numbers.append(number)
             folders.append(folder)
-            stamps.append(stamp)
+            times.append(time)
             files.append(select(number, folder, listing.files))
             marks.append(mark(listing.files))
     return PackedIndex(
         {
             "roots": np.array(root_numbers, np.int32),
-            "stamps": np.array(stamps, np.int64),
+            "times": np.array(times, np.int64),
             "marks": np.array(marks, bool),
             "file_starts": starts_of(map(len, files)),
             **pack_strings("folders", folders),
@@ -286,30 +268,28 @@ def _list_trees(
     )
 
 
-def _stamped_walk(storage: Storage, root: str) -> Iterator[tuple[str, int, FolderNames]]:
-    """Walk a tree, stamping each folder before it is listed, so that no later change is missed."""
-    stamps = {root: _settled_stamp(root)}
+def _timed_walk(storage: Storage, root: str) -> Iterator[tuple[str, int, FolderNames]]:
+    """Walk a tree, taking each folder's time before it is listed, so that no change is missed."""
+    times = {root: _settled_time(root)}
     for folder, listing in walk(storage, root):
-        yield folder, stamps.pop(folder), listing
+        yield folder, times.pop(folder), listing
         below = (join(folder, name) for name in listing.folders)
-        stamps |= {path: _settled_stamp(path) for path in below}
+        times |= {path: _settled_time(path) for path in below}
 
 
-def _settled_stamp(folder: str) -> int:
-    """Return a folder's stamp, after waiting until any further change would get a new one."""
-    stamp = _stamp(folder)
-    tick = _FINE_TICK if stamp % _SECOND else _COARSE_TICK
-    if 0 <= (age := time.time_ns() - stamp) < tick:
-        time.sleep((tick - age) / _SECOND)
-    return stamp
+def _settled_time(folder: str) -> int:
+    """Return a folder's time, after waiting until any further change would get a new one."""
+    changed_at = _change_time(folder)
+    settle(changed_at)
+    return changed_at
 
 
-def _stamp(folder: str) -> int:
+def _change_time(folder: str) -> int:
     """Return when a folder last changed. Unlike its modification time, tar cannot set this back."""
     try:
         status = os.stat(folder)  # noqa: PTH116 (making a Path would take longer than the call)
     except (OSError, ValueError):  # A URL, or a folder that is gone.
-        return _NO_STAMP
+        return _NO_TIME
     return max(status.st_mtime_ns, status.st_ctime_ns)
 
 

@@ -3,32 +3,36 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import tempfile
-import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import xxhash
 from filelock import FileLock
 
 from lit_data.credentials import unsigned
 from lit_data.errors import LitDataError, warn
 from lit_data.parallel import thread_map
+from lit_data.storage.claims import Claim
 from lit_data.storage.files import (
     Info,
     Storage,
     changed_during_run,
+    is_pipe,
     is_remote,
     join,
     publish,
+    resolve,
     revision_of,
+    revision_tag,
 )
+from lit_data.storage.locations import is_local_file
 from lit_data.storage.overlap import uninterrupted
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.remote import ask_any_replica, is_http, with_retries
@@ -38,8 +42,6 @@ T = TypeVar("T")
 Build = Callable[[], PackedIndex]
 IsCurrent = Callable[[PackedIndex], bool]
 
-CLAIM_TIMEOUT = 15.0
-_RENEWALS_PER_TIMEOUT = 6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _IN_ONE_REQUEST = 2**24
 _ANSWERS_PER_REPLICA = 20  # With this many, the chance of missing a replica is about 1e-6.
@@ -110,6 +112,11 @@ def has_index(storage: Storage, kind: str, files: Sequence[str] = (), settings: 
     if storage.exists(str(entry.path)):
         return True
     return storage.index_dir is not None and _SharedFile(entry, storage.index_dir).exists()
+
+
+def last_index(storage: Storage, kind: str, settings: Any) -> PackedIndex | None:
+    """Return what the node's cache has for these arguments, of whatever revision."""
+    return PackedIndex.open(_CacheEntry(storage, kind, (), settings).path)
 
 
 def digest(value: Any, size: int = 12) -> str:
@@ -199,13 +206,11 @@ class _SharedFile:
         return self._was_seen
 
     def fetch_or_build(self, build: Build, is_current: IsCurrent) -> PackedIndex:
-        claim, pause = _Claim(self.storage, self.path), _FIRST_PAUSE
+        claim, pause = Claim(self.storage, self.path), _FIRST_PAUSE
         while not (index := self._fetch(is_current)):
             if self._is_private:
                 return build()
             try:
-                if not is_remote(self.folder):
-                    Path(self.folder).mkdir(parents=True, exist_ok=True)
                 is_ours = claim.take()
             except (OSError, LitDataError, NotImplementedError) as error:
                 self._warn_unshared(error)
@@ -288,75 +293,6 @@ class _SharedFile:
         )
 
 
-class _Claim:
-    """The right to build a shared file. Unlike a lock, it cannot outlive a killed owner.
-
-    The owner creates `NAME.0.claim`, and rewrites it every few seconds. A process that sees it
-    unchanged for `CLAIM_TIMEOUT` takes the owner for dead, and tries `NAME.1.claim`. No clocks are
-    compared. A claim only saves work: if two processes do build a file, they write the same.
-
-    Writing a claim raises `OSError` or `LitDataError`.
-    """
-
-    def __init__(self, storage: Storage, target: str) -> None:
-        self._storage, self._target = storage, target
-        self._filesystem, self._inner = storage.filesystem(target)
-        self._watched: dict[int, tuple[bytes, float]] = {}
-        self._number = 0
-
-    def take(self) -> bool:
-        """Try to get the claim, and tell whether that worked."""
-        for self._number in count():
-            try:
-                self._write("xb")
-                return True
-            except FileExistsError:
-                if not self._has_expired():
-                    break
-        return False
-
-    @contextmanager
-    def renewed(self) -> Iterator[None]:
-        """Rewrite the claim during a block, and then remove it."""
-        done = threading.Event()
-
-        def renew() -> None:
-            while not done.wait(CLAIM_TIMEOUT / _RENEWALS_PER_TIMEOUT):
-                with suppress(OSError, LitDataError):
-                    self._write("wb")
-
-        renewer = threading.Thread(target=renew, daemon=True)
-        renewer.start()
-        try:
-            yield
-        finally:
-            done.set()
-            renewer.join()
-            for number in range(self._number + 1):
-                with suppress(OSError):  # A claim that is left behind expires.
-                    self._filesystem.rm_file(f"{self._inner}.{number}.claim")
-
-    def _write(self, mode: str) -> None:
-        def write() -> None:
-            with self._filesystem.open(f"{self._inner}.{self._number}.claim", mode) as file:
-                file.write(uuid.uuid4().bytes)
-
-        if is_remote(self._target):
-            with_retries(self._target, write)
-        else:
-            write()
-
-    def _has_expired(self) -> bool:
-        try:
-            content = self._storage.read(f"{self._target}.{self._number}.claim")
-        except LitDataError:  # Its owner has just finished, or it is another user's.
-            content = b""
-        seen, since = self._watched.get(self._number, (None, 0.0))
-        if content != seen:
-            self._watched[self._number] = content, time.monotonic()
-        return content == seen and time.monotonic() - since > CLAIM_TIMEOUT
-
-
 # Telling whether a file has changed
 
 
@@ -371,7 +307,7 @@ def revisions(storage: Storage, paths: Sequence[str]) -> list[str]:
 
 
 def current_revision(storage: Storage, path: str) -> str:
-    """Return a string that changes when a file does, without reading the file."""
+    """Return a string that changes when a file does. It reads the file only if it must."""
     return settled_revision(storage, path, storage.info(path))
 
 
@@ -382,11 +318,19 @@ def require_revision(storage: Storage, path: str, revision: str) -> None:
 
 
 def settled_revision(storage: Storage, path: str, info: Info) -> str:
-    """Return the revision in a file's `info`, or the one first seen if a replica still gives that.
+    """Return the revision in a file's `info`, where that can be relied on.
+
+    A server that gives no `ETag` or time tells nothing, so its file is read and stamped once in
+    each run. A command's output is taken to change with its directory and the tars that it names.
 
     Each web server makes its `ETag` from its own copy's time or inode, and a load balancer hands
-    requests to any of them. So another `ETag` need not mean another file.
+    requests to any of them. So the first revision seen holds for as long as a replica gives it.
     """
+    if is_pipe(path):
+        here = str(Path.cwd())
+        return _once_a_run(storage, [path, here], lambda: digest([here, _tars_in(storage, path)]))
+    if not revision_tag(info):
+        return _once_a_run(storage, path, partial(_stamp_whole, storage, path))
     revision = revision_of(info)
     if not is_http(path):
         return revision
@@ -406,15 +350,52 @@ def settled_revision(storage: Storage, path: str, info: Info) -> str:
     return str(first_seen.meta["of"])
 
 
+def _once_a_run(storage: Storage, settings: Any, work_out: Callable[[], str]) -> str:
+    """Return a revision that the first of a run's processes to ask has worked out."""
+    index = cached_index(
+        storage,
+        "run-revision-1",
+        lambda: PackedIndex({}, {"at": time.time(), "of": work_out()}),
+        settings=settings,
+        is_current=lambda index: index.meta["at"] >= storage.started,
+    )
+    return str(index.meta["of"])
+
+
+def _tars_in(storage: Storage, pipe: str) -> list[str]:
+    """Return the revisions of the local tars that a command names."""
+    with suppress(ValueError):  # The shell will say what is wrong with it.
+        words = shlex.shlex(pipe.removeprefix("pipe:"), posix=True, punctuation_chars=True)
+        words.whitespace_split = True
+        names = [resolve(word) for word in words if ".tar" in word or ".tgz" in word]
+        return revisions(storage, list(filter(is_local_file, names)))
+    return []
+
+
+def _stamp_whole(storage: Storage, url: str) -> str:
+    filesystem, inner = storage.filesystem(url)
+
+    def read() -> str:
+        stamp = xxhash.xxh3_64()
+        with filesystem.open(inner, "rb", **({"block_size": 0} if is_http(url) else {})) as file:
+            while chunk := file.read(_IN_ONE_REQUEST):
+                stamp.update(chunk)
+        return stamp.hexdigest()
+
+    return with_retries(url, read)
+
+
 def _is_still_served(storage: Storage, url: str, revision: str) -> bool:
     """Ask until a revision comes back, or until each replica has given another many times."""
-    heard = set()
+    heard, times = set(), set()
     for answers in range(1, _MOST_ANSWERS):
-        heard.add(revision_of(ask_any_replica(url, storage.options)))
+        heard.add(revision_of(info := ask_any_replica(url, storage.options)))
+        times.add(info.get("Last-Modified", ""))
         if revision in heard:
             return True
         if len(heard) == answers == 2 * _ANSWERS_PER_REPLICA:
-            return True  # Ignore ETags that change on every request.
+            # Ignore ETags that change on every request, and go by the time.
+            return any(each in revision for each in times)
         if answers >= _ANSWERS_PER_REPLICA * len(heard):
             break
     return False

@@ -186,7 +186,7 @@ class Catalog:
             return crops_in_order(names, place_of(folder, roots[root], root_is_video).is_sequence)
 
         paths, settings = [r.path for r in roots], [root_is_video, [r.option for r in roots]]
-        self.index = FolderIndex(storage, paths, "crops-5", crops, has_box_files, settings)
+        self.index = FolderIndex(storage, paths, "crops-6", crops, has_box_files, settings)
         self.outside_splits: list[CropFolder] = []
         found: list[list[CropFolder]] = [[] for _ in roots]
         for number, path, frames, has_boxes in self.index.folders():

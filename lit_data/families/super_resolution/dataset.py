@@ -260,7 +260,7 @@ class LinesDataset(AspectDataset):
             if self.storage.reduced_jpeg:  # It rounds each side up.
                 ratios += [(height - 1) / width, height / max(width - 1, 1)]
             if buckets.index(bucket) not in self.source.order["targets"][nearest(buckets, ratios)]:
-                remedy = "give its line an `h_div_w`, or touch the JSONL file to index it again"
+                remedy = "the next run measures it again"
                 raise BadSampleError(self.source.path(row), "image changed since indexing", remedy)
         return image
 

@@ -9,9 +9,10 @@ import math
 import re
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 from typing_extensions import override
@@ -19,28 +20,27 @@ from typing_extensions import override
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.credentials import bare_url
 from lit_data.datasets.report import IndexReport
-from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.super_resolution.buckets import nearest
 from lit_data.families.super_resolution.settings import AspectSettings
-from lit_data.parallel import thread_map
 from lit_data.plans.buckets import crop_limit, merge_rare, shape_ranges
 from lit_data.plans.seeding import hash_key
 from lit_data.progress import with_progress
 from lit_data.readers.images.decode import pillow_settings
 from lit_data.readers.jsonl import LineIndex, LineScanner, is_blank, line_too_long
-from lit_data.readers.media import HEADER_THREADS, measure_file
-from lit_data.readers.rows import JsonlRows, RowFile
+from lit_data.readers.rows import BLOCK_ROWS, JsonlRows, RowFile
 from lit_data.sources.columns import NO_CAPTIONS, Columns, SourceOptions
 from lit_data.sources.filters import OneSplit
 from lit_data.sources.finding import find_source
 from lit_data.sources.infinity import EXPECTED_LINE, KNOWN_COLUMNS, find_images, parse_entry
+from lit_data.sources.loose_sizes import LooseSizes, are_unchanged
 from lit_data.sources.measuring import has_rotated_sizes, trusts_sizes
 from lit_data.sources.selection import Bucket
 from lit_data.sources.source import Row
 from lit_data.sources.tables import InfinitySource
 from lit_data.sources.unused import ambiguous, unused_files
 from lit_data.storage.files import Location, Storage, is_remote, join
-from lit_data.storage.folders import has_same_stamps, pack_stamps
+from lit_data.storage.folders import has_same_times, pack_change_times
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.locations import is_local_file, require_any
 from lit_data.storage.packed import PackedIndex, starts_of
@@ -94,7 +94,13 @@ class InfinityLines(InfinitySource):
         if self.packed.meta["unmeasured"] or self.measures_all:
             key += [self.images, storage.max_pixels, storage.decoding.orientation]
         self.order = cached_index(
-            storage, "line-order-1", self._sort, settings=key, depends_on=[self.packed], shared=True
+            storage,
+            "line-order-2",
+            self._sort,
+            settings=key,
+            depends_on=[self.packed],
+            is_current=lambda order: not order.meta["measured"] or are_unchanged(self, order, 0),
+            shared=True,
         )
 
     def __len__(self) -> int:
@@ -133,9 +139,7 @@ class InfinityLines(InfinitySource):
 
     @override
     def path(self, row: Row, name: str | None = None) -> str:
-        written = row.cells["entry"].written
-        is_as_written = "\\" in written and is_local_file(self.images.of(written))
-        return self.images.of(written if is_as_written else row.media_name)
+        return self.images.of(self._name_of(row))
 
     @property
     @override
@@ -182,18 +186,26 @@ class InfinityLines(InfinitySource):
                 raise ambiguous(given, f"{short_names([paths[0], *others[:4]])}")
             folders = [] if is_remote(given) else [join(given, n) for n in trees[0].folders]
             counts = unused_files(self, trees)
-            return PackedIndex(pack_stamps(folders), {"counts": counts})
+            return PackedIndex(pack_change_times(folders), {"counts": counts})
 
         index = cached_index(
             storage,
-            "beside-lines-1",
+            "beside-lines-2",
             build,
             files=paths,
             settings=[val_patterns, repr(self.options)],
-            is_current=has_same_stamps,
+            is_current=has_same_times,
             shared=True,
         )
         return dict(index.meta["counts"])
+
+    def _name_of(self, row: Row) -> str:
+        written: str = row.cells["entry"].written
+        is_as_written = "\\" in written and is_local_file(self.images.of(written))
+        return written if is_as_written else row.media_name
+
+    def _require_table(self, row: Row) -> None:
+        """Do nothing, as each line is checked when it is read."""
 
     def _sort(self) -> PackedIndex:
         """Build `order`: measure the lines that need it, merge rare buckets, and sort by bucket."""
@@ -201,8 +213,10 @@ class InfinityLines(InfinitySource):
         ranges = np.array(self.packed["shape_ranges"])
         if self.measures_all:
             labels[labels >= 0], ranges[:] = UNMEASURED, [[np.inf], [0]]
+        pack: Callable[[dict[str, Array], dict[str, Any]], PackedIndex] = PackedIndex
         if len(unmeasured := np.flatnonzero(labels == UNMEASURED)):
-            ratios = self._measure(unmeasured)
+            with LooseSizes(self, 0) as sizes:
+                ratios, pack = self._measure(unmeasured, sizes), sizes.index_of
             labels[unmeasured] = np.where(ratios > 0, nearest(buckets, ratios), BAD)
             ranges = shape_ranges(len(buckets), labels[unmeasured], ratios, ranges)
         # A bad line has no bucket of its own. The largest has the most replacements to offer.
@@ -215,18 +229,15 @@ class InfinityLines(InfinitySource):
         kind = np.min_scalar_type(len(labels))
         rows = [np.flatnonzero(labels == n).astype(kind) for n in range(len(buckets))]
         arrays = {"rows": np.concatenate(rows), "bucket_starts": starts_of(map(len, rows))}
-        return PackedIndex(arrays | {"targets": targets}, {"notes": notes})
+        return pack(arrays | {"targets": targets}, {"notes": notes, "measured": len(unmeasured)})
 
-    def _measure(self, numbers: Array) -> Array:
-        """Return the height / width of some lines' images, or `BAD` for a bad image."""
-
-        def ratio_of(number: int) -> float:
-            found = or_error(measure_file, self.storage, self.path(self.row(number)), "images")
-            # Loading meets a bad image again, and names and counts it.
-            return BAD if isinstance(found, BadSampleError) else found.height / found.width
-
+    def _measure(self, numbers: Array, sizes: LooseSizes) -> Array:
+        """Return the height / width of some lines' images, or `BAD`, which loading will name."""
+        blocks = np.array_split(numbers, len(numbers) // BLOCK_ROWS + 1)
+        names = ([self._name_of(row) for row in self.rows(block)] for block in blocks)
+        found = chain.from_iterable(map(sizes.measure, names))
+        ratios = (BAD if isinstance(f, BadSampleError) else f.height / f.width for f in found)
         with pillow_settings(self.storage.max_pixels):
-            ratios = thread_map(ratio_of, numbers, HEADER_THREADS)
             return np.fromiter(with_progress(ratios, "image headers", "images"), np.float64)
 
 

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:A step needs")
 
 @pytest.fixture
 def _short_claims(monkeypatch):
-    monkeypatch.setattr("lit_data.storage.indexes.CLAIM_TIMEOUT", 1.0)
+    monkeypatch.setattr("lit_data.storage.claims.CLAIM_TIMEOUT", 1.0)
     monkeypatch.setattr("lit_data.storage.indexes._LONGEST_PAUSE", 0.05)
 
 
