@@ -66,6 +66,10 @@ class NoDataError(LitDataError):
     """A path leads to no data, which a run from stored features can do without."""
 
 
+class UnreachableError(LitDataError):
+    """A server does not answer, or refuses to."""
+
+
 class LitDataWarning(UserWarning):
     """The run goes on, but not quite as it was asked to.
 

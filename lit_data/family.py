@@ -4,7 +4,7 @@ A family declares itself in a `FamilySpec`, and learns what the run asks of its 
 `BuildContext`. A user's own DataModule needs neither.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -20,10 +20,20 @@ CaptionDrop = Callable[[Sample, float], Sample]
 
 
 class Inventory(NamedTuple):
-    """The kind of some data's source, and a string that changes with its rows."""
+    """What can be told of some data without indexing it.
+
+    Attributes:
+        kind: That of its source.
+        tables: For data that tables list, a string that changes with their content.
+        revision: A string that changes when any of its files may have, unless they are loose files
+            of a table's.
+        tars: Those that a manifest's rows name, each with its TSV's number.
+    """
 
     kind: str
-    digest: str
+    tables: str
+    revision: str = ""
+    tars: Sequence[Any] = ()
 
 
 class SplitDescription(NamedTuple):
@@ -32,7 +42,8 @@ class SplitDescription(NamedTuple):
     Attributes:
         names: The last part of each path that the DataModule was given.
         selection: The options that decide its records, as JSON values.
-        inventory: Describes its files, or raises `NoDataError`.
+        inventory: Describes its files, or raises `NoDataError`. It is given an earlier inventory's
+            `tars`, or None to take them from the index.
         sync_buckets: Whether all ranks take the same group at each step.
         batch_limits: The groups whose batches are smaller than others, by name.
         unstored: The fields beside the images that are not worth storing.
@@ -41,7 +52,7 @@ class SplitDescription(NamedTuple):
 
     names: list[str]
     selection: dict[str, Any]
-    inventory: Callable[[], Inventory]
+    inventory: Callable[[Sequence[Any] | None], Inventory]
     sync_buckets: bool
     batch_limits: Mapping[str, int] = {}
     unstored: tuple[str, ...] = ()

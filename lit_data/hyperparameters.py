@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 from jsonargparse import Namespace
 from lightning.fabric.utilities import AttributeDict
@@ -120,3 +121,8 @@ def marked_keys(value: Any, key: str = "") -> Iterator[str]:
             yield from marked_keys(item, key)
     elif isinstance(value, str) and value == NOT_SAVED:
         yield key
+
+
+def as_json(options: dict[str, Any]) -> dict[str, Any]:
+    """Return some options as they would come back from a file."""
+    return dict(msgspec.json.decode(msgspec.json.encode(plain_value(options))))

@@ -24,6 +24,7 @@ class Rules(NamedTuple):
         knows_cut_clips: Whether times that tell where a clip was cut from are set aside.
         knows_missing_frames: Whether a quadruped window with flow ends at a missing frame.
         may_skip_degradation: Whether `degradation=None` means none, and not the default.
+        alternates_flips: Whether a sweep's odd variants are the flipped ones, and not random ones.
     """
 
     version: int
@@ -36,6 +37,7 @@ class Rules(NamedTuple):
     knows_cut_clips: bool = True
     knows_missing_frames: bool = True
     may_skip_degradation: bool = True
+    alternates_flips: bool = True
 
 
 FIRST_RULES = Rules(1, **dict.fromkeys(Rules._fields[1:], False))

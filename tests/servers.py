@@ -147,6 +147,7 @@ class HttpServer(Server):
 
     With `takes_ranges` off it sends lengths, and the whole file whatever was asked for. `etags`
     is an iterator of what is put before each answer's `ETag`, as by a site's several replicas.
+    With `has_validators` off it sends no `ETag` and no time.
     """
 
     storage_options: ClassVar[dict] = {}
@@ -157,7 +158,7 @@ class HttpServer(Server):
 
     def reset(self):
         super().reset()
-        self.seekable = self.takes_ranges = True
+        self.seekable = self.takes_ranges = self.has_validators = True
         self.etags = None
 
     def serve(self, folder):
@@ -174,6 +175,8 @@ class HttpServer(Server):
             response = send_from_directory(folder, path, environment, conditional=conditional)
             if self.etags:
                 response.set_etag(f"{next(self.etags)}-{response.get_etag()[0]}")
+            if not self.has_validators:
+                del response.headers["ETag"], response.headers["Last-Modified"]
             if not self.seekable:
                 del response.headers["Content-Length"]
         except KeyError:

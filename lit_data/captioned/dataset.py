@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
@@ -12,7 +12,7 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size, size_of
 from lit_data.captioned.buckets import AspectBucket
 from lit_data.checks import PositiveInt, check_fields
-from lit_data.datasets.base import Sample
+from lit_data.datasets.base import Fields, LiveFields, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
 from lit_data.errors import LitDataError
 from lit_data.readers.video.clips import VideoBackend, installed_backend
@@ -128,7 +128,7 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
     def describe_drawn(self, record: int, draws: CaptionDraws) -> Sample:
         """Read and fit a row's image or clip, choose its caption, and mirror it if so drawn."""
         row, bucket = self.row(record), cast(AspectBucket, self.bucket(record))
-        blob, caption = self.source.read(row), self._caption(row, draws.caption)
+        blob, caption = self.read_row(row), self._caption(row, draws.caption)
         if draws.flip and not may_mirror(self.storage.rules, caption, *self._texts_of(row, bucket)):
             draws = replace(draws, flip=False)
         if (clip := draws.clip) and bucket.frames:
@@ -164,7 +164,7 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         Files of one aspect ratio that are fitted at one `place` stay aligned, whatever their sizes.
 
         Args:
-            blob: What `source.read` returned.
+            blob: What `read_row` returned.
             bucket: The row's bucket.
             place: Where the crop lies.
             choose: For a video, returns the numbers of the frames to read.
@@ -187,8 +187,28 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         return whole
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
-        identity = super().feature_identity(record)
+    def live_fields(self, record: int) -> LiveFields:
+        row, bucket = self.row(record), cast(AspectBucket, self.bucket(record))
+        texts, weights = (
+            self._captions(row) if self.augment else ([self._caption(row, None)], [1.0])
+        )
+        forbids_flip = self.flip and not may_mirror(
+            self.storage.rules, *texts, *self._texts_of(row, bucket)
+        )
+        return LiveFields(texts, weights, forbids_flip, self.source.meta(row))
+
+    @override
+    def caption_settings(self) -> Any:
+        return self.augment
+
+    @override
+    def stamped_values(self, record: int) -> Mapping[str, Any]:
+        meta = self.source.meta(self.row(record)) if self.source.options.keep else {}
+        return {f"meta {name}": value for name, value in meta.items()}
+
+    @override
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
+        identity = super().feature_identity(record, fields)
         if not self.bucket(record).frames:
             return identity
         return *identity, self._span_of(self.row(record))
@@ -207,6 +227,9 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
 
     def _caption(self, row: Row, draw: float | None) -> str:
         return row.caption(draw)
+
+    def _captions(self, row: Row) -> tuple[list[str], list[float]]:
+        return row.captions()
 
     def _texts_of(self, row: Row, bucket: AspectBucket) -> list[str]:
         """Return a sample's texts other than its caption, which mirroring must keep true too."""

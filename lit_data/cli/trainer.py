@@ -18,6 +18,7 @@ from lit_data.modules.run import run_of
 _STAGES = {"train": "fit", "val": "validate", "test": "test"}
 _SWEEP_HELP = "Run on each sample of these splits; with a FeatureWriter, by default of all."
 _VARIANTS_HELP = "Sweep so many augmented draws of each training sample."
+_FIELDS_HELP = "Give the model only these fields, such as image or caption."
 
 
 class _Parser(Parser, LightningArgumentParser):
@@ -27,9 +28,9 @@ class _Parser(Parser, LightningArgumentParser):
 class _Sweep(LightningDataModule):
     """Puts off a sweep's indexing until the ranks are launched and the data is prepared."""
 
-    def __init__(self, data: BaseDataModule[Any], split: Split, variants: int) -> None:
+    def __init__(self, data: BaseDataModule[Any], split: Split, variants: int, fields: Any) -> None:
         super().__init__()
-        self.data, self.split, self.variants = data, split, variants
+        self.data, self.split, self.variants, self.fields = data, split, variants, fields
         self.prepare_data_per_node = data.prepare_data_per_node
 
     def prepare_data(self) -> None:
@@ -43,7 +44,8 @@ class _Sweep(LightningDataModule):
             self.data.setup(_STAGES[self.split])
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self.data.sweep(self.split, self.variants if self.split == "train" else 0)
+        variants = self.variants if self.split == "train" else 0
+        return self.data.sweep(self.split, variants, fields=self.fields)
 
 
 class _Cli(LightningCLI):
@@ -86,16 +88,20 @@ class _Cli(LightningCLI):
         if subcommand == "predict":
             parser.add_argument("--sweep", nargs="+", choices=SPLITS, help=_SWEEP_HELP)
             parser.add_argument("--variants", type=int, default=0, help=_VARIANTS_HELP)
+            parser.add_argument("--fields", nargs="+", help=_FIELDS_HELP)
         return parser
 
     def predict(self, datamodule: Any = None, **options: Any) -> None:
         """Predict on the test data, or sweep some splits in turn."""
-        asked, variants = self.config["predict"]["sweep"], self.config["predict"]["variants"]
+        asked, variants, fields = (
+            self.config["predict"][n] for n in ("sweep", "variants", "fields")
+        )
         callbacks: list[Callback] = vars(self.trainer)["callbacks"]
         writes = any(isinstance(each, FeatureWriter) for each in callbacks)
         splits = asked or (SPLITS if writes else ())
-        if variants and not splits:
-            raise LitDataError("--variants goes with --sweep or a FeatureWriter.")
+        if (variants or fields) and not splits:
+            flag = "--variants" if variants else "--fields"
+            raise LitDataError(f"{flag} goes with --sweep or a FeatureWriter.")
         if not splits:
             self.trainer.predict(datamodule=datamodule, **options)
             return
@@ -106,7 +112,8 @@ class _Cli(LightningCLI):
         options["return_predictions"] = False  # Nothing reads them, and they would fill memory.
         for split in splits:  # `needs_own_sweep` needs the data that the first sweep prepares.
             if asked or split == "train" or run_of(datamodule).needs_own_sweep(split):
-                self.trainer.predict(datamodule=_Sweep(datamodule, split, variants), **options)
+                sweep = _Sweep(datamodule, split, variants, fields)
+                self.trainer.predict(datamodule=sweep, **options)
 
 
 def run_trainer(first_argument: str, args: list[str] | None) -> None:

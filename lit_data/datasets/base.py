@@ -3,9 +3,9 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from typing_extensions import override
@@ -18,6 +18,7 @@ from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
 from lit_data.plans.seeding import hash_key, seeded_global_generators
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
+from lit_data.storage.changes import file_states
 from lit_data.storage.files import Storage
 from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
@@ -29,7 +30,36 @@ Sample = dict[str, Any]
 Transform = Callable[[Sample, np.random.Generator], Sample]
 """A user's function of a sample and that sample's random generator."""
 
+Fields = Collection[str] | None
+"""The fields that a sweep gives its model, or None for all."""
+
+CAPTION_FIELDS = frozenset({"caption", "tokens", "token_mask"})
+
+AFTER_TRANSFORMS = "\0after"
+"""A field with functions of the sample, which the loader takes out and calls after the user's."""
+
 _FINGERPRINTED_RECORDS = 1000
+
+
+class LiveFields(NamedTuple):
+    """What a record has without its images, and can change while their features stay.
+
+    Attributes:
+        captions: Those that its samples may have.
+        weights: How likely each is.
+        forbids_flip: Whether flips are on, but one of its texts says left or right.
+        meta: Its kept columns.
+    """
+
+    captions: list[str]
+    weights: list[float]
+    forbids_flip: bool = False
+    meta: Mapping[str, Any] = {}
+
+
+def has_captions(fields: Fields) -> bool:
+    """Tell whether a sweep of some fields shows its model the captions."""
+    return fields is None or not CAPTION_FIELDS.isdisjoint(fields)
 
 
 class RecordDataset(ABC):
@@ -193,16 +223,46 @@ class RecordDataset(ABC):
         """Return the same records, augmented, but with no caption ever dropped."""
         return self
 
-    def feature_identity(self, record: int) -> Sequence[Any]:
-        """Return JSON values beside the id, such as captions, that a record's features depend on.
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
+        """Return JSON values beside the id, such as captions, that some of its fields need.
 
         They are hashed into the keys of every store, so they must never change. A new option
         that changes a sample appends its values only when it is set.
         """
         return ()
 
+    def live_fields(self, record: int) -> LiveFields | None:
+        """Return a record's captions without reading an image, if the dataset can."""
+        return None
+
+    def caption_settings(self) -> Any:
+        """Return the JSON values that decide those captions, beside `identity_indexes`."""
+        return None
+
+    def stamped_files(self, record: int) -> Mapping[str, str] | None:
+        """Return the paths of the files that a record's samples may be made of, by their roles.
+
+        A file in a shard has the shard's path. A role stays when the data is moved, and stores hold
+        it. Its first word begins the names of the fields that need the file, and may be empty.
+
+        By default they are unknown, and a sample is stamped by what `load` returns.
+        """
+        return None
+
+    def stamped_values(self, record: int) -> Mapping[str, Any]:
+        """Return by their roles what else its samples are made of, where an option may add it."""
+        return {}
+
+    def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        """Read one of `stamped_files`. Loading notes the same bytes, by their path or role."""
+        return self.storage.read_sample(path).data
+
+    def stamped_revisions(self, paths: Sequence[str]) -> Array:
+        """Look up some distinct paths of `stamped_files`, as `file_states` does."""
+        return np.asarray(file_states(self.storage, paths)["revision"])
+
     def identity_indexes(self) -> Sequence[PackedIndex]:
-        """Return the indexes that decide all ids and identities, so that keys can be cached."""
+        """Return the indexes that decide all ids, captions and files, for the keys' cache."""
         return ()
 
 

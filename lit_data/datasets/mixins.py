@@ -293,10 +293,12 @@ class PairedTransformMixin:
     """
 
     flip: bool = True
+    _lit_flips: bool | None = None  # Set where a sweep's variant decides, and not the draw.
 
     def draw_flip(self, rng: np.random.Generator) -> bool:
         """Decide whether to flip. It uses `rng` even with `flip` off, so later values agree."""
-        return bool(rng.random() < 0.5) and self.flip
+        drawn = bool(rng.random() < 0.5)
+        return (drawn if self._lit_flips is None else self._lit_flips) and self.flip
 
     @staticmethod
     def mirrored(sample: Sample, maps: Iterable[str]) -> Sample:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from lit_data.datasets.bad_samples import logger
-from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.base import RecordDataset, has_captions
 from lit_data.datasets.mixture import SourceKey
-from lit_data.errors import LitDataError, NoDataError, for_message, warn
+from lit_data.errors import LitDataError, NoDataError, UnreachableError, for_message, warn
 from lit_data.family import SPLITS, FamilySpec, Inventory, Split, SplitDescription
-from lit_data.features.datasets import NOT_STORED, FeatureDataset, ListedRecords, keys_of
-from lit_data.features.recipes import as_json
-from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings, differences
+from lit_data.features.joining import joined_dataset, report_left_out, say_unreachable
+from lit_data.features.listing import ListedRecords
+from lit_data.features.recipes import Pipeline, Recipe, differences, names_of
+from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings, say_unchecked
+from lit_data.hyperparameters import as_json
 from lit_data.storage.files import Storage, join, resolve
 
 _UNLISTED = "stored samples that the latest sweep did not list"
@@ -25,7 +27,6 @@ FeaturePaths = str | Path | Sequence[str | Path] | None
 """The folder or URL that a `FeatureWriter` was given, or a list of them."""
 
 _Build = Callable[[], RecordDataset | None]
-_Recipe = Callable[[bool], dict[str, Any]]
 
 
 class FeatureFolder(NamedTuple):
@@ -59,22 +60,31 @@ class StoredFeatures:
     Attributes:
         min_sizes: Set where a store, and not the batch size, says how rare buckets are merged.
         rules: Set where a store, and not the run, says which version of the rules holds.
+        builds_with_images: Whether the dataset that is being built must be able to read images.
     """
 
     folders: tuple[FeatureFolder, ...] = ()
     load_images: bool = True
     min_sizes: list[int] | None = None
     rules: int | None = None
+    builds_with_images: bool = False
+    _said_unchecked: frozenset[str] = frozenset()
 
     def stored_rules(self, storage: Storage) -> int | None:
-        """Return the version of the rules that the first store was begun with, if there is one."""
+        """Return the version of the rules that the first store of samples was begun with."""
         begun = (
             StoreSettings.read(storage, f.store(each)) for f in self.folders for each in SPLITS
         )
-        return next((settings.rules for settings in begun if settings), None)
+        return next((each.rules for each in begun if each and not each.per_caption), None)
 
     def attach(
-        self, split: Split, storage: Storage, spec: FamilySpec, recipe: _Recipe, build: _Build
+        self,
+        split: Split,
+        storage: Storage,
+        spec: FamilySpec,
+        recipe: Recipe,
+        pipeline: Callable[[], Pipeline],
+        build: _Build,
     ) -> RecordDataset | None:
         """Return a split's records, with their features if it has any.
 
@@ -82,48 +92,102 @@ class StoredFeatures:
             split: The split.
             storage: The DataModule's `storage`.
             spec: What its family declares.
-            recipe: Returns what decides its samples, with or without augmentation.
+            recipe: Returns the options that decide its samples.
+            pipeline: Returns what else it does to them.
             build: Indexes the split's data. It is not called if a store stands in for that.
         """
         if not self.folders:
             if not self.load_images:
                 raise LitDataError("`load_images=False` needs `features` to take their place.")
             return build()
-        opened = {f: _open(storage, f, spec.stored_as(split), recipe) for f in self.folders}
+        steps = pipeline()
+        opened = {f: _open(storage, f, spec.stored_as(split), recipe, steps) for f in self.folders}
         stores = [store for store in opened.values() if store]
+        of_samples = [store for store in stores if not store.settings.per_caption]
         _require_joinable(stores)
-        if stores and split == "train":
-            self.min_sizes = stores[0].settings.min_sizes
+        if of_samples and split == "train":
+            self.min_sizes = of_samples[0].settings.min_sizes
         lacking = [folder.path for folder, store in opened.items() if store is None]
         description = None if self.load_images else spec.describe_split(split)
         if description and not stores:
             raise LitDataError(_not_swept(lacking[0], split, "and `load_images` is false"))
-        inner = _without_images(stores[0], description, build) if description else build()
+        if description and of_samples:
+            inner, has_images = self._without_images(of_samples, description, steps, build)
+        else:
+            inner, has_images = build(), self.load_images
         if inner is None:
             return None
         warn(*(_not_swept(path, split, "whose batches go without them") for path in lacking))
-        if not stores or not len(inner):
+        if not stores or not (len(inner) or isinstance(inner, ListedRecords)):
             return inner
-        keys = inner.index if isinstance(inner, ListedRecords) else keys_of(inner)
-        dataset = FeatureDataset(inner, keys, stores, self.load_images, spec.caption_drop(split))
-        _report_missing(split, dataset)
+        for folder, store in opened.items():
+            if store and folder.path not in self._said_unchecked and store.has_unchecked_rows:
+                self._said_unchecked |= {folder.path}
+                say_unchecked(folder.path)
+        dataset = joined_dataset(
+            inner, stores, steps, load_images=self.load_images, has_images=has_images
+        )
+        report_left_out(split, dataset)
+        dataset.require_live_captions()
         return dataset
+
+    def _without_images(
+        self,
+        stores: Sequence[FeatureStore],
+        description: SplitDescription,
+        pipeline: Pipeline,
+        build: _Build,
+    ) -> tuple[RecordDataset | None, bool]:
+        """Return the records, and whether their images can be read to check the stores with.
+
+        They are a store's own list if the data is gone, or if nothing can have changed.
+        """
+        store = max(stores, key=lambda each: has_captions(each.settings.fields))
+        swept, present = store.index.meta["listed"], None
+        then, changes = Inventory(*swept["inventory"]), _changes(store, description)
+        with suppress(NoDataError):
+            present = description.inventory(then.tars)
+        if not changes and present is None:
+            return _in_place_of_data(store, description), False
+        if (
+            present
+            and not pipeline.augmenting
+            and all(_is_as_swept(s, description, present) for s in stores)
+        ):
+            return ListedRecords(store, description), False
+        try:
+            self.builds_with_images = True
+            return build(), True
+        except LitDataError as error:
+            if isinstance(error, UnreachableError):
+                say_unreachable(error)
+            if present and not changes and _has_only_lists(error, then, present):
+                return _in_place_of_data(store, description), False
+        finally:
+            self.builds_with_images = False
+        try:
+            return build(), False
+        except LitDataError as error:
+            raise LitDataError(
+                f"{error} The data is needed in spite of `load_images=False`, as it is not as it "
+                f"was swept into {store.folder}: {changes or 'its files have changed'}."
+            ) from error
 
 
 def _open(
-    storage: Storage, folder: FeatureFolder, split: Split, recipe: _Recipe
+    storage: Storage, folder: FeatureFolder, split: Split, recipe: Recipe, pipeline: Pipeline
 ) -> FeatureStore | None:
     """Return a split's store, or None if only other splits were swept into the folder."""
     if settings := StoreSettings.read(storage, path := folder.store(split)):
-        if settings.rules != storage.rules.version:
+        if settings.rules != storage.rules.version and not settings.per_caption:
             raise LitDataError(
                 f"The features in {path} are of samples made by rules {settings.rules}, and "
                 f"the others by rules {storage.rules.version}, so their colours, flips and buckets "
                 "may differ. Sweep the newer ones again, into a new folder and from a DataModule "
                 "whose `features` is the older store."
             )
-        settings.require(recipe(settings.variants > 0), path)
-        return FeatureStore(storage, path, settings)
+        settings.require(recipe() | names_of(pipeline.of_variants(settings.variants)), path)
+        return FeatureStore.open(storage, path, settings)
     if not any(StoreSettings.read(storage, folder.store(other)) for other in SPLITS):
         raise LitDataError(
             f"{folder.path} holds no features: there is no {join(path, SETTINGS_NAME)}. Give the "
@@ -140,7 +204,8 @@ def _not_swept(path: str, split: str, consequence: str) -> str:
 
 
 def _require_joinable(stores: Sequence[FeatureStore]) -> None:
-    if len(set((variants := {s.folder: s.settings.variants for s in stores}).values())) > 1:
+    variants = {s.folder: s.settings.variants for s in stores if not s.settings.per_caption}
+    if len(set(variants.values())) > 1:
         raise LitDataError(
             f"These features are of different draws, as their `variants` differ: {variants}. "
             "Sweep all with the same number."
@@ -154,27 +219,22 @@ def _require_joinable(stores: Sequence[FeatureStore]) -> None:
         )
 
 
-def _without_images(
-    store: FeatureStore, description: SplitDescription, build: _Build
-) -> RecordDataset | None:
-    """Take the store's list of records, unless the options or the files may give others now."""
-    swept, present = store.index.meta["listed"], None
-    changes = differences(swept["selection"], as_json(description.selection))
-    with suppress(NoDataError):
-        present = None if changes else description.inventory()
-    if not changes and present is None:
-        return _in_place_of_data(store, description)
-    if present == Inventory(*swept["inventory"]):
-        return ListedRecords(store, description)
-    try:
-        return build()
-    except LitDataError as error:
-        if present and present.kind != Inventory(*swept["inventory"]).kind:  # Such as sidecars.
-            return _in_place_of_data(store, description)
-        raise LitDataError(
-            f"{error} The data is needed in spite of `load_images=False`, as it is not as it was "
-            f"swept into {store.folder}: {changes or 'its files have changed'}."
-        ) from error
+def _changes(store: FeatureStore, description: SplitDescription) -> str:
+    """Name the options that may choose other records than a store lists."""
+    return differences(store.index.meta["listed"]["selection"], as_json(description.selection))
+
+
+def _has_only_lists(error: LitDataError, then: Inventory, present: Inventory) -> bool:
+    """Tell whether indexing has failed because just the tables or the sidecars are left."""
+    lacks_files = isinstance(error, NoDataError | UnreachableError)
+    return present.kind != then.kind or (lacks_files and present.tables == then.tables)
+
+
+def _is_as_swept(store: FeatureStore, description: SplitDescription, present: Inventory) -> bool:
+    """Tell whether the files and options vouch for a store's list and for all its samples."""
+    then = Inventory(*store.index.meta["listed"]["inventory"])
+    is_untouched = present.revision and present[:3] == then[:3]
+    return bool(is_untouched) and not (store.settings.transformed or _changes(store, description))
 
 
 def _in_place_of_data(store: FeatureStore, description: SplitDescription) -> ListedRecords:
@@ -189,22 +249,3 @@ def _in_place_of_data(store: FeatureStore, description: SplitDescription) -> Lis
         )
         logger.warning("%s", for_message(message))
     return records
-
-
-def _report_missing(split: Split, dataset: FeatureDataset) -> None:
-    folders, missing = " and ".join(s.folder for s in dataset.stores), dataset.left_out[NOT_STORED]
-    if not len(dataset):
-        raise LitDataError(
-            f"None of the {missing:,} samples of the {split} data, such as "
-            f"{dataset.inner.sample_id(0)!r}, is in {folders} with its present caption, size and "
-            "bucket. Check that this is the data that was swept, and that it is split as it was."
-        )
-    if missing:
-        message = f"Left out {missing:,} of {missing + len(dataset):,} {split} samples"
-        advice = "Running the sweep again adds those that can be read."
-        logger.warning("%s", for_message(f"{message}, which are not in {folders}. {advice}"))
-    if missing and len({str(store.settings.min_sizes) for store in dataset.stores}) > 1:
-        warn(
-            f"{folders} were swept at different batch sizes, so the samples of rare buckets are "
-            "left out. Sweep into new folders with one `batch_size` or `min_bucket_size`."
-        )

@@ -1,166 +1,101 @@
-"""The datasets that a sweep and a run with stored features read.
-
-Their samples are *variants*: draws that a sample's id and a number decide. A store finds a sample
-by its *key*.
-"""
+"""The dataset that a run with stored features reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import cast
 
 import numpy as np
+from torch import Tensor
 from typing_extensions import override
 
-from lit_data.arrays import Array, earlier_equals
-from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.base import (
+    AFTER_TRANSFORMS,
+    LiveFields,
+    RecordDataset,
+    Sample,
+    has_captions,
+)
 from lit_data.datasets.layout import BatchLayout
-from lit_data.datasets.sharded import ShardedDataset
 from lit_data.datasets.wrapper import DatasetWrapper
-from lit_data.errors import LitDataError
-from lit_data.family import CaptionDrop, SplitDescription
-from lit_data.features.files import decode_fields
-from lit_data.features.store import FeatureStore
+from lit_data.errors import BadSampleError, LitDataError
+from lit_data.features.captions import (
+    OnCaptions,
+    final_caption,
+    first_sample,
+    has_live_fields,
+    require_caption,
+)
+from lit_data.features.files import Stamps, decode_fields
+from lit_data.features.recipes import Pipeline
+from lit_data.features.signatures import differing_fields
+from lit_data.features.store import FeatureStore, StoredSample
+from lit_data.features.variants import Variants, have_changed, sign
 from lit_data.plans.base import Plan, Subset
-from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
-from lit_data.plans.seeding import evaluation_generator, hash_key, keyed_generator
-from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
-from lit_data.progress import progress_bar
-from lit_data.storage.indexes import cached_index
+from lit_data.plans.buckets import Groups
+from lit_data.plans.seeding import hash_key, weighted_choice
 from lit_data.storage.overlap import IN_FLIGHT
-from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.storage.packed import PackedIndex
 
-NOT_STORED = "samples without stored features"
-
-
-def keys_of(records: RecordDataset) -> PackedIndex:
-    """Return the `keys` of all records, which stay when others are added or left out.
-
-    A key covers more than the id, as an id may come to mean another sample: a line of an edited
-    table, an image with a new caption, or one that has moved to another bucket.
-    """
-
-    def build() -> PackedIndex:
-        keys = np.zeros(len(records), np.uint64)
-        with progress_bar("Matching features", "samples", total=len(records)) as bar:
-            for group, members in records.groups().items():
-                for record in map(int, members):
-                    identity = records.feature_identity(record)
-                    keys[record] = hash_key(group, records.sample_id(record), *identity)
-                    bar.update()
-        return PackedIndex({"keys": keys + earlier_equals(keys).astype(np.uint64)})
-
-    return cached_index(
-        records.storage, "feature-keys-2", build, depends_on=records.identity_indexes()
-    )
+STALE = "stale features"
 
 
-def places_among(known: Array, keys: Array) -> Array:
-    """Return the place of each key among some distinct ones, or -1."""
-    if np.array_equal(known[: len(keys)], keys):  # As when the data is just as it was swept.
-        return np.arange(len(keys))
-    if not len(known):
-        return np.full(len(keys), -1)
-    order = known.argsort()
-    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
-    return np.where(known[places] == keys, places, -1)
-
-
-class VariantDataset(DatasetWrapper):
-    """What sweeping and training have in common, so that both make the very same samples.
-
-    Args:
-        inner: A split's records.
-        variants: How many augmented draws each has, or 0 for one that is not augmented.
-
-    Attributes:
-        per_record: How many different samples a record gives, which is at least one.
-        load_images: Whether the samples are made, and not only read from a store.
-    """
-
-    load_images = True
-
-    def __init__(self, inner: RecordDataset, variants: int) -> None:
-        self.inner = inner.without_caption_dropout() if variants else inner.without_augmentation()
-        super().__init__(inner.storage, {"": self.inner})
-        self.variants, self.per_record = variants, max(1, variants)
-        self.index_skips = inner.index_skips
-
-    @override
-    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
-        return self.inner.group_batch_sizes(batch_size)
-
-    def _describe_variant(self, record: int, variant: int, rng: np.random.Generator) -> Sample:
-        """Describe a variant of an inner record, and leave `rng` as that variant's generator.
-
-        The user's transforms go on to draw from it, and so do what they did in the sweep.
-        """
-        name = self.inner.sample_id(record)
-        own = keyed_generator("variant", name, variant) if self.variants else None
-        rng.bit_generator.state = (own or evaluation_generator(name)).bit_generator.state
-        sample = self.inner.describe_record(record, rng)
-        return sample | {"variant": variant} if self.variants else sample
-
-
-class SweptDataset(VariantDataset):
-    """A record for each variant of each inner record."""
-
-    def __len__(self) -> int:
-        return len(self.inner) * self.per_record
-
-    @override
-    def locate(self, record: int) -> tuple[RecordDataset, int]:
-        return self.inner, record // self.per_record
-
-    def groups(self) -> Groups:
-        """Return the inner groups, with each record's variants in a row."""
-        count = self.per_record
-        return {
-            name: (np.asarray(group, np.int64)[:, None] * count + np.arange(count)).reshape(-1)  # type: ignore[misc]
-            for name, group in self.inner.groups().items()
-        }
-
-    @override
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return self._describe_variant(*divmod(record, self.per_record), rng)
-
-
-class FeatureDataset(VariantDataset):
+class FeatureDataset(DatasetWrapper):
     """The inner records that some stores all have. A visit draws one of a record's variants.
 
+    What no store rests on stays live: it is read from the data, and drawn anew at each visit.
+
     Args:
         inner: A split's records.
-        keys: Their keys, which others may follow.
-        stores: They have the same variants, and different features.
-        load_images: Make each sample again. Otherwise its fields come from the first store.
-        drop_caption: Decides at each visit whether the caption is dropped.
+        stores: They have different features. Those of samples have the same variants.
+        joined: The `records` to use, and their `entries` in each store of samples.
+        load_images: Make each sample again. Otherwise its fields come from the stores.
+        pipeline: What else the DataModule does to them.
+
+    Attributes:
+        variants: What makes the samples, unless all stores are of captions.
+        transforms: Those that the loader runs. Live captions also go through the others.
     """
 
     def __init__(
         self,
         inner: RecordDataset,
-        keys: PackedIndex,
         stores: Sequence[FeatureStore],
+        joined: PackedIndex,
         load_images: bool,
-        drop_caption: CaptionDrop | None,
+        pipeline: Pipeline,
     ) -> None:
-        super().__init__(inner, stores[0].settings.variants)
-        self.stores, self.load_images, self.drop_caption = stores, load_images, drop_caption
+        self.stores, self.joined, self.load_images, self.pipeline = (
+            stores,
+            joined,
+            load_images,
+            pipeline,
+        )
+        self._of_captions = [store for store in stores if store.settings.per_caption]
+        self._of_samples = [store for store in stores if not store.settings.per_caption]
+        self.inner, self.variants = inner.without_caption_dropout(), variants_for(inner, stores)
+        super().__init__(inner.storage, {"": self.inner})
+        self.index_skips = inner.index_skips
+        self._count = self.variants.count if self.variants else 0
+        given = [store.settings.fields for store in self._of_samples]
+        is_live = has_live_fields(inner)
+        self._draws_captions = is_live and not any(map(has_captions, given))
+        self._needs_live_fields = is_live and (None not in given or bool(self._of_captions))
+        is_plain = self.variants is not None and not self._count
+        for_images = pipeline.transforms if is_plain else pipeline.augmenting
+        self.transforms = list(for_images) if load_images else []
+        others = [step for step in pipeline.augmenting if step not in self.transforms]
+        self._on_captions = OnCaptions(others) if self._draws_captions and others else None
+
         features = {name: kind for store in stores for name, kind in store.features.items()}
         self.ragged = [name for name, kind in features.items() if kind["ragged"]]
-
-        def join() -> PackedIndex:
-            own = keys["keys"][: len(inner)]
-            entries = np.stack([places_among(store.index["keys"], own) for store in stores], axis=1)
-            records = np.flatnonzero((entries >= 0).all(axis=1))
-            return PackedIndex(
-                {"records": _narrowed(records), "entries": _narrowed(entries[records])}
-            )
-
-        indexes = [keys, *(store.index for store in stores)]
-        self.joined = cached_index(self.storage, "feature-join-2", join, depends_on=indexes)
-        self.left_out[NOT_STORED] = self.left_out.get(NOT_STORED, 0) + len(inner) - len(self)
-        draws = f"{self.variants} variants" if self.variants else "not augmented"
-        self.notes["features"] = f"{', '.join(features)}; {draws}"
+        self._unstored = {
+            name for store in stores for name in store.index.meta.get("too_large", ())
+        }
+        draws = f"{self._count} variants" if self._count else "not augmented"
+        self.notes["features"] = (
+            f"{', '.join(features)}; {draws if self.variants else 'by caption'}"
+        )
 
     def __len__(self) -> int:
         return len(self.joined["records"])
@@ -169,21 +104,55 @@ class FeatureDataset(VariantDataset):
     def locate(self, record: int) -> tuple[RecordDataset, int]:
         return self.inner, int(self.joined["records"][record])
 
+    def require_live_captions(self) -> None:
+        """Fail if a transform cannot do to the captions what it would beside their images."""
+        if self._on_captions:
+            self._on_captions.require_all_changes(
+                self._first_live_sample(), self.pipeline.layout.pixels
+            )
+
+    def skips_transform(self) -> bool:
+        """Tell whether a `train_transform` goes unused, as the images were not augmented."""
+        if self.variants is None or self._count:
+            return False
+        steps = [step for step in self.pipeline.augmenting if step not in self.pipeline.transforms]
+        if steps and self._draws_captions:
+            return bool(OnCaptions(steps).skipped(self._first_live_sample()))
+        return bool(steps)
+
     def layout_from(self, layout: BatchLayout) -> BatchLayout:
         """Add the features to the layout of the inner samples."""
         return replace(layout, ragged=(*layout.ragged, *self.ragged))
 
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Draw a variant, and return it with its features."""
-        variant, coin = int(rng.integers(self.per_record)), rng.random()
-        entries = zip(self.stores, self.joined["entries"][record].tolist(), strict=True)
+        """Draw a variant and a caption, and return them with their features."""
+        own = int(self.joined["records"][record])
+        live = self.inner.live_fields(own) if self._needs_live_fields else None
+        variant, coin = int(rng.integers(max(1, self._count))), rng.random()
+        caption, steps = None, list[Callable[[Sample], Sample]]()
+        if live and self._draws_captions:
+            if not live.captions:
+                return self.inner.describe_record(own, rng)  # This says what is wrong with it.
+            caption = live.captions[weighted_choice(live.weights, rng.random())]
+            if self._on_captions:
+                steps.append(partial(self._on_captions.seeded, int(rng.integers(2**63))))
+        if live and live.forbids_flip and self._has_flipped_all():
+            variant -= variant % 2
+        entries = zip(self._of_samples, self.joined["entries"][record].tolist(), strict=True)
         found = [store.read(entry, variant) for store, entry in entries]
-        if self.load_images:
-            sample = self._describe_variant(self.locate(record)[1], variant, rng)
-        else:
-            sample = decode_fields(found[0].fields)
-        sample = self.drop_caption(sample, coin) if self.drop_caption else sample
+        sample = self._sample(own, variant, found, live, rng)
+        if caption not in (None, sample.get("caption")):
+            sample = {n: v for n, v in sample.items() if n not in ("tokens", "token_mask")}
+            sample["caption"] = caption
+
         features = {name: value for each in found for name, value in each.features.items()}
+        final = None
+        if self._of_captions:
+            final = self._final_caption(own, sample, live)
+            features |= self._features_of_caption(final)
+        sample = self.pipeline.drop_caption(sample, coin) if self.pipeline.drop_caption else sample
+        if self.transforms or steps:
+            sample[AFTER_TRANSFORMS] = [*steps, partial(self._checked, found, final)]
         if taken := features.keys() & sample.keys():
             raise LitDataError(
                 f"`{min(taken)}` is both a stored feature and a field of the batch. Switch off the "
@@ -193,12 +162,20 @@ class FeatureDataset(VariantDataset):
         stacked = {name: value for name, value in features.items() if name not in self.ragged}
         return stacked | sample | features
 
+    @override
+    def load(self, record: int, rng: np.random.Generator) -> Sample:
+        return {n: value for n, value in super().load(record, rng).items() if n != AFTER_TRANSFORMS}
+
     def groups(self) -> Groups:
         """Return what is left of the inner groups."""
         groups = self.inner.groups()
         if subset := self._subset():
             groups = {name: subset.of(records) for name, records in groups.items()}
         return {name: records for name, records in groups.items() if len(records)}
+
+    @override
+    def group_batch_sizes(self, batch_size: int) -> dict[str, int]:
+        return self.inner.group_batch_sizes(batch_size)
 
     def plan(self, batch_size: int, seed: int) -> Plan:
         """Return the inner plan, less the records that are not stored."""
@@ -208,7 +185,7 @@ class FeatureDataset(VariantDataset):
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Pass the window on, if its images are needed."""
         if self.load_images:
-            self.inner.fetch_ahead(shards)
+            (self.variants.records if self.variants else self.inner).fetch_ahead(shards)
 
     def indexing_jobs(self) -> Sequence[Callable[[], object]]:
         """Return the inner jobs, if the images are needed."""
@@ -216,7 +193,7 @@ class FeatureDataset(VariantDataset):
 
     def fingerprint(self) -> str:
         """Return a string that changes with the records and with the number of variants."""
-        return f"{hash_key(super().fingerprint(), self.variants):016x}"
+        return f"{hash_key(super().fingerprint(), self._count):016x}"
 
     @property
     @override
@@ -227,6 +204,69 @@ class FeatureDataset(VariantDataset):
     def parallel_reads(self, record: int) -> int:
         return super().parallel_reads(record) if self.load_images else IN_FLIGHT
 
+    def _first_live_sample(self) -> Sample:
+        return first_sample(self.inner, self.locate(0)[1], self.pipeline)
+
+    def _has_flipped_all(self) -> bool:
+        """Tell whether some store has flipped its odd variants whatever their captions say."""
+        is_blind = (not has_captions(store.settings.fields) for store in self._of_samples)
+        return self.storage.rules.alternates_flips and any(is_blind)
+
+    def _sample(
+        self,
+        record: int,
+        variant: int,
+        found: Sequence[StoredSample],
+        live: LiveFields | None,
+        rng: np.random.Generator,
+    ) -> Sample:
+        """Return the sample that some rows are of, or raise `BadSampleError` if one is stale."""
+        stamps: Stamps = found[0].stamps if found else {}
+        if not self.load_images:
+            sample: Sample = {"meta": live.meta} if live and live.meta else {}
+            for each in reversed(found):
+                sample |= decode_fields(each.fields)
+            for name in self._unstored:  # Smaller ones of the same name would not make a batch.
+                sample.pop(name, None)
+        elif self.variants:
+            sample, stamps = self.variants.describe(record, variant, rng)
+        else:
+            sample = self.inner.describe_record(record, rng)
+        for store, each in zip(self._of_samples, found, strict=True):
+            if each.stamps is not stamps and have_changed(each.stamps, stamps):
+                remedy = "its files have changed since they were encoded; run the sweep again"
+                raise BadSampleError(store.folder, STALE, remedy)
+        return sample
+
+    def _final_caption(self, record: int, sample: Sample, live: LiveFields | None) -> str:
+        if "caption" not in sample:
+            raise LitDataError(f"{self._of_captions[0].folder} needs captions. This data has none.")
+        if not (
+            live and (self.transforms or self._on_captions)
+        ):  # A stored caption has been through the transforms.
+            return cast(str, sample["caption"])
+        return final_caption(
+            self.pipeline, self.inner.sample_id(record), sample["caption"], live.meta
+        )
+
+    def _features_of_caption(self, caption: str) -> dict[str, Tensor]:
+        found = (store.read_caption(caption).features for store in self._of_captions)
+        return {name: value for features in found for name, value in features.items()}
+
+    def _checked(
+        self, found: Sequence[StoredSample], caption: str | None, sample: Sample
+    ) -> Sample:
+        """Refuse a sample that the transforms have made otherwise than its features expect."""
+        if sample.get("caption_dropped"):  # A transform may draw otherwise for an empty caption.
+            return sample
+        for store, each in zip(self._of_samples, found, strict=True):
+            if each.signature and self.transforms:
+                now = sign(sample, store.settings.fields, self.pipeline)
+                if fields := differing_fields(each.signature, now):
+                    remedy = f"the transforms give another `{fields[0]}`; sweep into a new folder"
+                    raise BadSampleError(store.folder, STALE, remedy)
+        return sample if caption is None else require_caption(caption, sample)
+
     def _subset(self) -> Subset | None:
         if len(self) == len(self.inner):
             return None
@@ -235,61 +275,10 @@ class FeatureDataset(VariantDataset):
         return Subset(kept)
 
 
-def _narrowed(numbers: Array) -> Array:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
-
-
-def list_records(records: RecordDataset, stored: Array) -> tuple[dict[str, Array], dict[str, Any]]:
-    """Return the arrays and JSON values from which `ListedRecords` gets the `stored` records."""
-    if isinstance(records, ShardedDataset):
-        names, window = records.shard_groups.group_names, {"window": records.window}
-        groups, shards, weights = records.shard_groups.columns()
-    else:
-        names, window = list(records.groups()), {}
-        groups = group_numbers(records.groups(), len(records))
-        shards, weights = np.zeros(len(records)), np.ones(len(records))
-    arrays = pack_strings("ids", map(records.sample_id, np.flatnonzero(stored).tolist()))
-    arrays |= {
-        "groups": groups[stored].astype(np.int32),
-        "shards": shards[stored].astype(np.int32),
-        "weights": weights[stored],
-    }
-    left_out = records.left_out | {NOT_STORED: int((~stored).sum())}
-    return arrays, {"groups": names, "left_out": left_out, **window}
-
-
-class ListedRecords(ShardedDataset):
-    """The records of a store's latest sweep. They have the plan that the data itself gives them.
-
-    The store's `index` begins with their keys, as `keys_of` would give them.
-    """
-
-    def __init__(self, store: FeatureStore, description: SplitDescription) -> None:
-        self.index, listed = store.index, store.index.meta["listed"]
-
-        def pack() -> PackedIndex:
-            columns = (self.index[name] for name in ("groups", "shards", "weights"))
-            return PackedIndex(pack_shard_groups(*columns))
-
-        parts = cached_index(store.storage, "feature-parts-2", pack, depends_on=[self.index])
-        groups = ShardGroups(parts, listed["groups"])
-        super().__init__(store.storage, groups, listed.get("window"), description.sync_buckets)
-        self.batch_limits, self.left_out = description.batch_limits, dict(listed["left_out"])
-        self.notes["source"] = f"the samples that {store.folder} lists"
-
-    def __len__(self) -> int:
-        return len(self.index["groups"])
-
-    def sample_id(self, record: int) -> str:
-        """Return the id that the record had."""
-        return self.index.string("ids", record)
-
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Fail, as its samples are read from the store."""
-        raise NotImplementedError("These records have no images.")
-
-    def plan(self, batch_size: int, seed: int) -> Plan:
-        """Return the kind of plan that the swept dataset had."""
-        if "window" in self.index.meta["listed"]:
-            return super().plan(batch_size, seed)
-        return BucketPlan(self.groups(), batch_size, seed, self.sync_buckets)
+def variants_for(records: RecordDataset, stores: Sequence[FeatureStore]) -> Variants | None:
+    """Return what makes the samples of some stores, or None if all are of captions."""
+    settings = [store.settings for store in stores if not store.settings.per_caption]
+    if not settings:
+        return None
+    widest = max(settings, key=lambda each: has_captions(each.fields))
+    return Variants(records, widest.variants, widest.fields)

@@ -28,6 +28,9 @@ _LARGEST_HEADER = 10**8  # That of safetensors itself.
 _TENSOR, _SCALAR, _TUPLE, _LISTED = 1, 2, 3, 4  # MessagePack's extension codes.
 _SUM_BYTES = 4
 
+Stamps = dict[str, int]
+"""The stamps of the files and values that a sample was made of, by their roles."""
+
 
 class TensorTable(NamedTuple):
     """What is known of a file without reading its features.
@@ -122,6 +125,8 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
         sample_id: In UTF-8.
         fields: What `encode_fields` made of the sample.
         pieces: Its features, by name.
+        stamps: Those of what it was made of. Format 1 has none.
+        signature: That of what the model was given. Format 1 has none.
     """
 
     key: int
@@ -129,6 +134,8 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
     sample_id: bytes
     fields: bytes
     pieces: dict[str, FeatureSlice]
+    stamps: Stamps = {}
+    signature: bytes = b""
 
     def encode(self) -> bytes:
         """Return the stored form."""
@@ -143,15 +150,14 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
         return _ROW_DECODER.decode(content)
 
 
-def encode_fields(fields: Sample) -> bytes:
+def encode_fields(fields: Sample | list[Any]) -> bytes:
     """Encode fields so that they are collated as before, or raise `TypeError`."""
     return msgspec.msgpack.encode(_tagged(fields))
 
 
-def decode_fields(content: bytes) -> Sample:
+def decode_fields(content: bytes | memoryview) -> Any:
     """Read what `encode_fields` wrote."""
-    fields: Sample = _FIELD_DECODER.decode(content)
-    return fields
+    return _FIELD_DECODER.decode(content)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -163,6 +169,13 @@ def bytes_of(tensor: Tensor) -> bytes:
     """Return a tensor's values, of any type and from any device."""
     packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
     return packed.view(-1).view(torch.uint8).numpy().tobytes() if packed.numel() else b""
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Tell whether a tensor is free of infinities and NaN."""
+    if not tensor.is_floating_point():
+        return True
+    return bool((tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all())
 
 
 def tensor_of(dtype: str, shape: list[int], content: bytes | bytearray) -> Tensor:

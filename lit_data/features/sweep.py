@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.credentials import without_secrets, without_spaces_in_secrets
-from lit_data.datasets.base import Sample
+from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError
 from lit_data.family import SplitDescription
-from lit_data.features.datasets import SweptDataset
-from lit_data.features.files import encode_fields
-from lit_data.loading.batches import BatchDataset
+from lit_data.features.recipes import Recipe
+from lit_data.features.variants import SWEPT_FIELD, SweptDataset, SweptSample
 from lit_data.loading.lightning import TrainerLink
 from lit_data.loading.loader import EvaluationLoader
 from lit_data.loading.samplers import EvaluationSampler
 from lit_data.plans.buckets import Groups
 from lit_data.plans.evaluation import EvaluationPlan
 
-_SWEPT_FIELD = "\0swept"
+_ALWAYS_GIVEN = ("sample_id", "source", "is_padding")
 
 
 class SweepPart(NamedTuple):
@@ -29,70 +27,21 @@ class SweepPart(NamedTuple):
     Attributes:
         name: Its folder below the user's.
         records: Its variants.
-        first: The sweep's number for the first of them.
         recipe: Returns the options that decide what its samples are.
         description: Set if training can do without its images.
     """
 
     name: str
     records: SweptDataset
-    first: int
-    recipe: Callable[[], dict[str, Any]]
+    recipe: Recipe
     description: SplitDescription | None
 
 
-class SweptSample(NamedTuple):
-    """What the writer needs of a sample. It travels beside the batch, so no model can change it."""
-
-    record: int
-    sample_id: str
-    fields: bytes
-
-
 class SweptBatch(NamedTuple):
-    """A batch's samples, of which a padding batch has none, and the names of its fields."""
+    """A batch's samples, of which a padding batch has none, and the names of all their fields."""
 
     samples: list[SweptSample]
     field_names: list[str]
-
-
-class _FieldEncoder:
-    """Adds a `SweptSample` to each sample, in a worker.
-
-    A store that may stand in for the data keeps all fields but the images. Any other store keeps
-    only numbers and strings.
-    """
-
-    def __init__(self, dataset: BatchDataset, parts: Sequence[SweepPart]) -> None:
-        self.records, self.layout = dataset.records, dataset.layout
-        self.unstored = {
-            part.first: part.description and part.description.unstored for part in parts
-        }
-
-    def __call__(self, record: int, sample: Sample) -> Sample:
-        unstored = self.unstored[max(first for first in self.unstored if first <= record)]
-        left_out = {"sample_id", *self.layout.for_fields(sample).pixels, *(unstored or ())}
-        fields = {name: value for name, value in sample.items() if name not in left_out}
-        if unstored is None:
-            fields = {
-                n: value for n, value in fields.items() if isinstance(value, str | int | float)
-            }
-        if isinstance(meta := fields.get("meta"), dict):  # A kept column may be the table's URLs.
-            fields["meta"] = {name: _masked(value) for name, value in meta.items()}
-        try:
-            swept = SweptSample(record, self.records.sample_id(record), encode_fields(fields))
-        except TypeError as error:
-            raise LitDataError(
-                f"A field of {sample['sample_id']!r} is not plain: {error}. Let `transform` add "
-                "only tensors, numbers, strings, and lists or dictionaries of those."
-            ) from error
-        return sample | {_SWEPT_FIELD: swept}
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_masked, value))
-    return without_secrets(without_spaces_in_secrets(value)) if isinstance(value, str) else value
 
 
 class SweepSampler(EvaluationSampler):
@@ -158,16 +107,28 @@ class SweepLoader(EvaluationLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, because Lightning calls `iter` before a writer learns of the loader.
         sampler = self.sampler
+        for part in sampler.parts:
+            part.records.store = None if sampler.pending is None else part.name
         if sampler.pending is None:
-            self.dataset.annotate = None
-            yield from super().__iter__()
+            yield from map(self._with_given_fields, super().__iter__())
             return
-        self.dataset.annotate = _FieldEncoder(self.dataset, sampler.parts)
         self.skip_counter.judge_afresh()
         for batch in self._batches(sampler.batch_keys(), len(self)):
             sampler.steps_done += 1
             if batch is not None:
-                samples = batch.pop(_SWEPT_FIELD)
+                samples = batch.pop(SWEPT_FIELD)
                 own = [] if batch.get("is_padding") else samples
                 sampler.pending.append(SweptBatch(own, list(batch)))
-                yield batch
+                yield self._with_given_fields(batch)
+
+    def _with_given_fields(self, batch: Batch) -> Batch:
+        if (fields := self.sampler.parts[0].records.fields) is None:
+            return batch
+        absent = [name for name in fields if name not in batch]
+        images = self.dataset.layout.for_fields(batch).pixels  # Some buckets may lack one.
+        if len(absent) == len(fields) or set(absent) - images.keys():
+            raise LitDataError(
+                f"`fields` has {absent}, which {batch['sample_id'][0]!r} lacks. Choose among the "
+                "fields of a training batch, and switch on the options that add them."
+            )
+        return {name: value for name, value in batch.items() if name in (*fields, *_ALWAYS_GIVEN)}

@@ -1,276 +1,85 @@
-"""Writing a store: checking a model's outputs, adding them to files, and making the index."""
+"""Taking a store from a sweep to its index: what it has, what it lacks, and who may write it."""
 
-from collections import defaultdict
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import deflate
 import numpy as np
-import torch
-from torch import Tensor
 
 from lit_data.arrays import Array
-from lit_data.datasets.base import RecordDataset
-from lit_data.errors import LitDataError, for_message, warn
-from lit_data.features.datasets import keys_of, list_records, places_among
-from lit_data.features.files import (
-    FeatureSlice,
-    StoredRow,
-    bytes_of,
-    dtype_name,
-    read_table,
-    tensor_of,
-    write_table,
+from lit_data.datasets.bad_samples import Skip
+from lit_data.errors import BadSampleError, LitDataError, for_message, warn
+from lit_data.features.captions import DistinctCaptions
+from lit_data.features.files import is_finite, read_table, write_table
+from lit_data.features.listing import list_records
+from lit_data.features.matching import (
+    UNKNOWN,
+    keys_of,
+    match,
+    places_among,
+    require_same_samples,
+    revisions_of,
 )
-from lit_data.features.recipes import as_json
+from lit_data.features.outputs import FeatureColumn, FileWriter, Schema
+from lit_data.features.recipes import differences, names_of, recipe_for
 from lit_data.features.store import (
     FILE_PREFIX,
+    FORMAT_VERSION,
     INDEX_NAME,
-    ROWS,
+    NOT_FINITE,
     SETTINGS_NAME,
+    FeatureStore,
     StoreSettings,
-    differences,
-    tensor_name,
+    say_unchecked,
 )
-from lit_data.features.sweep import SweepPart, SweptSample
+from lit_data.features.sweep import SweepPart
+from lit_data.features.variants import LARGEST_UNASKED, SweptSample
+from lit_data.hyperparameters import as_json
 from lit_data.parallel import thread_map
 from lit_data.plans.buckets import group_numbers
-from lit_data.storage.files import Storage, join
+from lit_data.storage.claims import Claim
+from lit_data.storage.files import Storage, join, writing
 from lit_data.storage.folders import list_folder
+from lit_data.storage.packed import PackedIndex
+
+_PAUSE = 0.1
+_ROW_COLUMNS = {"files": np.int32, "starts": np.int64, "sizes": np.int32, "revisions": np.uint64}
 
 
-class FeatureColumn(NamedTuple):
-    """One feature of a batch: a tensor on the CPU for each sample, and whether it was a list."""
-
-    tensors: Sequence[Tensor]
-    ragged: bool
-
-
-def columns_of(outputs: Any, count: int, batch_fields: Sequence[str]) -> dict[str, FeatureColumn]:
-    """Check the outputs for a batch of so many samples. A `sample_id` among them is passed over."""
-    names = [n for n in outputs if n != "sample_id"] if isinstance(outputs, Mapping) else []
-    if not names or not all(isinstance(name, str) for name in names):
-        raise LitDataError(
-            '`predict_step` must return features by name, such as {"latents": latents}; got '
-            f"{list(outputs) if isinstance(outputs, Mapping) else type(outputs).__name__}."
-        )
-    if taken := [name for name in names if name in batch_fields]:
-        raise LitDataError(
-            f"`predict_step` returned {taken[0]!r}, which is a field of the batch already. "
-            "Give the feature another name."
-        )
-    return {name: _column(name, outputs[name], count) for name in names}
-
-
-def _column(name: str, value: Any, count: int) -> FeatureColumn:
-    if _is_real_array(value) and value.shape[:1] == (count,):
-        return FeatureColumn(_on_cpu(value).unbind(), ragged=False)
-    is_listed = isinstance(value, list | tuple) and len(value) == count
-    if is_listed and all(map(_is_real_array, value)):
-        return FeatureColumn(list(map(_on_cpu, value)), ragged=True)
-    raise LitDataError(
-        f"`predict_step` returned {_form_of(value)} as {name!r}, for a batch of {count}. Return a "
-        "real tensor whose first dimension is the batch, or a list with one for each sample."
+def store_of_files(
+    storage: Storage, folder: str, settings: StoreSettings
+) -> tuple[FeatureStore, Schema]:
+    """Index the rows in a store's files, finished or not. A variant without one has size 0."""
+    listed = list_folder(storage, folder).files
+    names = [n for n in listed if n.startswith(FILE_PREFIX) and n.endswith(".safetensors")]
+    found = zip(
+        names, thread_map(lambda n: read_table(storage, join(folder, n)), names), strict=True
     )
+    tables = dict(sorted(found, key=lambda pair: pair[1].meta.get("sweep", 0)))
+    schema = Schema()
+    for table in tables.values():
+        schema.add(Schema(**table.meta), folder)
 
+    def column(name: str) -> Array:
+        own = (t.arrays.get(name, np.zeros_like(t.arrays["keys"])) for t in tables.values())
+        return np.concatenate([np.empty(0, np.uint64), *own])
 
-def _is_real_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf"
-    return isinstance(value, Tensor) and not value.is_complex()
-
-
-def _on_cpu(value: Tensor | np.ndarray[Any, Any]) -> Tensor:
-    return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-
-
-def _form_of(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"a list of {len(value)} {'/'.join(sorted({type(v).__name__ for v in value}))}"
-    if isinstance(value, Tensor | np.ndarray):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
-
-
-@dataclass
-class Schema:
-    """What must hold throughout a store, so that any samples of a group make a batch.
-
-    Attributes:
-        features: Each feature's `dtype`, and whether it is `ragged`.
-        shapes: For each group, the shapes of those that are not.
-    """
-
-    features: dict[str, dict[str, Any]] = field(default_factory=dict)
-    shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
-
-    def add(self, other: "Schema", folder: str) -> None:
-        """Take in the schema of more samples, or say how it differs."""
-        self.features = self.features or other.features
-        if other.features != self.features:
-            raise LitDataError(
-                f"{folder} holds {_listed(self.features)}, and cannot also take "
-                f"{_listed(other.features)}. Keep the model and `precision` as they were, or "
-                "write to another folder."
-            )
-        for group, shapes in other.shapes.items():
-            for name, known in self.shapes.setdefault(group, shapes).items():
-                if shapes[name] != known:
-                    raise LitDataError(
-                        f"Samples that may share a batch have `{name}` of shapes {known} and "
-                        f"{shapes[name]}. Pad it to one size, or return a list with a tensor for "
-                        f"each sample; then write to another folder than {folder}."
-                    )
-
-
-class FileWriter:
-    """Writes `<prefix>-00000.safetensors` and so on into a store's folder.
-
-    Attributes:
-        files: How many it has written.
-    """
-
-    def __init__(self, storage: Storage, folder: str, prefix: str, schema: Schema) -> None:
-        self.storage, self.folder, self.prefix, self.schema = storage, folder, prefix, schema
-        self.files = 0
-        self._begin_file()
-
-    @property
-    def size(self) -> int:
-        """The bytes that are not written yet."""
-        return len(self._rows) + sum(map(len, self._features.values()))
-
-    def add(
-        self,
-        group: str,
-        places: Sequence[tuple[int, int]],
-        samples: Sequence[SweptSample],
-        columns: Mapping[str, FeatureColumn],
-    ) -> None:
-        """Add a batch of one group. `places` has each sample's key and variant."""
-        for schema in _schemas_of(group, columns):
-            self.schema.add(schema, self.folder)
-        for slot, ((key, variant), sample) in enumerate(zip(places, samples, strict=True)):
-            pieces = {}
-            for name, column in columns.items():
-                tensor, flat = column.tensors[slot], self._features[name]
-                content = bytes_of(tensor)
-                checksum = deflate.crc32(content)
-                pieces[name] = FeatureSlice(len(flat), len(content), list(tensor.shape), checksum)
-                flat += content
-            name_in_bytes = sample.sample_id.encode(errors="surrogatepass")
-            row = StoredRow(key, variant, name_in_bytes, sample.fields, pieces).encode()
-            self._table.append((key, variant, len(self._rows), len(row)))
-            self._rows += row
-
-    def flush(self) -> None:
-        """Write what has been added, if anything has."""
-        if not self._table:
-            return
-        table: Array = np.array(self._table, np.uint64)
-        arrays = dict(zip(("keys", "variants", "starts", "sizes"), table.T, strict=True))
-        tensors = {ROWS: tensor_of("uint8", [-1], self._rows)}
-        for name, flat in self._features.items():
-            dtype = self.schema.features[name]["dtype"]
-            tensors[tensor_name(name)] = tensor_of(dtype, [-1 if flat else 0], flat)
-        path = join(self.folder, f"{self.prefix}-{self.files:05}.safetensors")
-        self._begin_file()  # So that a write that fails is not tried again on the way out.
-        write_table(self.storage, path, arrays, asdict(self.schema), tensors)
-        self.files += 1
-
-    def _begin_file(self) -> None:
-        self._table: list[tuple[int, int, int, int]] = []
-        self._rows, self._features = bytearray(), defaultdict[str, bytearray](bytearray)
-
-
-def _schemas_of(group: str, columns: Mapping[str, FeatureColumn]) -> list[Schema]:
-    """Return a batch's schema, and a second one if its lists mix types."""
-    shapes = {name: list(c.tensors[0].shape) for name, c in columns.items() if not c.ragged}
-    dtypes = {name: sorted(set(map(dtype_name, c.tensors))) for name, c in columns.items()}
-    return [
-        Schema(
-            {name: {"dtype": dtypes[name][end], "ragged": c.ragged} for name, c in columns.items()},
-            {group: shapes},
-        )
-        for end in (0, -1)
-    ]
-
-
-def _listed(features: Mapping[str, Mapping[str, Any]]) -> str:
-    return ", ".join(
-        f"`{name}` ({'lists of ' * kind['ragged']}{kind['dtype']})"
-        for name, kind in features.items()
-    )
-
-
-class StoreContents:
-    """The rows that a store's files hold, finished or not. A row that is there twice counts once.
-
-    Attributes:
-        files: Each file's `name`, `size` and tensors' `offsets`.
-        schema: What they have in common.
-        keys: The samples that have any row.
-        places: The `files`, `starts` and `sizes` of their rows, by variant; 0 where absent.
-    """
-
-    def __init__(self, storage: Storage, folder: str, per_record: int) -> None:
-        self.storage, self.folder = storage, folder
-        listed = list_folder(storage, folder).files
-        names = [n for n in listed if n.startswith(FILE_PREFIX) and n.endswith(".safetensors")]
-        tables = list(thread_map(lambda name: read_table(storage, join(folder, name)), names))
-        self.files: list[dict[str, Any]] = [
-            {"name": name, "size": table.size, "offsets": table.offsets}
-            for name, table in zip(names, tables, strict=True)
-        ]
-        self.schema = Schema()
-        for table in tables:
-            self.schema.add(Schema(**table.meta), folder)
-
-        def column(name: str) -> Array:
-            return np.concatenate([np.empty(0, np.uint64), *(t.arrays[name] for t in tables)])
-
-        self.keys, entries = np.unique(column("keys"), return_inverse=True)
-        shape, rows = (len(self.keys), per_record), (entries, column("variants"))
-        self.places: dict[str, Array] = {
-            "files": np.zeros(shape, np.int32),
-            "starts": np.zeros(shape, np.int64),
-            "sizes": np.zeros(shape, np.int32),
-        }
-        counts = [len(table.arrays["keys"]) for table in tables]
-        self.places["files"][rows] = np.arange(len(tables)).repeat(counts)
-        self.places["starts"][rows], self.places["sizes"][rows] = column("starts"), column("sizes")
-
-    def has(self, keys: Array) -> Array:
-        """Tell for each variant of some samples whether it is stored."""
-        present = np.pad(self.places["sizes"] > 0, ((0, 1), (0, 0)))  # The last is for place -1.
-        return np.asarray(present[places_among(self.keys, keys)])
-
-    def write_index(self, records: RecordDataset, keys: Array, origin: dict[str, Any]) -> int:
-        """Finish the store, and count the swept records that have all their variants in it.
-
-        They are listed in it if their `origin` is given: parts of a `SplitDescription`.
-        """
-        stored = np.asarray(self.has(keys).all(axis=1))
-        if not stored.any():
-            raise LitDataError(f"Nothing was stored in {self.folder}, as every sample is bad.")
-        swept = places_among(self.keys, keys[stored])
-        is_other = np.asarray(self.places["sizes"].all(axis=1))
-        is_other[swept] = False
-        order = np.concatenate([swept, np.flatnonzero(is_other)])
-        arrays = {name: array[order] for name, array in {"keys": self.keys, **self.places}.items()}
-        meta: dict[str, Any] = {"features": self.schema.features, "files": self.files}
-        meta["swept"] = len(swept)
-        if origin:
-            columns, listed = list_records(records, stored)
-            arrays, meta["listed"] = arrays | columns, listed | origin
-        write_table(self.storage, join(self.folder, INDEX_NAME), arrays, meta, {})
-        return len(swept)
+    keys, entries = np.unique(column("keys"), return_inverse=True)
+    files = np.arange(len(tables)).repeat([len(t.arrays["keys"]) for t in tables.values()])
+    arrays = {"keys": keys}
+    for name, kind in _ROW_COLUMNS.items():  # Of several values for one place, the last counts.
+        arrays[name] = np.zeros((len(keys), max(1, settings.variants)), kind)
+        arrays[name][entries, column("variants")] = files if name == "files" else column(name)
+    described = [{"name": name, "size": t.size, "offsets": t.offsets} for name, t in tables.items()]
+    meta = {"features": schema.features, "too_large": schema.too_large, "files": described}
+    return FeatureStore(storage, folder, settings, PackedIndex(arrays, meta)), schema
 
 
 class Progress(NamedTuple):
-    """What earlier runs have stored: their schema, and a bit for each variant of each record."""
+    """What earlier runs have stored, with a bit for each variant of each record that is `done`."""
 
+    settings: StoreSettings
     schema: Schema
     done: Array
 
@@ -280,6 +89,7 @@ def other_rules(root: str, parts: Sequence[SweepPart]) -> dict[str, int]:
 
     A split that is swept later takes the rules of the training data beside it.
     """
+    parts = [part for part in parts if not part.records.per_caption]
     own, stored = {part.name: part.records.storage.rules.version for part in parts}, {}
     for part in parts:
         _, slash, source = part.name.partition("/")
@@ -303,88 +113,201 @@ def other_min_sizes(root: str, parts: Sequence[SweepPart]) -> dict[str, list[int
 class StoreWriter:
     """Takes one store from a sweep to its index.
 
-    One rank calls `begin` and `finish`. In between, all ranks call `resume` and then `add`.
+    One rank calls `begin` and `finish`. In between, all ranks call `resume` and then `add`. In the
+    end all call `close`.
 
     Args:
         root: The user's folder.
         part: What is swept.
         run: Keeps this run's file names apart from those of others.
+
+    Attributes:
+        not_finite: How many rows this rank has left out for their features.
     """
 
     file: FileWriter
 
     def __init__(self, root: str, part: SweepPart, run: str) -> None:
-        self.part, self.folder, self.prefix = part, join(root, part.name), f"{FILE_PREFIX}{run}-"
-        self.records, self.storage = part.records, part.records.storage
-        self.keys = keys_of(self.records.inner)["keys"]
-        groups = self.records.inner.groups()
+        self.part, self.folder, self.run = part, join(root, part.name), run
+        self.swept, self.storage, self.not_finite = part.records, part.records.storage, 0
+        records = self.swept.variants.records
+        # The files are looked up before they are read, so that no change in between is missed.
+        if isinstance(records, DistinctCaptions):
+            self.keys, self.revisions = records.keys, np.full(len(records), UNKNOWN + 1, np.uint64)
+        else:
+            index = keys_of(records, self.swept.fields)
+            self.keys, self.revisions = index["keys"], revisions_of(records, index, remote=True)
+        groups = records.groups()
         self._group_names, self._groups = list(groups), group_numbers(groups, len(self.keys))
         self._origin: dict[str, Any] = {}
+        self._claim = ExitStack()
 
     def begin(self, weights: str | None) -> Progress:
         """Begin the store, or check that it was begun for these samples and see what it has."""
-        wanted = StoreSettings(self.records.variants, self.part.recipe(), weights=weights)
-        wanted.rules = self.storage.rules.version
+        wanted = self._wanted_settings(weights)
         if description := self.part.description:
-            wanted.min_sizes = description.min_sizes
             self._origin = {
                 "names": description.names,
                 "selection": as_json(description.selection),
-                "inventory": description.inventory(),  # Now, as files may change during the sweep.
+                "inventory": description.inventory(None),  # Now, as files may change meanwhile.
             }
-        found = StoreSettings.read(self.storage, self.folder)
-        if not _has_files(self.storage, self.folder):  # Settings without any files are replaced.
-            wanted.write(self.storage, self.folder)
-        elif found is None:
+        if _has_files(self.storage, self.folder) and not StoreSettings.read(
+            self.storage, self.folder
+        ):
             raise LitDataError(
                 f"{self.folder} holds other files, and no {SETTINGS_NAME}. Choose another folder."
             )
-        else:
-            self._require_alike(found, wanted)
-        contents = StoreContents(self.storage, self.folder, self.records.per_record)
-        return Progress(contents.schema, np.packbits(contents.has(self.keys)))
+        self._take_claim()
+        found = _settings_if_begun(
+            self.storage, self.folder
+        )  # Without any files, they are replaced.
+        settings = self._continued(found, wanted) if found else wanted
+        store, schema = store_of_files(self.storage, self.folder, settings)
+        if store.has_unchecked_rows:
+            say_unchecked(self.folder)
+        own = self.swept.variants, store, self.keys, self.revisions
+        stored = match(*own, needs_files=True, reads_unknown=True)
+        require_same_samples(
+            self.swept, store, np.arange(len(self.keys)), stored.entries, stored.is_current
+        )
+        settings.write(self.storage, self.folder)
+        schema.sweep += 1
+        return Progress(settings, schema, np.packbits(stored.is_current))
 
     def resume(self, progress: Progress, rank: int) -> Array:
         """Get ready to write, and tell which of the part's variants are stored."""
-        prefix = f"{self.prefix}{rank:04}"
+        prefix, self._settings = f"{FILE_PREFIX}{self.run}-{rank:04}", progress.settings
         self.file = FileWriter(self.storage, self.folder, prefix, progress.schema)
-        return np.unpackbits(progress.done, count=len(self.records)).astype(bool)
+        self._done = np.unpackbits(progress.done, count=len(self.swept)).astype(bool)
+        return self._done
 
-    def holds(self, sample: SweptSample) -> bool:
-        """Tell whether a sample of the sweep belongs to this part."""
-        return 0 <= sample.record - self.part.first < len(self.records)
-
-    def add(self, samples: Sequence[SweptSample], columns: Mapping[str, FeatureColumn]) -> None:
-        """Add a batch."""
-        first, count = self.part.first, self.records.per_record
-        records = [divmod(sample.record - first, count) for sample in samples]
-        places = [(int(self.keys[record]), variant) for record, variant in records]
-        self.file.add(self._group_names[self._groups[records[0][0]]], places, samples, columns)
-
-    def finish(self, files: int) -> str:
-        """Write the index, given how many files all ranks have written, and return a report."""
-        contents = StoreContents(self.storage, self.folder, self.records.per_record)
-        if (seen := sum(file["name"].startswith(self.prefix) for file in contents.files)) < files:
-            raise LitDataError(
-                f"The ranks wrote {files} files to {self.folder}, and rank 0 sees {seen}. Gather "
-                "them in a folder or URL that all nodes see, and run the sweep again there."
+    def add(
+        self, samples: Sequence[SweptSample], columns: Mapping[str, FeatureColumn]
+    ) -> list[Skip]:
+        """Add a batch, but for the samples with infinite or NaN features, which are returned."""
+        records = [divmod(sample.record, self.swept.variants.per_record) for sample in samples]
+        too_large = sorted({name for sample in samples for name in sample.too_large})
+        if new := [name for name in too_large if name not in self.file.schema.too_large]:
+            warn(
+                f"A transform adds {new}, with over {LARGEST_UNASKED:,} values, which batches "
+                "without images will lack. To store such a field, name it in the sweep's `fields`."
             )
-        stored = contents.write_index(self.records.inner, self.keys, self._origin)
+        self.file.check(self._group_names[self._groups[records[0][0]]], columns, too_large)
+        skips = []
+        for slot, ((record, variant), sample) in enumerate(zip(records, samples, strict=True)):
+            features = {name: column.tensors[slot] for name, column in columns.items()}
+            if bad := [name for name, tensor in features.items() if not is_finite(tensor)]:
+                skips.append(Skip(sample.sample_id, BadSampleError(f"`{bad[0]}`", NOT_FINITE)))
+            else:
+                place = int(self.keys[record]), variant, int(self.revisions[record])
+                self.file.add(place, sample, features)
+        self.not_finite += len(skips)
+        return skips
+
+    def flush(self) -> None:
+        """Write what has been added, unless another job has begun the store anew."""
+        if self.file.size and StoreSettings.read(self.storage, self.folder) != self._settings:
+            self.file.discard()
+            raise _in_use(self.folder)
+        self.file.flush()
+
+    def finish(self, files: int, not_finite: int) -> str:
+        """Write the index and return a report, given the files and bad rows of all ranks."""
+        store, _ = store_of_files(self.storage, self.folder, self._settings)
+        names = [file["name"] for file in store.index.meta["files"]]
+        is_new = np.array([name.startswith(f"{FILE_PREFIX}{self.run}-") for name in names], bool)
+        if is_new.sum() < files:
+            raise LitDataError(
+                f"The ranks wrote {files} files to {self.folder}, and rank 0 sees {is_new.sum()}. "
+                "Gather them in a folder or URL that all nodes see, and run the sweep again there."
+            )
+        if not (names or not_finite):
+            raise LitDataError(f"Nothing was stored in {self.folder}, as every sample is bad.")
+        stored = self._write_index(store, is_new, not_finite)
+        for name in list_folder(self.storage, self.folder).files:
+            if name.endswith(".partial"):  # A killed job has left it.
+                self.storage.remove(join(self.folder, name))
+        kind = "captions" if self.swept.per_caption else "samples"
         news = "" if files else " Nothing was encoded: for other features, choose another folder."
-        return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} samples.{news}")
+        if not_finite:
+            news = f" {not_finite:,} with {NOT_FINITE} were left out."
+        return for_message(f"{self.folder} has {stored:,} of {len(self.keys):,} {kind}.{news}")
 
-    def _require_alike(self, found: StoreSettings, wanted: StoreSettings) -> None:
-        found.require(wanted.recipe, self.folder)
-        if found.variants != wanted.variants:
-            raise LitDataError(
-                f"{self.folder} was begun with `variants={found.variants}`, not {wanted.variants}. "
-                "Keep that number, or write to another folder."
-            )
+    def close(self) -> None:
+        """Let other jobs write the store."""
+        self._claim.close()
+
+    def _write_index(self, store: FeatureStore, is_new_file: Array, not_finite: int) -> int:
+        """Finish the store, and count the swept records that have all their variants in it."""
+        index, entries = store.index, places_among(store.index["keys"], self.keys)
+        was_done = self._done.reshape(len(entries), -1) & (store.of_entries("sizes", entries) > 0)
+        is_new = np.append(is_new_file, False)[store.of_entries("files", entries)]
+        is_new &= store.of_entries("sizes", entries) > 0
+        stored = np.asarray((was_done | is_new).all(axis=1))
+        # Rows that were read and found the same need not be read again, as after a copy.
+        records, variants = np.nonzero(was_done & (store.of_entries("revisions", entries) > 0))
+        index["revisions"][entries[records], variants] = self.revisions[records]
+
+        is_other = np.asarray(index["sizes"].all(axis=1))
+        swept = entries[stored][: 0 if self.swept.per_caption else None]  # Those stay sorted.
+        is_other[swept] = False
+        order = np.concatenate([swept, np.flatnonzero(is_other)])
+        arrays = {name: index[name][order] for name in ("keys", *_ROW_COLUMNS)}
+        meta = index.meta | {"swept": len(swept), "not_finite": not_finite}
+        if self._origin:
+            columns, listed = list_records(self.swept, stored)
+            arrays, meta["listed"] = arrays | columns, listed | self._origin
+        write_table(self.storage, join(self.folder, INDEX_NAME), arrays, meta, {})
+        return int(stored.sum())
+
+    def _wanted_settings(self, weights: str | None) -> StoreSettings:
+        swept, description = self.swept, self.part.description
+        return StoreSettings(
+            swept.variants.count,
+            recipe_for(self.part.recipe(), swept.fields, swept.per_caption),
+            min_sizes=description and description.min_sizes,
+            weights=weights,
+            rules=self.storage.rules.version,
+            fields=None if swept.fields is None else list(swept.fields),
+            per_caption=swept.per_caption,
+            transformed=bool(swept.transforms),
+            begun_by=self.run,
+        )
+
+    def _continued(self, found: StoreSettings, wanted: StoreSettings) -> StoreSettings:
+        """Return the settings of a store that this sweep adds to, or say why it may not."""
+        for name in ("fields", "variants"):
+            if getattr(found, name) != getattr(wanted, name):
+                raise LitDataError(
+                    f"{self.folder} was begun with `{name}={getattr(found, name)}`, not "
+                    f"{getattr(wanted, name)}. Keep to that, or write to another folder."
+                )
+        found.require(wanted.recipe | names_of(self.swept.transforms), self.folder)
         if None not in (found.weights, wanted.weights) and found.weights != wanted.weights:
             warn(
                 f"{self.folder} was begun by a model with other weights, and what it holds is "
                 "not encoded again. If this is another model, stop and write to another folder."
             )
+        found.transformed |= wanted.transformed
+        found.lit_data_format = FORMAT_VERSION
+        return found
+
+    def _take_claim(self) -> None:
+        """Become the store's one writer. The claim of a killed job takes some seconds to lapse."""
+        claim = Claim(self.storage, join(self.folder, SETTINGS_NAME))
+        with writing(self.folder):
+            while not claim.take():
+                if claim.has_live_owner:
+                    raise _in_use(self.folder)
+                time.sleep(_PAUSE)
+        self._claim.enter_context(claim.renewed())
+
+
+def _in_use(folder: str) -> LitDataError:
+    return LitDataError(
+        f"Another job is writing to {folder}, and their features must not mix. Wait for it to end, "
+        "or write to another folder."
+    )
 
 
 def _settings_if_begun(storage: Storage, folder: str) -> StoreSettings | None:
@@ -393,4 +316,6 @@ def _settings_if_begun(storage: Storage, folder: str) -> StoreSettings | None:
 
 def _has_files(storage: Storage, folder: str) -> bool:
     names = list_folder(storage, folder).files if storage.exists(folder, fresh=True) else []
-    return any(name != SETTINGS_NAME and not name.endswith(".partial") for name in names)
+    return any(
+        name != SETTINGS_NAME and not name.endswith((".partial", ".claim")) for name in names
+    )

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
-from lit_data.datasets.base import RecordDataset, Sample, Transform
+from lit_data.datasets.base import AFTER_TRANSFORMS, RecordDataset, Sample, Transform
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import Ambiguities, Ambiguity, BadSampleError, LitDataError, or_error
 from lit_data.loading.buffers import BufferPool, PackedBatch, map_fields
@@ -96,7 +96,6 @@ class BatchDataset(Dataset[BatchResult]):
         transform: The user's transforms, as one.
         options: The DataModule's `loader`.
         plan: The training plan, which only training keys need.
-        annotate: Adds fields to an evaluated sample, given its record, as a sweep does.
         fetches_ahead: Whether to download the next shards. Switch it off to read just one batch.
     """
 
@@ -105,7 +104,6 @@ class BatchDataset(Dataset[BatchResult]):
     transform: Transform | None
     options: LoaderOptions
     plan: Plan | None = None
-    annotate: Callable[[int, Sample], Sample] | None = None
     fetches_ahead: bool = True
 
     def __post_init__(self) -> None:
@@ -136,11 +134,7 @@ class BatchDataset(Dataset[BatchResult]):
         seeded = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
         outcomes = self.read(seeded, {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
-        return [
-            self.annotate(record, outcome) if self.annotate else outcome
-            for record, outcome in zip(key, outcomes, strict=True)
-            if not isinstance(outcome, Skip)
-        ]
+        return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
 
     def read(self, seeded: Sequence[SeededRecord], fields: dict[str, Any]) -> list[Sample | Skip]:
         """Load some records, add `fields` to each, and transform it. Remote reads overlap."""
@@ -248,13 +242,17 @@ class BatchDataset(Dataset[BatchResult]):
         return Skip(sample_id, loaded) if isinstance(loaded, BadSampleError) else loaded
 
     def _transformed(self, loaded: Sample, rng: np.random.Generator) -> Sample:
-        layout = self.layout.for_fields(loaded)
+        layout, steps = self.layout.for_fields(loaded), loaded.pop(AFTER_TRANSFORMS, ())
         # Images that a device will render get no transform. A mixture may have one for others.
         is_for_device = self.options.device_transforms and distinct_views(loaded.values())
         if self.transform is None or is_for_device:
-            return as_tensors(layout, loaded)
-        sample = contiguous_copy(layout, as_tensors(layout, rendered(loaded)))
-        return with_channels_first(layout, self.apply_transform(sample, rng))
+            sample = as_tensors(layout, loaded)
+        else:
+            sample = contiguous_copy(layout, as_tensors(layout, rendered(loaded)))
+            sample = with_channels_first(layout, self.apply_transform(sample, rng))
+        for step in steps:
+            sample = step(sample)
+        return sample
 
 
 class _TrainingBatch:

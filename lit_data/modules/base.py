@@ -4,7 +4,7 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from lightning.fabric import Fabric
@@ -201,7 +201,9 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         """Return a loader of the test data."""
         return self._lit_run.evaluation_loader("test")
 
-    def sweep(self, split: Split = "train", variants: int = 0) -> DataLoader[BatchT]:
+    def sweep(
+        self, split: Split = "train", variants: int = 0, *, fields: Sequence[str] | None = None
+    ) -> DataLoader[BatchT]:
         """Return a loader of each sample once across the ranks, such as for a `FeatureWriter`.
 
         It ignores weights, `features` and `caption_dropout`, drops bad samples, and gives finished
@@ -212,13 +214,18 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             split: The split to visit.
             variants: Give so many augmented versions of each training sample, numbered in the field
                 `variant`. They depend on its id, and not on the seed. By default a sample is as in
-                evaluation, with one fixed region grid or degradation.
+                evaluation, with one fixed region grid or degradation. With `flip`, the odd ones are
+                flipped.
+            fields: Give only these fields and `sample_id`, so that a store rests on them alone.
+                With just `caption` or its tokens, each distinct caption comes once, no image is
+                read, and `variants` makes no difference.
         """
         count = checked("variants", variants, NonNegativeInt)
         if checked("split", split, Split) != "train" and count:
             raise LitDataError("`variants` go with the train split. Evaluation never augments.")
-        self._lit_run.reopen_features()
-        return self._lit_run.sweep_loader(split, count)
+        given = None if fields is None else _checked_fields(fields)
+        self._lit_run.look_again()
+        return self._lit_run.sweep_loader(split, count, given)
 
     def set_ranks(self, *, rank: int, num_replicas: int) -> None:
         """Say which share of the data is this process's, for new and existing loaders alike.
@@ -365,6 +372,15 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def _lit_context(self) -> BuildContext:
         """What the run asks of a family's datasets now."""
         return self._lit_run.datasets.context()
+
+
+def _checked_fields(fields: Sequence[str]) -> list[str]:
+    is_listed = isinstance(fields, Collection) and not isinstance(fields, str)
+    if not (
+        is_listed and all(isinstance(name, str) for name in fields) and {*fields} - {"sample_id"}
+    ):
+        raise LitDataError(f'`fields` must list some fields, such as ["image"]; got {fields!r}.')
+    return sorted({*fields} - {"sample_id"})
 
 
 def _checked_ranks(rank: int, count: int, count_name: str) -> Ranks:

@@ -5,14 +5,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
-from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.base import Fields, RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.mixture import SourceKey
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
 from lit_data.features.attach import StoredFeatures
-from lit_data.features.datasets import FeatureDataset, SweptDataset, VariantDataset
-from lit_data.features.recipes import is_numeric, recipe_of
+from lit_data.features.datasets import FeatureDataset
+from lit_data.features.recipes import Pipeline, is_numeric
+from lit_data.features.variants import SweptDataset
+from lit_data.hyperparameters import as_json
 from lit_data.modules.arguments import library_arguments, library_classes
 from lit_data.options import LoaderOptions, merged_options, storage_for
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
@@ -64,7 +67,8 @@ class Datasets:
         own_loader: The `loader` that the user gave, to which a mixture may add its options.
         train_transform: Kept here, as users' subclasses often have an attribute of that name.
         mixture_transforms: Set in a mixture's private copy of a source, for stored features.
-        variants: Set in the copy that a sweep reads: how many variants each record has.
+        source_key: Set there too: the source's key.
+        sweep: Set in the copy that a sweep reads: its `variants` and `fields`.
         may_stream: Whether the training shards are streamed unless their index is used.
         uses_index: Whether it is. The two ways have different orders, so a run decides once.
         first_batch_size: The batch size that a resumed run began with.
@@ -77,7 +81,8 @@ class Datasets:
         self.own_loader = data.loader
         self.train_transform: Transform | None = None
         self.mixture_transforms = Transforms()
-        self.variants: int | None = None
+        self.source_key: SourceKey | None = None
+        self.sweep: tuple[int, Fields] | None = None
         self.may_stream = self.spec.is_indexed is not None and not features.folders
         self.uses_index: bool | None = None
         self.first_batch_size: int | dict[int, int] | None = None
@@ -94,7 +99,7 @@ class Datasets:
     def context(self) -> BuildContext:
         """Return what the family needs to know of the run."""
         return BuildContext(
-            load_images=self.features.load_images,
+            load_images=self.features.load_images or self.features.builds_with_images,
             has_features=bool(self.features.folders),
             has_transforms=bool(self.given_transforms(augment=True)),
             streams=self.streams,
@@ -107,13 +112,13 @@ class Datasets:
         data, features = self.data, self.features
         features.rules = features.rules or features.stored_rules(data.storage)
         self._use_rules(rules_of(features.rules) if features.rules else rules)
-        build = partial(data.build_dataset, split)
-        records = features.attach(split, data.storage, self.spec, self.recipe, build)
-        if split == "train" and isinstance(records, FeatureDataset) and not records.variants:
+        build, pipeline = partial(data.build_dataset, split), partial(self.pipeline, split)
+        records = features.attach(split, data.storage, self.spec, self.recipe, pipeline, build)
+        if split == "train" and isinstance(records, FeatureDataset):
             self._warn_of_unused_transform(records)
-        if records is None or self.variants is None:
+        if records is None or self.sweep is None:
             return records
-        return SweptDataset(records, self.variants)
+        return SweptDataset(records, *self.sweep, pipeline())
 
     def records(self, split: Split) -> RecordDataset:
         """Return a split's records, or say why there are none."""
@@ -134,7 +139,7 @@ class Datasets:
 
     def batch_size(self, split: Split) -> int:
         """Return the size of a split's largest batches."""
-        evaluates = split != "train" or self.variants is not None
+        evaluates = split != "train" or self.sweep is not None
         return largest((evaluates and self.data.loader.eval_batch_size) or self.data.batch_size)
 
     def layout(self, split: Split) -> BatchLayout:
@@ -142,14 +147,21 @@ class Datasets:
         records, layout = self.data.dataset(split), self.data.layout
         return records.layout_from(layout) if isinstance(records, FeatureDataset) else layout
 
-    def recipe(self, augment: bool) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any]:
         """Return what decides the samples that features are computed from, as JSON values."""
         options = self._sample_arguments() | self.spec.derived_options()
         if self.features.rules == FIRST_RULES.version and self.features.load_images:
             # The first rules chose among captions that now have to be named. The stored keys show
             # whether the named caption is the one that was chosen.
             options.pop("columns.caption", None)
-        return recipe_of(options, self.data.storage, self.given_transforms(augment))
+        decoding = self.data.storage.decoding._asdict()
+        return as_json(options | {f"loader.{name}": value for name, value in decoding.items()})
+
+    def pipeline(self, split: Split) -> Pipeline:
+        """Return what is done to a split's samples after they are loaded."""
+        always, augmenting = self.given_transforms(False), self.given_transforms(split == "train")
+        drop_caption = self.spec.caption_drop(split)
+        return Pipeline(self.data.layout, always, augmenting, drop_caption, self.source_key)
 
     # Transforms.
 
@@ -176,9 +188,9 @@ class Datasets:
 
     def transforms(self, split: Split, mixture: Transforms | None) -> Sequence[Transform]:
         """Return those that a split's samples go through. A variant has those of its sweep."""
-        if not isinstance(records := self.data.dataset(split), VariantDataset):
-            return self.given_transforms(split == "train", mixture)
-        return self.given_transforms(records.variants > 0, mixture) if records.load_images else []
+        if isinstance(records := self.data.dataset(split), FeatureDataset | SweptDataset):
+            return records.transforms
+        return self.given_transforms(split == "train", mixture)
 
     # Changes that make the datasets out of date.
 
@@ -224,6 +236,7 @@ class Datasets:
     def drop_features(self) -> None:
         """From now on have all records, indexed afresh, without `features` or streaming."""
         self.built, self.may_stream, self.features = {}, False, StoredFeatures()
+        self._drop_cached_properties()
 
     def _sample_arguments(self) -> dict[str, Any]:
         """Return the family's name, and its and a subclass's arguments that decide a sample."""
@@ -252,8 +265,8 @@ class Datasets:
                 del vars(self.data)[name]
 
     def _warn_of_unused_transform(self, records: FeatureDataset) -> None:
-        if len(self.given_transforms(augment=True)) > len(self.given_transforms(augment=False)):
-            folders = " and ".join(store.folder for store in records.stores)
+        if records.skips_transform():
+            folders = " and ".join(s.folder for s in records.stores if not s.settings.per_caption)
             warn(f"`train_transform` is not applied, as {folders} was swept without `variants`.")
 
 

@@ -14,16 +14,12 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_data.checks import NonNegativeFloat, PositiveInt, checked
+from lit_data.datasets.bad_samples import Skip, refuse_if_strict
 from lit_data.errors import LitDataError, warn
 from lit_data.features.files import bytes_of
-from lit_data.features.sweep import SweepLoader, SweptSample
-from lit_data.features.writer import (
-    FeatureColumn,
-    StoreWriter,
-    columns_of,
-    other_min_sizes,
-    other_rules,
-)
+from lit_data.features.outputs import columns_of
+from lit_data.features.sweep import SweepLoader
+from lit_data.features.writer import StoreWriter, other_min_sizes, other_rules
 from lit_data.loading.lightning import (
     TrainerLink,
     from_all_ranks,
@@ -45,7 +41,8 @@ class FeatureWriter(Callback):
 
     `predict_step` returns a dictionary, with names that the batch does not have. Each value is a
     tensor whose first dimension is the batch and whose shape is fixed within a bucket, or a list
-    with a tensor of any shape for each sample. It comes back in the same form and dtype.
+    with a tensor of any shape for each sample. It comes back in the same form and dtype. A
+    sample with an infinite or NaN value is not stored, and counts as bad.
 
     Args:
         path: A folder or URL that all ranks see. The DataModule's `storage_options` apply.
@@ -77,7 +74,8 @@ class FeatureWriter(Callback):
         self.file_size = checked("file_size", file_size, PositiveInt)
         self.flush_seconds = checked("flush_seconds", flush_seconds, NonNegativeFloat)
         self._sweeps: list[tuple[SweepLoader, list[StoreWriter]]] = []
-        self._writes = self._has_met_nan = False
+        self._begun: list[StoreWriter] = []
+        self._writes = False
         self._flushed_at = 0.0
 
     def for_pytorch_lightning(self) -> Self:
@@ -94,6 +92,7 @@ class FeatureWriter(Callback):
             self._writes = _is_first_of_its_peers(trainer, link)
             weights = None if link.shards_weights else _checksum_of(pl_module)
             parts = self._store_writers(trainer, loader, run)
+            self._begun += parts
             done = [
                 part.resume(_on_first_rank(trainer, part.begin, weights), trainer.global_rank)
                 for part in parts
@@ -102,7 +101,7 @@ class FeatureWriter(Callback):
             keep_full_precision(trainer.precision_plugin, loader.dataset.layout)
             self._sweeps.append((loader, parts))
         recount_prediction(trainer)
-        self._flushed_at, self._has_met_nan = time.monotonic(), False
+        self._flushed_at = time.monotonic()
 
     def on_predict_batch_end(
         self,
@@ -119,8 +118,8 @@ class FeatureWriter(Callback):
         samples, field_names = loader.sampler.pending.popleft()
         if samples and self._writes:
             columns = columns_of(outputs, len(samples), field_names)
-            self._warn_of_nan(columns, samples)
-            next(part for part in parts if part.holds(samples[0])).add(samples, columns)
+            part = next(part for part in parts if part.part.name == samples[0].store)
+            _report_not_finite(loader, part, part.add(samples, columns))
         is_due = time.monotonic() - self._flushed_at >= self.flush_seconds
         if is_due or sum(part.file.size for part in self._parts()) >= self.file_size:
             self._flush()
@@ -132,13 +131,13 @@ class FeatureWriter(Callback):
         self._flush()
         for loader, parts in self._sweeps:
             is_over = loader.sampler.steps_done == len(loader)
-            own = [not is_over, *(part.file.files for part in parts)]
-            unfinished, *files = map(sum, from_all_ranks(trainer, own, torch.int64))
-            for part, count in zip(parts, files, strict=True):
+            own = [not is_over, *(n for part in parts for n in (part.file.files, part.not_finite))]
+            unfinished, *counts = map(sum, from_all_ranks(trainer, own, torch.int64))
+            for part, files, not_finite in zip(parts, counts[::2], counts[1::2], strict=True):
                 if unfinished:
                     warn(f"The sweep into {part.folder} was cut short. Run it again to finish it.")
                 else:
-                    rank_zero_info(_on_first_rank(trainer, part.finish, count))
+                    rank_zero_info(_on_first_rank(trainer, part.finish, files, not_finite))
         self._leave()
         if trainer.world_size > 1:
             # A gloo thread that frees its last work while Python exits aborts the process.
@@ -165,23 +164,26 @@ class FeatureWriter(Callback):
 
     def _flush(self) -> None:
         for part in self._parts():
-            part.file.flush()
+            part.flush()
         self._flushed_at = time.monotonic()
 
     def _leave(self) -> None:
         for loader, _ in self._sweeps:
             loader.sampler.leave_writer()
-        self._sweeps = []
+        for part in self._begun:
+            part.close()
+        self._sweeps, self._begun = [], []
 
-    def _warn_of_nan(self, columns: dict[str, FeatureColumn], samples: list[SweptSample]) -> None:
-        for name, column in columns.items():
-            for tensor, sample in zip(column.tensors, samples, strict=True):
-                if not self._has_met_nan and tensor.is_floating_point() and tensor.isnan().any():
-                    self._has_met_nan = True
-                    warn(
-                        f"`{name}` of {sample.sample_id!r} has NaN, and is stored so. If float16 "
-                        "has overflowed, encode in bfloat16 or float32."
-                    )
+
+def _report_not_finite(loader: SweepLoader, part: StoreWriter, skips: list[Skip]) -> None:
+    """Count and name the samples as bad ones, and give advice with a store's first."""
+    if skips and part.not_finite == len(skips):
+        warn(
+            f"{skips[0].error.source} of {skips[0].sample_id!r} is infinite or NaN. Such samples "
+            "are not stored. If float16 has overflowed, encode in bfloat16 or float32."
+        )
+    refuse_if_strict(loader.dataset.options, skips)
+    loader.skip_counter.record(0, skips)
 
 
 def _sweeps_of(trainer: Trainer) -> list[SweepLoader]:

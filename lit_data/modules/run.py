@@ -1,6 +1,7 @@
 """A run through a DataModule's datasets: its loaders, its sweeps and the state that it saves."""
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,15 +11,15 @@ from typing import Any, cast
 
 from lit_data.checks import NonNegativeInt, PositiveInt, as_options, checked
 from lit_data.datasets.bad_samples import SkipCounter
-from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.base import Fields, RecordDataset, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixture import MixedLayout, MixedTransform, SourceKey
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import LitDataError
 from lit_data.family import SPLITS, Split
 from lit_data.features.attach import StoredFeatures, store_name
-from lit_data.features.datasets import SweptDataset
 from lit_data.features.sweep import SweepLoader, SweepPart, SweepSampler
+from lit_data.features.variants import SweptDataset
 from lit_data.loading.batches import BatchDataset
 from lit_data.loading.lightning import Ranks, TrainerLink, keep_full_precision
 from lit_data.loading.loader import (
@@ -114,6 +115,8 @@ class Run:
                 f"Make another with `{name}=...`; it reuses the cached indexes where it can."
             )
         value = checks[name](value)
+        if name.endswith("transform") and self.datasets.features.folders:
+            self.datasets.forget()  # The stores are checked against it.
         if name not in ("batch_size", "num_workers"):  # Those need `reload_dataloaders`.
             self.edits_in_fit += self.link.fitting
         return value
@@ -255,6 +258,7 @@ class Run:
         self,
         split: Split,
         variants: int,
+        fields: Fields,
         rules: Mapping[str, int] | None = None,
         min_sizes: Mapping[str, list[int]] | None = None,
     ) -> SweepLoader:
@@ -263,6 +267,7 @@ class Run:
         Args:
             split: The split to visit.
             variants: How many augmented draws each record has, or 0 for one plain sample.
+            fields: Those that the batches have, or None for all.
             rules: The version that each store was begun with, by the store's name. By default it
                 is that of the DataModule's own `features`, so that the two can be used together.
             min_sizes: How each store's rare buckets are merged, in place of the batch size.
@@ -270,23 +275,24 @@ class Run:
         swept, parts, readers = self._without_features(), list[SweepPart](), self.readers()
         for key, member in swept.readers().items():
             name = store_name(member.spec.stored_as(split), key)
-            member.variants = variants
+            member.sweep, member.source_key = (variants, fields), key
             member.mixture_transforms = self._mixture_transforms() or Transforms()
             member.features.min_sizes = (min_sizes or {}).get(name)
             beside = readers[key].features.stored_rules(member.data.storage)
             member.features.rules = (rules or {}).get(name, beside)
             if isinstance(records := member.data.dataset(split), SweptDataset):
-                first = sum(len(part.records) for part in parts)
-                recipe = partial(member.recipe, augment=variants > 0)
-                description = member.spec.describe_split(split)
-                parts.append(SweepPart(name, records, first, recipe, description))
+                description = None if records.per_caption else member.spec.describe_split(split)
+                records.unstored = description and description.unstored
+                parts.append(SweepPart(name, records, member.recipe, description))
 
         # A Trainer that is given a loader does not call the hook that would finish its batches.
         options = vars(swept.data)["loader"] = replace(
             self.data.loader, uint8=False, device_transforms=False, persistent_workers=False
         )
         dataset = swept.batch_dataset(split, options)
-        remake = partial(self.sweep_loader, split, variants, rules=rules, min_sizes=min_sizes)
+        remake = partial(
+            self.sweep_loader, split, variants, fields, rules=rules, min_sizes=min_sizes
+        )
         groups, sizes = dataset.records.groups(), swept.batch_sizes(split)
         return SweepLoader(
             dataset,
@@ -300,11 +306,14 @@ class Run:
         readers = self._without_features().readers().values()
         return any(r.spec.stored_as(split) == split and r.data.dataset(split) for r in readers)
 
-    def reopen_features(self) -> None:
-        """Read the stores anew when they are next needed, as a sweep may add to them."""
+    def look_again(self) -> None:
+        """Take the data as it is now for a sweep, and the stores as they will be after it."""
         self._copies_with_features = {}
-        if self.datasets.features.folders:
-            self.datasets.built, self.datasets.features.rules = {}, None
+        for datasets in (run.datasets for run in (self, *self.sources.values())):
+            vars(datasets.data)["storage"] = replace(datasets.data.storage, started=time.time())
+            if datasets.features.folders:
+                datasets.features.rules = None
+                datasets.forget()
 
     def drop_features(self) -> None:
         """From now on have all records, without `features` or streaming."""
@@ -367,7 +376,7 @@ class Run:
             reader = self.sources[key].for_ranks(None).datasets
             reader.drop_features()
             reader.features = StoredFeatures(folders, own.features.load_images)
-            reader.mixture_transforms = transforms
+            reader.mixture_transforms, reader.source_key = transforms, key
             self._copies_with_features[key] = basis, reader
         return self._copies_with_features[key][1]
 

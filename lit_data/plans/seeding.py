@@ -9,9 +9,11 @@ import json
 import math
 import operator
 import random
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,6 +50,14 @@ def keyed_integers(count: int, *parts: KeyPart, first: int = 0) -> Array:
     """Return `count` of the evenly spread uint64 values that belong to a key, from `first` on."""
     numbers = np.arange(first, first + count, dtype=np.uint64)
     return np.asarray(_scramble(numbers + np.uint64(hash_key(*parts))))
+
+
+def weighted_choice(weights: Sequence[float], draw: float | None) -> int:
+    """Return a place among some weights for a uniform draw in 0..1, or for None the likeliest."""
+    if draw is None:
+        return weights.index(max(weights))
+    bounds = list(accumulate(weights))
+    return bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)
 
 
 class Permutation:

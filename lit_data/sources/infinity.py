@@ -6,8 +6,10 @@ table, and `InfinityLines` in the super-resolution family reads every line in pl
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -257,6 +259,18 @@ def choose_caption(entry: JsonlEntry, short: bool, length: float | None) -> str:
     return _without_flags(caption) if "--" in caption else caption
 
 
+def all_captions(entry: JsonlEntry, short_odds: float, varies: bool) -> dict[str, float]:
+    """Return each caption that `choose_caption` may give, with its probability."""
+    parts, in_short = _sentences(entry.long)
+    count = max(1, len(parts) - in_short)
+    lengths = [(n + 0.5) / count for n in range(count)] if varies else [None]
+    odds = defaultdict[str, float](float)
+    for (short, share), length in product([(True, short_odds), (False, 1 - short_odds)], lengths):
+        if share:
+            odds[choose_caption(entry, short, length)] += share / len(lengths)
+    return odds
+
+
 def _without_flags(caption: str) -> str:
     """Cut the flags that a prompt ends in, such as `--ar 2:3`, unless nothing would be left."""
     flag = _FIRST_FLAG.search(caption, max(0, len(caption) - _MAX_LENGTH_OF_FLAGS))
@@ -266,12 +280,17 @@ def _without_flags(caption: str) -> str:
 
 def _first_sentences(caption: str, short: bool, length: float) -> str:
     """Cut a long caption. Its first one or two sentences stand in for a missing short one."""
-    parts = [part for part in caption.split(".") if part]
+    parts, in_short = _sentences(caption)
     if not parts:
         return caption
-    in_short = 1 if len(parts[0].split()) >= _WORDS_OF_A_LONG_SENTENCE else 2
     if short:
         return ".".join(parts[:in_short])
     if len(parts) <= in_short:
         return caption
     return ".".join(parts[: in_short + 1 + int(length * (len(parts) - in_short))])
+
+
+def _sentences(caption: str) -> tuple[list[str], int]:
+    """Return a caption's sentences, and how many of them make a short one."""
+    parts = [part for part in caption.split(".") if part]
+    return parts, 1 if parts and len(parts[0].split()) >= _WORDS_OF_A_LONG_SENTENCE else 2

@@ -12,7 +12,7 @@ from typing import Any
 from typing_extensions import override
 
 from lit_data.arrays import evenly_spaced
-from lit_data.credentials import PublicNames, bare_url
+from lit_data.credentials import PublicNames, any_has_secrets, bare_url
 from lit_data.errors import LitDataError
 from lit_data.parallel import thread_map
 from lit_data.readers.media import measure
@@ -57,7 +57,7 @@ class ManifestSource(TarSource):
     """
 
     kind = "STARFlow manifest"
-    names_repeat = True
+    names_repeat = is_table = True
 
     def __init__(
         self,
@@ -85,8 +85,18 @@ class ManifestSource(TarSource):
     def shard_path(self, shard: int) -> str:
         """Return the first place that has a tar, or else the first that should."""
         if shard not in self._found:
-            self._found[shard] = self._find_tar(self.file_of(shard), self._as_written(shard))
+            self._found[shard] = self.find_tar(self.file_of(shard), self._as_written(shard))
         return self._found[shard]
+
+    def tars(self) -> list[tuple[int, str]]:
+        """Return the arguments of `find_tar` for each tar, or nothing if a name has a secret."""
+        tars = [(self.file_of(n), self._as_written(n)) for n in range(self.shard_count)]
+        return [] if any_has_secrets(name for _, name in tars) else tars
+
+    def find_tar(self, file: int, name: str) -> str:
+        """Do as `shard_path` does for a name in a TSV, without the index."""
+        places = self._places_of(file, name)
+        return next(filter(self.storage.exists, places if len(places) > 1 else ()), places[0])
 
     def check_files(self) -> None:
         """Fail if none of a few tars from all over the manifest exists."""
@@ -126,7 +136,7 @@ class ManifestSource(TarSource):
         @cache
         def index_of(name: str) -> TarIndex | None:
             with suppress(LitDataError):  # Loading says what is wrong with it.
-                if name and not is_remote(tar := self._find_tar(file, name)):
+                if name and not is_remote(tar := self.find_tar(file, name)):
                     return self._tars.index(tar, warn=False)
             return None
 
@@ -152,7 +162,7 @@ class ManifestSource(TarSource):
 
     def member_reader(self, file: int) -> Callable[[str, str], Blob]:
         """Return a function that reads a member by a TSV's `tar` and `file`, without the index."""
-        find = cache(lambda tar: self._find_tar(file, tar))
+        find = cache(lambda tar: self.find_tar(file, tar))
         return lambda tar, name: self._tars.read(find(tar), name)
 
     def _as_written(self, shard: int) -> str:
@@ -164,10 +174,6 @@ class ManifestSource(TarSource):
     @cached_property
     def _public_names(self) -> PublicNames:
         return PublicNames(list(self.packed.strings("shard_names")))
-
-    def _find_tar(self, file: int, name: str) -> str:
-        places = self._places_of(file, name)
-        return next(filter(self.storage.exists, places if len(places) > 1 else ()), places[0])
 
     def _places_of(self, file: int, name: str) -> list[str]:
         return list(map(resolve, _places_for(name, [*self.entries[file].homes, *self._last_homes])))

@@ -1,7 +1,7 @@
 """A split's records: which of a source's rows are used, and in which bucket each is batched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,13 +9,17 @@ import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array, Size
+from lit_data.datasets.base import Fields, RecordDataset, has_captions
 from lit_data.datasets.sharded import ShardedDataset, Window
 from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
-from lit_data.sources.source import Row, Source
+from lit_data.sources.source import LooseSource, Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
+from lit_data.storage.changes import shard_revisions
+from lit_data.storage.files import Blob
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.stamps import note_content
 
 _MOST_EXACT_WEIGHTS = 100
 
@@ -171,7 +175,40 @@ class Selection:
         return weights
 
 
-class SourceDataset(ShardedDataset):
+class RowFiles(RecordDataset):
+    """Reads and stamps the files of a dataset whose records are rows."""
+
+    source: Source
+
+    @abstractmethod
+    def row(self, record: int) -> Row:
+        """Return a record's row."""
+
+    def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
+        """Do as `Source.read` does, for the file that has a role in `stamped_files`."""
+        blob = self.source.read(row, name)
+        if not isinstance(self.source, LooseSource):
+            note_content(role, blob.data)
+        return blob
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        return {"": self.source.path(self.row(record))}
+
+    @override
+    def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        if isinstance(self.source, LooseSource):
+            return super().read_stamped(record, role, path)
+        return self.source.read(self.row(record)).data
+
+    @override
+    def stamped_revisions(self, paths: Sequence[str]) -> Array:
+        if isinstance(self.source, LooseSource):
+            return super().stamped_revisions(paths)
+        return shard_revisions(self.storage, paths, str(self.source.options.columns.get("media")))
+
+
+class SourceDataset(RowFiles, ShardedDataset):
     """A dataset whose records are a selection of a source's rows. Subclasses add `describe`.
 
     Args:
@@ -189,8 +226,8 @@ class SourceDataset(ShardedDataset):
     def __len__(self) -> int:
         return len(self.selection.packed["rows"])
 
+    @override
     def row(self, record: int) -> Row:
-        """Return a record's row."""
         return self.source.row(int(self.selection.packed["rows"][record]))
 
     def bucket(self, record: int) -> Bucket:
@@ -214,10 +251,12 @@ class SourceDataset(ShardedDataset):
         return self.source.indexing_jobs()
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         row = self.row(record)
-        captions = [row.cells.get(name) for name in row.rule.sources]
-        return row.public_name, row.size, captions, row.rule.weights
+        identity: list[Any] = [row.public_name, row.size]
+        if has_captions(fields):
+            identity += [row.cells.get(name) for name in row.rule.sources], row.rule.weights
+        return [*identity, original] if (original := row.original_size) else identity
 
     @override
     def identity_indexes(self) -> Sequence[PackedIndex]:

@@ -5,10 +5,8 @@ video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`Par
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +18,7 @@ from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
+from lit_data.plans.seeding import weighted_choice
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
@@ -81,14 +80,19 @@ class Row(NamedTuple):
         height, width = map(self.cells.get, ORIGINAL_SIZE)
         return (height, width) if height and width else None
 
-    def caption(self, draw: float | None) -> str:
-        """Draw one of its captions, as `weighted_choice` does. A cell may list several."""
+    def captions(self, *, shared: bool = True) -> tuple[list[str], list[float]]:
+        """Return its captions and their weights. Several in one cell have `shared` its weight."""
         texts, weights = [], []
         for column, weight in zip(self.rule.sources, self.rule.weights, strict=True):
             listed = as_list(self.cells[column])
             texts += listed
-            weights += [weight if draw is None else weight / len(listed) for _ in listed]
-        return str(texts[weighted_choice(weights, draw)]) if texts else ""
+            weights += [weight / len(listed) if shared else weight for _ in listed]
+        return (texts, weights) if texts else ([""], [1.0])
+
+    def caption(self, draw: float | None) -> str:
+        """Draw one of its captions, as `weighted_choice` does."""
+        texts, weights = self.captions(shared=draw is not None)
+        return str(texts[weighted_choice(weights, draw)])
 
 
 class Source(ABC):
@@ -115,6 +119,9 @@ class Source(ABC):
 
     numbers_lines: ClassVar[bool] = False
     """Whether ids go by a row's line. The index then has `lines`."""
+
+    is_table: ClassVar[bool] = False
+    """Whether its `paths` only name the images or videos, which `revisions` then leaves out."""
 
     packed: PackedIndex
 
@@ -174,10 +181,7 @@ class Source(ABC):
         return revisions(self.storage, self.paths)
 
     def contents(self) -> Iterator[tuple[str, str]]:
-        """Yield the short name and the path of each file that the rows are read from.
-
-        A feature store checks them to tell whether the data has changed.
-        """
+        """Yield the short name and the path of each table, for a store's `Inventory`."""
         return zip(self.short_names, self.paths, strict=True)
 
     def shards_of(self, file: int, rows: BlockRows, columns: Columns) -> tuple[int, Sequence[str]]:
@@ -223,6 +227,10 @@ class Source(ABC):
         return self.read(row)
 
     # A format may override these, which datasets call.
+
+    def path(self, row: Row, name: str | None = None) -> str:
+        """Return the shard or the loose file that `read` reads from."""
+        return self.paths[self.file_of(row.shard)]
 
     def window(self, asked: Window) -> Window:
         """Return how many shards are mixed at a time, given the user's `shard_window`."""
@@ -388,6 +396,10 @@ class TarSource(TarReaderMixin, Source):
         names = map(self.shard_name, range(self.shard_count))
         return any(map(is_gzipped, names)) or any(map(is_pipe, self.paths))
 
+    @override
+    def path(self, row: Row, name: str | None = None) -> str:
+        return self.shard_path(row.shard)
+
     def window(self, asked: Window) -> Window:
         """Keep to the default window if tars are read whole."""
         return None if asked == "all" and self.is_read_whole else asked
@@ -407,14 +419,6 @@ class TarSource(TarReaderMixin, Source):
 
     def _index_tar(self, shard: int) -> None:
         self._tars.index(self.shard_path(shard))
-
-
-def weighted_choice(weights: Sequence[float], draw: float | None) -> int:
-    """Return a place among some weights for a uniform draw in 0..1, or for None the likeliest."""
-    if draw is None:
-        return weights.index(max(weights))
-    bounds = list(accumulate(weights))
-    return bisect_right(bounds, draw * bounds[-1], hi=len(bounds) - 1)
 
 
 def folder_of(name: str) -> str:

@@ -4,24 +4,28 @@ import hashlib
 import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from lit_data.checks import PositiveInt, checked
 from lit_data.datasets.sharded import Window
-from lit_data.errors import LitDataError, warn
+from lit_data.errors import LitDataError, UnreachableError, warn
 from lit_data.family import Inventory, SplitDescription
 from lit_data.options import LoaderOptions
 from lit_data.parallel import run_jobs, thread_map
+from lit_data.rules import FIRST_RULES
 from lit_data.sources.columns import SourceOptions
 from lit_data.sources.finding import find_source
 from lit_data.sources.folder import FolderSource
 from lit_data.sources.formats import format_by_name
+from lit_data.sources.manifest import ManifestSource
 from lit_data.sources.scan import index_source
 from lit_data.sources.selection import Share
 from lit_data.sources.source import Source, TarSource
 from lit_data.sources.unused import unused_files
+from lit_data.storage.changes import digest_of, shard_revisions
 from lit_data.storage.files import Storage, changed_during_run, is_pipe, is_remote, resolve
 from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.locations import folder_and_parents
@@ -30,8 +34,6 @@ from lit_data.storage.shard_lists import short_names
 
 Paths = str | Path | Sequence[str | Path]
 """A path, folder, glob, brace range or URL, or a list of them."""
-
-_LARGEST_CAPTION_FILE = 2**20
 
 
 class SourceSplits:
@@ -91,6 +93,7 @@ class SourceSplits:
         selection = {
             "filters": repr(self.options.filters),
             "columns": self.options.columns,
+            "keep": self.options.keep,
             "val_fraction": self.fraction,
             "shard_window": window,
         }
@@ -98,12 +101,14 @@ class SourceSplits:
         names = [short_names([pattern])[0] for pattern in patterns]
         return SplitDescription(names, selection, inventory, sync_buckets)
 
-    def _inventory_at(self, storage: Storage, patterns: tuple[str, ...]) -> Inventory:
+    def _inventory_at(
+        self, storage: Storage, patterns: tuple[str, ...], tars: Sequence[Any] | None
+    ) -> Inventory:
         source, _ = find_source(storage, patterns, self.options, self.val_patterns)
         opened = self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
-        return inventory_of(source)
+        return inventory_of(opened if opened and tars is None else source, tars)
 
 
 def as_window(shard_window: Any) -> Window:
@@ -132,30 +137,31 @@ def share_offsets(source: Source, workers: int, loader: LoaderOptions) -> None:
         )
 
 
-def inventory_of(source: Source) -> Inventory:
-    """Return a digest that changes with a source's rows, but not when its files are copied.
-
-    It covers the names of images, the content of tables and small files, and the sizes of the rest.
-    So it needs no index, and reads no image.
-    """
+def inventory_of(source: Source, tars: Sequence[Any] | None) -> Inventory:
+    """Describe a source's files. It reads no image, and given the `tars` it needs no index."""
+    revisions = source.revisions()
+    if not source.is_table:
+        return Inventory(source.kind, "", digest([source.short_names, revisions]))
 
     def build() -> PackedIndex:
         names, paths = zip(*source.contents(), strict=True)
         stamps = list(thread_map(partial(_stamp, source.storage), paths, when=is_remote(paths[0])))
-        return PackedIndex({}, {"inventory": digest([names, stamps])})
+        return PackedIndex({}, {"tables": digest([names, stamps])})
 
-    key, revisions = [source.kind, source.settings()], source.revisions()
-    index = cached_index(source.storage, "inventory-2", build, settings=key, revision=revisions)
-    return Inventory(source.kind, index.meta["inventory"])
+    key = [source.kind, source.settings(), source.storage.rules.version]
+    index = cached_index(source.storage, "inventory-3", build, settings=key, revision=revisions)
+    inventory = Inventory(source.kind, index.meta["tables"])
+    if isinstance(source, ManifestSource) and (tars := source.tars() if tars is None else tars):
+        with suppress(UnreachableError):
+            of_tars = shard_revisions(source.storage, [source.find_tar(*tar) for tar in tars])
+            return inventory._replace(revision=digest_of(of_tars), tars=tars)
+    return inventory
 
 
 def _stamp(storage: Storage, path: str) -> str | int | None:
-    """Return a file's part of the inventory: nothing, its size or a hash of its content."""
-    if (kind := format_by_name(path)) == "media":
-        return None
-    size: int | None = storage.info(path)["size"]
-    if kind in ("tar", "parquet") or (kind is None and (size or 0) > _LARGEST_CAPTION_FILE):
-        return size
+    """Hash a table's content. Stores of the first rules have only a Parquet file's size."""
+    if storage.rules == FIRST_RULES and format_by_name(path) == "parquet":
+        return cast(int | None, storage.info(path)["size"])
     with storage.open(path) as file:
         return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
 

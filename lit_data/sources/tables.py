@@ -31,7 +31,7 @@ class TableSource(LooseSource):
     """CSV, TSV, JSONL or Parquet files with a column of paths."""
 
     kind = "table of loose files"
-    names_repeat = True
+    names_repeat = is_table = True
     of_either_kind = ANIMATION_EXTENSIONS
 
     def __init__(self, storage: Storage, paths: Sequence[str], options: SourceOptions) -> None:

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 
 from lit_data.arrays import Array
+from lit_data.errors import NoDataError
 from lit_data.parallel import thread_map
 from lit_data.storage.files import Blob, Info, Storage, is_remote, revision_tag
-from lit_data.storage.indexes import cached_index, last_index
+from lit_data.storage.indexes import cached_index, current_revision, last_index, look_up_all
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 from lit_data.storage.remote import is_http, with_retries
 from lit_data.storage.stamps import stamp_of
@@ -36,6 +37,18 @@ _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
 def file_states(storage: Storage, paths: Sequence[str], below: str = "") -> Array:
     """Look up each file's `FILE_STATE`. `below` is a folder that holds few others."""
     return storage.looked_up(hash(tuple(paths)), lambda: _look_up(storage, paths, below))
+
+
+def shard_revisions(storage: Storage, paths: Sequence[str], reading: str = "") -> Array:
+    """Hash each shard's `current_revision` with a way of reading it, or give `MISSING`."""
+
+    def look_up(path: str) -> int:
+        try:
+            return stamp_of(f"{current_revision(storage, path)} {reading}".encode())
+        except NoDataError:
+            return MISSING
+
+    return np.array(look_up_all(look_up, paths), np.uint64)
 
 
 def is_as_indexed(blob: Blob, revision: int, identity: int) -> bool:

@@ -8,7 +8,7 @@ import stat
 import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
@@ -295,7 +295,7 @@ class Storage:
 
     def write(self, path: str, content: bytes) -> None:
         """Write a file, so that it is complete or absent even after a power cut."""
-        try:
+        with writing(path):
             if is_remote(path):  # An upload appears only once it is complete.
                 filesystem, inner = self.filesystem(path)
                 with_retries(path, lambda: filesystem.pipe_file(inner, content), "write")
@@ -305,11 +305,12 @@ class Storage:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        except (OSError, NotImplementedError) as error:
-            cause = getattr(error, "strerror", None) or repr(error)
-            raise LitDataError(
-                f"Cannot write {path}: {cause}. Choose a place that is writable and has room."
-            ) from error
+
+    def remove(self, path: str) -> None:
+        """Remove a file, if that can be done."""
+        filesystem, inner = self.filesystem(path)
+        with suppress(OSError):
+            filesystem.rm_file(inner)
 
     def exists(self, path: str, *, fresh: bool = False) -> bool:
         """Tell whether there is a file or folder at the path. `fresh` asks a server again."""
@@ -456,6 +457,18 @@ def publish(path: Path, *, private: bool = False, has_rivals: bool = False) -> I
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Turn a failure to write during a block into an error that names the place."""
+    try:
+        yield
+    except (OSError, NotImplementedError) as error:
+        cause = getattr(error, "strerror", None) or repr(error)
+        raise LitDataError(
+            f"Cannot write {path}: {cause}. Choose a place that is writable and has room."
+        ) from error
 
 
 def cannot_open(path: str, cause: str) -> LitDataError:

@@ -67,6 +67,10 @@ def is_folder(storage: Storage, path: str) -> bool:
 
 def list_folder(storage: Storage, folder: str) -> FolderNames:
     """List one folder. Its name is never taken for a pattern."""
+    return storage.looked_up(("listing", folder), lambda: _list_folder(storage, folder))
+
+
+def _list_folder(storage: Storage, folder: str) -> FolderNames:
     try:
         entries = _remote_entries(storage, folder) if is_remote(folder) else _local_entries(folder)
     except OSError as error:

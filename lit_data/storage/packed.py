@@ -61,6 +61,9 @@ class PackedIndex:
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.stored is None:
             return PackedIndex, (self._arrays, self.meta)

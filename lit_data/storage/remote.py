@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from lit_data.credentials import has_secrets, without_secrets
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, UnreachableError
 from lit_data.storage.overlap import IN_FLIGHT, waiting
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def with_retries(url: str, request: Callable[[], T], verb: str = "read") -> T:
         NotImplementedError: At once, if the back end cannot do that, as HTTP cannot write.
         OSError: At once, if the local disk cannot take a download.
         MemoryError: At once, as the server is not at fault.
-        LitDataError: If every attempt failed. An outage is never taken for a bad sample.
+        UnreachableError: If every attempt failed. An outage is never taken for a bad sample.
     """
     delays, waited = iter(RETRY_DELAYS), 0.0
     while True:
@@ -91,7 +91,7 @@ def with_retries(url: str, request: Callable[[], T], verb: str = "read") -> T:
             if remedy := _remedy(fault, status, waited, is_last_try=not delay):
                 # The repr of an HTTP error would show the request's headers, credentials and all.
                 message = f"Cannot {verb} {url}: {type(fault).__name__}: {fault}. {remedy}"
-                raise LitDataError(message) from cause_to_show(url, error)
+                raise UnreachableError(message) from cause_to_show(url, error)
             time.sleep(delay)
 
 

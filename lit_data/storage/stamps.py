@@ -31,7 +31,7 @@ def taking_stamps() -> Iterator[dict[str, int]]:
         _taken.reset(token)
 
 
-def note_content(name: str, content: bytes) -> None:
+def note_content(name: str, content: bytes | memoryview) -> None:
     """Stamp a file that has just been read, if stamps are being taken."""
     if (stamps := _taken.get()) is not None:
         stamps[name] = stamp_of(content)

@@ -8,7 +8,14 @@ import yaml
 from lit_data import CaptionedDataModule
 from lit_data.testing.captioned import draw_items, write_table
 from tests.cli.programs import run_module
-from tests.features.support import captioned, check_features, passes
+from tests.features.support import (
+    Encoder,
+    captioned,
+    check_features,
+    of_captions,
+    of_images,
+    passes,
+)
 from tests.manual.pages import ROOT
 from tests.support import run_cli
 
@@ -51,6 +58,25 @@ def test_the_splits_may_be_chosen(config):
     assert [path.name for path in Path("features").iterdir()] == ["val"]
     with pytest.raises(SystemExit, match="--variants goes with --sweep"):
         run_cli("predict", config, "--variants=2")
+
+
+class Either(Encoder):
+    def predict_step(self, batch, batch_idx):
+        return of_images(batch) if batch.keys() == {"image", "sample_id"} else of_captions(batch)
+
+
+def test_the_fields_may_be_chosen(config):
+    for field in ("image", "caption"):
+        flags = (
+            f"--fields={field}",
+            f"--trainer.callbacks.path={field}",
+            f"--model={__name__}.Either",
+        )
+        run_cli("predict", config, "--config=encode.yaml", *flags)
+    data = captioned("data/list.tsv", features=["image", "caption"], **ARGUMENTS)
+    check_features([*passes(data), *data.val_dataloader()])
+    with pytest.raises(SystemExit, match="--fields goes with --sweep"):
+        run_cli("predict", config, "--fields", "image")
 
 
 class Late(CaptionedDataModule):

@@ -3,11 +3,13 @@
 from collections import Counter
 from functools import cache
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
 from lit_data import CaptionedDataModule, FeatureWriter
-from lit_data.testing.captioned import draw_items
+from lit_data.testing.captioned import Item, draw_items
+from lit_data.writers import encode_image
 from tests.contract.training import CrashError
 from tests.support import digest, quiet_trainer
 
@@ -54,10 +56,14 @@ def captioned(path, **arguments):
     return CaptionedDataModule(path, **{"image_size": 16, "batch_size": 2} | arguments)
 
 
-def write(data, folder, splits=("train",), variants=0, model=None, trainer=None, **options):
+def write(
+    data, folder, splits=("train",), variants=0, model=None, trainer=None, fields=None, **options
+):
     """Sweep some splits into a folder, and return the model."""
     model = model or Encoder()
-    sweeps = [data.sweep(split, variants if split == "train" else 0) for split in splits]
+    sweeps = [
+        data.sweep(split, variants if split == "train" else 0, fields=fields) for split in splits
+    ]
     trainer = quiet_trainer(callbacks=[FeatureWriter(folder, **options)], **trainer or {})
     trainer.predict(model, sweeps, return_predictions=False)
     return model
@@ -80,3 +86,36 @@ def passes(data, count=1):
 
 def data_files(folder):
     return sorted(folder.glob("train/features-*.safetensors"))
+
+
+def plain_item(name, shade, caption=None, size=(16, 16)):
+    """A BMP, so that all of one size have the same length, as have the default captions."""
+    pixels = np.full((*size, 3), shade, np.uint8)
+    pixels[:, : size[1] // 4] = 255 - shade
+    text = caption or f"Shade {shade:03}."
+    return Item(f"{name}.bmp", encode_image(pixels, "BMP"), text, size, {"score": 1})
+
+
+def plain_items(count):
+    return [plain_item(f"{n:02}", 3 * n) for n in range(count)]
+
+
+def of_images(batch):
+    return {"latents": latents_of(batch)}
+
+
+def of_captions(batch):
+    return {"text": text_of(batch)}
+
+
+def encoded_ids(model):
+    return {name for name, _ in model.encoded}
+
+
+def by_id(batches, *names):
+    """Some fields of each sample."""
+    return {
+        sample_id: digest([batch[name][n] for name in names])
+        for batch in batches
+        for n, sample_id in enumerate(batch["sample_id"])
+    }

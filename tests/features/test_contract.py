@@ -11,9 +11,6 @@ def write_store(folder):
     shards = write_webdataset(folder / "shards", draw_items(48))
     narrow = captioned(shards, filters=[("aesthetic", ">", 4.3)], **OPTIONS)
     write(narrow, folder / "features", ("train", "val"), variants=3)
-    # The suite's transforms only refuse samples, which the store would take for other samples.
-    for path in folder.glob("features/*/settings.json"):
-        path.write_text(path.read_text().replace('"transforms": [],', ""))
     return folder
 
 

@@ -138,7 +138,7 @@ def test_variants_differ_from_each_other_and_from_the_plain_sample(make):
     variants = by_draw(make().sweep("train", 2), without=["variant"])
     plain = by_draw(make().sweep("train"))
     assert any(variants[name, 0] != variants[name, 1] for name, _ in plain)
-    assert any(variants[draw] != plain[draw] for draw in plain)
+    assert any(variants[name, 1] != plain[name, 0] for name, _ in plain)
 
 
 def test_samples_that_the_store_lacks_are_left_out_of_every_plan(make, tmp_path, caplog):
@@ -233,5 +233,5 @@ def test_mixtures_that_share_a_source_keep_their_own_features_and_transforms(tab
 
 def test_a_sources_own_store_serves_in_a_mixture_unless_that_transforms_it(table, store):
     check_features(passes(MixedDataModule([captioned(table, features=store)])))
-    with pytest.raises(LitDataError, match=r"`transforms` was \[\] and is now \['noisy'\]"):
+    with pytest.raises(LitDataError, match="of other samples: `image` of"):
         MixedDataModule([captioned(table, features=store)], transform=noisy).setup("fit")

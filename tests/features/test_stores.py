@@ -110,8 +110,8 @@ def sometimes(p):
     ("swept", "changed", "message"),
     [
         ({}, {"border": 2}, "`border` was None and is now 2"),
-        ({"transform": partial(shifted, 1)}, {"transform": partial(shifted, 2)}, "0.0` was 1"),
-        ({"train_transform": sometimes(0.1)}, {"train_transform": sometimes(1)}, r"\.p` was 0.1"),
+        ({"transform": partial(shifted, 1)}, {"transform": partial(shifted, 2)}, "`image` of"),
+        ({"train_transform": sometimes(0.1)}, {"train_transform": sometimes(1)}, "`image` of"),
         ({"tokenizer": lengths}, {"max_text_length": 4}, "`max_text_length` was 77 and is now 4"),
         ({"tokenizer": lengths}, {"tokenizer": None, "load_images": False}, "`tokenizer` was"),
     ],

@@ -68,7 +68,8 @@ def test_streamed_shards_are_swept_whole(tmp_path):
 def test_a_bad_sample_is_dropped_and_counted(table):
     data = captioned(table)
     names = ids_of(data)
-    (table.parent / names[3]).write_bytes(b"no image")
+    path = table.parent / names[3]
+    path.write_bytes(path.read_bytes()[:800])
     assert {name for name, _ in draws(data.sweep("train"))} == set(names) - {names[3]}
     assert data.skipped.total() == 1
 

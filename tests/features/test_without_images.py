@@ -3,14 +3,14 @@ from functools import partial
 
 import pytest
 
-from lit_data import LitDataError, LoaderOptions, TarCaptionDataModule
+from lit_data import FeatureWriter, LitDataError, LoaderOptions, TarCaptionDataModule
 from lit_data.testing import write_tar_caption_data
 from lit_data.testing.captioned import draw_items, write_table
 from tests.contract.suite import reject
-from tests.features.support import AUGMENTED, captioned, items, passes, write
+from tests.features.support import AUGMENTED, Encoder, captioned, items, passes, write
 from tests.features.test_families import FAMILIES
 from tests.sources.support import KINDS, LAYOUTS, ids_of
-from tests.support import digest
+from tests.support import digest, quiet_trainer
 
 PIXELS = ("image", "low_quality", "edited_image", "condition")
 
@@ -34,7 +34,7 @@ def ever_less_of(folder):
     yield "nothing"
 
 
-def check_the_same_batches(make, data_folder, tmp_path):
+def check_the_same_batches(make, data_folder, tmp_path, is_table=False):
     write(make(), tmp_path / "f", ("train", "val"), variants=2)
     expected = everything(make(features=tmp_path / "f"))
     for left in ever_less_of(data_folder):
@@ -42,7 +42,9 @@ def check_the_same_batches(make, data_folder, tmp_path):
         data = make(features=tmp_path / "f", load_images=False, loader=cold)
         assert everything(data) == expected
         assert not set(PIXELS) & set(data.batch_at(0))
-        assert not list(cold.cache_dir.glob("indexes/rows*"))
+        # A table's index names the files that are checked. Shards and folders need none.
+        if left == "nothing" or not is_table:
+            assert not list(cold.cache_dir.glob("indexes/rows*"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -50,7 +52,8 @@ def test_the_batches_of_any_source_are_the_same_whatever_is_left_of_it(kind, tmp
     path = LAYOUTS[kind](tmp_path / "data", items(36))
     options = {"val_fraction": 0.3, "caption_dropout": 0.3, "shard_window": 2, **AUGMENTED}
     options |= {} if kind == "folder" else {"keep": ["aesthetic", "shapes"]}
-    check_the_same_batches(partial(captioned, path, **options), tmp_path / "data", tmp_path)
+    make, is_table = partial(captioned, path, **options), kind in ("imagefolder", "infinity")
+    check_the_same_batches(make, tmp_path / "data", tmp_path, is_table)
 
 
 @pytest.mark.parametrize("family", ["super-resolution", "text-to-image", "tar videos"])
@@ -67,7 +70,7 @@ def test_weights_lengths_and_bad_samples_are_as_with_images(tmp_path):
     options |= {"columns": {"weight": "w"}}
     bad = ids_of(captioned(table, **options))[2]
     make = partial(captioned, table, transform=partial(reject, {bad}), **options)
-    check_the_same_batches(make, tmp_path / "data", tmp_path)
+    check_the_same_batches(make, tmp_path / "data", tmp_path, is_table=True)
     summary = make(features=tmp_path / "f", load_images=False).summary()
     assert summary["train"].left_out["samples without stored features"] == 1
 
@@ -127,12 +130,15 @@ def test_where_the_data_is_gone_earlier_sweeps_are_counted(tmp_path, caplog):
     assert "The data ['data'] is gone" in caplog.text
 
 
-def test_rows_that_were_indexed_before_an_edit_are_not_swept(table, tmp_path):
+def test_a_sweep_takes_the_data_as_it_is_when_the_sweep_is_made(table, tmp_path):
     data = captioned(table)
     data.setup("fit")
     write_table(table.parent, draw_items(19))
+    assert write(data, tmp_path / "f").encoded.total() == 19
+    sweep = data.sweep("train")
+    write_table(table.parent, draw_items(20))
     with pytest.raises(LitDataError, match="has changed since this run indexed it"):
-        write(data, tmp_path / "f")
+        quiet_trainer(callbacks=[FeatureWriter(tmp_path / "f")]).predict(Encoder(), sweep)
 
 
 def test_it_needs_features_and_has_a_plot_but_no_original_form(table, tmp_path):

@@ -18,6 +18,7 @@ from tests.features.support import (
     captioned,
     check_features,
     data_files,
+    encoded_ids,
     latents_of,
     passes,
     write,
@@ -195,10 +196,75 @@ def test_outputs_that_could_not_be_served_are_refused(table, tmp_path, encode, m
         write(captioned(table), tmp_path / "f", model=Encoder(encode))
 
 
-def test_nan_is_warned_of(table, tmp_path):
-    with pytest.warns(LitDataWarning, match=r"`z` of '.*' has NaN") as caught:
-        write(captioned(table), tmp_path / "f", model=Encoder(lambda b: {"z": b["image"] * np.nan}))
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_features_that_are_not_finite_are_named_counted_and_never_served(
+    table, tmp_path, value, caplog
+):
+    bad = ids_of(data := captioned(table))[3:5]
+
+    def overflowing(batch):
+        features = both(batch)
+        features["latents"][[name in bad for name in batch["sample_id"]], 0] = value
+        return features
+
+    with pytest.warns(LitDataWarning, match=r"`latents` of '.*' is infinite or NaN") as caught:
+        write(data, tmp_path / "f", model=Encoder(overflowing))
     assert sum(each.category is LitDataWarning for each in caught) == 1
+    assert data.skipped == {"infinite or NaN features": 2}
+    assert all(name in caplog.text for name in bad)
+    stored = captioned(table, features=tmp_path / "f", batch_size=1)
+    assert len(check_features(passes(stored))) == 16
+    assert "infinite or NaN features: 2" in str(stored.summary())
+    assert encoded_ids(write(data, tmp_path / "f")) == set(bad)
+
+
+def test_a_store_of_no_finite_features_says_so(table, tmp_path):
+    with pytest.warns(LitDataWarning, match="If float16 has overflowed"):
+        write(captioned(table), tmp_path / "f", model=Encoder(lambda b: {"z": b["image"] / 0}))
+    for load_images in (True, False):
+        with pytest.raises(LitDataError, match="infinite or NaN features for 18"):
+            captioned(table, features=tmp_path / "f", load_images=load_images).setup("fit")
+
+
+@pytest.fixture
+def _short_claims(monkeypatch):
+    monkeypatch.setattr("lit_data.storage.claims.CLAIM_TIMEOUT", 1.0)
+
+
+@pytest.mark.usefixtures("_short_claims")
+def test_a_second_job_is_refused_before_the_first_has_written_anything(table, tmp_path):
+    refusals = []
+
+    def with_rival(batch):
+        if not refusals:
+            with pytest.raises(LitDataError, match="Another job is writing") as refusal:
+                write(captioned(table, flip=True), tmp_path / "f")
+            refusals.append(refusal)
+        return both(batch)
+
+    write(captioned(table), tmp_path / "f", model=Encoder(with_rival))
+    assert len(check_features(passes(captioned(table, features=tmp_path / "f")))) == 18
+
+
+def test_a_job_whose_claim_has_lapsed_adds_nothing_to_the_other_jobs_store(table, tmp_path):
+    def overtaken(batch):
+        if not data_files(tmp_path / "f"):
+            next(tmp_path.glob("f/train/*.claim")).unlink()
+            write(captioned(table, flip=True), tmp_path / "f")
+        return {name: [own * 0 for own in values] for name, values in both(batch).items()}
+
+    with pytest.raises(LitDataError, match="Another job is writing"):
+        write(captioned(table), tmp_path / "f", model=Encoder(overtaken))
+    assert len(data_files(tmp_path / "f")) == 1
+
+
+@pytest.mark.usefixtures("_short_claims")
+def test_a_finished_sweep_removes_what_killed_ones_have_left(table, store):
+    before = set((store / "train").iterdir())
+    for name in ("features-0-0000-00000.safetensors.partial", "settings.json.0.claim"):
+        (store / "train" / name).write_bytes(b"killed")
+    write(captioned(table), store)
+    assert set((store / "train").iterdir()) == before
 
 
 def test_a_store_is_not_continued_with_other_samples_or_features(table, store):

@@ -66,7 +66,7 @@ def _open(storage: Storage, features: str, field: str) -> FeatureStore:
             f"{features} holds no training features: there is no {join(folder, SETTINGS_NAME)}. "
             "Give the folder that `FeatureWriter` was given."
         )
-    store = FeatureStore(storage, folder, settings)
+    store = FeatureStore.open(storage, folder, settings)
     if field not in store.features:
         raise LitDataError(f"{folder} has no {field!r}. --field is one of {list(store.features)}.")
     if store.features[field]["ragged"]:

@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.datasets.base import Sample, ViewDataset
+from lit_data.datasets.base import Fields, Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import is_thorough, note_ambiguity, size_mismatch
 from lit_data.families.quadruped.files import (
@@ -147,8 +147,28 @@ class QuadrupedDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
         }
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         return [files.sample_id for files in self.windows.window(record).frames[1:]]
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        window, options, paths = self.windows.window(record), self.options, dict[str, str]()
+        for n, files in enumerate(window.frames):
+            # A mask or a box may change any field, through the jitter and the background.
+            paths |= {f" crop {n}": files.crop, f" mask {n}": files.beside("mask.png")}
+            if window.has_boxes or options.cuts_backgrounds:
+                paths[f" box {n}"] = files.beside("box.txt")
+            if channels := options.feature_channels:
+                paths[f"features {n}"] = files.features(channels)
+            if options.clusters:
+                paths[f"clusters {n}"] = files.beside("clusters.png")
+            if options.flow and n + 1 < len(window.frames):
+                paths[f"flow {n}"] = files.beside("flow.png")
+        if options.background:
+            first = window.frames[0]
+            is_there = options.mode != "image" or self.storage.exists(first.background)
+            paths["background"] = first.background if is_there else first.crop
+        return paths
 
     def _boxes(self, window: FrameWindow) -> list[CropBox]:
         label = self.labels[window.category]

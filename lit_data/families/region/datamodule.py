@@ -1,7 +1,7 @@
 """The DataModule for region distillation."""
 
 import zlib
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
@@ -20,10 +20,11 @@ from lit_data.families.region.dataset import (
     ProposalDataset,
     RegionClipDataset,
     RegionDataset,
+    with_tokens,
 )
 from lit_data.families.region.records import ImageRecords, load_class_embeddings
 from lit_data.families.region.regions import RegionOptions
-from lit_data.family import FamilySpec, Split
+from lit_data.family import CaptionDrop, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
 from lit_data.loading.original import DatasetFacts
 from lit_data.modules.research import ResearchDataModule
@@ -263,7 +264,12 @@ class RegionDistillDataModule(ResearchDataModule[RegionBatch]):
                 *("crop_scale", "min_box_size", "max_box_size"),
             ),
             derived_options=self._derived_options,
+            caption_drop=self._add_tokens,
         )
+
+    def _add_tokens(self, split: Split) -> CaptionDrop | None:
+        has_captions = self._mode == "caption" and split == "train"
+        return partial(with_tokens, load_tokenizer(self._tokenizer)) if has_captions else None
 
     def _derived_options(self) -> dict[str, Any]:
         # A store and a DataModule are compared only on the options that both name. So a run that

@@ -10,7 +10,7 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size, SourceImage, in_slots, size_of
 from lit_data.credentials import bare_url
 from lit_data.datasets.bad_samples import logger
-from lit_data.datasets.base import Sample, ViewDataset
+from lit_data.datasets.base import Fields, LiveFields, Sample, ViewDataset
 from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, for_message
 from lit_data.families.region.records import AttentionCache, ImageRecords, Neighbors
@@ -26,6 +26,7 @@ from lit_data.families.region.regions import (
 from lit_data.storage.files import is_remote, join
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import starts_of
+from lit_data.storage.stamps import note_content
 from lit_data.transforms.geometry import clip, fitted_size, overlaps_image, pixel_boxes, to_corners
 from lit_data.transforms.masks import best_covered_cell, extent, shrink_segments
 from lit_data.transforms.tokens import padded_tokens
@@ -33,6 +34,8 @@ from lit_data.views.pixel_work import Views, letterboxed, letterboxed_crops
 
 MIN_IMAGE_SIDE = 10
 MAX_SEGMENTS = 100
+
+_WHOLE_IMAGES = frozenset({"image", "teacher_image", "diffusion_image", "image_id"})
 
 
 class RegionDataset(ImageReaderMixin, ViewDataset):
@@ -81,9 +84,14 @@ class RegionDataset(ImageReaderMixin, ViewDataset):
         return image
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         row = int(self.images.rows[record])
-        return self.index.size(row), self._annotations_of(row)
+        is_whole_image = fields is not None and _WHOLE_IMAGES.issuperset(fields)
+        return self.index.size(row), () if is_whole_image else self._annotations_of(row)
+
+    @override
+    def stamped_files(self, record: int) -> dict[str, str]:
+        return {"": self.images.image_path(int(self.images.rows[record]))}
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         """Return the annotations that a row's samples are made of, for `feature_identity`."""
@@ -137,7 +145,21 @@ class DistillationDataset(RegionDataset):
             sample |= self._views(self.read_row(self.neighbors.draw(row, rng)), prefix="neighbor_")
         if self.attention:
             sample["attention"] = self.attention.read(row)
+            note_content("attention", np.ascontiguousarray(sample["attention"]).data)
         return sample
+
+    @override
+    def stamped_files(self, record: int) -> dict[str, str]:
+        files, row = super().stamped_files(record), int(self.images.rows[record])
+        for other in self.neighbors.of(row) if self.neighbors else ():
+            files[f" neighbor {self.index.image_id(other)}"] = self.images.image_path(other)
+        return files | {"attention": self.attention.arrays.path} if self.attention else files
+
+    @override
+    def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        if self.attention and role == "attention":
+            return self.attention.read(int(self.images.rows[record])).tobytes()
+        return super().read_stamped(record, role, path)
 
     def _views(self, image: SourceImage, prefix: str = "") -> Sample:
         """Return `image` and, if there is a teacher, `teacher_image`."""
@@ -214,8 +236,22 @@ class CaptionDataset(RegionDataset):
             "tokens": padded_tokens(self.tokenizer, caption),
         }
 
+    @override
+    def live_fields(self, record: int) -> LiveFields:
+        captions = list(self.index.captions(int(self.images.rows[record])))
+        return LiveFields(captions, [1.0] * len(captions))
+
     def _annotations_of(self, row: int) -> Sequence[Any]:
         return self.index.captions(row)
+
+
+def with_tokens(tokenizer: Any, sample: Sample, coin: float) -> Sample:
+    """Give a sample with stored features the tokens of its caption, which is never dropped."""
+    return (
+        sample
+        if "tokens" in sample
+        else sample | {"tokens": padded_tokens(tokenizer, sample["caption"])}
+    )
 
 
 class _Segments(NamedTuple):
@@ -259,6 +295,11 @@ class PanopticDataset(RegionDataset):
             "areas": in_slots(segments.xywh[:, 2:].prod(axis=1).astype(np.float32), self.slots),
             "is_thing": in_slots(segments.is_thing, self.slots),
         }
+
+    @override
+    def stamped_files(self, record: int) -> dict[str, str]:
+        segments = self._segment_path(int(self.images.rows[record]))
+        return super().stamped_files(record) | {" segments": segments}
 
     def _annotations_of(self, row: int) -> Sequence[Any]:
         columns = self.index.segment_ids(row), self.index.labels(row), self.index.boxes(row)

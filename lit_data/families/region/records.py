@@ -145,6 +145,10 @@ class Neighbors:
         """Tell which rows have a neighbour."""
         return np.diff(self.packed["starts"]) > 0
 
+    def of(self, row: int) -> list[int]:
+        """Return the rows of an image's neighbours."""
+        return list(self.packed["rows"][self.packed.span("starts", row)].tolist())
+
     def draw(self, row: int, rng: np.random.Generator) -> int:
         """Return the row of one neighbour, drawn uniformly."""
         span = self.packed.span("starts", row)

@@ -1,7 +1,9 @@
 """A subject by itself: on white or on an image from a folder of backgrounds, then augmented."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -9,13 +11,15 @@ import numpy as np
 from lit_data.arrays import Array, size_of
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.subject.selection import offset_at
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
+from lit_data.storage.changes import Memo, mixed, stamps_of_texts
 from lit_data.storage.files import Storage, join
-from lit_data.storage.folders import files_below
-from lit_data.storage.indexes import cached_index
+from lit_data.storage.folders import files_below, states_below
+from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.storage.stamps import stamp_of
 from lit_data.transforms.augmentation import Warp
 from lit_data.transforms.geometry import (
     CENTER,
@@ -127,6 +131,20 @@ class Backgrounds(ImageReaderMixin):
         self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))
         self.names = PackedIndex(pack_strings("names", names))
         self._damaged: dict[int, BadSampleError] = {}
+
+    @cached_property
+    def stamp(self) -> str:
+        """A string that changes with any image's content. A node reads each version once."""
+        storage, names = self.storage, list(self.names.strings("names"))
+
+        def stamps(places: list[int]) -> Iterator[int]:
+            for place in places:
+                blob = or_error(storage.read_sample, join(self.folder, names[place]))
+                yield 0 if isinstance(blob, BadSampleError) else stamp_of(blob.data)
+
+        revisions = states_below(storage, self.folder, names)["revision"]
+        with Memo(storage, "background-stamps-1", self.folder) as memo:
+            return digest(memo.values(mixed(stamps_of_texts(names), revisions), stamps))
 
     def square(self, choice: float, place: Place) -> Array:
         """Return a square of one image, chosen by a number from 0 to under 1."""

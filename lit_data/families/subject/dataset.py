@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, in_slots
 from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
-from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.base import Fields, RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
@@ -32,9 +32,11 @@ from lit_data.plans.seeding import hash_key
 from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
 from lit_data.plans.windows import FullShufflePlan, WindowPlan
+from lit_data.storage.changes import shard_revisions
 from lit_data.storage.files import changed_during_run, is_pipe, is_remote
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_lists import is_gzipped
+from lit_data.storage.stamps import note_content
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.masks import fill_holes
 
@@ -142,11 +144,31 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
         }
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         found = self.locate(record)[1]
         if isinstance(found, BadSample):
             return ()
         return found.caption, found.size, [(s.label, s.box, s.id) for s in found.subjects]
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        return dict.fromkeys(["", " ids"], self.shard_path(self.locate(record)[0]))
+
+    @override
+    def stamped_values(self, record: int) -> Mapping[str, Any]:
+        backgrounds = self.options.backgrounds
+        return {"subject_images": backgrounds.stamp} if backgrounds else {}
+
+    @override
+    def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        shard, found = self.locate(record)
+        if isinstance(found, BadSample):
+            raise found.error()
+        return self.read_member(shard, found.ids if role else found.image).data
+
+    @override
+    def stamped_revisions(self, paths: Sequence[str]) -> Array:
+        return shard_revisions(self.storage, paths)
 
     def _frame(self, found: SelectedSample, place: Place) -> tuple[Frame, list[Subject]]:
         frame = self.framing.frame(found.size, found.bounds, place)
@@ -161,6 +183,8 @@ class SubjectDataset(TarReaderMixin, ImageReaderMixin, RecordDataset):
         if self._tars.revision(tar) != self.scanner.revision(shard):
             raise changed_during_run(tar)  # The offsets are those of the revision that was scanned.
         image, ids = self.read_member(shard, found.image), self.read_member(shard, found.ids)
+        note_content("", image.data)
+        note_content(" ids", ids.data)
         return self.decode_image(image, size=found.size), self.read_map(ids, "ids")
 
     def _cut_out(self, image: Array, mask: Array, box: Box, draws: SubjectDraws) -> Array:

@@ -129,8 +129,19 @@ class _AspectDataModule(ResearchDataModule[BatchT]):
         return DatasetFacts(ratios=list(records.groups()) if records else [])
 
     def _describe_split(self, split: Split) -> SplitDescription | None:
-        sync = self._settings.sync_buckets
-        return self._sources.describe(split == "train", self.storage, self._window, sync)
+        own = self._settings
+        found = self._sources.describe(
+            split == "train", self.storage, self._window, own.sync_buckets
+        )
+        if found is None:
+            return None
+        captions = {
+            n: getattr(own, n) for n in ("short_caption_probability", "vary_caption_length")
+        }
+        inventory = found.inventory
+        if own.low_quality_root or own.text_features or own.latents:  # It misses their files.
+            inventory = lambda tars: found.inventory(tars)._replace(revision="")  # noqa: E731
+        return found._replace(selection=found.selection | captions, inventory=inventory)
 
     def _settings_by_rules(self) -> AspectSettings:
         """Return the settings. Under the first rules `degradation=None` means the default."""

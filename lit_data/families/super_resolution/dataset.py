@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, cast
 
@@ -13,7 +13,7 @@ from typing_extensions import override
 from lit_data.arrays import Array, SourceImage, evenly_spaced, size_of
 from lit_data.captioned.dataset import may_mirror
 from lit_data.credentials import bare_url, unsigned
-from lit_data.datasets.base import Sample, ViewDataset
+from lit_data.datasets.base import Fields, LiveFields, Sample, ViewDataset, has_captions
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.super_resolution.buckets import ScaledBucket, nearest
@@ -24,9 +24,9 @@ from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.sources.folder import FolderSource
-from lit_data.sources.infinity import JsonlEntry, choose_caption, entry_of
+from lit_data.sources.infinity import JsonlEntry, all_captions, choose_caption, entry_of
 from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
-from lit_data.sources.selection import Bucket, Grouping, Selection, SourceDataset
+from lit_data.sources.selection import Bucket, Grouping, RowFiles, Selection, SourceDataset
 from lit_data.sources.source import LooseSource, Row, Source
 from lit_data.sources.tables import InfinitySource
 from lit_data.sources.unused import LOW_QUALITY
@@ -55,18 +55,13 @@ class AspectDraws(NamedTuple):
     caption: float | None
 
 
-class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
+class AspectDataset(ImageReaderMixin, PairedTransformMixin, RowFiles, ViewDataset):
     """Makes the samples of both DataModules. Its two subclasses say what the records are."""
 
-    source: Source
     settings: AspectSettings
     latents: Latents | None = None
     text_features: TextFeatures | None = None
     pairs: Pairs | None = None
-
-    @abstractmethod
-    def row(self, record: int) -> Row:
-        """Return a record's row."""
 
     @abstractmethod
     def bucket(self, record: int) -> Bucket:
@@ -133,6 +128,39 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
             sample["scale_schedule"] = list(bucket.scales)
         return sample
 
+    @override
+    def live_fields(self, record: int) -> LiveFields | None:
+        settings = self.settings
+        if settings.text_features:  # They are read for the caption that a sample has drawn.
+            return None
+        if isinstance(row := or_error(self.row, record), BadSampleError):
+            return LiveFields([], [])
+        if (entry := self.entry(row)).long or entry.short:
+            odds = all_captions(
+                entry, settings.short_caption_probability, settings.vary_caption_length
+            )
+            texts, weights = list(odds), list(odds.values())
+        else:
+            texts, weights = row.captions() if settings.training else ([row.caption(None)], [1.0])
+        return LiveFields(texts, weights, self.flip and not may_mirror(self.storage.rules, *texts))
+
+    @override
+    def caption_settings(self) -> Any:
+        own = self.settings
+        return own.training, own.short_caption_probability, own.vary_caption_length
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        if isinstance(row := or_error(self.row, record), BadSampleError):
+            return {}
+        entry = self.entry(row)
+        files = {"": self.latents.path_of(entry) if self.latents else self.source.path(row)}
+        if self.pairs:
+            files["low_quality"] = self.pairs.naming.path_of(entry.image_path)
+        if stored := self.text_features:
+            files |= {f"text_features {s}": stored.path_of(entry, s) for s in (False, True)}
+        return files
+
     def _find_stored_files(self, examples: Sequence[Row]) -> None:
         """Find the latents, text features and low-quality images, going by a few rows."""
         storage, settings, source = self.storage, self.settings, cast(LooseSource, self.source)
@@ -153,7 +181,7 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
     def _open(self, row: Row, bucket: Bucket) -> SourceImage:
         """Open a row's upright image. A patch or a pair needs it at its full size."""
         target = None if self.pairs or self.settings.crop == "patch" else bucket.size
-        blob = self.source.read(row)
+        blob = self.read_row(row)
         image = self.open_image(blob, size=row.size, upright=True, target=target)
         if len(self.settings.buckets) > 1 and trusts_sizes(self.storage):
             require_upright_bucket(blob, size_of(image), (row.ratio, bucket.ratio))
@@ -187,10 +215,18 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, ViewDataset):
             detail = f"{width} x {height} would be over `max_pixels` once it covers its bucket"
             raise BadSampleError(name, "image too large for its bucket", detail)
 
-    def _identity_of(self, entry: JsonlEntry) -> Sequence[Any]:
+    def _identity_of(self, entry: JsonlEntry, fields: Fields) -> Sequence[Any]:
         """Return a line's identity. Both subclasses share it, so `filters` keep a store usable."""
         path = (bare_url if self.storage.rules.has_public_ids else unsigned)(entry.image_path)
-        return path, entry.long, entry.short, entry.is_prompt
+        return (
+            [path, entry.long, entry.short, entry.is_prompt]
+            if self._needs_captions(fields)
+            else [path]
+        )
+
+    def _needs_captions(self, fields: Fields) -> bool:
+        """With `text_features` they are never live, and so decide each variant's flip."""
+        return has_captions(fields) or self.text_features is not None
 
 
 class LinesDataset(AspectDataset):
@@ -243,9 +279,9 @@ class LinesDataset(AspectDataset):
         return f"{super().fingerprint()}{self.source.checksum():016x}"
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         row = or_error(self.row, record)
-        return () if isinstance(row, BadSampleError) else self._identity_of(self.entry(row))
+        return () if isinstance(row, BadSampleError) else self._identity_of(self.entry(row), fields)
 
     @override
     def identity_indexes(self) -> Sequence[PackedIndex]:
@@ -315,8 +351,8 @@ class RowsDataset(SourceDataset, AspectDataset):
         return entry_of(path, row.cells if has_own_captions else {})
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         entry = self.entry(self.row(record))
-        if entry.long or entry.short:
-            return self._identity_of(entry)
-        return super().feature_identity(record)
+        if entry.long or entry.short or not self._needs_captions(fields):
+            return self._identity_of(entry, fields)
+        return super().feature_identity(record, None)

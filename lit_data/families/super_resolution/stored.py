@@ -39,9 +39,13 @@ class TextFeatures:
         remedy = "Store the short captions' features too, or set `short_caption_probability=0`."
         require_any(storage, shorts if short_probability else [], remedy)
 
+    def path_of(self, entry: JsonlEntry, short: bool) -> str:
+        """Return where the features of one of an entry's captions lie."""
+        return self.location.of(self._name(entry, short))
+
     def read(self, entry: JsonlEntry, short: bool) -> dict[str, Array]:
         """Return the padded features of one of an entry's captions, and their mask."""
-        path = self.location.of(self._name(entry, short))
+        path = self.path_of(entry, short)
         stored = read_npz(self.storage, path, [_FEATURES])[_FEATURES]
         if stored.ndim == 3 and len(stored) == 1:  # Saved as the encoder returned it.
             stored = stored[0]
@@ -68,9 +72,13 @@ class Latents:
         names = [f"{_stem(entry)}.npz" for entry in examples]
         self.location = find_location(storage, [folder], names, "Check `latents`.")
 
+    def path_of(self, entry: JsonlEntry) -> str:
+        """Return where an entry's tokens lie."""
+        return self.location.of(f"{_stem(entry)}.npz")
+
     def read(self, entry: JsonlEntry, scales: Sequence[Scale]) -> tuple[Array, ...]:
         """Return an entry's tokens, coarse to fine. They must fit the scales, if any are given."""
-        path = self.location.of(f"{_stem(entry)}.npz")
+        path = self.path_of(entry)
         stored = read_npz(self.storage, path)
         prefix = "arr_" if "arr_0" in stored else "scale_"  # NumPy's name for unnamed arrays.
         count = sum(name.startswith(prefix) for name in stored)

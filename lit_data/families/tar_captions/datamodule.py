@@ -1,9 +1,10 @@
 """The DataModule for bucketed tar captions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from lit_data.captioned.batch import LAYOUT
 from lit_data.captioned.buckets import Aspect
@@ -245,8 +246,10 @@ class TarCaptionDataModule(TarCaptionBase):
     def _manifest_of(self, split: Split) -> str | None:
         return self._manifest if split == "train" else self._val_manifest
 
-    def _inventory_of(self, manifest: str) -> Inventory:
-        return inventory_of(ManifestSource(self.storage, [manifest], SourceOptions()))
+    def _inventory_of(self, manifest: str, tars: Sequence[Any] | None) -> Inventory:
+        tars = self._source_of(manifest).tars() if tars is None else tars
+        source = ManifestSource(self.storage, [manifest], SourceOptions(), self._protocol)
+        return inventory_of(source, tars)
 
     def _source_of(self, manifest: str) -> StarflowSource:
         source = StarflowSource(

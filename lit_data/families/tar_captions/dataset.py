@@ -1,7 +1,7 @@
 """What STARFlow's rows add to a captioned sample: edits, camera rays and forces."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +10,7 @@ from typing_extensions import override
 from lit_data.arrays import Array
 from lit_data.captioned.buckets import AspectBucket
 from lit_data.captioned.dataset import CaptionDraws, CaptionedDataset, Fitted, SampleOptions
-from lit_data.datasets.base import Sample
+from lit_data.datasets.base import Fields, Sample
 from lit_data.families.tar_captions.conditions import (
     CameraPath,
     mirror_condition,
@@ -24,11 +24,14 @@ from lit_data.families.tar_captions.records import (
     StarflowBucket,
     StarflowSource,
 )
+from lit_data.plans.seeding import weighted_choice
 from lit_data.readers.tables import parse_number
 from lit_data.readers.video.timeline import Clip
 from lit_data.sources.columns import FOLDER
 from lit_data.sources.selection import Selection
-from lit_data.sources.source import Row, folder_of, weighted_choice
+from lit_data.sources.source import Row, folder_of
+
+_COLUMNS = {"edited_image": "edited_file", "condition": "camera_file"}  # They name the files.
 
 
 class TarCaptionDataset(CaptionedDataset):
@@ -44,9 +47,23 @@ class TarCaptionDataset(CaptionedDataset):
         self._checks_buckets &= self.source.has_buckets
 
     @override
-    def feature_identity(self, record: int) -> Sequence[Any]:
-        cells = self.row(record).cells
-        return *super().feature_identity(record), [cells.get(n) or "" for n in STORED_COLUMNS]
+    def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
+        cells, identity = self.row(record).cells, super().feature_identity(record, fields)
+        return *identity, [cells.get(name) or "" for name in STORED_COLUMNS]
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        bucket, tar = cast(StarflowBucket, self.bucket(record)), super().stamped_files(record)[""]
+        roles = (
+            "",
+            *["edited_image"] * bucket.is_edit,
+            *["condition"] * (bucket.condition == "camera"),
+        )
+        return dict.fromkeys(roles, tar)
+
+    @override
+    def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        return self.source.read(self.row(record), _COLUMNS.get(role)).data
 
     @override
     def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
@@ -54,8 +71,14 @@ class TarCaptionDataset(CaptionedDataset):
 
     def _caption(self, row: Row, draw: float | None) -> str:
         """Return the cell that is drawn, even if it is empty."""
-        column = row.rule.sources[weighted_choice(row.rule.weights, draw)]
-        return folder_of(row.media_name) if column == FOLDER else str(row.cells[column])
+        texts, weights = self._captions(row)
+        return texts[weighted_choice(weights, draw)]
+
+    @override
+    def _captions(self, row: Row) -> tuple[list[str], list[float]]:
+        names, cells = row.rule.sources, row.cells
+        texts = [folder_of(row.media_name) if n == FOLDER else str(cells[n]) for n in names]
+        return texts, list(row.rule.weights)
 
     @override
     def _texts_of(self, row: Row, bucket: AspectBucket) -> list[str]:
@@ -70,7 +93,7 @@ class TarCaptionDataset(CaptionedDataset):
     ) -> Sample:
         bucket, clip, fields = cast(StarflowBucket, bucket), fitted.clip, Sample()
         if bucket.is_edit:
-            edited = self.source.read(row, "edited_file")
+            edited = self.read_row(row, "edited_image", _COLUMNS["edited_image"])
             same_frames = (lambda _: clip.numbers) if clip else None
             fields["edited_image"] = self.fit(edited, bucket, draws.place, same_frames).pixels
             fields["edit_instruction"] = row.cells["edit_instruction"]
@@ -84,7 +107,8 @@ class TarCaptionDataset(CaptionedDataset):
         return fields
 
     def _camera_rays(self, row: Row, bucket: AspectBucket, clip: Clip) -> Array:
-        camera = CameraPath.decode(self.source.read(row, "camera_file"), clip.numbers)
+        blob = self.read_row(row, "condition", _COLUMNS["condition"])
+        camera = CameraPath.decode(blob, clip.numbers)
         (height, width), cell = bucket.size, self.options.multiple
         rows, columns = bucket.crop.crop_size(clip.source_size)
         shown = rows / clip.source_size[0], columns / clip.source_size[1]

@@ -1,6 +1,6 @@
 """Samples that are painted on the spot, cheaply enough to time a model with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -9,7 +9,7 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size
 from lit_data.captioned.buckets import Aspect
 from lit_data.captioned.dataset import IMAGES, SampleOptions
-from lit_data.datasets.base import RecordDataset, Sample
+from lit_data.datasets.base import LiveFields, RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
@@ -18,6 +18,7 @@ from lit_data.storage.files import Storage
 
 _Color = tuple[int, int, int]
 
+_CAPTION = "A {} disc on {}."
 _DISCS = {"red": (220, 50, 47), "yellow": (245, 200, 30), "purple": (130, 70, 190)}
 _GROUNDS = {"blue": (140, 190, 235), "green": (70, 150, 80), "grey": (120, 120, 120)}
 
@@ -64,9 +65,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         flip = self.draw_flip(rng)
         aspect = self.aspects[record % len(self.aspects)]
         size = aspect.size(self.options.image_size, self.options.multiple)
-        color, ground, *ends = keyed_integers(6, self.name, record).tolist()
-        disc, new_disc = (list(_DISCS)[(color + n) % len(_DISCS)] for n in range(2))
-        ground_name = list(_GROUNDS)[ground % len(_GROUNDS)]
+        disc, new_disc, ground_name, ends = self._scene(record)
         start, stop = 0.2 + 0.6 * np.reshape(ends, (2, 2)) / 2.0**64
         path = np.linspace(start, stop, self.clip.length if self.clip else 1)
 
@@ -76,7 +75,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
 
         sample: Sample = {
             "image": painted(disc),
-            "caption": f"A {disc} disc on {ground_name}.",
+            "caption": _CAPTION.format(disc, ground_name),
             "bucket": aspect.name,
         }
         if self.clip:
@@ -88,6 +87,21 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
             sample["edited_image"] = painted(new_disc)
             sample["edit_instruction"] = f"Make the disc {new_disc}."
         return self.mirrored(sample, IMAGES) if flip else sample
+
+    @override
+    def live_fields(self, record: int) -> LiveFields:
+        disc, _, ground, _ = self._scene(record)
+        return LiveFields([_CAPTION.format(disc, ground)], [1.0])
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        return {}
+
+    def _scene(self, record: int) -> tuple[str, str, str, list[int]]:
+        """Return the colours of the disc, the edited disc and the ground, and the path's ends."""
+        color, ground, *ends = keyed_integers(6, self.name, record).tolist()
+        disc, new_disc = (list(_DISCS)[(color + n) % len(_DISCS)] for n in range(2))
+        return disc, new_disc, list(_GROUNDS)[ground % len(_GROUNDS)], ends
 
 
 def _paint(size: Size, path: Array, disc: _Color, ground: _Color) -> Array:

@@ -1,0 +1,211 @@
+"""Captions apart from their images: their transforms, their keys, and a sweep of each one once."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from typing_extensions import override
+
+from lit_data.arrays import Array
+from lit_data.datasets.base import (
+    AFTER_TRANSFORMS,
+    CAPTION_FIELDS,
+    Fields,
+    LiveFields,
+    RecordDataset,
+    Sample,
+    Transform,
+)
+from lit_data.datasets.user_transforms import ImageTransform, TransformChain
+from lit_data.datasets.wrapper import DatasetWrapper
+from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.features.recipes import Pipeline
+from lit_data.plans.buckets import Groups
+from lit_data.plans.seeding import evaluation_generator, keyed_generator, seeded_global_generators
+from lit_data.progress import progress_bar
+from lit_data.storage.changes import stamps_of_texts
+from lit_data.storage.indexes import cached_index
+from lit_data.storage.packed import PackedIndex, starts_of
+
+LIVE_FIELDS = frozenset({*CAPTION_FIELDS, "caption_dropped", "meta"})
+
+_BLANK_SHAPE = (3, 256, 256)
+
+
+def has_live_fields(records: RecordDataset) -> bool:
+    """Tell whether a dataset can give its captions without reading an image."""
+    return bool(len(records)) and records.live_fields(0) is not None
+
+
+def is_per_caption(records: RecordDataset, fields: Fields) -> bool:
+    """Tell whether a sweep of some fields can visit each caption once, and no image."""
+    return fields is not None and CAPTION_FIELDS.issuperset(fields) and has_live_fields(records)
+
+
+@dataclass(frozen=True)
+class OnCaptions:
+    """Runs the user's transforms on a sample's `LIVE_FIELDS`. It skips any that wants an image."""
+
+    steps: Sequence[Transform]
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Return the sample with what the transforms have made of those fields."""
+        live = _live_part(sample)
+        for step in self.steps:
+            live = _without_images(step, live, rng) or live
+        return sample | live
+
+    def seeded(self, seed: int, sample: Sample) -> Sample:
+        """Do the same with generators of its own."""
+        with seeded_global_generators(seed):
+            return self(sample, keyed_generator(seed))
+
+    def skipped(self, sample: Sample) -> list[Transform]:
+        """Return the transforms that want more than such a sample has."""
+        live, rng = _live_part(sample), evaluation_generator("")
+        return [step for step in self.steps if not or_error(_without_images, step, live, rng)]
+
+    def require_all_changes(self, sample: Sample, images: Collection[str]) -> None:
+        """Fail if a transform that is skipped would change a caption, given blank images."""
+        for step in self.skipped(sample):
+            blanks = {name: torch.zeros(_BLANK_SHAPE, dtype=torch.uint8) for name in images}
+            caption = sample["caption"]
+            with suppress(Exception):  # It is the user's code, on images that it was not made for.
+                caption = step(blanks | sample, evaluation_generator(""))["caption"]
+            if caption != sample["caption"]:
+                raise LitDataError(
+                    "A transform changes captions, but fails without images. Let it work without "
+                    'them, as with `if "image" in sample`.'
+                )
+
+
+def _live_part(sample: Sample) -> Sample:
+    return {n: v for n, v in sample.items() if n in LIVE_FIELDS or n in ("sample_id", "source")}
+
+
+def _without_images(step: Transform, live: Sample, rng: np.random.Generator) -> Sample | None:
+    with suppress(KeyError):
+        if not isinstance(step, ImageTransform):
+            return TransformChain([step])(dict(live), rng)
+    return None
+
+
+def live_sample(pipeline: Pipeline, sample_id: str, caption: str, meta: Any) -> Sample:
+    """Return a sample that has a caption and its kept columns, and no image."""
+    sample: Sample = {"sample_id": sample_id, "caption": caption, "caption_dropped": False}
+    return sample | pipeline.added_fields | ({"meta": meta} if meta else {})
+
+
+def first_sample(records: RecordDataset, record: int, pipeline: Pipeline) -> Sample:
+    """Return a record's first caption as a `live_sample` with tokens, to try transforms on."""
+    live = cast(LiveFields, records.live_fields(record))
+    sample = live_sample(pipeline, records.sample_id(record), "".join(live.captions[:1]), live.meta)
+    return pipeline.drop_caption(sample, 1.0) if pipeline.drop_caption else sample
+
+
+def final_caption(pipeline: Pipeline, sample_id: str, caption: str, meta: Any) -> str:
+    """Return what the user's transforms make of a caption."""
+    if not pipeline.augmenting:
+        return caption
+    sample = live_sample(pipeline, sample_id, caption, meta)
+    return str(OnCaptions(pipeline.augmenting)(sample, evaluation_generator(""))["caption"])
+
+
+def require_caption(expected: str, sample: Sample) -> Sample:
+    """Fail if the transforms have not given a sample the `final_caption` that was looked up."""
+    if sample.get("caption", expected) != expected:
+        raise LitDataError(
+            f"A transform made {sample['caption'][:60]!r} of the caption of {sample['sample_id']}, "
+            f"and {expected[:60]!r} without its image. Features for each caption need a transform "
+            "that always makes the same of it. Otherwise sweep whole samples, with `variants`."
+        )
+    return sample
+
+
+def caption_index(records: RecordDataset, pipeline: Pipeline) -> PackedIndex:
+    """Return the `caption_keys` of all records' final captions, and their `caption_starts`."""
+
+    def build() -> PackedIndex:
+        keys, counts = [np.empty(0, np.uint64)], []
+        for record in progress_bar("Matching captions", "samples", range(len(records))):
+            live = cast(LiveFields, records.live_fields(record))
+            texts = live.captions
+            if pipeline.augmenting:
+                final = partial(final_caption, pipeline, records.sample_id(record), meta=live.meta)
+                try:
+                    texts = list(map(final, texts))
+                except BadSampleError:  # Loading rejects it again, and counts it.
+                    texts = []
+            keys.append(stamps_of_texts(texts))
+            counts.append(len(texts))
+        return PackedIndex(
+            {"caption_keys": np.concatenate(keys), "caption_starts": starts_of(counts)}
+        )
+
+    return cached_index(
+        records.storage,
+        "caption-keys-1",
+        build,
+        settings=records.caption_settings(),
+        depends_on=[] if pipeline.augmenting else records.identity_indexes(),  # Code has no key.
+    )
+
+
+class DistinctCaptions(DatasetWrapper):
+    """A record for each caption of a dataset. It has the id of the first sample with that caption.
+
+    Attributes:
+        keys: The captions' keys.
+    """
+
+    def __init__(self, inner: RecordDataset, fields: Fields, pipeline: Pipeline) -> None:
+        super().__init__(inner.storage, {"": inner})
+        self.inner, self.pipeline, self.index_skips = inner, pipeline, inner.index_skips
+        self._has_tokens = set(fields or ()) != {"caption"}
+        self._all = caption_index(inner, pipeline)
+        self._firsts = np.sort(np.unique(self._all["caption_keys"], return_index=True)[1])
+        if pipeline.augmenting:
+            OnCaptions(pipeline.augmenting).require_all_changes(
+                first_sample(inner, 0, pipeline), pipeline.layout.pixels
+            )
+        self.keys: Array = self._all["caption_keys"][self._firsts]
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    @override
+    def locate(self, record: int) -> tuple[RecordDataset, int]:
+        place = self._all["caption_starts"].searchsorted(self._firsts[record], "right")
+        return self.inner, int(place) - 1
+
+    @override
+    def groups(self) -> Groups:
+        return {"all": range(len(self))}
+
+    @override
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        own, pipeline = self.locate(record)[1], self.pipeline
+        live = cast(LiveFields, self.inner.live_fields(own))
+        text = live.captions[self._firsts[record] - self._all["caption_starts"][own]]
+        name = self.sample_id(record)
+        sample = live_sample(pipeline, name, text, live.meta)
+        final = final_caption(pipeline, name, text, live.meta)
+        if self._has_tokens and final != text:
+            raise LitDataError(
+                "A transform changes captions, whose `tokens` are made before it runs. Sweep "
+                '`fields=["caption"]`, and let the model tokenise them.'
+            )
+        sample[AFTER_TRANSFORMS] = [partial(require_caption, final)]
+        return pipeline.drop_caption(sample, 1.0) if pipeline.drop_caption else sample
+
+    @override
+    def stamped_files(self, record: int) -> Mapping[str, str]:
+        return {}
+
+    @override
+    def parallel_reads(self, record: int) -> int:
+        return 1

@@ -1,0 +1,247 @@
+"""Matching a split's records with a store's rows, and telling which of those rows are stale.
+
+A *key* finds a record's rows. Each row has the record's *revision* at the time of its sweep. Only
+if that differs now are the record's files read, and compared with the row's stamps.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_data.arrays import Array, earlier_equals, evenly_spaced
+from lit_data.credentials import any_has_secrets
+from lit_data.datasets.bad_samples import Skip
+from lit_data.datasets.base import Fields, RecordDataset
+from lit_data.datasets.user_transforms import TransformChain
+from lit_data.errors import BadSampleError, LitDataError, NoDataError, UnreachableError, or_error
+from lit_data.features.signatures import differing_fields, stamp_of_value
+from lit_data.features.store import UNCHECKED, FeatureStore
+from lit_data.features.variants import SWEPT_FIELD, SweptDataset, Variants, have_changed, is_needed
+from lit_data.loading.batches import BatchDataset
+from lit_data.options import LoaderOptions
+from lit_data.parallel import one_torch_thread
+from lit_data.plans.buckets import group_numbers
+from lit_data.plans.seeding import hash_key, keyed_generator
+from lit_data.progress import progress_bar
+from lit_data.storage.changes import MISSING, Memo, mixed, stamps_of_texts
+from lit_data.storage.files import is_pipe, is_remote
+from lit_data.storage.indexes import cached_index, digest
+from lit_data.storage.overlap import overlapped
+from lit_data.storage.packed import PackedIndex, pack_strings, starts_of
+
+UNKNOWN = 2
+"""The revision of a record whose files are not known, or were not looked up."""
+
+_AT_A_TIME = 1024
+_EXAMPLES = 16
+_REMADE, _REMADE_WITH_TRANSFORMS = 4, 32
+
+
+def keys_of(records: RecordDataset, fields: Fields) -> PackedIndex:
+    """Return the `keys` of all records, which stay when others are added or left out.
+
+    A key covers more than the id, as an id may come to mean another sample: a line of an edited
+    table, an image with a new caption, or one that has moved to another bucket.
+
+    The index also has what `revisions_of` needs: a hash of each record's stamped `values`, and the
+    numbers of its `files` among the distinct `paths`.
+    """
+
+    def values_of(record: int) -> dict[str, object]:
+        values = records.stamped_values(record)
+        return {role: values[role] for role in values if is_needed(role, fields)}
+
+    def build() -> PackedIndex:
+        keys, counts = np.zeros(len(records), np.uint64), np.zeros(len(records), np.int32)
+        values, files, paths = np.zeros_like(keys), array("I"), dict[str, int]()
+        names, groups = list(records.groups()), group_numbers(records.groups(), len(records))
+        for record in progress_bar("Matching features", "samples", range(len(records))):
+            identity = records.feature_identity(record, fields)
+            keys[record] = hash_key(names[groups[record]], records.sample_id(record), *identity)
+            own = dict.fromkeys((records.stamped_files(record) or {}).values())
+            files.extend(paths.setdefault(path, len(paths)) for path in own)
+            counts[record] = len(own)
+            if own_values := values_of(record):
+                values[record] = stamp_of_value(own_values)
+        arrays = {"keys": keys + earlier_equals(keys).astype(np.uint64), "values": values}
+        arrays |= {"files": np.asarray(files), "files.starts": starts_of(counts)}
+        return PackedIndex(
+            arrays | pack_strings("paths", paths), {"private": any_has_secrets(paths)}
+        )
+
+    # Options such as `low_quality_root` decide the files, and are in none of the indexes.
+    some = evenly_spaced(len(records), _EXAMPLES)
+    examples = [(records.stamped_files(n), stamp_of_value(values_of(n))) for n in some]
+    return cached_index(
+        records.storage,
+        "feature-keys-3",
+        build,
+        settings=fields and sorted(fields),
+        revision=digest(examples),
+        depends_on=records.identity_indexes(),
+    )
+
+
+def revisions_of(records: RecordDataset, keys: PackedIndex, *, remote: bool) -> Array:
+    """Look up the records' files, the `remote` ones if asked, and hash each record's revisions.
+
+    A record's revision is `MISSING` if all its files are.
+    """
+    if records.stamped_files(0) is None:
+        return np.full(len(records), UNKNOWN, np.uint64)
+    paths, starts = list(keys.strings("paths")), keys["files.starts"]
+    is_asked = np.array([remote or not (is_remote(p) or is_pipe(p)) for p in paths], bool)
+    of_paths = np.zeros(len(paths), np.uint64)
+    of_paths[is_asked] = records.stamped_revisions(list(compress(paths, is_asked)))
+    of_files = of_paths[keys["files"]]
+
+    def sums(values: Array) -> Array:
+        return np.diff(np.append(np.uint64(0), values.cumsum(dtype=np.uint64))[starts])
+
+    counts = np.diff(starts)
+    places = np.arange(len(of_files)) - starts[:-1].repeat(counts)
+    revisions = mixed(sums(mixed(of_files, places)), keys["values"]) | np.uint64(2**63)
+    revisions[(sums(of_files == MISSING) == counts) & (counts > 0)] = MISSING
+    revisions[sums(of_files == 0) > 0] = UNKNOWN
+    return revisions
+
+
+def places_among(known: Array, keys: Array) -> Array:
+    """Return the place of each key among some distinct ones, or -1."""
+    if np.array_equal(known[: len(keys)], keys):  # As when the data is just as it was swept.
+        return np.arange(len(keys))
+    if not len(known):
+        return np.full(len(keys), -1)
+    order = known.argsort()
+    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
+    return np.where(known[places] == keys, places, -1)
+
+
+class Match(NamedTuple):
+    """What a store has of some records.
+
+    Attributes:
+        entries: Each record's place in the store's index, or -1.
+        is_stored: For each variant of each record, whether it has a row.
+        is_stale: Whether that row is of other content.
+    """
+
+    entries: Array
+    is_stored: Array
+    is_stale: Array
+
+    @property
+    def is_current(self) -> Array:
+        """For each variant of each record, whether it can be served."""
+        return np.asarray(self.is_stored & ~self.is_stale)
+
+
+def match(
+    variants: Variants,
+    store: FeatureStore,
+    keys: Array,
+    revisions: Array,
+    *,
+    needs_files: bool,
+    reads_unknown: bool = False,
+) -> Match:
+    """Find some records in a store, and read those whose files may have changed.
+
+    Args:
+        variants: Makes the records' samples.
+        store: The store.
+        keys: The records' keys.
+        revisions: What `revisions_of` returned.
+        needs_files: Whether a row is stale if its files are gone.
+        reads_unknown: Also read the records whose revisions are `UNKNOWN`.
+    """
+    entries = places_among(store.index["keys"], keys)
+    is_stored = store.of_entries("sizes", entries) > 0
+    then, now = store.of_entries("revisions", entries), revisions[:, None]
+    may_differ = np.where(
+        now == UNKNOWN, reads_unknown, (then != now) & (needs_files | (now != MISSING))
+    )
+    records, draws = np.nonzero(is_stored & (then != UNCHECKED) & may_differ)
+
+    def is_stale(record: int, variant: int) -> bool:
+        row = or_error(store.row, int(entries[record]), variant)
+        if isinstance(row, BadSampleError):  # Reading it for a batch names the damage.
+            return False
+        return variants.is_stale(record, variant, row.stamps, needs_files=needs_files)
+
+    def judge(first: int, places: list[int]) -> Iterator[bool]:
+        calls = (partial(is_stale, int(records[first + n]), int(draws[first + n])) for n in places)
+        width = variants.records.parallel_reads(int(records[first]))
+        with overlapped(calls, width) as results:
+            yield from results
+
+    stale = np.zeros_like(is_stored)
+    if len(records):
+        files = stamps_of_texts(file["name"] for file in store.index.meta["files"])
+        rows = entries[records], draws
+        known = mixed(
+            files[store.index["files"][rows]], store.index["starts"][rows], revisions[records]
+        )
+        known[revisions[records] == UNKNOWN] = 0
+        with Memo(store.storage, "stale-rows-1", [store.folder, needs_files]) as memo:
+            for first in progress_bar(
+                "Checking features", "blocks", range(0, len(known), _AT_A_TIME)
+            ):
+                some = slice(first, first + _AT_A_TIME)
+                stale[records[some], draws[some]] = memo.values(known[some], partial(judge, first))
+    return Match(entries, is_stored, stale)
+
+
+def require_same_samples(
+    swept: SweptDataset, store: FeatureStore, records: Array, entries: Array, is_current: Array
+) -> bool:
+    """Make a few stored samples again, and fail unless the model would be given the same.
+
+    Args:
+        swept: Makes them as a sweep would now.
+        store: The store.
+        records: The inner records that it has.
+        entries: Their entries.
+        is_current: For each of their variants, whether it is taken to be stored as it is.
+
+    Returns:
+        False if all that were made turned out to be of other files.
+    """
+    pipeline, per_record = swept.pipeline, swept.variants.per_record
+    is_signed = is_current & (store.of_entries("revisions", entries) != UNCHECKED)
+    candidates = np.flatnonzero(is_signed.any(axis=1))
+    count = _REMADE_WITH_TRANSFORMS if swept.transforms or store.settings.transformed else _REMADE
+    chain = TransformChain(swept.transforms, ("sample_id", *pipeline.added_fields))
+    dataset = BatchDataset(
+        swept.for_store(""), pipeline.layout, chain if chain.steps else None, LoaderOptions()
+    )
+    changed = list[bool]()
+    for turn, place in enumerate(candidates[evenly_spaced(len(candidates), count)].tolist()):
+        own: Sequence[int] = np.flatnonzero(is_signed[place]).tolist()
+        variant = own[turn % len(own)]
+        seeded = int(records[place]) * per_record + variant, keyed_generator()
+        try:
+            with one_torch_thread(), overlapped([]):  # So that a remote tar is read by ranges.
+                (sample,) = dataset.read([seeded], pipeline.added_fields)
+            row = store.row(int(entries[place]), variant)
+        except (
+            BadSampleError,
+            NoDataError,
+            UnreachableError,
+        ):  # The run names it, if it gets there.
+            continue
+        if isinstance(sample, Skip):
+            continue
+        made = sample[SWEPT_FIELD]
+        changed.append(have_changed(row.stamps, made.stamps))
+        if not changed[-1] and (fields := differing_fields(row.signature, made.signature)):
+            raise LitDataError(
+                f"The features in {store.folder} are of other samples: `{'`, `'.join(fields)}` of "
+                f"{made.sample_id!r} is not what their model was given. Use the transforms and "
+                "options of their sweep, or sweep again into another folder."
+            )
+    return not changed or not all(changed)

@@ -1,0 +1,135 @@
+"""Signatures: a few numbers of what an encoder was given, which rounding hardly changes.
+
+Options can be compared by name, but code cannot. So a store is checked by making some of its
+samples again, and comparing their signatures with the stored ones.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_data.arrays import Array
+from lit_data.credentials import without_secrets, without_spaces_in_secrets
+from lit_data.datasets.base import Sample
+from lit_data.datasets.layout import BatchLayout
+from lit_data.features.files import bytes_of, dtype_name
+from lit_data.plans.seeding import keyed_integers
+from lit_data.storage.stamps import stamp_of
+
+# Stores hold what these decide.
+_POINTS, _STRIPS, _IN_A_STRIP = 48, 16, 64
+_PLACES = keyed_integers(_STRIPS * _IN_A_STRIP, "signature") / 2.0**64
+
+# In levels, of which a field's greatest value has 255.
+_POINT_TOLERANCE, _STRIP_TOLERANCE = 4.0, 1.5
+
+
+class _Sampled(msgspec.Struct, array_like=True, gc=False):
+    """An image, a mask or floats: a stamp of its form, and float16 `levels` of one `unit`."""
+
+    form: int
+    unit: float
+    levels: bytes
+
+    def is_near(self, other: "_Sampled") -> bool:
+        if self.form != other.form:
+            return False
+        own, others = (np.frombuffer(e.levels, "<f2") * np.float64(e.unit) for e in (self, other))
+        gaps = abs(own - others) / self.unit
+        points, strips = gaps[:_POINTS], gaps[_POINTS:]
+        return bool(points.mean() <= _POINT_TOLERANCE and (strips <= _STRIP_TOLERANCE).all())
+
+
+_DECODER = msgspec.msgpack.Decoder(dict[str, int | _Sampled])
+
+
+def signature_of(sample: Sample, layout: BatchLayout, key: int) -> bytes:
+    """Sign each field of a finished sample. `key` decides which of its pixels are looked at."""
+    parts: dict[str, int | _Sampled] = {}
+    for name, value in flattened(sample):
+        tensor = _as_tensor(value)
+        if tensor is None or not tensor.numel() or not _may_be_rounded(tensor):
+            parts[name] = stamp_of_value(value)
+            continue
+        scaling = layout.pixels.get(name) if tensor.dtype == torch.uint8 else None
+        numbers = [*map(float, (*scaling.mean, *scaling.std))] if scaling else []
+        parts[name] = _sampled(tensor, stamp_of_value([list(tensor.shape), numbers]), key)
+    return msgspec.msgpack.encode(parts)
+
+
+def differing_fields(stored: bytes, present: bytes) -> list[str]:
+    """Name the fields that are not alike, among those that two signatures both have."""
+
+    def is_alike(old: int | _Sampled, new: int | _Sampled) -> bool:
+        both = isinstance(old, _Sampled) and isinstance(new, _Sampled)
+        return old == new or (both and old.is_near(new))  # type: ignore[union-attr, arg-type]
+
+    now = _DECODER.decode(present)
+    return [n for n, old in _DECODER.decode(stored).items() if not is_alike(old, now.get(n, old))]
+
+
+def stamp_of_value(value: Any) -> int:
+    """Hash a field's value exactly. Of an object that is not plain, only its type counts."""
+    if (tensor := _as_tensor(value)) is not None:
+        value = [dtype_name(tensor), list(tensor.shape), stamp_of(bytes_of(tensor))]
+    elif isinstance(value, Mapping):
+        value = [(str(name), stamp_of_value(item)) for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        value = list(map(stamp_of_value, value))
+    elif isinstance(value, str | np.generic):
+        value = masked(value if isinstance(value, str) else value.item())
+    elif not isinstance(value, bytes | int | float | None):
+        value = type(value).__name__
+    return stamp_of(ascii(value).encode())
+
+
+def masked(value: Any) -> Any:
+    """Hide the secrets of URLs, which a kept column may hold."""
+    if isinstance(value, list):
+        return list(map(masked, value))
+    is_url = isinstance(value, str) and "://" in value
+    return without_secrets(without_spaces_in_secrets(value)) if is_url else value
+
+
+def flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each field, and each item of a dictionary or a tuple under a name of its own."""
+    for name, value in fields.items():
+        if isinstance(value, Mapping | tuple):
+            items: Any = value if isinstance(value, Mapping) else dict(enumerate(value))
+            yield from flattened(items, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, np.floating | float):
+        return torch.tensor(float(value), dtype=torch.float64)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    return value.detach().as_subclass(Tensor) if isinstance(value, Tensor) else None
+
+
+def _may_be_rounded(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.dtype in (torch.uint8, torch.bool)
+
+
+def _sampled(tensor: Tensor, form: int, key: int) -> _Sampled:
+    """Take some single values, and the means of more from each strip of the flattened tensor."""
+    array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    values: Array = array.reshape(-1) if array.size <= _POINTS else _some_of(array, key)
+    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    unit = 1.0 if tensor.dtype == torch.uint8 else float(abs(values).max()) / 255 or 1.0
+    if array.size > _POINTS:
+        strips = values.reshape(_STRIPS, _IN_A_STRIP)
+        values = np.append(strips[:, : _POINTS // _STRIPS], strips.mean(axis=1))
+    return _Sampled(form, unit, (values / unit).astype("<f2").tobytes())
+
+
+def _some_of(array: Array, key: int) -> Array:
+    within = (_PLACES + key / 2.0**64) % 1
+    places = (np.arange(len(_PLACES)) // _IN_A_STRIP + within) * (array.size / _STRIPS)
+    return np.asarray(array.flat[places.astype(np.int64).clip(max=array.size - 1)])
