@@ -6,7 +6,8 @@ Warm s:     the same once more.
 Joined s:   the first and the second setup with images, whose own index is cached.
 Worker MB:  a worker's own memory, while it reads the store alone.
 
-The growing stores have 4 x 4 x 4 latents, to spare the disk. Only the rate depends on that.
+The growing stores are of tars with sidecars. They have 4 x 4 x 4 latents, to spare the disk, and
+only the rate depends on that.
 """
 
 import logging
@@ -19,9 +20,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from PIL import Image
 from torch.nn import functional
 
 from benchmarks.measure import measure, medians, speed_ratio, take_turns
@@ -31,9 +34,11 @@ from benchmarks.report import Table, print_heading
 from benchmarks.sources import ROWS, ROWS_A_TAR, items_of
 from lit_data import CaptionedDataModule, FeatureWriter, LoaderOptions
 from lit_data.testing.captioned import write_webdataset
-from lit_data.writers import write_tsv
+from lit_data.writers import encode_image, write_tar
 
 Module = Callable[..., CaptionedDataModule]
+
+_IN_A_SHARD = 10_000
 
 
 class Pooling(LightningModule):
@@ -74,11 +79,8 @@ def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
 
 def grow(folder: Path, count: int, options: Namespace) -> tuple[str, ...]:
     """Return the row of a store of so many samples, which are captions of one small image."""
-    Image.new("RGB", (32, 32)).save(folder / "image.jpg")
-    row = {"path": "image.jpg", "width": 32, "height": 32}
-    rows = (row | {"caption": f"A photo, the one with the number {n}."} for n in range(count))
-    table = in_fork(lambda: write_tsv(folder / "list.tsv", list(rows)))
-    module, store = partial(_module, table, folder, options, image_size=32), folder / "features"
+    shards = in_fork(lambda: _write_shards(folder / "shards", count))
+    module, store = partial(_module, shards, folder, options, image_size=32), folder / "features"
     in_fork(lambda: write_store(module(), store))
     alone = partial(module, features=store, load_images=False)
     caches = [f"cache {number}" for number in range(options.rounds)]
@@ -88,6 +90,19 @@ def grow(folder: Path, count: int, options: Namespace) -> tuple[str, ...]:
     turn = in_fork(lambda: measure(alone().train_dataloader, options.workers, options.seconds))
     seconds = f"{median(cold):.2f}", f"{median(warm):.2f}", "{:.2f}, {:.2f}".format(*joined)
     return f"{count:,}", *seconds, f"{turn.rate:.0f}", f"{turn.worker_mb:.0f}"
+
+
+def _write_shards(folder: Path, count: int) -> Path:
+    folder.mkdir()
+    image = encode_image(np.zeros((32, 32, 3), np.uint8), "JPEG")
+    for start in range(0, count, _IN_A_SHARD):
+        keys = [f"{n:09}" for n in range(start, min(count, start + _IN_A_SHARD))]
+        write_tar(folder / f"{start:09}.tar", [(f"{key}.jpg", image) for key in keys])
+        rows = [
+            {"key": k, "caption": f"A photo, number {k}.", "width": 32, "height": 32} for k in keys
+        ]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{start:09}.parquet")
+    return folder
 
 
 def _module(

@@ -48,7 +48,7 @@ def keys_of(records: RecordDataset, fields: Fields) -> PackedIndex:
     table, an image with a new caption, or one that has moved to another bucket.
 
     The index also has what `revisions_of` needs: a hash of each record's stamped `values`, and the
-    numbers of its `files` among the distinct `paths`.
+    numbers of its `files` among the distinct `paths`. A path with a secret is left empty.
     """
 
     def values_of(record: int) -> dict[str, object]:
@@ -62,16 +62,15 @@ def keys_of(records: RecordDataset, fields: Fields) -> PackedIndex:
         for record in progress_bar("Matching features", "samples", range(len(records))):
             identity = records.feature_identity(record, fields)
             keys[record] = hash_key(names[groups[record]], records.sample_id(record), *identity)
-            own = dict.fromkeys((records.stamped_files(record) or {}).values())
+            own = _distinct_paths(records, record)
             files.extend(paths.setdefault(path, len(paths)) for path in own)
             counts[record] = len(own)
             if own_values := values_of(record):
                 values[record] = stamp_of_value(own_values)
         arrays = {"keys": keys + earlier_equals(keys).astype(np.uint64), "values": values}
         arrays |= {"files": np.asarray(files), "files.starts": starts_of(counts)}
-        return PackedIndex(
-            arrays | pack_strings("paths", paths), {"private": any_has_secrets(paths)}
-        )
+        public = ("" if any_has_secrets([path]) else path for path in paths)
+        return PackedIndex(arrays | pack_strings("paths", public))
 
     # Options such as `low_quality_root` decide the files, and are in none of the indexes.
     some = evenly_spaced(len(records), _EXAMPLES)
@@ -93,7 +92,7 @@ def revisions_of(records: RecordDataset, keys: PackedIndex, *, remote: bool) -> 
     """
     if records.stamped_files(0) is None:
         return np.full(len(records), UNKNOWN, np.uint64)
-    paths, starts = list(keys.strings("paths")), keys["files.starts"]
+    paths, starts = _paths_in(keys, records), keys["files.starts"]
     is_asked = np.array([remote or not (is_remote(p) or is_pipe(p)) for p in paths], bool)
     of_paths = np.zeros(len(paths), np.uint64)
     of_paths[is_asked] = records.stamped_revisions(list(compress(paths, is_asked)))
@@ -108,6 +107,22 @@ def revisions_of(records: RecordDataset, keys: PackedIndex, *, remote: bool) -> 
     revisions[(sums(of_files == MISSING) == counts) & (counts > 0)] = MISSING
     revisions[sums(of_files == 0) > 0] = UNKNOWN
     return revisions
+
+
+def _paths_in(keys: PackedIndex, records: RecordDataset) -> list[str]:
+    """Return the distinct paths. Those with secrets come from the first records that have them."""
+    paths, starts = list(keys.strings("paths")), keys["files.starts"]
+    if secret := [number for number, path in enumerate(paths) if not path]:
+        places = np.unique(keys["files"], return_index=True)[1][secret]
+        for record in set((starts.searchsorted(places, "right") - 1).tolist()):
+            numbers = keys["files"][keys.span("files.starts", record)].tolist()
+            for number, path in zip(numbers, _distinct_paths(records, record), strict=True):
+                paths[number] = path
+    return paths
+
+
+def _distinct_paths(records: RecordDataset, record: int) -> list[str]:
+    return list(dict.fromkeys((records.stamped_files(record) or {}).values()))
 
 
 def places_among(known: Array, keys: Array) -> Array:

@@ -31,10 +31,7 @@ def record_new_runs():
             if name not in recorded:
                 recorded[name] = runs.record(name, "last.ckpt")
                 print(f"Recorded the run {name!r}")
-        for name in stores.STORES:
-            if not (stores.FOLDER / name).exists():
-                stores.record(name)
-                print(f"Recorded the store {name!r}")
+        stores.record_new()
     fixtures.write_checkpoints(path, recorded)
 
 

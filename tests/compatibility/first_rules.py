@@ -30,7 +30,7 @@ from tests.tars import tar_bytes
 from tests.videos import timed_video
 
 RECORDED = Path(__file__).with_name("first_rules.json")
-STORES = stores.FOLDER / "first_rules"
+STORES = stores.FOLDERS[1] / "first_rules"
 SIZES = [(48, 32)] * 8 + [(32, 48)] * 4 + [(18, 42), (32, 48), (48, 32)]
 TURNED = 13
 

@@ -14,7 +14,8 @@ SIZES = [(40, 40), (60, 40), (40, 40), (40, 60)]
 
 
 def write_all(folder):
-    for write in (_coco, _subjects, _quadrupeds, _lines, _tar_captions, _webdataset, _heavy_tar):
+    families = _coco, _subjects, _quadrupeds, _lines, _tar_captions
+    for write in (*families, _webdataset, _heavy_tar, _patterns):
         for name, content in write():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -98,3 +99,13 @@ def _heavy_tar():
         f"{shard}.tsv\tnone\tcaption\t{weight}" for shard, weight in enumerate([0.5, 4, 0.5, 0.5])
     ]
     yield "tars/heavy.tsv", "\n".join(["tsv\tbucket\tcaption\tweight", *rows])
+
+
+def _patterns():
+    rows = ["path\tcaption\tscore"]
+    for n in range(4):
+        pixels = np.arange(16 * 16 * 3).reshape(16, 16, 3) * (7 + 2 * n) % 251
+        yield f"patterns/{n}.bmp", encode(pixels.astype(np.uint8), "BMP")
+        yield f"patterns/{n}.txt", f"Pattern {n % 3}."
+        rows.append(f"{n}.bmp\tPattern {n % 3}.\t{n / 2}")
+    yield "patterns/list.tsv", "\n".join(rows)

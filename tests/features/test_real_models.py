@@ -1,11 +1,13 @@
 """DINOv2-small and T5-small on real photos: sweep, then train from the store."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from PIL import Image
 from torch.nn.functional import mse_loss, normalize
 
 from lit_data import CaptionedDataModule, RegionDistillDataModule
@@ -48,11 +50,12 @@ class Encoders(LightningModule):
     def predict_step(self, batch, batch_idx=0):
         tokens = self.vision(batch.get("teacher_image", batch["image"])).last_hidden_state
         features = {"patches": tokens[:, 1:], "summary": tokens[:, 0]}
-        if "caption" not in batch:
-            return features
+        return features | self.of_text(batch) if "caption" in batch else features
+
+    def of_text(self, batch):
         ids = self.tokenizer(batch["caption"], padding=True, return_tensors="pt")
         states, lengths = self.text(**ids).last_hidden_state, ids["attention_mask"].sum(1)
-        return features | {"text": [own[:n] for own, n in zip(states, lengths, strict=True)]}
+        return {"text": [own[:n] for own, n in zip(states, lengths, strict=True)]}
 
 
 class Student(LightningModule):
@@ -99,6 +102,48 @@ def test_stored_image_and_text_features_equal_those_computed_live(coco, tmp_path
     make = partial(two_captions, write_tsv(tmp_path / "list.tsv", rows), coco / "train2017")
     first, second = on_ranks(encode_and_train_on_rank, make, tmp_path / "f")
     assert len(set(first + second)) == len(first + second) >= 44
+
+
+class Apart(Encoders):
+    """Encodes whichever field it is given, and notes what that was."""
+
+    def __init__(self):
+        super().__init__(with_text=True)
+        self.seen = []
+
+    def predict_step(self, batch, batch_idx=0):
+        self.seen += batch.get("caption") or batch["sample_id"]
+        return self.of_text(batch) if "caption" in batch else super().predict_step(batch)
+
+
+def test_only_edited_captions_and_images_are_encoded_again(coco, tmp_path):
+    content = json.loads((coco / "annotations/captions_train2017.json").read_text())
+    texts = {each["image_id"]: each["caption"].strip() for each in content["annotations"]}
+    folder = shutil.copytree(coco / "train2017", tmp_path / "photos", copy_function=shutil.copyfile)
+    folder.chmod(0o700)
+    paths = sorted(folder.glob("*.jpg"))
+    for path in paths:
+        path.with_suffix(".txt").write_text(texts[int(path.stem)])
+    make, model = partial(photos, folder, None, max_crop=1), Apart()
+
+    def sweep(field):
+        model.seen = []
+        write(make(), tmp_path / field, fields=[field], model=model)
+        return sorted(model.seen)
+
+    assert (sweep("image"), sweep("caption")) == (
+        [p.name for p in paths],
+        sorted({*texts.values()}),
+    )
+    edited = [f"An edited caption, number {n}." for n in range(10)]
+    for path, text in zip(paths, edited, strict=False):
+        path.with_suffix(".txt").write_text(text)
+    Image.open(paths[20]).transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(paths[20])
+    assert (sweep("image"), sweep("caption")) == ([paths[20].name], edited)
+
+    data = make(features=[tmp_path / "image", tmp_path / "caption"], batch_size=1)
+    student = Student(Encoders(with_text=True))
+    assert len(set(fit(data, {"max_epochs": 1}, model=student)[0].checked)) == len(paths)
 
 
 def two_captions(*arguments, **more):
