@@ -167,8 +167,9 @@ def dtype_name(tensor: Tensor) -> str:
 
 def bytes_of(tensor: Tensor) -> bytes:
     """Return a tensor's values, of any type and from any device."""
-    packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-    return packed.view(-1).view(torch.uint8).numpy().tobytes() if packed.numel() else b""
+    if tensor.is_floating_point() and tensor.itemsize <= 2:  # NumPy lacks most of those types.
+        tensor = tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.uint8)
+    return tensor.numpy(force=True).tobytes()
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from lit_data.features.files import (
     StoredRow,
     bytes_of,
     dtype_name,
+    is_finite,
     tensor_of,
     write_table,
 )
@@ -29,9 +30,16 @@ TABLE_COLUMNS = ("keys", "variants", "revisions", "starts", "sizes")
 
 
 class FeatureColumn(NamedTuple):
-    """One feature of a batch: a tensor on the CPU for each sample, and whether it was a list."""
+    """One feature of a batch.
+
+    Attributes:
+        tensors: One on the CPU for each sample.
+        are_finite: Whether each is free of infinities and NaN.
+        ragged: Whether it was a list.
+    """
 
     tensors: Sequence[Tensor]
+    are_finite: Sequence[bool]
     ragged: bool
 
 
@@ -53,10 +61,13 @@ def columns_of(outputs: Any, count: int, batch_fields: Sequence[str]) -> dict[st
 
 def _column(name: str, value: Any, count: int) -> FeatureColumn:
     if _is_real_array(value) and value.shape[:1] == (count,):
-        return FeatureColumn(_on_cpu(value).unbind(), ragged=False)
+        tensors = (stacked := _on_cpu(value)).unbind()
+        are_finite = [True] * count if is_finite(stacked) else list(map(is_finite, tensors))
+        return FeatureColumn(tensors, are_finite, ragged=False)
     is_listed = isinstance(value, list | tuple) and len(value) == count
     if is_listed and all(map(_is_real_array, value)):
-        return FeatureColumn(list(map(_on_cpu, value)), ragged=True)
+        listed = list(map(_on_cpu, value))
+        return FeatureColumn(listed, list(map(is_finite, listed)), ragged=True)
     raise LitDataError(
         f"`predict_step` returned {_form_of(value)} as {name!r}, for a batch of {count}. Return a "
         "real tensor whose first dimension is the batch, or a list with one for each sample."

@@ -5,24 +5,22 @@ samples again, and comparing their signatures with the stored ones.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 from torch import Tensor
 
 from lit_data.arrays import Array
 from lit_data.credentials import without_secrets, without_spaces_in_secrets
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import BatchLayout
-from lit_data.features.files import bytes_of, dtype_name
 from lit_data.plans.seeding import keyed_integers
 from lit_data.storage.stamps import stamp_of
 
 # Stores hold what these decide.
 _POINTS, _STRIPS, _IN_A_STRIP = 48, 16, 64
-_PLACES = keyed_integers(_STRIPS * _IN_A_STRIP, "signature") / 2.0**64
 
 # In levels, of which a field's greatest value has 255.
 _POINT_TOLERANCE, _STRIP_TOLERANCE = 4.0, 1.5
@@ -51,13 +49,13 @@ def signature_of(sample: Sample, layout: BatchLayout, key: int) -> bytes:
     """Sign each field of a finished sample. `key` decides which of its pixels are looked at."""
     parts: dict[str, int | _Sampled] = {}
     for name, value in flattened(sample):
-        tensor = _as_tensor(value)
-        if tensor is None or not tensor.numel() or not _may_be_rounded(tensor):
-            parts[name] = stamp_of_value(value)
+        array = _as_array(value)
+        if array is None or not array.size or not _may_be_rounded(array):
+            parts[name] = stamp_of_value(value if array is None else array)
             continue
-        scaling = layout.pixels.get(name) if tensor.dtype == torch.uint8 else None
-        numbers = [*map(float, (*scaling.mean, *scaling.std))] if scaling else []
-        parts[name] = _sampled(tensor, stamp_of_value([list(tensor.shape), numbers]), key)
+        scaling = layout.pixels.get(name) if array.dtype == np.uint8 else None
+        form = *array.shape, *map(float, (*scaling.mean, *scaling.std) if scaling else ())
+        parts[name] = _sampled(array, stamp_of(ascii(form).encode()), key)
     return msgspec.msgpack.encode(parts)
 
 
@@ -74,14 +72,14 @@ def differing_fields(stored: bytes, present: bytes) -> list[str]:
 
 def stamp_of_value(value: Any) -> int:
     """Hash a field's value exactly. Of an object that is not plain, only its type counts."""
-    if (tensor := _as_tensor(value)) is not None:
-        value = [dtype_name(tensor), list(tensor.shape), stamp_of(bytes_of(tensor))]
+    if isinstance(value, str | np.generic):
+        value = masked(value if isinstance(value, str) else value.item())
+    elif not isinstance(value, float) and (array := _as_array(value)) is not None:
+        value = array.dtype.str, array.shape, stamp_of(array.tobytes())
     elif isinstance(value, Mapping):
         value = [(str(name), stamp_of_value(item)) for name, item in value.items()]
     elif isinstance(value, list | tuple):
         value = list(map(stamp_of_value, value))
-    elif isinstance(value, str | np.generic):
-        value = masked(value if isinstance(value, str) else value.item())
     elif not isinstance(value, bytes | int | float | None):
         value = type(value).__name__
     return stamp_of(ascii(value).encode())
@@ -98,38 +96,44 @@ def masked(value: Any) -> Any:
 def flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each field, and each item of a dictionary or a tuple under a name of its own."""
     for name, value in fields.items():
-        if isinstance(value, Mapping | tuple):
-            items: Any = value if isinstance(value, Mapping) else dict(enumerate(value))
+        if isinstance(value, dict | tuple):
+            items: Any = value if isinstance(value, dict) else dict(enumerate(value))
             yield from flattened(items, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _as_tensor(value: Any) -> Tensor | None:
+def _as_array(value: Any) -> Array | None:
+    if isinstance(value, Tensor):
+        is_narrow = value.is_floating_point() and value.itemsize <= 2  # NumPy lacks most of those.
+        return np.asarray((value.float() if is_narrow else value).numpy(force=True))
     if isinstance(value, np.floating | float):
-        return torch.tensor(float(value), dtype=torch.float64)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
-    return value.detach().as_subclass(Tensor) if isinstance(value, Tensor) else None
+        return np.array(value, np.float64)
+    return value if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else None
 
 
-def _may_be_rounded(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.dtype in (torch.uint8, torch.bool)
+def _may_be_rounded(array: Array) -> bool:
+    return array.dtype.kind in "bf" or array.dtype == np.uint8
 
 
-def _sampled(tensor: Tensor, form: int, key: int) -> _Sampled:
-    """Take some single values, and the means of more from each strip of the flattened tensor."""
-    array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    values: Array = array.reshape(-1) if array.size <= _POINTS else _some_of(array, key)
-    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-    unit = 1.0 if tensor.dtype == torch.uint8 else float(abs(values).max()) / 255 or 1.0
+def _sampled(array: Array, form: int, key: int) -> _Sampled:
+    """Take some single values, and the means of more from each strip of the flattened array."""
+    values: Array = array.reshape(-1)
+    if array.size > _POINTS:
+        values = values.take(_places_in(array.size) + key % array.size, mode="wrap")
+    unit = 1.0
+    if array.dtype != np.uint8:
+        values = np.where(np.isfinite(values), values, 0).astype(np.float64)
+        unit = float(abs(values).max()) / 255 or 1.0
+        values /= unit
     if array.size > _POINTS:
         strips = values.reshape(_STRIPS, _IN_A_STRIP)
-        values = np.append(strips[:, : _POINTS // _STRIPS], strips.mean(axis=1))
-    return _Sampled(form, unit, (values / unit).astype("<f2").tobytes())
+        points, means = strips[:, : _POINTS // _STRIPS], strips.sum(axis=1) / _IN_A_STRIP
+        values = np.concatenate([points.reshape(-1), means])
+    return _Sampled(form, unit, values.astype("<f2").tobytes())
 
 
-def _some_of(array: Array, key: int) -> Array:
-    within = (_PLACES + key / 2.0**64) % 1
-    places = (np.arange(len(_PLACES)) // _IN_A_STRIP + within) * (array.size / _STRIPS)
-    return np.asarray(array.flat[places.astype(np.int64).clip(max=array.size - 1)])
+@lru_cache(maxsize=256)
+def _places_in(size: int) -> Array:
+    within = keyed_integers(_STRIPS * _IN_A_STRIP, "signature") / 2.0**64
+    return ((np.arange(len(within)) // _IN_A_STRIP + within) * size / _STRIPS).astype(np.int64)

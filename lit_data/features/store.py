@@ -1,7 +1,7 @@
 """Reading the stored features of one split, and the settings that they were made with."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, cast
 
 import deflate
@@ -28,7 +28,7 @@ from lit_data.storage.changes import stamps_of_texts
 from lit_data.storage.files import Storage, join
 from lit_data.storage.indexes import cached_index, look_up_all
 from lit_data.storage.packed import PackedIndex
-from lit_data.storage.shard_cache import read_range
+from lit_data.storage.shard_cache import reading_ranges
 
 FORMAT_VERSION = 2
 SETTINGS_NAME = "settings.json"
@@ -224,21 +224,23 @@ class FeatureStore:
         path, offsets = join(self.folder, file["name"]), file["offsets"]
         start = offsets[ROWS] + int(index["starts"][entry, variant])
         try:
-            stop = start + int(index["sizes"][entry, variant])
-            row = StoredRow.decode(read_range(self.storage, path, start, stop))
-            if (row.key, row.variant) != (int(index["keys"][entry]), variant):
-                raise ValueError("it is not the file that was indexed")
-            return row, {
-                name: self._read_piece(path, offsets[tensor_name(name)], name, row.pieces[name])
-                for name in names
-            }
+            with reading_ranges(self.storage, path) as read:
+                row = StoredRow.decode(read(start, start + int(index["sizes"][entry, variant])))
+                if (row.key, row.variant) != (int(index["keys"][entry]), variant):
+                    raise ValueError("it is not the file that was indexed")
+                return row, {
+                    name: self._read_piece(read, offsets[tensor_name(name)], name, row.pieces[name])
+                    for name in names
+                }
         except (OSError, ValueError) as error:
             detail = f"{error}; copy it again, or remove it and run the sweep again"
             raise BadSampleError(path, "damaged features", detail) from error
 
-    def _read_piece(self, path: str, offset: int, name: str, piece: FeatureSlice) -> Tensor:
+    def _read_piece(
+        self, read: Callable[[int, int], bytes], offset: int, name: str, piece: FeatureSlice
+    ) -> Tensor:
         start = offset + piece.start
-        content = read_range(self.storage, path, start, start + piece.size) if piece.size else b""
+        content = read(start, start + piece.size) if piece.size else b""
         if deflate.crc32(content) != piece.checksum:
             raise ValueError(f"`{name}` has the wrong checksum")
         return tensor_of(self.features[name]["dtype"], piece.shape, content)

@@ -34,11 +34,10 @@ from lit_data.features.captions import (
 from lit_data.features.files import Stamps, encode_fields
 from lit_data.features.recipes import DEGRADED_FIELDS, Pipeline
 from lit_data.features.signatures import flattened, masked, signature_of, stamp_of_value
-from lit_data.loading.collation import as_tensors
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import evaluation_generator, hash_key, keyed_generator
 from lit_data.storage.stamps import stamp_of, taking_stamps
-from lit_data.views.pixel_work import Deferred, rendered
+from lit_data.views.pixel_work import Deferred, MaskDistances, Views, finished
 
 SWEPT_FIELD = "\0swept"
 """Holds a sample's `SweptSample`."""
@@ -270,8 +269,10 @@ class SweptDataset(DatasetWrapper):
 def sign(sample: Sample, fields: Fields, pipeline: Pipeline) -> bytes:
     """Return the signature of some fields of a sample that has been through the transforms."""
     given = {n: v for n, v in sample.items() if n != "source" and (fields is None or n in fields)}
-    if deferred := {name: value for name, value in given.items() if isinstance(value, Deferred)}:
-        given |= as_tensors(pipeline.layout, rendered(deferred))
+    for name, value in given.items():
+        if isinstance(value, Views | MaskDistances):
+            pixels = finished(value)
+            given[name] = np.moveaxis(pixels, -1, -3) if name in pipeline.layout.pixels else pixels
     return signature_of(given, pipeline.layout, hash_key(sample["sample_id"]))
 
 

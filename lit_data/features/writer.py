@@ -11,7 +11,7 @@ from lit_data.arrays import Array
 from lit_data.datasets.bad_samples import Skip
 from lit_data.errors import BadSampleError, LitDataError, for_message, warn
 from lit_data.features.captions import DistinctCaptions
-from lit_data.features.files import is_finite, read_table, write_table
+from lit_data.features.files import read_table, write_table
 from lit_data.features.listing import list_records
 from lit_data.features.matching import (
     UNKNOWN,
@@ -196,7 +196,7 @@ class StoreWriter:
         skips = []
         for slot, ((record, variant), sample) in enumerate(zip(records, samples, strict=True)):
             features = {name: column.tensors[slot] for name, column in columns.items()}
-            if bad := [name for name, tensor in features.items() if not is_finite(tensor)]:
+            if bad := [name for name, column in columns.items() if not column.are_finite[slot]]:
                 skips.append(Skip(sample.sample_id, BadSampleError(f"`{bad[0]}`", NOT_FINITE)))
             else:
                 place = int(self.keys[record]), variant, int(self.revisions[record])
@@ -206,7 +206,8 @@ class StoreWriter:
 
     def flush(self) -> None:
         """Write what has been added, unless another job has begun the store anew."""
-        if self.file.size and StoreSettings.read(self.storage, self.folder) != self._settings:
+        found = StoreSettings.read(self.storage, self.folder) if self.file.size else None
+        if found and found.begun_by != self._settings.begun_by:
             self.file.discard()
             raise _in_use(self.folder)
         self.file.flush()

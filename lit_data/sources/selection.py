@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from typing_extensions import override
@@ -222,13 +222,20 @@ class SourceDataset(RowFiles, ShardedDataset):
         self.selection, self.source = selection, source
         self.left_out, self.notes = selection.left_out, selection.notes
         self.index_skips, self.batch_limits = source.report.bad, selection.grouping.batch_limits
+        self._latest: tuple[int, Row | None] = -1, None
 
     def __len__(self) -> int:
         return len(self.selection.packed["rows"])
 
     @override
     def row(self, record: int) -> Row:
-        return self.source.row(int(self.selection.packed["rows"][record]))
+        # Stored features ask for one row several times.
+        if (latest := self._latest)[0] != record:
+            latest = self._latest = (
+                record,
+                self.source.row(int(self.selection.packed["rows"][record])),
+            )
+        return cast(Row, latest[1])
 
     def bucket(self, record: int) -> Bucket:
         """Return a record's bucket."""

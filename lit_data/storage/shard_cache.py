@@ -8,7 +8,7 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Generic, NamedTuple, TypeVar
@@ -317,6 +317,21 @@ def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
         if not start:  # An image's header, which is not worth a place in the cache.
             return storage.request(path)[:stop]
         return read_at(ShardCache(storage, inflate=False).open(path), start, stop)
+
+
+@contextmanager
+def reading_ranges(storage: Storage, path: str) -> Iterator[Callable[[int, int], bytes]]:
+    """Give a function that does as `read_range` does, and opens a local file only once."""
+    if is_remote(path):
+        yield partial(read_range, storage, path)
+        return
+    with io.BufferedReader(open_local(path)[0]) as file:
+
+        def read(start: int, stop: int) -> bytes:
+            file.seek(start)
+            return file.read(stop - start)
+
+        yield read
 
 
 def read_at(file: IO[bytes], start: int, stop: int) -> bytes:

@@ -246,22 +246,27 @@ def write(field: Views | MaskDistances, normalization: Normalization | None, out
 def rendered(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Take both steps for a sample, and return arrays in place of its `Deferred` fields."""
     done = resized(sample)
-    for name, field in done.items():
-        if isinstance(field, Views):
-            done[name] = as_array(field)
-        elif isinstance(field, MaskDistances):
-            done[name] = mask_distances(field.masks)
-    return done
+    return done | {
+        name: finished(field)
+        for name, field in done.items()
+        if isinstance(field, Views | MaskDistances)
+    }
 
 
-def as_array(field: Views) -> Array:
-    """Take both steps for one field, and return it as `[..., H, W, 3]` uint8."""
-    field = field.showing(resize_views(field.views))
+def finished(field: Views | MaskDistances) -> Array:
+    """Take the second step for a field that is `resized`, and return it with its channels last."""
+    if isinstance(field, MaskDistances):
+        return mask_distances(field.masks)
     if field.slots is None and field.views[0].size == field.canvas:
         return pixels_of(field.views[0].source)
     planes = np.empty(field.shape, np.uint8)
     write(field, None, planes)
     return np.moveaxis(planes, -3, -1)
+
+
+def as_array(field: Views) -> Array:
+    """Take both steps for one field, and return it as `[..., H, W, 3]` uint8."""
+    return finished(field.showing(resize_views(field.views)))
 
 
 def resize_views(views: Sequence[View]) -> list[View]:
