@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,15 +144,16 @@ class StoredFeatures:
         store = max(stores, key=lambda each: has_captions(each.settings.fields))
         swept, present = store.index.meta["listed"], None
         then, changes = Inventory(*swept["inventory"]), _changes(store, description)
-        with suppress(NoDataError):
+        try:
             present = description.inventory(then.tars)
+        except NoDataError:
+            pass
+        except UnreachableError as error:
+            say_unreachable(error)
         if not changes and present is None:
             return _in_place_of_data(store, description), False
-        if (
-            present
-            and not pipeline.augmenting
-            and all(_is_as_swept(s, description, present) for s in stores)
-        ):
+        is_as_swept = present and all(_is_as_swept(each, description, present) for each in stores)
+        if is_as_swept and not pipeline.augmenting:
             return ListedRecords(store, description), False
         try:
             self.builds_with_images = True

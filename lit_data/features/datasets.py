@@ -65,12 +65,8 @@ class FeatureDataset(DatasetWrapper):
         load_images: bool,
         pipeline: Pipeline,
     ) -> None:
-        self.stores, self.joined, self.load_images, self.pipeline = (
-            stores,
-            joined,
-            load_images,
-            pipeline,
-        )
+        self.stores, self.joined = stores, joined
+        self.load_images, self.pipeline = load_images, pipeline
         self._of_captions = [store for store in stores if store.settings.per_caption]
         self._of_samples = [store for store in stores if not store.settings.per_caption]
         self.inner, self.variants = inner.without_caption_dropout(), variants_for(inner, stores)
@@ -89,13 +85,10 @@ class FeatureDataset(DatasetWrapper):
 
         features = {name: kind for store in stores for name, kind in store.features.items()}
         self.ragged = [name for name, kind in features.items() if kind["ragged"]]
-        self._unstored = {
-            name for store in stores for name in store.index.meta.get("too_large", ())
-        }
+        self._unstored = [n for store in stores for n in store.index.meta.get("too_large", ())]
         draws = f"{self._count} variants" if self._count else "not augmented"
-        self.notes["features"] = (
-            f"{', '.join(features)}; {draws if self.variants else 'by caption'}"
-        )
+        kind = draws if self.variants else "by caption"
+        self.notes["features"] = f"{', '.join(features)}; {kind}"
 
     def __len__(self) -> int:
         return len(self.joined["records"])
@@ -241,9 +234,8 @@ class FeatureDataset(DatasetWrapper):
     def _final_caption(self, record: int, sample: Sample, live: LiveFields | None) -> str:
         if "caption" not in sample:
             raise LitDataError(f"{self._of_captions[0].folder} needs captions. This data has none.")
-        if not (
-            live and (self.transforms or self._on_captions)
-        ):  # A stored caption has been through the transforms.
+        # A caption from a store has been through the transforms.
+        if not (live and (self.transforms or self._on_captions)):
             return cast(str, sample["caption"])
         return final_caption(
             self.pipeline, self.inner.sample_id(record), sample["caption"], live.meta

@@ -18,6 +18,7 @@ from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Fields, RecordDataset
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, UnreachableError, or_error
+from lit_data.features.files import StoredRow
 from lit_data.features.signatures import differing_fields, stamp_of_value
 from lit_data.features.store import UNCHECKED, FeatureStore
 from lit_data.features.variants import SWEPT_FIELD, SweptDataset, Variants, have_changed, is_needed
@@ -27,7 +28,7 @@ from lit_data.parallel import one_torch_thread
 from lit_data.plans.buckets import group_numbers
 from lit_data.plans.seeding import hash_key, keyed_generator
 from lit_data.progress import progress_bar
-from lit_data.storage.changes import MISSING, Memo, mixed, stamps_of_texts
+from lit_data.storage.changes import MISSING, Memo, mixed
 from lit_data.storage.files import is_pipe, is_remote
 from lit_data.storage.indexes import cached_index, digest
 from lit_data.storage.overlap import overlapped
@@ -177,38 +178,32 @@ def match(
     entries = places_among(store.index["keys"], keys)
     is_stored = store.of_entries("sizes", entries) > 0
     then, now = store.of_entries("revisions", entries), revisions[:, None]
-    may_differ = np.where(
-        now == UNKNOWN, reads_unknown, (then != now) & (needs_files | (now != MISSING))
-    )
-    records, draws = np.nonzero(is_stored & (then != UNCHECKED) & may_differ)
+    is_touched = (then != now) & (needs_files | (now != MISSING))
+    is_doubtful = np.where(now == UNKNOWN, reads_unknown, is_touched) & (then != UNCHECKED)
+    records, is_stale = np.flatnonzero(is_doubtful.any(axis=1)), np.zeros_like(is_stored)
 
-    def is_stale(record: int, variant: int) -> bool:
-        row = or_error(store.row, int(entries[record]), variant)
-        if isinstance(row, BadSampleError):  # Reading it for a batch names the damage.
-            return False
-        return variants.is_stale(record, variant, row.stamps, needs_files=needs_files)
+    def are_stale(record: int) -> list[bool]:
+        rows = (
+            or_error(store.row, int(entries[record]), variant) if has_row else None
+            for variant, has_row in enumerate(is_stored[record])
+        )
+        # A batch that reads a damaged row names it.
+        stamps = [row.stamps if isinstance(row, StoredRow) else {} for row in rows]
+        return variants.are_stale(record, stamps, needs_files=needs_files)
 
-    def judge(first: int, places: list[int]) -> Iterator[bool]:
-        calls = (partial(is_stale, int(records[first + n]), int(draws[first + n])) for n in places)
-        width = variants.records.parallel_reads(int(records[first]))
-        with overlapped(calls, width) as results:
+    def judge(block: Array, places: list[int]) -> Iterator[list[bool]]:
+        calls = (partial(are_stale, record) for record in block[places].tolist())
+        with overlapped(calls, variants.records.parallel_reads(int(block[0]))) as results:
             yield from results
 
-    stale = np.zeros_like(is_stored)
     if len(records):
-        files = stamps_of_texts(file["name"] for file in store.index.meta["files"])
-        rows = entries[records], draws
-        known = mixed(
-            files[store.index["files"][rows]], store.index["starts"][rows], revisions[records]
-        )
-        known[revisions[records] == UNKNOWN] = 0
+        blocks = np.array_split(records, len(records) // _AT_A_TIME + 1)
         with Memo(store.storage, "stale-rows-1", [store.folder, needs_files]) as memo:
-            for first in progress_bar(
-                "Checking features", "blocks", range(0, len(known), _AT_A_TIME)
-            ):
-                some = slice(first, first + _AT_A_TIME)
-                stale[records[some], draws[some]] = memo.values(known[some], partial(judge, first))
-    return Match(entries, is_stored, stale)
+            for block in progress_bar("Checking features", "blocks", blocks):
+                known = mixed(store.row_ids(entries[block]), revisions[block])
+                known[revisions[block] == UNKNOWN] = 0
+                is_stale[block] = memo.values(known, partial(judge, block))
+    return Match(entries, is_stored, is_stale & is_doubtful)
 
 
 def require_same_samples(
@@ -240,15 +235,11 @@ def require_same_samples(
         variant = own[turn % len(own)]
         seeded = int(records[place]) * per_record + variant, keyed_generator()
         try:
-            with one_torch_thread(), overlapped([]):  # So that a remote tar is read by ranges.
+            with one_torch_thread():
                 (sample,) = dataset.read([seeded], pipeline.added_fields)
             row = store.row(int(entries[place]), variant)
-        except (
-            BadSampleError,
-            NoDataError,
-            UnreachableError,
-        ):  # The run names it, if it gets there.
-            continue
+        except (BadSampleError, NoDataError, UnreachableError):
+            continue  # The run names it, if it gets there.
         if isinstance(sample, Skip):
             continue
         made = sample[SWEPT_FIELD]

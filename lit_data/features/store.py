@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import deflate
@@ -24,7 +25,7 @@ from lit_data.features.files import (
 from lit_data.features.recipes import differences, recipe_for
 from lit_data.readers.text import decode_json
 from lit_data.rules import FIRST_RULES
-from lit_data.storage.changes import stamps_of_texts
+from lit_data.storage.changes import mixed, stamps_of_texts
 from lit_data.storage.files import Storage, join
 from lit_data.storage.indexes import cached_index, look_up_all
 from lit_data.storage.packed import PackedIndex
@@ -191,6 +192,11 @@ class FeatureStore:
             return np.zeros((len(entries), max(1, self.settings.variants)), np.uint64)
         return np.asarray(self.index[name][entries] * (entries >= 0)[:, None])
 
+    def row_ids(self, entries: Array) -> Array:
+        """Return for each entry a number that changes when any of its rows is replaced."""
+        files = self._file_ids[self.index["files"][entries]]
+        return mixed(*files.T, *self.index["starts"][entries].T, *self.index["sizes"][entries].T)
+
     def entries_of(self, caption_keys: Array) -> Array:
         """Return the entries of some captions in a finished store, or -1."""
         if not len(known := self.index["keys"]):
@@ -215,6 +221,10 @@ class FeatureStore:
         if not row.signature and not all(map(is_finite, features.values())):  # Format 1 took any.
             raise BadSampleError(self.folder, NOT_FINITE, "sweep into a new folder")
         return StoredSample(features, row.fields, row.stamps, row.signature)
+
+    @cached_property
+    def _file_ids(self) -> Array:
+        return stamps_of_texts(file["name"] for file in self.index.meta["files"])
 
     def _read(
         self, entry: int, variant: int, names: Iterable[str]

@@ -5,7 +5,7 @@ what it was made of.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -24,7 +24,7 @@ from lit_data.datasets.base import (
 )
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.datasets.wrapper import DatasetWrapper
-from lit_data.errors import BadSampleError, LitDataError, NoDataError
+from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
 from lit_data.features.captions import (
     DistinctCaptions,
     OnCaptions,
@@ -110,24 +110,26 @@ class Variants:
         values = self.records.stamped_values(record)
         return {role: stamp_of_value(value) for role, value in values.items()}
 
-    def is_stale(self, record: int, variant: int, stored: Stamps, *, needs_files: bool) -> bool:
-        """Read what a variant is made of, and tell whether that has other stamps now.
+    def are_stale(self, record: int, stored: Sequence[Stamps], *, needs_files: bool) -> list[bool]:
+        """Read what a record is made of, and tell for each variant's stamps whether they differ.
 
         A file that cannot be read has changed only if the run `needs_files`.
         """
         if (files := self.records.stamped_files(record)) is None:
-            try:
-                return have_changed(stored, self.describe(record, variant, keyed_generator())[1])
-            except BadSampleError:
-                return True
+            made = (
+                or_error(self.describe, record, n, keyed_generator()) for n in range(len(stored))
+            )
+            pairs = zip(stored, made, strict=True)
+            return [
+                isinstance(now, BadSampleError) or have_changed(old, now[1]) for old, now in pairs
+            ]
         stamps = self.value_stamps(record)
-        for role in files.keys() & stored.keys():
+        for role in files.keys() & {role for each in stored for role in each}:
             try:
                 stamps[role] = stamp_of(self.records.read_stamped(record, role, files[role]))
             except (BadSampleError, NoDataError):
-                if needs_files:
-                    return True
-        return have_changed(stored, stamps)
+                stamps |= {role: 0} if needs_files else {}
+        return [have_changed(each, stamps) for each in stored]
 
 
 class SweptSample(NamedTuple):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,6 @@ from lit_data.features.captions import DistinctCaptions
 from lit_data.features.files import read_table, write_table
 from lit_data.features.listing import list_records
 from lit_data.features.matching import (
-    UNKNOWN,
     keys_of,
     match,
     places_among,
@@ -44,6 +44,7 @@ from lit_data.storage.folders import list_folder
 from lit_data.storage.packed import PackedIndex
 
 _PAUSE = 0.1
+_FIXED = 2**63  # The revision of a caption, which is its own key and so never stale.
 _ROW_COLUMNS = {"files": np.int32, "starts": np.int64, "sizes": np.int32, "revisions": np.uint64}
 
 
@@ -53,9 +54,8 @@ def store_of_files(
     """Index the rows in a store's files, finished or not. A variant without one has size 0."""
     listed = list_folder(storage, folder).files
     names = [n for n in listed if n.startswith(FILE_PREFIX) and n.endswith(".safetensors")]
-    found = zip(
-        names, thread_map(lambda n: read_table(storage, join(folder, n)), names), strict=True
-    )
+    paths = [join(folder, name) for name in names]
+    found = zip(names, thread_map(partial(read_table, storage), paths), strict=True)
     tables = dict(sorted(found, key=lambda pair: pair[1].meta.get("sweep", 0)))
     schema = Schema()
     for table in tables.values():
@@ -133,7 +133,7 @@ class StoreWriter:
         records = self.swept.variants.records
         # The files are looked up before they are read, so that no change in between is missed.
         if isinstance(records, DistinctCaptions):
-            self.keys, self.revisions = records.keys, np.full(len(records), UNKNOWN + 1, np.uint64)
+            self.keys, self.revisions = records.keys, np.full(len(records), _FIXED, np.uint64)
         else:
             index = keys_of(records, self.swept.fields)
             self.keys, self.revisions = index["keys"], revisions_of(records, index, remote=True)
@@ -151,26 +151,22 @@ class StoreWriter:
                 "selection": as_json(description.selection),
                 "inventory": description.inventory(None),  # Now, as files may change meanwhile.
             }
-        if _has_files(self.storage, self.folder) and not StoreSettings.read(
-            self.storage, self.folder
-        ):
+        storage, folder = self.storage, self.folder
+        if _has_files(storage, folder) and not StoreSettings.read(storage, folder):
             raise LitDataError(
-                f"{self.folder} holds other files, and no {SETTINGS_NAME}. Choose another folder."
+                f"{folder} holds other files, and no {SETTINGS_NAME}. Choose another folder."
             )
         self._take_claim()
-        found = _settings_if_begun(
-            self.storage, self.folder
-        )  # Without any files, they are replaced.
+        found = _settings_if_begun(storage, folder)  # Settings without any files are replaced.
         settings = self._continued(found, wanted) if found else wanted
-        store, schema = store_of_files(self.storage, self.folder, settings)
+        store, schema = store_of_files(storage, folder, settings)
         if store.has_unchecked_rows:
             say_unchecked(self.folder)
         own = self.swept.variants, store, self.keys, self.revisions
         stored = match(*own, needs_files=True, reads_unknown=True)
-        require_same_samples(
-            self.swept, store, np.arange(len(self.keys)), stored.entries, stored.is_current
-        )
-        settings.write(self.storage, self.folder)
+        records = np.arange(len(self.keys))
+        require_same_samples(self.swept, store, records, stored.entries, stored.is_current)
+        settings.write(storage, folder)
         schema.sweep += 1
         return Progress(settings, schema, np.packbits(stored.is_current))
 
@@ -241,16 +237,18 @@ class StoreWriter:
     def _write_index(self, store: FeatureStore, is_new_file: Array, not_finite: int) -> int:
         """Finish the store, and count the swept records that have all their variants in it."""
         index, entries = store.index, places_among(store.index["keys"], self.keys)
-        was_done = self._done.reshape(len(entries), -1) & (store.of_entries("sizes", entries) > 0)
+        was_done, has_row = (
+            self._done.reshape(len(entries), -1),
+            store.of_entries("sizes", entries) > 0,
+        )
         is_new = np.append(is_new_file, False)[store.of_entries("files", entries)]
-        is_new &= store.of_entries("sizes", entries) > 0
-        stored = np.asarray((was_done | is_new).all(axis=1))
+        stored = np.asarray((has_row & (was_done | is_new)).all(axis=1))
         # Rows that were read and found the same need not be read again, as after a copy.
         records, variants = np.nonzero(was_done & (store.of_entries("revisions", entries) > 0))
         index["revisions"][entries[records], variants] = self.revisions[records]
 
         is_other = np.asarray(index["sizes"].all(axis=1))
-        swept = entries[stored][: 0 if self.swept.per_caption else None]  # Those stay sorted.
+        swept = entries[:0] if self.swept.per_caption else entries[stored]  # Captions stay sorted.
         is_other[swept] = False
         order = np.concatenate([swept, np.flatnonzero(is_other)])
         arrays = {name: index[name][order] for name in ("keys", *_ROW_COLUMNS)}
@@ -277,7 +275,7 @@ class StoreWriter:
 
     def _continued(self, found: StoreSettings, wanted: StoreSettings) -> StoreSettings:
         """Return the settings of a store that this sweep adds to, or say why it may not."""
-        for name in ("fields", "variants"):
+        for name in ("fields", "variants", "per_caption"):
             if getattr(found, name) != getattr(wanted, name):
                 raise LitDataError(
                     f"{self.folder} was begun with `{name}={getattr(found, name)}`, not "

@@ -11,7 +11,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lit_data.arrays import evenly_spaced
+from lit_data.arrays import Array, evenly_spaced
 from lit_data.credentials import PublicNames, any_has_secrets, bare_url
 from lit_data.errors import LitDataError
 from lit_data.parallel import thread_map
@@ -22,6 +22,7 @@ from lit_data.readers.tar import TarIndex
 from lit_data.sources.cells import BlockRows, weight_of
 from lit_data.sources.columns import CaptionRule, ColumnFinder, Columns, SourceOptions
 from lit_data.sources.source import Measurer, Row, TarSource
+from lit_data.storage.changes import shard_revisions
 from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
 from lit_data.storage.locations import require_any
 
@@ -154,6 +155,10 @@ class ManifestSource(TarSource):
         """Return the ids."""
         tars = map(cache(self._public), block.columns["tar"])
         return list(map(":".join, zip(tars, names, strict=True)))
+
+    @override
+    def revisions_of(self, files: Iterable[int], names: Iterable[str]) -> Array:
+        return shard_revisions(self.storage, list(map(self.find_tar, files, names)))
 
     @override
     def measurer(self, file: int) -> Measurer:

@@ -24,8 +24,8 @@ from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, number_of
 from lit_data.sources.columns import SIDES, Columns
 from lit_data.sources.folder import FolderRows
-from lit_data.sources.loose_sizes import LooseSizes, are_unchanged
 from lit_data.sources.source import LooseSource, Source
+from lit_data.sources.watching import LooseSizes, are_unchanged, watching
 from lit_data.storage.files import Blob, Storage
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.overlap import overlapped
@@ -167,7 +167,7 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
     lines, values = [np.empty(0, np.int64)], [np.empty((0, len(Measures._fields)))]
     errors: list[BadSampleError] = []
     loose = LooseSizes(source, file) if isinstance(source, LooseSource) else None
-    measure = source.measurer(file)
+    measure, tars = source.measurer(file), dict[str, int]()
     bar = progress_bar(f"Measuring {source.short_names[file]}", source.options.kind)
     with bar, pillow_settings(source.storage.max_pixels), loose or nullcontext():
         for block in table.blocks(columns.for_measuring()):
@@ -179,6 +179,8 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
                 known = table.states(block)[wanted] if isinstance(table, FolderRows) else None
                 found = loose.measure([names[row] for row in wanted], known)
             else:
+                if source.is_table and (new := {shards[row] for row in wanted} - tars.keys()):
+                    tars |= zip(new, source.revisions_of([file] * len(new), new), strict=True)
                 found = [or_error(measure, shards[row], names[row]) for row in wanted]
             errors += [each for each in found if isinstance(each, BadSampleError)]
             measures = [each if isinstance(each, Measures) else Measures(0, 0) for each in found]
@@ -191,7 +193,9 @@ def _measure(source: Source, file: int, table: RowFile, columns: Columns) -> Pac
     arrays["bad"] = np.flatnonzero(arrays["values"][:, 0] == 0)
     for part in _ERROR_PARTS:
         arrays |= pack_strings(part, (getattr(error, part) for error in errors))
-    return loose.index_of(arrays, {}) if loose else PackedIndex(arrays)
+    if loose:
+        return loose.index_of(arrays, {})
+    return watching(arrays, {}, list(tars), np.array(list(tars.values()), np.uint64))
 
 
 def _require_right_root(errors: Sequence[BadSampleError], tried: int) -> None:

@@ -35,7 +35,6 @@ from lit_data.sources.cells import (
 from lit_data.sources.columns import FOLDER, ORIGINAL_SIDES, SIDES, SPLIT, ColumnError, Columns
 from lit_data.sources.filters import Filter, OneSplit, extreme_values, split_for_filters
 from lit_data.sources.folder import FolderRows
-from lit_data.sources.loose_sizes import all_watched, are_unchanged
 from lit_data.sources.measuring import MeasuredFile, given_sizes, has_rotated_sizes
 from lit_data.sources.source import (
     KEPT,
@@ -45,6 +44,7 @@ from lit_data.sources.source import (
     LooseSource,
     Source,
 )
+from lit_data.sources.watching import all_watched, are_unchanged
 from lit_data.storage.changes import UNENCODABLE
 from lit_data.storage.files import is_remote
 from lit_data.storage.indexes import cached_index
@@ -128,7 +128,7 @@ class RowIndexer:
             if self._measured is None:
                 revision = self.revisions[file]
                 self._measured = MeasuredFile(self.source, file, revision, rows.table, columns)
-                if isinstance(self.source, LooseSource):
+                if self.source.is_table:
                     self._watching[file] = self._measured.packed
             errors = self._measured.fill_in(arrays, rows.block, lacking)
         arrays["weights"] = numbers("weight", 1, weight_of) * columns.weight

@@ -6,7 +6,7 @@ video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`Par
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Size, evenly_spaced
+from lit_data.arrays import Array, Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
@@ -24,6 +24,7 @@ from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, as_kind, as_list
 from lit_data.sources.columns import CaptionRule, Columns, SourceOptions
+from lit_data.storage.changes import file_states
 from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, join
 from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any
@@ -210,6 +211,10 @@ class Source(ABC):
         """Say where a file's images or videos are looked for. It keys the cache of their sizes."""
         return ""
 
+    def revisions_of(self, files: Iterable[int], names: Iterable[str]) -> Array:
+        """If it `is_table`, look up the loose files or the tars that some of its tables name."""
+        raise NotImplementedError
+
     # These serve the probe, which reads a few images at setup to confirm the index.
 
     @property
@@ -360,6 +365,12 @@ class LooseSource(Source):
     @override
     def home_of(self, file: int) -> str:
         return str(self.location(file))
+
+    @override
+    def revisions_of(self, files: Iterable[int], names: Iterable[str]) -> Array:
+        location = cache(self.location)
+        paths = [location(file).of(name) for file, name in zip(files, names, strict=True)]
+        return np.asarray(file_states(self.storage, paths)["revision"])
 
     @override
     def measurer(self, file: int) -> Measurer:

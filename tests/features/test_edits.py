@@ -110,8 +110,10 @@ def test_nor_do_loose_files_of_one_size_and_time(kind, tmp_path):
 def test_a_copy_is_read_once_and_nothing_of_it_is_encoded(kind, tmp_path, monkeypatch):
     path = rewrite(kind, tmp_path / "data", plain_items(6))
     write(make(path), store := tmp_path / "f")
-    reads, is_stale = [], Variants.is_stale
-    monkeypatch.setattr(Variants, "is_stale", lambda *a, **k: reads.append(1) or is_stale(*a, **k))
+    reads, are_stale = [], Variants.are_stale
+    monkeypatch.setattr(
+        Variants, "are_stale", lambda *a, **k: reads.append(1) or are_stale(*a, **k)
+    )
     assert (len(served(path, store)), len(reads)) == (6, 0)
 
     shutil.copytree(tmp_path / "data", tmp_path / "copy", copy_function=shutil.copyfile)

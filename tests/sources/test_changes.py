@@ -69,6 +69,14 @@ def test_any_changed_image_of_a_table_is_measured_again(size, tmp_path):
     assert not data.skipped
 
 
+def test_or_of_a_tar_that_a_manifest_names(tmp_path):
+    manifest = LAYOUTS["manifest"](tmp_path / "data", items := plain_items(4))
+    make(manifest).setup("fit")
+    LAYOUTS["manifest"](tmp_path / "new", [plain_item("00", 9, size=(32, 32)), *items[1:]])
+    (tmp_path / "new/a.tar").replace(tmp_path / "data/a.tar")
+    assert tuple(evaluate(manifest)["a.tar:00.bmp"]["original_size"]) == (32, 32)
+
+
 def test_and_so_is_one_of_infinitys_lines(tmp_path):
     write_folder(tmp_path / "images", [plain_item(f"{n}", n, size=(16, 32)) for n in range(3)])
     lines = (f'{{"image_path": "images/{n}.bmp", "long_caption": "A."}}\n' for n in range(3))

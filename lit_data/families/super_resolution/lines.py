@@ -33,12 +33,12 @@ from lit_data.sources.columns import NO_CAPTIONS, Columns, SourceOptions
 from lit_data.sources.filters import OneSplit
 from lit_data.sources.finding import find_source
 from lit_data.sources.infinity import EXPECTED_LINE, KNOWN_COLUMNS, find_images, parse_entry
-from lit_data.sources.loose_sizes import LooseSizes, are_unchanged
 from lit_data.sources.measuring import has_rotated_sizes, trusts_sizes
 from lit_data.sources.selection import Bucket
 from lit_data.sources.source import Row
 from lit_data.sources.tables import InfinitySource
 from lit_data.sources.unused import ambiguous, unused_files
+from lit_data.sources.watching import LooseSizes, are_unchanged
 from lit_data.storage.files import Location, Storage, is_remote, join
 from lit_data.storage.folders import has_same_times, pack_change_times
 from lit_data.storage.indexes import cached_index

@@ -1,4 +1,4 @@
-"""Measuring loose files, each once for as long as it stays the same.
+"""Measuring the files that tables name again when they change, and only then.
 
 A table's revision does not cover the files that it names. So an index of their sizes *watches*
 them: it holds their names and revisions, and each setup looks them up again. A whole path would put
@@ -18,7 +18,7 @@ from lit_data.errors import BadSampleError, or_error
 from lit_data.parallel import thread_map
 from lit_data.readers.media import HEADER_THREADS, Measures
 from lit_data.sources.source import LooseSource, Source
-from lit_data.storage.changes import MISSING, Memo, file_states, mixed, stamps_of_texts
+from lit_data.storage.changes import MISSING, Memo, mixed, stamps_of_texts
 from lit_data.storage.files import is_remote
 from lit_data.storage.packed import PackedIndex, pack_strings
 
@@ -31,6 +31,7 @@ class LooseSizes(Memo):
     def __init__(self, source: LooseSource, file: int) -> None:
         settings = [source.paths[file], source.options.kind, source.storage.index_settings]
         super().__init__(source.storage, "loose-sizes-1", settings)
+        self._source, self._file = source, file
         self._location, self._measure = source.location(file), source.measurer(file)
         self._names, self._revisions, self._is_bad = list[str](), list[int](), list[bool]()
 
@@ -40,7 +41,7 @@ class LooseSizes(Memo):
         """Measure some files. They are watched unless their `states` are given."""
         paths = list(map(self._location.of, names))
         if states is None:  # To look a remote file up costs as much as to measure it.
-            revisions = self._look_up(paths, [not is_remote(path) for path in paths])
+            revisions = self._look_up(names, [not is_remote(path) for path in paths])
         else:
             revisions = states["revision"]
 
@@ -64,16 +65,23 @@ class LooseSizes(Memo):
             places = np.flatnonzero(is_among)
             is_picked[places[evenly_spaced(len(places), _WATCHED_REMOTE_FILES)]] = True
         if is_picked.any():
-            revisions |= self._look_up(list(map(self._location.of, self._names)), is_picked)
+            revisions |= self._look_up(self._names, is_picked)
         names = list(compress(self._names, revisions.tolist()))
-        own = pack_strings("watched", names) | {"watched_revisions": revisions[revisions > 0]}
-        return PackedIndex({**arrays, **own}, {**meta, "private": any_has_secrets(names)})
+        return watching(arrays, meta, names, revisions[revisions > 0])
 
-    def _look_up(self, paths: Sequence[str], is_wanted: Sequence[bool] | Array) -> Array:
-        revisions = np.zeros(len(paths), np.uint64)
-        states = file_states(self._storage, list(compress(paths, is_wanted)))
-        revisions[np.flatnonzero(is_wanted)] = states["revision"]
+    def _look_up(self, names: Sequence[str], is_wanted: Sequence[bool] | Array) -> Array:
+        revisions, wanted = np.zeros(len(names), np.uint64), list(compress(names, is_wanted))
+        found = self._source.revisions_of([self._file] * len(wanted), wanted)
+        revisions[np.flatnonzero(is_wanted)] = found
         return revisions
+
+
+def watching(
+    arrays: Mapping[str, Array], meta: Mapping[str, Any], names: Sequence[str], revisions: Array
+) -> PackedIndex:
+    """Make an index that also watches some files of one table."""
+    own = pack_strings("watched", names) | {"watched_revisions": revisions}
+    return PackedIndex({**arrays, **own}, {**meta, "private": any_has_secrets(names)})
 
 
 def all_watched(by_file: Mapping[int, PackedIndex]) -> dict[str, Array]:
@@ -88,9 +96,7 @@ def all_watched(by_file: Mapping[int, PackedIndex]) -> dict[str, Array]:
 
 def are_unchanged(source: Source, index: PackedIndex, file: int | None = None) -> bool:
     """Tell whether the files that an index of one table, or of all, watches are as they were."""
-    if not (isinstance(source, LooseSource) and len(then := index["watched_revisions"])):
+    if not len(then := index["watched_revisions"]):
         return True
     files = index["watched_files"].tolist() if file is None else [file] * len(then)
-    locations = {each: source.location(each) for each in set(files)}
-    paths = [locations[n].of(name) for n, name in zip(files, index.strings("watched"), strict=True)]
-    return np.array_equal(file_states(source.storage, paths)["revision"], then)
+    return np.array_equal(source.revisions_of(files, index.strings("watched")), then)
