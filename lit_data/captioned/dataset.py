@@ -264,6 +264,8 @@ class CaptionDropout:
         """Return the sample, perhaps without its caption, and with the tokens of what is left."""
         if is_dropped := coin < self.probability:
             sample = sample | {"caption": "", "caption_dropped": True}
+        elif "caption_dropped" not in sample:
+            sample = sample | {"caption_dropped": False}
         if self.tokenizer and (is_dropped or "tokens" not in sample):
             tokens, mask = self.tokenizer(sample["caption"])
             sample = sample | {"tokens": tokens, "token_mask": mask}

@@ -15,7 +15,7 @@ from lit_data.errors import LitDataError, NoDataError, UnreachableError, for_mes
 from lit_data.family import SPLITS, FamilySpec, Inventory, Split, SplitDescription
 from lit_data.features.joining import joined_dataset, report_left_out, say_unreachable
 from lit_data.features.listing import ListedRecords
-from lit_data.features.recipes import Pipeline, Recipe, differences, names_of
+from lit_data.features.recipes import Pipeline, Recipe, differences, first_format_options
 from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings, say_unchecked
 from lit_data.hyperparameters import as_json
 from lit_data.storage.files import Storage, join, resolve
@@ -127,7 +127,6 @@ class StoredFeatures:
             inner, stores, steps, load_images=self.load_images, has_images=has_images
         )
         report_left_out(split, dataset)
-        dataset.require_live_captions()
         return dataset
 
     def _without_images(
@@ -186,7 +185,8 @@ def _open(
                 "may differ. Sweep the newer ones again, into a new folder and from a DataModule "
                 "whose `features` is the older store."
             )
-        settings.require(recipe() | names_of(pipeline.of_variants(settings.variants)), path)
+        described = first_format_options(pipeline.of_variants(settings.variants))
+        settings.require(recipe() | as_json(described), path)
         return FeatureStore.open(storage, path, settings)
     if not any(StoreSettings.read(storage, folder.store(other)) for other in SPLITS):
         raise LitDataError(

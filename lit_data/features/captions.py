@@ -1,13 +1,12 @@
 """Captions apart from their images: their transforms, their keys, and a sweep of each one once."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
-import torch
 from typing_extensions import override
 
 from lit_data.arrays import Array
@@ -20,10 +19,13 @@ from lit_data.datasets.base import (
     Sample,
     Transform,
 )
-from lit_data.datasets.user_transforms import ImageTransform, TransformChain
+from lit_data.datasets.layout import BatchLayout
+from lit_data.datasets.user_transforms import TransformChain
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.features.recipes import Pipeline
+from lit_data.features.signatures import stamp_of_value
+from lit_data.loading.collation import as_tensors
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import evaluation_generator, keyed_generator, seeded_global_generators
 from lit_data.progress import progress_bar
@@ -31,9 +33,13 @@ from lit_data.storage.changes import stamps_of_texts
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex, starts_of
 
-LIVE_FIELDS = frozenset({*CAPTION_FIELDS, "caption_dropped", "meta"})
+LIVE_FIELDS = (*sorted(CAPTION_FIELDS), "caption_dropped", "meta")
 
-_BLANK_SHAPE = (3, 256, 256)
+NEEDS_IMAGES = "\0needs images"
+"""Marks a sample whose live fields were changed by a transform that fails without its images."""
+
+_NAMES = ("sample_id", "source")
+_NO_IMAGES = BatchLayout({})
 
 
 def has_live_fields(records: RecordDataset) -> bool:
@@ -48,50 +54,63 @@ def is_per_caption(records: RecordDataset, fields: Fields) -> bool:
 
 @dataclass(frozen=True)
 class OnCaptions:
-    """Runs the user's transforms on a sample's `LIVE_FIELDS`. It skips any that wants an image."""
+    """Runs the user's transforms on a sample's `LIVE_FIELDS`. It passes over any that fails."""
 
     steps: Sequence[Transform]
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        """Return the sample with what the transforms have made of those fields."""
-        live = _live_part(sample)
+        """Return what the transforms make of those fields."""
+        live = live_part(sample)
         for step in self.steps:
             live = _without_images(step, live, rng) or live
-        return sample | live
+        return live
 
-    def seeded(self, seed: int, sample: Sample) -> Sample:
-        """Do the same with generators of its own."""
+    def seeded(self, sample: Sample, seed: int = 0) -> Sample:
+        """Do the same with generators of its own, and tensors in place of arrays."""
         with seeded_global_generators(seed):
-            return self(sample, keyed_generator(seed))
+            return self(as_tensors(_NO_IMAGES, live_part(sample)), keyed_generator(seed))
 
-    def skipped(self, sample: Sample) -> list[Transform]:
-        """Return the transforms that want more than such a sample has."""
-        live, rng = _live_part(sample), evaluation_generator("")
-        return [step for step in self.steps if not or_error(_without_images, step, live, rng)]
-
-    def require_all_changes(self, sample: Sample, images: Collection[str]) -> None:
-        """Fail if a transform that is skipped would change a caption, given blank images."""
-        for step in self.skipped(sample):
-            blanks = {name: torch.zeros(_BLANK_SHAPE, dtype=torch.uint8) for name in images}
-            caption = sample["caption"]
-            with suppress(Exception):  # It is the user's code, on images that it was not made for.
-                caption = step(blanks | sample, evaluation_generator(""))["caption"]
-            if caption != sample["caption"]:
-                raise LitDataError(
-                    "A transform changes captions, but fails without images. Let it work without "
-                    'them, as with `if "image" in sample`.'
-                )
+    def passes_over(self, sample: Sample) -> bool:
+        """Tell whether any transform wants more than a sample's live fields."""
+        with seeded_global_generators(0):
+            live, rng = as_tensors(_NO_IMAGES, live_part(sample)), keyed_generator()
+            return not all(or_error(_without_images, step, live, rng) for step in self.steps)
 
 
-def _live_part(sample: Sample) -> Sample:
-    return {n: v for n, v in sample.items() if n in LIVE_FIELDS or n in ("sample_id", "source")}
+@dataclass(frozen=True)
+class Watching:
+    """Runs the user's transforms on a whole sample, and marks it if it `NEEDS_IMAGES`."""
+
+    steps: Sequence[Transform]
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Transform a sample."""
+        marks = {}
+        for step in self.steps:
+            before = deepcopy(live_part(sample))  # A step may change them in place.
+            sample = _apply(step, sample, rng)
+            has_changed = stamp_of_value(before) != stamp_of_value(live_part(sample))
+            if has_changed and OnCaptions([step]).passes_over(before):
+                marks[NEEDS_IMAGES] = True
+        return sample | marks
+
+
+def live_part(sample: Sample) -> Sample:
+    """Return a sample's live fields, its id and its source, in a fixed order."""
+    return {name: sample[name] for name in (*_NAMES, *LIVE_FIELDS) if name in sample}
+
+
+def _apply(step: Transform, sample: Sample, rng: np.random.Generator) -> Sample:
+    return TransformChain([step], [name for name in _NAMES if name in sample])(sample, rng)
 
 
 def _without_images(step: Transform, live: Sample, rng: np.random.Generator) -> Sample | None:
-    with suppress(KeyError):
-        if not isinstance(step, ImageTransform):
-            return TransformChain([step])(dict(live), rng)
-    return None
+    try:
+        return _apply(step, dict(live), rng)
+    except BadSampleError:
+        raise
+    except Exception:  # It is the user's code, and may ask for an image in any way.
+        return None
 
 
 def live_sample(pipeline: Pipeline, sample_id: str, caption: str, meta: Any) -> Sample:
@@ -109,15 +128,15 @@ def first_sample(records: RecordDataset, record: int, pipeline: Pipeline) -> Sam
 
 def final_caption(pipeline: Pipeline, sample_id: str, caption: str, meta: Any) -> str:
     """Return what the user's transforms make of a caption."""
-    if not pipeline.augmenting:
+    if not pipeline.on_captions:
         return caption
     sample = live_sample(pipeline, sample_id, caption, meta)
-    return str(OnCaptions(pipeline.augmenting)(sample, evaluation_generator(""))["caption"])
+    return str(OnCaptions(pipeline.on_captions)(sample, evaluation_generator(""))["caption"])
 
 
 def require_caption(expected: str, sample: Sample) -> Sample:
     """Fail if the transforms have not given a sample the `final_caption` that was looked up."""
-    if sample.get("caption", expected) != expected:
+    if sample.get("caption", expected) != expected and not sample.get("caption_dropped"):
         raise LitDataError(
             f"A transform made {sample['caption'][:60]!r} of the caption of {sample['sample_id']}, "
             f"and {expected[:60]!r} without its image. Features for each caption need a transform "
@@ -134,7 +153,7 @@ def caption_index(records: RecordDataset, pipeline: Pipeline) -> PackedIndex:
         for record in progress_bar("Matching captions", "samples", range(len(records))):
             live = cast(LiveFields, records.live_fields(record))
             texts = live.captions
-            if pipeline.augmenting:
+            if pipeline.on_captions:
                 final = partial(final_caption, pipeline, records.sample_id(record), meta=live.meta)
                 try:
                     texts = list(map(final, texts))
@@ -151,7 +170,7 @@ def caption_index(records: RecordDataset, pipeline: Pipeline) -> PackedIndex:
         "caption-keys-1",
         build,
         settings=records.caption_settings(),
-        depends_on=[] if pipeline.augmenting else records.identity_indexes(),  # Code has no key.
+        depends_on=[] if pipeline.on_captions else records.identity_indexes(),  # Code has no key.
     )
 
 
@@ -168,10 +187,6 @@ class DistinctCaptions(DatasetWrapper):
         self._has_tokens = set(fields or ()) != {"caption"}
         self._all = caption_index(inner, pipeline)
         self._firsts = np.sort(np.unique(self._all["caption_keys"], return_index=True)[1])
-        if pipeline.augmenting:
-            OnCaptions(pipeline.augmenting).require_all_changes(
-                first_sample(inner, 0, pipeline), pipeline.layout.pixels
-            )
         self.keys: Array = self._all["caption_keys"][self._firsts]
 
     def __len__(self) -> int:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import cast
 
 import numpy as np
-from torch import Tensor
 from typing_extensions import override
 
 from lit_data.datasets.base import (
@@ -14,16 +13,20 @@ from lit_data.datasets.base import (
     LiveFields,
     RecordDataset,
     Sample,
+    Transform,
     has_captions,
 )
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.features.captions import (
+    NEEDS_IMAGES,
     OnCaptions,
+    Watching,
     final_caption,
     first_sample,
     has_live_fields,
+    live_part,
     require_caption,
 )
 from lit_data.features.files import Stamps, decode_fields
@@ -54,7 +57,7 @@ class FeatureDataset(DatasetWrapper):
 
     Attributes:
         variants: What makes the samples, unless all stores are of captions.
-        transforms: Those that the loader runs. Live captions also go through the others.
+        transforms: Those that the loader runs.
     """
 
     def __init__(
@@ -76,12 +79,15 @@ class FeatureDataset(DatasetWrapper):
         given = [store.settings.fields for store in self._of_samples]
         is_live = has_live_fields(inner)
         self._draws_captions = is_live and not any(map(has_captions, given))
-        self._needs_live_fields = is_live and (None not in given or bool(self._of_captions))
-        is_plain = self.variants is not None and not self._count
-        for_images = pipeline.transforms if is_plain else pipeline.augmenting
-        self.transforms = list(for_images) if load_images else []
-        others = [step for step in pipeline.augmenting if step not in self.transforms]
-        self._on_captions = OnCaptions(others) if self._draws_captions and others else None
+        self._needs_live_fields = is_live and given != [None] * len(stores)
+        self._has_tokens = any(s.settings.fields != ["caption"] for s in self._of_captions)
+        steps = pipeline.of_variants(self._count) if self.variants else pipeline.augmenting
+        # Live captions go through the transforms by themselves, unless their images are live too.
+        is_apart = self._draws_captions and (self.variants or not load_images)
+        self._on_captions = OnCaptions(pipeline.on_captions if is_apart else [])
+        self.transforms: list[Transform] = list(steps) if load_images else []
+        if self.transforms and self._on_captions.steps:
+            self.transforms = [Watching(steps)]
 
         features = {name: kind for store in stores for name, kind in store.features.items()}
         self.ragged = [name for name, kind in features.items() if kind["ragged"]]
@@ -97,21 +103,19 @@ class FeatureDataset(DatasetWrapper):
     def locate(self, record: int) -> tuple[RecordDataset, int]:
         return self.inner, int(self.joined["records"][record])
 
-    def require_live_captions(self) -> None:
-        """Fail if a transform cannot do to the captions what it would beside their images."""
-        if self._on_captions:
-            self._on_captions.require_all_changes(
-                self._first_live_sample(), self.pipeline.layout.pixels
-            )
+    def passes_over(self, steps: Sequence[Transform]) -> bool:
+        """Tell whether any of some transforms cannot be applied to the live captions."""
+        if not (steps and self._draws_captions and len(self)):
+            return False
+        sample = first_sample(self.inner, self.locate(0)[1], self.pipeline)
+        return OnCaptions(steps).passes_over(sample)
 
     def skips_transform(self) -> bool:
         """Tell whether a `train_transform` goes unused, as the images were not augmented."""
-        if self.variants is None or self._count:
+        always, steps = self.pipeline.transforms, self.pipeline.augmenting
+        if self.variants is None or self._count or len(steps) == len(always):
             return False
-        steps = [step for step in self.pipeline.augmenting if step not in self.pipeline.transforms]
-        if steps and self._draws_captions:
-            return bool(OnCaptions(steps).skipped(self._first_live_sample()))
-        return bool(steps)
+        return not self._draws_captions or self.passes_over([s for s in steps if s not in always])
 
     def layout_from(self, layout: BatchLayout) -> BatchLayout:
         """Add the features to the layout of the inner samples."""
@@ -122,30 +126,33 @@ class FeatureDataset(DatasetWrapper):
         own = int(self.joined["records"][record])
         live = self.inner.live_fields(own) if self._needs_live_fields else None
         variant, coin = int(rng.integers(max(1, self._count))), rng.random()
-        caption, steps = None, list[Callable[[Sample], Sample]]()
+        caption, seed = None, 0
         if live and self._draws_captions:
             if not live.captions:
                 return self.inner.describe_record(own, rng)  # This says what is wrong with it.
             caption = live.captions[weighted_choice(live.weights, rng.random())]
-            if self._on_captions:
-                steps.append(partial(self._on_captions.seeded, int(rng.integers(2**63))))
+            seed = int(rng.integers(2**63))
         if live and live.forbids_flip and self._has_flipped_all():
             variant -= variant % 2
         entries = zip(self._of_samples, self.joined["entries"][record].tolist(), strict=True)
         found = [store.read(entry, variant) for store, entry in entries]
-        sample = self._sample(own, variant, found, live, rng)
-        if caption not in (None, sample.get("caption")):
-            sample = {n: v for n, v in sample.items() if n not in ("tokens", "token_mask")}
+        sample = made = self._sample(own, variant, found, live, rng)
+        if caption not in (None, made.get("caption")):
+            sample = {n: v for n, v in made.items() if n not in ("tokens", "token_mask")}
             sample["caption"] = caption
+        final = self._final_caption(own, sample, live) if self._of_captions else None
+        texts = [store.read_caption(cast(str, final)) for store in self._of_captions]
+        sample = self._dropped(sample, coin)
 
-        features = {name: value for each in found for name, value in each.features.items()}
-        final = None
-        if self._of_captions:
-            final = self._final_caption(own, sample, live)
-            features |= self._features_of_caption(final)
-        sample = self.pipeline.drop_caption(sample, coin) if self.pipeline.drop_caption else sample
-        if self.transforms or steps:
-            sample[AFTER_TRANSFORMS] = [*steps, partial(self._checked, found, final)]
+        steps = self._checks_of_captions(final, texts)
+        if self._on_captions.steps:  # The images' transforms see what they saw in the sweep.
+            steps.insert(0, partial(self._with_live_fields, live_part(sample), seed, coin))
+            sample = made
+        if self.transforms and found:
+            steps.insert(0, partial(self._require_signed, self._of_samples, found))
+        if steps:
+            sample[AFTER_TRANSFORMS] = steps
+        features = {name: value for each in found + texts for name, value in each.features.items()}
         if taken := features.keys() & sample.keys():
             raise LitDataError(
                 f"`{min(taken)}` is both a stored feature and a field of the batch. Switch off the "
@@ -197,8 +204,8 @@ class FeatureDataset(DatasetWrapper):
     def parallel_reads(self, record: int) -> int:
         return super().parallel_reads(record) if self.load_images else IN_FLIGHT
 
-    def _first_live_sample(self) -> Sample:
-        return first_sample(self.inner, self.locate(0)[1], self.pipeline)
+    def _dropped(self, sample: Sample, coin: float) -> Sample:
+        return self.pipeline.drop_caption(sample, coin) if self.pipeline.drop_caption else sample
 
     def _has_flipped_all(self) -> bool:
         """Tell whether some store has flipped its odd variants whatever their captions say."""
@@ -235,29 +242,42 @@ class FeatureDataset(DatasetWrapper):
         if "caption" not in sample:
             raise LitDataError(f"{self._of_captions[0].folder} needs captions. This data has none.")
         # A caption from a store has been through the transforms.
-        if not (live and (self.transforms or self._on_captions)):
+        if not (live and (self.transforms or self._on_captions.steps)):
             return cast(str, sample["caption"])
         return final_caption(
             self.pipeline, self.inner.sample_id(record), sample["caption"], live.meta
         )
 
-    def _features_of_caption(self, caption: str) -> dict[str, Tensor]:
-        found = (store.read_caption(caption).features for store in self._of_captions)
-        return {name: value for features in found for name, value in features.items()}
+    def _checks_of_captions(
+        self, final: str | None, found: Sequence[StoredSample]
+    ) -> list[Callable[[Sample], Sample]]:
+        """Return what confirms that a sample ends up with the caption and tokens that it should."""
+        checks: list[Callable[[Sample], Sample]] = []
+        if final is not None and self.pipeline.on_captions:
+            checks.append(partial(require_caption, final))
+        if self._has_tokens:
+            checks.append(partial(self._require_signed, self._of_captions, found))
+        return checks
 
-    def _checked(
-        self, found: Sequence[StoredSample], caption: str | None, sample: Sample
+    def _with_live_fields(self, live: Sample, seed: int, coin: float, sample: Sample) -> Sample:
+        """Put in the live fields, unless the transforms can change those only beside the images."""
+        live = self._on_captions.seeded(live_part(sample) | live, seed)
+        if sample.pop(NEEDS_IMAGES, False):
+            return live | self._dropped(sample, coin)
+        return sample | live
+
+    def _require_signed(
+        self, stores: Sequence[FeatureStore], found: Sequence[StoredSample], sample: Sample
     ) -> Sample:
-        """Refuse a sample that the transforms have made otherwise than its features expect."""
+        """Refuse a sample that has come out otherwise than the one that was encoded."""
         if sample.get("caption_dropped"):  # A transform may draw otherwise for an empty caption.
             return sample
-        for store, each in zip(self._of_samples, found, strict=True):
-            if each.signature and self.transforms:
-                now = sign(sample, store.settings.fields, self.pipeline)
-                if fields := differing_fields(each.signature, now):
-                    remedy = f"the transforms give another `{fields[0]}`; sweep into a new folder"
-                    raise BadSampleError(store.folder, STALE, remedy)
-        return sample if caption is None else require_caption(caption, sample)
+        for store, each in zip(stores, found, strict=True):
+            now = each.signature and sign(sample, store.settings.fields, self.pipeline)
+            if now and (fields := differing_fields(each.signature, now)):
+                remedy = "sweep again, and if that encodes nothing, into a new folder"
+                raise BadSampleError(store.folder, STALE, f"`{fields[0]}` has changed; {remedy}")
+        return sample
 
     def _subset(self) -> Subset | None:
         if len(self) == len(self.inner):

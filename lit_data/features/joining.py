@@ -9,20 +9,21 @@ from lit_data.arrays import Array
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import RecordDataset, has_captions
 from lit_data.errors import LitDataError, UnreachableError, for_message, warn
-from lit_data.features.captions import caption_index, has_live_fields
+from lit_data.features.captions import DistinctCaptions, caption_index, has_live_fields
 from lit_data.features.datasets import FeatureDataset, variants_for
 from lit_data.features.listing import NOT_STORED, ListedRecords
 from lit_data.features.matching import (
     UNKNOWN,
+    Purpose,
     keys_of,
     match,
     places_among,
-    require_same_samples,
     revisions_of,
 )
 from lit_data.features.recipes import Pipeline
+from lit_data.features.remaking import Remade, Remaker
 from lit_data.features.store import FeatureStore
-from lit_data.features.variants import SweptDataset, Variants
+from lit_data.features.variants import SweptDataset, Variants, have_changed
 from lit_data.storage.changes import digest_of
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex, starts_of
@@ -47,31 +48,67 @@ def joined_dataset(
         load_images: Whether the run loads images.
         has_images: Whether `inner` could.
     """
-    of_samples = [store for store in stores if not store.settings.per_caption]
-    joined = _join(inner, stores, pipeline, load_images)
-    for column, store in enumerate(of_samples if has_images else ()):
-        swept = SweptDataset(inner, store.settings.variants, store.settings.fields, pipeline)
-        is_current = np.ones((len(joined["records"]), swept.variants.per_record), bool)
-        entries = joined["entries"][:, column].astype(np.int64)
-        if not require_same_samples(swept, store, joined["records"], entries, is_current):
-            raise LitDataError(
-                f"The features in {store.folder} are of other samples: all that were tried have "
-                "changed since. Check that this is the data that was swept, or run the sweep again."
-            )
+    remakers = [
+        Remaker(SweptDataset(inner, s.settings.variants, s.settings.fields, pipeline), s)
+        for s in stores
+        if not (s.settings.per_caption or isinstance(inner, ListedRecords))
+    ]
+    joined = _join(inner, stores, remakers, pipeline, load_images)
+    needs_images = any(store.index.meta.get("needs_images") for store in stores)
+    for column, remaker in enumerate(remakers if has_images else ()):
+        remade = _check_some(remaker, joined["records"], joined["entries"][:, column], load_images)
+        needs_images |= any(each.sample.needs_images for each in remade)
+    for store in stores:
+        if store.settings.per_caption and store.settings.fields != ["caption"]:
+            _check_tokens(inner, store, pipeline)
     dataset = FeatureDataset(inner, stores, joined, load_images, pipeline)
+    if needs_images and not load_images and dataset.passes_over(pipeline.on_captions):
+        raise LitDataError(
+            "A transform changes captions or `meta`, but fails without images. Let each transform "
+            'work on those fields alone, as with `if "image" in sample`; or load the images.'
+        )
     changed = joined.meta["changed"]
     for reason, count in (NOT_STORED, len(inner) - len(dataset) - changed), (CHANGED, changed):
         dataset.left_out[reason] = dataset.left_out.get(reason, 0) + count
     return dataset
 
 
+def _check_some(remaker: Remaker, records: Array, entries: Array, is_loaded: bool) -> list[Remade]:
+    """Make a few samples again, and also fail if all of them are of other files."""
+    is_current = np.ones((len(records), remaker.swept.variants.per_record), bool)
+    remade = remaker.require_same(
+        records, entries.astype(np.int64), is_current, is_loaded=is_loaded
+    )
+    if remade and all(have_changed(each.row.stamps, each.sample.stamps) for each in remade):
+        raise LitDataError(
+            f"The features in {remaker.store.folder} are of other samples: all that were tried "
+            "have changed. Check that this is the data that was swept, or run the sweep again."
+        )
+    return remade
+
+
+def _check_tokens(inner: RecordDataset, store: FeatureStore, pipeline: Pipeline) -> None:
+    """Check a store of captions by its result, as their keys do not cover their tokens."""
+    if not isinstance(inner, ListedRecords) and has_live_fields(inner):
+        swept = SweptDataset(inner, 0, store.settings.fields, pipeline)
+        entries = store.entries_of(cast(DistinctCaptions, swept.variants.records).keys)
+        records = np.flatnonzero(entries >= 0)
+        _check_some(Remaker(swept, store), records, entries[records], is_loaded=True)
+
+
 def _join(
-    inner: RecordDataset, stores: Sequence[FeatureStore], pipeline: Pipeline, load_images: bool
+    inner: RecordDataset,
+    stores: Sequence[FeatureStore],
+    remakers: Sequence[Remaker],
+    pipeline: Pipeline,
+    load_images: bool,
 ) -> PackedIndex:
     """Return the usable `records`, their `entries` in each store of samples, and the `changed`."""
     of_samples = [store for store in stores if not store.settings.per_caption]
     is_listed, variants = isinstance(inner, ListedRecords), variants_for(inner, stores)
-    keys = [] if is_listed else [keys_of(inner, store.settings.fields) for store in of_samples]
+    sweeps = [remaker.swept for remaker in remakers]
+    keys = [keys_of(each.variants.records, each.fields, each.may_mix) for each in sweeps]
+    purpose: Purpose = "with images" if load_images else "without images"
     with inner.storage.looking_up_once():
         revisions = [_revisions_to_check(inner, each, load_images) for each in keys]
     captions = _captions_of(inner, variants, pipeline) if len(stores) > len(of_samples) else None
@@ -83,8 +120,7 @@ def _join(
             if isinstance(inner, ListedRecords):
                 entries[:, n] = places_among(store.index["keys"], inner.keys_for(store))
             else:
-                own = cast(Variants, variants), store, keys[n]["keys"], revisions[n]
-                entries[:, n], _, stale = match(*own, needs_files=load_images)
+                entries[:, n], _, stale = match(remakers[n], keys[n]["keys"], revisions[n], purpose)
                 is_stale |= stale.any(axis=1)
             is_stored &= entries[:, n] >= 0
         for store in (each for each in stores if each.settings.per_caption and captions):
@@ -129,7 +165,7 @@ def _captions_of(
     if (
         isinstance(inner, ListedRecords)
         and "caption_keys" in inner.index
-        and not pipeline.augmenting
+        and not pipeline.on_captions
     ):
         return inner.index
     records = variants.records if variants and is_fixed else inner

@@ -54,16 +54,18 @@ def _live_columns(swept: SweptDataset, stored: Array, chosen: list[int]) -> dict
     Each sweep lists them anew, as they may change while the rows stay.
     """
     records, arrays = swept.variants.records if has_captions(swept.fields) else swept.inner, {}
-    if not swept.pipeline.augmenting:
+    if not swept.pipeline.on_captions:
         captions = caption_index(records, swept.pipeline)
         counts = np.diff(captions["caption_starts"])
         arrays["caption_keys"] = captions["caption_keys"][stored.repeat(counts)]
         arrays["caption_starts"] = starts_of(counts[stored])
-    if swept.fields is None:
+    if swept.fields is None and swept.variants.count < 2:
         return arrays
 
     def encoded(record: int) -> bytes:
         live = cast(LiveFields, records.live_fields(record))
+        if swept.fields is None:  # Its rows have the rest.
+            return encode_fields([[], [], live.forbids_flip])
         meta = {name: masked(value) for name, value in live.meta.items()}
         return encode_fields(list(live._replace(meta=meta)))
 

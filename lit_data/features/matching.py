@@ -5,28 +5,24 @@ if that differs now are the record's files read, and compared with the row's sta
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array, earlier_equals, evenly_spaced
 from lit_data.credentials import any_has_secrets
-from lit_data.datasets.bad_samples import Skip
 from lit_data.datasets.base import Fields, RecordDataset
-from lit_data.datasets.user_transforms import TransformChain
-from lit_data.errors import BadSampleError, LitDataError, NoDataError, UnreachableError, or_error
+from lit_data.errors import or_error
 from lit_data.features.files import StoredRow
-from lit_data.features.signatures import differing_fields, stamp_of_value
-from lit_data.features.store import UNCHECKED, FeatureStore
-from lit_data.features.variants import SWEPT_FIELD, SweptDataset, Variants, have_changed, is_needed
-from lit_data.loading.batches import BatchDataset
-from lit_data.options import LoaderOptions
-from lit_data.parallel import one_torch_thread
+from lit_data.features.remaking import Remade, Remaker
+from lit_data.features.signatures import stamp_of_value
+from lit_data.features.store import UNCHECKED
+from lit_data.features.variants import have_changed, is_needed, may_have_changed, value_stamps
 from lit_data.plans.buckets import group_numbers
-from lit_data.plans.seeding import hash_key, keyed_generator
+from lit_data.plans.seeding import hash_key
 from lit_data.progress import progress_bar
 from lit_data.storage.changes import MISSING, Memo, mixed
 from lit_data.storage.files import is_pipe, is_remote
@@ -39,22 +35,24 @@ UNKNOWN = 2
 
 _AT_A_TIME = 1024
 _EXAMPLES = 16
-_REMADE, _REMADE_WITH_TRANSFORMS = 4, 32
+
+Purpose = Literal["sweep", "with images", "without images"]
 
 
-def keys_of(records: RecordDataset, fields: Fields) -> PackedIndex:
+def keys_of(records: RecordDataset, fields: Fields, may_mix: bool = False) -> PackedIndex:
     """Return the `keys` of all records, which stay when others are added or left out.
 
     A key covers more than the id, as an id may come to mean another sample: a line of an edited
     table, an image with a new caption, or one that has moved to another bucket.
 
     The index also has what `revisions_of` needs: a hash of each record's stamped `values`, and the
-    numbers of its `files` among the distinct `paths`. A path with a secret is left empty.
+    numbers of its `files` among the distinct `paths`. A path with a secret is left empty. If a
+    transform `may_mix` any value or caption into the fields, all count.
     """
 
-    def values_of(record: int) -> dict[str, object]:
-        values = records.stamped_values(record)
-        return {role: values[role] for role in values if is_needed(role, fields)}
+    def values_of(record: int) -> dict[str, int]:
+        stamps = value_stamps(records, record, with_captions=may_mix)
+        return {role: stamps[role] for role in stamps if may_mix or is_needed(role, fields)}
 
     def build() -> PackedIndex:
         keys, counts = np.zeros(len(records), np.uint64), np.zeros(len(records), np.int32)
@@ -80,7 +78,7 @@ def keys_of(records: RecordDataset, fields: Fields) -> PackedIndex:
         records.storage,
         "feature-keys-3",
         build,
-        settings=fields and sorted(fields),
+        settings=[fields and sorted(fields), may_mix and [records.caption_settings()]],
         revision=digest(examples),
         depends_on=records.identity_indexes(),
     )
@@ -156,40 +154,47 @@ class Match(NamedTuple):
         return np.asarray(self.is_stored & ~self.is_stale)
 
 
-def match(
-    variants: Variants,
-    store: FeatureStore,
-    keys: Array,
-    revisions: Array,
-    *,
-    needs_files: bool,
-    reads_unknown: bool = False,
-) -> Match:
+def match(remaker: Remaker, keys: Array, revisions: Array, purpose: Purpose) -> Match:
     """Find some records in a store, and read those whose files may have changed.
 
+    Training with images leaves to the loader what would take making a sample. Training without
+    them does not mind files that are gone.
+
     Args:
-        variants: Makes the records' samples.
-        store: The store.
+        remaker: Has the store, and makes the records' samples.
         keys: The records' keys.
         revisions: What `revisions_of` returned.
-        needs_files: Whether a row is stale if its files are gone.
-        reads_unknown: Also read the records whose revisions are `UNKNOWN`.
+        purpose: What the rows are wanted for.
     """
+    store, variants = remaker.store, remaker.swept.variants
+    needs_files = purpose != "without images"
+    remakes = purpose != "with images" and store.settings.transformed
     entries = places_among(store.index["keys"], keys)
     is_stored = store.of_entries("sizes", entries) > 0
     then, now = store.of_entries("revisions", entries), revisions[:, None]
     is_touched = (then != now) & (needs_files | (now != MISSING))
-    is_doubtful = np.where(now == UNKNOWN, reads_unknown, is_touched) & (then != UNCHECKED)
+    is_doubtful = np.where(now == UNKNOWN, purpose == "sweep", is_touched) & (then != UNCHECKED)
     records, is_stale = np.flatnonzero(is_doubtful.any(axis=1)), np.zeros_like(is_stored)
 
+    def is_remade_otherwise(record: int, row: StoredRow) -> bool:
+        if sample := remaker.make(record, row.variant):
+            return sample.needs_images or bool(Remade(row, sample).differences)
+        is_of_images = remaker.swept.pipeline.layout.pixels.keys() >= {*(variants.fields or ())}
+        return needs_files or not is_of_images
+
     def are_stale(record: int) -> list[bool]:
-        rows = (
-            or_error(store.row, int(entries[record]), variant) if has_row else None
-            for variant, has_row in enumerate(is_stored[record])
-        )
-        # A batch that reads a damaged row names it.
-        stamps = [row.stamps if isinstance(row, StoredRow) else {} for row in rows]
-        return variants.are_stale(record, stamps, needs_files=needs_files)
+        stored = np.flatnonzero(is_stored[record]).tolist()
+        found = (or_error(store.row, int(entries[record]), variant) for variant in stored)
+        rows = [row for row in found if isinstance(row, StoredRow)]  # Loading names a damaged one.
+        roles = {role for row in rows for role in row.stamps}
+        present = variants.stamps_now(record, roles, needs_files=needs_files)
+        verdicts = [False] * len(present)
+        for row in rows:
+            if have_changed(row.stamps, present[row.variant]):
+                verdicts[row.variant] = True
+            elif remakes and may_have_changed(row.stamps, present[row.variant]):
+                verdicts[row.variant] = is_remade_otherwise(record, row)
+        return verdicts
 
     def judge(block: Array, places: list[int]) -> Iterator[list[bool]]:
         calls = (partial(are_stale, record) for record in block[places].tolist())
@@ -198,56 +203,9 @@ def match(
 
     if len(records):
         blocks = np.array_split(records, len(records) // _AT_A_TIME + 1)
-        with Memo(store.storage, "stale-rows-1", [store.folder, needs_files]) as memo:
+        with Memo(store.storage, "stale-rows-1", [store.folder, needs_files, remakes]) as memo:
             for block in progress_bar("Checking features", "blocks", blocks):
                 known = mixed(store.row_ids(entries[block]), revisions[block])
                 known[revisions[block] == UNKNOWN] = 0
                 is_stale[block] = memo.values(known, partial(judge, block))
     return Match(entries, is_stored, is_stale & is_doubtful)
-
-
-def require_same_samples(
-    swept: SweptDataset, store: FeatureStore, records: Array, entries: Array, is_current: Array
-) -> bool:
-    """Make a few stored samples again, and fail unless the model would be given the same.
-
-    Args:
-        swept: Makes them as a sweep would now.
-        store: The store.
-        records: The inner records that it has.
-        entries: Their entries.
-        is_current: For each of their variants, whether it is taken to be stored as it is.
-
-    Returns:
-        False if all that were made turned out to be of other files.
-    """
-    pipeline, per_record = swept.pipeline, swept.variants.per_record
-    is_signed = is_current & (store.of_entries("revisions", entries) != UNCHECKED)
-    candidates = np.flatnonzero(is_signed.any(axis=1))
-    count = _REMADE_WITH_TRANSFORMS if swept.transforms or store.settings.transformed else _REMADE
-    chain = TransformChain(swept.transforms, ("sample_id", *pipeline.added_fields))
-    dataset = BatchDataset(
-        swept.for_store(""), pipeline.layout, chain if chain.steps else None, LoaderOptions()
-    )
-    changed = list[bool]()
-    for turn, place in enumerate(candidates[evenly_spaced(len(candidates), count)].tolist()):
-        own: Sequence[int] = np.flatnonzero(is_signed[place]).tolist()
-        variant = own[turn % len(own)]
-        seeded = int(records[place]) * per_record + variant, keyed_generator()
-        try:
-            with one_torch_thread():
-                (sample,) = dataset.read([seeded], pipeline.added_fields)
-            row = store.row(int(entries[place]), variant)
-        except (BadSampleError, NoDataError, UnreachableError):
-            continue  # The run names it, if it gets there.
-        if isinstance(sample, Skip):
-            continue
-        made = sample[SWEPT_FIELD]
-        changed.append(have_changed(row.stamps, made.stamps))
-        if not changed[-1] and (fields := differing_fields(row.signature, made.signature)):
-            raise LitDataError(
-                f"The features in {store.folder} are of other samples: `{'`, `'.join(fields)}` of "
-                f"{made.sample_id!r} is not what their model was given. Use the transforms and "
-                "options of their sweep, or sweep again into another folder."
-            )
-    return not changed or not all(changed)

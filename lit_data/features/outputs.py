@@ -100,17 +100,20 @@ class Schema:
         features: Each feature's `dtype`, and whether it is `ragged`.
         shapes: For each group, the shapes of those that are not.
         too_large: The fields that some samples' rows leave out, and that are so served for none.
+        needs_images: Whether that holds for any `SweptSample`.
         sweep: The number of the latest sweep that has added to it. Later rows replace earlier ones.
     """
 
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     too_large: list[str] = field(default_factory=list)
+    needs_images: bool = False
     sweep: int = 0
 
     def add(self, other: "Schema", folder: str) -> None:
         """Take in the schema of more samples, or say how it differs."""
         self.features, self.sweep = self.features or other.features, max(self.sweep, other.sweep)
+        self.needs_images |= other.needs_images
         self.too_large = sorted({*self.too_large, *other.too_large})
         if other.features != self.features:
             raise LitDataError(

@@ -6,8 +6,10 @@ later does not refuse older stores, and does not protect them either. To refuse 
 option is switched off, keep its name and give it None.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -15,8 +17,9 @@ from typing import Any
 from lit_data.datasets.base import CAPTION_FIELDS, Fields, Transform
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixture import SourceKey
-from lit_data.datasets.user_transforms import ImageTransform
+from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
 from lit_data.family import CaptionDrop
+from lit_data.plans.seeding import hash_key, keyed_generator
 
 DEGRADED_FIELDS = frozenset({"low_quality", "degradation"})
 
@@ -54,6 +57,11 @@ class Pipeline:
         return self.augmenting if count else self.transforms
 
     @property
+    def on_captions(self) -> list[Transform]:
+        """Those of `augmenting` that see more than the images, as they are not torchvision's."""
+        return [step for step in self.augmenting if not isinstance(step, ImageTransform)]
+
+    @property
     def added_fields(self) -> dict[str, Any]:
         """What a mixture adds to each sample."""
         return {} if self.source is None else {"source": self.source}
@@ -76,13 +84,6 @@ def recipe_for(recipe: dict[str, Any], fields: Fields, per_caption: bool) -> dic
     return {option: value for option, value in recipe.items() if matters(option)}
 
 
-def names_of(transforms: Sequence[Transform]) -> dict[str, Any]:
-    """Return the transforms' names, by which alone a store without signatures can know them."""
-    bare = (each.transform if isinstance(each, ImageTransform) else each for each in transforms)
-    functions = (each.func if isinstance(each, partial) else each for each in bare)
-    return {"transforms": [getattr(each, "__name__", type(each).__name__) for each in functions]}
-
-
 def differences(stored: dict[str, Any], present: dict[str, Any]) -> str:
     """Name the options that have changed, among those that both sides have."""
     return "; ".join(
@@ -97,3 +98,50 @@ def is_numeric(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_numeric, value))
     return value is None or isinstance(value, Real)
+
+
+# Rows of format 1 have no signatures. Their recipe describes the transforms, as far as it can.
+
+
+def first_format_options(transforms: Sequence[Transform]) -> dict[str, Any]:
+    """Return the names that only a recipe of format 1 has, with their values."""
+    return dict(_described("transforms", transforms)) | {"numpy.random": _checksum_of_draws()}
+
+
+def _described(path: str, transforms: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield some transforms' names, and then each one's settings under names of their own."""
+    bare = [each.transform if isinstance(each, ImageTransform) else each for each in transforms]
+    yield path, list(map(_name_of, bare))
+    for number, transform in enumerate(bare):
+        for name, value in _settings_of(transform).items():
+            steps = list(value) if isinstance(value, list | tuple) else [value]
+            if steps and all(map(callable, steps)):
+                yield from _described(f"{path}.{number}.{name}", steps)
+            elif is_numeric(value) or (is_torchvision(transform) and isinstance(value, str | Enum)):
+                yield f"{path}.{number}.{name}", value
+
+
+def _name_of(transform: Any) -> str:
+    function = transform.func if isinstance(transform, partial) else transform
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _settings_of(transform: Any) -> Mapping[str, Any]:
+    """Return a transform's settings. Other objects have none: their attributes may be state."""
+    if isinstance(transform, partial):
+        return {
+            str(place): value for place, value in enumerate(transform.args)
+        } | transform.keywords
+    if dataclasses.is_dataclass(transform):
+        return {each.name: getattr(transform, each.name) for each in dataclasses.fields(transform)}
+    if not (is_torchvision(transform) or hasattr(transform, "_modules")):
+        return {}
+    public = {n: v for n, v in vars(transform).items() if n[0] != "_" and n != "training"}
+    return public | getattr(transform, "_modules", {})
+
+
+def _checksum_of_draws() -> str:
+    """Hash some of NumPy's draws. A release that changed them would give variants other crops."""
+    rng = keyed_generator("recipe")
+    draws = rng.random(2), rng.integers(99, size=2), rng.permutation(9), rng.standard_normal(2)
+    return f"{hash_key(*(f'{value:.6f}' for values in draws for value in values)):016x}"

@@ -4,6 +4,7 @@ Options can be compared by name, but code cannot. So a store is checked by makin
 samples again, and comparing their signatures with the stored ones.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -21,6 +22,7 @@ from lit_data.storage.stamps import stamp_of
 
 # Stores hold what these decide.
 _POINTS, _STRIPS, _IN_A_STRIP = 48, 16, 64
+_FOLDERS = re.compile(r"\A.*[/\\](?=[^/\\]*\.\w{2,5}\Z)")
 
 # In levels, of which a field's greatest value has 255.
 _POINT_TOLERANCE, _STRIP_TOLERANCE = 4.0, 1.5
@@ -94,13 +96,16 @@ def masked(value: Any) -> Any:
 
 
 def flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each field, and each item of a dictionary or a tuple under a name of its own."""
+    """Yield each field, and each item of a dictionary or a tuple under a name of its own.
+
+    A file's path comes without its folders, as the data may be moved.
+    """
     for name, value in fields.items():
         if isinstance(value, dict | tuple):
             items: Any = value if isinstance(value, dict) else dict(enumerate(value))
             yield from flattened(items, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", value
+            yield f"{prefix}{name}", _FOLDERS.sub("", value) if isinstance(value, str) else value
 
 
 def _as_array(value: Any) -> Array | None:

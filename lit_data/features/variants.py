@@ -5,7 +5,8 @@ what it was made of.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -26,8 +27,10 @@ from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
 from lit_data.features.captions import (
+    NEEDS_IMAGES,
     DistinctCaptions,
     OnCaptions,
+    Watching,
     has_live_fields,
     is_per_caption,
 )
@@ -45,15 +48,31 @@ SWEPT_FIELD = "\0swept"
 LARGEST_UNASKED = 1024
 """The most values that a field may have, to be stored only because a transform has added it."""
 
+_INDIRECT = "?"  # Before a role, it says that only a transform can have carried it into the fields.
+
 
 def is_needed(role: str, fields: Fields) -> bool:
     """Tell whether some fields may rest on the file or the value that has a role."""
-    return fields is None or any(name.startswith(role.partition(" ")[0]) for name in fields)
+    return fields is None or any(name.startswith(re.split("[ .]", role)[0]) for name in fields)
 
 
 def have_changed(stored: Stamps, present: Stamps) -> bool:
-    """Compare the stamps of the roles that two samples both have."""
-    return any(present.get(role, stamp) != stamp for role, stamp in stored.items())
+    """Compare the stamps of the roles that two samples both have, but for the indirect ones."""
+    return any(present.get(n, s) != s and not n.startswith(_INDIRECT) for n, s in stored.items())
+
+
+def may_have_changed(stored: Stamps, present: Stamps) -> bool:
+    """Also compare what the given fields rest on only if a transform makes them."""
+    plain = ({n.removeprefix(_INDIRECT): s for n, s in each.items()} for each in (stored, present))
+    return have_changed(*plain)
+
+
+def value_stamps(records: RecordDataset, record: int, *, with_captions: bool) -> Stamps:
+    """Stamp a record's `stamped_values`, and perhaps its live captions."""
+    values = dict(records.stamped_values(record))
+    if with_captions and (live := records.live_fields(record)):
+        values["caption"] = live.captions, live.weights
+    return {role: stamp_of_value(value) for role, value in values.items()}
 
 
 class Variants:
@@ -102,34 +121,25 @@ class Variants:
         else:
             found = {role: read.get(role, read.get(path)) for role, path in files.items()}
             stamps = {role: stamp for role, stamp in found.items() if stamp is not None}
-            stamps |= self.value_stamps(record)
+            stamps |= value_stamps(self.records, record, with_captions=False)
         return sample | {"variant": variant} if self.count else sample, stamps
 
-    def value_stamps(self, record: int) -> Stamps:
-        """Stamp a record's `stamped_values`."""
-        values = self.records.stamped_values(record)
-        return {role: stamp_of_value(value) for role, value in values.items()}
-
-    def are_stale(self, record: int, stored: Sequence[Stamps], *, needs_files: bool) -> list[bool]:
-        """Read what a record is made of, and tell for each variant's stamps whether they differ.
+    def stamps_now(self, record: int, roles: Collection[str], *, needs_files: bool) -> list[Stamps]:
+        """Read what has some roles in a record, and return each variant's stamps.
 
         A file that cannot be read has changed only if the run `needs_files`.
         """
+        roles, variants = {role.removeprefix(_INDIRECT) for role in roles}, range(self.per_record)
         if (files := self.records.stamped_files(record)) is None:
-            made = (
-                or_error(self.describe, record, n, keyed_generator()) for n in range(len(stored))
-            )
-            pairs = zip(stored, made, strict=True)
-            return [
-                isinstance(now, BadSampleError) or have_changed(old, now[1]) for old, now in pairs
-            ]
-        stamps = self.value_stamps(record)
-        for role in files.keys() & {role for each in stored for role in each}:
+            made = (or_error(self.describe, record, n, keyed_generator()) for n in variants)
+            return [now[1] if isinstance(now, tuple) else dict.fromkeys(roles, 0) for now in made]
+        stamps = value_stamps(self.records, record, with_captions="caption" in roles)
+        for role in files.keys() & roles:
             try:
                 stamps[role] = stamp_of(self.records.read_stamped(record, role, files[role]))
             except (BadSampleError, NoDataError):
                 stamps |= {role: 0} if needs_files else {}
-        return [have_changed(each, stamps) for each in stored]
+        return [stamps] * len(variants)
 
 
 class SweptSample(NamedTuple):
@@ -143,6 +153,7 @@ class SweptSample(NamedTuple):
         stamps: Those of what it was made of.
         signature: That of what the model is given.
         too_large: The fields that a transform added, and that are left out for their size.
+        needs_images: Whether a transform that fails without images has changed its live fields.
     """
 
     store: str
@@ -152,6 +163,7 @@ class SweptSample(NamedTuple):
     stamps: Stamps
     signature: bytes
     too_large: list[str]
+    needs_images: bool
 
 
 class SweptDataset(DatasetWrapper):
@@ -162,6 +174,7 @@ class SweptDataset(DatasetWrapper):
         variants: What makes the samples.
         per_caption: Whether they are captions alone.
         transforms: Those that they go through.
+        may_mix: Whether a transform may carry what is not given into the fields that are.
         store: The name of their store, while a writer wants a `SweptSample` of each.
         unstored: The fields beside the images that are not worth storing. It is None if the store
             cannot stand in for the data, and so needs only numbers and strings.
@@ -171,14 +184,17 @@ class SweptDataset(DatasetWrapper):
         self, inner: RecordDataset, count: int, fields: Fields, pipeline: Pipeline
     ) -> None:
         self.inner, self.fields, self.pipeline = inner, fields, pipeline
-        self.per_caption, self._has_live_fields = (
-            is_per_caption(inner, fields),
-            has_live_fields(inner),
-        )
-        self.transforms: list[Transform] = [*pipeline.of_variants(count)]
+        self.per_caption, steps = is_per_caption(inner, fields), pipeline.of_variants(count)
+        self.transforms: list[Transform] = list(steps)
+        self._on_captions = OnCaptions([step for step in steps if step in pipeline.on_captions])
+        is_apart = fields is not None and not self.per_caption
+        self.may_mix = is_apart and bool(self._on_captions.steps)
+        self._has_live_captions = not has_captions(fields) and has_live_fields(inner)
         if self.per_caption:
             inner, count = DistinctCaptions(inner, fields, pipeline), 0
-            self.transforms = [OnCaptions(pipeline.augmenting)] if pipeline.augmenting else []
+            self.transforms = [OnCaptions(pipeline.on_captions)] if pipeline.on_captions else []
+        elif self.may_mix and self._has_live_captions:
+            self.transforms = [Watching(steps)]
         self.variants = Variants(inner, count, fields)
         super().__init__(inner.storage, {"": self.variants.records})
         self.index_skips = inner.index_skips
@@ -215,32 +231,41 @@ class SweptDataset(DatasetWrapper):
         own, variant = divmod(record, self.variants.per_record)
         sample, stamps = self.variants.describe(own, variant, rng)
         if (fields := self.fields) is not None:
-            stamps = self._needed_stamps(own, stamps, sample)
+            stamps = self._needed_stamps(own, stamps)
             if not self.transforms:  # Spare the pixel work that nothing needs.
-                sample = {
-                    n: v for n, v in sample.items() if n in fields or not isinstance(v, Deferred)
-                }
-        if self.store is not None:
-            add = partial(self._with_swept_sample, record, stamps, set(sample))
-            sample[AFTER_TRANSFORMS] = [*sample.get(AFTER_TRANSFORMS, ()), add]
+                unused = [
+                    n for n, v in sample.items() if isinstance(v, Deferred) and n not in fields
+                ]
+                sample = {name: value for name, value in sample.items() if name not in unused}
+        last = (
+            _unmarked if self.store is None else partial(self._swept, record, stamps, dict(sample))
+        )
+        sample[AFTER_TRANSFORMS] = [*sample.get(AFTER_TRANSFORMS, ()), last]
         return sample
 
-    def _needed_stamps(self, record: int, stamps: Stamps, sample: Sample) -> Stamps:
-        """Leave out what the given fields cannot rest on. A transform may join any two images."""
-        files = self.variants.records.stamped_files(record)
-        if files is None and not sample.keys() >= {*(self.fields or ())}:
-            return stamps
-        joined = files if files and self.transforms else ()
-        return {
-            role: stamp
-            for role, stamp in stamps.items()
-            if role in joined or is_needed(role.partition(".")[0], self.fields)
-        }
+    def _needed_stamps(self, record: int, stamps: Stamps) -> Stamps:
+        """Leave out what the given fields cannot rest on."""
+        needed = {role: stamp for role, stamp in stamps.items() if is_needed(role, self.fields)}
+        if self.may_mix:
+            stamps = stamps | value_stamps(self.variants.records, record, with_captions=True)
+            needed |= {_INDIRECT + role: s for role, s in stamps.items() if role not in needed}
+        return needed
 
-    def _with_swept_sample(
-        self, record: int, stamps: Stamps, own: set[str], sample: Sample
-    ) -> Sample:
-        name, (stored, too_large) = self.sample_id(record), self._stored_fields(sample, own)
+    def _swept(self, record: int, stamps: Stamps, loaded: Sample, sample: Sample) -> Sample:
+        """Add a `SweptSample`, given the sample before and after the transforms."""
+        name, needs_images, sample = (
+            self.sample_id(record),
+            NEEDS_IMAGES in sample,
+            _unmarked(sample),
+        )
+        added = sample.keys() - loaded.keys() - {"sample_id", "source"} - {*(self.fields or ())}
+        stored = self._stored_fields(sample)
+        if added and self._has_live_captions:  # Training makes those anew that need no image.
+            live = {"sample_id": name} | self.pipeline.added_fields | loaded
+            anew = added.intersection(self._on_captions.seeded(live))
+            stored = {field: value for field, value in stored.items() if field not in anew}
+        too_large = [n for n in added & stored.keys() if _count_of(stored[n]) > LARGEST_UNASKED]
+        stored = {field: value for field, value in stored.items() if field not in too_large}
         try:
             fields = encode_fields(stored)
         except TypeError as error:
@@ -248,24 +273,29 @@ class SweptDataset(DatasetWrapper):
                 f"A field of {name!r} is not plain: {error}. Let `transform` add only tensors, "
                 "numbers, strings, and lists or dictionaries of those."
             ) from error
-        signature = sign(sample, self.fields, self.pipeline)
-        swept = SweptSample(str(self.store), record, name, fields, stamps, signature, too_large)
-        return sample | {SWEPT_FIELD: swept}
+        signed = self.fields and [*self.fields, *added & stored.keys()]
+        parts = fields, stamps, sign(sample, signed, self.pipeline), too_large, needs_images
+        return sample | {SWEPT_FIELD: SweptSample(str(self.store), record, name, *parts)}
 
-    def _stored_fields(self, sample: Sample, own: set[str]) -> tuple[Sample, list[str]]:
-        """Choose what a batch without images needs, given the fields that no transform added."""
+    def _stored_fields(self, sample: Sample) -> Sample:
+        """Choose what a batch without images needs, and cannot take from the data."""
+        if self.per_caption:
+            return {}
         left_out = {"sample_id", "source", *self.pipeline.layout.pixels, *(self.unstored or ())}
         if self.fields is not None:  # What the model was not given may change under the store.
-            live = CAPTION_FIELDS if self._has_live_fields and not has_captions(self.fields) else ()
-            left_out |= {*live, "meta", *DEGRADED_FIELDS, *sample.keys() - own} - {*self.fields}
+            live = CAPTION_FIELDS if self._has_live_captions else ()
+            left_out |= {*live, "meta", *DEGRADED_FIELDS} - {*self.fields}
         fields = {name: value for name, value in sample.items() if name not in left_out}
         if self.unstored is None:
             fields = {n: v for n, v in fields.items() if isinstance(v, str | int | float)}
         if isinstance(meta := fields.get("meta"), dict):
             fields["meta"] = {name: masked(value) for name, value in meta.items()}
-        unasked = fields.keys() - own if self.fields is None else ()
-        too_large = [name for name in unasked if _count_of(fields[name]) > LARGEST_UNASKED]
-        return {n: value for n, value in fields.items() if n not in too_large}, too_large
+        return fields
+
+
+def _unmarked(sample: Sample) -> Sample:
+    sample.pop(NEEDS_IMAGES, None)
+    return sample
 
 
 def sign(sample: Sample, fields: Fields, pipeline: Pipeline) -> bytes:

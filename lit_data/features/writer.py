@@ -18,11 +18,11 @@ from lit_data.features.matching import (
     keys_of,
     match,
     places_among,
-    require_same_samples,
     revisions_of,
 )
 from lit_data.features.outputs import FeatureColumn, FileWriter, Schema
-from lit_data.features.recipes import differences, names_of, recipe_for
+from lit_data.features.recipes import differences, first_format_options, recipe_for
+from lit_data.features.remaking import Remaker
 from lit_data.features.store import (
     FILE_PREFIX,
     FORMAT_VERSION,
@@ -72,7 +72,8 @@ def store_of_files(
         arrays[name] = np.zeros((len(keys), max(1, settings.variants)), kind)
         arrays[name][entries, column("variants")] = files if name == "files" else column(name)
     described = [{"name": name, "size": t.size, "offsets": t.offsets} for name, t in tables.items()]
-    meta = {"features": schema.features, "too_large": schema.too_large, "files": described}
+    meta = {name: getattr(schema, name) for name in ("features", "too_large", "needs_images")}
+    meta["files"] = described
     return FeatureStore(storage, folder, settings, PackedIndex(arrays, meta)), schema
 
 
@@ -135,7 +136,7 @@ class StoreWriter:
         if isinstance(records, DistinctCaptions):
             self.keys, self.revisions = records.keys, np.full(len(records), _FIXED, np.uint64)
         else:
-            index = keys_of(records, self.swept.fields)
+            index = keys_of(records, self.swept.fields, self.swept.may_mix)
             self.keys, self.revisions = index["keys"], revisions_of(records, index, remote=True)
         groups = records.groups()
         self._group_names, self._groups = list(groups), group_numbers(groups, len(self.keys))
@@ -162,10 +163,9 @@ class StoreWriter:
         store, schema = store_of_files(storage, folder, settings)
         if store.has_unchecked_rows:
             say_unchecked(self.folder)
-        own = self.swept.variants, store, self.keys, self.revisions
-        stored = match(*own, needs_files=True, reads_unknown=True)
-        records = np.arange(len(self.keys))
-        require_same_samples(self.swept, store, records, stored.entries, stored.is_current)
+        remaker = Remaker(self.swept, store)
+        stored = match(remaker, self.keys, self.revisions, "sweep")
+        remaker.require_same(np.arange(len(self.keys)), stored.entries, stored.is_current)
         settings.write(storage, folder)
         schema.sweep += 1
         return Progress(settings, schema, np.packbits(stored.is_current))
@@ -189,6 +189,7 @@ class StoreWriter:
                 "without images will lack. To store such a field, name it in the sweep's `fields`."
             )
         self.file.check(self._group_names[self._groups[records[0][0]]], columns, too_large)
+        self.file.schema.needs_images |= any(sample.needs_images for sample in samples)
         skips = []
         for slot, ((record, variant), sample) in enumerate(zip(records, samples, strict=True)):
             features = {name: column.tensors[slot] for name, column in columns.items()}
@@ -281,7 +282,8 @@ class StoreWriter:
                     f"{self.folder} was begun with `{name}={getattr(found, name)}`, not "
                     f"{getattr(wanted, name)}. Keep to that, or write to another folder."
                 )
-        found.require(wanted.recipe | names_of(self.swept.transforms), self.folder)
+        described = first_format_options(self.swept.pipeline.of_variants(found.variants))
+        found.require(wanted.recipe | as_json(described), self.folder)
         if None not in (found.weights, wanted.weights) and found.weights != wanted.weights:
             warn(
                 f"{self.folder} was begun by a model with other weights, and what it holds is "

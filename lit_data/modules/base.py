@@ -177,6 +177,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         run = self._lit_run
         if self.trainer is not None:  # A user's own LightningCLI saves its config after this.
             hide_from_saved_config(self.trainer, "data")
+        run.check_features_again()
         run.agree_across_ranks()
         needed = [] if stage is None else [_SPLIT_OF_STAGE[stage]]
         optional = {None: SPLITS, "fit": ("val",) if run.link.validates else ()}.get(stage, ())

@@ -307,13 +307,18 @@ class Run:
         return any(r.spec.stored_as(split) == split and r.data.dataset(split) for r in readers)
 
     def look_again(self) -> None:
-        """Take the data as it is now for a sweep, and the stores as they will be after it."""
+        """Take the data and the stores as they are when they are next needed."""
         self._copies_with_features = {}
         for datasets in (run.datasets for run in (self, *self.sources.values())):
             vars(datasets.data)["storage"] = replace(datasets.data.storage, started=time.time())
             if datasets.features.folders:
                 datasets.features.rules = None
                 datasets.forget()
+
+    def check_features_again(self) -> None:
+        """Do that if stores are attached already, as the data may have been edited since."""
+        if self._copies_with_features or (self.datasets.features.folders and self.datasets.built):
+            self.look_again()
 
     def drop_features(self) -> None:
         """From now on have all records, without `features` or streaming."""

@@ -110,9 +110,9 @@ def test_nor_do_loose_files_of_one_size_and_time(kind, tmp_path):
 def test_a_copy_is_read_once_and_nothing_of_it_is_encoded(kind, tmp_path, monkeypatch):
     path = rewrite(kind, tmp_path / "data", plain_items(6))
     write(make(path), store := tmp_path / "f")
-    reads, are_stale = [], Variants.are_stale
+    reads, stamps_now = [], Variants.stamps_now
     monkeypatch.setattr(
-        Variants, "are_stale", lambda *a, **k: reads.append(1) or are_stale(*a, **k)
+        Variants, "stamps_now", lambda *a, **k: reads.append(1) or stamps_now(*a, **k)
     )
     assert (len(served(path, store)), len(reads)) == (6, 0)
 
@@ -167,6 +167,15 @@ def test_an_image_that_is_replaced_during_a_run_is_a_bad_sample(tmp_path):
     assert data.skipped.keys() == {"stale features"}
 
 
+def test_a_second_setup_checks_again(tmp_path):
+    write(make(path := rewrite("folder", tmp_path / "data", plain_items(4))), tmp_path / "f")
+    data = make(path, features=tmp_path / "f", load_images=False)
+    data.setup("fit")
+    (path / "01.bmp").write_bytes(plain_item("01", 200).content)
+    data.setup("fit")
+    assert "01.bmp" not in ids_of(data)
+
+
 def test_a_killed_sweep_leaves_no_stale_variant_behind(tmp_path):
     path, store = rewrite("folder", tmp_path / "data", plain_items(3)), tmp_path / "f"
     write(make(path, flip=True), store, variants=2)
@@ -197,6 +206,14 @@ def test_a_run_without_images_goes_on_if_their_server_is_down(tmp_path, http_ser
     for n in range(3):
         http_server.refuse(f"{n:02}.bmp", 403, times=99)
     assert len(passes(remote(features=tmp_path / "f", load_images=False))) == 3
+    assert "not checked against the data" in caplog.text
+
+
+def test_or_that_of_their_shards(tmp_path, http_server, caplog):  # noqa: F811
+    url = f"{http_server.serve(rewrite('tars', tmp_path / 'data', plain_items(3)))}/00000.tar"
+    write(make(url), tmp_path / "f")
+    http_server.refuse("00000.tar", 403, times=99)
+    assert len(passes(make(url, features=tmp_path / "f", load_images=False))) == 3
     assert "not checked against the data" in caplog.text
 
 
@@ -288,6 +305,7 @@ class OwnFiles(RecordDataset):
         return {
             "image": np.array(Image.open(path)),
             "caption": path.with_suffix(".txt").read_text(),
+            "path": str(path),
         }
 
 
@@ -306,6 +324,7 @@ def test_a_users_own_samples_are_known_by_what_load_returns(tmp_path):
     folder = write_folder(tmp_path / "data", plain_items(6))
     write(OwnData(folder), tmp_path / "all")
     write(OwnData(folder), tmp_path / "images", fields=["image"], model=Encoder(of_images))
+    folder = folder.rename(tmp_path / "moved")
     darken(folder / "01.bmp")
     (folder / "02.txt").write_text("Edited.")
     assert len(check_features(passes(data := OwnData(folder, features=tmp_path / "all")))) == 4

@@ -132,9 +132,10 @@ def test_embeddings_hold_for_any_images_and_leave_them_live(table, tmp_path, loa
 @either_way
 def test_a_dropped_caption_keeps_its_embedding(table, tmp_path, load_images):
     write_captions(captioned(table), tmp_path / "f")
-    data = captioned(table, features=tmp_path / "f", caption_dropout=1, load_images=load_images)
-    batch = data.batch_at(0)
-    assert (batch["caption"], all(texts_in(batch))) == (["", ""], True)
+    data = captioned(table, features=tmp_path / "f", caption_dropout=0.5, load_images=load_images)
+    batches = passes(data)
+    assert all(all(texts_in(batch)) for batch in batches)
+    assert [True, False] in [[bool(text) for text in batch["caption"]] for batch in batches]
 
 
 def test_a_new_caption_is_left_out_until_it_is_swept(tmp_path):
@@ -152,6 +153,20 @@ def test_embeddings_of_tokens_rest_on_the_tokenizer(table, tmp_path):
     assert torch.equal(batch["z"], batch["tokens"] * 2)
     with pytest.raises(LitDataError, match="`max_text_length` was 2 and is now 3"):
         build(max_text_length=3, features=tmp_path / "f").setup("fit")
+
+
+def test_and_on_what_it_makes_of_each_caption(tmp_path):
+    def knowing(word):
+        return lambda texts, context_length: [[1 + (word in texts[0])] * context_length]
+
+    folder = write_folder(tmp_path / "data", plain_items(80))
+    model = Encoder(lambda batch: {"z": batch["tokens"] * 2})
+    write(make(folder, tokenizer=knowing("sks")), tmp_path / "f", fields=["tokens"], model=model)
+    with pytest.raises(LitDataError, match="are of other samples: `tokens`"):
+        make(folder, tokenizer=knowing("Shade"), features=tmp_path / "f").setup("fit")
+    data = make(folder, tokenizer=knowing("003"), features=tmp_path / "f")
+    assert "01.bmp" not in by_id(passes(data))
+    assert data.skipped.keys() == {"stale features"}
 
 
 @pytest.mark.parametrize(
@@ -187,10 +202,13 @@ def test_the_region_familys_captions_are_live_too(tmp_path):
 
 
 def test_a_store_of_whole_samples_goes_with_them_too(table, tmp_path):
+    table.write_text(table.read_text().replace("red", "left"))
     build = partial(captioned, table, flip=True)
     write(build(), tmp_path / "all", variants=2, model=Encoder(lambda b: {"z": b["flipped"]}))
     write_images(build(), tmp_path / "vae", variants=2)
     write_captions(build(), tmp_path / "t5")
+    for batch in passes(build(features=[tmp_path / "vae", tmp_path / "all"]), 2):
+        assert torch.equal(batch["latents"], of_images(batch)["latents"])
     build = partial(build, features=[tmp_path / name for name in ("vae", "t5", "all")])
     check_features(batches := passes(build(), 2))
     shutil.rmtree(table.parent)
@@ -272,18 +290,73 @@ def test_a_random_one_stays_random_beside_latents_and_fails_embeddings(
         write_captions(build(), tmp_path / "t5")
 
 
-def of_both(sample, rng):
-    return prefixed("sks", noisy(sample, rng), rng)
+def names_dogs(sample, rng):
+    return noisy(sample, rng) | {"caption": sample["caption"].replace("dog", "sks dog")}
 
 
-def test_one_that_needs_the_image_for_its_caption_is_refused_without_it(table, tmp_path):
-    build = partial(captioned, table, transform=of_both)
-    write_images(build(), tmp_path / "vae")
-    assert build(features=tmp_path / "vae").batch_at(0)["caption"][0].startswith("sks")
-    with pytest.raises(LitDataError, match="changes captions, but fails without images"):
-        build(features=tmp_path / "vae", load_images=False).setup("fit")
-    with pytest.raises(LitDataError, match="changes captions, but fails without images"):
-        write_captions(build(), tmp_path / "t5")
+def guarded(sample, rng):
+    return names_dogs(sample, rng) if "image" in sample else sample
+
+
+def test_one_that_needs_the_image_for_any_caption_is_refused_without_it(tmp_path):
+    folder = write_folder(tmp_path / "data", plain_items(80))
+    (folder / "01.txt").write_text("A dog.")
+    write_images(make(folder, transform=names_dogs), tmp_path / "vae")
+    write_captions(make(folder, transform=names_dogs), tmp_path / "t5")
+    build = partial(make, folder, transform=names_dogs, features=tmp_path / "vae")
+    assert ["A sks dog."] in [batch["caption"] for batch in passes(build())]
+    with pytest.raises(LitDataError, match="changes captions or `meta`, but fails without images"):
+        build(load_images=False).setup("fit")
+    with pytest.raises(LitDataError, match="always makes the same of it"):
+        passes(build(features=[tmp_path / "vae", tmp_path / "t5"]))
+    build(load_images=False, transform=guarded).setup("fit")
+
+
+def shuffled_and_rolled(sample, rng):
+    sample = shuffled(sample, rng)
+    sample["words"] = len(sample["caption"].split())
+    return noisy(sample, rng) | {"label": 7} if "image" in sample else sample
+
+
+@either_way
+def test_an_edit_costs_latents_only_if_a_transform_carries_it_into_them(tmp_path, load_images):
+    folder = write_folder(tmp_path / "data", plain_items(4))
+    build = partial(make, folder, train_transform=shuffled_and_rolled)
+    write_images(build(), tmp_path / "f", variants=1)
+    (folder / "01.txt").write_text("Two words.")
+    (folder / "02.txt").write_text("So many more words take more draws to shuffle than two do.")
+    assert "02.bmp" not in by_id(passes(build(features=tmp_path / "f", load_images=load_images)))
+    assert encoded_ids(write_images(build(), tmp_path / "f", variants=1)) == {"02.bmp"}
+    batches = passes(build(features=tmp_path / "f", load_images=load_images), 6)
+    own = [batch for batch in batches if batch["sample_id"] == ["02.bmp"]]
+    assert len({batch["caption"][0] for batch in own}) == 6
+    assert {(batch["words"].item(), batch["label"].item()) for batch in own} == {(12, 7)}
+
+
+def with_ids(sample, rng):
+    return sample | {"ids": torch.tensor(list(sample["caption"].encode()[:4]))}
+
+
+def by_score(sample, rng):
+    return sample | {"image": sample["image"].roll(sample["meta"]["score"], -1)}
+
+
+@pytest.mark.parametrize(
+    ("transform", "field", "edit"),
+    [(with_ids, "ids", ("Shade 003.", "Other 003.")), (by_score, "image", ("003.\t1", "003.\t5"))],
+)
+def test_a_field_rests_on_whatever_a_transform_makes_it_of(transform, field, edit, tmp_path):
+    table = write_table(tmp_path / "data", plain_items(80))
+    build = partial(make, table, transform=transform, keep=["score"])
+
+    def sweep():
+        model = Encoder(lambda batch: {"z": batch[field][..., :4]})
+        return encoded_ids(write(build(), tmp_path / "f", fields=[field], model=model))
+
+    sweep()
+    table.write_text(table.read_text().replace(*edit))
+    assert "01.bmp" not in ids_of(build(features=tmp_path / "f", load_images=False))
+    assert sweep() == {"01.bmp"}
 
 
 def with_mask(sample, rng):

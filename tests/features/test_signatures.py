@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -65,6 +66,20 @@ def test_other_code_with_the_same_result_but_for_rounding_is_accepted(table, sto
     data = captioned(table, features=store, transform=rounded)
     assert sum(len(batch["latents"]) for batch in passes(data)) == 18
     assert not data.skipped
+
+
+def test_a_transform_with_a_generator_of_its_own_serves_only_without_images(table, tmp_path):
+    own = np.random.default_rng(0)
+
+    def jitter(sample, rng):
+        return darker_by(40)(sample, rng) if own.random() < 0.3 else sample
+
+    build = partial(captioned, table, train_transform=jitter)
+    write(build(), tmp_path / "f", variants=2)
+    assert not write(build(), tmp_path / "f", variants=2).encoded
+    assert len(build(features=tmp_path / "f", load_images=False).dataset("train")) == 18
+    with pytest.raises(LitDataError, match="A transform gives another at each call"):
+        build(features=tmp_path / "f").setup("fit")
 
 
 def test_a_transform_that_is_assigned_later_is_checked_too(table, store):
