@@ -185,6 +185,10 @@ def report_left_out(split: str, dataset: FeatureDataset) -> None:
     if not_finite:
         dataset.notes["infinite or NaN features"] = f"{not_finite:,}, which were not stored"
         causes += f" The model gave infinite or NaN features for {not_finite:,}."
+    if not len(dataset) and not_finite >= lost:
+        raise LitDataError(
+            f"{folders} has no {split} samples.{causes} Check it and its `precision`."
+        )
     if not len(dataset):
         raise LitDataError(
             f"None of the {lost:,} samples of the {split} data is in {folders} with its present "

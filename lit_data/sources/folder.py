@@ -28,12 +28,13 @@ from lit_data.sources.columns import (
     SourceOptions,
 )
 from lit_data.sources.source import LooseSource, Row
-from lit_data.storage.changes import Memo, is_as_indexed, mixed, stamps_of_texts
+from lit_data.storage.changes import Memo, has_revision, is_as_indexed, mixed, stamps_of_texts
 from lit_data.storage.files import Blob, Location, Storage, changed_during_run, is_remote, join
 from lit_data.storage.folders import files_below, list_folder, revision_of_files, states_below
+from lit_data.storage.remote import is_http
 
 _FILE = "file"
-_REMOTE_THREADS = 16
+_REMOTE_THREADS = _READS_PER_LOOK_UP = 16
 _JSON_FILES_TRIED = 256
 
 
@@ -84,7 +85,11 @@ class FolderSource(LooseSource):
         """Read a row's file, and fail if it is no longer the one that its caption was read with."""
         blob, packed = self.storage.read_sample(self.path(row, name)), self.packed
         state = int(packed["file_revision"][row.number]), int(packed["file_identity"][row.number])
-        if not (name or is_as_indexed(blob, *state)):
+        is_same = name or is_as_indexed(blob, *state)
+        # An object store's answer tells only the size, so now and then it is asked for more.
+        if not (name or blob.status or row.number % _READS_PER_LOOK_UP or is_http(blob.name)):
+            is_same = is_same and has_revision(self.storage, blob.name, state[0])
+        if not is_same:
             raise changed_during_run(blob.name)
         return blob
 

@@ -62,6 +62,15 @@ def is_as_indexed(blob: Blob, revision: int, identity: int) -> bool:
     return revision == now[0] or identity == now[1]
 
 
+def has_revision(storage: Storage, url: str, revision: int) -> bool:
+    """Ask an object store whether a file is still as a listing has described it."""
+    info = storage.info_if_present(url, fresh=True)
+    if info is None or not revision_tag(info) or _remote_state(storage, info)[0] == revision:
+        return True
+    # A back end may describe a file otherwise in a listing.
+    return bool(_look_up(storage, [url], url.rpartition("/")[0])["revision"][0] == revision)
+
+
 def settle(changed_at: int) -> None:
     """Wait until a file or folder that changed at some time would get another for a new change."""
     tick = _FINE_TICK if changed_at % _SECOND else _COARSE_TICK

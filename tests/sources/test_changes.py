@@ -110,10 +110,12 @@ def test_so_do_files_of_one_size_and_time_that_trade_names(tmp_path):
         data.batch_at(0)
 
 
-def test_and_a_remote_file_of_another_size(tmp_path, s3_server):  # noqa: F811
+@pytest.mark.parametrize(("name", "size"), [("00", (16, 16)), ("01", (32, 32))])
+def test_and_a_remote_folder(name, size, tmp_path, s3_server):  # noqa: F811
     url = s3_server.serve(write_folder(tmp_path, plain_items(2)))
     (data := make(url, loader={"storage_options": s3_server.storage_options})).setup("fit")
-    write_folder(tmp_path, [plain_item("00", 9, size=(32, 32))])
+    assert len(data.batch_at(0)["image"]) == 2
+    write_folder(tmp_path, [plain_item(name, 9, size=size)])
     s3_server.serve(tmp_path, url.removeprefix("s3://"))
     with pytest.raises(LitDataError, match=CHANGED):
         data.batch_at(0)
