@@ -12,14 +12,7 @@ from lit_data.errors import LitDataError, UnreachableError, for_message, warn
 from lit_data.features.captions import DistinctCaptions, caption_index, has_live_fields
 from lit_data.features.datasets import FeatureDataset, variants_for
 from lit_data.features.listing import NOT_STORED, ListedRecords
-from lit_data.features.matching import (
-    UNKNOWN,
-    Purpose,
-    keys_of,
-    match,
-    places_among,
-    revisions_of,
-)
+from lit_data.features.matching import UNKNOWN, Purpose, keys_of, match, places_among, revisions_of
 from lit_data.features.recipes import Pipeline
 from lit_data.features.remaking import Remade, Remaker
 from lit_data.features.store import FeatureStore
@@ -162,12 +155,9 @@ def _captions_of(
 ) -> PackedIndex | None:
     """Return the keys of the captions that each record may come with, if they can be told."""
     is_fixed = variants is not None and has_captions(variants.fields)
-    if (
-        isinstance(inner, ListedRecords)
-        and "caption_keys" in inner.index
-        and not pipeline.on_captions
-    ):
-        return inner.index
+    listed = inner.index if isinstance(inner, ListedRecords) else None
+    if listed is not None and "caption_keys" in listed and not pipeline.on_captions:
+        return listed
     records = variants.records if variants and is_fixed else inner
     return caption_index(records, pipeline) if has_live_fields(records) else None
 

@@ -6,7 +6,7 @@ what it was made of.
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -233,13 +233,11 @@ class SweptDataset(DatasetWrapper):
         if (fields := self.fields) is not None:
             stamps = self._needed_stamps(own, stamps)
             if not self.transforms:  # Spare the pixel work that nothing needs.
-                unused = [
-                    n for n, v in sample.items() if isinstance(v, Deferred) and n not in fields
-                ]
-                sample = {name: value for name, value in sample.items() if name not in unused}
-        last = (
-            _unmarked if self.store is None else partial(self._swept, record, stamps, dict(sample))
-        )
+                deferred = {name for name, value in sample.items() if isinstance(value, Deferred)}
+                sample = {n: v for n, v in sample.items() if n in fields or n not in deferred}
+        last: Callable[[Sample], Sample] = _unmarked
+        if self.store is not None:
+            last = partial(self._swept, record, stamps, dict(sample))
         sample[AFTER_TRANSFORMS] = [*sample.get(AFTER_TRANSFORMS, ()), last]
         return sample
 
@@ -253,11 +251,8 @@ class SweptDataset(DatasetWrapper):
 
     def _swept(self, record: int, stamps: Stamps, loaded: Sample, sample: Sample) -> Sample:
         """Add a `SweptSample`, given the sample before and after the transforms."""
-        name, needs_images, sample = (
-            self.sample_id(record),
-            NEEDS_IMAGES in sample,
-            _unmarked(sample),
-        )
+        name, needs_images = self.sample_id(record), NEEDS_IMAGES in sample
+        sample = _unmarked(sample)
         added = sample.keys() - loaded.keys() - {"sample_id", "source"} - {*(self.fields or ())}
         stored = self._stored_fields(sample)
         if added and self._has_live_captions:  # Training makes those anew that need no image.

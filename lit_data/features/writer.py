@@ -14,12 +14,7 @@ from lit_data.errors import BadSampleError, LitDataError, for_message, warn
 from lit_data.features.captions import DistinctCaptions
 from lit_data.features.files import read_table, write_table
 from lit_data.features.listing import list_records
-from lit_data.features.matching import (
-    keys_of,
-    match,
-    places_among,
-    revisions_of,
-)
+from lit_data.features.matching import keys_of, match, places_among, revisions_of
 from lit_data.features.outputs import FeatureColumn, FileWriter, Schema
 from lit_data.features.recipes import differences, first_format_options, recipe_for
 from lit_data.features.remaking import Remaker
@@ -238,10 +233,8 @@ class StoreWriter:
     def _write_index(self, store: FeatureStore, is_new_file: Array, not_finite: int) -> int:
         """Finish the store, and count the swept records that have all their variants in it."""
         index, entries = store.index, places_among(store.index["keys"], self.keys)
-        was_done, has_row = (
-            self._done.reshape(len(entries), -1),
-            store.of_entries("sizes", entries) > 0,
-        )
+        was_done = self._done.reshape(len(entries), -1)
+        has_row = store.of_entries("sizes", entries) > 0
         is_new = np.append(is_new_file, False)[store.of_entries("files", entries)]
         stored = np.asarray((has_row & (was_done | is_new)).all(axis=1))
         # Rows that were read and found the same need not be read again, as after a copy.

@@ -231,10 +231,8 @@ class SourceDataset(RowFiles, ShardedDataset):
     def row(self, record: int) -> Row:
         # Stored features ask for one row several times.
         if (latest := self._latest)[0] != record:
-            latest = self._latest = (
-                record,
-                self.source.row(int(self.selection.packed["rows"][record])),
-            )
+            number = int(self.selection.packed["rows"][record])
+            latest = self._latest = record, self.source.row(number)
         return cast(Row, latest[1])
 
     def bucket(self, record: int) -> Bucket:
