@@ -32,6 +32,7 @@ from lit_data.readers.tar import Member, TarReader, TarSample
 from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.timeline import Clip, ClipDraw, Timeline
 from lit_data.storage.files import Blob, Storage
+from lit_data.storage.samples import open_sample
 from lit_data.transforms.geometry import Filter, mirror, resize
 from lit_data.views.pixel_work import Views
 
@@ -269,8 +270,8 @@ class VideoReaderMixin:
             fit: Makes each frame its final size, so that full-size frames never pile up.
             source_size: The annotated height and width, which the video must have either way up.
         """
-        blob = _as_blob(self.storage, content)
-        reader = ClipReader(self.video_backend, self.video_timeout)
+        blob = _as_blob(self.storage, content, in_parts=True)
+        reader = ClipReader(self.video_backend, self.video_timeout, self.storage)
         clip = reader.read(blob, choose, fit or np.asarray)
         known = clip.source_size, clip.stored_size
         if source_size and source_size not in known and source_size[::-1] not in known:
@@ -310,11 +311,11 @@ def _mirrored(field: Array | Views) -> Array | Views:
     return field.mirrored() if isinstance(field, Views) else mirror(field)
 
 
-def _as_blob(storage: Storage, file: SampleFile) -> Blob:
+def _as_blob(storage: Storage, file: SampleFile, *, in_parts: bool = False) -> Blob:
     if isinstance(file, Blob):
         return file
     if isinstance(file, str | os.PathLike):
-        return storage.read_sample(os.fspath(file))
+        return open_sample(storage, os.fspath(file), in_parts=in_parts)
     return storage.blob(file, "the bytes")
 
 

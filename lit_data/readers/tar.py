@@ -23,16 +23,18 @@ from lit_data.readers.media import KIND_OF_EXTENSION
 from lit_data.storage.files import (
     Blob,
     Storage,
+    Unread,
     cannot_open,
     changed_during_run,
     is_pipe,
     is_remote,
 )
 from lit_data.storage.folders import is_clutter, is_hidden
-from lit_data.storage.indexes import cached_index, has_index
+from lit_data.storage.indexes import cached_index, has_index, require_revision
 from lit_data.storage.overlap import overlap_width, waiting
 from lit_data.storage.packed import OpenIndexes, PackedIndex, pack_strings
 from lit_data.storage.remote import RangesIgnoredError, takes_many_requests
+from lit_data.storage.samples import LARGEST_FETCHED_AT_ONCE, local_revision
 from lit_data.storage.shard_cache import Prefetcher, ShardCache, read_at
 
 _CHUNK_SIZE = 2**22
@@ -170,8 +172,10 @@ class TarReader:
             )
         return index
 
-    def read(self, tar: str, member: str | Member) -> Blob:
+    def read(self, tar: str, member: str | Member, *, in_parts: bool = False) -> Blob:
         """Return a member's content. Given its name, it is looked up in the tar's index.
+
+        With `in_parts`, a large one is left `Unread`.
 
         Raises:
             BadSampleError: If the member is missing, cut or over `max_member_size`.
@@ -181,10 +185,14 @@ class TarReader:
             member = self._find(tar, member)
         where = f"{without_secrets(tar)}:{member.name}"
         self.storage.check_member_size(member.size, where)
-        data = self._content(tar, member)
-        if len(data) < member.size:
-            raise BadSampleError(where, "truncated tar", "it ends inside this member")
-        return self.storage.blob(data, where)
+        read = partial(self._read_part, tar, member, where)
+        if not in_parts or member.size <= LARGEST_FETCHED_AT_ONCE:
+            return self.storage.blob(read(0, member.size), where)
+        revision = f"{member.offset} {self.revision(tar)}"
+        if not (is_remote(tar) or is_pipe(tar)):
+            with self.storage.open(tar) as file:
+                revision += f" {local_revision(os.fstat(file.fileno()))}"
+        return self.storage.blob(Unread(member.size, revision, read), where)
 
     def fetch_ahead(self, tars: Sequence[str]) -> None:
         """Set the tars in use, and fetch the new ones among them in the background.
@@ -233,7 +241,13 @@ class TarReader:
         reason = "truncated tar" if index.cut else "missing member"
         raise BadSampleError(f"{without_secrets(tar)}:{name}", reason, index.cut or "")
 
-    def _content(self, tar: str, member: Member) -> bytes:
+    def _read_part(self, tar: str, member: Member, where: str, start: int, stop: int) -> bytes:
+        data = self._content(tar, member, range(member.offset + start, member.offset + stop))
+        if len(data) < stop - start:
+            raise BadSampleError(where, "truncated tar", "it ends inside this member")
+        return data
+
+    def _content(self, tar: str, member: Member, span: range) -> bytes:
         window, unfetched = self._ahead.window, self._ahead.unfetched
         in_use = not window or tar in window
         file = self._cache.open_if_present(tar, refresh=in_use)
@@ -244,17 +258,16 @@ class TarReader:
             if by_ranges or (window and tar not in unfetched):
                 if in_use and not by_ranges:
                     self._check_cache_size(tar)
-                if (data := self._ask_server(tar, member)) is not None:
+                if (data := self._ask_server(tar, member, span)) is not None:
                     return data
             file = self._cache.open(tar)
         unfetched.discard(tar)
-        return read_at(file, member.offset, member.offset + member.size)
+        return read_at(file, span.start, span.stop)
 
-    def _ask_server(self, tar: str, member: Member) -> bytes | None:
-        """Fetch one member by a range request, or return None if that cannot be done."""
+    def _ask_server(self, tar: str, member: Member, span: range) -> bytes | None:
+        """Fetch bytes of a member by a range request, or return None if that cannot be done."""
         if not self._takes_ranges(tar):
             return None
-        span = range(member.offset, member.offset + member.size)
         try:
             data = self.storage.request(tar, span) if span else b""
         except FileNotFoundError as error:
@@ -262,6 +275,9 @@ class TarReader:
         except RangesIgnoredError:
             self._ranges_work = False
             return None
+        if len(span) < member.size:  # The index has checksums of whole members only.
+            require_revision(self.storage, tar, self.revision(tar))
+            return data
         if (index := self.index(tar, warn=False)).holds(member, data):
             return data
         if index.holds(member, data := read_at(self._cache.open(tar), span.start, span.stop)):

@@ -83,7 +83,7 @@ class FolderSource(LooseSource):
 
     def read(self, row: Row, name: str | None = None) -> Blob:
         """Read a row's file, and fail if it is no longer the one that its caption was read with."""
-        blob, packed = self.storage.read_sample(self.path(row, name)), self.packed
+        blob, packed = super().read(row, name), self.packed
         state = int(packed["file_revision"][row.number]), int(packed["file_identity"][row.number])
         is_same = name or is_as_indexed(blob, *state)
         # An object store's answer tells only the size, so now and then it is asked for more.

@@ -76,7 +76,11 @@ class ManifestSource(TarSource):
 
     def read(self, row: Row, name: str | None = None) -> Blob:
         """Read a row's image or video, or the member of its tar that the cell `name` names."""
-        return self.read_member(row.shard, row.cells[name] if name else row.media_name)
+        member, in_parts = (
+            row.cells[name] if name else row.media_name,
+            self.options.kind == "videos",
+        )
+        return self._tars.read(self.shard_path(row.shard), member, in_parts=in_parts)
 
     def shard_name(self, shard: int) -> str:
         """Return a tar's name as it is written, without the secrets of a URL."""

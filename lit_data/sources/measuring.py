@@ -243,4 +243,4 @@ def _probe_row(source: Source, number: int) -> tuple[int, bool]:
         found = may_be_rotated and was_misrecorded(row.ratio, *stored_and_shown_size(blob, kind))
     except (BadSampleError, NoDataError):  # Loading meets it again, and names it.
         return 0, False
-    return len(blob.data), found
+    return blob.size, found

@@ -19,7 +19,7 @@ from lit_data.storage.changes import shard_revisions
 from lit_data.storage.files import Blob
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
-from lit_data.storage.stamps import note_content
+from lit_data.storage.stamps import is_taking_stamps, note_content
 
 _MOST_EXACT_WEIGHTS = 100
 
@@ -187,7 +187,7 @@ class RowFiles(RecordDataset):
     def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
         """Do as `Source.read` does, for the file that has a role in `stamped_files`."""
         blob = self.source.read(row, name)
-        if not isinstance(self.source, LooseSource):
+        if is_taking_stamps() and not isinstance(self.source, LooseSource):
             note_content(role, blob.data)
         return blob
 

@@ -29,6 +29,7 @@ from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, 
 from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.samples import open_sample
 from lit_data.storage.shard_lists import is_gzipped, short_names
 
 # The names of the indexer's own cells in a row. Their first characters are in no user's column.
@@ -333,7 +334,8 @@ class LooseSource(Source):
 
     def read(self, row: Row, name: str | None = None) -> Blob:
         """Read a row's image or video, or the file whose path is in the cell `name`."""
-        return self.storage.read_sample(self.path(row, name))
+        in_parts = self.options.kind == "videos"
+        return open_sample(self.storage, self.path(row, name), in_parts=in_parts)
 
     @override
     def read_header(self, row: Row) -> Blob:

@@ -42,7 +42,7 @@ class TableSource(LooseSource):
 
     def read(self, row: Row, name: str | None = None) -> Blob:
         """Read a row's file. Fail if both it and its table are new, as the caption may be too."""
-        blob = self.storage.read_sample(self.path(row, name))
+        blob = super().read(row, name)
         if blob.status and blob.status.st_ctime_ns > self._opened_at:
             self._require_table(row)
         return blob

@@ -197,7 +197,7 @@ class WebDatasetSource(TarSource):
         index = self._tars.index(tar, warn=warn)
         _require_one_sample(tar, index, key)
         member, text = self._member(tar, index, key, wanted)
-        return self._tars.read(tar, member), text
+        return self._tars.read(tar, member, in_parts=self.options.kind == "videos"), text
 
     @staticmethod
     def _member(tar: str, index: TarIndex, key: str, wanted: str) -> tuple[Member, Member | None]:

@@ -57,7 +57,7 @@ def is_as_indexed(blob: Blob, revision: int, identity: int) -> bool:
     A server's answer tells only its size.
     """
     if blob.status is None:
-        return identity in (0, len(blob.data))
+        return identity in (0, blob.size)
     now = _local_state(blob.status)
     return revision == now[0] or identity == now[1]
 

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import math
 import os
 import shutil
 import stat
@@ -126,22 +127,59 @@ class Decoding(NamedTuple):
     converts_video: bool = True
 
 
+@dataclass
+class Unread:
+    """The content of a large file, which is left where it lies until some of it is needed.
+
+    Attributes:
+        size: Its bytes.
+        revision: Changes when the content does.
+        read: Returns the bytes from one offset up to another, or raises `LitDataError`.
+        whole: All the bytes, once they have been asked for.
+    """
+
+    size: int
+    revision: str
+    read: Callable[[int, int], bytes]
+    whole: bytes | None = None
+
+
 class Blob(NamedTuple):
     """A sample's file, as decoders take it.
 
     Attributes:
-        data: Its content, which alone tells its format.
+        content: Its bytes, which alone tell its format, or the way to them.
         name: Its path, for messages.
         max_pixels: A larger image or frame is refused from its header.
         decoding: The user's choices.
         status: What the file system said of it, if it is a local file by itself.
     """
 
-    data: bytes
+    content: bytes | Unread
     name: str
     max_pixels: int = DEFAULT_MAX_PIXELS
     decoding: Decoding = Decoding()
     status: os.stat_result | None = None
+
+    @property
+    def data(self) -> bytes:
+        """All its bytes."""
+        if not isinstance(content := self.content, Unread):
+            return content
+        if content.whole is None:
+            content.whole = content.read(0, content.size)
+        return content.whole
+
+    @property
+    def size(self) -> int:
+        """How many bytes it has."""
+        return self.content.size if isinstance(self.content, Unread) else len(self.content)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Return some of its bytes, and read no others."""
+        if not isinstance(content := self.content, Unread) or content.whole is not None:
+            return self.data[start:stop]
+        return content.read(start, stop) if start < (stop := min(stop, content.size)) else b""
 
     def fault(self, reason: str, detail: str = "") -> BadSampleError:
         """Make the error that blames this file."""
@@ -230,9 +268,11 @@ class Storage:
         """Whether to ignore recorded sizes, as they may be from before an image's rotation."""
         return self.decoding.orientation == "upright"
 
-    def blob(self, data: bytes, name: str, status: os.stat_result | None = None) -> Blob:
+    def blob(
+        self, content: bytes | Unread, name: str, status: os.stat_result | None = None
+    ) -> Blob:
         """Wrap a sample's file for the decoders."""
-        return Blob(data, name, self.max_pixels, self.decoding, status)
+        return Blob(content, name, self.max_pixels, self.decoding, status)
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """Return the fsspec file system of a URL, and the path within it."""
@@ -247,28 +287,26 @@ class Storage:
         filesystem, inner = self.filesystem(url)
         return ask_for_content(filesystem, url, inner, span, most)
 
-    def read_sample(self, path: str, *, limited: bool = True) -> Blob:
-        """Read a sample's file. It is a bad sample if missing, or if `limited` and too large."""
-        try:
+    def read_sample(self, path: str, *, limited: bool = True, at_most: float = math.inf) -> Blob:
+        """Read a sample's file. It is a bad sample if missing, or if `limited` and too large.
+
+        Of a local file with more than `at_most` bytes, only the status is returned.
+        """
+        most, status = self.max_member_size if limited else None, None
+        with as_bad_sample(path):
             if is_remote(path):
-                content = self.request(path, most=self.max_member_size if limited else None)
-                self._check_file_size(len(content), path, limited)
-                status = None
+                try:
+                    content = self.request(path, most=most)
+                except TooLargeError as error:
+                    raise self._too_large(error.size, path, "file") from None
+                self.check_file_size(len(content) if limited else 0, path)
             else:
                 file, status = open_local(path)  # A buffer would cost more than a small file does.
                 with file:
-                    self._check_file_size(status.st_size, path, limited)
-                    content = file.readall()
-            note_content(path, content)
-            return self.blob(content, path, status)
-        except TooLargeError as error:
-            raise self._too_large(error.size, path, "file") from None
-        except ABSENT as error:
-            raise BadSampleError(path, "missing file") from error
-        except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
-            if getattr(error, "errno", None) in _MACHINE_FAULTS:
-                raise
-            raise BadSampleError(path, "unreadable file", str(error)) from error
+                    self.check_file_size(status.st_size if limited else 0, path)
+                    content = file.readall() if status.st_size <= at_most else b""
+        note_content(path, content)
+        return self.blob(content, path, status)
 
     def read(self, path: str) -> bytes:
         """Read a file that the whole data set depends on."""
@@ -359,8 +397,9 @@ class Storage:
         if size > self.max_member_size:
             raise self._too_large(size, name, "member")
 
-    def _check_file_size(self, size: int, path: str, limited: bool) -> None:
-        if limited and size > self.max_member_size:
+    def check_file_size(self, size: int, path: str) -> None:
+        """Refuse a sample's file that is over `max_member_size`."""
+        if size > self.max_member_size:
             raise self._too_large(size, path, "file")
 
     def _too_large(self, size: int, name: str, kind: str) -> BadSampleError:
@@ -425,6 +464,19 @@ class RangeFile(io.BufferedIOBase):
     def close(self) -> None:
         self._close()
         super().close()
+
+
+@contextmanager
+def as_bad_sample(path: str) -> Iterator[None]:
+    """Blame a sample's file for a failure to read it during a block."""
+    try:
+        yield
+    except ABSENT as error:
+        raise BadSampleError(path, "missing file") from error
+    except (OSError, ValueError) as error:  # ValueError: a NUL in the name.
+        if getattr(error, "errno", None) in _MACHINE_FAULTS:
+            raise
+        raise BadSampleError(path, "unreadable file", str(error)) from error
 
 
 def open_local(path: str) -> tuple[io.FileIO, os.stat_result]:

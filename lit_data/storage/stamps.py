@@ -31,6 +31,11 @@ def taking_stamps() -> Iterator[dict[str, int]]:
         _taken.reset(token)
 
 
+def is_taking_stamps() -> bool:
+    """Tell whether files must be read whole, as their stamps are being taken."""
+    return _taken.get() is not None
+
+
 def note_content(name: str, content: bytes | memoryview) -> None:
     """Stamp a file that has just been read, if stamps are being taken."""
     if (stamps := _taken.get()) is not None:

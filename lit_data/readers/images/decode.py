@@ -146,7 +146,7 @@ def _require_whole_jpeg(
     # mark change the pixels only if some were missing.
     body, end, trailer = blob.data.rpartition(_JPEG_END)
     if end and _JPEG_PIXELS not in trailer:  # Else that mark is a thumbnail's.
-        filled = blob._replace(data=body + _JPEG_FILLER + end + trailer)
+        filled = blob._replace(content=body + _JPEG_FILLER + end + trailer)
         if not np.array_equal(_decode_with_pillow(filled, to_srgb), image):
             raise blob.fault("damaged image", "the JPEG is truncated")
 

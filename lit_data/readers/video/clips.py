@@ -25,7 +25,7 @@ from lit_data.readers.images.decode import (
 )
 from lit_data.readers.video.base import Video
 from lit_data.readers.video.timeline import Clip, Timeline
-from lit_data.storage.files import Blob
+from lit_data.storage.files import Blob, Storage
 
 T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
@@ -42,10 +42,12 @@ class ClipReader:
     Attributes:
         backend: The library that decodes. PyAV takes the files that decord gets wrong.
         timeout: Seconds that one clip may take; 0 waits for ever.
+        storage: Says where to cache what is learnt about a video.
     """
 
     backend: VideoBackend = "auto"
     timeout: float = 0
+    storage: Storage | None = None
 
     def read(
         self,
@@ -81,7 +83,7 @@ def measure_video(file: IO[bytes], blob: Blob) -> tuple[Size, Size, Timeline]:
 
     `blob` gives the file's name and the user's options.
     """
-    head = blob._replace(data=file.read(256))
+    head = blob._replace(content=file.read(256))
     _refuse_text(head)
     file.seek(0)
     with closing(_video_class("pyav", head.data)(blob)) as video:
@@ -201,7 +203,7 @@ class PillowVideo(Video):
 
     def measure(self, file: IO[bytes]) -> Size:
         """Read the whole file."""
-        self.blob = self.blob._replace(data=file.read())
+        self.blob = self.blob._replace(content=file.read())
         self.open()
         return measure_image(self.blob, upright=True)
 
