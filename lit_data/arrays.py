@@ -46,10 +46,14 @@ class Rect(NamedTuple):
 class LazyImage:
     """An RGB image whose size is known, and which is decoded when `pixels_of` first asks."""
 
+    decoded: Array | None = None
+
     def __init__(self, size: Size, decode: Callable[[], Array]) -> None:
-        self.shape = (*size, 3)
-        self.decode = decode
-        self.decoded: Array | None = None
+        self.shape, self._decode = (*size, 3), decode
+
+    def decode(self) -> Array:
+        """Return its pixels, and do not keep them."""
+        return self._decode()
 
 
 SourceImage = Array | LazyImage

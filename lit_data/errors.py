@@ -1,7 +1,7 @@
 """The exceptions and the warning that lit_data raises, and notes on ambiguous files."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -99,6 +99,14 @@ def or_error(function: Callable[..., T], *arguments: Any) -> T | BadSampleError:
     except BadSampleError as error:
         # A copy, as the traceback would keep the file's content alive.
         return BadSampleError(error.source, error.reason, error.detail)
+
+
+def only(outcomes: Iterable[T | BadSampleError]) -> T:
+    """Return the outcome of a batch of one, or raise it."""
+    (outcome,) = outcomes
+    if isinstance(outcome, BadSampleError):
+        raise outcome
+    return outcome
 
 
 def printable(text: str) -> str:

@@ -58,7 +58,12 @@ class LoaderOptions:
             characters, an error. Neither is read into memory.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
-        cache_size: Bytes of downloaded or unpacked shards to keep, downloads in progress included.
+        cache_size: Bytes of downloaded or unpacked shards and of decoded pixels to keep, downloads
+            in progress included.
+        pixel_cache: Keep decoded pixels in `cache_dir` for later passes and runs, which never
+            changes the batches. By default it is on if the run has more than one pass, the folder
+            is on a local disk, and all of the split fits into half of `cache_size` and a quarter
+            of the free disk. True also keeps a fixed part of larger data.
         fetch: Download remote tars whole (`shards`), or ask for single members (`ranges`). `auto`
             takes what moves fewer bytes. It never changes the batches.
         index_dir: A folder or URL that all nodes see. They divide the indexing of tars and tables
@@ -103,6 +108,7 @@ class LoaderOptions:
     max_line_length: PositiveInt = Storage.max_line_length
     cache_dir: str | Path | None = None
     cache_size: PositiveInt = Storage.cache_size
+    pixel_cache: bool | None = None
     fetch: Literal["auto", "shards", "ranges"] = "auto"
     index_dir: str | Path | None = None
     storage_options: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
@@ -131,6 +137,7 @@ def storage_for(options: LoaderOptions) -> Storage:
         options=options.storage_options or {},
         cache_dir=Path(resolve(options.cache_dir or default_cache_dir())),
         cache_size=options.cache_size,
+        pixel_cache=options.pixel_cache,
         fetch=options.fetch,
         index_dir=resolve_optional(options.index_dir),
         max_pixels=options.max_pixels,

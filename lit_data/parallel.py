@@ -5,10 +5,12 @@ starts its processes as a loader starts its `Workers`.
 """
 
 import copy
+import ctypes
 import errno
 import gc
 import multiprocessing
 import os
+import platform
 import select
 import signal
 import threading
@@ -25,7 +27,6 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import cv2
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
@@ -37,6 +38,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _POLL_SECONDS = 1.0
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
 
@@ -266,9 +268,10 @@ def prepare_worker(worker_id: int) -> None:
     cv2.setNumThreads(0)
     # Otherwise the collector would write to, and so copy, every page inherited from the parent.
     gc.freeze()
-    # Once it has freed a block this large, glibc keeps smaller ones for reuse instead of
-    # returning them to the kernel, which spares each sample's temporaries their page faults.
-    np.empty(31 * 2**20, np.uint8)
+    # glibc would return each large block to the kernel, and the next image would fault it in again.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
     _end_with_parent()
 
 

@@ -1,4 +1,4 @@
-"""The progress bar of indexing and of the tools."""
+"""The progress bar of indexing and of the tools, and how they write sizes."""
 
 import sys
 from collections.abc import Iterable
@@ -27,3 +27,8 @@ def with_progress(items: Iterable[T], path: str, unit: str) -> Iterable[T]:
         f"Indexing {without_secrets(path).rpartition('/')[2]}", unit, items
     )
     return bar
+
+
+def in_bytes(size: float) -> str:
+    """Write a size as people read it."""
+    return str(tqdm.format_sizeof(size, "B")) if size >= 1000 else f"{size:.0f}B"

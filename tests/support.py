@@ -64,10 +64,16 @@ def digests(batches):
     return [digest(batch) for batch in batches]
 
 
+def after_pixel_work(sample, for_device=True):
+    pending = pixel_work.pending_copy(sample)
+    (on_device.decode if for_device else pixel_work.resize)([pending])
+    return pending[0]
+
+
 def batch_of_one(data, described):
     """The float batch of what a dataset's `describe` gave, by the executor that `data` has."""
     for_device = data.loader.device_transforms
-    sample = (on_device.decoded if for_device else pixel_work.resized)(described)
+    sample = after_pixel_work(described, for_device)
     samples = [as_tensors(data.layout, {"sample_id": "pinned"} | sample)]
     allocate = BufferPool(max_lent=1).allocate_private
     return data.to_float(collate(data.layout, samples, allocate, False, for_device).unpack())

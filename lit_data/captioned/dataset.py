@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -12,9 +13,9 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size, size_of
 from lit_data.captioned.buckets import AspectBucket
 from lit_data.checks import PositiveInt, check_fields
-from lit_data.datasets.base import Fields, LiveFields, Sample
+from lit_data.datasets.base import BatchedDataset, Fields, Generators, LiveFields, Outcome, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, or_error
 from lit_data.readers.video.clips import VideoBackend, installed_backend
 from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions, Timeline
 from lit_data.rules import Rules
@@ -24,6 +25,7 @@ from lit_data.sources.source import Row
 from lit_data.storage.files import Blob
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer
+from lit_data.views.caching import cached_clip
 from lit_data.views.pixel_work import Views, as_array
 
 IMAGES = ("image", "edited_image")
@@ -60,8 +62,7 @@ class SampleOptions:
             )
 
 
-@dataclass(frozen=True)
-class CaptionDraws:
+class CaptionDraws(NamedTuple):
     """All that is random about a sample.
 
     Attributes:
@@ -87,7 +88,9 @@ class Fitted(NamedTuple):
     clip: Clip | None = None
 
 
-class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin, SourceDataset):
+class CaptionedDataset(
+    ImageReaderMixin, VideoReaderMixin, PairedTransformMixin, SourceDataset, BatchedDataset
+):
     """Reads each record's file from its source, and fits it to its bucket.
 
     Args:
@@ -114,23 +117,40 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         return not self.options.clip
 
     @override
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        return self.describe_drawn(record, self.draw(rng))
+    def parallel_reads(self, record: int) -> int:
+        return super().parallel_reads(record) if self.source.waits_for_servers else 1
+
+    @override
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterable[Outcome]:
+        return self.describe_drawn(records, list(map(self.draw, rngs)))
 
     def draw(self, rng: np.random.Generator) -> CaptionDraws:
-        """Draw all that is random about a sample."""
-        clip = self.options.clip
+        """Make every draw, used or not, so that one option never changes another's outcome."""
+        options, clip = self.options, None
         if not self.augment:
-            return CaptionDraws(clip=clip.middle() if clip else None)
-        draws = CaptionDraws(self.draw_flip(rng), rng.random(), clip.draw(rng) if clip else None)
-        return self._draw_further(draws, rng)
+            return CaptionDraws(clip=options.clip.middle() if options.clip else None)
+        if options.clip:
+            drawn, clip = rng.random(2).tolist(), options.clip.draw(rng)
+            drawn += rng.random(self._further_draws).tolist()
+        else:
+            drawn = rng.random(2 + self._further_draws).tolist()
+        place = (drawn[2], drawn[3]) if options.random_crop else CENTER
+        is_dropped = drawn[-1] < options.caption_dropout
+        return CaptionDraws(self.flips_at(drawn[0]), drawn[1], clip, place, is_dropped)
 
-    def describe_drawn(self, record: int, draws: CaptionDraws) -> Sample:
-        """Read and fit a row's image or clip, choose its caption, and mirror it if so drawn."""
-        row, bucket = self.row(record), cast(AspectBucket, self.bucket(record))
-        blob, caption = self.read_row(row), self._caption(row, draws.caption)
+    def describe_drawn(self, records: list[int], draws: list[CaptionDraws]) -> Iterator[Outcome]:
+        """Read some records' files together, and then open each when it is asked for."""
+        rows, buckets = self.rows(records), self.buckets(records)
+        blobs = self.read_rows(rows)[::-1]
+        for row, bucket, own in zip(rows, buckets, draws, strict=True):
+            blob = blobs.pop()  # So that it is freed with its sample.
+            yield or_error(self._sample, row, bucket, own, blob) if isinstance(blob, Blob) else blob
+
+    def _sample(self, row: Row, bucket: AspectBucket, draws: CaptionDraws, blob: Blob) -> Sample:
+        """Fit a row's image or clip, choose its caption, and mirror it if so drawn."""
+        caption = self._caption(row, draws.caption)
         if draws.flip and not may_mirror(self.storage.rules, caption, *self._texts_of(row, bucket)):
-            draws = replace(draws, flip=False)
+            draws = draws._replace(flip=False)
         if (clip := draws.clip) and bucket.frames:
             clip = replace(clip, length=bucket.frames, span=self._span_of(row))
         fitted = self.fit(blob, bucket, draws.place, clip.frame_numbers if clip else None, row.size)
@@ -177,7 +197,14 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
         def fit(frame: Array) -> Array:  # At once, as a clip's whole frames are too large to keep.
             return as_array(bucket.fit(frame, place).alone())
 
-        clip = self.decode_frames(blob, choose, fit, source_size=size)
+        read = partial(self.decode_frames, blob, source_size=size)
+        if place == CENTER:
+            how = bucket.crop, size, self.video_backend
+            clip = cached_clip(
+                blob, read, choose, fit, bucket.size, *how, is_fixed=not self.augment
+            )
+        else:
+            clip = read(choose, fit)
         return Fitted(clip.frames, clip.source_size, clip)
 
     @override
@@ -219,11 +246,7 @@ class CaptionedDataset(ImageReaderMixin, VideoReaderMixin, PairedTransformMixin,
 
     # A family with other captions or fields overrides these.
 
-    def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
-        """Make every draw, used or not, so that one option never changes another's outcome."""
-        top, left, coin = rng.random(3).tolist()
-        place = (top, left) if self.options.random_crop else CENTER
-        return replace(draws, place=place, drop_caption=coin < self.options.caption_dropout)
+    _further_draws = 3  # The crop's top and left, and the coin that drops the caption.
 
     def _caption(self, row: Row, draw: float | None) -> str:
         return row.caption(draw)

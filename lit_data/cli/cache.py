@@ -1,4 +1,4 @@
-"""`lit-data cache`: showing and clearing indexes and downloads."""
+"""`lit-data cache`: showing and clearing indexes, downloads and decoded pixels."""
 
 import time
 from collections import defaultdict
@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
-from lit_data.cli.output import counted, in_bytes, show, table
+from lit_data.cli.output import counted, show, table
 from lit_data.cli.parser import Parser
+from lit_data.progress import in_bytes
 from lit_data.storage.cache_folder import CachedFile, CachePart, cached_files, remove
 from lit_data.storage.files import default_cache_dir, resolve
 
-_DESCRIPTION = """Show the cached indexes and shards, or clear them. Only files that lit_data made
-are removed, and none that a running job is writing or has mapped. Given --config or --data flags,
-as for `lit-data fit`, it looks at that DataModule's cache folder. Empty lock files stay. Between
-nodes it needs a file system on which flock works."""
+_DESCRIPTION = """Show the cached indexes, shards and pixels, or clear them. Only lit_data's own
+files are removed, and no index or shard that a running job is writing or has mapped. Given --config
+or --data flags, as for `lit-data fit`, it looks at that DataModule's cache folder. Empty lock files
+stay. Between nodes it needs a file system on which flock works."""
 _SECONDS_IN_A_DAY = 86400
 
 
@@ -54,7 +55,7 @@ def _with_options(parser: Parser) -> Parser:
         "--older_than",
         type=float,
         metavar="DAYS",
-        help="Take only indexes that were built, and shards that were last read, so long ago.",
+        help="Take only indexes that were built, and the rest that was last read, so long ago.",
     )
     parser.add_argument(
         "--cache_dir", type=str, help="The folder; by default LIT_DATA_CACHE, else your own."

@@ -1,9 +1,10 @@
 """`lit-data index`: building every index ahead of a job."""
 
 from lit_data.cli.config import add_split_and_workers, parse, prepare_for_whole_data, tool_parser
-from lit_data.cli.output import counted, in_bytes, show
+from lit_data.cli.output import counted, show
 from lit_data.modules.run import run_of
 from lit_data.parallel import run_jobs
+from lit_data.progress import in_bytes
 from lit_data.storage.cache_folder import cached_files
 
 _DESCRIPTION = """Build every index that a run would build, so that GPUs never wait for one: of

@@ -35,11 +35,6 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
-def in_bytes(size: float) -> str:
-    """Write a size as people read it."""
-    return str(tqdm.format_sizeof(size, "B")) if size >= 1000 else f"{size:.0f}B"
-
-
 def counted(count: int, noun: str) -> str:
     """Write a number of things whose plural takes an s."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

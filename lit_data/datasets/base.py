@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.checks import PositiveInt, checked
-from lit_data.errors import LitDataError
+from lit_data.errors import BadSampleError, LitDataError, only, or_error
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
 from lit_data.plans.seeding import hash_key, seeded_global_generators
@@ -22,10 +23,17 @@ from lit_data.storage.changes import file_states
 from lit_data.storage.files import Storage
 from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
+from lit_data.storage.pixel_cache import PixelCache
 from lit_data.views.pixel_work import rendered
 
 Sample = dict[str, Any]
 """One sample: the fields of a batch, without the batch dimension."""
+
+Outcome = Sample | BadSampleError
+"""What reading a record gives."""
+
+Generators = Sequence[np.random.Generator]
+"""One for each sample of a batch."""
 
 Transform = Callable[[Sample, np.random.Generator], Sample]
 """A user's function of a sample and that sample's random generator."""
@@ -90,6 +98,7 @@ class RecordDataset(ABC):
     """
 
     overlaps_reads = False
+    _lit_pixels: PixelCache | None = None  # The DataModule sets it.
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -215,6 +224,21 @@ class RecordDataset(ABC):
         with seeded_global_generators(hash_key(rng.bit_generator.state["state"]["state"])):
             return self.load(record, rng)
 
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterable[Outcome]:
+        """Read some records of one group for the loader. A bad one gives its error.
+
+        By default each is read when it is asked for, so that large samples never pile up.
+        """
+        return map(partial(or_error, self.describe_record), records, rngs)
+
+    def name_batch(self, records: list[int]) -> list[str]:
+        """Return the `sample_id` of some records of one group."""
+        return list(map(self.sample_id, records))
+
+    def pixel_cache_of(self, record: int) -> PixelCache | None:
+        """Return the cache that a record's decoded pixels may go into."""
+        return self._lit_pixels
+
     def parallel_reads(self, record: int) -> int:
         """Return how many samples of a record's batch may wait for a server at once."""
         return IN_FLIGHT if self.overlaps_reads else 1
@@ -285,3 +309,15 @@ class ViewDataset(RecordDataset):
     @override
     def describe_record(self, record: int, rng: np.random.Generator) -> Sample:
         return self.describe(record, rng)
+
+
+class BatchedDataset(ViewDataset):
+    """A dataset that reads a batch at a time. One record is a batch of one."""
+
+    @abstractmethod
+    @override
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterable[Outcome]: ...
+
+    @override
+    def describe(self, record: int, rng: np.random.Generator) -> Sample:
+        return only(self.describe_batch([record], [rng]))

@@ -34,6 +34,7 @@ from lit_data.readers.video.timeline import Clip, ClipDraw, Timeline
 from lit_data.storage.files import Blob, Storage
 from lit_data.storage.samples import open_sample
 from lit_data.transforms.geometry import Filter, mirror, resize
+from lit_data.views.caching import cached_array, cached_clip, cached_image
 from lit_data.views.pixel_work import Views
 
 SampleFile = str | Path | Blob | bytes
@@ -104,7 +105,7 @@ class ImageReaderMixin:
         upright: bool = False,
         target: Size | None = None,
     ) -> SourceImage:
-        """Do as `read_image` does, but leave a JPEG undecoded until it is needed.
+        """Do as `read_image` does, but leave the image undecoded until it is needed.
 
         The result has a `shape`, and `resize` takes it.
 
@@ -117,8 +118,11 @@ class ImageReaderMixin:
         """
         blob = _as_blob(self.storage, file)
         if target:
-            return lazy_image_for(self.storage, blob, target, size)
-        return lazy_image(blob, size=size, upright=upright)
+            reopen = partial(lazy_image_for, self.storage, blob, target, size)
+        else:
+            reopen = partial(lazy_image, blob, size=size, upright=upright)
+        is_reduced = self.storage.reduced_jpeg and target
+        return cached_image(blob, reopen, size, upright or bool(target), is_reduced)
 
     def open_masked_image(self, image: SampleFile, mask: SampleFile) -> tuple[SourceImage, Array]:
         """Open an image the way up that fits its foreground mask, and return both.
@@ -126,9 +130,9 @@ class ImageReaderMixin:
         The mask may be stored at another scale. One of another shape is a bad sample.
         """
         image, mask = _as_blob(self.storage, image), _as_blob(self.storage, mask)
-        levels = decode_foreground(mask)
+        levels = self.read_map(mask, "foreground")
         fits = partial(_same_shape, size_of(levels))
-        opened = lazy_image_to_match(image, fits)
+        opened = cached_image(image, partial(lazy_image_to_match, image, fits), levels.shape)
         if not fits(size_of(opened)):
             raise size_mismatch(mask.name, levels.shape, opened.shape)
         return opened, levels
@@ -145,7 +149,7 @@ class ImageReaderMixin:
             size: The height and width that the map must have.
         """
         blob = _as_blob(self.storage, file)
-        pixels = _MAP_DECODERS[kind](blob)
+        pixels = cached_array(blob, partial(_MAP_DECODERS[kind], blob), kind)
         if size is not None and size_of(pixels) != tuple(size):
             raise size_mismatch(blob.name, pixels.shape, size)
         return pixels
@@ -250,8 +254,13 @@ class VideoReaderMixin:
             size: The height and width that each frame is resized to.
         """
         draw = ClipDraw(length, fps or math.inf, place)
-        fit = partial(resize, size=(size[0], size[1]), method="bilinear") if size else None
-        return self.decode_frames(content, draw.frame_numbers, fit)
+        if not size:
+            return self.decode_frames(content, draw.frame_numbers)
+        blob, size = _as_blob(self.storage, content, in_parts=True), (size[0], size[1])
+        fit, read = partial(resize, size=size, method="bilinear"), partial(self.decode_frames, blob)
+        return cached_clip(
+            blob, read, draw.frame_numbers, fit, size, self.video_backend, is_fixed=False
+        )
 
     def decode_frames(
         self,
@@ -298,8 +307,11 @@ class PairedTransformMixin:
 
     def draw_flip(self, rng: np.random.Generator) -> bool:
         """Decide whether to flip. It uses `rng` even with `flip` off, so later values agree."""
-        drawn = bool(rng.random() < 0.5)
-        return (drawn if self._lit_flips is None else self._lit_flips) and self.flip
+        return self.flips_at(float(rng.random()))
+
+    def flips_at(self, coin: float) -> bool:
+        """Decide the same, given a uniform draw."""
+        return (coin < 0.5 if self._lit_flips is None else self._lit_flips) and self.flip
 
     @staticmethod
     def mirrored(sample: Sample, maps: Iterable[str]) -> Sample:

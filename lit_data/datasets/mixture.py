@@ -1,7 +1,7 @@
 """What a mixture's workers hold: its sources' records, layouts and transforms, as one of each."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import override
 
-from lit_data.datasets.base import RecordDataset, Sample, Transform
+from lit_data.datasets.base import (
+    BatchedDataset,
+    Generators,
+    Outcome,
+    RecordDataset,
+    Sample,
+    Transform,
+)
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.wrapper import DatasetWrapper
+from lit_data.errors import BadSampleError
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.plans.mixture import MixturePlan
@@ -36,7 +44,7 @@ class MixtureSource(NamedTuple):
         return str(self.key) if own == "all" else f"{self.key}: {own}"
 
 
-class MixedDataset(DatasetWrapper):
+class MixedDataset(BatchedDataset, DatasetWrapper):
     """The records of several datasets, numbered one after the other."""
 
     def __init__(self, storage: Storage, sources: Sequence[MixtureSource]) -> None:
@@ -53,10 +61,16 @@ class MixedDataset(DatasetWrapper):
         number = bisect_right(self.starts, record) - 1
         return self.sources[number].records, record - self.starts[number]
 
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Read a record through its source, and add that source's key."""
-        source = self.sources[bisect_right(self.starts, record) - 1]
-        return super().describe(record, rng) | {"source": source.key}
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterator[Outcome]:
+        """Read some records through their source, and add that source's key."""
+        source, own = self._in_source(records)
+        for each in source.records.describe_batch(own, rngs):
+            yield each if isinstance(each, BadSampleError) else each | {"source": source.key}
+
+    @override
+    def name_batch(self, records: list[int]) -> list[str]:
+        source, own = self._in_source(records)
+        return source.records.name_batch(own)
 
     @override
     def groups(self) -> Groups:
@@ -86,6 +100,11 @@ class MixedDataset(DatasetWrapper):
         """Pass a window on to the source that it belongs to."""
         count = len(self.sources)
         self.sources[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
+
+    def _in_source(self, records: list[int]) -> tuple[MixtureSource, list[int]]:
+        """Return the source of some records of one group, and their numbers there."""
+        number = bisect_right(self.starts, records[0]) - 1
+        return self.sources[number], [record - self.starts[number] for record in records]
 
 
 @dataclass(frozen=True)

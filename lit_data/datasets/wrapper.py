@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from lit_data.datasets.base import RecordDataset, Sample, ViewDataset
 from lit_data.storage.files import Storage
+from lit_data.storage.pixel_cache import PixelCache
 
 
 class DatasetWrapper(ViewDataset):
@@ -40,6 +41,11 @@ class DatasetWrapper(ViewDataset):
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         part, own = self.locate(record)
         return part.describe_record(own, rng)
+
+    @override
+    def pixel_cache_of(self, record: int) -> PixelCache | None:
+        part, own = self.locate(record)
+        return part.pixel_cache_of(own)
 
     @override
     def parallel_reads(self, record: int) -> int:

@@ -1,16 +1,19 @@
 """The dataset that a run with stored features reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from typing_extensions import override
 
 from lit_data.datasets.base import (
     AFTER_TRANSFORMS,
+    BatchedDataset,
+    Generators,
     LiveFields,
+    Outcome,
     RecordDataset,
     Sample,
     Transform,
@@ -18,7 +21,7 @@ from lit_data.datasets.base import (
 )
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.wrapper import DatasetWrapper
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.features.captions import (
     NEEDS_IMAGES,
     OnCaptions,
@@ -37,13 +40,35 @@ from lit_data.features.variants import Variants, have_changed, sign
 from lit_data.plans.base import Plan, Subset
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import hash_key, weighted_choice
+from lit_data.storage.files import is_remote
 from lit_data.storage.overlap import IN_FLIGHT
 from lit_data.storage.packed import PackedIndex
 
 STALE = "stale features"
 
 
-class FeatureDataset(DatasetWrapper):
+class _Visit(NamedTuple):
+    """What is drawn for one of the inner records, with the generator that is left."""
+
+    record: int
+    live: LiveFields | None
+    variant: int
+    coin: float
+    caption: str | None
+    seed: int
+    rng: np.random.Generator
+
+
+class _Found(NamedTuple):
+    """A visit's rows, its sample as it was `made` for them, and that with the live caption."""
+
+    visit: _Visit
+    rows: Sequence[StoredSample]
+    made: Sample
+    sample: Sample
+
+
+class FeatureDataset(BatchedDataset, DatasetWrapper):
     """The inner records that some stores all have. A visit draws one of a record's variants.
 
     What no store rests on stays live: it is read from the data, and drawn anew at each visit.
@@ -121,44 +146,90 @@ class FeatureDataset(DatasetWrapper):
         """Add the features to the layout of the inner samples."""
         return replace(layout, ragged=(*layout.ragged, *self.ragged))
 
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        """Draw a variant and a caption, and return them with their features."""
-        own = int(self.joined["records"][record])
-        live = self.inner.live_fields(own) if self._needs_live_fields else None
-        variant, coin = int(rng.integers(max(1, self._count))), rng.random()
+    @override
+    def name_batch(self, records: list[int]) -> list[str]:
+        return self.inner.name_batch(self.joined["records"].take(records).tolist())
+
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterator[Outcome]:
+        """Draw each record's variant and caption, and return them with their features."""
+        visits = list(map(self._draw, self.joined["records"].take(records).tolist(), rngs))
+        entries, variants = self.joined["entries"][records].T, [visit.variant for visit in visits]
+        rows = [
+            store.read_all(own, variants)
+            for store, own in zip(self._of_samples, entries, strict=True)
+        ]
+        found = map(partial(or_error, self._find), visits, *rows)
+        if self._of_captions:
+            return self._with_captions_features(list(found))
+        return (
+            or_error(self._joined, each) if isinstance(each, _Found) else each for each in found
+        )
+
+    def _draw(self, record: int, rng: np.random.Generator) -> _Visit:
+        live = self.inner.live_fields(record) if self._needs_live_fields else None
+        if live and self._draws_captions and not live.captions:
+            return _Visit(record, live, 0, 0.0, None, 0, rng)
+        variant, coin = int(rng.integers(self._count)) if self._count > 1 else 0, rng.random()
         caption, seed = None, 0
         if live and self._draws_captions:
-            if not live.captions:
-                return self.inner.describe_record(own, rng)  # This says what is wrong with it.
             caption = live.captions[weighted_choice(live.weights, rng.random())]
             seed = int(rng.integers(2**63))
         if live and live.forbids_flip and self._has_flipped_all():
             variant -= variant % 2
-        entries = zip(self._of_samples, self.joined["entries"][record].tolist(), strict=True)
-        found = [store.read(entry, variant) for store, entry in entries]
-        sample = made = self._sample(own, variant, found, live, rng)
-        if caption not in (None, made.get("caption")):
-            sample = {n: v for n, v in made.items() if n not in ("tokens", "token_mask")}
-            sample["caption"] = caption
-        final = self._final_caption(own, sample, live) if self._of_captions else None
-        texts = [store.read_caption(cast(str, final)) for store in self._of_captions]
-        sample = self._dropped(sample, coin)
+        return _Visit(record, live, variant, coin, caption, seed, rng)
 
-        steps = self._checks_of_captions(final, texts)
+    def _find(self, visit: _Visit, *rows: StoredSample | BadSampleError) -> _Found:
+        if self._draws_captions and visit.live and not visit.live.captions:
+            self.inner.describe_record(visit.record, visit.rng)  # This says what is wrong with it.
+        for row in rows:
+            if isinstance(row, BadSampleError):
+                raise row
+        found: Any = rows
+        sample = made = self._sample(visit, found)
+        if visit.caption is not None and visit.caption != made.get("caption"):
+            sample = {n: v for n, v in made.items() if n not in ("tokens", "token_mask")}
+            sample["caption"] = visit.caption
+        return _Found(visit, found, made, sample)
+
+    def _with_captions_features(self, found: list[_Found | BadSampleError]) -> Iterator[Outcome]:
+        finals = [
+            or_error(self._final_caption, each) if isinstance(each, _Found) else each
+            for each in found
+        ]
+        captions = [final for final in finals if isinstance(final, str)]
+        rows = zip(*(store.read_captions(captions) for store in self._of_captions), strict=True)
+        for each, final in zip(found, finals, strict=True):
+            texts = next(rows) if isinstance(final, str) else [final]
+            errors = [text for text in texts if isinstance(text, BadSampleError)]
+            yield errors[0] if errors else or_error(self._joined, each, final, texts)
+
+    def _joined(
+        self, found: _Found, final: str | None = None, texts: Sequence[StoredSample] = ()
+    ) -> Sample:
+        """Add the features to a sample, and the steps that check it after the transforms."""
+        visit, rows, made, sample = found
+        sample = self._dropped(sample, visit.coin)
+        steps = self._checks_of_captions(final, texts) if texts else []
         if self._on_captions.steps:  # The images' transforms see what they saw in the sweep.
-            steps.insert(0, partial(self._with_live_fields, live_part(sample), seed, coin))
+            steps.insert(
+                0, partial(self._with_live_fields, live_part(sample), visit.seed, visit.coin)
+            )
             sample = made
-        if self.transforms and found:
-            steps.insert(0, partial(self._require_signed, self._of_samples, found))
+        if self.transforms and rows:
+            steps.insert(0, partial(self._require_signed, self._of_samples, rows))
         if steps:
             sample[AFTER_TRANSFORMS] = steps
-        features = {name: value for each in found + texts for name, value in each.features.items()}
+        features: Sample = {}
+        for each in (*rows, *texts):
+            features |= each.features
         if taken := features.keys() & sample.keys():
             raise LitDataError(
                 f"`{min(taken)}` is both a stored feature and a field of the batch. Switch off the "
                 "option that adds the field, or store the feature under another name."
             )
         # Without an image, Lightning takes the batch size from the first of these.
+        if not self.ragged:
+            return features | sample
         stacked = {name: value for name, value in features.items() if name not in self.ragged}
         return stacked | sample | features
 
@@ -202,7 +273,9 @@ class FeatureDataset(DatasetWrapper):
 
     @override
     def parallel_reads(self, record: int) -> int:
-        return super().parallel_reads(record) if self.load_images else IN_FLIGHT
+        width = super().parallel_reads(record) if self.load_images else 1
+        may_overlap = not self.load_images or self.inner.overlaps_reads
+        return IN_FLIGHT if may_overlap and any(is_remote(s.folder) for s in self.stores) else width
 
     def _dropped(self, sample: Sample, coin: float) -> Sample:
         return self.pipeline.drop_caption(sample, coin) if self.pipeline.drop_caption else sample
@@ -212,20 +285,14 @@ class FeatureDataset(DatasetWrapper):
         is_blind = (not has_captions(store.settings.fields) for store in self._of_samples)
         return self.storage.rules.alternates_flips and any(is_blind)
 
-    def _sample(
-        self,
-        record: int,
-        variant: int,
-        found: Sequence[StoredSample],
-        live: LiveFields | None,
-        rng: np.random.Generator,
-    ) -> Sample:
+    def _sample(self, visit: _Visit, found: Sequence[StoredSample]) -> Sample:
         """Return the sample that some rows are of, or raise `BadSampleError` if one is stale."""
-        stamps: Stamps = found[0].stamps if found else {}
+        record, live, variant, _, _, _, rng = visit
+        stamps: Stamps = found[0].row.stamps if found else {}
         if not self.load_images:
             sample: Sample = {"meta": live.meta} if live and live.meta else {}
             for each in reversed(found):
-                sample |= decode_fields(each.fields)
+                sample |= decode_fields(each.row.fields)
             for name in self._unstored:  # Smaller ones of the same name would not make a batch.
                 sample.pop(name, None)
         elif self.variants:
@@ -233,12 +300,13 @@ class FeatureDataset(DatasetWrapper):
         else:
             sample = self.inner.describe_record(record, rng)
         for store, each in zip(self._of_samples, found, strict=True):
-            if each.stamps is not stamps and have_changed(each.stamps, stamps):
+            if each.row.stamps is not stamps and have_changed(each.row.stamps, stamps):
                 remedy = "its files have changed since they were encoded; run the sweep again"
                 raise BadSampleError(store.folder, STALE, remedy)
         return sample
 
-    def _final_caption(self, record: int, sample: Sample, live: LiveFields | None) -> str:
+    def _final_caption(self, found: _Found) -> str:
+        record, live, sample = found.visit.record, found.visit.live, found.sample
         if "caption" not in sample:
             raise LitDataError(f"{self._of_captions[0].folder} needs captions. This data has none.")
         # A caption from a store has been through the transforms.
@@ -273,8 +341,8 @@ class FeatureDataset(DatasetWrapper):
         if sample.get("caption_dropped"):  # A transform may draw otherwise for an empty caption.
             return sample
         for store, each in zip(stores, found, strict=True):
-            now = each.signature and sign(sample, store.settings.fields, self.pipeline)
-            if now and (fields := differing_fields(each.signature, now)):
+            now = each.row.signature and sign(sample, store.settings.fields, self.pipeline)
+            if now and (fields := differing_fields(each.row.signature, now)):
                 remedy = "sweep again, and if that encodes nothing, into a new folder"
                 raise BadSampleError(store.folder, STALE, f"`{fields[0]}` has changed; {remedy}")
         return sample

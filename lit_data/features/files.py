@@ -27,6 +27,7 @@ _HEADER_SIZE = struct.Struct("<Q")
 _LARGEST_HEADER = 10**8  # That of safetensors itself.
 _TENSOR, _SCALAR, _TUPLE, _LISTED = 1, 2, 3, 4  # MessagePack's extension codes.
 _SUM_BYTES = 4
+_NUMPY_TYPES = {name: np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64")}
 
 Stamps = dict[str, int]
 """The stamps of the files and values that a sample was made of, by their roles."""
@@ -145,7 +146,9 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
     @staticmethod
     def decode(stored: bytes) -> "StoredRow":
         """Read the stored form, or raise `ValueError`."""
-        if _sum_of(content := stored[_SUM_BYTES:]) != stored[:_SUM_BYTES]:
+        if deflate.crc32(content := stored[_SUM_BYTES:]) != int.from_bytes(
+            stored[:_SUM_BYTES], "little"
+        ):
             raise ValueError("a row has the wrong checksum")
         return _ROW_DECODER.decode(content)
 
@@ -179,12 +182,11 @@ def is_finite(tensor: Tensor) -> bool:
     return bool((tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all())
 
 
-def tensor_of(dtype: str, shape: list[int], content: bytes | bytearray) -> Tensor:
-    """Undo `bytes_of`. The tensor views a `bytearray`."""
-    if not content:
+def tensor_of(dtype: str, shape: list[int], content: bytearray | memoryview) -> Tensor:
+    """Undo `bytes_of`, without a copy."""
+    if not len(content):
         return torch.empty(shape, dtype=getattr(torch, dtype))
-    writable = content if isinstance(content, bytearray) else bytearray(content)
-    return torch.frombuffer(writable, dtype=getattr(torch, dtype)).view(shape)
+    return torch.frombuffer(content, dtype=getattr(torch, dtype)).view(shape)
 
 
 def _tagged(value: Any) -> Any:
@@ -214,7 +216,10 @@ def _extension(code: int, parts: list[Any]) -> msgspec.msgpack.Ext:
 def _untagged(code: int, content: memoryview) -> Any:
     parts = _FIELD_DECODER.decode(content)
     if code == _TENSOR:
-        return tensor_of(*parts)
+        dtype, shape, values = parts
+        if dtype in _NUMPY_TYPES:  # An array is made in a third of the time.
+            return np.ndarray(shape, _NUMPY_TYPES[dtype], bytearray(values))
+        return tensor_of(dtype, shape, bytearray(values))
     if code == _LISTED:
         return ListedInteger(*parts)
     return np.dtype(parts[0]).type(parts[1]) if code == _SCALAR else tuple(parts)

@@ -100,6 +100,10 @@ class ListedRecords(ShardedDataset):
         """Return the id that the record had."""
         return self.index.string("ids", record)
 
+    def name_batch(self, records: list[int]) -> list[str]:
+        """Return the ids that some records had."""
+        return self.index.take_strings("ids", np.array(records, np.intp))
+
     def keys_for(self, store: FeatureStore) -> Array:
         """Return the records' keys in this store or in another."""
         is_other = "image_keys" in self.index and not has_captions(store.settings.fields)

@@ -51,10 +51,13 @@ class Remaker:
 
     def make(self, record: int, variant: int) -> SweptSample | None:
         """Return a variant, or None if it cannot be read. The run names that, if it gets there."""
-        seeded = record * self.swept.variants.per_record + variant, keyed_generator()
+        number, fields = (
+            record * self.swept.variants.per_record + variant,
+            self.swept.pipeline.added_fields,
+        )
         try:
             with one_torch_thread():
-                (sample,) = self._dataset.read([seeded], self.swept.pipeline.added_fields)
+                sample = self._dataset.read_one(number, keyed_generator(), **fields)
         except (NoDataError, UnreachableError):
             return None
         return sample[SWEPT_FIELD] if isinstance(sample, dict) else None

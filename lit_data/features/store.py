@@ -1,7 +1,10 @@
 """Reading the stored features of one split, and the settings that they were made with."""
 
+import io
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
@@ -12,10 +15,9 @@ from torch import Tensor
 
 from lit_data.arrays import Array
 from lit_data.datasets.bad_samples import logger
-from lit_data.errors import BadSampleError, LitDataError, for_message
+from lit_data.errors import BadSampleError, LitDataError, for_message, only
 from lit_data.features.files import (
     FeatureSlice,
-    Stamps,
     StoredRow,
     damaged,
     is_finite,
@@ -23,13 +25,14 @@ from lit_data.features.files import (
     tensor_of,
 )
 from lit_data.features.recipes import differences, recipe_for
+from lit_data.loading.buffers import BufferPool
 from lit_data.readers.text import decode_json
 from lit_data.rules import FIRST_RULES
 from lit_data.storage.changes import mixed, stamps_of_texts
 from lit_data.storage.files import Storage, join
 from lit_data.storage.indexes import cached_index, look_up_all
 from lit_data.storage.packed import PackedIndex
-from lit_data.storage.shard_cache import reading_ranges
+from lit_data.storage.shard_cache import open_unbuffered
 
 FORMAT_VERSION = 2
 SETTINGS_NAME = "settings.json"
@@ -42,6 +45,8 @@ UNCHECKED = 0
 """The revision of a row of format 1, which has no stamps."""
 
 NOT_FINITE = "infinite or NaN features"
+
+Numbers = Sequence[int] | Array
 
 _STORE_FILE = re.compile(
     rf"(^|/)(train|val|test)/(source-[^/]*/)?"
@@ -128,12 +133,10 @@ def tensor_name(feature: str) -> str:
 
 
 class StoredSample(NamedTuple):
-    """A sample's features, and the parts of its row that are named alike."""
+    """A sample's features, and its row."""
 
     features: dict[str, Tensor]
-    fields: bytes
-    stamps: Stamps
-    signature: bytes
+    row: StoredRow
 
 
 class FeatureStore:
@@ -204,59 +207,116 @@ class FeatureStore:
         places = known.searchsorted(caption_keys).clip(max=len(known) - 1)
         return np.where(known[places] == caption_keys, places, -1)
 
-    def read_caption(self, caption: str) -> StoredSample:
-        """Read a caption's features, or raise `BadSampleError`."""
-        if (entry := int(self.entries_of(stamps_of_texts([caption]))[0])) < 0:
-            detail = f"{caption[:60]!r}; run the sweep again"
-            raise BadSampleError(self.folder, "caption without stored features", detail)
-        return self.read(entry, 0)
+    def read_captions(self, captions: list[str]) -> list[StoredSample | BadSampleError]:
+        """Read some captions' features."""
+        entries = self.entries_of(stamps_of_texts(captions))
+        known = entries[entries >= 0]
+        found, reason = (
+            iter(self.read_all(known, np.zeros_like(known))),
+            "caption without stored features",
+        )
+        return [
+            next(found)
+            if entry >= 0
+            else BadSampleError(self.folder, reason, f"{text[:60]!r}; run the sweep again")
+            for text, entry in zip(captions, entries.tolist(), strict=True)
+        ]
 
     def row(self, entry: int, variant: int) -> StoredRow:
         """Read one variant of a sample without its features, or raise `BadSampleError`."""
-        return self._read(entry, variant, ())[0]
+        return only(self.read_all([entry], [variant], ())).row
 
-    def read(self, entry: int, variant: int, names: Iterable[str] = ()) -> StoredSample:
-        """Read one variant of a sample with some or all features, or raise `BadSampleError`."""
-        row, features = self._read(entry, variant, names or self.features)
-        if not row.signature and not all(map(is_finite, features.values())):  # Format 1 took any.
-            raise BadSampleError(self.folder, NOT_FINITE, "sweep into a new folder")
-        return StoredSample(features, row.fields, row.stamps, row.signature)
+    def read_all(
+        self, entries: Numbers, variants: Numbers, names: Iterable[str] | None = None
+    ) -> list[StoredSample | BadSampleError]:
+        """Read one variant of each of some samples, with all their features or the named ones."""
+        index, places = self.index, (np.asarray(entries, np.intp), np.asarray(variants, np.intp))
+        columns = [index[name][places].tolist() for name in ("starts", "sizes")]
+        rows = list(
+            zip(*columns, index["keys"][places[0]].tolist(), places[1].tolist(), strict=True)
+        )
+        slots_by_file = defaultdict(list)
+        for slot, file in enumerate(index["files"][places].tolist()):
+            slots_by_file[file].append(slot)
+        features = [
+            _Column(name, self.features[name], len(rows), self._memory)
+            for name in (self.features if names is None else names)
+        ]
+        found: list[Any] = [None] * len(rows)
+        for number, slots in slots_by_file.items():
+            file = index.meta["files"][number]
+            path, offsets = join(self.folder, file["name"]), file["offsets"]
+            with ExitStack() as stack:
+                opened = None
+                for slot in slots:
+                    try:
+                        opened = opened or stack.enter_context(open_unbuffered(self.storage, path))
+                        found[slot] = self._read(opened, offsets, rows[slot], slot, features)
+                    except (OSError, ValueError) as error:
+                        detail = f"{error}; copy it again, or remove it and run the sweep again"
+                        found[slot] = BadSampleError(path, "damaged features", detail)
+        return found
 
     @cached_property
     def _file_ids(self) -> Array:
         return stamps_of_texts(file["name"] for file in self.index.meta["files"])
 
-    def _read(
-        self, entry: int, variant: int, names: Iterable[str]
-    ) -> tuple[StoredRow, dict[str, Tensor]]:
-        index = self.index
-        file = index.meta["files"][index["files"][entry, variant]]
-        path, offsets = join(self.folder, file["name"]), file["offsets"]
-        start = offsets[ROWS] + int(index["starts"][entry, variant])
-        try:
-            with reading_ranges(self.storage, path) as read:
-                row = StoredRow.decode(read(start, start + int(index["sizes"][entry, variant])))
-                if (row.key, row.variant) != (int(index["keys"][entry]), variant):
-                    raise ValueError("it is not the file that was indexed")
-                return row, {
-                    name: self._read_piece(read, offsets[tensor_name(name)], name, row.pieces[name])
-                    for name in names
-                }
-        except (OSError, ValueError) as error:
-            detail = f"{error}; copy it again, or remove it and run the sweep again"
-            raise BadSampleError(path, "damaged features", detail) from error
+    @cached_property
+    def _memory(self) -> BufferPool:
+        return BufferPool(max_lent=2 * len(self.features))
 
-    def _read_piece(
-        self, read: Callable[[int, int], bytes], offset: int, name: str, piece: FeatureSlice
-    ) -> Tensor:
-        start = offset + piece.start
-        content = read(start, start + piece.size) if piece.size else b""
-        if deflate.crc32(content) != piece.checksum:
-            raise ValueError(f"`{name}` has the wrong checksum")
-        return tensor_of(self.features[name]["dtype"], piece.shape, content)
+    def _read(
+        self,
+        file: io.RawIOBase,
+        offsets: dict[str, int],
+        place: tuple[int, int, int, int],
+        slot: int,
+        columns: list["_Column"],
+    ) -> StoredSample | BadSampleError:
+        start, size, key, variant = place
+        file.seek(offsets[ROWS] + start)
+        row = StoredRow.decode(file.read(size) or b"")
+        if row.key != key or row.variant != variant:
+            raise ValueError("it is not the file that was indexed")
+        features = {}
+        for column in columns:
+            piece = row.pieces[column.name]
+            features[column.name], memory = column.room_for(slot, piece)
+            file.seek(offsets[column.tensor_name] + piece.start)
+            if piece.size and (
+                file.readinto(memory) != piece.size or deflate.crc32(memory) != piece.checksum
+            ):
+                raise ValueError(f"`{column.name}` has the wrong checksum")
+        if not row.signature and not all(map(is_finite, features.values())):  # Format 1 took any.
+            return BadSampleError(self.folder, NOT_FINITE, "sweep into a new folder")
+        return StoredSample(features, row)
 
     def _require_size(self, path: str, written: int) -> None:
         if not self.storage.exists(path):
             raise damaged(path, "it is missing")
         if (size := self.storage.info(path)["size"]) not in (written, None):
             raise damaged(path, f"it has {size:,} of {written:,} bytes")
+
+
+class _Column:
+    """The memory that one feature of a batch is read into. It is reused, to spare page faults."""
+
+    def __init__(self, name: str, kind: dict[str, Any], count: int, pool: BufferPool) -> None:
+        self.name, self.tensor_name = name, tensor_name(name)
+        self._dtype, self._count, self._pool = kind["dtype"], count, pool
+        self._is_stacked = count > 1 and not kind["ragged"]
+        self._shape: list[int] | None = None
+
+    def room_for(self, slot: int, piece: FeatureSlice) -> tuple[Tensor, memoryview]:
+        """Return a sample's empty tensor, and its bytes."""
+        size = piece.size
+        if self._shape is None and self._is_stacked and size:
+            self._shape = piece.shape
+            self._bytes = self._pool.allocate_private(self._count * size).memory.data
+            self._tensors = tensor_of(
+                self._dtype, [self._count, *piece.shape], self._bytes
+            ).unbind()
+        if piece.shape == self._shape:
+            return self._tensors[slot], self._bytes[slot * size : (slot + 1) * size]
+        own = np.empty(size, np.uint8).data
+        return tensor_of(self._dtype, piece.shape, own), own

@@ -5,41 +5,63 @@ replaces or drops the bad ones, and collates the samples.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice, tee
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from lit_data.datasets.bad_samples import Skip, SkipCounter, refuse_if_strict
-from lit_data.datasets.base import AFTER_TRANSFORMS, RecordDataset, Sample, Transform
+from lit_data.datasets.base import (
+    AFTER_TRANSFORMS,
+    Generators,
+    Outcome,
+    RecordDataset,
+    Sample,
+    Transform,
+)
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import Ambiguities, Ambiguity, BadSampleError, LitDataError, or_error
 from lit_data.loading.buffers import BufferPool, PackedBatch, map_fields
-from lit_data.loading.collation import as_tensors, collate, contiguous_copy, with_channels_first
+from lit_data.loading.collation import (
+    as_tensors,
+    collate,
+    contiguous_copy,
+    put_channels_first,
+    with_channels_first,
+)
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
 from lit_data.plans.evaluation import PaddedKey
 from lit_data.plans.schedule import BatchPart
-from lit_data.plans.seeding import evaluation_generator, keyed_generator, seeded_global_generators
+from lit_data.plans.seeding import evaluation_generators, keyed_generators, seeded_global_generators
 from lit_data.storage.overlap import IN_FLIGHT, Overlap, Pending, has_waited, overlapped
+from lit_data.storage.pixel_cache import PixelCache, uncached
 from lit_data.views import on_device
-from lit_data.views.pixel_work import distinct_views, is_encoded, rendered, resized
-
-SeededRecord = tuple[int, np.random.Generator]
-"""A record, and the generator that it is loaded with."""
-
-Loaded = Sample | Callable[[], Sample] | BadSampleError
-"""A record whose files have been read: its sample, a call that does its pixel work, or a fault."""
+from lit_data.views.pixel_work import distinct_views, rendered, resize, worked_on
 
 _MAX_SUBSTITUTES, _MAX_STAND_INS = 32, 8
 _MOST_BATCHES_AHEAD, _BATCHES_JUDGED = 8, 8
+
+
+class Seeded(NamedTuple):
+    """Some records of one group, and the generator that each is loaded with."""
+
+    records: list[int]
+    rngs: Generators
+
+
+class Request(NamedTuple):
+    """A batch's key, from a loader that is known to make so many `passes` through its data."""
+
+    key: Any
+    passes: float
 
 
 @dataclass(frozen=True)
@@ -90,6 +112,8 @@ class BatchDataset(Dataset[BatchResult]):
     - A list of records to evaluate. Bad samples are dropped.
     - A `PaddedKey`, which is such a list that gives a batch even if no sample is left.
 
+    Only a key that comes in a `Request` uses the pixel cache.
+
     Attributes:
         records: The split's dataset.
         layout: How its fields are collated.
@@ -109,12 +133,17 @@ class BatchDataset(Dataset[BatchResult]):
     def __post_init__(self) -> None:
         self.ambiguities = Ambiguities()
         self._read_ahead: _ReadAhead | None = None
+        self._passes = 0.0
         self.renew_pool()
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, key: Any) -> BatchResult:
+        key, self._passes = key if isinstance(key, Request) else (key, 0)
+        return self._result(key)
+
+    def _result(self, key: Any) -> BatchResult:
         if not isinstance(key, tuple | list):
             raise TypeError("This dataset reads whole batches. Iterate over its loader instead.")
         if isinstance(key, PaddedKey):
@@ -131,25 +160,53 @@ class BatchDataset(Dataset[BatchResult]):
         """Return the samples of a training key or a list of records. Bad ones go into `skips`."""
         if isinstance(key, BatchPart):
             return self._training_samples(key, skips)
-        seeded = [(record, evaluation_generator(self.records.sample_id(record))) for record in key]
-        outcomes = self.read(seeded, {})
+        records = list(key)
+        rngs = evaluation_generators(self.records.name_batch(records)) if records else []
+        outcomes = self.read(Seeded(records, rngs), {})
         skips += [outcome for outcome in outcomes if isinstance(outcome, Skip)]
         return [outcome for outcome in outcomes if not isinstance(outcome, Skip)]
 
-    def read(self, seeded: Sequence[SeededRecord], fields: dict[str, Any]) -> list[Sample | Skip]:
-        """Load some records, add `fields` to each, and transform it. Remote reads overlap."""
-        with overlapped(self._loads(seeded), self._parallel_reads(seeded)) as loaded:
-            return self._finish_all(seeded, loaded, fields)
+    def read(self, seeded: Seeded, fields: dict[str, Any]) -> list[Sample | Skip]:
+        """Load some records, add `fields` to each, and transform it."""
+        if not seeded.records:
+            return []
+        width = self.records.parallel_reads(seeded.records[0])
+        loads = self._loads(seeded) if width > 1 else ()
+        with self._caching(seeded), overlapped(loads, width) as loaded:
+            return self.finish(seeded, loaded if width > 1 else None, fields)
 
-    def load(self, record: int, rng: np.random.Generator) -> Sample | Callable[[], Sample]:
-        """Read a record's files. Do its pixel work too, or return a call that will."""
-        pixel_work = on_device.decoded if self.options.device_transforms else resized
+    def read_one(self, record: int, rng: np.random.Generator, **fields: Any) -> Sample | Skip:
+        """Do the same for one record."""
+        return self.read(Seeded([record], [rng]), fields)[0]
+
+    def load(self, record: int, rng: np.random.Generator) -> Outcome:
+        """Read a record that may have to wait for a server, while others go on."""
+        pixels = self._pixel_cache(record)
+        with self.ambiguities.collecting(), pixels.in_use() if pixels else uncached():
+            (outcome,) = self.records.describe_batch([record], [rng])
+            # Pixel work that is done now fills the other records' waits.
+            return next(self._with_pixel_work([outcome])) if has_waited() else outcome
+
+    def finish(
+        self, seeded: Seeded, loaded: Iterable[Outcome] | None, fields: dict[str, Any]
+    ) -> list[Sample | Skip]:
+        """Do the pixel work of some records and transform them. Read them, unless `loaded`."""
+        outcomes: list[Sample | Skip] = []
+        layout = None
         with self.ambiguities.collecting():
-            sample = self.records.describe_record(record, rng)
-            # Do it now if the images are decoded, which takes much memory, or if reads are remote,
-            # as it then fills the waits for the server.
-            can_wait = is_encoded(sample) and not has_waited()
-            return partial(pixel_work, sample) if can_wait else pixel_work(sample)
+            made = self._with_pixel_work(loaded or self.records.describe_batch(*seeded))
+            names = self.records.name_batch(seeded.records)
+            for name, each, rng in zip(names, made, seeded.rngs, strict=True):
+                if not isinstance(each, BadSampleError):
+                    each = {"sample_id": name, **each, **fields}
+                    layout = layout or self.layout.for_fields(each)
+                    if self.transform or AFTER_TRANSFORMS in each:
+                        each = or_error(self._transformed, layout, each, rng)
+                    else:
+                        put_channels_first(layout, each)
+                outcomes.append(Skip(name, each) if isinstance(each, BadSampleError) else each)
+        refuse_if_strict(self.options, (each for each in outcomes if isinstance(each, Skip)))
+        return outcomes
 
     def apply_transform(self, sample: Sample, rng: np.random.Generator) -> Sample:
         """Run the user's transforms, with the global generators seeded from the sample's."""
@@ -176,8 +233,11 @@ class BatchDataset(Dataset[BatchResult]):
         batch = (ahead and ahead.take(key)) or self._begin(key)
         if ahead is None or batch.loads is None:
             return batch.samples(self.read(batch.seeded, batch.fields), skips)
-        with ahead.results(batch.loads, key.following, self._begin) as loaded:
-            outcomes = self._finish_all(batch.seeded, loaded, batch.fields)
+        with (
+            self._caching(batch.seeded),
+            ahead.results(batch.loads, key.following, self._begin) as loaded,
+        ):
+            outcomes = self.finish(batch.seeded, loaded, batch.fields)
         return batch.samples(outcomes, skips)
 
     def _begin(self, key: BatchPart) -> "_TrainingBatch":
@@ -186,7 +246,7 @@ class BatchDataset(Dataset[BatchResult]):
         if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
             plan = self.plan = cast(Plan, plan.rebatched(key.batching))
         batch = _TrainingBatch(self, plan, key)
-        width = self._parallel_reads(batch.seeded)
+        width = self.records.parallel_reads(batch.seeded.records[0])
         if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
             with overlapped([], width):  # What is worth fetching depends on how it will be read.
                 self.records.fetch_ahead(shards)
@@ -196,11 +256,11 @@ class BatchDataset(Dataset[BatchResult]):
 
     def _padded_batch(self, key: PaddedKey) -> BatchResult:
         """Read a step's own records. If none is good, read one of another step as padding."""
-        own = self[key.records]
+        own = self._result(key.records)
         if own.content is not None or own.error:
             return own
         for record in key.padding:
-            padding = self[[record]]
+            padding = self._result([record])
             if padding.error:
                 return padding
             if padding.content is not None:  # Only the step's own bad samples are counted.
@@ -211,38 +271,23 @@ class BatchDataset(Dataset[BatchResult]):
         )
         return BatchResult(None, own.skips, error)
 
-    def _parallel_reads(self, seeded: Sequence[SeededRecord]) -> int:
-        return self.records.parallel_reads(seeded[0][0]) if seeded else 1
+    def _pixel_cache(self, record: int) -> PixelCache | None:
+        return self.records.pixel_cache_of(record) if self._passes else None
 
-    def _loads(self, seeded: Sequence[SeededRecord]) -> list[Callable[[], Loaded]]:
-        return [partial(or_error, self.load, record, rng) for record, rng in seeded]
+    def _caching(self, seeded: Seeded) -> AbstractContextManager[None]:
+        pixels = self._pixel_cache(seeded.records[0])
+        return pixels.for_batch(self._passes, len(seeded.records)) if pixels else nullcontext()
 
-    def _finish_all(
-        self, seeded: Sequence[SeededRecord], loaded: Iterator[Loaded], fields: dict[str, Any]
-    ) -> list[Sample | Skip]:
-        """Load every record before any deferred pixel work, which keeps the CPU's caches warm."""
-        steps = deque[Sample | Skip | Callable[[], Sample | Skip]]()
-        for (record, rng), each in zip(seeded, loaded, strict=True):
-            finish = partial(self._finish, self.records.sample_id(record), each, fields, rng)
-            steps.append(finish if callable(each) else finish())
-        # Pop each step, so that its decoded image is freed before the next one is decoded.
-        popped = (steps.popleft() for _ in seeded)
-        outcomes = [step() if callable(step) else step for step in popped]
-        refuse_if_strict(self.options, (each for each in outcomes if isinstance(each, Skip)))
-        return outcomes
+    def _loads(self, seeded: Seeded) -> list[Callable[[], Outcome]]:
+        return [partial(self.load, record, rng) for record, rng in zip(*seeded, strict=True)]
 
-    def _finish(
-        self, sample_id: str, loaded: Loaded, fields: dict[str, Any], rng: np.random.Generator
-    ) -> Sample | Skip:
-        if callable(loaded):
-            with self.ambiguities.collecting():
-                loaded = or_error(loaded)
-        if not isinstance(loaded, BadSampleError):
-            loaded = or_error(self._transformed, {"sample_id": sample_id} | loaded | fields, rng)
-        return Skip(sample_id, loaded) if isinstance(loaded, BadSampleError) else loaded
+    def _with_pixel_work(self, loaded: Iterable[Outcome]) -> Iterator[Outcome]:
+        if not self.records.has_views:
+            return iter(loaded)
+        return worked_on(loaded, on_device.decode if self.options.device_transforms else resize)
 
-    def _transformed(self, loaded: Sample, rng: np.random.Generator) -> Sample:
-        layout, steps = self.layout.for_fields(loaded), loaded.pop(AFTER_TRANSFORMS, ())
+    def _transformed(self, layout: BatchLayout, loaded: Sample, rng: np.random.Generator) -> Sample:
+        steps = loaded.pop(AFTER_TRANSFORMS, ())
         # Images that a device will render get no transform. A mixture may have one for others.
         is_for_device = self.options.device_transforms and distinct_views(loaded.values())
         if self.transform is None or is_for_device:
@@ -273,13 +318,15 @@ class _TrainingBatch:
         self.read, self.plan, self.key, self._part = dataset.read, plan, key.batch, key
         self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
         self._slots = self._own_part(range(len(self.chosen)))
-        self.seeded = [self._seeded(slot, self.chosen[slot]) for slot in self._slots]
+        self.seeded = self._seeded(self._slots, list(self._own_part(self.chosen)))
         self.loads: Pending | None = None
         self._bad: set[int] = set()
         self._slots_of_earlier_ranks = list(range(self._slots[0]))
 
     def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
         """Return this rank's samples, given the outcomes of `seeded`. Bad ones go into `skips`."""
+        if not any(isinstance(outcome, Skip) for outcome in outcomes):
+            return cast(list[Sample], outcomes)
         samples = []
         for slot, outcome in zip(self._slots, outcomes, strict=True):
             sample = self._if_good(self.chosen[slot], outcome, skips) or self._replace(slot, skips)
@@ -292,8 +339,9 @@ class _TrainingBatch:
         size = len(whole) // self._part.parts
         return whole[self._part.part * size :][:size]
 
-    def _seeded(self, slot: int, record: int) -> SeededRecord:
-        return record, keyed_generator(self.plan.seed, "sample", *self.key, slot, record)
+    def _seeded(self, slots: Sequence[int], records: list[int]) -> Seeded:
+        start = self.plan.seed, "sample", *self.key
+        return Seeded(records, keyed_generators(start, slots, records))
 
     def _if_good(self, record: int, outcome: Sample | Skip, skips: list[Skip]) -> Sample | None:
         if record in self._bad:
@@ -307,7 +355,7 @@ class _TrainingBatch:
     def _attempt(self, slot: int, record: int, skips: list[Skip]) -> Sample | None:
         if record in self._bad:
             return None
-        (outcome,) = self.read([self._seeded(slot, record)], self.fields)
+        (outcome,) = self.read(self._seeded([slot], [record]), self.fields)
         if sample := self._if_good(record, outcome, skips):
             self.chosen[slot] = record
         return sample
@@ -344,10 +392,10 @@ class _TrainingBatch:
     def _stand_in(self, skips: list[Skip]) -> list[Sample]:
         for attempt in range(_MAX_STAND_INS):
             records, fields = self.plan.stand_in(self.key, attempt)
-            untried = (pair for pair in enumerate(records) if pair[1] not in self._bad)
-            seeded = [self._seeded(slot, record) for slot, record in untried]
-            outcomes = zip(seeded, self.read(seeded, fields), strict=True)
-            found = [self._if_good(record, each, skips) for (record, _), each in outcomes]
+            slots = [slot for slot, record in enumerate(records) if record not in self._bad]
+            seeded = self._seeded(slots, [records[slot] for slot in slots])
+            outcomes = zip(seeded.records, self.read(seeded, fields), strict=True)
+            found = [self._if_good(record, each, skips) for record, each in outcomes]
             if good := list(filter(None, found)):
                 return list(islice(cycle(good), len(records)))
         raise LitDataError(
@@ -380,7 +428,7 @@ class _ReadAhead:
         loads: Pending,
         following: tuple[BatchPart, ...],
         begin: Callable[[BatchPart], _TrainingBatch],
-    ) -> Iterator[Iterator[Loaded]]:
+    ) -> Iterator[Iterator[Outcome]]:
         """Give the results of a batch's loads, while those of the following ones go on."""
         for key in following if self._most_samples_wait() else ():
             with suppress(LitDataError):  # It is raised again when that batch is asked for.

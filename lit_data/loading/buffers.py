@@ -258,6 +258,6 @@ def map_fields(batch: Batch, kind: type, function: Callable[[Any], Any]) -> Batc
 def _map_value(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return map_fields(value, kind, function)
-    if isinstance(value, list):
+    if isinstance(value, list) and set(map(type, value)) != {str}:
         return [_map_value(item, kind, function) for item in value]
     return function(value) if isinstance(value, kind) else value

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,17 +28,23 @@ def as_tensors(layout: BatchLayout, sample: Sample) -> Sample:
     described = {name for name, value in sample.items() if isinstance(value, Views | Degraded)}
     if not described <= layout.pixels.keys():  # A subclass's layout may leave an image out.
         return as_tensors(layout, pixel_work.rendered(sample))
-    tensors = {name: _as_tensor(value) for name, value in sample.items()}
-    for name in (layout.pixels.keys() & tensors.keys()) - described:
-        if not isinstance(tensors[name], Tensor) or tensors[name].ndim < 3:
-            form = getattr(sample[name], "shape", type(sample[name]).__name__)
+    put_channels_first(layout, sample := dict(sample))
+    return {name: _as_tensor(value) for name, value in sample.items()}
+
+
+def put_channels_first(layout: BatchLayout, sample: Sample) -> None:
+    """Do that in place, and for the images alone, which is all that `collate` needs."""
+    for name in layout.pixels:
+        if name not in sample or isinstance(image := sample[name], (Views, Degraded)):
+            continue
+        if not isinstance(image, np.ndarray | Tensor) or image.ndim < 3:
             raise LitDataError(
-                f"`{name}` of {sample.get('sample_id')!r} is {form}. "
+                f"`{name}` of {sample.get('sample_id')!r} is "
+                f"{getattr(image, 'shape', type(image).__name__)}. "
                 "`load` must return images as `[..., H, W, C]` arrays."
             )
-        if not _has_channels_first(sample[name], layout.pixels[name]):
-            tensors[name] = tensors[name].movedim(-1, -3)
-    return tensors
+        is_in_order = _has_channels_first(image, layout.pixels[name])
+        sample[name] = _as_tensor(image) if is_in_order else _as_tensor(image).movedim(-1, -3)
 
 
 def with_channels_first(layout: BatchLayout, sample: Sample) -> Sample:
@@ -79,11 +86,14 @@ def collate(
 ) -> PackedBatch:
     """Write samples into one buffer, normalising images on the way unless `uint8` is set.
 
-    Their views have been `resized`, or if they are `for_device` only `decoded`.
+    Their views have been resized, or if they are `for_device` only decoded.
     """
+    first = samples[0].items()
+    if any(isinstance(value, Views | Degraded) and n not in layout.pixels for n, value in first):
+        samples = [as_tensors(layout, sample) for sample in samples]
     packer = _Packer([sample["sample_id"] for sample in samples])
     names = sorted(packer.common_keys("the sample", samples), key=_field_order)
-    columns = {name: [sample[name] for sample in samples] for name in names}
+    columns = {name: list(map(itemgetter(name), samples)) for name in names}
     fields: Batch = dict.fromkeys(names)
     deferred = [name for name in names if isinstance(columns[name][0], Deferred)]
     for name in deferred:
@@ -96,7 +106,7 @@ def collate(
     for name, values in columns.items():
         normalization = None if uint8 else layout.pixels.get(name)
         if name in layout.shared:
-            fields[name] = values[0]
+            fields[name] = _as_tensor(values[0])
         elif name in deferred:
             fields[name] = packer.add_resized(name, values, normalization)
         elif name in layout.ragged:
@@ -120,7 +130,9 @@ class _Packer:
         self.writers: list[tuple[Extent, Callable[[Tensor], object]]] = []
 
     def common_keys(self, name: str, values: Sequence[Mapping[str, Any]]) -> list[str]:
-        self.require_equal(f"The fields of {name}", [sorted(value) for value in values])
+        keys = values[0].keys()
+        if any(value.keys() != keys for value in values):
+            self.require_equal(f"The fields of {name}", [sorted(value) for value in values])
         return list(values[0])
 
     def add(self, name: str, values: list[Any]) -> Any:
@@ -131,17 +143,24 @@ class _Packer:
             self.require_equal(f"The length of `{name}`", [len(value) for value in values])
             columns = enumerate(zip(*values, strict=True))
             return [self.add(f"{name}[{i}]", list(column)) for i, column in columns]
-        if any(isinstance(value, ListedInteger) for value in values):
+        kinds = set(map(type, values))
+        if ListedInteger in kinds:
             return [None if value is None else int(value) for value in values]
-        if all(isinstance(value, int | float | np.number | np.bool) for value in values):
-            as_arrays = isinstance(values[0], np.generic)
+        if all(issubclass(kind, int | float | np.number | np.bool) for kind in kinds):
+            as_arrays = isinstance(values[0], np.generic) or kinds == {bool}
             return self.add_single(torch.tensor(np.array(values) if as_arrays else values))
-        tensors = [_as_tensor(value) for value in values]
-        if not all(isinstance(tensor, Tensor) for tensor in tensors):
-            return values
-        shape, detached = self._stacked_shape(name, tensors), [each.detach() for each in tensors]
-        extent = self._reserve(shape, tensors[0].dtype, lambda out: torch.stack(detached, out=out))
-        return _typed_like(extent, tensors)
+        if not all(issubclass(kind, np.ndarray | Tensor) for kind in kinds):
+            return list(map(_as_tensor, values)) if np.ndarray in kinds else values
+        if kinds == {np.ndarray} and values[0].ndim and values[0].size:
+            shape, dtype = self._stacked_shape(name, values), _as_tensor(values[0][:0]).dtype
+            return self._reserve(
+                shape, dtype, lambda out: np.concatenate(values, out=out.flatten(0, 1).numpy())
+            )
+        tensors = values if kinds == {Tensor} else list(map(_as_tensor, values))
+        stack = torch.no_grad()(lambda out: torch.stack(tensors, out=out))
+        return _typed_like(
+            self._reserve(self._stacked_shape(name, tensors), tensors[0].dtype, stack), tensors
+        )
 
     def add_single(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -169,8 +188,7 @@ class _Packer:
         self, name: str, values: list[Views | MaskDistances], normalization: Normalization | None
     ) -> Extent:
         def write(out: Tensor) -> None:
-            for field, own in zip(values, out.numpy(), strict=True):
-                pixel_work.write(field, normalization, own)
+            pixel_work.write_all(values, normalization, out.numpy())
 
         is_float = normalization or isinstance(values[0], MaskDistances)
         shape = len(values), *values[0].shape
@@ -187,9 +205,10 @@ class _Packer:
             write(extent.view(buffer))
         return buffer
 
-    def _stacked_shape(self, name: str, tensors: list[Tensor]) -> tuple[int, ...]:
-        forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-        self.require_equal(f"The shape and type of `{name}`", forms)
+    def _stacked_shape(self, name: str, tensors: list[Any]) -> tuple[int, ...]:
+        if len(set(map(attrgetter("shape", "dtype"), tensors))) > 1:
+            forms = [(tuple(each.shape), _as_tensor(each).dtype) for each in tensors]
+            self.require_equal(f"The shape and type of `{name}`", forms)
         return (len(tensors), *tensors[0].shape)
 
     def _reserve(

@@ -77,6 +77,23 @@ class TrainerLink:
         return self.running is None or self.running.enable_validation
 
     @property
+    def planned_batches(self) -> float:
+        """How many batches the fitting Trainer will have trained on when it reaches its limit."""
+        trainer = cast(Trainer, self.running)
+        steps, epochs = trainer.max_steps, trainer.max_epochs
+        by_steps = math.inf if steps < 0 else steps * trainer.accumulate_grad_batches
+        by_epochs = (
+            math.inf if epochs in (None, -1) else (epochs or 0) * trainer.num_training_batches
+        )
+        return min(by_steps, by_epochs)
+
+    @property
+    def trains_further(self) -> bool:
+        """Whether a Trainer is fitting, and has batches left to train on."""
+        trainer = cast(Trainer, self.running)
+        return self.fitting and trainer.fit_loop.total_batch_idx + 1 < self.planned_batches
+
+    @property
     def shards_weights(self) -> bool:
         """Whether each forward pass of the running Trainer is a collective of all ranks."""
         strategy = self.running and self.running.strategy

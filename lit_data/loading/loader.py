@@ -4,17 +4,17 @@ A loader takes keys from its sampler, has them read by workers or on the spot, c
 samples in each result, and yields its batch.
 """
 
+import math
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from prefetch_generator import BackgroundGenerator
@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from lit_data.datasets.bad_samples import Audit, SkipCounter
 from lit_data.datasets.layout import Batch
 from lit_data.errors import LitDataError, warn
-from lit_data.loading.batches import BatchDataset, BatchResult, with_following
+from lit_data.loading.batches import BatchDataset, BatchResult, Request, with_following
 from lit_data.loading.lightning import calling_trainer, keep_full_precision, overlooked_state
 from lit_data.loading.original import OriginalDataset
 from lit_data.loading.position import LoaderCursor
@@ -52,6 +52,17 @@ class LoaderOrigin(NamedTuple):
 
     stamp: Callable[[], object]
     remake: Callable[[], "Loader"]
+
+
+@dataclass
+class _Passes:
+    """Endlessly yields how many passes a loader is known to make, which `known` may change."""
+
+    known: float = 1.0
+
+    def __iter__(self) -> Iterator[float]:
+        while True:
+            yield self.known
 
 
 class Loader(DataLoader[Any]):
@@ -86,6 +97,7 @@ class Loader(DataLoader[Any]):
         self.origin, self._stamp = origin, origin and origin.stamp()
         self._audit = Audit(dataset.options.max_bad_fraction)
         self._queued_keys: Iterator[Any] = iter(())
+        self._passes = _Passes()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -145,11 +157,8 @@ class Loader(DataLoader[Any]):
         batch = result.accept(self.skip_counter)
         if self.skip_counter.calls_for_audit(self._audit.limit):
             with one_torch_thread():
-                self._audit.judge(self.skip_counter, len(self.dataset), self._read_one)
+                self._audit.judge(self.skip_counter, len(self.dataset), self.dataset.read_one)
         return batch
-
-    def _read_one(self, record: int, rng: np.random.Generator) -> object:
-        return self.dataset.read([(record, rng)], {})[0]
 
     def _finisher(self) -> Callable[[Batch | None], Batch | None]:
         """Return what to do to each batch before it is yielded, which usually is nothing.
@@ -239,7 +248,8 @@ class Loader(DataLoader[Any]):
         """Have torch read some keys: with new workers, with the persistent ones, or with none."""
         new_workers = self.num_workers and self._iterator is None
         pool = self.dataset.renew_pool() if new_workers else None
-        with self.sampler.serving(keys):
+        # Keys are taken one by one, so that workers hear of a further pass while they are running.
+        with self.sampler.serving(map(Request, keys, self._passes)):
             results = super().__iter__()
         if pool:
             weakref.finalize(results, pool.close)
@@ -250,12 +260,17 @@ class EvaluationLoader(Loader):
     """Yields each readable sample once across the ranks, always in the same order."""
 
     sampler: EvaluationSampler
+    _was_read = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         steps = len(self)
         warn(*self.sampler.warnings())
         self.skip_counter.judge_afresh()
-        empty = 0
+        empty, link = 0, self.sampler.link
+        if not (link.running and link.running.sanity_checking):
+            if self._was_read or link.trains_further:
+                self._passes.known = math.inf
+            self._was_read = True
         for batch in self._batches(self.sampler.batch_keys(), steps):
             empty += batch is None
             if batch is not None:
@@ -347,7 +362,14 @@ class TrainingLoader(Loader):
         self._follow_origin()
         warn(*self.sampler.warnings())
         cursor = self.cursor
-        epoch = cursor.begin_trainer_epoch() if is_trainers() else cursor.begin_plain_epoch()
+        is_fitting = is_trainers()
+        epoch = cursor.begin_trainer_epoch() if is_fitting else cursor.begin_plain_epoch()
+        if is_fitting:
+            self._passes.known = max(
+                1, self.sampler.link.planned_batches / epoch.schedule.steps_per_pass
+            )
+        elif epoch.schedule.advance(epoch.start.position, epoch.steps).pass_index:
+            self._passes.known = math.inf
         keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)

@@ -20,6 +20,7 @@ from lit_data.modules.arguments import library_arguments, library_classes
 from lit_data.options import LoaderOptions, merged_options, storage_for
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 from lit_data.storage.files import Storage
+from lit_data.storage.pixel_cache import PixelCache
 
 
 class DataModule(Protocol):
@@ -112,7 +113,7 @@ class Datasets:
         data, features = self.data, self.features
         features.rules = features.rules or features.stored_rules(data.storage)
         self._use_rules(rules_of(features.rules) if features.rules else rules)
-        build, pipeline = partial(data.build_dataset, split), partial(self.pipeline, split)
+        build, pipeline = partial(self._build_cached, split), partial(self.pipeline, split)
         records = features.attach(split, data.storage, self.spec, self.recipe, pipeline, build)
         if split == "train" and isinstance(records, FeatureDataset):
             self._warn_of_unused_transform(records)
@@ -237,6 +238,17 @@ class Datasets:
         """From now on have all records, indexed afresh, without `features` or streaming."""
         self.built, self.may_stream, self.features = {}, False, StoredFeatures()
         self._drop_cached_properties()
+
+    def _build_cached(self, split: Split) -> RecordDataset | None:
+        """Index a split, and give it a pixel cache that goes by the data's names and sizes."""
+        data, records = self.data, self.data.build_dataset(split)
+        if isinstance(records, RecordDataset):
+            names = {n: v for n, v in data.hparams.items() if isinstance(v, str | list)}
+            settings = [split, repr(names), repr(self._sample_arguments())]
+            records._lit_pixels = PixelCache(
+                data.storage, f"{split} pixels", settings, len(records)
+            )
+        return records
 
     def _sample_arguments(self) -> dict[str, Any]:
         """Return the family's name, and its and a subclass's arguments that decide a sample."""

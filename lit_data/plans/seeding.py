@@ -10,14 +10,16 @@ import math
 import operator
 import random
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from lit_data.arrays import Array
 from lit_data.storage.overlap import around_waits, runs_for_main_thread
@@ -27,6 +29,8 @@ _Values = TypeVar("_Values", int, Any)  # One integer, or an array of uint64.
 _ROUNDS = 8
 _FEW = 16
 _64_BITS = 2**64 - 1
+_MIXING_FACTORS = np.cumprod([0x43B0D7E5, *[0x931E8875] * 16], dtype=np.uint32)[:, None]
+_OUTPUT_FACTORS = np.cumprod([0x8B51F9DD, *[0x58F38DED] * 8], dtype=np.uint32)[:, None]
 _KEY_ENCODER = json.JSONEncoder(default=operator.index)
 
 
@@ -41,9 +45,72 @@ def keyed_generator(*parts: KeyPart) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(hash_key(*parts)))
 
 
+def keyed_generators(
+    start: Sequence[KeyPart], *columns: Iterable[int]
+) -> list[np.random.Generator]:
+    """Return the `keyed_generator` of each key that is `start` and a number from each column."""
+    text = _KEY_ENCODER.encode(start)[:-1].replace("%", "%%") + ", %d" * len(columns) + "]"
+    form, blake = text.encode(), hashlib.blake2b
+    digests = [blake(form % ends, digest_size=8).digest() for ends in zip(*columns, strict=True)]
+    return _generators(np.frombuffer(b"".join(digests), "<u8"))
+
+
+def evaluation_generators(sample_ids: Iterable[str]) -> list[np.random.Generator]:
+    """Return generators keyed by the id alone, so that all runs are scored on the same inputs."""
+    return _generators(np.array([hash_key("evaluation", name) for name in sample_ids], "<u8"))
+
+
 def evaluation_generator(sample_id: str) -> np.random.Generator:
-    """Return a generator keyed by the id alone, so that all runs are scored on the same inputs."""
-    return keyed_generator("evaluation", sample_id)
+    """Return one of `evaluation_generators`."""
+    return evaluation_generators([sample_id])[0]
+
+
+def _generators(seeds: Array) -> list[np.random.Generator]:
+    """Seed some generators. Most of the cost is NumPy's hash of a seed, so do that for all."""
+    sequences: Iterable[Any] = seeds.tolist()
+    if len(seeds) > _FEW:
+        sequences = map(_HashedSeed, sequences, _hashed_seeds(seeds))
+    return list(map(np.random.Generator, map(np.random.PCG64, sequences)))
+
+
+@dataclass(slots=True)
+class _HashedSeed(ISpawnableSeedSequence):
+    """A `SeedSequence` of which the state that PCG64 asks for is known."""
+
+    entropy: int
+    state: Array
+    spawned: int = 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        if n_words == len(self.state) and dtype is np.uint64:
+            return self.state
+        return np.random.SeedSequence(self.entropy).generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> list[Any]:
+        parent = np.random.SeedSequence(self.entropy, n_children_spawned=self.spawned)
+        self.spawned += n_children
+        return parent.spawn(n_children)
+
+
+def _hashed_seeds(seeds: Array) -> Array:
+    """Return `SeedSequence(seed).generate_state(4, np.uint64)` for each seed.
+
+    It is Melissa O'Neill's `seed_seq_fe`, which NumPy promises never to change.
+    """
+
+    def hashed(words: Array, factors: Array) -> Array:
+        words = (words ^ factors[:-1]) * factors[1:]
+        return words ^ words >> 16
+
+    pool = np.zeros((4, len(seeds)), np.uint32)
+    pool[:2] = seeds.view("<u4").reshape(-1, 2).T
+    pool = hashed(pool, _MIXING_FACTORS[:5])
+    for source in range(4):
+        others = np.arange(4) != source
+        hashes = hashed(pool[source], _MIXING_FACTORS[4 + 3 * source :][:4])
+        mixed = 0xCA01F9DD * pool[others] - 0x4973F715 * hashes
+        pool[others] = mixed ^ mixed >> 16
+    return hashed(np.vstack([pool, pool]), _OUTPUT_FACTORS).T.astype("<u4", "C").view("<u8")
 
 
 def keyed_integers(count: int, *parts: KeyPart, first: int = 0) -> Array:

@@ -3,19 +3,23 @@
 import io
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
 
+import deflate
 from typing_extensions import override
 
-from lit_data.errors import BadSampleError, LitDataError
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.readers.rows import BLOCK_ROWS, RowFile
 from lit_data.readers.tables import Block
-from lit_data.storage.files import Blob, Storage, is_remote
+from lit_data.storage.cache_folder import DamageError
+from lit_data.storage.files import Blob, BlobOrError, Storage, Unread, is_remote
 from lit_data.storage.indexes import digest, require_revision
-from lit_data.storage.shard_cache import CopyCache, Prefetcher, open_in_ranges, regrouped
+from lit_data.storage.samples import LARGEST_FETCHED_AT_ONCE
+from lit_data.storage.shard_cache import CopyCache, Prefetcher, open_in_ranges, read_at, regrouped
 
 MAGIC = b"PAR1"
 
@@ -23,7 +27,7 @@ _BUFFER_SIZE = 4 * 2**20  # Without one, pyarrow reads a row group of any size i
 _FILES_AT_A_TIME = 16
 _WRITE_SIZE = 32 * 2**20
 _BYTES = "\0bytes"
-_EXTENT = struct.Struct("<qq")
+_EXTENT = struct.Struct("<qqIQ")
 
 
 class ParquetRows(RowFile):
@@ -149,22 +153,30 @@ def _values(batch: Any, name: str, part: str | None) -> list[Any]:
     return list(column.to_pylist())
 
 
-class RowGroup(NamedTuple):
+@dataclass(frozen=True)
+class RowGroup:
     """The files in one column of a row group, as they were in one revision of the Parquet file."""
 
     path: str
     revision: str
     column: str
     number: int
+    first_row: int
 
     def __str__(self) -> str:
         return f"{self.path}, row group {self.number}"
+
+    @cached_property
+    def key(self) -> str:
+        """The name of its copy in the cache."""
+        return digest(astuple(self), size=16)
 
 
 class RowGroupReader(CopyCache[RowGroup]):
     """Reads single rows. Parquet cannot, so a node decodes each row group into its shard cache.
 
-    A copy holds the files end to end, and then their extents, in reverse order.
+    A copy holds the files end to end, and then their extents, in reverse order. An extent has
+    checksums of its own, as the cache's would take a whole block for each tiny file.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -175,22 +187,48 @@ class RowGroupReader(CopyCache[RowGroup]):
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroupReader, (self.storage,)
 
-    def read(self, group: RowGroup, place: int, name: str) -> Blob:
-        """Return the file in one of a group's rows."""
-        with self.open(group) as file:
-            file.seek(-_EXTENT.size * (place + 1), io.SEEK_END)
-            offset, size = _EXTENT.unpack(file.read(_EXTENT.size))
-            self.storage.check_member_size(size, name)
-            file.seek(offset)
-            return self.storage.blob(file.read(size), name)
+    def read(self, group: RowGroup, rows: list[int]) -> list[BlobOrError]:
+        """Return the files in some of a group's rows. Large ones are left `Unread`."""
+        with suppress(OSError, DamageError), self.folder.open_unchecked(group.key) as file:
+            return self._read_rows(file, group, rows)
+        try:
+            with self.open(group) as checked:  # This fetches a missing or a damaged copy.
+                return self._read_rows(checked, group, rows)
+        except BadSampleError as error:
+            return [error.with_traceback(None)] * len(rows)
 
     def fetch_ahead(self, groups: Sequence[RowGroup]) -> None:
         """Start to fetch those of some groups that are remote."""
         self._ahead.move_to(groups)
 
+    def _read_rows(self, file: IO[bytes], group: RowGroup, rows: list[int]) -> list[BlobOrError]:
+        storage, found = self.storage, list[BlobOrError]()
+        largest = min(storage.max_member_size, LARGEST_FETCHED_AT_ONCE)
+        for row in rows:
+            file.seek(-_EXTENT.size * (row - group.first_row + 1), io.SEEK_END)
+            offset, size, checksum, own = _EXTENT.unpack(file.read(_EXTENT.size))
+            if own != _sum_of_extent(row, offset, size):
+                raise DamageError(group)
+            name = f"{group.path}, row {row}"
+            if size > largest:
+                found.append(or_error(self._unread, group, offset, size, name))
+                continue
+            file.seek(offset)
+            if deflate.crc32(content := file.read(size)) != checksum:
+                raise DamageError(group)
+            found.append(storage.blob(content, name))
+        return found
+
+    def _unread(self, group: RowGroup, offset: int, size: int, name: str) -> Blob:
+        def read(start: int, stop: int) -> bytes:
+            return read_at(self.open(group), offset + start, offset + stop)
+
+        self.storage.check_member_size(size, name)
+        return self.storage.blob(Unread(size, group.key, read), name)
+
     @override
     def _key_of(self, group: RowGroup) -> str:
-        return digest(group, size=16)
+        return group.key
 
     @override
     def _write_copy(self, group: RowGroup, key: str) -> Path:
@@ -203,8 +241,14 @@ class RowGroupReader(CopyCache[RowGroup]):
 
     def _pieces(self, group: RowGroup) -> Iterator[bytes]:
         offset, extents = 0, []
-        for content in ParquetRows(self.storage, group.path).contents(group.number, group.column):
-            yield content or b""
-            extents.append(_EXTENT.pack(offset, len(content or b"")))
-            offset += len(content or b"")
+        contents = ParquetRows(self.storage, group.path).contents(group.number, group.column)
+        for row, content in enumerate((each or b"" for each in contents), group.first_row):
+            yield content
+            sums = deflate.crc32(content), _sum_of_extent(row, offset, len(content))
+            extents.append(_EXTENT.pack(offset, len(content), *sums))
+            offset += len(content)
         yield from reversed(extents)
+
+
+def _sum_of_extent(row: int, offset: int, size: int) -> int:
+    return (row * 0x9E3779B97F4A7C15 + offset * 0xBF58476D1CE4E5B9 + size + 1) % 2**64

@@ -8,9 +8,10 @@ import re
 import tarfile
 import unicodedata
 import zlib
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from typing import IO, Any, NamedTuple, cast
 
 import deflate
@@ -18,10 +19,11 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.credentials import without_secrets
-from lit_data.errors import BadSampleError, LitDataError, warn
+from lit_data.errors import BadSampleError, LitDataError, only, or_error, warn
 from lit_data.readers.media import KIND_OF_EXTENSION
 from lit_data.storage.files import (
     Blob,
+    BlobOrError,
     Storage,
     Unread,
     cannot_open,
@@ -80,7 +82,8 @@ class TarIndex:
 
     def holds(self, member: Member, data: bytes) -> bool:
         """Compare some bytes with a member's checksum. The index must have `with_checksums`."""
-        rows = [row for row, each in self._near(_split_name(member.name)[0]) if each == member]
+        (near,) = self._near([_split_name(member.name)[0]])
+        rows = [row for row, each in near if each == member]
         return len(data) == member.size and deflate.crc32(data) in self._packed["checksums"][rows]
 
     def members(self) -> Iterator[Member]:
@@ -94,16 +97,22 @@ class TarIndex:
         return hidden if len(hidden) < len(names) else []
 
     def find(self, name: str) -> Member | None:
-        """Return the member of a name, with or without `./` before it."""
-        name = plain_name(name)
-        return next(
-            (each for _, each in self._near(_split_name(name)[0]) if each.name == name), None
-        )
+        """Return one of `find_all`."""
+        return self.find_all([name])[0]
 
-    def sample(self, key: str) -> TarSample:
-        """Return the members that are a key and one extension. There may be none."""
-        named = ((_split_name(member.name), member) for _, member in self._near(key))
-        return TarSample(key, {extension: each for (own, extension), each in named if own == key})
+    def find_all(self, names: Iterable[str]) -> list[Member | None]:
+        """Return the members of some names, with or without `./` before them."""
+        names = list(map(plain_name, names))
+        found = zip(names, self._near([_split_name(name)[0] for name in names]), strict=True)
+        return [next((each for _, each in near if each.name == name), None) for name, near in found]
+
+    def members_of(self, keys: list[str]) -> list[dict[str, Member]]:
+        """Return for each key the members that are it and one extension. There may be none."""
+        found = []
+        for key, near in zip(keys, self._near(keys), strict=True):
+            named = [(_split_name(member.name), member) for _, member in near]
+            found.append({extension: each for (own, extension), each in named if own == key})
+        return found
 
     def samples(self) -> list[TarSample]:
         """Group the members as WebDataset samples, wherever in the tar they lie.
@@ -126,12 +135,19 @@ class TarIndex:
             samples.pop(owners.get(key) or _owner_of(key, grouped | {key: {}}), None)
         return [TarSample(key, members) for key, members in samples.items()]
 
-    def _near(self, key: str) -> Iterator[tuple[int, Member]]:
-        """Yield the rows whose key hashes alike. A dictionary would be built in every worker."""
-        packed, wanted = self._packed, np.uint32(_hash_of(key))
-        start, stop = (packed["hashes"].searchsorted(wanted, side) for side in ("left", "right"))
-        for row in packed["hash_rows"][start:stop].tolist():
-            yield row, Member(packed.string("names", row), *packed["extents"][row].tolist())
+    def _near(self, keys: list[str]) -> list[list[tuple[int, Member]]]:
+        """List the rows that hash like each key. A dictionary would be built in every worker."""
+        packed, wanted = self._packed, np.array(list(map(_hash_of, keys)), np.uint32)
+        starts, stops = (
+            packed["hashes"].searchsorted(wanted, s).tolist() for s in ("left", "right")
+        )
+        spans = list(map(range, starts, stops))
+        rows = packed["hash_rows"][[place for span in spans for place in span]]
+        members = map(
+            Member, packed.take_strings("names", rows), *packed["extents"][rows].T.tolist()
+        )
+        found = zip(rows.tolist(), members, strict=True)
+        return [list(islice(found, len(span))) for span in spans]
 
 
 class TarReader:
@@ -172,27 +188,40 @@ class TarReader:
             )
         return index
 
-    def read(self, tar: str, member: str | Member, *, in_parts: bool = False) -> Blob:
-        """Return a member's content. Given its name, it is looked up in the tar's index.
+    def find_all(self, tar: str, names: list[str]) -> list[Member | BadSampleError]:
+        """Look some members up in a tar's index."""
+        index = self.index(tar)
+        reason = "truncated tar" if index.cut else "missing member"
+        return [
+            member or BadSampleError(f"{without_secrets(tar)}:{name}", reason, index.cut or "")
+            for name, member in zip(names, index.find_all(names), strict=True)
+        ]
 
-        With `in_parts`, a large one is left `Unread`.
+    def read_all(self, tar: str, members: Sequence[Member | BadSampleError]) -> list[BlobOrError]:
+        """Open a tar once, and return some members. Large ones are left `Unread`.
+
+        One that is missing, cut or over `max_member_size` gives a `BadSampleError`.
 
         Raises:
-            BadSampleError: If the member is missing, cut or over `max_member_size`.
             LitDataError: If the tar is missing, out of reach or not a tar.
         """
-        if isinstance(member, str):
-            member = self._find(tar, member)
-        where = f"{without_secrets(tar)}:{member.name}"
-        self.storage.check_member_size(member.size, where)
-        read = partial(self._read_part, tar, member, where)
-        if not in_parts or member.size <= LARGEST_FETCHED_AT_ONCE:
-            return self.storage.blob(read(0, member.size), where)
-        revision = f"{member.offset} {self.revision(tar)}"
-        if not (is_remote(tar) or is_pipe(tar)):
-            with self.storage.open(tar) as file:
-                revision += f" {local_revision(os.fstat(file.fileno()))}"
-        return self.storage.blob(Unread(member.size, revision, read), where)
+        window, shown = self._ahead.window, without_secrets(tar)
+        with (
+            self._cache.open_if_present(tar, refresh=not window or tar in window)
+            or nullcontext() as file
+        ):
+            return [
+                or_error(self._blob_of, tar, file, each, f"{shown}:{each.name}")
+                if isinstance(each, Member)
+                else each
+                for each in members
+            ]
+
+    def read(self, tar: str, member: str | Member) -> Blob:
+        """Do as `read_all` does for one member or its name, but read it at once, or raise."""
+        members = self.find_all(tar, [member]) if isinstance(member, str) else [member]
+        blob = only(self.read_all(tar, members))
+        return blob._replace(content=blob.data)
 
     def fetch_ahead(self, tars: Sequence[str]) -> None:
         """Set the tars in use, and fetch the new ones among them in the background.
@@ -234,20 +263,30 @@ class TarReader:
         with waiting() if is_slow else nullcontext():
             return cached_index(self.storage, _KIND, scan, settings=self._key(tar), shared=True)
 
-    def _find(self, tar: str, name: str) -> Member:
-        index = self.index(tar)
-        if member := index.find(name):
-            return member
-        reason = "truncated tar" if index.cut else "missing member"
-        raise BadSampleError(f"{without_secrets(tar)}:{name}", reason, index.cut or "")
+    def _blob_of(self, tar: str, file: IO[bytes] | None, member: Member, name: str) -> Blob:
+        self.storage.check_member_size(member.size, name)
+        if member.size <= LARGEST_FETCHED_AT_ONCE:
+            return self.storage.blob(self._read_part(tar, file, member, name, 0, member.size), name)
+        revision = f"{member.offset} {self.revision(tar)}"
+        if file and not self._cache.origin(tar).key:
+            revision += f" {local_revision(os.fstat(file.fileno()))}"
+        read = partial(self._read_part, tar, None, member, name)
+        return self.storage.blob(Unread(member.size, revision, read), name)
 
-    def _read_part(self, tar: str, member: Member, where: str, start: int, stop: int) -> bytes:
-        data = self._content(tar, member, range(member.offset + start, member.offset + stop))
-        if len(data) < stop - start:
-            raise BadSampleError(where, "truncated tar", "it ends inside this member")
+    def _read_part(
+        self, tar: str, file: IO[bytes] | None, member: Member, name: str, start: int, stop: int
+    ) -> bytes:
+        """Read some bytes of a member, from its tar's `file` if that is open."""
+        span = range(member.offset + start, member.offset + stop)
+        if file:
+            self._ahead.unfetched.discard(tar)
+            file.seek(span.start)
+        data = file.read(len(span)) if file else self._fetch(tar, member, span)
+        if len(data) < len(span):
+            raise BadSampleError(name, "truncated tar", "it ends inside this member")
         return data
 
-    def _content(self, tar: str, member: Member, span: range) -> bytes:
+    def _fetch(self, tar: str, member: Member, span: range) -> bytes:
         window, unfetched = self._ahead.window, self._ahead.unfetched
         in_use = not window or tar in window
         file = self._cache.open_if_present(tar, refresh=in_use)

@@ -81,9 +81,9 @@ class FolderSource(LooseSource):
         """Cover every file, as captions are edited in place."""
         return [revision_of_files(self.storage, path, self._files_in(path)) for path in self.paths]
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
+    def _read_file(self, row: Row, name: str | None) -> Blob:
         """Read a row's file, and fail if it is no longer the one that its caption was read with."""
-        blob, packed = super().read(row, name), self.packed
+        blob, packed = super()._read_file(row, name), self.packed
         state = int(packed["file_revision"][row.number]), int(packed["file_identity"][row.number])
         is_same = name or is_as_indexed(blob, *state)
         # An object store's answer tells only the size, so now and then it is asked for more.

@@ -23,7 +23,7 @@ from lit_data.sources.cells import BlockRows, weight_of
 from lit_data.sources.columns import CaptionRule, ColumnFinder, Columns, SourceOptions
 from lit_data.sources.source import Measurer, Row, TarSource
 from lit_data.storage.changes import shard_revisions
-from lit_data.storage.files import Blob, Storage, is_remote, join, resolve
+from lit_data.storage.files import Blob, BlobOrError, Storage, is_remote, join, resolve
 from lit_data.storage.locations import require_any
 
 KEY_COLUMNS = ("tar", "file")
@@ -74,13 +74,19 @@ class ManifestSource(TarSource):
         self._last_homes = [] if protocol or options.root else [str(Path.cwd())]
         self._found: dict[int, str] = {}
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
-        """Read a row's image or video, or the member of its tar that the cell `name` names."""
-        member, in_parts = (
-            row.cells[name] if name else row.media_name,
-            self.options.kind == "videos",
+    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
+        """Read the rows' images or videos, or the members that their cells `name` name."""
+        tar = self.shard_path(shard)
+        members = self._tars.find_all(
+            tar, [row.cells[name] if name else row.media_name for row in rows]
         )
-        return self._tars.read(self.shard_path(row.shard), member, in_parts=in_parts)
+        return self._tars.read_all(tar, members)
+
+    @cached_property
+    @override
+    def waits_for_servers(self) -> bool:
+        homes = (home for entry in self.entries for home in entry.homes)
+        return any(map(is_remote, (*homes, *self.packed.strings("shard_names"))))
 
     def shard_name(self, shard: int) -> str:
         """Return a tar's name as it is written, without the secrets of a URL."""

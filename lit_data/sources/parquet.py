@@ -16,11 +16,12 @@ from lit_data.readers.rows import RowFile
 from lit_data.sources.cells import STATUS, BlockRows
 from lit_data.sources.columns import ColumnFinder, Columns
 from lit_data.sources.source import Measurer, Row, Source
-from lit_data.storage.files import Blob, is_remote
+from lit_data.storage.files import BlobOrError, is_remote
 from lit_data.storage.packed import starts_of
 
 _WINDOW_BYTES = 2 * 2**30
 _WIDEST_WINDOW = 128
+_REMEMBERED_GROUPS = 4096
 
 
 class ParquetSource(Source):
@@ -30,12 +31,11 @@ class ParquetSource(Source):
     """
 
     kind = "Parquet with the files inside"
+    waits_for_servers = False  # Row groups are fetched whole.
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
-        """Read a row's image or video, or the file that it holds in the column `name`."""
-        group, first_row = self._group_of(row.shard, name)
-        number = int(row.media_name)
-        return self._reader.read(group, number - first_row, f"{group.path}, row {number}")
+    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
+        """Read the rows' images or videos, or the files that they hold in the column `name`."""
+        return self._reader.read(self._group_of(shard, name), [int(row.media_name) for row in rows])
 
     def window(self, asked: Window) -> Window:
         """Unless a number is asked for, mix about 2 GiB of row groups, which may be tiny."""
@@ -48,7 +48,7 @@ class ParquetSource(Source):
     @override
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         if self._is_remote:
-            self._reader.fetch_ahead([self._group_of(shard)[0] for shard in shards])
+            self._reader.fetch_ahead([self._group_of(shard) for shard in shards])
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file, to read all its columns that are needed but the large one."""
@@ -96,6 +96,10 @@ class ParquetSource(Source):
         return f"{self.short_names[self.file_of(shard)]}:{name}"
 
     @cached_property
+    def _groups(self) -> dict[tuple[int, str | None], RowGroup]:
+        return {}
+
+    @cached_property
     def _is_remote(self) -> bool:
         return any(map(is_remote, self.paths))
 
@@ -107,9 +111,13 @@ class ParquetSource(Source):
         blob = self.storage.blob(content or b"", f"{path}, row {row}")
         return measure(blob, self.options.kind)
 
-    def _group_of(self, shard: int, column: str | None = None) -> tuple[RowGroup, int]:
-        """Return a row group's files in a column, by default the rows' own, and its first row."""
-        file = self.file_of(shard)
-        number, first_row, _, own = self.packed.string("shard_names", shard).split(" ", 3)
-        revision = self.packed.string("revisions", file)
-        return RowGroup(self.paths[file], revision, column or own, int(number)), int(first_row)
+    def _group_of(self, shard: int, column: str | None = None) -> RowGroup:
+        """Return a row group's files in a column, by default the rows' own."""
+        if (group := self._groups.get((shard, column))) is None:
+            if len(self._groups) >= _REMEMBERED_GROUPS:
+                self._groups.clear()
+            file = self.file_of(shard)
+            number, first_row, _, own = self.packed.string("shard_names", shard).split(" ", 3)
+            place = self.paths[file], self.packed.string("revisions", file), column or own
+            group = self._groups[shard, column] = RowGroup(*place, int(number), int(first_row))
+        return group

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import override
@@ -11,12 +11,13 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Fields, RecordDataset, has_captions
 from lit_data.datasets.sharded import ShardedDataset, Window
+from lit_data.errors import only
 from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.sources.source import LooseSource, Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
 from lit_data.storage.changes import shard_revisions
-from lit_data.storage.files import Blob
+from lit_data.storage.files import Blob, BlobOrError
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.stamps import is_taking_stamps, note_content
@@ -184,12 +185,20 @@ class RowFiles(RecordDataset):
     def row(self, record: int) -> Row:
         """Return a record's row."""
 
-    def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
-        """Do as `Source.read` does, for the file that has a role in `stamped_files`."""
-        blob = self.source.read(row, name)
+    def read_rows(
+        self, rows: list[Row], role: str = "", name: str | None = None
+    ) -> list[BlobOrError]:
+        """Do as `Source.read_all` does, for the files that have a role in `stamped_files`."""
+        blobs = self.source.read_all(rows, name)
         if is_taking_stamps() and not isinstance(self.source, LooseSource):
-            note_content(role, blob.data)
-        return blob
+            for blob in blobs:
+                if isinstance(blob, Blob):
+                    note_content(role, blob.data)
+        return blobs
+
+    def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
+        """Do the same for one row, or raise `BadSampleError`."""
+        return only(self.read_rows([row], role, name))
 
     @override
     def stamped_files(self, record: int) -> Mapping[str, str]:
@@ -222,26 +231,38 @@ class SourceDataset(RowFiles, ShardedDataset):
         self.selection, self.source = selection, source
         self.left_out, self.notes = selection.left_out, selection.notes
         self.index_skips, self.batch_limits = source.report.bad, selection.grouping.batch_limits
-        self._latest: tuple[int, Row | None] = -1, None
+        self._latest: tuple[list[int], list[Row]] = [], []
 
     def __len__(self) -> int:
         return len(self.selection.packed["rows"])
 
+    def rows(self, records: list[int]) -> list[Row]:
+        """Return some records' rows. The same ones are often asked for several times running."""
+        if (latest := self._latest)[0] != records:
+            numbers = self.selection.packed["rows"].take(records)
+            latest = self._latest = records, self.source.rows(numbers)
+        return latest[1]
+
     @override
     def row(self, record: int) -> Row:
-        # Stored features ask for one row several times.
-        if (latest := self._latest)[0] != record:
-            number = int(self.selection.packed["rows"][record])
-            latest = self._latest = record, self.source.row(number)
-        return cast(Row, latest[1])
+        return self.rows([record])[0]
+
+    def buckets(self, records: list[int]) -> list[Bucket]:
+        """Return some records' buckets."""
+        buckets = self.selection.grouping.buckets
+        return [buckets[group] for group in self.selection.packed["groups"].take(records).tolist()]
 
     def bucket(self, record: int) -> Bucket:
         """Return a record's bucket."""
         return self.selection.grouping.buckets[int(self.selection.packed["groups"][record])]
 
     @override
+    def name_batch(self, records: list[int]) -> list[str]:
+        return list(map(self.source.row_id, self.rows(records)))
+
+    @override
     def sample_id(self, record: int) -> str:
-        return self.source.sample_id(int(self.selection.packed["rows"][record]))
+        return self.source.row_id(self.row(record))
 
     @override
     def fetch_ahead(self, shards: Sequence[int]) -> None:

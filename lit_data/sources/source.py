@@ -5,6 +5,7 @@ video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`Par
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from pathlib import PurePosixPath
@@ -18,6 +19,7 @@ from lit_data.arrays import Array, Size, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
+from lit_data.errors import only, or_error
 from lit_data.plans.seeding import weighted_choice
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
@@ -25,7 +27,7 @@ from lit_data.readers.tables import Block
 from lit_data.sources.cells import BlockRows, as_kind, as_list
 from lit_data.sources.columns import CaptionRule, Columns, SourceOptions
 from lit_data.storage.changes import file_states
-from lit_data.storage.files import Blob, Location, Storage, is_pipe, is_remote, join
+from lit_data.storage.files import Blob, BlobOrError, Location, Storage, is_pipe, is_remote, join
 from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any
 from lit_data.storage.packed import PackedIndex
@@ -47,6 +49,8 @@ Measurer = Callable[[str, str], Measures]
 """Measures a row's image or video, given its shard's name and its own. Rows come in order."""
 
 _FILES_TRIED = 16
+_ROW_ARRAYS = ("forms", "shards", "heights", "widths", "ratios")
+_decode_cells = msgspec.msgpack.Decoder().decode
 
 
 class Row(NamedTuple):
@@ -79,7 +83,7 @@ class Row(NamedTuple):
     @property
     def original_size(self) -> Size | None:
         """The size that its image had before it was resized for the data set, if that is given."""
-        height, width = map(self.cells.get, ORIGINAL_SIZE)
+        height, width = self.cells.get(ORIGINAL_SIZE[0]), self.cells.get(ORIGINAL_SIZE[1])
         return (height, width) if height and width else None
 
     def captions(self, *, shared: bool = True) -> tuple[list[str], list[float]]:
@@ -93,6 +97,8 @@ class Row(NamedTuple):
 
     def caption(self, draw: float | None) -> str:
         """Draw one of its captions, as `weighted_choice` does."""
+        if len(sources := self.rule.sources) == 1 and type(text := self.cells[sources[0]]) is str:
+            return text
         texts, weights = self.captions(shared=draw is not None)
         return str(texts[weighted_choice(weights, draw)])
 
@@ -159,11 +165,12 @@ class Source(ABC):
         """Make a sample id of a row's shard and its `public_name`."""
 
     @abstractmethod
-    def read(self, row: Row, name: str | None = None) -> Blob:
-        """Return a row's image or video, or another of its files, or raise `BadSampleError`.
+    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
+        """Return the images or videos of some rows of one shard, or another of their files.
 
         Args:
-            row: The row.
+            shard: The shard, which should be opened once.
+            rows: The rows. One whose file is at fault gets its `BadSampleError`.
             name: Which other file to read. Its meaning depends on the format:
 
                 - In a table, a folder or a STARFlow manifest it is a key of `row.cells`, whose
@@ -238,6 +245,11 @@ class Source(ABC):
         """Return the shard or the loose file that `read` reads from."""
         return self.paths[self.file_of(row.shard)]
 
+    @cached_property
+    def waits_for_servers(self) -> bool:
+        """Whether a row may take a request of its own. A batch's rows are then read apart."""
+        return not self.is_local
+
     def window(self, asked: Window) -> Window:
         """Return how many shards are mixed at a time, given the user's `shard_window`."""
         return "all"
@@ -257,29 +269,47 @@ class Source(ABC):
         captions = dict.fromkeys(n for _, names, _ in self.packed.meta["forms"] for n in names)
         return {"source": f"{self.kind}, {self}", "captions": ", ".join(captions) or "none"}
 
-    # The rest reads the index.
+    def row_id(self, row: Row) -> str:
+        """Name a row. The name stays when the data is moved."""
+        name = self.id_of(row.shard, row.cells.get(PUBLIC_NAME, row.media_name))
+        repeat = self.packed["repeats"][row.number] if self.names_repeat else 0
+        return f"{name}#{repeat + 1}" if repeat else name
+
+    # The rest reads the index and the files.
+
+    def read_all(self, rows: list[Row], name: str | None = None) -> list[BlobOrError]:
+        """Do as `read_shard` does, for the rows of a batch."""
+        by_shard = defaultdict[int, list[Row]](list)
+        for row in rows:
+            by_shard[row.shard].append(row)
+        found = {shard: iter(self.read_shard(shard, own, name)) for shard, own in by_shard.items()}
+        return [next(found[row.shard]) for row in rows]
+
+    def read(self, row: Row, name: str | None = None) -> Blob:
+        """Read one row's file, or raise `BadSampleError`."""
+        return only(self.read_shard(row.shard, [row], name))
 
     def __len__(self) -> int:
         return len(self.packed["shards"])
 
+    def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
+        """Return a batch of rows."""
+        packed, forms, places = self.packed, self._forms, np.asarray(numbers, np.intp)
+        columns = (packed[name][places].tolist() for name in _ROW_ARRAYS)
+        decoded = map(_decode_cells, packed.take("cells", places))
+        rows = []
+        for number, values, form, shard, height, width, ratio in zip(
+            places.tolist(), decoded, *columns, strict=True
+        ):
+            names, rule = forms[form]
+            cells = dict(zip(names, values, strict=True))
+            size = (height, width) if height and width else None
+            rows.append(Row(number, shard, cells[MEDIA_NAME], rule, cells, size, ratio))
+        return rows
+
     def row(self, number: int) -> Row:
         """Return one row."""
-        packed, (cells, rule) = self.packed, self._cells(number)
-        height, width = int(packed["heights"][number]), int(packed["widths"][number])
-        shard, ratio = int(packed["shards"][number]), float(packed["ratios"][number])
-        size = (height, width) if height and width else None
-        return Row(number, shard, cells[MEDIA_NAME], CaptionRule(*rule), cells, size, ratio)
-
-    def rows(self, numbers: Iterable[int]) -> list[Row]:
-        """Return a batch of rows."""
-        return list(map(self.row, numbers))
-
-    def sample_id(self, number: int) -> str:
-        """Name a row. The name stays when the data is moved."""
-        cells, shard = self._cells(number)[0], int(self.packed["shards"][number])
-        name = self.id_of(shard, cells.get(PUBLIC_NAME, cells[MEDIA_NAME]))
-        repeat = self.packed["repeats"][number] if self.names_repeat else 0
-        return f"{name}#{repeat + 1}" if repeat else name
+        return self.rows([number])[0]
 
     def meta(self, row: Row) -> dict[str, Any]:
         """Return a row's values in the columns of `keep`."""
@@ -300,12 +330,10 @@ class Source(ABC):
         """Return the place in `paths` that a shard belongs to."""
         return int(self.packed["shard_homes"][shard])
 
-    def _cells(self, number: int) -> tuple[dict[str, Any], list[Any]]:
-        """Return a row's cells by name, and the arguments of its `CaptionRule`."""
-        packed = self.packed
-        names, *rule = packed.meta["forms"][packed["forms"][number]]
-        cells = msgspec.msgpack.decode(packed["cells"][packed.span("cells.starts", number)].data)
-        return dict(zip(names, cells, strict=True)), rule
+    @cached_property
+    def _forms(self) -> list[tuple[list[str], CaptionRule]]:
+        """The names of each kind of row's cells, and its caption rule."""
+        return [(names, CaptionRule(*rule)) for names, *rule in self.packed.meta["forms"]]
 
 
 class LooseSource(Source):
@@ -332,7 +360,11 @@ class LooseSource(Source):
         """Return a few rows from all over, enough to tell a wrong folder."""
         return self.rows(evenly_spaced(len(self), _FILES_TRIED))
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
+    @override
+    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
+        return [or_error(self._read_file, row, name) for row in rows]
+
+    def _read_file(self, row: Row, name: str | None) -> Blob:
         """Read a row's image or video, or the file whose path is in the cell `name`."""
         in_parts = self.options.kind == "videos"
         return open_sample(self.storage, self.path(row, name), in_parts=in_parts)
@@ -412,6 +444,11 @@ class TarSource(TarReaderMixin, Source):
     @override
     def path(self, row: Row, name: str | None = None) -> str:
         return self.shard_path(row.shard)
+
+    @cached_property
+    @override
+    def waits_for_servers(self) -> bool:
+        return any(map(is_remote, self.paths))
 
     def window(self, asked: Window) -> Window:
         """Keep to the default window if tars are read whole."""

@@ -40,9 +40,9 @@ class TableSource(LooseSource):
         self._found: dict[str, Location] = {}
         self._opened_at = time.time_ns()
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
+    def _read_file(self, row: Row, name: str | None) -> Blob:
         """Read a row's file. Fail if both it and its table are new, as the caption may be too."""
-        blob = super().read(row, name)
+        blob = super()._read_file(row, name)
         if blob.status and blob.status.st_ctime_ns > self._opened_at:
             self._require_table(row)
         return blob
@@ -119,10 +119,9 @@ class InfinitySource(TableSource):
     names_repeat, numbers_lines = False, True
     of_either_kind = frozenset()
 
-    def sample_id(self, number: int) -> str:
+    def row_id(self, row: Row) -> str:
         """Return `<file name>:<line number from 1>`."""
-        name = self.short_names[self.file_of(self.packed["shards"][number])]
-        return f"{name}:{self.packed['lines'][number]}"
+        return f"{self.short_names[self.file_of(row.shard)]}:{self.packed['lines'][row.number]}"
 
     def relative_path(self, file: int, name: str) -> str:
         """Return a path as it is written, as several files usually share one folder of images."""

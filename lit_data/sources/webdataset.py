@@ -11,8 +11,8 @@ import numpy as np
 from typing_extensions import override
 
 from lit_data.credentials import without_secrets
-from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.readers.media import KIND_OF_EXTENSION, measure, media_kind
+from lit_data.errors import BadSampleError, LitDataError, only, or_error
+from lit_data.readers.media import KIND_OF_EXTENSION, Measures, measure, media_kind
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import Record, RecordRows, RowFile, decode_json_member
 from lit_data.readers.tables import Block, column_name
@@ -21,7 +21,7 @@ from lit_data.readers.text import decode_caption, is_same_caption
 from lit_data.sources.cells import STATUS, BlockRows, as_list
 from lit_data.sources.columns import SPLIT, CaptionRule, ColumnError, ColumnFinder, Columns
 from lit_data.sources.source import OF_THE_OTHER_KIND, Measurer, Row, TarSource
-from lit_data.storage.files import Blob, changed_during_run, is_pipe, is_remote
+from lit_data.storage.files import Blob, BlobOrError, changed_during_run, is_pipe, is_remote
 from lit_data.storage.folders import HIDDEN
 from lit_data.storage.indexes import cached_index, current_revision, look_up_all
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex
@@ -31,6 +31,7 @@ KEY, EXTENSIONS = "key", "__extensions__"
 
 _TEXT_MEMBERS = ("txt", "caption", "cls")
 _SAMPLES_TRIED = 8
+_REPEATED = "repeated key"
 
 
 class WebDatasetSource(TarSource):
@@ -43,13 +44,13 @@ class WebDatasetSource(TarSource):
     kind = "WebDataset shards"
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
-        """Read a sample's image or video, or its member with the extension `name`."""
-        return self._read_row(row, name or self._wanted, warn=True)
+    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
+        """Read the samples' images or videos, or their members with the extension `name`."""
+        return self._read_rows(shard, rows, name or self._wanted, warn=True)
 
     def read_header(self, row: Row) -> Blob:
         """Read the whole file, but leave any warning about its tar to loading."""
-        return self._read_row(row, self._wanted, warn=False)
+        return only(self._read_rows(row.shard, [row], self._wanted, warn=False))
 
     @property
     def needs_probe(self) -> bool:
@@ -68,12 +69,12 @@ class WebDatasetSource(TarSource):
         """Fail unless the first tar has what its first rows say."""
         faults = []
         for row in self.rows(range(min(len(self), _SAMPLES_TRIED))):
-            try:
-                tar = self.shard_path(row.shard)
-                self._member(tar, self._tars.index(tar, warn=False), row.media_name, self._wanted)
+            tar = self.shard_path(row.shard)
+            index = self._tars.index(tar, warn=False)
+            (member,), _ = _find_members(tar, index, [row.media_name], self._wanted)
+            if isinstance(member, Member) or member.reason == _REPEATED:
                 return
-            except BadSampleError as error:
-                faults.append(error)
+            faults.append(member)
         raise LitDataError(
             f"The first {len(faults)} rows name no {self.options.kind} in their tar, such as "
             f"{faults[0]}. Check `frames`, and that each sidecar belongs to its tar."
@@ -121,7 +122,12 @@ class WebDatasetSource(TarSource):
     @override
     def measurer(self, file: int) -> Measurer:
         tar, kind = self.paths[file], self.options.kind
-        return lambda _, key: measure(self._read_key(tar, key, self._wanted)[0], kind)
+
+        def measure_key(_: str, key: str) -> Measures:
+            members, _texts = _find_members(tar, self._tars.index(tar), [key], self._wanted)
+            return measure(only(self._tars.read_all(tar, members)), kind)
+
+        return measure_key
 
     @cached_property
     def _wanted(self) -> str:
@@ -164,53 +170,23 @@ class WebDatasetSource(TarSource):
         has_sidecar = not self.packed.string("revisions", file).endswith("|None")
         return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
 
-    def _read_row(self, row: Row, wanted: str, warn: bool) -> Blob:
-        """Read a sample's member, and check that its tar still goes with the index."""
-        file = self.file_of(row.shard)
+    def _read_rows(self, shard: int, rows: list[Row], wanted: str, warn: bool) -> list[BlobOrError]:
+        """Read a member of each sample, and check that their tar still goes with the index."""
+        file = self.file_of(shard)
         tar = self.paths[file]
         if self.packed.string("revisions", file).partition("|")[0] != self._tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
-        blob, text = self._read_key(tar, row.media_name, wanted, warn)
-        if text and row.rule.sources and self._compares_captions(file):
-            self._require_one_caption(tar, row, text)
-        return blob
-
-    def _require_one_caption(self, tar: str, row: Row, text: Member) -> None:
-        """Fail if a sample's `txt` is not the caption that its sidecar gave it."""
-        column = row.rule.sources[0]
-        listed = as_list(row.cells[column]) or [""]
-        is_as_long = 0 <= text.size - len(listed[0].encode()) <= len("\r\n")
-        if is_as_long and is_remote(tar):  # Not worth a request for each sample.
-            return
-        own = or_error(decode_caption, self._tars.read(tar, text))
-        if own and isinstance(own, str) and not is_same_caption(own, listed):
-            raise LitDataError(
-                f"{tar}:{row.media_name} has two captions: {own[:60]!r} in the tar, and "
-                f'{listed[0][:60]!r} in its sidecar. Choose with `columns={{"caption": "txt"}}` or '
-                f'`columns={{"caption": "{column}"}}`.'
-            )
-
-    def _read_key(
-        self, tar: str, key: str, wanted: str, warn: bool = True
-    ) -> tuple[Blob, Member | None]:
-        """Return one of a sample's files, and its `txt` member."""
         index = self._tars.index(tar, warn=warn)
-        _require_one_sample(tar, index, key)
-        member, text = self._member(tar, index, key, wanted)
-        return self._tars.read(tar, member, in_parts=self.options.kind == "videos"), text
-
-    @staticmethod
-    def _member(tar: str, index: TarIndex, key: str, wanted: str) -> tuple[Member, Member | None]:
-        """Find a sample's member by its kind or extension, such as `depth.png`, and its `txt`."""
-        members = own = index.sample(key).members
-        if infix := wanted.rpartition(".")[0]:
-            alike = index.sample(f"{key}.{infix}").members
-            members = {f"{infix}.{ending}": each for ending, each in alike.items()}
-        if extension := _matching(f"{tar}:{key}", members, wanted):
-            return members[extension], own.get("txt")
-        reason = "truncated tar" if index.cut else "missing member"
-        detail = index.cut or f"it has {list(members)}, but no {wanted}"
-        raise BadSampleError(f"{tar}:{key}", reason, detail)
+        members, texts = _find_members(tar, index, [row.media_name for row in rows], wanted)
+        pairs = zip(rows, texts, strict=True) if self._compares_captions(file) else ()
+        compared = [
+            (row, text) for row, text in pairs if text and _is_worth_reading(tar, row, text)
+        ]
+        blobs = self._tars.read_all(tar, members + [text for _, text in compared])
+        for (row, _), blob in zip(compared, blobs[len(rows) :], strict=True):
+            if isinstance(blob, Blob):
+                _require_one_caption(tar, row, blob)
+        return blobs[: len(rows)]
 
     def _sidecar_of(self, tar: str) -> str | None:
         sidecar = None if is_pipe(tar) else sibling_of(tar, ".parquet")
@@ -312,6 +288,56 @@ class JoinedRows(RowFile):
         return self.sidecar.where(block, row)
 
 
+def _find_members(
+    tar: str, index: TarIndex, keys: list[str], wanted: str
+) -> tuple[list[Member | BadSampleError], list[Member | None]]:
+    """Find each sample's member by its kind or extension, such as `depth.png`, and its `txt`."""
+    samples = own = index.members_of(keys)
+    if infix := wanted.rpartition(".")[0]:
+        alike = index.members_of([f"{key}.{infix}" for key in keys])
+        samples = [{f"{infix}.{end}": each for end, each in members.items()} for members in alike]
+    chosen: dict[tuple[str, ...], str | None] = {}
+
+    def member_of(key: str, members: dict[str, Member]) -> Member:
+        _require_one_sample(tar, index, key)
+        if (extensions := tuple(members)) not in chosen:
+            chosen[extensions] = _matching(f"{tar}:{key}", extensions, wanted)
+        if extension := chosen[extensions]:
+            return members[extension]
+        reason = "truncated tar" if index.cut else "missing member"
+        detail = index.cut or f"it has {list(members)}, but no {wanted}"
+        raise BadSampleError(f"{tar}:{key}", reason, detail)
+
+    found = list(map(partial(or_error, member_of), keys, samples))
+    pairs = zip(found, own, strict=True)
+    return found, [
+        each.get("txt") if isinstance(member, Member) else None for member, each in pairs
+    ]
+
+
+def _listed_captions(row: Row) -> list[str]:
+    return as_list(row.cells[row.rule.sources[0]]) or [""]
+
+
+def _is_worth_reading(tar: str, row: Row, text: Member) -> bool:
+    """Tell whether to compare a `txt` with its sidecar's. A remote one must differ in length."""
+    if not (row.rule.sources and is_remote(tar)):
+        return bool(row.rule.sources)
+    return not 0 <= text.size - len(_listed_captions(row)[0].encode()) <= len("\r\n")
+
+
+def _require_one_caption(tar: str, row: Row, text: Blob) -> None:
+    """Fail if a sample's `txt` is not the caption that its sidecar gave it."""
+    listed = _listed_captions(row)
+    own = "" if text.content == listed[0].encode() else or_error(decode_caption, text)
+    if own and isinstance(own, str) and not is_same_caption(own, listed):
+        raise LitDataError(
+            f"{tar}:{row.media_name} has two captions: {own[:60]!r} in the tar, and "
+            f'{listed[0][:60]!r} in its sidecar. Choose with `columns={{"caption": "txt"}}` or '
+            f'`columns={{"caption": "{row.rule.sources[0]}"}}`.'
+        )
+
+
 def _matching(where: str, extensions: Collection[str], wanted: str) -> str | None:
     """Return the one of a sample's extensions that is `wanted`, or is of that kind of file."""
     found = [e for e in extensions if wanted.lower() in (e.lower(), KIND_OF_EXTENSION.get(e))]
@@ -333,7 +359,7 @@ def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:
 def _require_one_sample(tar: str, index: TarIndex, key: str) -> None:
     """Refuse a key that a tar has twice."""
     if key in index.repeated_keys:
-        raise BadSampleError(f"{tar}:{key}", "repeated key", "no caption can be matched with it")
+        raise BadSampleError(f"{tar}:{key}", _REPEATED, "no caption can be matched with it")
 
 
 def _encoded(record: dict[str, Any], tar: str) -> bytes:

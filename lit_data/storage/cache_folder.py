@@ -28,6 +28,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lit_data.errors import LitDataError
 from lit_data.storage.files import RangeFile
 from lit_data.storage.packed import remove_unless_held
+from lit_data.storage.pixel_cache import pixel_folders, remove_pixels, size_of_pixels
 
 _POLL_SECONDS = 0.002
 _FILES_PER_SPARE = 64
@@ -159,7 +160,7 @@ class CacheFolder:
     """Makes room for new files by removing those that were used longest ago."""
 
     def __init__(self, path: Path, limit: int) -> None:
-        self.path = path
+        self.path, self._name = path, str(path)
         self.limit = limit
         self._unfinished, self._total_file = path / "unfinished", path / "locks" / "total"
 
@@ -175,6 +176,11 @@ class CacheFolder:
             with suppress(OSError):  # It may be another user's, or just have been removed.
                 os.utime(path)
         return file
+
+    def open_unchecked(self, key: str) -> IO[bytes]:
+        """Open a complete file that has checksums of its own, or raise `OSError`."""
+        os.utime(path := f"{self._name}/{key}.tar")
+        return io.FileIO(path)
 
     def lock(self, key: str) -> FileLock:
         """Return the lock that gives the right to write a key's files."""
@@ -254,6 +260,7 @@ class CacheFolder:
                 # Given up under the lock, so that two downloads never wait for each other.
                 self._discard(key)
                 raise CacheFullError(next(e.key for e in partials if e.key != key))
+            room = max(0, room - size_of_pixels(self.path.parent))
             if (total := self._total()) is None or total > room:
                 self._shrink_to(room)
             yield
@@ -332,7 +339,7 @@ def _sum_of(block: bytes | memoryview) -> bytes:
 
 # Listing and removing our own files, for `lit-data cache`
 
-CachePart = Literal["indexes", "shards"]
+CachePart = Literal["indexes", "shards", "pixels"]
 
 _NAMES: dict[CachePart, re.Pattern[str]] = {
     "indexes": re.compile(r"(?P<kind>[\w-]+)-[0-9a-f]{24}\.(index|(index\.)?partial)"),
@@ -341,14 +348,14 @@ _NAMES: dict[CachePart, re.Pattern[str]] = {
 
 
 class CachedFile(NamedTuple):
-    """An index, or a downloaded or decompressed shard.
+    """An index, a downloaded or decompressed shard, or a folder of decoded pixels.
 
     Attributes:
         part: The subfolder that it lies in.
         kind: What it is, such as `coco-1`.
         path: Where it is.
         size: Its bytes.
-        modified: When it was written or, for a shard, last read.
+        modified: When it was written or, for the others, last read.
     """
 
     part: CachePart
@@ -360,6 +367,7 @@ class CachedFile(NamedTuple):
 
 def cached_files(cache_dir: Path) -> Iterator[CachedFile]:
     """Yield the plain files that have the place and the hashed name that we give ours."""
+    yield from (CachedFile("pixels", "split", *each) for each in pixel_folders(cache_dir))
     for part, pattern in _NAMES.items():
         for path in chain((cache_dir / part).glob("*"), (cache_dir / part).glob("unfinished/*")):
             with suppress(FileNotFoundError):  # A running job has just removed it.
@@ -376,6 +384,8 @@ def remove(file: CachedFile) -> bool:
     A job that reads a shard keeps what it has open, and fetches the shard again when it must.
     """
     try:
+        if file.part == "pixels":  # A job that uses them decodes them again.
+            return remove_pixels(file.path)
         with _writers_lock(file).acquire(blocking=False):
             removed = remove_unless_held(file.path)
             if removed and file.path.suffix == ".tar":

@@ -192,6 +192,10 @@ class Blob(NamedTuple):
             raise self.fault(f"{kind} too large", detail)
 
 
+BlobOrError = Blob | BadSampleError
+"""One of a batch's files, or why it cannot be read."""
+
+
 @dataclass
 class Cluster:
     """This process's place in the job. It changes, as ranks may start after a DataModule is made.
@@ -245,6 +249,7 @@ class Storage:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: Path = field(default_factory=default_cache_dir)
     cache_size: int = 50 * 2**30
+    pixel_cache: bool | None = None
     fetch: str = "auto"
     index_dir: str | None = None
     max_pixels: int = DEFAULT_MAX_PIXELS

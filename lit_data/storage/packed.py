@@ -32,6 +32,7 @@ MAGIC = b"LITIDX01"
 _PREFIX = struct.Struct("<8sQI")
 _ALIGNMENT = 64
 _CHUNK = 2**22
+_STRINGS_AT_A_TIME = 2**12
 
 _OPEN_INDEXES = 256
 
@@ -86,7 +87,21 @@ class PackedIndex:
 
     def strings(self, name: str) -> Iterator[str]:
         """Yield every string of a column made by `pack_strings`."""
-        return (self.string(name, row) for row in range(len(self._arrays[f"{name}.starts"]) - 1))
+        count = len(self._arrays[f"{name}.starts"]) - 1
+        for start in range(0, count, _STRINGS_AT_A_TIME):
+            yield from self.take_strings(
+                name, np.arange(start, min(count, start + _STRINGS_AT_A_TIME))
+            )
+
+    def take(self, name: str, rows: Array) -> list[memoryview]:
+        """Return some rows of a ragged column of bytes."""
+        content, bounds = self._arrays[name].data, self._arrays[f"{name}.starts"]
+        spans = zip(bounds[rows].tolist(), bounds[1:][rows].tolist(), strict=True)
+        return [content[start:stop] for start, stop in spans]
+
+    def take_strings(self, name: str, rows: Array) -> list[str]:
+        """Return some strings of a column made by `pack_strings`."""
+        return [str(each, "utf-8", "surrogatepass") for each in self.take(name, rows)]
 
     def write(self, file: IO[bytes]) -> int:
         """Write the index to a new, seekable file, and return its checksum."""

@@ -8,10 +8,10 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Generic, NamedTuple, TypeVar
+from typing import IO, Generic, NamedTuple, TypeVar, cast
 
 from filelock import Timeout
 from typing_extensions import override
@@ -319,19 +319,12 @@ def read_range(storage: Storage, path: str, start: int, stop: int) -> bytes:
         return read_at(ShardCache(storage, inflate=False).open(path), start, stop)
 
 
-@contextmanager
-def reading_ranges(storage: Storage, path: str) -> Iterator[Callable[[int, int], bytes]]:
-    """Give a function that does as `read_range` does, and opens a local file only once."""
-    if is_remote(path):
-        yield partial(read_range, storage, path)
-        return
-    with io.BufferedReader(open_local(path)[0]) as file:
-
-        def read(start: int, stop: int) -> bytes:
-            file.seek(start)
-            return file.read(stop - start)
-
-        yield read
+def open_unbuffered(storage: Storage, path: str) -> io.RawIOBase:
+    """Open a file whose reads are those of `read_range`."""
+    if not is_remote(path):
+        return open_local(path)[0]
+    file = RangeFile(lambda start, count: read_range(storage, path, start, start + count), int)
+    return cast(io.RawIOBase, file)
 
 
 def read_at(file: IO[bytes], start: int, stop: int) -> bytes:

@@ -129,6 +129,8 @@ def fitted_size(size: tuple[int, ...], side: int) -> Size:
 
 def mirror(array: Array) -> Array:
     """Mirror a `[..., H, W, C]` array of any type left to right."""
+    if array.shape[2:] == (3,) and array.strides[1:] == (3, 1) and array.size:  # The usual image.
+        return cv2.flip(array, 1)
     if is_planar(array):
         planes = array.swapaxes(-1, -2).swapaxes(-2, -3)  # `moveaxis` takes longer than the flip.
         return mirror(planes[..., None])[..., 0].swapaxes(-3, -2).swapaxes(-2, -1)

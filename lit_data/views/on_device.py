@@ -29,11 +29,11 @@ from lit_data.views.device_jobs import (
 from lit_data.views.pixel_work import (
     Degraded,
     MaskDistances,
+    Pending,
     View,
     Views,
     distinct_views,
     resize_views,
-    with_views,
 )
 
 VIEW_DATA = "view_data"
@@ -85,29 +85,31 @@ _NOT_RENDERED = (
 )
 
 
-def decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """Do the part of a sample's pixel work that is left to the worker."""
-    fields = distinct_views(sample.values())
+def decode(pending: list[Pending]) -> None:
+    """Do the part of some samples' pixel work that is left to the worker, in place."""
+    fields = [field for _, own in pending for field in own]
     shown = Counter[int]()
     for field in fields:
         for view in field.views:
             shown[id(view.source)] += field.canvas[0] * field.canvas[1]
 
     def sendable(view: View, canvas: Size) -> View:
-        height, width = size_of(pixels_of(view.source))  # Decode now, to find a bad file.
+        height, width = size_of(view.source)
         worth_it = _MOST_SOURCE_PIXELS_PER_SHOWN * shown[id(view.source)]
         most = min(max(worth_it, _SOURCE_PIXELS_ALWAYS_SENT), _MOST_SOURCE_PIXELS)
         if height * width <= most and fits_in_memory(view, canvas):
+            pixels_of(view.source)  # Decode now, to find a bad file.
             return view
         (done,) = resize_views([view])
         return done._replace(source=interleaved(pixels_of(done.source)))
 
-    new = {old: old.showing([sendable(view, old.canvas) for view in old.views]) for old in fields}
-    return with_views(sample, new)
+    new = [[sendable(view, field.canvas) for view in field.views] for field in fields]
+    for field, views in zip(fields, new, strict=True):
+        field.views = views
 
 
 def pack(columns: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Unrendered], PackedArrays]:
-    """Turn the `Deferred` fields of `decoded` samples into stand-ins, and their bytes."""
+    """Turn the `Deferred` fields of decoded samples into stand-ins, and their bytes."""
     packed, resizing = PackedArrays(), dict[tuple[Views, ...], ResizeJob]()
     fields_with_views = distinct_views(chain.from_iterable(columns.values()))
     sources = Sources(packed, (view for field in fields_with_views for view in field.views))

@@ -3,23 +3,25 @@
 In place of an image, a dataset's `describe` returns a `Deferred` field, which says what to crop,
 resize and flip. A worker renders that in two steps, so that no canvas is written twice:
 
-1. `resized` decodes a sample's images, and leaves of each view just the pixels that it shows.
-2. `write` puts one such field straight into the batch's buffer.
+1. `resize` decodes some samples' images, and leaves of each view just the pixels that it shows.
+2. `write_all` puts one field of a batch straight into the batch's buffer.
 
 Where arrays are needed in place of a batch, as for a user's transform, `rendered` takes both steps
 for a sample, and `as_array` for one field. With `device_transforms`, `on_device.py` renders the
 same fields instead.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lit_data.arrays import Array, LazyImage, Rect, Size, SourceImage, pixels_of, size_of
+from lit_data.arrays import Array, Rect, Size, SourceImage, pixels_of, size_of
+from lit_data.errors import BadSampleError, or_error
+from lit_data.readers.images.png import decode_together
 from lit_data.transforms.degradation import DrawnDegradation, degrade
 from lit_data.transforms.geometry import (
     CENTER,
@@ -33,9 +35,11 @@ from lit_data.transforms.geometry import (
 )
 from lit_data.transforms.masks import fill_outside, mask_distances
 from lit_data.transforms.pixels import Normalization, write_levels
+from lit_data.views.caching import CachedImage
 
 OUTSIDE_LEVEL = 114
 _MOST_STACKED_PIXELS = 2**19
+_TINY, _PIXELS_AT_A_TIME = 2**13, 2**19
 
 
 class Segment(NamedTuple):
@@ -121,13 +125,10 @@ class Views:
 
     def mirrored(self) -> "Views":
         """Mirror each canvas left to right."""
-
-        def flipped(view: View) -> View:
-            top, left = view.corner
-            corner = top, self.canvas[1] - left - view.kept.width
-            return view._replace(flip=not view.flip, corner=corner)
-
-        return self.showing(list(map(flipped, self.views)))
+        width, views = self.canvas[1], []
+        for *steps, kept, flip, (top, left) in self.views:
+            views.append(View._make((*steps, kept, not flip, (top, width - left - kept.width))))
+        return Views(views, self.canvas, self.slots)
 
 
 @dataclass(eq=False, slots=True)
@@ -168,17 +169,15 @@ class MaskDistances:
 Deferred = Views | Degraded | MaskDistances
 """A field that has yet to be rendered."""
 
+_WITH_VIEWS = frozenset({Views, Degraded})
+
 
 def distinct_views(fields: Iterable[Any]) -> list[Views]:
     """List, each once, the `Views` among some fields and those that `Degraded` fields copy."""
-    found = (field.image if isinstance(field, Degraded) else field for field in fields)
-    return list(dict.fromkeys(field for field in found if isinstance(field, Views)))
-
-
-def is_encoded(sample: Mapping[str, Any]) -> bool:
-    """Tell whether a sample has views and all their sources are still undecoded."""
-    views = [view for field in distinct_views(sample.values()) for view in field.views]
-    return bool(views) and all(isinstance(v.source, LazyImage) and not v.segment for v in views)
+    found = [field for field in fields if type(field) in _WITH_VIEWS]
+    if len(found) == 1 and type(found[0]) is Views:
+        return found
+    return list(dict.fromkeys(each if type(each) is Views else each.image for each in found))
 
 
 def covering(image: SourceImage, size: Size, method: Filter, place: Place = CENTER) -> View:
@@ -204,31 +203,108 @@ def _fitted(image: SourceImage, window: Rect, side: int, centered: bool) -> View
     return View(image, None, window, size, "bicubic", Rect(0, 0, height, width), False, corner)
 
 
-def with_views(sample: Mapping[str, Any], new: Mapping[Views, Views]) -> dict[str, Any]:
-    """Return a sample in which each of its `distinct_views` is replaced."""
-    done = dict(sample)
+Pending = tuple[dict[str, Any], list[Views]]
+"""A sample whose pixel work is to be done, and its `distinct_views`."""
+
+
+def worked_on(
+    loaded: Iterable[dict[str, Any] | BadSampleError], work: Callable[[list[Pending]], object]
+) -> Iterator[dict[str, Any] | BadSampleError]:
+    """Take the first step for a batch's samples, in place. One whose image is bad gives its error.
+
+    A few samples are taken at a time. That keeps the CPU's caches warm, lets tiny images share
+    their work, and never holds many large ones.
+
+    Args:
+        loaded: The samples.
+        work: `resize`, or what is left of it when a device does the rest.
+    """
+    taken: list[tuple[Any, list[Views]]] = []
+    pixels, are_tiny = 0, True
+    for sample in loaded:
+        fields = [] if isinstance(sample, BadSampleError) else distinct_views(sample.values())
+        taken.append((sample, fields))
+        # Without views, a sample may hold any amount of memory.
+        height, width, _ = (
+            fields[0].views[0].source.shape
+            if fields and fields[0].views
+            else (1, _PIXELS_AT_A_TIME, 3)
+        )
+        pixels, are_tiny = (
+            pixels + height * width,
+            are_tiny and (height * width <= _TINY or not fields),
+        )
+        if pixels >= _PIXELS_AT_A_TIME:
+            yield from _worked_on(taken, work, are_tiny)
+            taken, pixels, are_tiny = [], 0, True
+    yield from _worked_on(taken, work, are_tiny)
+
+
+def _worked_on(
+    taken: list[tuple[Any, list[Views]]], work: Callable[[list[Pending]], object], are_tiny: bool
+) -> Iterator[dict[str, Any] | BadSampleError]:
+    pending = [each for each in taken if each[1]]
+    if are_tiny and len(pending) > 1:
+        decode_together(
+            [v.source for _, fields in pending for field in fields for v in field.views]
+        )
+        if not isinstance(or_error(work, pending), BadSampleError):
+            return (sample for sample, _ in taken)
+    errors = (or_error(work, [each]) if each[1] else None for each in taken)
+    return (
+        error if isinstance(error, BadSampleError) else each[0]
+        for each, error in zip(taken, errors, strict=True)
+    )
+
+
+def resize(pending: list[Pending]) -> None:
+    """Decode, crop, resize, flip and degrade the images of some samples, in place."""
+    fields = [field for _, own in pending for field in own]
+    # In one call, which stacks the views of one size.
+    views, start = resize_views([view for field in fields for view in field.views]), 0
+    for field in fields:
+        field.views = views[start : (start := start + len(field.views))]
+    for sample, _ in pending:
+        for name, value in sample.items() if Degraded in map(type, sample.values()) else ():
+            if isinstance(value, Degraded):
+                sample[name] = degrade(
+                    finished(value.image), value.drawn, value.noise, value.enlarge
+                )
+
+
+def pending_copy(sample: Mapping[str, Any]) -> Pending:
+    """Copy a sample, so that its pixel work leaves the original as it is."""
+    copy = dict(sample)
+    new = {field: field.showing(field.views) for field in distinct_views(sample.values())}
     for name, field in sample.items():
         if isinstance(field, Views):
-            done[name] = new[field]
+            copy[name] = new[field]
         elif isinstance(field, Degraded):
-            done[name] = replace(field, image=new[field.image])
-    return done
+            copy[name] = replace(field, image=new[field.image])
+    return copy, list(new.values())
 
 
-def resized(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """Take the first step: decode, crop, resize, flip and degrade a sample's images."""
-    fields = distinct_views(sample.values())
-    # Resize all fields' views in one call, which stacks those of one size.
-    views = iter(resize_views([view for field in fields for view in field.views]))
-    done = with_views(sample, {f: f.showing(list(islice(views, len(f.views)))) for f in fields})
-    for name, field in done.items():
-        if isinstance(field, Degraded):
-            done[name] = degrade(as_array(field.image), field.drawn, field.noise, field.enlarge)
-    return done
+def write_all(
+    fields: Sequence[Views | MaskDistances], normalization: Normalization | None, out: Array
+) -> None:
+    """Take the second step for a batch's field. Tiny images are written as one."""
+    height, width = canvas = out.shape[-2:]
+    if out.ndim == 4 and height * width <= _TINY and isinstance(fields[0], Views):
+        views = [field.views[0] for field in cast(Sequence[Views], fields)]
+        if all(view.size == canvas for view in views):
+            step = _MOST_STACKED_PIXELS // 8 // (height * width)
+            for start in range(0, len(views), step):
+                stack = np.concatenate([cast(Array, v.source) for v in views[start : start + step]])
+                levels = stack.reshape(-1, height * width, 3).transpose(2, 0, 1)
+                planes = out[start : start + step].reshape(-1, 3, height * width).swapaxes(0, 1)
+                write_levels(normalization, levels, planes)
+            return
+    for field, own in zip(fields, out, strict=True):
+        write(field, normalization, own)
 
 
 def write(field: Views | MaskDistances, normalization: Normalization | None, out: Array) -> None:
-    """Take the second step: write a `resized` field into an array of its `shape`."""
+    """Take the second step: write one resized field into an array of its `shape`."""
     if isinstance(field, MaskDistances):
         mask_distances(field.masks, out)
         return
@@ -245,7 +321,8 @@ def write(field: Views | MaskDistances, normalization: Normalization | None, out
 
 def rendered(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Take both steps for a sample, and return arrays in place of its `Deferred` fields."""
-    done = resized(sample)
+    resize([pending := pending_copy(sample)])
+    done = pending[0]
     return done | {
         name: finished(field)
         for name, field in done.items()
@@ -254,7 +331,7 @@ def rendered(sample: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def finished(field: Views | MaskDistances) -> Array:
-    """Take the second step for a field that is `resized`, and return it with its channels last."""
+    """Take the second step for a field that is resized, and return it with its channels last."""
     if isinstance(field, MaskDistances):
         return mask_distances(field.masks)
     if field.slots is None and field.views[0].size == field.canvas:
@@ -271,15 +348,19 @@ def as_array(field: Views) -> Array:
 
 def resize_views(views: Sequence[View]) -> list[View]:
     """Resize some views. Each result shows the same, and its source is just those pixels."""
-    alike = defaultdict(list)
+    if CachedImage in [type(view.source) for view in views]:
+        views = _through_cache(views)
+    alike, done = defaultdict(list), list(views)
     for number, view in enumerate(views):
-        height, width = window_size = view.window.size
+        source, segment, (_, _, height, width), size, method, kept, flip, corner = view
+        if source.shape[:2] == (height, width) == size == kept[2:] and not segment:
+            shown = mirror(pixels_of(source)) if flip else pixels_of(source)
+            done[number] = View(shown, None, kept, size, method, kept, False, corner)
+            continue
         # Small images take half as long to resize together as one by one.
-        is_stacked = window_size != view.size and height * width <= _MOST_STACKED_PIXELS
-        apart = None if is_stacked else number
-        alike[window_size, view.size, view.method, view.kept, apart].append(number)
+        is_stacked = (height, width) != size and height * width <= _MOST_STACKED_PIXELS
+        alike[(height, width), size, method, kept, None if is_stacked else number].append(number)
 
-    done = list(views)
     for (window_size, size, method, kept, _), numbers in alike.items():
         windows = _windows([views[number] for number in numbers])
         if window_size == size:
@@ -291,6 +372,44 @@ def resize_views(views: Sequence[View]) -> list[View]:
             shown, corner = mirror(part) if views[number].flip else part, views[number].corner
             done[number] = View(shown, None, whole, whole.size, method, whole, False, corner)
     return done
+
+
+def _through_cache(views: Sequence[View]) -> list[View]:
+    """Show the same, from as few cached pixels as will serve later visits too.
+
+    A window in the middle of its image is taken to be that of every visit, so it is kept resized.
+    If any other window is shown of an image, the image is kept as it is.
+    """
+    moving = Counter(id(view.source) for view in views if not _is_centered(view))
+    shown = Counter(id(view.source) for view in views)
+
+    def cached(view: View) -> View:
+        if not isinstance(source := view.source, CachedImage):
+            return view
+        window, size, method = view.window, view.size, view.method
+        if not moving[id(source)]:
+            planes = source.made(partial(_planes, window, size, method), window, size, method)
+            return view._replace(source=planes.transpose(1, 2, 0), window=Rect(0, 0, *size))
+        if shown[id(source)] > 1 or view.segment:
+            return view
+        rows = source.rows(window.top, window.top + window.height)
+        return view._replace(source=rows, window=window._replace(top=0))
+
+    return list(map(cached, views))
+
+
+def _is_centered(view: View) -> bool:
+    (height, width), (top, left, rows, columns) = size_of(view.source), view.window
+    return (
+        max(abs(height - rows - 2 * top), abs(width - columns - 2 * left)) <= 1 and not view.segment
+    )
+
+
+def _planes(window: Rect, size: Size, method: Filter, image: Array) -> Array:
+    planes = np.empty((3, *size), np.uint8)
+    (view,) = resize_views([View.of(image, size, method, window=window)])
+    write_levels(None, pixels_of(view.source).transpose(2, 0, 1), planes)
+    return planes
 
 
 def _windows(views: list[View]) -> Array:

@@ -2,11 +2,12 @@ import numpy as np
 import torch
 
 from lit_data.views import on_device, pixel_work
+from tests.support import after_pixel_work
 
 
 def packed(samples):
     """The batch that a worker sends for some samples, all of whose fields are deferred."""
-    samples = list(map(on_device.decoded, samples))
+    samples = list(map(after_pixel_work, samples))
     fields, arrays = on_device.pack({name: [s[name] for s in samples] for name in samples[0]})
     data = np.empty(arrays.size, np.uint8)
     arrays.write(data)

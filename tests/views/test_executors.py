@@ -21,11 +21,10 @@ from lit_data.views.pixel_work import (
     View,
     Views,
     covering,
-    is_encoded,
     letterboxed,
     letterboxed_crops,
 )
-from tests.support import assert_same_pixels, noise
+from tests.support import after_pixel_work, assert_same_pixels, noise
 from tests.views.support import by_both, packed
 
 METHODS = ["bilinear", "bicubic", "lanczos"]
@@ -115,7 +114,6 @@ def test_a_source_is_decoded_and_sent_once_and_only_as_far_as_it_is_shown():
     image = LazyImage((400, 400), lambda: decodes.append(1) or noise(400, 400))
     one, other = (View.of(image, (8, 8), window=Rect(top, 50, 100, 100)) for top in (0, 100))
     sample = {"image": one.alone(), "other": other.alone()}
-    assert is_encoded(sample)
     assert not decodes
     assert 0 < packed([sample])["view_data"].numel() - 200 * 100 * 3 < 1000
     assert decodes == [1]
@@ -133,7 +131,7 @@ def test_a_source_is_decoded_and_sent_once_and_only_as_far_as_it_is_shown():
 )
 def test_a_source_that_is_not_worth_sending_is_resized_and_dropped_in_the_worker(view):
     field = view().alone().mirrored()
-    (sent,) = on_device.decoded({"image": field})["image"].views
+    (sent,) = after_pixel_work({"image": field})["image"].views
     assert sent.source.shape[:2] == field.canvas
     assert sent.source.base is None
     assert np.array_equal(*by_both([{"image": field}]))

@@ -44,6 +44,7 @@ class CodePlace(NamedTuple):
 
 _TIMED_METHODS: dict[object, CodePlace] = {
     BatchDataset.load: CodePlace(RESIZING),  # What a dataset does beside reading and decoding.
+    BatchDataset.finish: CodePlace(RESIZING),
     BatchDataset.apply_transform: CodePlace(TRANSFORM),
     BatchDataset.collate: CodePlace(COLLATING),
     ImageFile.load: CodePlace(DECODING),  # For a user's dataset that calls Pillow itself.

@@ -120,6 +120,7 @@ class Timer:
         data.num_workers = workers
         data.loader = replace(
             data.loader,
+            pixel_cache=bool(data.loader.pixel_cache),  # Its own repeats are no reason for one.
             steps_per_epoch=_ENDLESS_EPOCH,
             persistent_workers=False,
             **options,

@@ -16,7 +16,7 @@ from lit_data.arrays import Array
 from lit_data.checks import PositiveInt, checked
 from lit_data.cli.convert.conversion import local_output
 from lit_data.cli.output import blaming_output, counted, show
-from lit_data.errors import LitDataError
+from lit_data.errors import LitDataError, only
 from lit_data.features.files import decode_fields
 from lit_data.features.store import SETTINGS_NAME, FeatureStore, StoreSettings
 from lit_data.parallel import thread_map
@@ -76,9 +76,9 @@ def _open(storage: Storage, features: str, field: str) -> FeatureStore:
 
 def _unit_vectors(store: FeatureStore, field: str) -> Iterator[tuple[int | str, Tensor]]:
     total = store.index.meta["swept"]
-    found = thread_map(lambda entry: store.read(entry, 0, [field]), range(total))
+    found = thread_map(lambda entry: only(store.read_all([entry], [0], [field])), range(total))
     for stored in progress_bar("Reading", "vectors", found, total):
-        vector, image_id = stored.features[field], decode_fields(stored.fields).get("image_id")
+        vector, image_id = stored.features[field], decode_fields(stored.row.fields).get("image_id")
         if image_id is None:
             raise LitDataError(
                 f"The samples in {store.folder} have no `image_id`. Sweep a "

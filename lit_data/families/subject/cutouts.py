@@ -3,22 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import cv2
 import numpy as np
 
-from lit_data.arrays import Array, size_of
+from lit_data.arrays import Array, pixels_of, size_of
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.mixins import ImageReaderMixin
 from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.families.subject.selection import offset_at
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS
 from lit_data.storage.changes import Memo, mixed, stamps_of_texts
-from lit_data.storage.files import Storage, join
+from lit_data.storage.files import Blob, Storage, join
 from lit_data.storage.folders import files_below, states_below
-from lit_data.storage.indexes import cached_index, digest
+from lit_data.storage.indexes import digest
 from lit_data.storage.packed import PackedIndex, pack_strings
+from lit_data.storage.pixel_cache import PixelCache
+from lit_data.storage.samples import open_sample
 from lit_data.storage.stamps import stamp_of
 from lit_data.transforms.augmentation import Warp
 from lit_data.transforms.geometry import (
@@ -32,6 +34,7 @@ from lit_data.transforms.geometry import (
 )
 from lit_data.transforms.masks import fill_outside
 from lit_data.transforms.pixels import interleaved
+from lit_data.views.caching import cached_array
 
 MAX_DEGREES = 10
 DISTORTION = 0.5
@@ -39,8 +42,6 @@ SHARE_OF_BACKGROUND = 0.5
 _WHITE = 255
 _FILES_TRIED = 16
 _MAX_ASPECT = 32
-_SHARE_OF_CACHE = 0.1
-_BYTES_PER_SQUARE_PIXEL = 4.5  # RGB at an aspect of 3:2.
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def augmented(image: Array, draws: SubjectDraws, side: int) -> Array:
 class Backgrounds(ImageReaderMixin):
     """The images in a folder and below it, in the order of their names. Other files are ignored.
 
-    As many as fit in a tenth of `cache_size` are kept in the cache at their small size, once used.
+    They come up many times in any run, so they have a pixel cache of their own.
 
     A damaged one is named and the next is taken, unless `strict` is set.
     """
@@ -127,8 +128,7 @@ class Backgrounds(ImageReaderMixin):
         if not names:
             raise LitDataError(f"{folder} holds no images. Check `backgrounds`.")
         self.count = len(names)
-        room = storage.cache_size * _SHARE_OF_CACHE
-        self.cached_count = int(room / (_BYTES_PER_SQUARE_PIXEL * side * side))
+        self._pixels = PixelCache(storage, "backgrounds", [folder, side], self.count)
         self.names = PackedIndex(pack_strings("names", names))
         self._damaged: dict[int, BadSampleError] = {}
 
@@ -172,20 +172,14 @@ class Backgrounds(ImageReaderMixin):
 
     def _shrunk(self, number: int) -> Array:
         path = join(self.folder, self.names.string("names", number))
-        if number >= self.cached_count or not self.storage.exists(path):
-            return self._shrink(path)
-        # Cache it, as each comes up many times and decoding it is a third of a sample's cost.
-        storage = self.storage
-        return cached_index(
-            storage,
-            "background-2",
-            lambda: PackedIndex({"pixels": self._shrink(path)}),
-            files=[path],
-            settings=[self.side, storage.max_pixels, storage.reduced_jpeg, storage.decoding],
-        )["pixels"]
+        blob = open_sample(self.storage, path)
+        with self._pixels.for_batch(passes=math.inf, samples=1):
+            return cached_array(
+                blob, partial(self._shrink, blob), self.side, self.storage.reduced_jpeg
+            )
 
-    def _shrink(self, path: str) -> Array:
-        image = self.read_image_for(path, (self.side, self.side))
+    def _shrink(self, blob: Blob) -> Array:
+        image = pixels_of(self.open_image(blob, target=(self.side, self.side)))
         longest = _MAX_ASPECT * min(size_of(image))  # A thin strip would be enlarged to GBs.
         image = image[:longest, :longest]
         return self.resize(image, covering_size(size_of(image), (self.side, self.side)))

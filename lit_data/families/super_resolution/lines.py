@@ -117,6 +117,10 @@ class InfinityLines(InfinitySource):
         return find_images(self.storage, self.paths[0], paths, here, is_first=True)
 
     @override
+    def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
+        return [self.row(int(number)) for number in numbers]
+
+    @override
     def row(self, number: int) -> Row:
         line, where = self._lines.read(number), self._lines.where(number)
         entry = parse_entry(line, where, self.options.needs_captions)
@@ -126,8 +130,8 @@ class InfinityLines(InfinitySource):
     def examples(self) -> list[Row]:
         return self.rows(self.packed.meta["examples"])
 
-    @override
     def sample_id(self, number: int) -> str:
+        """Name a line, even one that gives no row."""
         path, _, line = self._lines.where(number).rpartition(":")
         if self.storage.rules.has_public_ids and is_remote(path):
             path = bare_url(path)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array
@@ -38,6 +37,7 @@ class TarCaptionDataset(CaptionedDataset):
     """The dataset of `TarCaptionDataModule`."""
 
     source: StarflowSource
+    _further_draws = 0  # One would change what a user's transform draws.
 
     def __init__(
         self, selection: Selection, options: SampleOptions, augment: bool, timeout: float
@@ -64,10 +64,6 @@ class TarCaptionDataset(CaptionedDataset):
     @override
     def read_stamped(self, record: int, role: str, path: str) -> bytes:
         return self.source.read(self.row(record), _COLUMNS.get(role)).data
-
-    @override
-    def _draw_further(self, draws: CaptionDraws, rng: np.random.Generator) -> CaptionDraws:
-        return draws  # A further draw would change what a user's transform draws.
 
     def _caption(self, row: Row, draw: float | None) -> str:
         """Return the cell that is drawn, even if it is empty."""

@@ -128,10 +128,11 @@ class StarflowSource(ManifestSource):
                 )
         return buckets
 
-    def row(self, number: int) -> Row:
-        """Return a row with the ratio of its own bucket, which it may name without a size."""
-        ratio = self.buckets[self.packed["groups"][number]].ratio
-        return super().row(number)._replace(ratio=ratio)
+    def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
+        """Give each row the ratio of its own bucket, which it may name without a size."""
+        groups = self.packed["groups"][np.asarray(numbers, np.intp)].tolist()
+        pairs = zip(super().rows(numbers), groups, strict=True)
+        return [row._replace(ratio=self.buckets[group].ratio) for row, group in pairs]
 
     def notes(self) -> dict[str, str]:
         """Report the tars, the ranges of the forces, and conditions that are not used."""

@@ -1,6 +1,7 @@
 """Decoding images to 8-bit RGB, the right way up. A damaged one is a bad sample, never filler.
 
-Plain JPEGs go to simplejpeg, plain PNGs to `decode_png`, and all others to Pillow.
+Plain JPEGs go to simplejpeg, plain PNGs to `decode_png`, plain WebPs to OpenCV, and all others to
+Pillow.
 """
 
 import io
@@ -15,7 +16,15 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, Unidentifi
 
 from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
 from lit_data.errors import BadSampleError, is_thorough, note_ambiguity, size_mismatch
-from lit_data.readers.images.png import PNG_SIGNATURE, all_but_pixels, decode_png
+from lit_data.readers.images.png import (
+    PNG_SIGNATURE,
+    PlainPng,
+    all_but_pixels,
+    decode_png,
+    has_only_pixels,
+    png_header,
+    png_profile,
+)
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
 
 IMAGE_EXTENSIONS = tuple("png jpg jpeg webp avif bmp tif tiff gif ppm jp2 jfif pgm".split())  # noqa: SIM905
@@ -43,8 +52,14 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
 
 
 def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -> SourceImage:
-    """Do as `decode_image` does, but of a plain JPEG read only the header for now."""
+    """Do as `decode_image` does, but read only the header for now."""
     stored = _stored_colors(blob)
+    if (
+        type(stored) is PlainPng
+        and has_only_pixels(stored.data)
+        and size in (None, stored.shape[:2])
+    ):
+        return stored
     if upright:
         orientation = orientation_to_apply(blob, upright)
     else:
@@ -66,7 +81,7 @@ def lazy_image_to_match(blob: Blob, fits: Fits) -> SourceImage:
 def decode_values(blob: Blob) -> Array:
     """Decode three channels that hold numbers and not colours, so are never blended."""
     raw = blob._replace(decoding=blob.decoding._replace(transparency="drop"))
-    return oriented(_decode(raw, _plain_jpeg_size(raw)), orientation_to_apply(blob, upright=False))
+    return oriented(_decode(raw, _stored_size(raw)), orientation_to_apply(blob, upright=False))
 
 
 def decode_reduced(blob: Blob, at_least: Size, *, size: Size | None = None) -> Array:
@@ -90,46 +105,72 @@ def lazy_image_for(
     storage: Storage, blob: Blob, target: Size, size: Size | None = None
 ) -> SourceImage:
     """Open an upright image that is to be resized. With `reduced_jpeg` it may come smaller."""
-    if storage.reduced_jpeg:
+    if storage.reduced_jpeg and blob.data.startswith(JPEG_START):
         return decode_reduced(blob, target, size=size)
     return lazy_image(blob, size=size, upright=True)
 
 
 def measure_image(blob: Blob, *, upright: bool = False) -> Size:
     """Return an image's height and width from its header, as stored or `upright`."""
-    with open_image(blob) as image:
-        size = image.height, image.width
+    size = _stored_size(blob)
     return size[::-1] if orientation_to_apply(blob, upright) in SIDEWAYS else size
 
 
-def _stored_colors(blob: Blob) -> SourceImage:
-    to_srgb, jpeg_size = srgb_conversion(blob), _plain_jpeg_size(blob)
-    decode = partial(_decode, blob, jpeg_size, to_srgb)
-    return LazyImage(jpeg_size, decode) if jpeg_size else decode()
+def _stored_colors(blob: Blob) -> LazyImage:
+    """Open an image as it is stored, but for its colours."""
+    data = blob.data
+    if (header := png_header(data)) and header[1] != "P":
+        blob.check_pixel_count(*(size := header[0]))
+        if has_only_pixels(data) or not (to_srgb := srgb_conversion(blob)):
+            return PlainPng(size, partial(_decode, blob, size), data)
+    else:
+        to_srgb, size = srgb_conversion(blob), _stored_size(blob)
+    return LazyImage(size, partial(_decode, blob, size, to_srgb))
 
 
-def _oriented(stored: SourceImage, orientation: int) -> SourceImage:
-    """Apply an EXIF orientation to an image, without decoding a lazy one."""
-    if not isinstance(stored, LazyImage):
-        return oriented(stored, orientation)
+def _stored_size(blob: Blob) -> Size:
+    if header := png_header(blob.data):
+        blob.check_pixel_count(*header[0])
+        return header[0]
+    if size := _plain_jpeg_size(blob):
+        return size
+    with open_image(blob) as image:
+        return image.height, image.width
+
+
+def _oriented(stored: LazyImage, orientation: int) -> LazyImage:
+    """Apply an EXIF orientation to an image, without decoding it."""
     if orientation == 1:
         return stored
     size = size_of(stored)[::-1] if orientation in SIDEWAYS else size_of(stored)
     return LazyImage(size, lambda: oriented(stored.decode(), orientation))
 
 
-def _decode(
-    blob: Blob, jpeg_size: Size | None, to_srgb: ImageCms.ImageCmsTransform | None = None
-) -> Array:
-    image = decode_jpeg(blob, jpeg_size) if jpeg_size else decode_png(blob, "RGB")
-    if image is not None:
+def _decode(blob: Blob, size: Size, to_srgb: ImageCms.ImageCmsTransform | None = None) -> Array:
+    is_jpeg = blob.data.startswith(JPEG_START)
+    if is_jpeg:
+        image = decode_jpeg(blob, size) if _plain_jpeg_size(blob) else None
+    else:
+        image = _decode_webp(blob) if blob.data[8:12] == b"WEBP" else decode_png(blob, "RGB")
+    if image is not None and size_of(image) == size:
         return _converted(image, blob, to_srgb)
     image = _decode_with_pillow(blob, to_srgb)
-    if jpeg_size not in (None, size_of(image)):  # Crops were planned for the size in the header.
+    if size != size_of(image):  # Crops were planned for the size in the header.
         raise blob.fault("damaged image", "two decoders find two sizes")
-    if blob.data.startswith(JPEG_START):
+    if is_jpeg:
         _require_whole_jpeg(blob, image, to_srgb)
     return image
+
+
+def _decode_webp(blob: Blob) -> Array | None:
+    """Decode an opaque still to Pillow's pixels, a fifth faster. Return None if it needs Pillow."""
+    with open_image(blob) as image:
+        if image.mode != "RGB" or getattr(image, "is_animated", False):
+            return None
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    with suppress(cv2.error):
+        return cv2.imdecode(np.frombuffer(blob.data, np.uint8), flags)
+    return None
 
 
 def _converted(image: Array, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None) -> Array:
@@ -314,10 +355,12 @@ def grey_levels(image: Image.Image, blob: Blob) -> Array:
 
 def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
     """Return what takes an image to sRGB, if the user asks for that and it is in another space."""
-    if not (blob.decoding.srgb or is_thorough()) or _is_plainly_srgb(blob.data):
+    if not (blob.decoding.srgb or is_thorough()):
         return None
-    with open_image(blob) as image:
-        profile, mode = image.info.get("icc_profile"), image.mode
+    profile, mode = _plain_profile(blob.data), "RGB"
+    if profile is None or (profile and (profile[16:20] != b"RGB " or not _is_plain_rgb(blob.data))):
+        with open_image(blob) as image:
+            profile, mode = image.info.get("icc_profile"), image.mode
     if not profile:
         return None
     try:
@@ -333,14 +376,17 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
     return transform
 
 
-def _is_plainly_srgb(data: bytes) -> bool:
-    """Tell, without opening it with Pillow, whether a JPEG or PNG is certainly sRGB."""
-    if data.startswith(PNG_SIGNATURE):
-        return data.find(b"iCCP", 0, data.find(b"IDAT")) < 0
-    if profile := _jpeg_profile(data):
-        with suppress(*_PROFILE_FAULTS):
-            return profile[16:20] == b"RGB " and _to_srgb(profile, "RGB") is None
-    return profile == b""
+def _plain_profile(data: bytes) -> bytes | None:
+    """Return a JPEG's or a PNG's profile, which may be empty, or None if that takes Pillow."""
+    return png_profile(data) if data.startswith(PNG_SIGNATURE) else _jpeg_profile(data)
+
+
+def _is_plain_rgb(data: bytes) -> bool:
+    if header := png_header(data):
+        return header[1] == "RGB"
+    with suppress(ValueError, KeyError):
+        return simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "RGB")
+    return False
 
 
 @lru_cache(256)  # A data set has few profiles, and building a transform takes milliseconds.

@@ -5,6 +5,7 @@ import pytest
 
 from lit_data import TarCaptionDataModule
 from lit_data.captioned.dataset import CaptionDraws
+from lit_data.errors import only
 from lit_data.readers.video.timeline import ClipDraw
 from lit_data.views.pixel_work import rendered
 from lit_data.writers import write_tar, write_tsv
@@ -30,7 +31,9 @@ def members_of(dataset):
 
 
 def describe(dataset, member, **draws):
-    return dataset.describe_drawn(members_of(dataset).index(member), CaptionDraws(**draws))
+    return only(
+        dataset.describe_drawn([members_of(dataset).index(member)], [CaptionDraws(**draws)])
+    )
 
 
 def load(dataset, member, **draws):
