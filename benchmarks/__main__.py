@@ -14,22 +14,21 @@ Start s:        to the first batch, after imports. Ours opens its index, which t
 import pkgutil
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
 
 import benchmarks.jobs
 from benchmarks.job import Job
-from benchmarks.measure import Build, cpu_ms_of, medians, speed_ratio, take_turns
-from benchmarks.options import add_photos, add_turn_options, describe, parser_for
+from benchmarks.measure import cpu_ms_of, medians, speed_ratio, take_turns
+from benchmarks.options import add_against, add_photos, add_turn_options, describe, parser_for
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
-from benchmarks.versions import commit_named, switch_to, unpack
+from benchmarks.versions import in_version, unpack
 from lit_data.cli.bench.timer import WAYS
 
 Prepare = Callable[[list[Path], Path], Job]
@@ -57,7 +56,7 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
     first, loaders = options.against or "plain", {"plain": partial(job.plain, **common)}
     if options.against:
         theirs = partial(job.ours, **common, cache_dir=folder / "their-cache")
-        loaders = {first: partial(_in_version, unpack(first, folder / "package"), theirs)}
+        loaders = {first: partial(in_version, unpack(first, folder / "package"), theirs)}
     for way in options.ways:
         loaders[way] = partial(job.ours, **common, cache_dir=cache, **WAYS[way])
     turns = take_turns(loaders, options)
@@ -80,11 +79,6 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
     return [row(kind) for kind in loaders]
 
 
-def _in_version(package: Path, build: Build) -> Iterable[Any]:
-    switch_to(package)
-    return build()
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run the command."""
     jobs = all_jobs()
@@ -93,12 +87,7 @@ def main(arguments: list[str] | None = None) -> None:
     add_turn_options(parser)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument(
-        "--against",
-        type=commit_named,
-        metavar="COMMIT",
-        help="take turns with this commit's float32 loader, in place of the plain one",
-    )
+    add_against(parser, "take turns with this commit's float32 loader, in place of the plain one")
     options = parser.parse_args(arguments)
 
     torch.set_num_threads(1)

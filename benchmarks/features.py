@@ -13,9 +13,11 @@ only the rate depends on that.
 import logging
 import tempfile
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,7 +34,8 @@ from benchmarks.options import add_photos, add_turn_options, describe, parser_fo
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
 from benchmarks.sources import ROWS, ROWS_A_TAR, items_of
-from lit_data import CaptionedDataModule, FeatureWriter, LoaderOptions
+from benchmarks.versions import loader_options
+from lit_data import CaptionedDataModule
 from lit_data.testing.captioned import write_webdataset
 from lit_data.writers import encode_image, write_tar
 
@@ -49,11 +52,16 @@ class Pooling(LightningModule):
         return {"latents": functional.avg_pool2d(batch["image"][:, [0, 1, 2, 0]], 8).bfloat16()}
 
 
-def write_store(data: CaptionedDataModule, folder: Path) -> None:
-    """Sweep the training data into a folder."""
+def write_store(
+    data: CaptionedDataModule, folder: Path, model: LightningModule | None = None
+) -> None:
+    """Sweep the training data into a folder, by default through `Pooling`."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of torch.
+    writer = import_module("lit_data").FeatureWriter(folder)  # A fork may have switched versions.
     quiet = {"logger": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", callbacks=[FeatureWriter(folder)], **quiet)
-    trainer.predict(Pooling(), data.sweep("train"), return_predictions=False)
+    trainer = Trainer(accelerator="cpu", callbacks=[writer], **quiet)
+    trainer.predict(model or Pooling(), data.sweep("train"), return_predictions=False)
 
 
 def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
@@ -110,7 +118,7 @@ def _module(
 ) -> CaptionedDataModule:
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
     # The batch size is the sweep's. Converting colours would slow the images, to the latents' gain.
-    loader = LoaderOptions(cache_dir=folder / cache, eval_batch_size=256, srgb=False)
+    loader = loader_options(cache_dir=folder / cache, eval_batch_size=256, srgb=False)
     return CaptionedDataModule(data, loader=loader, **common | more)
 
 
@@ -134,7 +142,6 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     torch.set_num_threads(1)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     print_heading("safetensors")
     print(describe(options))
     table = Table({"Batches of": 10}, ("Samples/s", "Ratio to images      ", "CPU ms"))

@@ -1,6 +1,6 @@
 """What a benchmark job consists of."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import chain, cycle, islice, repeat, takewhile
@@ -9,6 +9,8 @@ from typing import Any
 
 import simplejpeg
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+
+from benchmarks.versions import loader_options
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Ours:
     def datamodule(self, batch_size: int, num_workers: int = 0, **options: Any) -> Any:
         """Build the DataModule with some more loader options."""
         lit_data = import_module("lit_data")  # Late, as a fork may have switched versions.
-        loader = lit_data.LoaderOptions(**options | self.options)
+        loader = loader_options(**options | self.options)
         common = {"batch_size": batch_size, "num_workers": num_workers, "loader": loader}
         return getattr(lit_data, self.name)(**self.arguments, **common)
 
@@ -69,13 +71,18 @@ class Job:
         if self.batches:
             epochs = map(self.batches, repeat(batch_size))
         else:
-            epochs = repeat(BatchSampler(RandomSampler(self.baseline), batch_size, drop_last=True))
+            epochs = shuffled_epochs(self.baseline, batch_size)
         return DataLoader(
             self.baseline,
             batch_sampler=chain.from_iterable(takewhile(len, epochs)),
             collate_fn=self.collate,
             num_workers=num_workers,
         )
+
+
+def shuffled_epochs(dataset: Sized, batch_size: int) -> Iterable[BatchSampler]:
+    """Return endless epochs of shuffled, full batches of indices."""
+    return repeat(BatchSampler(RandomSampler(dataset), batch_size, drop_last=True))
 
 
 def repeated(photos: list[Path], count: int = 400) -> list[Path]:

@@ -6,12 +6,12 @@ Levels off: how far its pixels are from those of a whole decode, in 255ths: the 
 import tempfile
 from argparse import Namespace
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
 
+from benchmarks.inputs import mosaic
 from benchmarks.job import Job
 from benchmarks.jobs import super_resolution, tar_captions
 from benchmarks.measure import Build, medians, speed_ratio, take_turns
@@ -24,20 +24,14 @@ JOBS = {
     "tar-image": partial(tar_captions.images, count=200),
 }
 FIGURES = ("Whole, samples/s", "Reduced, samples/s", "       Gain, times", "Levels off")
-_TILE, _TILES_A_SIDE, _MOSAICS, _COMPARED_BATCHES = (600, 400), 5, 10, 5
+_SIZE, _MOSAICS, _COMPARED_BATCHES = (3000, 2000), 10, 5
 
 
 def write_mosaics(photos: list[Path], folder: Path) -> list[Path]:
-    """Tile photos, which keeps their detail. Enlarged ones would flatter the option."""
-    (width, height), tiles = _TILE, cycle(photos)
+    """Write large JPEGs with real detail. Enlarged photos would flatter the option."""
     paths = [folder / f"{number}.jpg" for number in range(_MOSAICS)]
-    for path in paths:
-        mosaic = Image.new("RGB", (width * _TILES_A_SIDE, height * _TILES_A_SIDE))
-        for place, photo in enumerate(islice(tiles, _TILES_A_SIDE**2)):
-            row, column = divmod(place, _TILES_A_SIDE)
-            with Image.open(photo) as image:
-                mosaic.paste(ImageOps.fit(image, _TILE), (column * width, row * height))
-        mosaic.save(path, quality=85)
+    for number, path in enumerate(paths):
+        mosaic(photos, number, _SIZE).save(path, quality=85)
     return paths
 
 

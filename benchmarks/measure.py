@@ -3,16 +3,17 @@
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import islice
 from statistics import mean, median
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from benchmarks.processes import cpu_seconds, in_fork, in_forks, worker_mb
 
+T = TypeVar("T")
 Batch = Mapping[str, Any]
 Build = Callable[[], Iterable[Batch]]
 _WARM_UP_BATCHES = 4  # For each worker. By then a pool of batch buffers has stopped growing.
@@ -32,52 +33,83 @@ class Measurement:
 
     rate: float
     cpu_ms: float
-    worker_mb: float
-    start_s: float
+    worker_mb: float = 0.0
+    start_s: float = 0.0
 
 
 def take_turns(loaders: Mapping[str, Build], options: Namespace) -> dict[str, list[Measurement]]:
-    """Measure loaders in turn, each time in a fresh fork. Each round begins with another."""
-    turns: dict[str, list[Measurement]] = {name: [] for name in loaders}
-    names = list(loaders)
-    for number in range(options.rounds):
+    """Measure loaders in turn, all with the same workers and for as long."""
+    turn = partial(measure, workers=options.workers, seconds=options.seconds)
+    return in_turns({name: partial(turn, own) for name, own in loaders.items()}, options.rounds)
+
+
+def in_turns(functions: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Call functions in turn, each time in a fresh fork. Each round begins with another.
+
+    A fork's `torch.initial_seed()` is the round's number.
+    """
+
+    def seeded(name: str, seed: int) -> T:
+        torch.manual_seed(seed)
+        return functions[name]()
+
+    results: dict[str, list[T]] = {name: [] for name in functions}
+    names = list(functions)
+    for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            turn = partial(measure, loaders[name], options.workers, options.seconds)
-            turns[name].append(in_fork(turn))
-    return turns
+            results[name].append(in_fork(partial(seeded, name, number)))
+    return results
 
 
-def medians(turns: list[Measurement]) -> Measurement:
-    """Return the median of each figure."""
-    return Measurement(*map(median, zip(*map(astuple, turns), strict=True)))
+def medians(turns: list[T]) -> T:
+    """Return the median of each figure of some dataclasses."""
+    return type(turns[0])(*map(median, zip(*map(astuple, turns), strict=True)))
 
 
 def speed_ratio(turns: list[Measurement], others: list[Measurement]) -> str:
     """Compare rates round by round, and return the median ratio with the least and greatest."""
-    ratios = [turn.rate / other.rate for turn, other in zip(turns, others, strict=True)]
+    return _spread([turn.rate / other.rate for turn, other in zip(turns, others, strict=True)])
+
+
+def cpu_ratio(turns: list[Measurement], others: list[Measurement]) -> str:
+    """Do the same for samples a second of CPU time."""
+    return _spread([other.cpu_ms / turn.cpu_ms for turn, other in zip(turns, others, strict=True)])
+
+
+def _spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def measure(build: Build, workers: int, seconds: float) -> Measurement:
+def measure(build: Build, workers: int, seconds: float, least_samples: int = 1) -> Measurement:
     """Start a loader, warm it up, and consume it for a while, epoch after epoch."""
     started = time.perf_counter()
     batches = endless(build())
-    consume(batches, 1)
+    take = partial(consume, batches, read=workers > 0)
+    take(1)
     start_s = time.perf_counter() - started
-    consume(batches, _WARM_UP_BATCHES * workers - 1)
+    take(_WARM_UP_BATCHES * workers - 1 if workers else 1)
 
-    samples, cpu_before, started = 0, cpu_seconds(), time.perf_counter()
-    while not samples or time.perf_counter() - started < seconds:
-        # Workers tend to deliver together, so only whole rounds of them give a true rate.
-        samples += consume(batches, workers)
-    elapsed, cpu = time.perf_counter() - started, cpu_seconds() - cpu_before
+    def take_for_a_while() -> int:
+        samples, end = 0, time.perf_counter() + seconds
+        while samples < least_samples or time.perf_counter() < end:
+            # Workers tend to deliver together, so only whole rounds of them give a true rate.
+            samples += take(workers or 1)
+        return samples
 
-    memory = 0.0
-    for _ in range(_MEMORY_READINGS):
-        consume(batches, 1)
+    turn, memory = timed(take_for_a_while), 0.0
+    for _ in range(_MEMORY_READINGS if workers else 0):
+        take(1)
         memory = max(memory, worker_mb())
-    return Measurement(samples / elapsed, 1000 * cpu / samples, memory, start_s)
+    return replace(turn, worker_mb=memory, start_s=start_s)
+
+
+def timed(work: Callable[[], int]) -> Measurement:
+    """Time some work, which returns how many samples it went through."""
+    cpu_before, started = cpu_seconds(), time.perf_counter()
+    samples = work()
+    elapsed, cpu = time.perf_counter() - started, cpu_seconds() - cpu_before
+    return Measurement(samples / elapsed, 1000 * cpu / samples)
 
 
 def cpu_ms_of(work: Callable[[int], Any], options: Namespace) -> float:
@@ -105,13 +137,19 @@ def endless(loader: Iterable[Batch]) -> Iterator[Batch]:
         yield from batches
 
 
-def consume(batches: Iterator[Batch], count: int) -> int:
-    """Take some batches, read every tensor as a copy to a device would, and count the samples."""
+def consume(batches: Iterator[Batch], count: int, read: bool = True) -> int:
+    """Take some batches, and count the samples.
+
+    With `read`, read every tensor as a copy to a device would. That pays for mapping the shared
+    memory in which a worker's batch arrives.
+    """
     samples = 0
     for batch in islice(batches, count):
-        for tensor in tensors_in(batch):
+        for tensor in tensors_in(batch) if read else ():
             tensor.flatten().view(torch.uint8).numpy().max(initial=0)
-        samples += len(batch["sample_id" if "sample_id" in batch else "image"])
+        samples += len(
+            next(batch[key] for key in ("sample_id", "image", "caption") if key in batch)
+        )
     return samples
 
 

@@ -6,6 +6,8 @@ from statistics import mean
 
 from PIL import Image
 
+from benchmarks.versions import commit_named
+
 _MOST_PHOTOS = 2000
 
 
@@ -36,10 +38,26 @@ def add_photos(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("photos", type=photos_in, help="a folder of real JPEG photos")
 
 
+def add_against(parser: argparse.ArgumentParser, description: str) -> None:
+    """Offer another commit to compare with."""
+    parser.add_argument("--against", type=commit_named, metavar="COMMIT", help=description)
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    """Offer to keep the inputs."""
+    description = "keep the generated inputs here for later runs; by default they are temporary"
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help=description)
+
+
 def add_turn_options(parser: argparse.ArgumentParser) -> None:
     """Offer the loaders' shape, and the number and length of their turns."""
     parser.add_argument("--workers", type=positive, default=2)
     parser.add_argument("--batch-size", type=positive, default=4)
+    add_rounds(parser)
+
+
+def add_rounds(parser: argparse.ArgumentParser) -> None:
+    """Offer the number and length of the turns."""
     parser.add_argument("--rounds", type=positive, default=3, help="turns to take the median of")
     parser.add_argument("--seconds", type=float, default=2, help="the least length of a turn")
 

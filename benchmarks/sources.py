@@ -23,6 +23,7 @@ from benchmarks.jobs import tar_captions
 from benchmarks.measure import medians, speed_ratio, take_turns
 from benchmarks.options import add_photos, add_turn_options, describe, parser_for
 from benchmarks.report import Table, print_heading
+from benchmarks.versions import loader_options
 from lit_data import CaptionedDataModule, LoaderOptions
 from lit_data.testing.captioned import Item, write_imagefolder, write_parquet, write_webdataset
 
@@ -32,7 +33,7 @@ ROWS, ROWS_A_TAR, ROWS_A_GROUP = 1600, 400, 100
 def compare(folder: Path, options: Namespace) -> list[tuple[str, ...]]:
     """Write the layouts, and return a row for each loader."""
     common = {"batch_size": options.batch_size, "num_workers": options.workers}
-    loader = LoaderOptions(cache_dir=folder / "cache", srgb=False)
+    loader = loader_options(cache_dir=folder / "cache", srgb=False)
     items = items_of(options.photos, ROWS)
 
     def captioned(data: Path, loader: LoaderOptions = loader, **more: Any) -> Any:

@@ -6,9 +6,12 @@ import io
 import subprocess
 import sys
 import tarfile
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _REPOSITORY = Path(__file__).parents[1]
 
 
@@ -36,6 +39,21 @@ def switch_to(folder: Path) -> None:
     sys.path.insert(0, str(folder))
     if not Path(import_module("lit_data").__file__).is_relative_to(folder):
         raise RuntimeError(f"The installed lit_data hides the one in {folder}.")
+
+
+def in_version(package: Path | None, function: Callable[[], T]) -> T:
+    """Call a function with an unpacked package, or for None with this checkout's. Use a fork."""
+    if package:
+        switch_to(package)
+    return function()
+
+
+def loader_options(pixel_cache: bool = False, **options: Any) -> Any:
+    """Return the running version's `LoaderOptions`, with any pixel cache off unless asked for."""
+    kind = import_module("lit_data").LoaderOptions
+    if hasattr(kind, "pixel_cache"):
+        options["pixel_cache"] = pixel_cache
+    return kind(**options)
 
 
 def _git(*arguments: str) -> bytes:

@@ -48,6 +48,15 @@ def degrade(
     return cv2.resize(np.float32(decoded) / 255, (width, height))
 
 
+def degrade_at_random(image: np.ndarray) -> Tensor:
+    """Degrade uint8 RGB by the default ranges, and return `[3, H, W]` in -1..1."""
+    sigma_x = random.uniform(0.1, 12)
+    sigma_y = sigma_x if random.random() < 0.5 else random.uniform(0.1, 12)
+    kernel = gaussian(41, sigma_x, sigma_y, random.uniform(-math.pi, math.pi))
+    draws = random.uniform(1, 12), random.uniform(0, 15), random.randint(30, 99)
+    return torch.from_numpy(degrade(np.float32(image) / 255, kernel, *draws) * 2 - 1).movedim(2, 0)
+
+
 class PlainTextToImage(Dataset):
     """An image at the size of its bucket, with one of its captions."""
 
@@ -90,14 +99,9 @@ class PlainSuperResolution(PlainTextToImage):
         image = self.image(index)
         if random.random() < 0.5:
             image = image.transpose(Image.FLIP_LEFT_RIGHT)
-        sigma_x = random.uniform(0.1, 12)
-        sigma_y = sigma_x if random.random() < 0.5 else random.uniform(0.1, 12)
-        kernel = gaussian(41, sigma_x, sigma_y, random.uniform(-math.pi, math.pi))
-        draws = random.uniform(1, 12), random.uniform(0, 15), random.randint(30, 99)
-        pixels = np.asarray(image, np.float32) / 255
         return {
             "image": symmetric(image),
-            "low_quality": torch.from_numpy(degrade(pixels, kernel, *draws) * 2 - 1).movedim(2, 0),
+            "low_quality": degrade_at_random(np.asarray(image)),
             "caption": self.caption(index),
         }
 

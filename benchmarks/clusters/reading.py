@@ -15,6 +15,7 @@ from benchmarks.measure import measure
 from benchmarks.processes import in_fork, in_forks
 from benchmarks.report import Table
 from benchmarks.sources import items_of
+from benchmarks.versions import loader_options
 from lit_data import (
     BaseDataModule,
     CaptionedDataModule,
@@ -88,7 +89,7 @@ def _makers(url: str, tars: int) -> dict[str, Make]:
 
 def _cold_node(folder: Path, **options: Any) -> LoaderOptions:
     cache = tempfile.mkdtemp(dir=folder)
-    return LoaderOptions(cache_dir=cache, index_dir=folder / "indexes", srgb=False, **options)
+    return loader_options(cache_dir=cache, index_dir=folder / "indexes", srgb=False, **options)
 
 
 def _index(make: Make, folder: Path) -> None:

@@ -10,7 +10,8 @@ from statistics import median
 from benchmarks.clusters.server import serving
 from benchmarks.processes import in_fork
 from benchmarks.report import Table
-from lit_data import LoaderOptions, TarCaptionDataModule
+from benchmarks.versions import loader_options
+from lit_data import TarCaptionDataModule
 from lit_data.writers import write_tsv
 
 ROWS_A_TABLE = 100
@@ -36,5 +37,5 @@ def report(options: Namespace) -> None:
 
 def _seconds(manifest: str, cache: Path) -> float:
     started = time.perf_counter()
-    TarCaptionDataModule(manifest, loader=LoaderOptions(cache_dir=cache)).setup("fit")
+    TarCaptionDataModule(manifest, loader=loader_options(cache_dir=cache)).setup("fit")
     return time.perf_counter() - started

@@ -23,7 +23,8 @@ from benchmarks.measure import measure
 from benchmarks.processes import in_fork, own_mb
 from benchmarks.report import Table
 from benchmarks.scaling.data import FAMILIES, Data, Family
-from lit_data import BaseDataModule, LoaderOptions
+from benchmarks.versions import loader_options
+from lit_data import BaseDataModule
 from lit_data.parallel import run_jobs
 
 FIGURES = (
@@ -60,7 +61,7 @@ def module_of(data: Data, folder: Path, options: Namespace, **loader: Any) -> Ba
     return data.module(
         batch_size=options.batch_size,
         num_workers=options.workers,
-        loader=LoaderOptions(cache_dir=folder / "cache", on_error="raise", **loader),
+        loader=loader_options(cache_dir=folder / "cache", on_error="raise", **loader),
     )
 
 
