@@ -88,7 +88,7 @@ def measure(build: Build, workers: int, seconds: float, least_samples: int = 1) 
     take = partial(consume, batches, read=workers > 0)
     take(1)
     start_s = time.perf_counter() - started
-    take(_WARM_UP_BATCHES * workers - 1 if workers else 1)
+    take(_WARM_UP_BATCHES * (workers or 1) - 1)
 
     def take_for_a_while() -> int:
         samples, end = 0, time.perf_counter() + seconds

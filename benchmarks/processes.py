@@ -71,6 +71,11 @@ def own_mb(field: Literal["VmRSS", "VmHWM", "RssAnon"]) -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
+def reset_peak() -> None:
+    """Let this process's peak memory start again from what it holds now."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def _send_result(function: Callable[[], Any], sender: Connection) -> None:
     gc.freeze()  # Else a collection copies the inherited objects, which would count as ours.
     result = function()

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
 import fsspec
@@ -12,11 +14,16 @@ from PIL import Image
 
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
-from benchmarks import device, features, large_photos, sources, versions
+import benchmarks.workloads.__main__ as workloads_command
+from benchmarks import clips, device, features, large_photos, sources, versions
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
+from benchmarks.peers import PEERS, Peer, common
+from benchmarks.processes import in_fork
 from benchmarks.scaling.data import FAMILIES
 from benchmarks.scaling.plans import TRAINING_PLANS
+from benchmarks.workloads.catalog import WORKLOADS, Task
+from benchmarks.workloads.ours import Runner
 from lit_data import LoaderOptions
 from lit_data.testing.scenes import draw_scene
 
@@ -26,7 +33,8 @@ JOBS = jobs_command.all_jobs()
 # Masks and ids, which the baselines give as floats.
 EXACT_TYPES = dict.fromkeys(("mask_valid", "masks", "subject_masks"), torch.bool)
 EXACT_TYPES["segmentation"] = torch.int32
-ONE_SHORT_TURN = ["--rounds=1", "--seconds=0", "--workers=1", "--batch-size=2"]
+ONE_ROUND = ["--rounds=1", "--seconds=0"]
+ONE_SHORT_TURN = [*ONE_ROUND, "--workers=1", "--batch-size=2"]
 ANOTHER_VERSION = """
 import pathlib, torch
 LoaderOptions = dict
@@ -51,6 +59,18 @@ def photo(tmp_path, monkeypatch):
     path.parent.mkdir()
     Image.fromarray(draw_scene(np.random.default_rng(0), (240, 320)).image).save(path)
     return path
+
+
+@pytest.fixture
+def small_workloads(monkeypatch):
+    """Every workload with four samples, of which none is large or long."""
+    for name, work in WORKLOADS.items():
+        given = replace(work.input, count=4, seconds=min(work.input.seconds, 3))
+        if given.seconds or (given.size and given.size[0] > 256):
+            given = replace(given, size=(128, 72) if given.seconds else (520, 480))
+        side = work.side if given.size == (work.side, work.side) else 64
+        small = replace(work, input=given, side=side, batch_size=4, least_samples=1)
+        monkeypatch.setitem(WORKLOADS, name, small)
 
 
 def tables_in(output):
@@ -199,3 +219,103 @@ def test_the_clusters_command_prints_its_four_tables(photo, capsys, monkeypatch)
     assert all(0.5 < float(row["3 nodes"]) < 1.1 for row in traffic)
     assert [row["Tables"] for row in setups] == ["2", "4", "8"]
     assert all(float(row["Peak MB"]) >= 0 for row in plans)
+
+
+def test_benchmarks_switch_the_pixel_cache_off_in_versions_that_have_one(monkeypatch):
+    @dataclass
+    class WithCache:
+        pixel_cache: bool | None = None
+
+    monkeypatch.setattr("lit_data.LoaderOptions", WithCache)
+    assert versions.loader_options().pixel_cache is False
+    assert versions.loader_options(pixel_cache=True).pixel_cache is True
+    monkeypatch.setattr("lit_data.LoaderOptions", dict)
+    assert versions.loader_options(pixel_cache=True, srgb=False) == {"srgb": False}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_workloads")
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_workloads_command_runs(name, photo, capsys):
+    workloads_command.main([str(photo.parent), "--workloads", name, "--no-peers", *ONE_ROUND])
+    (rows,) = tables_in(capsys.readouterr().out)
+    passes = ["lit_data, later passes", "lit_data, first pass", "lit_data, uncached"]
+    assert [row["Loader"] for row in rows] == (passes if "cached" in name else ["lit_data"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_workloads")
+def test_the_workloads_command_names_missing_peers_and_keeps_its_data(
+    photo, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setitem(PEERS, "DALI", Peer("no_such_library", "with_dali:images"))
+    data = tmp_path / "data"
+    command = [str(photo.parent), "--workloads", "jpeg-512", "setup", f"--data={data}", *ONE_ROUND]
+    workloads_command.main([*command, "--workers=1"])
+    output = capsys.readouterr().out
+    assert "Not installed, and left out: DALI." in output
+    loaders = [[row["Loader"] for row in rows] for rows in tables_in(output)]
+    assert loaders == [["lit_data", "simplejpeg"], ["lit_data", "Pillow scan"]]
+
+    written = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+    workloads_command.main([*command, "--no-peers"])
+    assert {path: path.stat().st_mtime_ns for path in data.rglob("*")} == written
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_workloads")
+@pytest.mark.parametrize("name", ["shards-256", "parquet-32", "photos-256", "cached-video-10s"])
+def test_no_two_samples_have_the_same_bytes(name, photo, tmp_path):
+    task = Task(WORKLOADS[name], WORKLOADS[name].input.made_in(tmp_path, [photo]), tmp_path)
+    assert len({data for data, _ in common.samples_of(task)}) == 4
+
+
+def first_batch(build):
+    """Return a loader's captions and tensors as plain values, or else why it cannot run."""
+    try:
+        batch = next(iter(build()))
+    except common.NotRunnableError as error:
+        return str(error)
+    tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+    kinds = {name: (tuple(value.shape), value.dtype) for name, value in tensors.items()}
+    return batch["caption"], kinds, tensors["image"].numpy().copy() if "image" in batch else None
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_workloads")
+@pytest.mark.parametrize(
+    ("name", "peer"),
+    [(name, peer) for name, work in WORKLOADS.items() for peer in work.peers if name != "setup"],
+)
+def test_a_peer_gives_what_our_loader_gives(name, peer, photo, tmp_path):
+    if not find_spec(PEERS[peer].needs):
+        pytest.skip(f"{peer} is not installed")
+    work = WORKLOADS[name]
+    task = Task(work, work.input.made_in(tmp_path, [photo]), tmp_path)
+    if isinstance(theirs := in_fork(partial(first_batch, partial(PEERS[peer], task))), str):
+        pytest.skip(theirs)
+    runner = Runner(task, tmp_path / "ours")
+    if work.features:
+        in_fork(runner.prepare)
+    ours = in_fork(partial(first_batch, lambda: runner.datamodule().train_dataloader()))
+
+    (captions, kinds, images), (our_captions, our_kinds, our_images) = theirs, ours
+    assert kinds == {key: our_kinds[key] for key in kinds}
+    assert kinds.keys() >= our_kinds.keys() & {"image", "low_quality", *work.features}
+    assert len(captions) == 4
+    assert set(captions) <= set(our_captions)
+    if work.crop == "center" and not work.features and not work.input.seconds:
+        for caption, image in zip(captions, images, strict=True):
+            own = our_images[our_captions.index(caption)]
+            assert min(127.5 * abs(way - own).mean() for way in (image, image[..., ::-1])) < 2
+
+
+@pytest.mark.slow
+def test_the_clips_command_counts_the_bytes_that_the_server_sends(photo, capsys, monkeypatch):
+    monkeypatch.setattr(clips, "VIDEO", replace(clips.VIDEO, size=(64, 36)))
+    clips.main([str(photo.parent), "--minutes=1", "--clips=1", "--rounds=1"])
+    (rows,) = tables_in(capsys.readouterr().out)
+    assert [row["Stage"] for row in rows] == [*clips.STAGES] * 4
+    remote = [row for row in rows if row["Source"] == "file, HTTP"]
+    assert any(row["Sent kB"] != "0" for row in remote)
+    assert all(int(row["Groups kB"].replace(",", "")) > 0 for row in remote[1:])

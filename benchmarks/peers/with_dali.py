@@ -1,48 +1,71 @@
 """NVIDIA DALI on the CPU: indexed shards, fused operators, and batches handed over uncopied."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.data_node import DataNode
 from wds2idx import IndexCreator
 
-from benchmarks.measure import Batch, Build
-from benchmarks.peers.work import SHUFFLE_BUFFER, SIDE, Work
+from benchmarks.measure import Batch
+from benchmarks.peers.common import SHUFFLE_BUFFER, files_in, own_copy
+from benchmarks.workloads.catalog import Task, Workload
+
+Reader = Callable[[], tuple[DataNode, DataNode]]
 
 
-def loaders(work: Work) -> dict[str, Build]:
-    """Index the shards with DALI's own tool, which is not timed."""
-    for shard in work.shards:
-        with IndexCreator(str(shard), f"{shard}.idx", verbose=False) as creator:
-            creator.create_index()
-    return {"DALI, CPU": partial(_batches, work)}
+def images(task: Task) -> Iterator[Batch]:
+    """Read JPEGs from tars, or else from loose files."""
+    work, shards = task.work, sorted(task.data.glob("*.tar"))
+    read, caption_of = _of_tars(task, shards) if shards else _of_files(task)
+    threads = work.workers or 1
+    pipeline = _pipeline(read, work, batch_size=work.batch_size, num_threads=threads)
+    while True:
+        squares, labels = pipeline.run()
+        yield {
+            "image": torch.from_dlpack(squares.as_tensor()),
+            "caption": [caption_of(labels.at(n)) for n in range(len(labels))],
+        }
 
 
-@pipeline_def(device_id=None, exec_dynamic=True)
-def _pipeline(work: Work) -> tuple[DataNode, DataNode]:
-    encoded, caption = fn.readers.webdataset(
-        paths=list(map(str, work.shards)),
-        index_paths=[f"{shard}.idx" for shard in work.shards],
+def _of_tars(task: Task, shards: list[Path]) -> tuple[Reader, Callable[[np.ndarray], str]]:
+    def write(folder: Path) -> None:
+        for shard in shards:
+            with IndexCreator(str(shard), str(folder / shard.stem), verbose=False) as creator:
+                creator.create_index()
+
+    indexes = own_copy(task, "dali", write)
+    read = partial(
+        fn.readers.webdataset,
+        paths=list(map(str, shards)),
+        index_paths=[str(indexes / shard.stem) for shard in shards],
         ext=["jpg", "txt"],
         random_shuffle=True,
         initial_fill=SHUFFLE_BUFFER,
     )
-    shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
-    side = math.min(shape[0], shape[1])
-    # This decodes the central square alone, where the others decode the whole photo.
-    square = fn.decoders.image_crop(encoded, crop_h=side, crop_w=side, device="cpu")
-    small = fn.resize(square, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR, antialias=True)
+    return read, lambda text: text.tobytes().decode()
+
+
+def _of_files(task: Task) -> tuple[Reader, Callable[[np.ndarray], str]]:
+    paths, captions = zip(*files_in(task.data, "jpg"), strict=True)
+    read = partial(fn.readers.file, files=list(map(str, paths)), shuffle_after_epoch=True)
+    return read, lambda label: captions[label.item()]
+
+
+@pipeline_def(device_id=None, exec_dynamic=True)
+def _pipeline(read: Reader, work: Workload) -> tuple[DataNode, DataNode]:
+    encoded, label = read()
+    size = (work.side, work.side)
+    if work.input.size == size:  # A resize that changes nothing would still take most of the time.
+        small = fn.decoders.image(encoded, device="cpu")
+    else:
+        shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
+        side = math.min(shape[0], shape[1])
+        # This decodes the central square alone, where the others decode the whole photo.
+        square = fn.decoders.image_crop(encoded, crop_h=side, crop_w=side, device="cpu")
+        small = fn.resize(square, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
     image = fn.crop_mirror_normalize(small, mean=127.5, std=127.5, mirror=fn.random.coin_flip())
-    return image, caption
-
-
-def _batches(work: Work) -> Iterator[Batch]:
-    pipeline = _pipeline(work, batch_size=work.batch_size, num_threads=work.workers)
-    while True:
-        images, captions = pipeline.run()
-        yield {
-            "image": torch.from_dlpack(images.as_tensor()),
-            "caption": [captions.at(n).tobytes().decode() for n in range(len(captions))],
-        }
+    return image, label

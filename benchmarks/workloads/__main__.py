@@ -13,6 +13,7 @@ Only the `cached-` workloads use the pixel cache. Their first pass is a whole on
 pixel cache but after the setup. Later passes are timed once a pass has added nothing to the cache.
 """
 
+import sys
 import tempfile
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Callable
@@ -24,8 +25,18 @@ import cv2
 import torch
 
 from benchmarks.inputs import data_folder
-from benchmarks.measure import Measurement, cpu_ratio, in_turns, medians, speed_ratio
+from benchmarks.measure import (
+    Measurement,
+    cpu_ratio,
+    in_turns,
+    measure,
+    medians,
+    speed_ratio,
+    timed,
+)
 from benchmarks.options import add_against, add_data, add_photos, add_rounds, parser_for, positive
+from benchmarks.peers import PEERS, installed
+from benchmarks.peers.common import NotRunnableError
 from benchmarks.processes import in_fork
 from benchmarks.report import Table, print_heading
 from benchmarks.versions import in_version, unpack
@@ -53,6 +64,9 @@ def compare(task: Task, package: Path | None, options: Namespace) -> list[tuple[
     turns[name] = _turn_of(Runner(task, task.scratch / "ours"), None, options)
     if package:
         turns[options.against] = _turn_of(Runner(task, task.scratch / "theirs"), package, options)
+    for name in task.work.peers:
+        if name in options.peers and (turn := _turn_of_peer(name, task, options)):
+            turns[name] = turn
 
     results = in_turns(turns, options.rounds)
     first, rows = next(iter(results.values())), []
@@ -74,6 +88,35 @@ def _turn_of(runner: Runner, package: Path | None, options: Namespace) -> Callab
         return partial(in_version, package, runner.first_setup)
     in_fork(partial(in_version, package, runner.prepare))
     return partial(in_version, package, partial(runner.steady, options.seconds))
+
+
+def _turn_of_peer(name: str, task: Task, options: Namespace) -> Callable[[], Measurement] | None:
+    """Prepare a peer's loader, and return the function that measures it, if it can run."""
+    work, build = task.work, partial(PEERS[name], task)
+    if work.table == "setup":
+        return partial(timed, lambda: len(build()))
+
+    def obstacle() -> str | None:
+        try:
+            next(iter(build()))
+        except (ImportError, NotRunnableError) as error:
+            return str(error)
+        return None
+
+    if reason := in_fork(obstacle):
+        print(f"{name} is left out: {reason}", file=sys.stderr)
+        return None
+    return partial(measure, build, work.workers, options.seconds, work.least_samples)
+
+
+def find_peers(workloads: list[str]) -> list[str]:
+    """Return those of some workloads' peers that are installed, and name them and the others."""
+    wanted = dict.fromkeys(peer for name in workloads for peer in WORKLOADS[name].peers)
+    found = installed(wanted)
+    print(f"Peers: {', '.join(dict.fromkeys(found.values())) or 'none'}.")
+    if missing := [peer for peer in wanted if peer not in found]:
+        print(f"Not installed, and left out: {'; '.join(missing)}.")
+    return list(found)
 
 
 def print_table(kind: str, folder: Path, package: Path | None, options: Namespace) -> None:
@@ -111,6 +154,7 @@ def main(arguments: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     print_heading("opencv-python-headless", "av", "pyarrow")
+    options.peers = find_peers(options.workloads) if options.peers else []
     workers = f"{options.workers} workers, " if options.workers else ""
     turns = f"medians of {options.rounds} turns of {options.seconds:g} s"
     print(f"{len(options.photos):,} photos, {workers}{turns}.")

@@ -41,14 +41,14 @@ class Workload:
     workers: int = 0
     least_samples: int = 1
 
-    def ours(self, data: Path, **more: Any) -> Ours:
-        """Return our loader of the input in a folder. Its seed is the round's."""
+    def ours(self, data: Path | str, **more: Any) -> Ours:
+        """Return our loader of the input at a path or URL. Its seed is the round's."""
         name, arguments = "CaptionedDataModule", {"data": data}
         if self.crop == "patch":
             name = "SuperResolutionDataModule"
-            arguments = {"meta_folder": data / "high", "resolution": {1.0: (self.side, self.side)}}
+            arguments = {"meta_folder": f"{data}/high", "resolution": {1.0: (self.side, self.side)}}
             if not self.degraded:
-                arguments |= {"low_quality_root": data / "low", "enlarge": False}
+                arguments |= {"low_quality_root": f"{data}/low", "enlarge": False}
         else:
             arguments |= {"image_size": self.side, "buckets": False}
         if self.input.seconds:

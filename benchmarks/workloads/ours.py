@@ -16,6 +16,7 @@ from benchmarks.measure import Measurement, consume, measure, timed
 from benchmarks.workloads.catalog import Task
 
 _MOST_WARMING_PASSES = 20
+_ENDLESS = 10**6
 
 
 class _Noise(LightningModule):
@@ -44,16 +45,17 @@ class Runner:
     folder: Path
     pixel_cache: bool = False
 
-    def datamodule(self) -> Any:
-        """Build the DataModule."""
-        if self.task.work.features:
-            return self._datamodule(features=self.folder / "features", load_images=False)
-        return self._datamodule()
+    def datamodule(self, load_images: bool = False, **options: Any) -> Any:
+        """Build the DataModule. If it has features, it loads either those or the images."""
+        work, stored = self.task.work, {"features": self.folder / "features", "load_images": False}
+        ours = work.ours(self.task.data, **stored if work.features and not load_images else {})
+        options |= {"cache_dir": self.folder / "cache", "pixel_cache": self.pixel_cache}
+        return ours.datamodule(work.batch_size, work.workers, on_error="raise", **options)
 
     def prepare(self) -> None:
         """Do what a user does only once: store any features, and fill the caches."""
         if shapes := self.task.work.features:
-            write_store(self._datamodule(), self.folder / "features", _Noise(shapes))
+            write_store(self.datamodule(load_images=True), self.folder / "features", _Noise(shapes))
         if self.pixel_cache:
             self._fill_pixel_cache()
         else:
@@ -61,9 +63,9 @@ class Runner:
         os.sync()
 
     def steady(self, seconds: float) -> Measurement:
-        """Time the loader once it has warmed up."""
+        """Time the loader once it has warmed up, in an epoch as endless as the peers'."""
         work = self.task.work
-        loader = self.datamodule().train_dataloader
+        loader = self.datamodule(steps_per_epoch=_ENDLESS).train_dataloader
         return measure(loader, work.workers, seconds, work.least_samples)
 
     def first_pass(self) -> Measurement:
@@ -92,12 +94,6 @@ class Runner:
     @property
     def _pixels(self) -> Path:
         return self.folder / "cache/pixels"
-
-    def _datamodule(self, **more: Any) -> Any:
-        work = self.task.work
-        options = {"cache_dir": self.folder / "cache", "pixel_cache": self.pixel_cache}
-        ours = work.ours(self.task.data, **more)
-        return ours.datamodule(work.batch_size, work.workers, on_error="raise", **options)
 
     def _take_a_pass(self, loader: Any) -> int:
         return consume(iter(loader), len(loader), read=self.task.work.workers > 0)
