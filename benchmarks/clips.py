@@ -81,13 +81,13 @@ def take_a_turn(
         first, last = starts.searchsorted(batch["frame_index"][0, [0, -1]].tolist(), "right") - 1
         return sizes[first : last + 1].sum().item()
 
-    def cost_of(stage: Callable[[], list[int]]) -> Cost:
+    def cost_of(held_mb: float, stage: Callable[[], list[int]]) -> Cost:
         """Run a stage, which returns the bytes of each of its clips' groups."""
         reset_peak()
         cpu, sent = cpu_seconds(), server.sent.value
         touched = stage()
         cpu_ms, sent_kb = 1000 * (cpu_seconds() - cpu), (server.sent.value - sent) / 1000
-        count, peak = len(touched), own_mb("VmHWM") - held
+        count, peak = len(touched), own_mb("VmHWM") - held_mb
         return Cost(cpu_ms / count, peak, sent_kb / count, mean(touched) / 1000)
 
     def read(batches: Iterator[Batch], count: int) -> list[int]:
@@ -101,10 +101,10 @@ def take_a_turn(
         options = {"index_dir": f"{folder}/indexes", "fetch": "ranges", "on_error": "raise"}
         node = partial(work.ours(data).datamodule, 1, steps_per_epoch=1 + clips, **options)
         first, second = (node(cache_dir=f"{folder}/{number}") for number in range(2))
-        held = own_mb("VmRSS")
-        setup = in_fork(partial(cost_of, partial(set_up, first)))
+        setup = in_fork(lambda: cost_of(own_mb("VmRSS"), partial(set_up, first)))
+        held_mb = own_mb("VmRSS")
         batches = endless(second.train_dataloader())
-        return [setup, *(cost_of(partial(read, batches, count)) for count in (1, clips))]
+        return [setup, *(cost_of(held_mb, partial(read, batches, count)) for count in (1, clips))]
 
 
 def compare(

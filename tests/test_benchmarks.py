@@ -316,6 +316,7 @@ def test_the_clips_command_counts_the_bytes_that_the_server_sends(photo, capsys,
     clips.main([str(photo.parent), "--minutes=1", "--clips=1", "--rounds=1"])
     (rows,) = tables_in(capsys.readouterr().out)
     assert [row["Stage"] for row in rows] == [*clips.STAGES] * 4
+    assert not any(row["Peak MB"].startswith("-") for row in rows if row["Stage"] == "setup")
     remote = [row for row in rows if row["Source"] == "file, HTTP"]
     assert any(row["Sent kB"] != "0" for row in remote)
     assert all(int(row["Groups kB"].replace(",", "")) > 0 for row in remote[1:])

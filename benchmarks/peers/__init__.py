@@ -11,6 +11,7 @@ Their own formats and indexes are made beforehand, which is not timed. The work 
 - torchcodec seeks approximately, and resizes video in the decoder.
 - The pre-resized memmap holds finished uint8 squares. The pre-cut LMDB holds overlapping PNG tiles,
   as BasicSR prepares them.
+- DALI and lit_data reuse their batches' memory. The others allocate each batch, as torch does.
 - Only lit_data checks each image's size, orientation and end, and the checksums of features.
 
 The `benchmarks` extra installs all but two things. torchcodec needs FFmpeg's shared libraries for

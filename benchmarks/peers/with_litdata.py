@@ -53,8 +53,9 @@ def _optimize(task: Task, row_of: Callable[[int], common.Sample], folder: Path) 
 
 def _loader(task: Task, folder: Path, collate: Any, **options: Any) -> Iterable[Batch]:
     cache, work = str(task.scratch / "litdata-cache"), task.work
+    # Decoding by windows gains nothing here, and is 50 times slower in a chunk that workers share.
     dataset = litdata.StreamingDataset(
-        str(folder), cache_dir=cache, shuffle=True, drop_last=True, **options
+        str(folder), cache_dir=cache, shuffle=True, drop_last=True, batch_decode=0, **options
     )
     return litdata.StreamingDataLoader(
         dataset,
