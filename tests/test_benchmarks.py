@@ -290,6 +290,8 @@ def first_batch(build):
 def test_a_peer_gives_what_our_loader_gives(name, peer, photo, tmp_path):
     if not find_spec(PEERS[peer].needs):
         pytest.skip(f"{peer} is not installed")
+    if (name, peer) == ("png-1024", "torchcodec") and "decord" in sys.modules:
+        pytest.skip("torchcodec cannot decode PNGs once decord is imported")
     work = WORKLOADS[name]
     task = Task(work, work.input.made_in(tmp_path, [photo]), tmp_path)
     if isinstance(theirs := in_fork(partial(first_batch, partial(PEERS[peer], task))), str):
