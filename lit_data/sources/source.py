@@ -294,6 +294,8 @@ class Source(ABC):
 
     def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
         """Return a batch of rows."""
+        if not len(numbers):  # An index without rows lacks the arrays.
+            return []
         packed, forms, places = self.packed, self._forms, np.asarray(numbers, np.intp)
         columns = (packed[name][places].tolist() for name in _ROW_ARRAYS)
         decoded = map(_decode_cells, packed.take("cells", places))

@@ -35,10 +35,10 @@ import xxhash
 from filelock import FileLock
 
 from lit_data.arrays import Array
+from lit_data.credentials import unsigned
 from lit_data.errors import for_message
 from lit_data.progress import in_bytes
 from lit_data.storage.files import Blob, Storage, Unread
-from lit_data.storage.indexes import digest
 
 logger = logging.getLogger("lit_data")
 
@@ -49,7 +49,7 @@ _PREFIX = struct.Struct("<II")  # The length and the checksum of the rest of the
 _BLOCK, _LEAST_BAND, _MOST_BANDS = 2**12, 2**16, 512
 _LONGEST_HEADER = _MOST_HELD = 2**28
 _TRIALS = 3  # A batch may have nothing worth keeping, or only bad samples.
-_FOLDER_NAME = re.compile(r"[0-9a-f]{24}")
+_FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|gluster|weka|panfs|afs|9p|virtiofs|webdav|(mac)?fuse(?!blk)"
 )
@@ -108,7 +108,7 @@ class PixelCache:
     Args:
         storage: Its `pixel_cache`, `cache_dir` and `cache_size` count.
         title: What the log calls the data.
-        settings: JSON values that tell the data from others. No entry's validity rests on them.
+        settings: Plain values that tell the data from others. No entry's validity rests on them.
         count: How many samples the data has.
 
     Attributes:
@@ -126,8 +126,8 @@ class PixelCache:
     @cached_property
     def folder(self) -> str:
         """Where its entries lie. Each user has their own."""
-        name = digest([_FORMAT, _versions(), str(Path("~").expanduser()), self.settings])
-        return f"{self.storage.cache_dir}/pixels/{name}"
+        text = unsigned(repr([_FORMAT, _versions(), os.environ.get("HOME"), self.settings]))
+        return f"{self.storage.cache_dir}/pixels/{xxhash.xxh3_128_hexdigest(text.encode())}"
 
     @contextmanager
     def for_batch(self, passes: float, samples: int) -> Iterator[None]:

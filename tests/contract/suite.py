@@ -90,7 +90,7 @@ class DataContract:
     @classmethod
     def epochs(cls, make):
         """Three epochs of a plain loop without workers: what everything else must match."""
-        loader = make().train_dataloader()
+        loader = make(loader=LoaderOptions(pixel_cache=False)).train_dataloader()
         assert 8 <= len(loader) <= 24, "give the suite data for 8 to 24 batches"
         return [[seen(batch) for batch in loader] for _ in range(3)]
 
@@ -111,6 +111,13 @@ class DataContract:
         batch = next(iter(data.train_dataloader()))
         assert batch["image"].dtype == torch.uint8
         assert seen(data.to_float(batch)) == epochs[0][0]
+
+    def test_the_pixel_cache_changes_nothing(self, make, epochs, tmp_path):
+        options = LoaderOptions(pixel_cache=True, cache_dir=tmp_path)
+        loader = make(loader=options).train_dataloader()
+        assert [[seen(batch) for batch in loader] for _ in range(3)] == epochs
+        plain = digests(make(loader=LoaderOptions(pixel_cache=False)).val_dataloader())
+        assert [digests(make(loader=options).val_dataloader()) for _ in range(2)] == [plain] * 2
 
     def test_batches_that_are_kept_stay_correct(self, make, epochs):
         assert [seen(batch) for batch in list(make().train_dataloader())] == epochs[0]

@@ -11,21 +11,18 @@ from lit_data.storage.files import Blob, Storage
 from tests.support import encode, noise
 
 
-@pytest.mark.parametrize(
-    ("suffix", "kind", "expected"),
-    [("jpg", "JPEG", ["read"] * 4 + ["decode"] * 4), ("png", "PNG", ["read", "decode"] * 4)],
-)
-def test_the_order_of_reading_and_decoding(tmp_path, monkeypatch, suffix, kind, expected):
+@pytest.mark.parametrize(("suffix", "kind"), [("jpg", "JPEG"), ("png", "PNG"), ("webp", "WEBP")])
+def test_the_order_of_reading_and_decoding(tmp_path, monkeypatch, suffix, kind):
     for number in range(4):
-        (tmp_path / f"{number}.{suffix}").write_bytes(encode(noise(60, 60, number), kind))
+        (tmp_path / f"{number}.{suffix}").write_bytes(encode(noise(100, 100, number), kind))
         (tmp_path / f"{number}.txt").write_text("noise")
     data = CaptionedDataModule(tmp_path, image_size=32, batch_size=4)
     data.setup("fit")
     events, sources, read_sample, decode_pixels = [], [], Storage.read_sample, decode._decode
 
-    def reading(storage, path):
+    def reading(storage, path, **options):
         events.append("read")
-        return read_sample(storage, path)
+        return read_sample(storage, path, **options)
 
     def decoding(*arguments):
         events.append("decode")
@@ -36,7 +33,7 @@ def test_the_order_of_reading_and_decoding(tmp_path, monkeypatch, suffix, kind, 
     monkeypatch.setattr(Storage, "read_sample", reading)
     monkeypatch.setattr(decode, "_decode", decoding)
     data.batch_at()
-    assert events == expected
+    assert events == ["read"] * 4 + ["decode"] * 4
 
 
 def test_on_error_raise_names_a_batchs_first_bad_sample_whatever_its_format(tmp_path):

@@ -97,7 +97,7 @@ def test_each_step_of_loading_is_counted_under_its_stage(tmp_path, monkeypatch, 
     untimed = digest(data.batch_at()), dict(vars(Storage))
     # The clock moves only when one of these is first called, each by another power of two.
     seconds = {
-        "read_at": 1,
+        "_read_part": 1,
         "frames" if video else "decode_jpeg": 2,
         "resize_all": 4,
         "users_transform": 8,

@@ -149,14 +149,14 @@ def test_cached_backgrounds_change_nothing_and_follow_their_files(files, tmp_pat
     def epoch(**options):
         loader = LoaderOptions(cache_dir=tmp_path / "cache", **options)
         data = make_subject(files.shards / "*0.tar", backgrounds=folder, loader=loader)
-        return digests(data.train_dataloader()), len([*tmp_path.rglob("background-*.index")])
+        return digests(data.train_dataloader()), len([*tmp_path.glob("cache/pixels/*/*/*")])
 
     folder = shutil.copytree(files.backgrounds, tmp_path / "backgrounds")
-    uncached, count = epoch(cache_size=1)
+    uncached, count = epoch(pixel_cache=False)
     assert count == 0
-    assert epoch() == epoch() == (uncached, 4)
+    assert epoch() == epoch() == (uncached, 4)  # In one pass, only the backgrounds repeat.
     (folder / "0.jpg").write_bytes(encode(noise(40, 50), "JPEG"))
-    assert epoch() == epoch(cache_size=1) != (uncached, 4)
+    assert epoch()[0] == epoch(pixel_cache=False)[0] != uncached
 
 
 @pytest.mark.parametrize("extension", ["JPG", "jpeg", "webp", "bmp", "tiff"])
