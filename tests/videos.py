@@ -1,11 +1,52 @@
 """Odd videos for the tests of the video readers and of the inputs."""
 
 import io
+import tempfile
 from fractions import Fraction
+from pathlib import Path
+from unittest.mock import patch
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+
+from lit_data.errors import BadSampleError
+from lit_data.readers.video.clips import ClipReader
+from lit_data.storage.files import Storage, Unread
+
+
+def unread(data, reads=None, revision="1"):
+    """Hand bytes over as a large file's are. The range of each read is added to `reads`."""
+
+    def read(start, stop):
+        if reads is not None:
+            reads.append(range(start, stop))
+        return data[start:stop]
+
+    return Unread(len(data), revision, read)
+
+
+def read_every_way(blob, choose, backend="pyav"):
+    """Read a clip, and check that reading in parts gives the same with a new and a cached table."""
+
+    def outcome(reader, content):
+        try:
+            return reader.read(blob._replace(content=content), choose)
+        except BadSampleError as error:
+            return error
+
+    whole = outcome(ClipReader(backend), blob.data)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.multiple("lit_data.readers.video.file", _SMALLEST_CACHED_FILE=0, _SMALLEST_READ=300),
+    ):
+        reader = ClipReader(backend, 60, Storage(cache_dir=Path(cache)))
+        in_parts = [outcome(reader, unread(blob.data)) for _ in ("new", "cached")]
+    if isinstance(whole, BadSampleError):
+        assert [error.reason for error in in_parts] == [whole.reason] * 2
+        raise whole
+    np.testing.assert_equal(in_parts, [whole] * 2)
+    return whole
 
 
 def sound_only():

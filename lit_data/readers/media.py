@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from lit_data.arrays import Size
 from lit_data.errors import BadSampleError, NoDataError
@@ -18,7 +18,7 @@ from lit_data.readers.images.decode import (
 )
 from lit_data.readers.images.png import PNG_SIGNATURE
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
-from lit_data.storage.files import Blob, Storage
+from lit_data.storage.files import Blob, Storage, Unread
 from lit_data.storage.shard_cache import open_in_ranges, read_range
 
 MediaKind = Literal["images", "videos"]
@@ -57,7 +57,8 @@ def measure(blob: Blob, kind: MediaKind) -> Measures:
     """Measure a file from its header, or raise `BadSampleError`."""
     if kind == "images":
         return Measures(*measure_image(blob, upright=True))
-    return _measure_video(io.BytesIO(blob.data), blob)
+    _, shown, timeline = measure_video(blob)
+    return Measures(*shown, timeline.tick_count, timeline.rate)
 
 
 def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
@@ -66,7 +67,12 @@ def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
         return Measures(*measure_image_file(storage, path, upright=True))
     try:
         with open_in_ranges(storage, path) as file:
-            return _measure_video(file, storage.blob(b"", path))
+
+            def read(start: int, stop: int) -> bytes:
+                file.seek(start)
+                return file.read(stop - start)
+
+            return measure(storage.blob(Unread(file.seek(0, io.SEEK_END), "", read), path), kind)
     except NoDataError:
         return measure(storage.read_sample(path), kind)  # This says what is wrong.
 
@@ -74,14 +80,9 @@ def measure_file(storage: Storage, path: str, kind: MediaKind) -> Measures:
 def stored_and_shown_size(blob: Blob, kind: MediaKind) -> tuple[Size, Size]:
     """Measure a file before and after its metadata rotates or stretches it."""
     if kind == "videos":
-        return measure_video(io.BytesIO(blob.data), blob)[:2]
+        return measure_video(blob)[:2]
     shown = measure_image(blob, upright=True)
     return shown[::-1] if orientation_to_apply(blob, upright=True) in SIDEWAYS else shown, shown
-
-
-def _measure_video(file: IO[bytes], blob: Blob) -> Measures:
-    _, shown, timeline = measure_video(file, blob)
-    return Measures(*shown, timeline.tick_count, timeline.rate)
 
 
 def measure_image_file(storage: Storage, path: str, *, upright: bool) -> Size:

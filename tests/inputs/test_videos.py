@@ -9,13 +9,12 @@ import pytest
 from PIL import Image
 
 from lit_data import CaptionedDataModule, LoaderOptions
-from lit_data.readers.video.clips import ClipReader
 from lit_data.storage.files import Blob, Decoding
 from lit_data.testing.videos import encode_video
 from tests.inputs.families import TAR_CAPTIONS, VIDEO_BACKENDS, Item, batches, write_files
 from tests.readers.video.test_clips import backends
 from tests.support import encode
-from tests.videos import numbered, timed_video
+from tests.videos import numbered, read_every_way, timed_video
 
 SQUEEZED = np.pad(np.full((32, 16, 3), 255, np.uint8), [(16, 16), (24, 24), (0, 0)])
 TIMES = np.arange(3) / 24
@@ -28,7 +27,7 @@ def anamorphic(ratio=Fraction(2), **options):
 
 def first_frame(data, backend="pyav", **choices):
     blob = Blob(data, "v", decoding=Decoding(**choices))
-    return ClipReader(backend).read(blob, lambda _: [0]).frames[0]
+    return read_every_way(blob, lambda _: [0], backend).frames[0]
 
 
 def extent(frame):
@@ -149,6 +148,7 @@ def flat_video(signal, transfer, primaries=BT2020, codec="libx264"):
 
 
 def shown_color(family, folder, video):
+    first_frame(video)
     (batch,) = batches(family.write(folder, [Item(video, suffix="mp4", size=(64, 64))]))
     return batch["image"][0, 0, :, 8, 8].numpy().astype(int)
 

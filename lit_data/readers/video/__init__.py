@@ -1,1 +1,1 @@
-"""Decoding chosen frames of a video that is in memory, with PyAV, decord or Pillow."""
+"""Decoding chosen frames of a video, with PyAV, decord or Pillow."""

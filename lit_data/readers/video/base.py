@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import IO
 
 from lit_data.arrays import Array, Size
 from lit_data.errors import BadSampleError
+from lit_data.readers.video.file import VideoFile
 from lit_data.readers.video.timeline import Timeline
-from lit_data.storage.files import Blob
 
 
 class Video(ABC):
@@ -22,22 +21,22 @@ class Video(ABC):
     timeline: Timeline
     stored_size: Size
 
-    def __init__(self, blob: Blob) -> None:
-        self.blob = blob
+    def __init__(self, file: VideoFile) -> None:
+        self.file, self.blob = file, file.blob
 
     @abstractmethod
     def open(self) -> None:
         """Read the header, and set `timeline`."""
 
     @abstractmethod
-    def measure(self, file: IO[bytes]) -> Size:
+    def measure(self) -> Size:
         """Set a `timeline` that may be off by a few frames, and return the size that is shown.
 
         It takes the place of `open`, and reads as little of a file as it can.
         """
 
-    def recount(self) -> bool:
-        """Make `timeline` exact, at any cost, and tell whether that has changed it."""
+    def look_closer(self) -> bool:
+        """After frames were missing, learn more at any cost, and tell whether to try again."""
         return False
 
     @abstractmethod

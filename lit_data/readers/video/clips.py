@@ -1,13 +1,10 @@
 """Reading a clip: some frames of one video, in bounded time."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import closing
-from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import IO, Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 from PIL import ImageSequence
@@ -24,10 +21,11 @@ from lit_data.readers.images.decode import (
     to_rgb,
 )
 from lit_data.readers.video.base import Video
+from lit_data.readers.video.file import VideoFile
 from lit_data.readers.video.timeline import Clip, Timeline
+from lit_data.readers.video.timeout import call_within
 from lit_data.storage.files import Blob, Storage
 
-T = TypeVar("T")
 VideoBackend = Literal["auto", "pyav", "decord"]
 
 VIDEO_EXTENSIONS = tuple("mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv ogv".split())  # noqa: SIM905
@@ -41,8 +39,8 @@ class ClipReader:
 
     Attributes:
         backend: The library that decodes. PyAV takes the files that decord gets wrong.
-        timeout: Seconds that one clip may take; 0 waits for ever.
-        storage: Says where to cache what is learnt about a video.
+        timeout: Seconds that decoding one clip may take, apart from reading; 0 waits for ever.
+        storage: Says where to cache the tables of long videos' packets.
     """
 
     backend: VideoBackend = "auto"
@@ -67,8 +65,8 @@ class ClipReader:
             LitDataError: If decoding outlasts `timeout`. That is never skipped, as it depends on
                 the machine and not only on the file.
         """
-        _refuse_text(blob)
-        video = _video_class(installed_backend(self.backend), blob.data)(blob)
+        file = VideoFile(blob, self.storage, self.timeout)
+        video = _video_class(installed_backend(self.backend), file)(file)
         try:
             return call_within(self.timeout, lambda: _read_clip(video, choose, fit))
         except TimeoutError:
@@ -78,16 +76,11 @@ class ClipReader:
             ) from None
 
 
-def measure_video(file: IO[bytes], blob: Blob) -> tuple[Size, Size, Timeline]:
-    """Return a video's size as stored and as shown, and its length, which may be a little off.
-
-    `blob` gives the file's name and the user's options.
-    """
-    head = blob._replace(content=file.read(256))
-    _refuse_text(head)
-    file.seek(0)
-    with closing(_video_class("pyav", head.data)(blob)) as video:
-        shown = video.measure(file)
+def measure_video(blob: Blob) -> tuple[Size, Size, Timeline]:
+    """Return a video's size as stored and as shown, and its length, which may be a little off."""
+    file = VideoFile(blob)
+    with closing(_video_class("pyav", file)(file)) as video:
+        shown = video.measure()
         return video.stored_size, shown, _timeline_of(video)
 
 
@@ -98,9 +91,11 @@ def installed_backend(backend: VideoBackend) -> str:
     return "pyav" if backend == "auto" else backend
 
 
-def _video_class(backend: str, data: bytes) -> type[Video]:
-    if PillowVideo.can_read(data):
-        return PillowVideo
+def _video_class(backend: str, file: VideoFile) -> type[Video]:
+    if not file.known_table("index"):  # Otherwise FFmpeg reads it, and its head is not fetched.
+        _refuse_text(file)
+        if PillowVideo.can_read(file.head):
+            return PillowVideo
     # Imported late: each library loads an FFmpeg of its own, and decord may be absent.
     if backend == "decord":
         from lit_data.readers.video.with_decord import DecordVideo
@@ -111,12 +106,12 @@ def _video_class(backend: str, data: bytes) -> type[Video]:
     return PyAvVideo
 
 
-def _refuse_text(blob: Blob) -> None:
+def _refuse_text(file: VideoFile) -> None:
     """Refuse text, such as an error page or a playlist, which would name other files."""
-    head = blob.data[:256].removeprefix(b"\xef\xbb\xbf")
+    head = file.head.removeprefix(b"\xef\xbb\xbf")
     if head.isascii() and "".join(head.decode().split()).isprintable():
-        detail = f"it starts with {blob.data[:16]!r}" if blob.data else "the file is empty"
-        raise blob.fault("not a video", detail)
+        detail = f"it starts with {file.head[:16]!r}" if file.head else "the file is empty"
+        raise file.blob.fault("not a video", detail)
 
 
 def _timeline_of(video: Video) -> Timeline:
@@ -132,7 +127,7 @@ def _read_clip(
     with closing(video):
         video.open()
         clip = _chosen_frames(video, choose, fit)
-        if clip is None and video.recount():  # Some packets give no frame, though none says so.
+        while clip is None and video.look_closer():
             clip = _chosen_frames(video, choose, fit)
     if clip is None:
         raise video.damaged("some frames could not be decoded")
@@ -155,33 +150,6 @@ def _chosen_frames(
     return Clip(frames, numbers, timeline, fitted[0][1], video.stored_size)
 
 
-def call_within(seconds: float, function: Callable[[], T]) -> T:
-    """Return what a function returns, or raise what it raises. With 0 seconds, wait for ever.
-
-    A signal cannot interrupt native code, so the function runs on a thread of its own. It must
-    release the GIL while it works, as FFmpeg's bindings do.
-
-    Raises:
-        TimeoutError: If time runs out. The thread is abandoned, and ends with the process.
-    """
-    if not seconds:
-        return function()
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(
-        target=copy_context().run, args=[run], name="lit_data-decode", daemon=True
-    )
-    thread.start()
-    thread.join(min(seconds, threading.TIMEOUT_MAX))
-    return outcome.result(timeout=0)
-
-
 class PillowVideo(Video):
     """An animated WebP, which FFmpeg cannot decode."""
 
@@ -192,7 +160,7 @@ class PillowVideo(Video):
 
     def open(self) -> None:
         """Decode every frame, as only then does Pillow tell how long it is shown."""
-        delays = []
+        self.blob, delays = self.blob._replace(content=self.file.whole()), []
         with open_image(self.blob) as image:
             self.stored_size = image.height, image.width
             for frame in ImageSequence.Iterator(image):
@@ -201,9 +169,8 @@ class PillowVideo(Video):
                 delays.append((delay if delay > _TOO_BRIEF else _USUAL_DELAY) / 1000)
         self.timeline = Timeline.of(np.cumsum([0, *delays[:-1]]), [1 / delays[0]])
 
-    def measure(self, file: IO[bytes]) -> Size:
+    def measure(self) -> Size:
         """Read the whole file."""
-        self.blob = self.blob._replace(content=file.read())
         self.open()
         return measure_image(self.blob, upright=True)
 

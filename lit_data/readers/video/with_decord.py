@@ -7,18 +7,19 @@ says nothing, and decord offers no way to tell such files from others.
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 from typing import Any
 
 import av  # noqa: F401 (first, or it binds to the older codecs that decord loads for the process)
 import decord
+import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array
 from lit_data.readers.video.display import display_matrix
-from lit_data.readers.video.with_pyav import MATROSKA, PyAvVideo
-
-_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
+from lit_data.readers.video.packets import MATROSKA, MP4_BOXES
+from lit_data.readers.video.with_pyav import PyAvVideo
+from lit_data.storage.files import Unread
 
 
 class DecordVideo(PyAvVideo):
@@ -46,40 +47,40 @@ class DecordVideo(PyAvVideo):
         In transport streams even decord's first frame is the wrong one, and a damaged AVI file
         crashes the process.
         """
-        data = self.blob.data
-        is_known = data[4:8] in _MP4_BOXES or data.startswith(MATROSKA)
-        if not is_known or len(self._container.streams.video) > 1 or self._may_lack_frames():
+        is_known = self.file.head[4:8] in MP4_BOXES or self.file.head.startswith(MATROSKA)
+        if not is_known or not self._track.is_only_video or self._may_lack_frames():
             return False
         with self._as_bad_sample():
-            frame = self._first_frame(
-                self._packets if self._packets[0].is_discard else self._packets[:1]
-            )
+            count = None if self._table["hidden"][self._start] else 1
+            frame = self._first_frame(islice(self._all_packets(), count))
         return self._display_of(frame).is_as_stored and display_matrix(frame) is None
 
     def _may_lack_frames(self) -> bool:
         """Tell whether some packets may give no frame, as in open groups. decord repeats others."""
-        if not self._places or self.timeline.frame_count != self._stated_count:
+        pts, shown, keys = self._table["pts"], ~self._table["hidden"], self._table["keys"]
+        if not len(self._table["places"]) or self.timeline.frame_count != shown.sum():
             return True
-        key_time = self._packets[0].pts
-        for packet in self._packets:
-            key_time = packet.pts if packet.is_keyframe else key_time
-            if not packet.is_discard and packet.pts < key_time:
-                return True
-        return False
+        starts = np.union1d(keys, [self._start])
+        key_times = np.repeat(pts[starts], np.diff(starts, append=len(pts)))
+        return bool((shown[self._start :] & (pts[self._start :] < key_times)).any())
 
     def _decoded_by_decord(self, numbers: Sequence[int]) -> Iterator[Array]:
         """Yield frames for as long as decord gives them."""
+        # decord takes a path, or else copies a whole file into memory.
+        is_on_disk = self.blob.status is not None and isinstance(self.blob.content, Unread)
+        file = self.blob.name if is_on_disk else io.BytesIO(self.file.whole())
         with suppress(Exception):  # decord raises its own types, and assertions too.
             # A tolerance below one frame, as decord otherwise repeats frames in place of bad ones.
-            file = io.BytesIO(self.blob.data)
             self._reader = decord.VideoReader(file, num_threads=1, fault_tol=1e-9)
             for previous, number in pairwise([-1, *numbers]):
                 self._pass_over(range(previous + 1, number))
                 frame = self._reader.next()
                 if tuple(frame.shape[:2]) != self.stored_size:
-                    return
+                    break
                 # Training scripts often switch decord to torch tensors.
                 yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()
+        if is_on_disk:
+            self.blob.read(0, 1)  # This fails if the file has changed meanwhile.
 
     def _pass_over(self, numbers: range) -> None:
         """Skip frames, which spares converting them. A skip onto a key frame would be a seek."""

@@ -10,11 +10,12 @@ import pytest
 
 from lit_data.errors import BadSampleError, LitDataError
 from lit_data.readers.video import clips
-from lit_data.readers.video.clips import ClipReader, call_within, installed_backend
+from lit_data.readers.video.clips import installed_backend
+from lit_data.readers.video.timeout import call_within
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.support import noise
-from tests.videos import numbered, numbers_in, sound_only, timed_video
+from tests.videos import numbered, numbers_in, read_every_way, sound_only, timed_video
 
 NEEDS_DECORD = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
 backends = pytest.mark.parametrize("backend", ["pyav", pytest.param("decord", marks=NEEDS_DECORD)])
@@ -38,7 +39,7 @@ ENCODINGS = {
 
 
 def read(data, backend, numbers=(0,), **limits):
-    return ClipReader(backend).read(Blob(data, "a.tar:v.mp4", **limits), lambda _: numbers)
+    return read_every_way(Blob(data, "a.tar:v.mp4", **limits), lambda _: numbers, backend)
 
 
 def remuxed(data, first_shown=0, **options):

@@ -10,13 +10,12 @@ import pytest
 from PIL import Image
 
 from lit_data.readers.media import measure
-from lit_data.readers.video.clips import ClipReader
 from lit_data.readers.video.timeline import ClipDraw
 from lit_data.storage.files import Blob
 from lit_data.testing.videos import encode_video
 from tests.readers.video.test_clips import B_FRAMES, ENCODINGS, backends
 from tests.support import encode
-from tests.videos import copied, numbered, numbers_in, timed_video
+from tests.videos import copied, numbered, numbers_in, read_every_way, timed_video
 
 FORMATS = {
     "mp4": {},
@@ -31,12 +30,12 @@ FAST_THEN_SLOW = np.concatenate([np.arange(40) / 40, 1 + np.arange(20) / 10])
 
 def clip_of(data, draw, backend="pyav"):
     """Return the numbers that a clip's frames show, and its `fps`."""
-    clip = ClipReader(backend).read(Blob(data, "v"), draw.frame_numbers)
+    clip = read_every_way(Blob(data, "v"), draw.frame_numbers, backend)
     return numbers_in(clip.frames), draw.delivered_rate(clip.timeline)
 
 
 def every_frame(data, backend):
-    clip = ClipReader(backend).read(Blob(data, "v"), lambda video: np.arange(video.frame_count))
+    clip = read_every_way(Blob(data, "v"), lambda video: np.arange(video.frame_count), backend)
     return numbers_in(clip.frames)
 
 
@@ -109,7 +108,7 @@ def test_a_constant_rate_is_kept_exactly(kind, rate, count):
         stream = file.streams.video[0]
         stated = float(stream.average_rate or stream.guessed_rate)
     assert stated == pytest.approx(float(rate), rel=0.05)
-    assert ClipReader().read(blob, lambda _: [0]).timeline == (count, stated, None)
+    assert read_every_way(blob, lambda _: [0]).timeline == (count, stated, None)
     assert measure(blob, "videos") == (64, 96, count, stated)
 
 
