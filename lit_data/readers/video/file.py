@@ -4,7 +4,7 @@ import io
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -46,16 +46,18 @@ class VideoFile:
     def __init__(self, blob: Blob, storage: Storage | None = None, timeout: float = 0) -> None:
         self.blob, self.reads_zeros = blob, False
         self._storage, self._timeout = storage, timeout
-        self._position = 0
+        self._position, self._head = 0, b""
         self._failure: BaseException | None = None
         self._parts: deque[tuple[int, bytes]] = deque(maxlen=_PARTS_HELD)
         if not isinstance(blob.content, Unread):
             self._parts.append((0, blob.content))
 
-    @cached_property
+    @property
     def head(self) -> bytes:
         """The first bytes, which tell the format."""
-        return self.peek(0, _HEAD_BYTES)
+        # Before Python 3.12 `cached_property` holds one lock for all files, which would deadlock.
+        self._head = self._head or self.peek(0, _HEAD_BYTES)
+        return self._head
 
     def peek(self, start: int, stop: int, *, ahead: int = _SMALLEST_READ) -> bytes:
         """Return some bytes. If any have to be fetched, fetch at least `ahead`."""

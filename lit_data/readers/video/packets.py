@@ -45,6 +45,8 @@ _EMPTY_MPEG4_PACKET = 8  # The most bytes of a packet without a frame.
 _VP8_IS_SHOWN = 0x10  # A bit of a packet's first byte.
 _LONGEST_PACKET_HEADER = 64
 _FREE_GAP = 2**15  # Reading so many bytes in vain costs less than another request.
+_PACKETS_AHEAD = 4
+_WITHOUT_PROBING = {"analyzeduration": "1", "skip_estimate_duration_from_pts": "1"}
 
 
 class Track(NamedTuple):
@@ -327,19 +329,23 @@ def _demuxed(
     file: VideoFile, table: PackedIndex, places: Sequence[int], *, seeks: bool
 ) -> Iterator[Any]:
     """Yield packets, up to the first that is not the one in the table."""
-    track = Track(*table.meta["track"])
-    with _open_container(file, skip_estimate_duration_from_pts=str(int(seeks))) as container:
-        stream = container.streams[track.stream]
+    offsets = table["offsets"]
+    with _open_container(file, _WITHOUT_PROBING if seeks else {}) as container:
+        stream = container.streams[Track(*table.meta["track"]).stream]
         packets, following = packets_of(stream), 0
-        for place in places:
-            offset, size, pts = (int(table[name][place]) for name in ("offsets", "sizes", "pts"))
-            if seeks and place > following and offset >= 0 and pts != NO_TIME:
-                packets, following = _packets_from(stream, offset, pts), place
-            packet = next(islice(packets, place - following, None), None)
-            if packet is None or (packet.size, known_time(packet.pts)) != (size, pts):
-                return
-            following = place + 1
-            yield packet
+        for run in _runs(table, places):
+            if (start := run[0][1]) >= 0:  # One request, with what the demuxer looks ahead at.
+                end = int(offsets[min(run[-1][0] + _PACKETS_AHEAD, len(offsets) - 1)])
+                file.peek(start, min(end, start + 2 * LARGEST_READ) + _FREE_GAP, ahead=0)
+            for place, start, stop in run:
+                pts = int(table["pts"][place])
+                if seeks and place > following and start >= 0 and pts != NO_TIME:
+                    packets, following = _packets_from(stream, start, pts), place
+                packet = next(islice(packets, place - following, None), None)
+                if packet is None or (packet.size, known_time(packet.pts)) != (stop - start, pts):
+                    return
+                following = place + 1
+                yield packet
 
 
 def _packets_from(stream: Any, offset: int, pts: int) -> Iterator[Any]:
@@ -356,7 +362,7 @@ def _packets_from(stream: Any, offset: int, pts: int) -> Iterator[Any]:
 @contextmanager
 def open_stream(file: VideoFile) -> Iterator[Any]:
     """Read a file's header, and give its main video stream."""
-    with _open_container(file) as container:
+    with _open_container(file, {}) as container:
         yield _main_stream(container, file)
 
 
@@ -365,7 +371,7 @@ def packets_of(stream: Any) -> Iterator[Any]:
     return (packet for packet in stream.container.demux(stream) if packet.size)
 
 
-def _open_container(file: VideoFile, **options: str) -> Any:
+def _open_container(file: VideoFile, options: dict[str, str]) -> Any:
     file.seek(0)
     # Unless told to skip them, FFmpeg decodes the first frames only to describe the stream.
     return av.open(file, "r", options={"format_whitelist": _FORMATS, "skip_frame": "all"} | options)
@@ -379,7 +385,7 @@ def _main_stream(container: Any, file: VideoFile) -> Any:
     counts = Counter({stream.index: stream.frames for stream in streams})
     if len(streams) > 1 and not all(counts.values()):  # Matroska does not state them.
         position = file.tell()
-        with _open_container(file) as again:
+        with _open_container(file, {}) as again:
             counts = Counter(packet.stream.index for packet in again.demux() if packet.size)
         file.seek(position)
     stream = max(streams, key=lambda s: (counts[s.index] > 1, s.disposition & Disposition.default))
