@@ -38,6 +38,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _POLL_SECONDS = 1.0
+_WAITING, _HICCUP = 3, 0.005  # Calls wait if they take so many times their CPU time, and seconds.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
@@ -48,7 +49,7 @@ def thread_map(
     threads: int = 32,
     *,
     ahead: int | None = None,
-    when: bool = True,
+    when: bool | None = True,
 ) -> Generator[U, None, None]:
     """Yield a thread-safe function's result for each item, in order.
 
@@ -57,12 +58,20 @@ def thread_map(
         items: Its arguments. They are taken as they are needed.
         threads: How many calls run at once.
         ahead: How many results may wait to be taken; by default twice `threads`.
-        when: If false, the calls run one by one on this thread, as suits local files.
+        when: If false, the calls run one by one on this thread, as suits files in the page cache.
+            With None they do so until they turn out to wait, as on a network file system.
     """
-    if not when:
+    if when is False:
         yield from map(function, items)
         return
-    remaining, pool = iter(items), ThreadPoolExecutor(threads)
+    remaining = iter(items)
+    while not when:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        if not (results := list(map(function, islice(remaining, threads)))):
+            return
+        when = time.perf_counter() - wall > _WAITING * (time.thread_time() - cpu) + _HICCUP
+        yield from results
+    pool = ThreadPoolExecutor(threads)
     try:
         begun = deque(pool.submit(function, i) for i in islice(remaining, ahead or 2 * threads))
         while begun:
@@ -158,6 +167,18 @@ def one_torch_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause garbage collection, which a batch's many small objects would keep setting off."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 # Worker processes
@@ -268,6 +289,7 @@ def prepare_worker(worker_id: int) -> None:
     cv2.setNumThreads(0)
     # Otherwise the collector would write to, and so copy, every page inherited from the parent.
     gc.freeze()
+    gc.enable()  # Another thread of the parent may have had it paused.
     # glibc would return each large block to the kernel, and the next image would fault it in again.
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)

@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, Rect, Size, SourceImage, size_of
+from lit_data.arrays import Array, Rect, Size, SourceImage
 from lit_data.errors import LitDataError
 from lit_data.plans.buckets import Group
 from lit_data.readers.video.timeline import fills, frames_between
@@ -116,18 +117,24 @@ class AspectBucket(Bucket):
 
     def fit(self, image: SourceImage, place: Place = CENTER) -> View:
         """Cut the largest crop from an image, and resize it."""
-        return View.of(image, self.size, "bilinear", window=self._crop(size_of(image), place))
+        window, kept, _ = _framing(self.crop, self.size, image.shape[:2], place)
+        return View(image, None, window, self.size, "bilinear", kept)
 
     def resized_offsets(self, size: Size, place: Place, flip: bool) -> Size:
         """Return the top and left of `fit`'s result in the whole resized and mirrored image."""
-        top, left, rows, columns = self._crop(size, place)
-        left = size[1] - columns - left if flip else left
-        return round(top * self.size[0] / rows), round(left * self.size[1] / columns)
+        return _framing(self.crop, self.size, size, place)[2][flip]
 
-    def _crop(self, size: Size, place: Place) -> Rect:
-        rows, columns = self.crop.crop_size(size)
-        top, left = round((size[0] - rows) * place[0]), round((size[1] - columns) * place[1])
-        return Rect(top, left, rows, columns)
+
+@lru_cache(256)  # Small images, for which it matters, tend to have one size.
+def _framing(crop: Aspect, target: Size, size: Size, place: Place) -> tuple[Rect, Rect, list[Size]]:
+    """Return the window, all of the target, and `resized_offsets` without and with a flip."""
+    rows, columns = crop.crop_size(size)
+    top, left = round((size[0] - rows) * place[0]), round((size[1] - columns) * place[1])
+    offsets = [
+        (round(top * target[0] / rows), round(each * target[1] / columns))
+        for each in (left, size[1] - columns - left)
+    ]
+    return Rect(top, left, rows, columns), Rect(0, 0, *target), offsets
 
 
 def aspect_buckets(

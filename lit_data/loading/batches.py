@@ -37,6 +37,7 @@ from lit_data.loading.collation import (
     with_channels_first,
 )
 from lit_data.options import LoaderOptions
+from lit_data.parallel import collector_paused
 from lit_data.plans.base import Plan
 from lit_data.plans.evaluation import PaddedKey
 from lit_data.plans.schedule import BatchPart
@@ -141,7 +142,8 @@ class BatchDataset(Dataset[BatchResult]):
 
     def __getitem__(self, key: Any) -> BatchResult:
         key, self._passes = key if isinstance(key, Request) else (key, 0)
-        return self._result(key)
+        with collector_paused():
+            return self._result(key)
 
     def _result(self, key: Any) -> BatchResult:
         if not isinstance(key, tuple | list):

@@ -18,7 +18,7 @@ from lit_data.readers.images.decode import (
 )
 from lit_data.readers.images.png import PNG_SIGNATURE
 from lit_data.readers.video.clips import VIDEO_EXTENSIONS, measure_video
-from lit_data.storage.files import Blob, Storage, Unread
+from lit_data.storage.files import Blob, Storage, Unread, is_remote
 from lit_data.storage.shard_cache import open_in_ranges, read_range
 
 MediaKind = Literal["images", "videos"]
@@ -111,7 +111,8 @@ def image_sizes(storage: Storage, paths: Sequence[str], *, upright: bool) -> lis
         return None
 
     with pillow_settings(storage.max_pixels):
-        return list(thread_map(size_or_none, paths, HEADER_THREADS))
+        is_slow = any(map(is_remote, paths)) or None
+        return list(thread_map(size_or_none, paths, HEADER_THREADS, when=is_slow))
 
 
 def _may_hide_an_orientation(storage: Storage, path: str, head: bytes) -> bool:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +24,7 @@ from lit_data.storage.shard_cache import CopyCache, Prefetcher, open_in_ranges, 
 MAGIC = b"PAR1"
 
 _BUFFER_SIZE = 4 * 2**20  # Without one, pyarrow reads a row group of any size into memory.
-_FILES_AT_A_TIME = 16
+_FILES_AT_A_TIME = _OPEN_FOOTERS = 16
 _WRITE_SIZE = 32 * 2**20
 _BYTES = "\0bytes"
 _EXTENT = struct.Struct("<qqIQ")
@@ -183,6 +183,8 @@ class RowGroupReader(CopyCache[RowGroup]):
         super().__init__(storage)
         # Not a daemon, as a thread that Python ends inside pyarrow aborts the process.
         self._ahead = Prefetcher(self, lambda group: is_remote(group.path), daemon=False)
+        # A footer describes every row group, so reading it for each would take quadratic time.
+        self._table = lru_cache(_OPEN_FOOTERS)(lambda path, revision: ParquetRows(storage, path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroupReader, (self.storage,)
@@ -241,7 +243,7 @@ class RowGroupReader(CopyCache[RowGroup]):
 
     def _pieces(self, group: RowGroup) -> Iterator[bytes]:
         offset, extents = 0, []
-        contents = ParquetRows(self.storage, group.path).contents(group.number, group.column)
+        contents = self._table(group.path, group.revision).contents(group.number, group.column)
         for row, content in enumerate((each or b"" for each in contents), group.first_row):
             yield content
             sums = deflate.crc32(content), _sum_of_extent(row, offset, len(content))

@@ -212,7 +212,7 @@ class FolderRows(RowFile):
 
         def read(places: list[int]) -> Iterator[Any]:
             row, some = partial(or_error, self._row, columns), (names[n] for n in places)
-            return thread_map(row, some, _REMOTE_THREADS, when=is_remote(self.path))
+            return thread_map(row, some, _REMOTE_THREADS, when=is_remote(self.path) or None)
 
         revisions = (
             self._states_of(caption_file_of(name, files) for name in names)["revision"]

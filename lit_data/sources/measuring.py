@@ -123,7 +123,8 @@ def require_upright_bucket(
         ratios: The height / width that was recorded for it, and that of its bucket.
         stored: A video's size before that. An image's follows from its metadata.
     """
-    is_wrong = all(was_misrecorded(ratio, stored or shown[::-1], shown) for ratio in ratios)
+    before = stored or shown[::-1]
+    is_wrong = before != shown and all(was_misrecorded(ratio, before, shown) for ratio in ratios)
     if is_wrong and (stored or orientation_to_apply(blob, upright=True) in SIDEWAYS):
         remedy = '`LoaderOptions(orientation="upright")` measures every file in place of its table'
         raise blob.fault("size recorded before its rotation", remedy)

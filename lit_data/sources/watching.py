@@ -47,7 +47,10 @@ class LooseSizes(Memo):
 
         def measure_some(places: list[int]) -> Iterator[Measures | BadSampleError]:
             some = (names[place] for place in places)
-            return thread_map(partial(or_error, self._measure, ""), some, HEADER_THREADS)
+            measure = partial(or_error, self._measure, "")
+            return thread_map(
+                measure, some, HEADER_THREADS, when=any(map(is_remote, paths)) or None
+            )
 
         keys = np.where(revisions > MISSING, mixed(stamps_of_texts(paths), revisions), 0)
         found = self.values(keys, measure_some)

@@ -20,6 +20,7 @@ Place = tuple[float, float]
 CENTER = (0.5, 0.5)
 
 _OPENCV_MAX_CHANNELS = 128
+_STRIP_PIXELS = 3 * 2**19
 
 
 # Antialiased resizing gives Pillow's result to within two levels, several times faster. Pillow
@@ -48,16 +49,27 @@ def resize_all(
         rows = _resample(np.require(rows, requirements=["C", "W"]), new_height, method)
         rows, top, height, new_height = rows[:, top:][:, :kept_height], 0, kept_height, kept_height
 
-    columns = cv2.transpose(rows.reshape(count * height, -1)).reshape(1, width, -1)
-    columns = _resample(columns, new_width, method)[0, left : left + kept_width]
+    def filtered(lines: Array) -> Array:
+        columns = cv2.transpose(lines).reshape(1, width, -1)
+        return np.asarray(_resample(columns, new_width, method)[0, left : left + kept_width])
+
+    rows = rows.reshape(count * height, -1)
     if planar:
-        padded_width = kept_width + -kept_width % _FAST_UNIT
-        planes = np.empty((channels * count * height, padded_width), np.uint8)
-        cv2.transpose(columns, planes[:, :kept_width])
+        padded_width, step = (
+            kept_width + -kept_width % _FAST_UNIT,
+            _STRIP_PIXELS // width // 64 * 64 + 64,
+        )
+        planes = np.empty((channels, count * height, padded_width), np.uint8)
+        for start in range(0, len(rows), step):  # In strips, which stay in the CPU's cache.
+            strip = filtered(rows[start : start + step]).reshape(kept_width, channels, -1)
+            for channel, plane in enumerate(planes):
+                cv2.transpose(strip[:, channel], plane[start : start + step, :kept_width])
         planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
         resized = planes.reshape(channels, count, new_height, -1).transpose(1, 2, 3, 0)
     else:
-        rows = cv2.transpose(columns.reshape(kept_width * channels, -1)).reshape(count, height, -1)
+        rows = cv2.transpose(filtered(rows).reshape(kept_width * channels, -1)).reshape(
+            count, height, -1
+        )
         resized = _resample(rows, new_height, method).reshape(count, new_height, -1, channels)
     return resized[:, top : top + kept_height, :kept_width]
 

@@ -19,10 +19,10 @@ from lit_data.errors import BadSampleError, is_thorough, note_ambiguity, size_mi
 from lit_data.readers.images.png import (
     PNG_SIGNATURE,
     PlainPng,
-    all_but_pixels,
     decode_png,
     has_only_pixels,
     png_header,
+    png_metadata,
     png_profile,
 )
 from lit_data.storage.files import DEFAULT_MAX_PIXELS, Blob, Storage
@@ -35,6 +35,7 @@ Fits = Callable[[Size], bool]
 
 _JPEG_PIXELS, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
+_WEBP_PROFILE, _WEBP_ALPHA_OR_ANIMATION, _WEBP_METADATA = 0x20, 0x12, 0x0C
 _REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
 
 
@@ -129,7 +130,7 @@ def _stored_colors(blob: Blob) -> LazyImage:
 
 
 def _stored_size(blob: Blob) -> Size:
-    if header := png_header(blob.data):
+    if header := png_header(blob.data) or _webp_header(blob.data):
         blob.check_pixel_count(*header[0])
         return header[0]
     if size := _plain_jpeg_size(blob):
@@ -164,13 +165,26 @@ def _decode(blob: Blob, size: Size, to_srgb: ImageCms.ImageCmsTransform | None =
 
 def _decode_webp(blob: Blob) -> Array | None:
     """Decode an opaque still to Pillow's pixels, a fifth faster. Return None if it needs Pillow."""
-    with open_image(blob) as image:
-        if image.mode != "RGB" or getattr(image, "is_animated", False):
-            return None
+    if not (header := _webp_header(blob.data)) or header[1] & _WEBP_ALPHA_OR_ANIMATION:
+        return None
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
     with suppress(cv2.error):
         return cv2.imdecode(np.frombuffer(blob.data, np.uint8), flags)
     return None
+
+
+def _webp_header(data: bytes) -> tuple[Size, int] | None:
+    """Return a whole WebP's size and flags. To open it, Pillow would allocate all its pixels."""
+    length, kind, head = int.from_bytes(data[4:8], "little"), data[8:16], data[20:30]
+    if not data.startswith(b"RIFF") or len(data) != 8 + length or len(head) < 10:
+        return None
+    bits = int.from_bytes(head, "little")
+    if kind == b"WEBPVP8X":
+        return (1 + (bits >> 56), 1 + (bits >> 32 & 0xFFFFFF)), head[0]
+    if kind == b"WEBPVP8L":
+        return (1 + (bits >> 22 & 0x3FFF), 1 + (bits >> 8 & 0x3FFF)), bits >> 32 & 0x10
+    size = bits >> 64 & 0x3FFF, bits >> 48 & 0x3FFF
+    return (size, 0) if kind == b"WEBPVP8 " and head[3:6] == b"\x9d\x01\x2a" and all(size) else None
 
 
 def _converted(image: Array, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None) -> Array:
@@ -377,7 +391,9 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
 
 
 def _plain_profile(data: bytes) -> bytes | None:
-    """Return a JPEG's or a PNG's profile, which may be empty, or None if that takes Pillow."""
+    """Return a file's colour profile, which may be empty, or None if that takes Pillow."""
+    if header := _webp_header(data):
+        return None if header[1] & _WEBP_PROFILE else b""
     return png_profile(data) if data.startswith(PNG_SIGNATURE) else _jpeg_profile(data)
 
 
@@ -484,5 +500,7 @@ def transpose_and_flip(
 def _lacks_metadata(blob: Blob) -> bool:
     """Tell, without Pillow, whether a file certainly has no orientation."""
     if blob.data.startswith(PNG_SIGNATURE):
-        return not may_hold_png_orientation(all_but_pixels(blob.data))
+        return not may_hold_png_orientation(png_metadata(blob.data))
+    if header := _webp_header(blob.data):
+        return not header[1] & _WEBP_METADATA
     return _segments(blob.data, _METADATA) == []

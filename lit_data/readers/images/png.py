@@ -162,13 +162,13 @@ def _inflated_profile(chunk: bytes) -> bytes | None:
     return None
 
 
-def all_but_pixels(data: bytes) -> bytes:
-    """Return a PNG's other chunks, wherever they lie."""
+def png_metadata(data: bytes) -> bytes:
+    """Return a PNG's chunks but for its pixels and its profile, wherever they lie."""
     offset, others = len(PNG_SIGNATURE), []
     while offset + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, offset)
         start, offset = offset, offset + _CHUNK.size + length + _CHECKSUM_SIZE
-        if kind != b"IDAT":
+        if kind not in (b"IDAT", b"iCCP"):
             others.append(data[start:offset])
     return b"".join(others)
 
