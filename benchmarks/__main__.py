@@ -59,6 +59,9 @@ def compare(prepare: Prepare, folder: Path, options: Namespace) -> list[tuple[st
         loaders = {first: partial(in_version, unpack(first, folder / "package"), theirs)}
     for way in options.ways:
         loaders[way] = partial(job.ours, **common, cache_dir=cache, **WAYS[way])
+    if options.cached:
+        loaders["cached"] = partial(job.ours, **common, cache_dir=cache, pixel_cache=True)
+        in_fork(lambda: sum(1 for _ in range(2) for _ in loaders["cached"]()))
     turns = take_turns(loaders, options)
     floor_ms = cpu_ms_of(job.decode, options)
     pillow_ms = cpu_ms_of(lambda n: Image.open(photos[n % len(photos)]).convert("RGB"), options)
@@ -88,6 +91,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     add_against(parser, "take turns with this commit's float32 loader, in place of the plain one")
+    parser.add_argument("--cached", action="store_true", help="add float32 from a full pixel cache")
     options = parser.parse_args(arguments)
 
     torch.set_num_threads(1)

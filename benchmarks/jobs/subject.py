@@ -1,7 +1,6 @@
 """Subject prompts at 512 with backgrounds, on photos with drawn masks of one subject or two."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import cv2
@@ -20,11 +19,8 @@ TWO = [(0.15, 0.15, 0.5, 0.6), (0.5, 0.35, 0.85, 0.85)]
 SMALL = [(0.1, 0.1, 0.3, 0.3), (0.5, 0.5, 0.7, 0.7)]
 
 
-def subjects(photos: list[Path], folder: Path, cached_backgrounds: bool) -> Job:
-    """Rejected samples fail on their JSON, which is what costs the baseline least.
-
-    Without `cached_backgrounds` each is decoded anew, as on its first use.
-    """
+def subjects(photos: list[Path], folder: Path) -> Job:
+    """Rejected samples fail on their JSON, which is what costs the baseline least."""
     shards, backgrounds = folder / "shards", folder / "backgrounds"
     backgrounds.mkdir()
     for number, photo in enumerate(photos):
@@ -32,12 +28,11 @@ def subjects(photos: list[Path], folder: Path, cached_backgrounds: bool) -> Job:
     photos = repeated(photos[:200], 200)
     write_shards(_samples(photos), shards, "photos", shard_size=100)
     files = {"shards": shards, "backgrounds": backgrounds}
-    options = {} if cached_backgrounds else {"cache_size": 1}
-    ours = Ours("SubjectPromptDataModule", files, options=options)
+    ours = Ours("SubjectPromptDataModule", files)
 
     def decode(number: int) -> None:
-        """The image, and any background that is not cached."""
-        for step in range(1 if cached_backgrounds else 2 + number % 2):
+        """The image, and its backgrounds."""
+        for step in range(2 + number % 2):
             decode_jpeg(photos[(number + step) % len(photos)])
 
     return Job(ours, PlainSubjects(shards, backgrounds), decode)
@@ -62,7 +57,4 @@ def _members(photo: Path, shares: list[tuple[float, ...]]) -> Members:
     return {"jpg": photo.read_bytes(), **annotation_members(ids, content, CAPTION)}
 
 
-JOBS = {
-    "subject": partial(subjects, cached_backgrounds=True),
-    "subject-uncached": partial(subjects, cached_backgrounds=False),
-}
+JOBS = {"subject": subjects}

@@ -63,14 +63,10 @@ class MixedDataset(BatchedDataset, DatasetWrapper):
 
     def describe_batch(self, records: list[int], rngs: Generators) -> Iterator[Outcome]:
         """Read some records through their source, and add that source's key."""
-        source, own = self._in_source(records)
+        number = bisect_right(self.starts, records[0]) - 1
+        source, own = self.sources[number], [record - self.starts[number] for record in records]
         for each in source.records.describe_batch(own, rngs):
             yield each if isinstance(each, BadSampleError) else each | {"source": source.key}
-
-    @override
-    def name_batch(self, records: list[int]) -> list[str]:
-        source, own = self._in_source(records)
-        return source.records.name_batch(own)
 
     @override
     def groups(self) -> Groups:
@@ -100,11 +96,6 @@ class MixedDataset(BatchedDataset, DatasetWrapper):
         """Pass a window on to the source that it belongs to."""
         count = len(self.sources)
         self.sources[shards[0] % count].records.fetch_ahead([shard // count for shard in shards])
-
-    def _in_source(self, records: list[int]) -> tuple[MixtureSource, list[int]]:
-        """Return the source of some records of one group, and their numbers there."""
-        number = bisect_right(self.starts, records[0]) - 1
-        return self.sources[number], [record - self.starts[number] for record in records]
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,11 @@ class DatasetWrapper(ViewDataset):
         return part.sample_id(own)
 
     @override
+    def name_batch(self, records: list[int]) -> list[str]:
+        located = list(map(self.locate, records))
+        return located[0][0].name_batch([own for _, own in located])
+
+    @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:
         part, own = self.locate(record)
         return part.describe_record(own, rng)

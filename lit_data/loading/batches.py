@@ -196,8 +196,8 @@ class BatchDataset(Dataset[BatchResult]):
         outcomes: list[Sample | Skip] = []
         layout = None
         with self.ambiguities.collecting():
-            made = self._with_pixel_work(loaded or self.records.describe_batch(*seeded))
             names = self.records.name_batch(seeded.records)
+            made = self._with_pixel_work(loaded or self.records.describe_batch(*seeded))
             for name, each, rng in zip(names, made, seeded.rngs, strict=True):
                 if not isinstance(each, BadSampleError):
                     each = {"sample_id": name, **each, **fields}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from lit_data.storage.packed import PackedIndex
 from lit_data.storage.stamps import is_taking_stamps, note_content
 
 _MOST_EXACT_WEIGHTS = 100
+_ROWS_AHEAD = 128
 
 
 class Share(NamedTuple):
@@ -231,21 +233,25 @@ class SourceDataset(RowFiles, ShardedDataset):
         self.selection, self.source = selection, source
         self.left_out, self.notes = selection.left_out, selection.notes
         self.index_skips, self.batch_limits = source.report.bad, selection.grouping.batch_limits
-        self._latest: tuple[list[int], list[Row]] = [], []
+        self._latest: dict[int, Row] = {}
 
     def __len__(self) -> int:
         return len(self.selection.packed["rows"])
 
     def rows(self, records: list[int]) -> list[Row]:
-        """Return some records' rows. The same ones are often asked for several times running."""
-        if (latest := self._latest)[0] != records:
-            numbers = self.selection.packed["rows"].take(records)
-            latest = self._latest = records, self.source.rows(numbers)
-        return latest[1]
+        """Return some records' rows. The latest are kept, as each is asked for several times."""
+        with suppress(KeyError):
+            return list(map(self._latest.__getitem__, records))
+        rows = self.source.rows(self.selection.packed["rows"].take(records))
+        self._latest = dict(zip(records, rows, strict=True))
+        return rows
 
     @override
     def row(self, record: int) -> Row:
-        return self.rows([record])[0]
+        if row := self._latest.get(record):
+            return row
+        count = _ROWS_AHEAD if record - 1 in self._latest else 1  # Someone is going through all.
+        return self.rows([record, *range(record + 1, min(record + count, len(self)))])[0]
 
     def buckets(self, records: list[int]) -> list[Bucket]:
         """Return some records' buckets."""

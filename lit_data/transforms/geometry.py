@@ -44,7 +44,7 @@ def resize_all(
     """Resize `[N, H, W, C]` images, and return all of each or only the part that is `kept`."""
     (count, height, width, channels), (new_height, new_width) = images.shape, size
     top, left, kept_height, kept_width = kept = kept or Rect(0, 0, *size)
-    rows = images.reshape(count, height, width * channels)
+    rows: Array = images.reshape(count, height, width * channels)
     if filters_vertically_first((height, width), size):
         rows = _resample(np.require(rows, requirements=["C", "W"]), new_height, method)
         rows, top, height, new_height = rows[:, top:][:, :kept_height], 0, kept_height, kept_height
@@ -55,15 +55,15 @@ def resize_all(
 
     rows = rows.reshape(count * height, -1)
     if planar:
-        padded_width, step = (
-            kept_width + -kept_width % _FAST_UNIT,
-            _STRIP_PIXELS // width // 64 * 64 + 64,
-        )
+        padded_width = kept_width + -kept_width % _FAST_UNIT
         planes = np.empty((channels, count * height, padded_width), np.uint8)
-        for start in range(0, len(rows), step):  # In strips, which stay in the CPU's cache.
-            strip = filtered(rows[start : start + step]).reshape(kept_width, channels, -1)
-            for channel, plane in enumerate(planes):
-                cv2.transpose(strip[:, channel], plane[start : start + step, :kept_width])
+        if len(rows) * width <= 2 * _STRIP_PIXELS:
+            cv2.transpose(filtered(rows), planes.reshape(-1, padded_width)[:, :kept_width])
+        else:  # In strips, which stay in the CPU's cache.
+            for start in range(0, len(rows), step := _STRIP_PIXELS // width // 64 * 64 + 64):
+                strip = filtered(rows[start : start + step]).reshape(kept_width, channels, -1)
+                for channel, plane in enumerate(planes):
+                    cv2.transpose(strip[:, channel], plane[start : start + step, :kept_width])
         planes = _resample(planes.reshape(-1, height, padded_width), new_height, method)
         resized = planes.reshape(channels, count, new_height, -1).transpose(1, 2, 3, 0)
     else:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from lit_data.arrays import Array, LazyImage, Size, SourceImage, pixels_of, size_of
-from lit_data.errors import Ambiguities, BadSampleError, note_ambiguity
+from lit_data.errors import Ambiguities, LitDataError, note_ambiguity
 from lit_data.readers.video.timeline import Clip, Timeline
 from lit_data.storage.files import Blob
 from lit_data.storage.pixel_cache import Entry, EntryKey, PixelCache, current_cache, uncached
@@ -160,7 +160,7 @@ def _clip_of_whole(
 
     try:
         whole, notes = _noting(blob, lambda: read(choose_all, fit_and_measure))
-    except BadSampleError:
+    except LitDataError:
         if not widened:
             raise
     else:

@@ -22,12 +22,12 @@ class Task(NamedTuple):
 
     Attributes:
         records: The records to check.
-        alike: Whether they must fit into one batch. In batches of one, samples may differ.
+        batch_size: That of their batches. In batches of one, samples need not fit together.
         previous: The record before them, if they must fit with that too.
     """
 
     records: list[int]
-    alike: bool
+    batch_size: int
     previous: list[int]
 
 
@@ -52,49 +52,66 @@ class Findings:
 
 def tasks_for(groups: Groups, batch_sizes: Mapping[str, int]) -> Iterator[Task]:
     """Yield all groups' tasks in the order of their records, so that shards are read once."""
-    return heapq.merge(*(_tasks_of(groups[name], batch_sizes[name] > 1) for name in groups))
+    return heapq.merge(*(_tasks_of(groups[name], batch_sizes[name]) for name in groups))
 
 
-def _tasks_of(group: Sequence[int], alike: bool) -> Iterator[Task]:
+def _tasks_of(group: Sequence[int], batch_size: int) -> Iterator[Task]:
     for start in range(0, len(group), _RECORDS_PER_TASK):
         records = [int(record) for record in group[start : start + _RECORDS_PER_TASK]]
-        yield Task(records, alike, [int(group[start - 1])] if start and alike else [])
+        yield Task(records, batch_size, [int(group[start - 1])] if start and batch_size > 1 else [])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inspector:
-    """Loads, transforms and collates records, without replacing the bad ones."""
+    """Loads, transforms and collates records, without replacing the bad ones.
+
+    It reads a batch at a time until one has an error or an ambiguous file. From then on it reads
+    each record alone, to tell whose those are.
+    """
 
     dataset: BatchDataset
+    _reads_alone: bool = False
 
     def __call__(self, task: Task) -> Findings:
-        """Check a task's records. Each is collated with one other, to find shapes that differ."""
+        """Check a task's records. They are collated with one other, to find shapes that differ."""
         findings, lost = Findings(len(task.records)), 0.0
         with collected_warnings() as findings.warnings:
-            companion = self._companion(task.previous)
-            for record in task.records:
-                started = time.monotonic()
+            companion, left = self._companion(task.previous), task.records
+            while left:
+                records = left[: 1 if self._reads_alone else task.batch_size]
+                started, own = time.monotonic(), Findings(len(records))
+                name = self.dataset.records.sample_id(records[0])
                 try:
-                    samples = self._read(record, findings)
-                    if samples:
-                        self.dataset.collate(companion + samples)
-                    if task.alike and not companion:
-                        companion = samples
+                    samples = self._read(records, companion, own)
+                    if task.batch_size > 1:
+                        companion = companion or samples[:1]
                 except LitDataError as error:
                     # A missing tar fails at once, but a dead server only after many retries.
                     lost += time.monotonic() - started
                     if lost > _SECONDS_LOST_TO_AN_OUTAGE:
                         raise
-                    findings.errors.append((self.dataset.records.sample_id(record), str(error)))
+                    own.errors.append((name, str(error)))
                 except Exception as error:
-                    error.add_note(f"The sample is {self.dataset.records.sample_id(record)!r}.")
-                    raise
+                    if len(records) == 1:
+                        error.add_note(f"The sample is {name!r}.")
+                        raise
+                    own.errors.append((name, str(error)))
+                if len(records) > 1 and (own.errors or own.ambiguities):
+                    self._reads_alone = True
+                    continue
+                left = left[len(records) :]
+                findings.skips += own.skips
+                findings.ambiguities += own.ambiguities
+                findings.errors += own.errors
         return findings
 
-    def _read(self, record: int, findings: Findings) -> list[Sample]:
+    def _read(
+        self, records: list[int], companion: list[Sample], findings: Findings
+    ) -> list[Sample]:
         self.dataset.ambiguities = noted = Ambiguities(thorough=True)
-        samples = self.dataset.samples([record], findings.skips)
-        findings.ambiguities += noted.take() if samples else []
+        if samples := self.dataset.samples(records, findings.skips):
+            findings.ambiguities += noted.take()
+            self.dataset.collate(companion + samples)
         return samples
 
     def _companion(self, previous: list[int]) -> list[Sample]:
