@@ -22,8 +22,9 @@ _DESCRIPTION = """Time one rank's training loader, without a model, at several w
 time finished batches on the device as float32, with uint8 and with device_transforms. Last, find
 where a sample's time goes: to reading, decoding, resizing and augmenting, your transform, or
 normalising and collating. Indexing and start-up are not counted, and each run moves on through the
-data, so only a small set comes from the page cache. `device ms/batch` is the transfer and the work
-after it, which every training step pays."""
+data, so only a small set comes from the page cache. The pixel cache is used only if
+`loader.pixel_cache` is true. `device ms/batch` is the transfer and the work after it, which every
+training step pays."""
 _NEARLY_AS_FAST = 0.9
 _WITHIN_NOISE = 0.95
 _FUNCTIONS_NAMED = 3

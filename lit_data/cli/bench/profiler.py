@@ -24,8 +24,8 @@ OTHER = "planning and handing over"
 ADVICE = {
     READING: "Copy the data to a local disk, pack small files into shards, or add workers: "
     "more than there are cores help while they wait for a network.",
-    DECODING: "Store images and videos no larger than you train on, try `loader.reduced_jpeg`, "
-    "or add workers.",
+    DECODING: "Store images and videos no larger than you train on, try `loader.pixel_cache` or "
+    "`loader.reduced_jpeg`, or add workers.",
     RESIZING: "Lower the sizes, switch off fields that the model does not use, "
     "add workers, or on a GPU try `loader.device_transforms`.",
     TRANSFORM: "Make it cheaper, or move it to the device in `on_after_batch_transfer`.",
