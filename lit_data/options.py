@@ -58,8 +58,8 @@ class LoaderOptions:
             characters, an error. Neither is read into memory.
         cache_dir: The local folder for indexes and downloads; by default `LIT_DATA_CACHE`, else
             the user's cache folder.
-        cache_size: Bytes of downloaded or unpacked shards and of decoded pixels to keep, downloads
-            in progress included.
+        cache_size: Bytes of downloaded or unpacked shards to keep, downloads in progress included.
+            Decoded pixels may take half as much again.
         pixel_cache: Keep decoded pixels in `cache_dir` for later passes and runs, which never
             changes the batches. By default it is on if the run has more than one pass, the folder
             is on a local disk, and all of the split fits into half of `cache_size` and a quarter

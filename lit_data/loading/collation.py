@@ -150,7 +150,7 @@ class _Packer:
             as_arrays = isinstance(values[0], np.generic) or kinds == {bool}
             return self.add_single(torch.tensor(np.array(values) if as_arrays else values))
         if not all(issubclass(kind, np.ndarray | Tensor) for kind in kinds):
-            return list(map(_as_tensor, values)) if np.ndarray in kinds else values
+            return values if kinds == {str} else list(map(_as_tensor, values))
         if kinds == {np.ndarray} and values[0].ndim and values[0].size:
             shape, dtype = self._stacked_shape(name, values), _as_tensor(values[0][:0]).dtype
             return self._reserve(

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -73,23 +73,29 @@ def _generators(seeds: Array) -> list[np.random.Generator]:
     return list(map(np.random.Generator, map(np.random.PCG64, sequences)))
 
 
-@dataclass(slots=True)
+@dataclass
 class _HashedSeed(ISpawnableSeedSequence):
-    """A `SeedSequence` of which the state that PCG64 asks for is known."""
+    """Stands for a `SeedSequence`, of which the `words` that PCG64 asks for are known."""
 
     entropy: int
-    state: Array
-    spawned: int = 0
+    words: Array
+
+    @cached_property
+    def sequence(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.entropy)
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
-        if n_words == len(self.state) and dtype is np.uint64:
-            return self.state
-        return np.random.SeedSequence(self.entropy).generate_state(n_words, dtype)
+        is_known = n_words == len(self.words) and dtype is np.uint64
+        return self.words if is_known else self.sequence.generate_state(n_words, dtype)
 
     def spawn(self, n_children: int) -> list[Any]:
-        parent = np.random.SeedSequence(self.entropy, n_children_spawned=self.spawned)
-        self.spawned += n_children
-        return parent.spawn(n_children)
+        return self.sequence.spawn(n_children)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sequence, name)
+
+    def __reduce__(self) -> Any:
+        return self.sequence.__reduce__()
 
 
 def _hashed_seeds(seeds: Array) -> Array:

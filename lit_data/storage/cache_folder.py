@@ -28,7 +28,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lit_data.errors import LitDataError
 from lit_data.storage.files import RangeFile
 from lit_data.storage.packed import remove_unless_held
-from lit_data.storage.pixel_cache import pixel_folders, remove_pixels, size_of_pixels
+from lit_data.storage.pixel_cache import pixel_folders, remove_pixels
 
 _POLL_SECONDS = 0.002
 _FILES_PER_SPARE = 64
@@ -260,7 +260,6 @@ class CacheFolder:
                 # Given up under the lock, so that two downloads never wait for each other.
                 self._discard(key)
                 raise CacheFullError(next(e.key for e in partials if e.key != key))
-            room = max(0, room - size_of_pixels(self.path.parent))
             if (total := self._total()) is None or total > room:
                 self._shrink_to(room)
             yield

@@ -11,6 +11,7 @@ checksums, and is written again. A full cache takes no more entries and drops no
 too large has a fixed part in it.
 """
 
+import errno
 import io
 import logging
 import math
@@ -23,7 +24,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, cached_property
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ from lit_data.storage.files import Blob, Storage, Unread
 logger = logging.getLogger("lit_data")
 
 _FORMAT = 1  # Raise it when entries change, or the pixels that a file gives.
-_LIBRARIES = ("av", "pillow", "simplejpeg", "torch")  # Other releases may give other pixels.
+# Other releases of these may give other pixels.
+_LIBRARIES = ("av", "decord", "opencv-python-headless", "pillow", "simplejpeg", "torch")
 
 _PREFIX = struct.Struct("<II")  # The length and the checksum of the rest of the header.
 _BLOCK, _LEAST_BAND, _MOST_BANDS = 2**12, 2**16, 512
@@ -193,18 +195,23 @@ class PixelCache:
 
     def _write(self, key: EntryKey, parts: list[Any]) -> None:
         path, size = self._path_of(key), sum(map(len, parts))
-        with suppress(OSError):
+        try:
             with suppress(FileExistsError):
                 os.mkdir(path.rpartition("/")[0])  # noqa: PTH102 (a Path would take longer)
             # Never emptied first, as another process may be reading or writing the same bytes.
             with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-                added = -(-size // _BLOCK) + os.fstat(file.fileno()).st_size // -_BLOCK
+                added = math.ceil(size / _BLOCK) - math.ceil(
+                    os.fstat(file.fileno()).st_size / _BLOCK
+                )
                 if added > 0 and not self.has_room((added - 1) * _BLOCK):
-                    Path(path).unlink()
-                    return
-                with open(f"{self.folder}/ledger", "ab") as ledger:  # noqa: PTH123
-                    ledger.write(bytes(max(added, 0)))
+                    raise OSError(errno.ENOSPC, "the cache is full")
                 file.writelines(parts)
+            with open(f"{self.folder}/ledger", "ab") as ledger:  # noqa: PTH123
+                ledger.write(bytes(max(added, 0)))
+        except OSError:
+            self._limit = 0  # Until the next batch.
+            with suppress(OSError):
+                Path(path).unlink()
 
     def _end_trial(self, held: list[tuple[EntryKey, list[bytes]]], samples: int) -> None:
         self._held, self._trials_left = None, 0 if self._tried_bytes else self._trials_left - 1
@@ -218,7 +225,8 @@ class PixelCache:
         storage, own, needed = self.storage, Path(self.folder), sample_size * self.count
         try:
             storage.cache_dir.mkdir(parents=True, exist_ok=True)
-            free = shutil.disk_usage(storage.cache_dir).free + size_of_pixels(storage.cache_dir)
+            used = sum(map(_size_of, _folders(storage.cache_dir)))
+            free = shutil.disk_usage(storage.cache_dir).free + used
             room = min(storage.cache_size // 2, free // 4)
             if needed <= room or storage.pixel_cache:
                 own.parent.mkdir(exist_ok=True)
@@ -243,9 +251,8 @@ class PixelCache:
         while unused and min(needed, room) + sum(map(_size_of, unused)) > room:
             shutil.rmtree(unused.pop(0), ignore_errors=True)
         is_first = _last_use(self.folder) < started
-        size, limit = _size_of(self.folder), room - sum(map(_size_of, unused))
-        # What edits have left behind must not keep the present files out.
-        if is_first and (size > 1.1 * limit or size > max(2 * needed, 0.9 * limit)):
+        limit = room - sum(map(_size_of, unused))
+        if is_first and _size_of(self.folder) > 1.25 * limit:  # It was filled when there was more.
             shutil.rmtree(own, ignore_errors=True)
         own.mkdir(0o700, exist_ok=True)
         if not _sample_size_in(self.folder):
@@ -333,11 +340,6 @@ def remove_pixels(folder: Path) -> bool:
     return not folder.exists()
 
 
-def size_of_pixels(cache_dir: Path) -> int:
-    """Return the bytes of all folders."""
-    return sum(map(_size_of, _folders(cache_dir)))
-
-
 def _folders(cache_dir: Path) -> list[str]:
     with suppress(OSError), os.scandir(f"{cache_dir}/pixels") as listed:
         return [
@@ -368,7 +370,7 @@ def _sample_size_in(folder: str) -> int:
 
 @cache
 def _versions() -> list[str]:
-    return list(map(version, _LIBRARIES))
+    return [each.version for name in _LIBRARIES for each in distributions(name=name)]
 
 
 @cache

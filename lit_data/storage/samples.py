@@ -15,6 +15,7 @@ from lit_data.storage.files import (
     revision_tag,
 )
 from lit_data.storage.indexes import settled_revision
+from lit_data.storage.remote import is_http
 from lit_data.storage.shard_cache import read_range
 from lit_data.storage.stamps import is_taking_stamps
 
@@ -71,7 +72,11 @@ def _open_remote(storage: Storage, url: str) -> Blob | None:
     def read(start: int, stop: int) -> bytes:
         with as_bad_sample(url):
             content, now = read_range(storage, url, start, stop), storage.info_if_present(url)
-        if now is None or (now != info and settled_revision(storage, url, now) != revision):
+        if now is None or now["size"] != info["size"]:
+            raise _changed(url)
+        # A web server without ETags may give the present time as that of every file.
+        is_told = "ETag" in now or not is_http(url)
+        if is_told and now != info and settled_revision(storage, url, now) != revision:
             raise _changed(url)
         return content
 

@@ -166,7 +166,7 @@ def _clip_of_whole(
     else:
         if not widened:
             return whole
-        if len(widened) == len(sizes) == 1 and widened[0] is whole.timeline:
+        if len(widened) == len(sizes) == 1 and widened[0] is whole.timeline and whole.has_true_keys:
             _store_clip(pixels, key, key.then("whole"), whole, notes)
             numbers = np.asarray(choose(whole.timeline), np.int64)
             return whole._replace(frames=whole.frames[numbers], numbers=numbers)

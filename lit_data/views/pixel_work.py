@@ -378,9 +378,9 @@ def _through_cache(views: Sequence[View]) -> list[View]:
     """Show the same, from as few cached pixels as will serve later visits too.
 
     A window in the middle of its image is taken to be that of every visit, so it is kept resized.
-    If any other window is shown of an image, the image is kept as it is.
+    If any other window is shown of an image, or it is much enlarged, the image is kept as it is.
     """
-    moving = Counter(id(view.source) for view in views if not _is_centered(view))
+    moving = Counter(id(view.source) for view in views if not _is_kept_resized(view))
     shown = Counter(id(view.source) for view in views)
 
     def cached(view: View) -> View:
@@ -398,11 +398,10 @@ def _through_cache(views: Sequence[View]) -> list[View]:
     return list(map(cached, views))
 
 
-def _is_centered(view: View) -> bool:
+def _is_kept_resized(view: View) -> bool:
     (height, width), (top, left, rows, columns) = size_of(view.source), view.window
-    return (
-        max(abs(height - rows - 2 * top), abs(width - columns - 2 * left)) <= 1 and not view.segment
-    )
+    is_centered = max(abs(height - rows - 2 * top), abs(width - columns - 2 * left)) <= 1
+    return is_centered and not view.segment and view.size[0] * view.size[1] <= 4 * height * width
 
 
 def _planes(window: Rect, size: Size, method: Filter, image: Array) -> Array:

@@ -37,6 +37,7 @@ def test_they_spawn_and_pickle_as_numpys_do():
     ours, theirs = keyed_generators(["a"], range(40))[3], keyed_generator("a", 3)
     for _ in range(2):
         assert [each.random() for each in ours.spawn(2)] == [e.random() for e in theirs.spawn(2)]
+    assert ours.bit_generator.seed_seq.state == theirs.bit_generator.seed_seq.state
     assert pickle.loads(pickle.dumps(ours)).random() == theirs.random()
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter, namedtuple
 
+import av
 import numpy as np
 import pytest
 from lightning.pytorch import LightningModule
@@ -21,7 +22,6 @@ from lit_data import (
 from lit_data.readers.images import decode
 from lit_data.readers.video.clips import ClipReader
 from lit_data.storage import pixel_cache
-from lit_data.storage.cache_folder import CacheFolder
 from lit_data.testing import write_captioned_data, write_quadruped_data
 from lit_data.writers import write_tar
 from tests.support import digests, encode, noise, quiet_trainer, run_cli
@@ -140,6 +140,23 @@ def test_a_short_video_is_decoded_once(make, tmp_path, decodes, frames):
     assert set(decodes.values()) == {2}  # Once for each split.
 
 
+def test_a_video_whose_key_frames_cannot_be_sought_is_not_kept(make, tmp_path):
+    (folder := tmp_path / "videos").mkdir()
+    for name, parameters in ("a", "intra-refresh=1:keyint=8:bframes=0"), ("b", "keyint=8"):
+        with av.open(folder / f"{name}.mp4", "w") as file:
+            stream = file.add_stream(
+                "libx264", 8, {"x264-params": parameters}, width=128, height=64
+            )
+            for number in range(40):
+                frame = av.VideoFrame.from_ndarray(np.roll(noise(64, 128), number, axis=1))
+                file.mux(stream.encode(frame))
+            file.mux(stream.encode())
+    arguments = {"frames": 2, "fps": 8, "batch_size": 1, "columns": {"caption": None}}
+    cached, plain = (make(folder, loader=options, **arguments) for options in (ON, OFF))
+    assert passes(cached, 12) == passes(plain, 12)
+    assert cached.skipped == plain.skipped != {}
+
+
 # Changed files
 
 
@@ -239,7 +256,7 @@ def test_an_entry_under_anothers_name_is_not_served(make, entries):
     assert passes(make(loader=ON)) == expected
 
 
-def test_a_full_disk_costs_only_time(make, monkeypatch, decodes):
+def test_a_full_disk_costs_only_time(make, monkeypatch, decodes, entries):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -249,6 +266,8 @@ def test_a_full_disk_costs_only_time(make, monkeypatch, decodes):
         patch.setattr(pixel_cache.os, "fdopen", full)
         assert passes(data, 2) == expected
     assert set(decodes.values()) == {4}
+    assert not entries()
+    assert [size for _, size, _ in pixel_cache.pixel_folders(data.storage.cache_dir)] == [0]
 
 
 def test_a_folder_that_cannot_be_made_is_named(make, tmp_path, caplog):
@@ -336,19 +355,10 @@ def test_data_that_no_run_uses_makes_room(make, tmp_path, entries):
 
 
 def test_the_sources_of_a_mixture_are_judged_apart(make, tmp_path, entries):
-    small, large = make(), make(write_photos(tmp_path / "other", (70, 70)), image_size=256)
+    small, large = make(), make(write_photos(tmp_path / "other", LARGE), image_size=256)
     options = LoaderOptions(cache_size=10**6)
     passes(MixedDataModule([small, large], loader=options), 4)
     assert len(entries()) == 2 * COUNT
-
-
-def test_shards_leave_it_its_part_of_cache_size(make, tmp_path):
-    passes(make(loader=ON))
-    folder = CacheFolder(tmp_path / "cache/shards", limit=300_000)
-    for key in ("a" * 32, "b" * 32):
-        with folder.lock(key), folder.attempt(key):
-            folder.commit(key, folder.write_growing(key, [bytes(100_000)], "test")).close()
-    assert len(list(folder.path.glob("*.tar"))) == 1
 
 
 def test_check_and_batch_at_leave_it_alone(make, entries):

@@ -35,7 +35,6 @@ Fits = Callable[[Size], bool]
 
 _JPEG_PIXELS, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _JPEG_FILLER = bytes(range(0xFF))  # Anything but a marker.
-_WEBP_PROFILE, _WEBP_ALPHA_OR_ANIMATION, _WEBP_METADATA = 0x20, 0x12, 0x0C
 _REDUCTIONS = (8, 4, 2)  # The others that libjpeg has are no faster than a whole decode.
 
 
@@ -120,7 +119,8 @@ def measure_image(blob: Blob, *, upright: bool = False) -> Size:
 def _stored_colors(blob: Blob) -> LazyImage:
     """Open an image as it is stored, but for its colours."""
     data = blob.data
-    if (header := png_header(data)) and header[1] != "P":
+    header = png_header(data)
+    if header and (header[1] == "RGB" or (header[1] == "L" and has_only_pixels(data))):
         blob.check_pixel_count(*(size := header[0]))
         if has_only_pixels(data) or not (to_srgb := srgb_conversion(blob)):
             return PlainPng(size, partial(_decode, blob, size), data)
@@ -130,10 +130,11 @@ def _stored_colors(blob: Blob) -> LazyImage:
 
 
 def _stored_size(blob: Blob) -> Size:
-    if header := png_header(blob.data) or _webp_header(blob.data):
-        blob.check_pixel_count(*header[0])
-        return header[0]
     if size := _plain_jpeg_size(blob):
+        return size
+    header = png_header(blob.data)
+    if size := header[0] if header else _plain_webp_size(blob.data):
+        blob.check_pixel_count(*size)
         return size
     with open_image(blob) as image:
         return image.height, image.width
@@ -165,26 +166,28 @@ def _decode(blob: Blob, size: Size, to_srgb: ImageCms.ImageCmsTransform | None =
 
 def _decode_webp(blob: Blob) -> Array | None:
     """Decode an opaque still to Pillow's pixels, a fifth faster. Return None if it needs Pillow."""
-    if not (header := _webp_header(blob.data)) or header[1] & _WEBP_ALPHA_OR_ANIMATION:
-        return None
+    if not _plain_webp_size(blob.data):
+        with open_image(blob) as opened:
+            if opened.mode != "RGB" or getattr(opened, "is_animated", False):
+                return None
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
     with suppress(cv2.error):
         return cv2.imdecode(np.frombuffer(blob.data, np.uint8), flags)
     return None
 
 
-def _webp_header(data: bytes) -> tuple[Size, int] | None:
-    """Return a whole WebP's size and flags. To open it, Pillow would allocate all its pixels."""
-    length, kind, head = int.from_bytes(data[4:8], "little"), data[8:16], data[20:30]
-    if not data.startswith(b"RIFF") or len(data) != 8 + length or len(head) < 10:
+def _plain_webp_size(data: bytes) -> Size | None:
+    """Measure a WebP that is one opaque chunk. To open it, Pillow would allocate all its pixels."""
+    whole, own, bits = (
+        int.from_bytes(part, "little") for part in (data[4:8], data[16:20], data[20:30])
+    )
+    if not (data.startswith(b"RIFF") and 30 <= len(data) == 8 + whole == 20 + own + own % 2):
         return None
-    bits = int.from_bytes(head, "little")
-    if kind == b"WEBPVP8X":
-        return (1 + (bits >> 56), 1 + (bits >> 32 & 0xFFFFFF)), head[0]
-    if kind == b"WEBPVP8L":
-        return (1 + (bits >> 22 & 0x3FFF), 1 + (bits >> 8 & 0x3FFF)), bits >> 32 & 0x10
+    if data[8:16] == b"WEBPVP8L" and data[20] == 0x2F and not bits >> 36 & 0xF:
+        return 1 + (bits >> 22 & 0x3FFF), 1 + (bits >> 8 & 0x3FFF)
     size = bits >> 64 & 0x3FFF, bits >> 48 & 0x3FFF
-    return (size, 0) if kind == b"WEBPVP8 " and head[3:6] == b"\x9d\x01\x2a" and all(size) else None
+    is_lossy = data[8:16] == b"WEBPVP8 " and data[23:26] == b"\x9d\x01\x2a"
+    return size if is_lossy and all(size) else None
 
 
 def _converted(image: Array, blob: Blob, to_srgb: ImageCms.ImageCmsTransform | None) -> Array:
@@ -392,9 +395,9 @@ def srgb_conversion(blob: Blob) -> ImageCms.ImageCmsTransform | None:
 
 def _plain_profile(data: bytes) -> bytes | None:
     """Return a file's colour profile, which may be empty, or None if that takes Pillow."""
-    if header := _webp_header(data):
-        return None if header[1] & _WEBP_PROFILE else b""
-    return png_profile(data) if data.startswith(PNG_SIGNATURE) else _jpeg_profile(data)
+    if data.startswith(PNG_SIGNATURE):
+        return png_profile(data)
+    return b"" if data[8:12] == b"WEBP" and _plain_webp_size(data) else _jpeg_profile(data)
 
 
 def _is_plain_rgb(data: bytes) -> bool:
@@ -501,6 +504,4 @@ def _lacks_metadata(blob: Blob) -> bool:
     """Tell, without Pillow, whether a file certainly has no orientation."""
     if blob.data.startswith(PNG_SIGNATURE):
         return not may_hold_png_orientation(png_metadata(blob.data))
-    if header := _webp_header(blob.data):
-        return not header[1] & _WEBP_METADATA
-    return _segments(blob.data, _METADATA) == []
+    return _segments(blob.data, _METADATA) == [] or bool(_plain_webp_size(blob.data))

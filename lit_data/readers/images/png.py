@@ -47,7 +47,7 @@ _idle_decoders: dict[int, "VideoCodecContext"] = {}
 
 
 class PlainPng(LazyImage):
-    """An RGB or grey PNG that is shown as it is stored, which `decode_together` takes."""
+    """An RGB PNG that is shown as stored, or a bare grey one. `decode_together` takes these."""
 
     def __init__(self, size: Size, decode: Callable[[], Array], data: bytes) -> None:
         self.shape, self._decode, self.data = (*size, 3), decode, data
@@ -72,7 +72,7 @@ def decode_png(blob: Blob, mode: Mode) -> Array | None:
     header = png_header(blob.data)
     if not header or header[1] != mode or math.prod(header[0]) > blob.max_pixels:
         return None
-    return _decode_all([blob.data], *header, refuses_transparency=mode == "RGB")[0]
+    return _decode_all([blob.data], *header)[0]
 
 
 def decode_together(images: Iterable[SourceImage]) -> None:
@@ -83,7 +83,7 @@ def decode_together(images: Iterable[SourceImage]) -> None:
             alike[image.data[:_HEAD_SIZE]].append(image)
     for head, own in alike.items():
         size, mode = cast(tuple[Size, Mode], _header(head))
-        decoded = _decode_all([image.data for image in own], size, mode, refuses_transparency=True)
+        decoded = _decode_all([image.data for image in own], size, mode)
         for image, pixels in zip(own, decoded, strict=True):
             is_grey = pixels is not None and mode == "L"
             image.decoded = (
@@ -105,13 +105,11 @@ def _head(size: Size, form: bytes) -> bytes:
     return _START + content + int(deflate.crc32(b"IHDR" + content)).to_bytes(_CHECKSUM_SIZE)
 
 
-def _decode_all(
-    files: list[bytes], size: Size, mode: Mode, refuses_transparency: bool
-) -> list[Array | None]:
+def _decode_all(files: list[bytes], size: Size, mode: Mode) -> list[Array | None]:
     """Decode files with one header as one tall image, since each call of FFmpeg costs much."""
     shape = (*size, 3) if mode == "RGB" else size
     height, stride = size[0], 1 + math.prod(shape[1:])
-    inflated = [_inflated(data, height, stride, refuses_transparency) for data in files]
+    inflated = [_inflated(data, height, stride, mode) for data in files]
     if not (sound := list(filter(None, inflated))):
         return [None] * len(files)
     # An image's first row may refer to a row of zeros above it.
@@ -129,12 +127,10 @@ def _decode_all(
     return [next(images) if each else None for each in inflated]
 
 
-def _inflated(
-    data: bytes, height: int, stride: int, refuses_transparency: bool
-) -> bytes | bytearray:
+def _inflated(data: bytes, height: int, stride: int, mode: Mode) -> bytes | bytearray:
     """Return a PNG's filtered rows, or nothing if they are not just those that it should have."""
     try:  # Twice as fast as zlib.
-        rows = deflate.zlib_decompress(_pixel_stream(data, refuses_transparency), height * stride)
+        rows = deflate.zlib_decompress(_pixel_stream(data, mode), height * stride)
     except deflate.DeflateError:
         return b""
     return rows if len(rows) == height * stride else b""
@@ -173,7 +169,7 @@ def png_metadata(data: bytes) -> bytes:
     return b"".join(others)
 
 
-def _pixel_stream(data: bytes, refuses_transparency: bool) -> bytes | memoryview:
+def _pixel_stream(data: bytes, mode: Mode) -> bytes | memoryview:
     """Join a PNG's pixel chunks, or return nothing if any chunk is damaged or needs Pillow."""
     view, offset, is_over = memoryview(data), _HEAD_SIZE, False
     parts: list[memoryview] = []
@@ -185,7 +181,7 @@ def _pixel_stream(data: bytes, refuses_transparency: bool) -> bytes | memoryview
         offset = stop + _CHECKSUM_SIZE
         if deflate.crc32(view[start - len(kind) : stop]) != int.from_bytes(data[stop:offset]):
             return b""
-        if kind == b"tRNS" and refuses_transparency:  # One of its colours is transparent.
+        if kind == b"tRNS" and mode == "RGB":  # One of its colours is transparent.
             return b""
         if kind != b"IDAT":
             is_over |= bool(parts) or kind == b"IEND"

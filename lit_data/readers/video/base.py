@@ -16,10 +16,12 @@ class Video(ABC):
         timeline: When its frames are shown.
         stored_size: The height and width of the frame decoded last, before it was rotated or
             stretched.
+        has_true_keys: Whether all the key frames decoded so far depend on no others.
     """
 
     timeline: Timeline
     stored_size: Size
+    has_true_keys = True
 
     def __init__(self, file: VideoFile) -> None:
         self.file, self.blob = file, file.blob

@@ -147,7 +147,7 @@ def _chosen_frames(
     if len(fitted) != len(distinct):
         return None
     frames = np.stack([fitted[slot][0] for slot in slots])
-    return Clip(frames, numbers, timeline, fitted[0][1], video.stored_size)
+    return Clip(frames, numbers, timeline, fitted[0][1], video.stored_size, video.has_true_keys)
 
 
 class PillowVideo(Video):

@@ -73,6 +73,8 @@ class Clip(NamedTuple):
         timeline: The whole video's length and rate.
         source_size: The height and width of its frames as they are shown.
         stored_size: The same before they are rotated or stretched.
+        has_true_keys: False if a key frame on the way was none, as with intra refresh. Seeking to
+            it may then fail where decoding past it does not.
     """
 
     frames: Array
@@ -80,6 +82,7 @@ class Clip(NamedTuple):
     timeline: Timeline
     source_size: Size
     stored_size: Size
+    has_true_keys: bool = True
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from typing_extensions import override
 
@@ -162,7 +163,11 @@ class PyAvVideo(Video):
         pts, places = self._table["pts"], self._table["places"][numbers].tolist()
         wanted, stretches = set(pts[places].tolist()), self._stretches(places)
         packets = read_packets(self.file, self._table, list(chain.from_iterable(stretches)))
+        keys = self._table["keys"]
         for stretch in stretches:
+            passed = set(
+                pts[keys[slice(*keys.searchsorted([stretch.start, stretch.stop]))]].tolist()
+            )
             unchecked_key = int(pts[stretch.start]) if self._table.meta["from_index"] else NO_TIME
             for packet in chain(islice(packets, len(stretch)), [None]):
                 # The decoder drops an unwanted frame unless another one is predicted from it.
@@ -171,6 +176,8 @@ class PyAvVideo(Video):
                 for frame in self._decode(packet):
                     if frame.pts == unchecked_key and not frame.key_frame:
                         return
+                    if frame.pts in passed and frame.pict_type != PictureType.I:
+                        self.has_true_keys = False
                     if frame.pts in wanted:
                         yield frame
             self._decoder.flush_buffers()
