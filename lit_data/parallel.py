@@ -27,6 +27,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import cv2
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
@@ -179,6 +180,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def reuse_freed_memory() -> None:
+    """Spare the user's own process most page faults, without changing how it allocates.
+
+    Once it has freed a block this large, glibc keeps smaller ones for reuse instead of returning
+    them to the kernel.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 # Worker processes

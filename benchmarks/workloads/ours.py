@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from benchmarks.features import write_store
+from benchmarks.inputs import as_parquet
 from benchmarks.measure import Measurement, consume, measure, timed
 from benchmarks.workloads.catalog import Task
 
@@ -58,6 +59,8 @@ class Runner:
             write_store(self.datamodule(load_images=True), self.folder / "features", _Noise(shapes))
         if self.pixel_cache:
             self._fill_pixel_cache()
+        elif self.task.work.input.write is as_parquet:  # A node unpacks each row group once.
+            self._take_a_pass(self.datamodule().train_dataloader())
         else:
             measure(self.datamodule().train_dataloader, self.task.work.workers, seconds=0.5)
         os.sync()

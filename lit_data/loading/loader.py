@@ -35,7 +35,13 @@ from lit_data.loading.samplers import (
 )
 from lit_data.loading.state import LoaderState
 from lit_data.options import LoaderOptions
-from lit_data.parallel import Workers, one_torch_thread, prepare_worker, unchanged
+from lit_data.parallel import (
+    Workers,
+    one_torch_thread,
+    prepare_worker,
+    reuse_freed_memory,
+    unchanged,
+)
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
 
 _Results = Generator[BatchResult, None, None]
@@ -247,6 +253,8 @@ class Loader(DataLoader[Any]):
     def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
         """Have torch read some keys: with new workers, with the persistent ones, or with none."""
         new_workers = self.num_workers and self._iterator is None
+        if not self.num_workers:
+            reuse_freed_memory()
         pool = self.dataset.renew_pool() if new_workers else None
         # Keys are taken one by one, so that workers hear of a further pass while they are running.
         with self.sampler.serving(map(Request, keys, self._passes)):
