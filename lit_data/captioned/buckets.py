@@ -44,6 +44,7 @@ class Aspect(NamedTuple):
         return cls(*sides)
 
     @property
+    @lru_cache(256)  # noqa: B019 (a small value, which every sample asks for)
     def name(self) -> str:
         """The ratio as `width:height`."""
         return f"{self.width:g}:{self.height:g}"

@@ -315,7 +315,8 @@ class Source(ABC):
 
     def meta(self, row: Row) -> dict[str, Any]:
         """Return a row's values in the columns of `keep`."""
-        kinds = self.packed.meta["kinds"]
+        if not (kinds := self.packed.meta["kinds"]):
+            return {}
         return {name: as_kind(row.cells[KEPT + name], kind) for name, kind in kinds.items()}
 
     @cached_property

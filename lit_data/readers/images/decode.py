@@ -54,11 +54,7 @@ def decode_image(blob: Blob, *, size: Size | None = None, upright: bool = False)
 def lazy_image(blob: Blob, *, size: Size | None = None, upright: bool = False) -> SourceImage:
     """Do as `decode_image` does, but read only the header for now."""
     stored = _stored_colors(blob)
-    if (
-        type(stored) is PlainPng
-        and has_only_pixels(stored.data)
-        and size in (None, stored.shape[:2])
-    ):
+    if type(stored) is PlainPng and stored.is_bare and size in (None, stored.shape[:2]):
         return stored
     if upright:
         orientation = orientation_to_apply(blob, upright)
@@ -120,10 +116,11 @@ def _stored_colors(blob: Blob) -> LazyImage:
     """Open an image as it is stored, but for its colours."""
     data = blob.data
     header = png_header(data)
-    if header and (header[1] == "RGB" or (header[1] == "L" and has_only_pixels(data))):
+    is_bare = bool(header) and has_only_pixels(data)
+    if header and (header[1] == "RGB" or (header[1] == "L" and is_bare)):
         blob.check_pixel_count(*(size := header[0]))
-        if has_only_pixels(data) or not (to_srgb := srgb_conversion(blob)):
-            return PlainPng(size, partial(_decode, blob, size), data)
+        if is_bare or not (to_srgb := srgb_conversion(blob)):
+            return PlainPng(size, partial(_decode, blob, size), data, is_bare)
     else:
         to_srgb, size = srgb_conversion(blob), _stored_size(blob)
     return LazyImage(size, partial(_decode, blob, size, to_srgb))

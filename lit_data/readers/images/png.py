@@ -49,8 +49,8 @@ _idle_decoders: dict[int, "VideoCodecContext"] = {}
 class PlainPng(LazyImage):
     """An RGB PNG that is shown as stored, or a bare grey one. `decode_together` takes these."""
 
-    def __init__(self, size: Size, decode: Callable[[], Array], data: bytes) -> None:
-        self.shape, self._decode, self.data = (*size, 3), decode, data
+    def __init__(self, size: Size, decode: Callable[[], Array], data: bytes, is_bare: bool) -> None:
+        self.shape, self._decode, self.data, self.is_bare = (*size, 3), decode, data, is_bare
 
 
 def png_header(data: bytes) -> tuple[Size, Mode] | None:
