@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,14 +16,15 @@ from lit_data.captioned.buckets import AspectBucket
 from lit_data.checks import PositiveInt, check_fields
 from lit_data.datasets.base import BatchedDataset, Fields, Generators, LiveFields, Outcome, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
-from lit_data.errors import LitDataError, or_error
+from lit_data.errors import BadSampleError, LitDataError, or_error
 from lit_data.readers.video.clips import VideoBackend, installed_backend
 from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions, Timeline
 from lit_data.rules import Rules
 from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
 from lit_data.sources.selection import Selection, SourceDataset
 from lit_data.sources.source import Row
-from lit_data.storage.files import Blob
+from lit_data.storage.files import Blob, BlobOrError
+from lit_data.storage.stamps import is_taking_stamps, note_content
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer
 from lit_data.views.caching import cached_clip
@@ -140,14 +142,19 @@ class CaptionedDataset(
 
     def describe_drawn(self, records: list[int], draws: list[CaptionDraws]) -> Iterator[Outcome]:
         """Read some records' files together, and then open each when it is asked for."""
-        rows, buckets = self.rows(records), self.buckets(records)
-        blobs = self.read_rows(rows)[::-1]
-        for row, bucket, own in zip(rows, buckets, draws, strict=True):
-            blob = blobs.pop()  # So that it is freed with its sample.
-            yield or_error(self._sample, row, bucket, own, blob) if isinstance(blob, Blob) else blob
+        rows = self.rows(records)
+        blobs = deque(self.source.read_all(rows))  # Each is taken out, to be freed with its sample.
+        sample = partial(or_error, self._sample)
+        return map(sample, rows, self.buckets(records), draws, (blobs.popleft() for _ in rows))
 
-    def _sample(self, row: Row, bucket: AspectBucket, draws: CaptionDraws, blob: Blob) -> Sample:
+    def _sample(
+        self, row: Row, bucket: AspectBucket, draws: CaptionDraws, blob: BlobOrError
+    ) -> Sample:
         """Fit a row's image or clip, choose its caption, and mirror it if so drawn."""
+        if isinstance(blob, BadSampleError):
+            raise blob
+        if is_taking_stamps():
+            note_content("", blob.data)
         caption = self._caption(row, draws.caption)
         if draws.flip and not may_mirror(self.storage.rules, caption, *self._texts_of(row, bucket)):
             draws = draws._replace(flip=False)

@@ -1,9 +1,10 @@
 """The dataset that a run with stored features reads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from itertools import repeat
+from typing import NamedTuple, cast
 
 import numpy as np
 from typing_extensions import override
@@ -36,7 +37,7 @@ from lit_data.features.files import Stamps, decode_fields
 from lit_data.features.recipes import Pipeline
 from lit_data.features.signatures import differing_fields
 from lit_data.features.store import FeatureStore, StoredSample
-from lit_data.features.variants import Variants, have_changed, sign
+from lit_data.features.variants import Variant, Variants, have_changed, sign
 from lit_data.plans.base import Plan, Subset
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import hash_key, weighted_choice
@@ -158,7 +159,10 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
             store.read_all(own, variants)
             for store, own in zip(self._of_samples, entries, strict=True)
         ]
-        found = map(partial(or_error, self._find), visits, *rows)
+        made: Iterable[Variant | BadSampleError | None] = repeat(None)
+        if self.load_images and self.variants:
+            made = self.variants.describe_batch([visit.record for visit in visits], variants, rngs)
+        found = map(partial(or_error, self._find), visits, made, *rows)
         if self._of_captions:
             return self._with_captions_features(list(found))
         return (
@@ -178,14 +182,19 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
             variant -= variant % 2
         return _Visit(record, live, variant, coin, caption, seed, rng)
 
-    def _find(self, visit: _Visit, *rows: StoredSample | BadSampleError) -> _Found:
+    def _find(
+        self,
+        visit: _Visit,
+        variant: Variant | BadSampleError | None,
+        *rows: StoredSample | BadSampleError,
+    ) -> _Found:
         if self._draws_captions and visit.live and not visit.live.captions:
             self.inner.describe_record(visit.record, visit.rng)  # This says what is wrong with it.
-        for row in rows:
-            if isinstance(row, BadSampleError):
-                raise row
-        found: Any = rows
-        sample = made = self._sample(visit, found)
+        for each in (*rows, variant):
+            if isinstance(each, BadSampleError):
+                raise each
+        found = cast("Sequence[StoredSample]", rows)
+        sample = made = self._sample(visit, cast("Variant | None", variant), found)
         if visit.caption is not None and visit.caption != made.get("caption"):
             sample = {n: v for n, v in made.items() if n not in ("tokens", "token_mask")}
             sample["caption"] = visit.caption
@@ -285,9 +294,11 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
         is_blind = (not has_captions(store.settings.fields) for store in self._of_samples)
         return self.storage.rules.alternates_flips and any(is_blind)
 
-    def _sample(self, visit: _Visit, found: Sequence[StoredSample]) -> Sample:
+    def _sample(
+        self, visit: _Visit, variant: Variant | None, found: Sequence[StoredSample]
+    ) -> Sample:
         """Return the sample that some rows are of, or raise `BadSampleError` if one is stale."""
-        record, live, variant, _, _, _, rng = visit
+        live = visit.live
         stamps: Stamps = found[0].row.stamps if found else {}
         if not self.load_images:
             sample: Sample = {"meta": live.meta} if live and live.meta else {}
@@ -295,10 +306,10 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
                 sample |= decode_fields(each.row.fields)
             for name in self._unstored:  # Smaller ones of the same name would not make a batch.
                 sample.pop(name, None)
-        elif self.variants:
-            sample, stamps = self.variants.describe(record, variant, rng)
+        elif variant:
+            sample, stamps = variant
         else:
-            sample = self.inner.describe_record(record, rng)
+            sample = self.inner.describe_record(visit.record, visit.rng)
         for store, each in zip(self._of_samples, found, strict=True):
             if each.row.stamps is not stamps and have_changed(each.row.stamps, stamps):
                 remedy = "its files have changed since they were encoded; run the sweep again"

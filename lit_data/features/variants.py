@@ -6,7 +6,7 @@ what it was made of.
 
 import copy
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,10 @@ from typing_extensions import override
 from lit_data.datasets.base import (
     AFTER_TRANSFORMS,
     CAPTION_FIELDS,
+    BatchedDataset,
     Fields,
+    Generators,
+    Outcome,
     RecordDataset,
     Sample,
     Transform,
@@ -47,6 +50,8 @@ SWEPT_FIELD = "\0swept"
 
 LARGEST_UNASKED = 1024
 """The most values that a field may have, to be stored only because a transform has added it."""
+
+Variant = tuple[Sample, Stamps]
 
 _INDIRECT = "?"  # Before a role, it says that only a transform can have carried it into the fields.
 
@@ -104,18 +109,33 @@ class Variants:
             for flips, maker in zip((False, True), self._makers, strict=True):
                 vars(maker).update(_lit_flips=flips, storage=storage)
 
-    def describe(
-        self, record: int, variant: int, rng: np.random.Generator
-    ) -> tuple[Sample, Stamps]:
-        """Describe a variant and stamp what that reads. It leaves `rng` as the variant's generator.
+    def describe_batch(
+        self, records: list[int], variants: list[int], rngs: Generators
+    ) -> Iterator[Variant | BadSampleError]:
+        """Describe some variants, and stamp what each reads.
 
-        The user's transforms go on to draw from it, and so do what they did in the sweep.
+        Each of `rngs` is left as its variant's generator. The user's transforms go on to draw from
+        it, and so do what they did in the sweep.
         """
-        name = self.records.sample_id(record)
-        own = keyed_generator("variant", name, variant) if self.count else None
-        rng.bit_generator.state = (own or evaluation_generator(name)).bit_generator.state
-        with taking_stamps() as read:
-            sample = self._makers[variant % 2].describe_record(record, rng)
+        for name, variant, rng in zip(
+            self.records.name_batch(records), variants, rngs, strict=True
+        ):
+            own = keyed_generator("variant", name, variant) if self.count else None
+            rng.bit_generator.state = (own or evaluation_generator(name)).bit_generator.state
+        made = {}
+        for parity in {variant % 2 for variant in variants}:
+            slots = [slot for slot, variant in enumerate(variants) if variant % 2 == parity]
+            batch = [records[slot] for slot in slots], [rngs[slot] for slot in slots]
+            made[parity] = iter(self._makers[parity].describe_batch(*batch))
+        for record, variant in zip(records, variants, strict=True):
+            with taking_stamps() as read:
+                sample = next(made[variant % 2])
+            if isinstance(sample, BadSampleError):
+                yield sample
+            else:
+                yield or_error(self._stamped, record, variant, sample, read)
+
+    def _stamped(self, record: int, variant: int, sample: Sample, read: Stamps) -> Variant:
         if (files := self.records.stamped_files(record)) is None:
             stamps = {name: stamp_of_value(value) for name, value in flattened(sample)}
         else:
@@ -131,7 +151,8 @@ class Variants:
         """
         roles, variants = {role.removeprefix(_INDIRECT) for role in roles}, range(self.per_record)
         if (files := self.records.stamped_files(record)) is None:
-            made = (or_error(self.describe, record, n, keyed_generator()) for n in variants)
+            rngs = [keyed_generator() for _ in variants]
+            made = self.describe_batch([record] * len(variants), list(variants), rngs)
             return [now[1] if isinstance(now, tuple) else dict.fromkeys(roles, 0) for now in made]
         stamps = value_stamps(self.records, record, with_captions="caption" in roles)
         for role in files.keys() & roles:
@@ -166,7 +187,7 @@ class SweptSample(NamedTuple):
     needs_images: bool
 
 
-class SweptDataset(DatasetWrapper):
+class SweptDataset(BatchedDataset, DatasetWrapper):
     """A record for each variant of each inner record, or for each of their distinct captions.
 
     Attributes:
@@ -227,9 +248,15 @@ class SweptDataset(DatasetWrapper):
         return self.variants.records.group_batch_sizes(batch_size)
 
     @override
-    def describe(self, record: int, rng: np.random.Generator) -> Sample:
-        own, variant = divmod(record, self.variants.per_record)
-        sample, stamps = self.variants.describe(own, variant, rng)
+    def describe_batch(self, records: list[int], rngs: Generators) -> Iterator[Outcome]:
+        own, variants = (each.tolist() for each in np.divmod(records, self.variants.per_record))
+        for record, made in zip(
+            records, self.variants.describe_batch(own, variants, rngs), strict=True
+        ):
+            yield or_error(self._with_last_step, record, *made) if isinstance(made, tuple) else made
+
+    def _with_last_step(self, record: int, sample: Sample, stamps: Stamps) -> Sample:
+        own = record // self.variants.per_record
         if (fields := self.fields) is not None:
             stamps = self._needed_stamps(own, stamps)
             if not self.transforms:  # Spare the pixel work that nothing needs.

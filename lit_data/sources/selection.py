@@ -12,13 +12,12 @@ from typing_extensions import override
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Fields, RecordDataset, has_captions
 from lit_data.datasets.sharded import ShardedDataset, Window
-from lit_data.errors import only
 from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.sources.source import LooseSource, Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
 from lit_data.storage.changes import shard_revisions
-from lit_data.storage.files import Blob, BlobOrError
+from lit_data.storage.files import Blob
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.stamps import is_taking_stamps, note_content
@@ -187,20 +186,12 @@ class RowFiles(RecordDataset):
     def row(self, record: int) -> Row:
         """Return a record's row."""
 
-    def read_rows(
-        self, rows: list[Row], role: str = "", name: str | None = None
-    ) -> list[BlobOrError]:
-        """Do as `Source.read_all` does, for the files that have a role in `stamped_files`."""
-        blobs = self.source.read_all(rows, name)
-        if is_taking_stamps() and not isinstance(self.source, LooseSource):
-            for blob in blobs:
-                if isinstance(blob, Blob):
-                    note_content(role, blob.data)
-        return blobs
-
     def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
-        """Do the same for one row, or raise `BadSampleError`."""
-        return only(self.read_rows([row], role, name))
+        """Do as `Source.read` does, for the file that has a role in `stamped_files`."""
+        blob = self.source.read(row, name)
+        if is_taking_stamps() and not isinstance(self.source, LooseSource):
+            note_content(role, blob.data)
+        return blob
 
     @override
     def stamped_files(self, record: int) -> Mapping[str, str]:
