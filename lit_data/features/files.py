@@ -146,9 +146,7 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
     @staticmethod
     def decode(stored: bytes) -> "StoredRow":
         """Read the stored form, or raise `ValueError`."""
-        if deflate.crc32(content := stored[_SUM_BYTES:]) != int.from_bytes(
-            stored[:_SUM_BYTES], "little"
-        ):
+        if _sum_of(content := stored[_SUM_BYTES:]) != stored[:_SUM_BYTES]:
             raise ValueError("a row has the wrong checksum")
         return _ROW_DECODER.decode(content)
 

@@ -51,10 +51,8 @@ class Remaker:
 
     def make(self, record: int, variant: int) -> SweptSample | None:
         """Return a variant, or None if it cannot be read. The run names that, if it gets there."""
-        number, fields = (
-            record * self.swept.variants.per_record + variant,
-            self.swept.pipeline.added_fields,
-        )
+        number = record * self.swept.variants.per_record + variant
+        fields = self.swept.pipeline.added_fields
         try:
             with one_torch_thread():
                 sample = self._dataset.read_one(number, keyed_generator(), **fields)

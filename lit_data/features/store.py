@@ -211,10 +211,8 @@ class FeatureStore:
         """Read some captions' features."""
         entries = self.entries_of(stamps_of_texts(captions))
         known = entries[entries >= 0]
-        found, reason = (
-            iter(self.read_all(known, np.zeros_like(known))),
-            "caption without stored features",
-        )
+        found = iter(self.read_all(known, np.zeros_like(known)))
+        reason = "caption without stored features"
         return [
             next(found)
             if entry >= 0

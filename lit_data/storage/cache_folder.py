@@ -160,7 +160,7 @@ class CacheFolder:
     """Makes room for new files by removing those that were used longest ago."""
 
     def __init__(self, path: Path, limit: int) -> None:
-        self.path, self._name = path, str(path)
+        self.path = path
         self.limit = limit
         self._unfinished, self._total_file = path / "unfinished", path / "locks" / "total"
 
@@ -179,7 +179,7 @@ class CacheFolder:
 
     def open_unchecked(self, key: str) -> IO[bytes]:
         """Open a complete file that has checksums of its own, or raise `OSError`."""
-        os.utime(path := f"{self._name}/{key}.tar")
+        os.utime(path := f"{self.path}/{key}.tar")
         return io.FileIO(path)
 
     def lock(self, key: str) -> FileLock:

@@ -3,7 +3,6 @@
 import io
 import os
 import struct
-import tarfile
 import threading
 import time
 from functools import cache
@@ -21,6 +20,7 @@ from lit_data.readers.video.timeout import call_within, untimed
 from lit_data.storage.files import Blob, Storage, Unread
 from lit_data.storage.samples import open_sample
 from lit_data.testing.videos import encode_video
+from lit_data.writers import write_tar
 from tests.inputs.families import write_files
 from tests.readers.video.test_clips import B_FRAMES, backends
 from tests.servers import http_server  # noqa: F401
@@ -187,15 +187,6 @@ def test_reading_happens_on_the_calling_thread_with_the_clock_stopped(monkeypatc
     assert threads == {threading.current_thread()}
 
 
-def as_tar(files):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return file.getvalue()
-
-
 @pytest.mark.parametrize("locks", [False, True], ids=["small", "large"])
 @pytest.mark.parametrize("source", ["list.csv", "shard.tar"])
 def test_clips_are_fetched_by_ranges(source, locks, http_server, tmp_path, monkeypatch):  # noqa: F811
@@ -203,8 +194,9 @@ def test_clips_are_fetched_by_ranges(source, locks, http_server, tmp_path, monke
         monkeypatch.setattr(video_file, "_SMALLEST_CACHED_FILE", 0)
     data, names = long_video(), ["a.mp4", "b.mp4"]
     videos, captions = dict.fromkeys(names, data), {"a.txt": b"a", "b.txt": b"b"}
-    files = {"list.csv": "video,text\na.mp4,a\nb.mp4,b\n", "shard.tar": as_tar(videos | captions)}
+    files = {"list.csv": "video,text\na.mp4,a\nb.mp4,b\n"}
     write_files(tmp_path / "data", videos | files)
+    write_tar(tmp_path / "data/shard.tar", (videos | captions).items())
     url = f"{http_server.serve(tmp_path / 'data')}/{source}"
 
     def module(cache):
