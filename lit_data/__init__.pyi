@@ -1,5 +1,6 @@
 from .captioned.batch import CaptionedBatch as CaptionedBatch
 from .captioned.datamodule import CaptionedDataModule as CaptionedDataModule
+from .captioned.fields import Field as Field
 from .datasets.base import RecordDataset as RecordDataset
 from .datasets.layout import BatchLayout as BatchLayout
 from .datasets.mixins import ImageReaderMixin as ImageReaderMixin

@@ -1,10 +1,15 @@
 """The array types that pass between layers, and what all layers do with them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+KeyT = TypeVar("KeyT")
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 Array = NDArray[Any]
 """Any NumPy array. Images are `[H, W, 3]` uint8 RGB unless a docstring says otherwise."""
@@ -97,6 +102,17 @@ def earlier_equals(values: Array) -> Array:
     counts = np.empty(len(values), np.int32)
     counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
     return counts
+
+
+def by_groups(
+    work: Callable[[KeyT, list[ItemT]], list[ResultT]], keys: list[KeyT], items: list[ItemT]
+) -> list[ResultT]:
+    """Call a function once for all items of each key, and return the results in their order."""
+    groups = defaultdict[KeyT, list[ItemT]](list)
+    for key, item in zip(keys, items, strict=True):
+        groups[key].append(item)
+    results = {key: iter(work(key, own)) for key, own in groups.items()}
+    return [next(results[key]) for key in keys]
 
 
 class Numbering(dict[Any, int]):

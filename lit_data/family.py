@@ -70,8 +70,9 @@ class FamilySpec:
     Attributes:
         advice: What to tell users about a split that is needed but absent.
         tests_on_val: Whether one set of data is both the validation and the test split.
-        takes_torchvision: Whether `train_transform` may be torchvision's, because no box or mask
-            has to move with the images.
+        takes_torchvision: Whether `train_transform` may be torchvision's, because nothing but
+            the user's `fields` has to move with the images.
+        field_kinds: Returns the kind of each of the user's `fields`.
         converts_profiles: Whether colour profiles are converted when `srgb` is None.
         merges_by_batch_size: Whether the batch size that a run begins with decides which buckets
             are merged. Checkpoints then store that size.
@@ -101,6 +102,7 @@ class FamilySpec:
     advice: str = "See its arguments."
     tests_on_val: bool = False
     takes_torchvision: bool = False
+    field_kinds: Callable[[], Mapping[str, str]] = dict
     converts_profiles: bool = False
     merges_by_batch_size: bool = False
     has_labels: Callable[[], bool] = lambda: False

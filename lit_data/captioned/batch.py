@@ -8,14 +8,14 @@ from lit_data.datasets.layout import BatchLayout, CommonFields
 from lit_data.transforms.pixels import SYMMETRIC
 
 LAYOUT = BatchLayout(
-    pixels={"image": SYMMETRIC, "edited_image": SYMMETRIC},
-    shared=("bucket",),
-    full_precision=("fps", "requested_fps", "meta"),
+    pixels={"image": SYMMETRIC}, shared=("bucket",), full_precision=("fps", "requested_fps", "meta")
 )
 
 
 class CaptionedBatch(CommonFields):
     """B images, or clips of T frames, from one bucket. Fields that are switched off are absent.
+
+    Each of the DataModule's `fields` is there too, under its name and as its `Field` describes it.
 
     Attributes:
         image: `[B, 3, H, W]`, or `[B, T, 3, H, W]` for clips, in -1..1. Absent without

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import override
@@ -16,6 +17,7 @@ from lit_data.plans.buckets import Group
 from lit_data.readers.video.timeline import fills, frames_between
 from lit_data.sources.selection import Bucket, Grouping
 from lit_data.sources.source import Source
+from lit_data.sources.unused import SHORT_ENDS
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.views.pixel_work import View
 
@@ -107,23 +109,31 @@ class AspectBucket(Bucket):
     Attributes:
         aspect: Its aspect, which names it in batches.
         crop: The shape of its crops. With that of its `size`, no image is stretched.
+        image_size: The one of the DataModule's that it was made for.
     """
 
     aspect: Aspect
     crop: Aspect
+    image_size: int = 0
 
     @override
     def as_group(self) -> Group:
-        return Group(self.name, self.aspect.ratio, self.size[0] / self.size[1], self.frames)
+        shape = self.size[0] / self.size[1]
+        return Group(self.name, self.aspect.ratio, shape, self.frames, self.image_size)
 
     def fit(self, image: SourceImage, place: Place = CENTER) -> View:
         """Cut the largest crop from an image, and resize it."""
-        window, kept, _ = _framing(self.crop, self.size, image.shape[:2], place)
-        return View(image, None, window, self.size, "bilinear", kept)
+        return cropped(image, self.crop, self.size, place)
 
     def resized_offsets(self, size: Size, place: Place, flip: bool) -> Size:
         """Return the top and left of `fit`'s result in the whole resized and mirrored image."""
         return _framing(self.crop, self.size, size, place)[2][flip]
+
+
+def cropped(image: SourceImage, crop: Aspect, size: Size, place: Place = CENTER) -> View:
+    """Cut the largest crop of an aspect from an image, and resize it bilinearly."""
+    window, kept, _ = _framing(crop, size, image.shape[:2], place)
+    return View(image, None, window, size, "bilinear", kept)
 
 
 @lru_cache(256)  # Small images, for which it matters, tend to have one size.
@@ -139,32 +149,22 @@ def _framing(crop: Aspect, target: Size, size: Size, place: Place) -> tuple[Rect
 
 
 def aspect_buckets(
-    aspects: Sequence[Aspect],
-    image_size: int,
-    multiple: int,
-    lengths: Sequence[int] = (),
-    batch_sizes: Mapping[int, int] = {},
+    aspects: Sequence[Aspect], image_sizes: Sequence[int], multiple: int, lengths: Sequence[int]
 ) -> list[AspectBucket]:
-    """List buckets by the length of their clips, and within that by aspect."""
-    sizes = {aspect: aspect.size(image_size, multiple) for aspect in aspects}
-    return [
-        AspectBucket(
-            f"{aspect.name} {frames} frames" if frames else aspect.name,
-            size,
-            1 / aspect.ratio,
-            frames or None,
-            batch_sizes.get(frames),
-            aspect=aspect,
-            crop=Aspect(*size[::-1]),
-        )
-        for frames in lengths or [0]
-        for aspect, size in sizes.items()
-    ]
+    """List buckets by the length of their clips, then by their `image_size`, then by aspect."""
+    buckets = []
+    for frames, side, aspect in product(lengths or [0], image_sizes, aspects):
+        name = aspect.name + f" at {side}" * (len(image_sizes) > 1)
+        name += f" {frames} frames" * bool(frames)
+        size = aspect.size(side, multiple)
+        own: dict[str, Any] = {"aspect": aspect, "crop": Aspect(*size[::-1]), "image_size": side}
+        buckets.append(AspectBucket(name, size, 1 / aspect.ratio, frames or None, **own))
+    return buckets
 
 
 @dataclass(frozen=True)
 class NearestGrouping(Grouping):
-    """Gives each row the nearest aspect, and a video the longest length that it fills.
+    """Gives each row the nearest aspect, at the largest size and the longest length that it fills.
 
     Attributes:
         buckets: What `aspect_buckets` returned.
@@ -177,17 +177,23 @@ class NearestGrouping(Grouping):
     rate: float
 
     def assign(self, source: Source) -> Array:
-        """Return each row's bucket. A video that fills no length gets the shortest."""
+        """Return each row's bucket. One that fills no size or no length gets the least."""
         aspects = list(dict.fromkeys(bucket.aspect for bucket in self.buckets))
+        size_count = len({bucket.image_size for bucket in self.buckets})
         numbers = nearest_aspects(source.packed["widths"], source.packed["heights"], aspects)
+        for _ in range(size_count - 1):
+            numbers += ~self.too_small(source, numbers + len(aspects)) * len(aspects)
         for length in sorted({bucket.frames for bucket in self.buckets if bucket.frames})[1:]:
-            numbers += self._fill(source, length) * len(aspects)
+            numbers += self._fill(source, length) * (len(aspects) * size_count)
         return numbers
 
     @override
     def misfits(self, source: Source, numbers: Array) -> Iterator[tuple[str, Array]]:
         if shortest := self.buckets[0].frames:
-            yield f"videos too short for {shortest} frames", ~self._fill(source, shortest)
+            is_short = ~self._fill(source, shortest)
+            if source.options.split_videos:
+                yield SHORT_ENDS, is_short & (source.packed["parts"] > 0)
+            yield f"videos too short for {shortest} frames", is_short
         if not self.upscale:
             yield "rows smaller than their bucket", self.too_small(source, numbers)
 

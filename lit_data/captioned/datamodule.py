@@ -12,6 +12,7 @@ from msgspec import Meta
 from lit_data.captioned.batch import LAYOUT, CaptionedBatch
 from lit_data.captioned.buckets import NearestGrouping, aspect_buckets, aspects_of
 from lit_data.captioned.dataset import CaptionDropout, CaptionedDataset, SampleOptions
+from lit_data.captioned.fields import Field, FieldOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
 from lit_data.datasets.base import CaptionTransform, Transform
 from lit_data.datasets.user_transforms import SeededCaptionTransform
@@ -34,7 +35,7 @@ from lit_data.transforms.tokens import FixedLengthTokenizer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BatchSize = int | dict[int, int]
+_BatchSize = int | dict[Any, int]
 
 
 class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
@@ -49,18 +50,21 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         columns: The column, or a template such as `"{id}.jpg"`, for `media`, `caption`, `label`,
             `id`, `key`, `split`, `width`, `height`, `original_width`, `original_height`, `start`,
             `end` and `weight`. `caption` may be None, or map several columns to their weights.
+        fields: Further files of each sample, by their names in the batch: a `Field`, or for an
+            image that is aligned with the main one just its member, column or path template.
         join: Tables whose columns count as the data's, such as new captions or scores. Their rows
             are matched by id, key or file name.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`, as pandas and
             pyarrow take them. A missing value fails.
         keep: Columns for `batch["meta"]`.
-        image_size: Every bucket has about `image_size`² pixels.
+        image_size: Every bucket has about `image_size`² pixels. Of several sizes each record takes
+            the largest that it fills, or else the smallest.
         multiple: Heights and widths are multiples of this.
         buckets: Use the standard width:height ratios (1:1, 2:3, 3:2, 16:9, 9:16, 4:5, 5:4, 21:9 and
             9:21), or those listed, such as `["1:1", "3:2"]`; quote them in YAML. If false, every
             sample is square.
-        min_bucket_size: In training a bucket with fewer records joins the nearest ratio; by
-            default the batch size that the run began with.
+        min_bucket_size: In training a bucket with fewer records joins the nearest ratio, at its own
+            size or a smaller one. By default it is the batch size that the run began with.
         max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
             such neighbour stays, and repeats its records if they fill no batch.
         upscale: If false, what is smaller than its bucket is left out.
@@ -77,6 +81,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             longest that it fills. Shorter videos are left out.
         fps: The frames a second in a clip. By default, and from a slower video, every frame is
             taken.
+        split_videos: Make consecutive records of so many seconds of each longer video.
         video_backend: The library that decodes; `auto` takes PyAV, the faster one.
         sync_buckets: Give all ranks the same bucket and length at each step.
         shard_window: How many tars or row groups are mixed at a time. `all` is a full shuffle,
@@ -84,7 +89,10 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
-        batch_size: Samples in a batch, on each rank; or that for each length in `frames`.
+        batch_size: Samples in a batch, on each rank; or that for each length in `frames`, and for
+            images each size in `image_size`.
+        pixels_per_batch: Takes the place of `batch_size`. A bucket's batches have as many samples
+            as fit into so many pixels, counting all frames, and at least one.
         num_workers: Processes for each rank that load, and that index. It never changes the
             batches.
         seed: Decides order and augmentation. Give all ranks the same.
@@ -114,10 +122,11 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         val_fraction: Proportion = 0.0,
         root: str | Path | None = None,
         columns: dict[str, Any] | None = None,
+        fields: dict[str, str | Field] | None = None,
         join: str | Path | Sequence[str | Path] | None = None,
         filters: Sequence[Any] | None = None,
         keep: Sequence[str] = (),
-        image_size: PositiveInt = 256,
+        image_size: int | Sequence[int] = 256,
         multiple: PositiveInt = 8,
         buckets: bool | Sequence[str] = True,
         min_bucket_size: PositiveInt | None = None,
@@ -131,20 +140,24 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         max_text_length: PositiveInt | None = None,
         frames: int | Sequence[int] | None = None,
         fps: Annotated[float, Meta(ge=0.001)] | None = None,
+        split_videos: Annotated[float, Meta(ge=0.01)] | None = None,
         video_backend: VideoBackend = "auto",
         sync_buckets: bool = False,
         shard_window: PositiveInt | Literal["all"] = "all",
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: int | dict[int, int] = 4,
+        pixels_per_batch: PositiveInt | None = None,
         num_workers: NonNegativeInt = 0,
         seed: NonNegativeInt = 0,
         transform: Transform | None = None,
         train_transform: Transform | None = None,
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
-        lengths = _lengths_of(frames, fps)
-        sizes = _batch_size_of(batch_size, lengths)
+        lengths, sides = _lengths_of(frames, fps, split_videos), _listed("image_size", image_size)
+        keys = lengths or sides * (len(sides) > 1)
+        sizes = _batch_size_of(batch_size, keys)
+        self._fields = FieldOptions.of(fields, CaptionedBatch.__annotations__)
         super().__init__(
             features=features,
             batch_size=max(sizes.values()) if isinstance(sizes, dict) else sizes,
@@ -154,21 +167,26 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             train_transform=train_transform,
             loader=loader,
         )
-        vars(self)["batch_size"] = sizes
+        if lengths:
+            self._fields.require_images("videos")
+        if self._fields:
+            self.layout = self._fields.added_to(self.layout)
         options = SourceOptions.of(
             root,
             columns,
             filters,
             keep,
             join,
+            fields=self._fields.columns,
             kind="videos" if lengths else "images",
+            split_videos=split_videos and float(split_videos),
             needs_original_sizes=True,
             needs_hashes=True,
         )
         self._sources = SourceSplits(data, val_data, val_fraction, options)
         self._lengths, self._rate = lengths, math.inf if fps is None else float(fps)
         self._samples = SampleOptions(
-            image_size=image_size,
+            image_size=sides[0],
             multiple=multiple,
             clip=ClipOptions(lengths[-1], (self._rate,)) if lengths else None,
             flip=flip,
@@ -177,8 +195,14 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             caption_dropout=float(caption_dropout),
             caption_transform=SeededCaptionTransform.of(caption_transform),
             video_backend=video_backend,
+            fields=self._fields,
         )
-        self._aspects, self._upscale = aspects_of(buckets), bool(upscale)
+        self._buckets = aspect_buckets(aspects_of(buckets), sides, int(multiple), lengths)
+        self._size_keys, self._has_budget = keys, pixels_per_batch is not None
+        if pixels_per_batch:
+            sizes = {b.name: max(1, int(pixels_per_batch) // b.pixels) for b in self._buckets}
+        vars(self)["batch_size"] = sizes
+        self._upscale = bool(upscale)
         self._tokenizer = tokenizer
         self._max_text_length = max_text_length and int(max_text_length)
         self._window = as_window(shard_window)
@@ -205,15 +229,19 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         selection = Selection(
             source, share, self._grouping(), self._window, min_sizes, self._max_crop, classes
         )
-        return CaptionedDataset(selection, options, training, self.loader.timeout)
+        records = CaptionedDataset(selection, options, training, self.loader.timeout)
+        if context.load_images:
+            records.fields.check()
+        return records
 
     def plot(self, batch: CaptionedBatch, *, max_samples: int = 4) -> "Figure":
-        """Draw the first images or clips of a batch with their captions."""
+        """Draw the first images or clips of a batch with their captions and other images."""
         from lit_data.captioned.plot import plot_samples  # Spares training matplotlib.
 
         if "image" not in batch:
             return super().plot(batch, max_samples=max_samples)
-        return plot_samples(with_class_names(batch, self), max_samples)[0]
+        kinds = self._fields.kinds
+        return plot_samples(with_class_names(batch, self), self.layout, max_samples, kinds)[0]
 
     @property
     def _lit_spec(self) -> FamilySpec:
@@ -223,10 +251,11 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             converts_profiles=True,
             merges_by_batch_size=True,
             has_labels=lambda: self._sources.options.has_labels,
-            assignable={"batch_size": lambda size: _batch_size_of(size, self._lengths)},
+            field_kinds=lambda: self._fields.kinds,
+            assignable={"batch_size": self._new_batch_size},
             sample_arguments=(
                 *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
-                *("crop", "flip", "frames", "fps"),
+                *("crop", "flip", "frames", "fps", "split_videos"),
             ),
             derived_options=self._derived_options,
             load_images=self.load_images,
@@ -237,7 +266,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
 
     def _derived_options(self) -> dict[str, Any]:
         options, context = self._sources.options, self._lit_context
-        derived: dict[str, Any] = {"columns.caption": options.caption}
+        derived: dict[str, Any] = {"columns.caption": options.caption, **self._fields.recipe}
         derived["columns.label"] = options.columns.get("label")
         if not (context.has_features and context.load_images):  # `meta` is stored, or is to be.
             derived["keep"] = options.keep
@@ -253,6 +282,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         return found._replace(
             selection=found.selection | {"upscale": self._upscale},
             batch_limits=self._grouping().batch_limits,
+            unstored=self._fields.unstored,
             min_sizes=self._min_sizes() if training else None,
         )
 
@@ -261,25 +291,37 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         probability = options.caption_dropout if split == "train" else 0.0
         return CaptionDropout(probability, options.tokenizer)
 
+    def _new_batch_size(self, size: Any) -> _BatchSize:
+        if self._has_budget:
+            raise LitDataError(
+                "`pixels_per_batch` takes the place of `batch_size`. Make another DataModule with "
+                "a new `pixels_per_batch`."
+            )
+        return _batch_size_of(size, self._size_keys)
+
     def _grouping(self) -> NearestGrouping:
         """Return the buckets, with the present batch sizes, which a tuner may have changed."""
-        samples = self._samples
-        sizes: dict[int, int] = self.batch_size if isinstance(self.batch_size, dict) else {}
-        buckets = aspect_buckets(
-            self._aspects, samples.image_size, samples.multiple, self._lengths, sizes
-        )
+        buckets = self._buckets
+        if isinstance(self.batch_size, dict):
+            sizes = zip(buckets, self._for_each_bucket(self.batch_size), strict=True)
+            buckets = [replace(bucket, batch_size=size) for bucket, size in sizes]
         return NearestGrouping(buckets, self._upscale, self._rate)
 
     def _min_sizes(self) -> list[int]:
         """Return for each bucket the number of records under which it joins another."""
-        if (context := self._lit_context).min_sizes:
-            return context.min_sizes
-        size = self._min_bucket_size or context.first_batch_size
-        sizes = size if isinstance(size, Mapping) else {0: size}
-        # JSON's keys are text.
-        by_length = {int(length): int(own) for length, own in sizes.items()}
-        lengths = (bucket.frames or 0 for bucket in self._grouping().buckets)
-        return [by_length.get(length, min(by_length.values())) for length in lengths]
+        context = self._lit_context
+        least = self._min_bucket_size or context.first_batch_size
+        return context.min_sizes or self._for_each_bucket(least)
+
+    def _for_each_bucket(self, size: int | Mapping[Any, int]) -> list[int]:
+        """Spell out a batch size, which may go by the buckets' names, lengths or sizes."""
+        given = size if isinstance(size, Mapping) else {"": size}
+        sizes = {str(key): int(own) for key, own in given.items()}  # JSON's keys are text.
+        least = min(sizes.values())
+        return [
+            sizes.get(each.name) or sizes.get(str(each.frames or each.image_size), least)
+            for each in self._buckets
+        ]
 
     def _sample_options(self) -> SampleOptions:
         """Return the options. The tokenizer is loaded on first use, as that may be a download."""
@@ -289,19 +331,31 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         return self._samples
 
 
-def _lengths_of(frames: int | Sequence[int] | None, fps: float | None) -> tuple[int, ...]:
-    given = list(frames) if isinstance(frames, Sequence) else [] if frames is None else [frames]
-    if not given and (frames is not None or fps is not None):
+def _listed(name: str, given: int | Sequence[int]) -> tuple[int, ...]:
+    """Check an option that is a number or a list of numbers, and sort it."""
+    is_list = isinstance(given, Sequence) and not isinstance(given, str) and len(given) > 0
+    values: Any = given if is_list else [given]
+    return tuple(sorted({checked(name, value, PositiveInt) for value in values}))
+
+
+def _lengths_of(
+    frames: int | Sequence[int] | None, fps: float | None, split_videos: float | None
+) -> tuple[int, ...]:
+    if frames is None and fps is None and split_videos is None:
+        return ()
+    if frames is None or (isinstance(frames, Sequence) and not frames):
         raise LitDataError("Videos need `frames`: a length, such as 16, or a list of lengths.")
-    return tuple(sorted({checked("frames", length, PositiveInt) for length in given}))
+    return _listed("frames", frames)
 
 
-def _batch_size_of(batch_size: Any, lengths: tuple[int, ...]) -> _BatchSize:
+def _batch_size_of(batch_size: Any, keys: tuple[int, ...]) -> _BatchSize:
+    """Check a batch size, which may be one for each of some lengths or sizes."""
     if not isinstance(batch_size, Mapping):
         return int(checked("batch_size", batch_size, PositiveInt))
-    sizes = {str(length): size for length, size in batch_size.items()}  # JSON's keys are text.
-    if not lengths or sizes.keys() != set(map(str, lengths)):
+    sizes = {str(key): size for key, size in batch_size.items()}  # JSON's keys are text.
+    if not keys or sizes.keys() != set(map(str, keys)):
         raise LitDataError(
-            f"`batch_size` needs a size for each of `frames`, {list(lengths)}; got {batch_size!r}."
+            f"`batch_size` needs a size for each of `frames`, or else of a listed `image_size`. "
+            f"Those are {list(keys)}; got {batch_size!r}."
         )
-    return {n: checked("batch_size", sizes[str(n)], PositiveInt) for n in lengths}
+    return {key: checked("batch_size", sizes[str(key)], PositiveInt) for key in keys}

@@ -3,36 +3,33 @@
 import copy
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, Size, size_of
+from lit_data.arrays import Array, Size
 from lit_data.captioned.buckets import AspectBucket
+from lit_data.captioned.fields import FieldOptions, FieldReader, MainFile
 from lit_data.checks import PositiveInt, check_fields
 from lit_data.datasets.base import BatchedDataset, Fields, Generators, LiveFields, Outcome, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
 from lit_data.datasets.user_transforms import SeededCaptionTransform
-from lit_data.errors import BadSampleError, LitDataError, or_error
+from lit_data.errors import LitDataError, or_error
 from lit_data.readers.video.clips import VideoBackend, installed_backend
-from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions, Timeline
+from lit_data.readers.video.timeline import Clip, ClipDraw, ClipOptions
 from lit_data.rules import Rules
 from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
 from lit_data.sources.selection import Selection, SourceDataset
 from lit_data.sources.source import Row
 from lit_data.storage.files import Blob, BlobOrError
-from lit_data.storage.stamps import is_taking_stamps, note_content
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer
-from lit_data.views.caching import cached_clip
-from lit_data.views.pixel_work import Views, as_array
-
-IMAGES = ("image", "edited_image")
-"""The fields that are mirrored together."""
+from lit_data.views.caching import Choose, Fit, cached_clip
+from lit_data.views.pixel_work import as_array
 
 _SIDE = re.compile(
     r"(?:(?<![a-z])(?:top|bottom|upper|lower|far)?|(?=(?-i:[LR][a-z])))"  # Or as in `turnLeft`.
@@ -56,6 +53,7 @@ class SampleOptions:
     caption_transform: SeededCaptionTransform | None = None
     tokenizer: FixedLengthTokenizer | None = None
     video_backend: VideoBackend = "auto"
+    fields: FieldOptions = field(default_factory=FieldOptions)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -84,14 +82,6 @@ class CaptionDraws(NamedTuple):
     drop_caption: bool = False
 
 
-class Fitted(NamedTuple):
-    """An image or a clip at its bucket's size, and the upright size that it was decoded at."""
-
-    pixels: Views | Array
-    source_size: Size
-    clip: Clip | None = None
-
-
 class CaptionedDataset(
     ImageReaderMixin, VideoReaderMixin, PairedTransformMixin, SourceDataset, BatchedDataset
 ):
@@ -104,11 +94,15 @@ class CaptionedDataset(
         timeout: The loader's. A clip may take half of it, so that the error can name its file.
     """
 
+    fields: FieldReader
+
     def __init__(
         self, selection: Selection, options: SampleOptions, augment: bool, timeout: float
     ) -> None:
         super().__init__(selection, options.sync_buckets)
         self.options, self.flip, self.augment = options, options.flip, augment
+        self.fields = FieldReader(self.source, options.fields, self._aligns_fields)
+        self._waits_for_fields = self.fields.are_remote
         self.video_backend, self.video_timeout = options.video_backend, timeout / 2
         has_choice = len({bucket.ratio for bucket in selection.grouping.buckets}) > 1
         self._checks_buckets = has_choice and trusts_sizes(self.storage)
@@ -122,7 +116,8 @@ class CaptionedDataset(
 
     @override
     def parallel_reads(self, record: int) -> int:
-        return super().parallel_reads(record) if self.source.waits_for_servers else 1
+        waits = self.source.waits_for_servers or self._waits_for_fields
+        return super().parallel_reads(record) if waits else 1
 
     @override
     def describe_batch(self, records: list[int], rngs: Generators) -> Iterable[Outcome]:
@@ -145,18 +140,20 @@ class CaptionedDataset(
     def describe_drawn(self, records: list[int], draws: list[CaptionDraws]) -> Iterator[Outcome]:
         """Read some records' files together, and then open each when it is asked for."""
         rows = self.rows(records)
-        blobs = deque(self.source.read_all(rows))  # Each is taken out, to be freed with its sample.
+        # Each row's are taken out, to be freed with its sample.
+        files = deque(zip(self.source.read_all(rows), self.fields.read(rows), strict=True))
         sample = partial(or_error, self._sample)
-        return map(sample, rows, self.buckets(records), draws, (blobs.popleft() for _ in rows))
+        return map(sample, rows, self.buckets(records), draws, (files.popleft() for _ in rows))
 
     def _sample(
-        self, row: Row, bucket: AspectBucket, draws: CaptionDraws, blob: BlobOrError
+        self,
+        row: Row,
+        bucket: AspectBucket,
+        draws: CaptionDraws,
+        files: tuple[BlobOrError, Mapping[str, BlobOrError]],
     ) -> Sample:
-        """Fit a row's image or clip, choose its caption, and mirror it if so drawn."""
-        if isinstance(blob, BadSampleError):
-            raise blob
-        if is_taking_stamps():
-            note_content("", blob.data)
+        """Fit a row's image or clip and its fields, choose its caption, and perhaps mirror it."""
+        blob, others = self.fields.stamped("", files[0]), files[1]
         caption = self._caption(row, draws.caption)
         if self.options.caption_transform and draws.caption is not None:
             caption = self.options.caption_transform(caption, draws.caption)
@@ -164,59 +161,53 @@ class CaptionedDataset(
             draws = draws._replace(flip=False)
         if (clip := draws.clip) and bucket.frames:
             clip = replace(clip, length=bucket.frames, span=self._span_of(row))
-        fitted = self.fit(blob, bucket, draws.place, clip.frame_numbers if clip else None, row.size)
+        main = self._fitted(blob, row, bucket, draws.place, clip)
         if self._checks_buckets:
-            stored = fitted.clip and fitted.clip.stored_size
-            require_upright_bucket(blob, fitted.source_size, (row.ratio, bucket.ratio), stored)
+            stored = main.clip and main.clip.stored_size
+            require_upright_bucket(blob, main.size, (row.ratio, bucket.ratio), stored)
 
-        sample: Sample = {"image": fitted.pixels}
-        if clip and fitted.clip:
-            sample["fps"] = np.float32(clip.delivered_rate(fitted.clip.timeline))
-            sample["frame_index"] = fitted.clip.numbers
+        sample: Sample = {"image": main.clip.frames if main.clip else main.view.alone()}
+        if draws.flip:
+            sample = self.mirrored(sample, ["image"])
+        if clip and main.clip:
+            sample["fps"] = np.float32(clip.delivered_rate(main.clip.timeline))
+            sample["frame_index"] = main.clip.numbers
             if self.options.clip and self.options.clip.draws_rate:
                 sample["requested_fps"] = np.float32(clip.rate)
         sample["caption"] = "" if draws.drop_caption else caption
         sample["bucket"] = bucket.aspect.name
         if tokenizer := self.options.tokenizer:
             sample["tokens"], sample["token_mask"] = tokenizer(sample["caption"])
-        sample |= self._further_fields(row, bucket, draws, fitted)
-        return self.mirrored(sample, IMAGES) if draws.flip else sample
+        if self.options.fields:
+            sample |= self.fields.fitted(others, main, draws.flip)
+        return sample | self._further_fields(row, bucket, draws, main, others)
 
-    def fit(
-        self,
-        blob: Blob,
-        bucket: AspectBucket,
-        place: Place,
-        choose: Callable[[Timeline], Array] | None,
-        size: Size | None = None,
-    ) -> Fitted:
-        """Decode any of a row's files to 8-bit RGB, crop it, and resize it with a bilinear filter.
-
-        Files of one aspect ratio that are fitted at one `place` stay aligned, whatever their sizes.
-
-        Args:
-            blob: What `read_row` returned.
-            bucket: The row's bucket.
-            place: Where the crop lies.
-            choose: For a video, returns the numbers of the frames to read.
-            size: The height and width that the file must have.
-        """
-        if choose is None:
-            image = self.open_image(blob, size=size, target=bucket.size)
-            return Fitted(bucket.fit(image, place).alone(), size_of(image))
+    def _fitted(
+        self, blob: Blob, row: Row, bucket: AspectBucket, place: Place, draw: ClipDraw | None
+    ) -> MainFile:
+        """Open a row's image or read its clip, and crop and resize it to its bucket."""
+        crop = partial(bucket.fit, place=place)
+        if draw is None:
+            target = None if self.fields.needs_full_size else bucket.size
+            image = self.open_image(blob, size=row.size, upright=True, target=target)
+            return MainFile(blob, crop(image), crop)
 
         def fit(frame: Array) -> Array:  # At once, as a clip's whole frames are too large to keep.
-            return as_array(bucket.fit(frame, place).alone())
+            return as_array(crop(frame).alone())
 
-        read = partial(self.decode_frames, blob, source_size=size)
-        if place == CENTER:
-            how = bucket.crop, size, self.video_backend
-            clip = cached_clip(
-                blob, read, choose, fit, bucket.size, *how, is_fixed=not self.augment
+        def read(choose: Choose, size: Size | None, video: Blob, fit: Fit, how: object) -> Clip:
+            decode = partial(self.decode_frames, video, source_size=size)
+            if place != CENTER:
+                return decode(choose, fit)
+            how = how, size, self.video_backend
+            return cached_clip(
+                video, decode, choose, fit, bucket.size, how, is_fixed=not self.augment
             )
-        else:
-            clip = read(choose, fit)
-        return Fitted(clip.frames, clip.source_size, clip)
+
+        clip = read(draw.frame_numbers, row.size, blob, fit, bucket.crop)
+        any_frame = np.broadcast_to(np.uint8(0), (*clip.source_size, 3))
+        same_frames = partial(read, lambda _: clip.numbers, None)
+        return MainFile(blob, crop(any_frame), crop, clip, same_frames)
 
     @override
     def without_caption_dropout(self) -> Self:
@@ -258,6 +249,7 @@ class CaptionedDataset(
 
     # A family with other captions or fields overrides these.
 
+    _aligns_fields = True
     _further_draws = 3  # The crop's top and left, and the coin that drops the caption.
 
     def _caption(self, row: Row, draw: float | None) -> str:
@@ -271,10 +263,15 @@ class CaptionedDataset(
         return []
 
     def _further_fields(
-        self, row: Row, bucket: AspectBucket, draws: CaptionDraws, fitted: Fitted
+        self,
+        row: Row,
+        bucket: AspectBucket,
+        draws: CaptionDraws,
+        main: MainFile,
+        others: Mapping[str, BlobOrError],
     ) -> Sample:
         """Return what SDXL conditions on, what was drawn, the label and the kept columns."""
-        height, width = decoded = fitted.source_size
+        height, width = decoded = main.size
         # The recorded size comes before the decoded one, which `reduced_jpeg` makes smaller.
         rows, columns = original = row.original_size or row.size or decoded
         is_sideways = (rows - columns) * (height - width) < 0

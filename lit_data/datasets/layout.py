@@ -37,8 +37,8 @@ class BatchLayout:
 
     Args:
         pixels: Each image field's normalisation.
-        valid: For an image field with unused slots, the boolean field that marks the used ones.
-            Unused slots are 0 in both uint8 and float batches.
+        valid: For an image field that may be absent or have unused slots, the boolean field that
+            marks what is used. The rest is 0 in both uint8 and float batches.
         shared: Fields with one plain value for the whole batch, such as its bucket.
         ragged: Fields whose shape varies, such as boxes. Each becomes a list of tensors.
         full_precision: Float fields that 16 bits would spoil, such as ids and source pixels. A
@@ -81,7 +81,8 @@ class BatchLayout:
             if converted[name].dtype == torch.uint8:
                 converted[name] = self.pixels[name].apply(converted[name])
                 if (valid := batch.get(self.valid.get(name, ""))) is not None:
-                    converted[name].masked_fill_(~valid[..., None, None, None], 0.0)
+                    missing = (1,) * (converted[name].ndim - valid.ndim)
+                    converted[name].masked_fill_(~valid.reshape(*valid.shape, *missing), 0.0)
         return converted
 
     def to_levels(self, batch: Mapping[str, Any], name: str) -> Array:

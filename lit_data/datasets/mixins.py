@@ -33,7 +33,7 @@ from lit_data.readers.video.clips import ClipReader, VideoBackend
 from lit_data.readers.video.timeline import Clip, ClipDraw, Timeline
 from lit_data.storage.files import Blob, Storage
 from lit_data.storage.samples import open_sample
-from lit_data.transforms.geometry import Filter, mirror, resize
+from lit_data.transforms.geometry import Filter, mirror, resize, same_shape
 from lit_data.views.caching import cached_array, cached_clip, cached_image
 from lit_data.views.pixel_work import Views
 
@@ -131,7 +131,7 @@ class ImageReaderMixin:
         """
         image, mask = _as_blob(self.storage, image), _as_blob(self.storage, mask)
         levels = self.read_map(mask, "foreground")
-        fits = partial(_same_shape, size_of(levels))
+        fits = partial(same_shape, size_of(levels))
         opened = cached_image(image, partial(lazy_image_to_match, image, fits), levels.shape)
         if not fits(size_of(opened)):
             raise size_mismatch(mask.name, levels.shape, opened.shape)
@@ -329,10 +329,3 @@ def _as_blob(storage: Storage, file: SampleFile, *, in_parts: bool = False) -> B
     if isinstance(file, str | os.PathLike):
         return open_sample(storage, os.fspath(file), in_parts=in_parts)
     return storage.blob(file, "the bytes")
-
-
-def _same_shape(mask: Size, image: Size) -> bool:
-    """Tell whether two sizes differ in scale alone."""
-    (height, width), (image_height, image_width) = mask, image
-    rounding = max(height, width, image_height, image_width)
-    return abs(height * image_width - width * image_height) < rounding

@@ -73,46 +73,64 @@ class SeededCaptionTransform:
 
 @dataclass(frozen=True)
 class ImageTransform:
-    """Calls a torchvision transform once on all of a sample's images, so they share its draws."""
+    """Calls a torchvision transform once on all of a sample's images, so they share its draws.
+
+    Attributes:
+        transform: The user's.
+        images: The image fields, the main one first.
+        masks: The fields that only move with those.
+    """
 
     transform: Callable[..., Any]
-    fields: Collection[str]
+    images: Collection[str]
+    masks: Collection[str] = ()
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         """Return the sample with its images transformed."""
-        names = [name for name in self.fields if name in sample]
-        images = [torch.as_tensor(sample[name]) for name in names]
+        images = {name: torch.as_tensor(sample[name]) for name in self.images if name in sample}
         if not images:
             raise LitDataError("`train_transform` takes images, and these samples have none.")
-        if len(images) == 1:
-            results = [_require_tensor(self.transform(images[0]))]
-        elif images[0].shape == images[1].shape:
-            results = list(_require_tensor(self.transform(torch.stack(images))))
+        first = next(iter(images.values()))
+        alike = [name for name, image in images.items() if image.shape == first.shape]
+        stack = torch.stack([images.pop(name) for name in alike]) if len(alike) > 1 else first
+        others = {name: image for name, image in images.items() if name not in alike}
+        masks = {name: torch.as_tensor(sample[name]) for name in self.masks if name in sample}
+        if others or masks:
+            stack, results = self._transform_together(stack, others, masks)
         else:
-            results = self._transform_unequal(*images)
-        made_floats = results[0].is_floating_point() and not images[0].is_floating_point()
+            stack, results = _require_tensor(self.transform(stack)), {}
+        made_floats = stack.is_floating_point() and not first.is_floating_point()
         if made_floats and "Normalize" not in repr(self.transform):
             raise LitDataError(
                 "`train_transform` gave floats that it has not normalised, and floats are passed "
                 "on as they are. End it with `v2.ToDtype(torch.uint8, scale=True)` or `Normalize`."
             )
-        return sample | dict(zip(names, results, strict=True))
+        results |= zip(alike, stack if len(alike) > 1 else [stack], strict=True)
+        absent = (name for name in results if sample.get(f"{name}_valid") is False)
+        return sample | results | {name: torch.zeros_like(results[name]) for name in absent}
 
-    def _transform_unequal(self, large: Tensor, small: Tensor) -> list[Tensor]:
-        from torchvision.tv_tensors import Image  # Of plain tensors only the first is transformed.
+    def _transform_together(
+        self, stack: Tensor, smaller: Mapping[str, Tensor], masks: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        from torchvision.tv_tensors import Image, Mask  # Of plain tensors, only the first changes.
 
-        remedy = (
-            "With `enlarge=False`, `train_transform` gets images of two sizes. Use v2 transforms "
-            "that neither crop, pad nor resize, or write a function of the sample."
-        )
-        scale = large.shape[-1] // small.shape[-1]
+        remedy = "With masks or ids, `train_transform` gets several inputs. Use v2 transforms"
+        if smaller:
+            remedy = (
+                "With `enlarge=False`, `train_transform` gets images of two sizes. Use v2 "
+                "transforms that neither crop, pad nor resize"
+            )
+        remedy += ", or write a function of the sample."
+        inputs = Image(stack), *map(Image, smaller.values()), *map(Mask, masks.values())
         try:
-            large, small = map(_require_tensor, self.transform(Image(large), Image(small)))
-        except (TypeError, ValueError) as error:
+            result, *others = map(_require_tensor, self.transform(inputs))
+        except (TypeError, ValueError, AttributeError) as error:
             raise LitDataError(f"{error}. {remedy}") from error
-        if list(large.shape[-2:]) != [side * scale for side in small.shape[-2:]]:
-            raise LitDataError(f"The two images no longer match. {remedy}")
-        return [large, small]
+        for before, after in zip(inputs[1:], others, strict=True):
+            scale = stack.shape[-1] // before.shape[-1]
+            if list(result.shape[-2:]) != [side * scale for side in after.shape[-2:]]:
+                raise LitDataError(f"The images no longer match. {remedy}")
+        return result, dict(zip([*smaller, *masks], others, strict=True))
 
 
 def _require_tensor(result: Any) -> Tensor:

@@ -90,6 +90,8 @@ def recipe_for(recipe: dict[str, Any], fields: Fields, per_caption: bool) -> dic
 
     def matters(option: str) -> bool:
         shaped = _FIELDS_OF_OPTION.get(option)
+        if option.startswith("fields."):
+            shaped = frozenset({option.removeprefix("fields.")})
         is_of_given = shaped is None or not shaped.isdisjoint(fields)
         return is_of_given and (shaped is _TOKENS or not per_caption)
 

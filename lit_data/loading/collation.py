@@ -290,4 +290,4 @@ def _used_images(levels: Tensor, valid: Tensor | None) -> Iterator[Array | None]
     images = levels.numpy()
     used = None if valid is None else np.asarray(valid)
     for slot in np.ndindex(images.shape[:-3]):
-        yield images[slot] if used is None or used[slot] else None
+        yield images[slot] if used is None or used[slot[: used.ndim]] else None

@@ -143,7 +143,7 @@ class DataState:
 
     loader: LoaderState
     uses_index: bool | None = None
-    first_batch_size: int | dict[int, int] | None = None
+    first_batch_size: int | dict[Any, int] | None = None
     sources: Mapping[str | int, dict[str, Any]] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Datasets:
         self.sweep: tuple[int, Fields] | None = None
         self.may_stream = self.spec.is_indexed is not None and not features.folders
         self.uses_index: bool | None = None
-        self.first_batch_size: int | dict[int, int] | None = None
+        self.first_batch_size: int | dict[Any, int] | None = None
         self.known_classes: tuple[str, ...] = ()
         self.edits = 0
         self._common_loader: LoaderOptions | None = None
@@ -188,7 +188,10 @@ class Datasets:
                 "should change. Give `train_transform` a function of a sample and its random "
                 "generator."
             )
-        return ImageTransform(transform, tuple(self.data.layout.pixels))
+        kinds = self.spec.field_kinds()
+        images = [name for name in self.data.layout.pixels if kinds.get(name, "image") == "image"]
+        masks = [name for name, kind in kinds.items() if kind in ("mask", "ids")]
+        return ImageTransform(transform, images, masks)
 
     def given_transforms(self, augment: bool, mixture: Transforms | None = None) -> list[Transform]:
         """Return the user's transforms and then a mixture's, with or without those for training."""
@@ -299,5 +302,5 @@ class Datasets:
 
 
 def largest(batch_size: int | Mapping[Any, int]) -> int:
-    """Return a batch size, or the largest of those for several clip lengths."""
+    """Return a batch size, or the largest of those for several kinds of bucket."""
     return int(max(batch_size.values()) if isinstance(batch_size, Mapping) else batch_size)

@@ -17,7 +17,8 @@ class SplitContents:
         groups: The records in each bucket or category.
         left_out: Entries of the files that are not used, by reason.
         notes: Other facts, such as a folder that was found by searching.
-        batch_size: Samples in a batch, on each rank.
+        batch_size: Samples in the largest batch, on each rank.
+        batch_sizes: The same for each of the `groups`.
     """
 
     records: int
@@ -25,6 +26,7 @@ class SplitContents:
     left_out: dict[str, int]
     notes: dict[str, str]
     batch_size: int
+    batch_sizes: dict[str, int]
 
     @classmethod
     def of(cls, records: RecordDataset, batch_size: int, **more: Any) -> Self:
@@ -34,7 +36,11 @@ class SplitContents:
             without_secrets(reason): count for reason, count in records.left_out.items() if count
         }
         notes = {name: without_secrets(str(note)) for name, note in records.notes.items()}
-        return cls(len(records), groups, left_out, notes, batch_size, **more)
+        sizes = {
+            n: size for n, size in records.group_batch_sizes(batch_size).items() if n in groups
+        }
+        largest = max(sizes.values(), default=batch_size)
+        return cls(len(records), groups, left_out, notes, largest, sizes, **more)
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,11 @@ class SplitSummary(SplitContents):
     def __str__(self) -> str:
         lines = [f"{self.records:,} records, {self.steps:,} steps at batch size {self.batch_size}"]
         if list(self.groups) != ["all"]:
-            lines += [f"  {name}: {count:,}" for name, count in self.groups.items()]
+            differ = len(set(self.batch_sizes.values())) > 1
+            lines += [
+                f"  {name}: {count:,}" + f", in batches of {self.batch_sizes.get(name)}" * differ
+                for name, count in self.groups.items()
+            ]
         lines += [f"  left out, {reason}: {count:,}" for reason, count in self.left_out.items()]
         lines += [f"  {name}: {note}" for name, note in self.notes.items()]
         return "\n".join(map(printable, lines))

@@ -63,12 +63,14 @@ class Group(NamedTuple):
         ratio: Its aspect ratio as the family states it, which decides its neighbours.
         shape: The height / width that its images are cropped to.
         kind: What else its samples have in common.
+        resolution: Its records may also join a group with a lower one.
     """
 
     name: str
     ratio: float
     shape: float
     kind: Hashable = None
+    resolution: int = 0
 
 
 def crop_limit(max_crop: float, rules: Rules) -> float:
@@ -98,8 +100,9 @@ def merge_rare(
     """Return the group that each group's records go to, and a note for `summary()` if any move.
 
     Merging keeps a batch from being one record many times. The smallest group that is under its
-    size joins the nearest ratio that has records, and so on. It stays if that would cut over
-    `max_crop` from any of its images, given their `shape_ranges`.
+    size joins the nearest ratio that has records, at the highest resolution up to its own, and so
+    on. It stays if that would cut over `max_crop` from any of its images, given their
+    `shape_ranges`.
     """
     sizes = {n: count for n, count in enumerate(counts.tolist()) if count}
     filled, least = list(sizes), np.broadcast_to(min_sizes, len(groups))
@@ -109,9 +112,10 @@ def merge_rare(
         own = min(rare, key=sizes.__getitem__)
         widest, tallest = ranges[0, targets == own].min(), ranges[1, targets == own].max()
         distances = {
-            n: abs(math.log(groups[n].ratio / groups[own].ratio))
+            n: (abs(math.log(groups[n].ratio / groups[own].ratio)), -groups[n].resolution)
             for n in sizes
             if n != own and groups[n].kind == groups[own].kind
+            if groups[n].resolution <= groups[own].resolution
             if 1 - widest / groups[n].shape <= max_crop
             if (1 - max_crop) * tallest <= groups[n].shape
         }

@@ -10,6 +10,7 @@ from lit_data.errors import BadSampleError, NoDataError
 from lit_data.parallel import thread_map
 from lit_data.readers.images.decode import (
     IMAGE_EXTENSIONS,
+    JPEG_START,
     SIDEWAYS,
     may_hold_png_orientation,
     measure_image,
@@ -51,6 +52,13 @@ def extension_of(name: str) -> str:
 def media_kind(name: str) -> MediaKind | None:
     """Tell by its name whether a file is an image or a video."""
     return KIND_OF_EXTENSION.get(extension_of(name))
+
+
+def is_still(blob: Blob) -> bool:
+    """Tell an image from a video: by its name, or if that says nothing by its first bytes."""
+    if kind := media_kind(blob.name):
+        return kind == "images" and extension_of(blob.name) not in ANIMATION_EXTENSIONS
+    return blob.read(0, len(PNG_SIGNATURE)).startswith((JPEG_START, PNG_SIGNATURE))
 
 
 def measure(blob: Blob, kind: MediaKind) -> Measures:

@@ -111,6 +111,11 @@ class ParquetRows(RowFile):
             return place.column in self.names and str(self._item_type(place.column)) in _BINARY
         return not self._lacks(place.column, "bytes")  # `datasets` leaves out those of loose files.
 
+    def may_hold_bytes(self, name: str) -> bool:
+        """Tell the same of a column that may be empty in all of the first rows."""
+        place = self._place_of(name)
+        return self.holds_bytes(name) or bool(place.part and self._lacks(place.column, "path"))
+
     @cached_property
     def row_groups(self) -> tuple[list[int], list[int]]:
         """The row groups' counts of rows, and of bytes."""
@@ -203,7 +208,7 @@ class ParquetRows(RowFile):
         if len(cell) > 1:
             raise LitDataError(
                 f"{self.path} has {len(cell)} files in a row of {name!r}. Choose one with "
-                f'`columns={{"media": "{name}.0"}}`.'
+                f'`columns={{"media": "{name}.0"}}`, or with such a name in `fields`.'
             )
         return cell[0] if cell else None
 

@@ -195,9 +195,11 @@ class TarReader:
             )
         return index
 
-    def find_all(self, tar: str, names: list[str]) -> list[Member | BadSampleError]:
+    def find_all(
+        self, tar: str, names: list[str], *, warn: bool = True
+    ) -> list[Member | BadSampleError]:
         """Look some members up in a tar's index."""
-        index = self.index(tar)
+        index = self.index(tar, warn=warn)
         reason = "truncated tar" if index.cut else "missing member"
         return [
             member or BadSampleError(f"{without_secrets(tar)}:{name}", reason, index.cut or "")

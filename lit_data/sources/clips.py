@@ -34,6 +34,7 @@ _FRAMES = {"frame", "frames", "startframe", "beginframe", "endframe", "stopframe
 _SECONDS = {"time", "timestamp", "s", "sec", "secs", "second", "seconds"}
 _CLOCK = re.compile(r"(?:(?:0 days )?(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)")
 _CUT_SLACK, _ROUNDING = 1.0, 0.1  # In seconds.
+_MOST_PARTS = 10**5
 _CLIP_BITS, _ROWS_TRIED, _ROWS_COMPARED = 20, 16, 256
 
 
@@ -81,6 +82,25 @@ def _are_cut(rows: BlockRows, starts: Array, ends: Array, seconds: Array) -> Arr
     remedy = 'if the clips are cut already, set `columns={"start": None, "end": None}`'
     rows.drop(starts_after & ~is_cut, "rows that start after their video's end", remedy)
     return np.asarray(is_cut)
+
+
+def part_counts(rows: BlockRows, arrays: Mapping[str, Array], seconds: float) -> Array:
+    """Count the parts of so many seconds that each row's video makes. The last may be shorter."""
+    rates = np.where(arrays["rates"] > 0, arrays["rates"], 1)
+    last_frame = np.minimum(arrays["ends"], arrays["frame_counts"] / rates) - 0.5 / rates
+    counts = np.ceil((last_frame - arrays["starts"]) / seconds).clip(min=1)
+    fault = f"it would make over {_MOST_PARTS:,}; raise `split_videos`"
+    rows.drop(counts > _MOST_PARTS, "videos with too many parts", fault)
+    return np.asarray(counts.clip(max=_MOST_PARTS), np.int32)
+
+
+def part_times(arrays: Mapping[str, Array], counts: Array, seconds: float) -> dict[str, Array]:
+    """Return the `starts`, the `ends` and the numbers of the `parts`, once rows are repeated."""
+    parts = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    starts, ends = (arrays["starts"] + each * seconds for each in (parts, parts + 1))
+    is_last = parts == counts.repeat(counts) - 1
+    ends = np.where(is_last, arrays["ends"], ends)
+    return {"starts": starts, "ends": ends, "parts": parts.astype(np.int32)}
 
 
 def are_times(cells: Sequence[Any]) -> bool:

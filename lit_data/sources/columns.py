@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from lit_data.datasets.report import IndexReport
 from lit_data.errors import LitDataError
+from lit_data.readers.media import media_kind
+from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import column_name, spelt_in
 from lit_data.sources.cells import NAME, PATH, BlockRows, CellForm, captions_of, form_of
@@ -25,6 +27,7 @@ from lit_data.sources.filters import split_for_filters
 from lit_data.sources.joins import Join, merged
 from lit_data.sources.matches import Match, choose_match
 from lit_data.sources.options import (
+    ANY_EXTENSION,
     NO_CAPTIONS,
     ORIGINAL_SIDES,
     SIDES,
@@ -55,6 +58,22 @@ class NoSamplesError(ColumnError):
     """No images, no videos or no captions were found, and other arguments may find them."""
 
 
+class FieldColumn(NamedTuple):
+    """What gives a field's file in each row.
+
+    Attributes:
+        text: The template, the ending of a tar's member, or the column that holds the file itself.
+        key: The column of its paths. There is none if `text` is the same for all rows.
+        is_template: Whether those start from the folder of the row's image or video.
+        is_member: Whether `text` is such an ending.
+    """
+
+    text: str
+    key: str = ""
+    is_template: bool = False
+    is_member: bool = False
+
+
 class Columns(NamedTuple):
     """The columns of one file that are read, each by its key for `BlockRows.cells`.
 
@@ -68,9 +87,9 @@ class Columns(NamedTuple):
         found: How each of those columns is read or worked out. Any other is the file's own.
         matches: How the rows are matched with each join.
         read: Further columns that the source needs while indexing. Rows do not store them.
-        stored: The columns that each row stores in its `cells`, beside the captions and `keep`,
-            such as one that names a second file. Cached indexes do not notice a change to this
-            list, so raise the version of `rows-` in `scan.py` with it.
+        fields: What gives each of the options' `fields`.
+        stored: The columns that a format needs in each row's `cells`. Cached indexes do not notice
+            a change to this list, so raise the version of `rows-` in `scan.py` with it.
         weight: What the weights of the file's rows are multiplied by.
         inside: The column that holds the files themselves. Indexing passes over it.
         paths: The column that has the names of the files `inside`, if one does.
@@ -86,6 +105,7 @@ class Columns(NamedTuple):
     found: Mapping[str, Column] = {}
     matches: Sequence[Match] = ()
     read: Sequence[str] = ()
+    fields: Mapping[str, FieldColumn] = {}
     stored: Sequence[str] = ()
     weight: float = 1.0
     inside: str | None = None
@@ -95,13 +115,19 @@ class Columns(NamedTuple):
     def all(self) -> list[str]:
         """List the columns, with the files' names first."""
         others = *self.roles.values(), *self.named.values(), *self.kept.values(), *self.stored
-        keys = (each.key for match in self.matches for each in match.own_columns)
+        keys = [each.key for match in self.matches for each in match.own_columns]
+        keys += self.field_keys
         return list(dict.fromkeys([*self.for_measuring(), *others, *keys, *self.other_captions]))
 
     def for_measuring(self) -> list[str]:
         """List the columns that decide a row's file and its size."""
         roles = (self.roles[role] for role in _FOR_MEASURING if role in self.roles)
         return list(dict.fromkeys([*roles, *self.read]))
+
+    @property
+    def field_keys(self) -> list[str]:
+        """The columns that name the fields' files."""
+        return [each.key for each in self.fields.values() if each.key]
 
     @property
     def measures_by_join(self) -> bool:
@@ -194,6 +220,8 @@ class ColumnFinder:
             name: self._to_keep(key_of(name, True), inside or roles.get("media"))
             for name in options.keep
         }
+        fields = {name: self._field(text, inside) for name, text in options.fields.items()}
+        fields |= {n: each._replace(key=key_of(each.key)) for n, each in fields.items() if each.key}
         self._require_joins_used()
         present = [name for name in read if name in self.file.names]
         return Columns(
@@ -205,6 +233,7 @@ class ColumnFinder:
             self._found,
             self._matches,
             present,
+            fields,
             inside=inside,
             paths=self.paths,
         )
@@ -260,6 +289,25 @@ class ColumnFinder:
         if name == SPLIT and not self._resolve(name):
             return self._add(Column(WORKED_OUT_SPLIT, (), "name", partial(_splits_of, split or "")))
         return self._require(name) if is_kept else self._with_names(self._require(name))
+
+    def _field(self, text: str, inside: str | None) -> FieldColumn:
+        """Tell what the user's text for a field means. Its `key` is yet to be looked up."""
+        if is_template(text) or ("/" in text and not self.find(text)):
+            return FieldColumn(text, text if is_template(text) else "", is_template=True)
+        if self._has_keys:
+            return FieldColumn(text, is_member=True)
+        own = self.find(text) or text
+        if isinstance(self.file, ParquetRows) and self.file.may_hold_bytes(own):
+            if not inside:
+                raise LitDataError(
+                    f"{self.file.path} holds the files of {own!r}, but only the paths of its "
+                    f"{self.options.kind}. Save both columns in one of these ways."
+                )
+            return FieldColumn(own)
+        is_ending = media_kind(f".{text}") or text.endswith(ANY_EXTENSION)
+        if is_ending and not self._resolve(text):
+            return self._field(f"{{stem}}.{text}", inside)
+        return FieldColumn(text, text)
 
     def _require(self, name: str) -> Column:
         if column := self._resolve(name):
@@ -426,7 +474,7 @@ class ColumnFinder:
         return NO_CAPTIONS
 
     def _no_such(self, name: str) -> ColumnError:
-        remedy = "Correct the name in `columns`, `filters` or `keep`."
+        remedy = "Correct the name in `columns`, `fields`, `filters` or `keep`."
         return self._error(f"has no column {name!r}", remedy)
 
     def _error(self, problem: str, remedy: str, role: str = "") -> ColumnError:

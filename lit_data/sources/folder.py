@@ -40,6 +40,7 @@ class FolderSource(LooseSource):
     """
 
     kind = "folder"
+    lists_every_file = True
 
     def __init__(
         self,
@@ -79,13 +80,13 @@ class FolderSource(LooseSource):
         """Cover every file, as captions are edited in place."""
         return [revision_of_files(self.storage, path, self._files_in(path)) for path in self.paths]
 
-    def _read_file(self, row: Row, name: str | None) -> Blob:
+    def _read_file(self, row: Row) -> Blob:
         """Read a row's file, and fail if it is no longer the one that its caption was read with."""
-        blob, packed = super()._read_file(row, name), self.packed
+        blob, packed = super()._read_file(row), self.packed
         state = int(packed["file_revision"][row.number]), int(packed["file_identity"][row.number])
-        is_same = name or is_as_indexed(blob, *state)
+        is_same = is_as_indexed(blob, *state)
         # An object store's answer tells only the size, so now and then it is asked for more.
-        if not (name or blob.status or row.number % _READS_PER_LOOK_UP or is_http(blob.name)):
+        if not (blob.status or row.number % _READS_PER_LOOK_UP or is_http(blob.name)):
             is_same = is_same and has_revision(self.storage, blob.name, state[0])
         if not is_same:
             raise changed_during_run(blob.name)

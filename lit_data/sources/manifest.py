@@ -75,13 +75,10 @@ class ManifestSource(TarSource):
         self._last_homes = [] if protocol or options.root else [str(Path.cwd())]
         self._found: dict[int, str] = {}
 
-    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
-        """Read the rows' images or videos, or the members that their cells `name` name."""
+    @override
+    def read_shard(self, shard: int, rows: list[Row]) -> list[BlobOrError]:
         tar = self.shard_path(shard)
-        members = self._tars.find_all(
-            tar, [row.cells[name] if name else row.media_name for row in rows]
-        )
-        return self._tars.read_all(tar, members)
+        return self._tars.read_all(tar, self._tars.find_all(tar, [row.media_name for row in rows]))
 
     @cached_property
     @override

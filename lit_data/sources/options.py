@@ -1,4 +1,4 @@
-"""What a DataModule asks of a source: its arguments `columns`, `filters`, `keep` and `join`."""
+"""What a DataModule asks of a source: `columns`, `fields`, `filters`, `keep` and `join`."""
 
 import math
 import numbers
@@ -19,6 +19,9 @@ from lit_data.storage.shard_lists import Paths, as_paths
 
 SPLIT = "split"
 """The column that names a row's split. If a file has none, the row's folders stand for it."""
+
+ANY_EXTENSION = ".*"
+"""Ends the name of a field's file in place of its extension."""
 
 SIDES = ("height", "width")
 ORIGINAL_SIDES = ("original_height", "original_width")
@@ -90,11 +93,13 @@ class SourceOptions:
         root: The folder that the paths in tables start from.
         columns: The column that the user named for each role other than the caption.
         caption: The caption's columns, if the user named them.
+        fields: The member, column or template that gives each of a row's further files.
         filters: Which rows stay.
         keep: The columns that the user wants in `batch["meta"]`.
         join: The paths and globs of the tables to join.
         joins: Those tables, once `with_joins` has found them.
         kind: Whether images or videos are wanted.
+        split_videos: The seconds after which a video goes on in another row.
         needs_captions: Whether a source without captions is an error, unless the user says so.
         needs_sizes: Whether images are measured even where a table gives their ratio.
         needs_original_sizes: Whether the sizes from before a data set's own resizing are read.
@@ -106,11 +111,13 @@ class SourceOptions:
     root: str | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     caption: CaptionRule | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)
     filters: Filters = field(default_factory=Filters)
     keep: tuple[str, ...] = ()
     join: tuple[str, ...] = ()
     joins: tuple[Join, ...] = ()
     kind: MediaKind = "images"
+    split_videos: float | None = None
     needs_captions: bool = True
     needs_sizes: bool = True
     needs_original_sizes: bool = False
@@ -183,6 +190,7 @@ class SourceOptions:
             if not (isinstance(name, str) or (name is None and role != "media")):
                 raise LitDataError(f"`columns` must name a column for {role!r}; got {name!r}.")
         _columns_in([*filter(None, named.values()), *(caption.sources if caption else ())])
+        _columns_in(list(needs.get("fields", {}).values()))
         if named.get("label"):
             needs["needs_captions"] = False
         kept = [keep] if isinstance(keep, str) else list(keep or ())

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from typing_extensions import override
 
+from lit_data.arrays import by_groups
 from lit_data.datasets.sharded import Window
 from lit_data.errors import BadSampleError, or_error
 from lit_data.plans.windows import default_window
@@ -17,7 +18,7 @@ from lit_data.sources.cells import STATUS, BlockRows, name_of
 from lit_data.sources.columns import ColumnFinder, Columns
 from lit_data.sources.options import SourceOptions, usual_columns
 from lit_data.sources.source import Measurer, Row, Source
-from lit_data.storage.files import BlobOrError, is_remote
+from lit_data.storage.files import Blob, BlobOrError, is_remote
 from lit_data.storage.packed import starts_of
 
 _WINDOW_BYTES = 2 * 2**30
@@ -34,9 +35,19 @@ class ParquetSource(Source):
     kind = "Parquet with the files inside"
     waits_for_servers = False  # Row groups are fetched whole.
 
-    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
-        """Read the rows' images or videos, or the files that they hold in the column `name`."""
-        return self._reader.read(self._group_of(shard, name), [int(row.media_name) for row in rows])
+    @override
+    def read_shard(self, shard: int, rows: list[Row]) -> list[BlobOrError]:
+        return self._reader.read(self._group_of(shard), [int(row.media_name) for row in rows])
+
+    def read_inside(self, shard: int, wanted: list[tuple[Row, str]]) -> list[BlobOrError]:
+        """Read the files that some rows hold in other columns. An empty cell is a missing file."""
+
+        def read(column: str, numbers: list[int]) -> list[BlobOrError]:
+            found = self._reader.read(self._group_of(shard, column), numbers)
+            return [_named(each, column) if isinstance(each, Blob) else each for each in found]
+
+        numbers = [int(row.media_name) for row, _ in wanted]
+        return by_groups(read, [column for _, column in wanted], numbers)
 
     def window(self, asked: Window) -> Window:
         """Unless a number is asked for, mix about 2 GiB of row groups, which may be tiny."""
@@ -49,7 +60,8 @@ class ParquetSource(Source):
     @override
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         if self._is_remote:
-            self._reader.fetch_ahead([self._group_of(shard) for shard in shards])
+            groups = (self._group_of(n, name) for n in shards for name in self._columns_in(n))
+            self._reader.fetch_ahead(list(groups))
 
     def open_file(self, file: int) -> tuple[RowFile, Columns | None]:
         """Open a file, to read all its columns that are needed but the large one."""
@@ -123,6 +135,14 @@ class ParquetSource(Source):
         blob = self.storage.blob(content or b"", f"{path}, row {row}")
         return measure(blob, self.options.kind)
 
+    def _columns_in(self, shard: int) -> list[str | None]:
+        """List a row group's columns of files, for `_group_of`. Its first row tells the fields'."""
+        if not self.options.fields:
+            return [None]
+        row = self.row(int(self.packed["shards"].searchsorted(np.int32(shard))))
+        files = self.field_files(row).values()
+        return [None, *(file.inside for file in files if file and file.inside)]
+
     def _group_of(self, shard: int, column: str | None = None) -> RowGroup:
         """Return a row group's files in a column, by default the rows' own."""
         if (group := self._groups.get((shard, column))) is None:
@@ -135,12 +155,19 @@ class ParquetSource(Source):
         return group
 
 
+def _named(blob: Blob, column: str) -> BlobOrError:
+    blob = blob._replace(name=f"{blob.name}, {column}")
+    return blob if blob.size else blob.fault("missing file")
+
+
 def column_of_files(table: ParquetRows, options: SourceOptions) -> str | None:
     """Return the column that holds the images or videos, or None if the table only names them."""
     finder, inside = ColumnFinder(table, options), table.columns_with_bytes()
     if named := options.columns.get("media"):
         column = finder.find(named) or named
         return column if table.holds_bytes(column) else None
+    of_fields = set(map(finder.find, options.fields.values()))
+    inside = [name for name in inside if name not in of_fields] or inside
     # A binary column of another name, beside the paths, may hold embeddings.
     usual_paths = [name for name in table.names if name not in inside]
     if not inside or (

@@ -31,8 +31,9 @@ from lit_data.sources.cells import (
     kinds_of,
     weight_of,
 )
-from lit_data.sources.clips import clip_times
+from lit_data.sources.clips import clip_times, part_counts, part_times
 from lit_data.sources.columns import MEASURED, ColumnError, Columns, NoSamplesError
+from lit_data.sources.fields import FieldIndexer, have_same_files
 from lit_data.sources.filters import Filter, OneSplit, extreme_values
 from lit_data.sources.folder import FolderRows
 from lit_data.sources.labels import LabelReader
@@ -65,8 +66,8 @@ class RowIndexer:
     For each row the index has its `cells`, its number in `shards`, the arrays of `row_arrays`, and
     its number in `forms`. A *form* is the names of a row's cells and its caption rule, which many
     rows share. Where they are needed the index also has the `hashes` that decide a row's split, and
-    `repeats`, the number of earlier rows that name the same image or video. A folder's has
-    each file's `file_revision` and `file_identity`.
+    `repeats`, the number of earlier rows that name the same image or video. A folder's has each
+    file's `file_revision` and `file_identity`, and with `split_videos` it has `parts`.
 
     A format with rules of its own overrides two methods: `row_arrays` and `finish`.
     """
@@ -82,10 +83,13 @@ class RowIndexer:
         self._shards, self._forms = Numbering(), Numbering()
         self._kinds: dict[str, set[ValueKind]] = {name: set() for name in self.options.keep}
         self._extremes: defaultdict[Filter, list[Any]] = defaultdict(list)
-        self._all_hashes: list[tuple[Array, Array]] = []  # Each block's, and which are kept.
+        self._all_hashes: list[
+            tuple[Array, Array]
+        ] = []  # Each block's, and how often each is stored.
         self._measured: MeasuredFile | None = None
         self._watching: dict[int, PackedIndex] = {}
         self._one_split, self._labels = OneSplit(), LabelReader()
+        self._fields = FieldIndexer(source)
         self._joins: dict[tuple[str, ...], MatchCount] = {}
         self._seen_ids = Counter[int]()
         self._has_recorded_sizes = self._is_private = False
@@ -96,6 +100,7 @@ class RowIndexer:
         """Add an opened file's rows, and count those that are left out."""
         if columns:
             self._measured = None
+            self._fields.begin(file, table, columns)
             self._weight_column = columns.roles.get("weight", self._weight_column)
             keys = columns.roles.get("media"), *map(columns.named.get, columns.rule.sources)
             self._of_wrong_columns |= {
@@ -152,9 +157,9 @@ class RowIndexer:
         arrays |= pack_strings("shard_names", (name for _, name in self._shards))
         arrays["shard_homes"] = np.array([home for home, _ in self._shards], np.int32)
         if self._all_hashes:  # Repeats are counted among all rows, so that no filter changes an id.
-            hashes, kept = map(np.concatenate, zip(*self._all_hashes, strict=True))
-            arrays["repeats"] = earlier_equals(hashes)[kept]
-        arrays |= all_watched(self._watching)
+            hashes, copies = map(np.concatenate, zip(*self._all_hashes, strict=True))
+            arrays["repeats"] = earlier_equals(hashes).repeat(copies)
+        arrays |= all_watched(self._watching) | self._fields.watched()
         for number, count in enumerate(self._joins.values()):
             arrays[f"join_owners_{number}"] = count.owners
             for error in count.faults:
@@ -166,7 +171,9 @@ class RowIndexer:
             "kinds": {name: common_kind(kinds) for name, kinds in self._kinds.items()},
             "weight_column": self._weight_column,
             "has_recorded_sizes": self._has_recorded_sizes,
-            "private": self._is_private or any(i.is_private for i in self._watching.values()),
+            "private": self._is_private
+            or any(index.is_private for index in self._watching.values())
+            or any_has_secrets(self._fields.folders),
         }
         return self.report.pack(arrays, meta)
 
@@ -177,6 +184,7 @@ class RowIndexer:
     def _add_block(self, file: int, rows: BlockRows, columns: Columns, paths: list[str]) -> None:
         """Drop a block's unusable rows, and store the rest. Each counts under its first reason."""
         names = rows.cells(NAME)
+        self._fields.drop_fields_of_others(rows, paths)
         self._count_matches(file, rows, columns)
         label = columns.found.get(columns.roles.get("label", ""))
         labels = self._labels.note(rows, label) if label else []
@@ -198,12 +206,14 @@ class RowIndexer:
             if rows.kept[row]:
                 rows.kept[row] = False
                 self.report.add_error(error)
-        cells |= self._kept_columns(rows, columns)
-
-        arrays |= self._identities(file, rows, cells.get(GIVEN_ID))
+        fields = self._fields.cells(file, rows, columns, paths)
+        self._is_private |= any(any_has_secrets(filter(None, own)) for own in fields.values())
+        cells |= fields | self._kept_columns(rows, columns)
         self._store(file, rows, columns, cells, arrays)
 
-    def _identities(self, file: int, rows: BlockRows, ids: list[str] | None) -> dict[str, Array]:
+    def _identities(
+        self, file: int, rows: BlockRows, ids: list[str] | None, copies: Array
+    ) -> dict[str, Array]:
         """Return the arrays that a row's id, its split and the state of its file go by."""
         source, arrays = self.source, dict[str, Array]()
         if isinstance(rows.table, FolderRows):
@@ -216,7 +226,7 @@ class RowIndexer:
             if self.options.needs_hashes:
                 arrays["hashes"] = hashes
             if source.ids_repeat:
-                self._all_hashes.append((hashes, rows.kept))
+                self._all_hashes.append((hashes, copies))
         return arrays
 
     def _store(
@@ -227,21 +237,34 @@ class RowIndexer:
         cells: dict[str, list[Any]],
         arrays: dict[str, Array],
     ) -> None:
-        """Append the cells and numbers of the rows that are kept, and number their shards."""
+        """Append the cells and numbers of the rows that are kept, and number their shards.
+
+        A video that is split is stored once for each of its parts.
+        """
+        seconds = self.options.split_videos
+        counts = part_counts(rows, arrays, seconds) if seconds else 1
         try:
-            self._cells.extend(_encoded(cells, rows.kept))
+            encoded = _encoded(cells, rows.kept)
         except UNENCODABLE:
             odd = np.array([not _can_encode(row) for row in zip(*cells.values(), strict=True)])
             rows.drop(odd, "rows with an unusable value", "a name is no text, or a number too long")
-            self._cells.extend(_encoded(cells, rows.kept))
+            encoded = _encoded(cells, rows.kept)
+        copies = counts * rows.kept if seconds else rows.kept
+        arrays = arrays | self._identities(file, rows, cells.get(GIVEN_ID), copies)
+        arrays = {name: values.repeat(copies) for name, values in arrays.items()}
         kept, (home, all_shards) = rows.kept.tolist(), self.source.shards_of(file, rows, columns)
         shards = list(compress(all_shards, kept))
+        if seconds:
+            arrays |= part_times(arrays, copies, seconds)
+            places = np.arange(len(shards)).repeat(copies[rows.kept]).tolist()
+            encoded, shards = [encoded[n] for n in places], [shards[n] for n in places]
+        self._cells.extend(encoded)
         numbers = {name: self._shards[home, name] for name in dict.fromkeys(shards)}
         form = self._forms[tuple(cells), tuple(columns.rule.sources), tuple(columns.rule.weights)]
         self._arrays["shards"].append(np.fromiter(map(numbers.get, shards), np.int32, len(shards)))
         self._arrays["forms"].append(np.full(len(shards), form, np.int32))
         for name, values in arrays.items():
-            self._arrays[name].append(values[rows.kept])
+            self._arrays[name].append(values)
         self._is_private |= any_has_secrets([*numbers, *compress(cells[MEDIA_NAME], kept)])
         self.count += len(shards)
 
@@ -392,11 +415,11 @@ def _index_of(
     settings = [source.kind, source.settings(), repr(source.options), storage.index_settings]
     return cached_index(
         storage,
-        "rows-6",
+        "rows-7",
         build,
         settings=[*settings, storage.rules.version, source.measures_all],
         revision=[revisions, source.options.join_revisions],
-        is_current=partial(are_unchanged, source),
+        is_current=lambda index: are_unchanged(source, index) and have_same_files(storage, index),
         shared=True,
         build_parts=measure_side_by_side,
     )

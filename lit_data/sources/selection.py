@@ -14,14 +14,13 @@ from lit_data.datasets.base import Fields, RecordDataset, has_captions
 from lit_data.datasets.sharded import ShardedDataset, Window
 from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
+from lit_data.sources.fields import FieldFiles
 from lit_data.sources.labels import Classes
 from lit_data.sources.source import LABEL, LooseSource, Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
 from lit_data.storage.changes import shard_revisions
-from lit_data.storage.files import Blob
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
-from lit_data.storage.stamps import is_taking_stamps, note_content
 
 _MOST_EXACT_WEIGHTS = 100
 _ROWS_AHEAD = 128
@@ -57,6 +56,11 @@ class Bucket:
     ratio: float
     frames: int | None = None
     batch_size: int | None = field(default=None, repr=False)  # No cached index depends on it.
+
+    @property
+    def pixels(self) -> int:
+        """How many a sample has, in all its frames."""
+        return self.size[0] * self.size[1] * (self.frames or 1)
 
     def as_group(self) -> Group:
         """Describe it for `merge_rare`."""
@@ -186,6 +190,7 @@ class RowFiles(RecordDataset):
     """Reads and stamps the files of a dataset whose records are rows."""
 
     source: Source
+    fields: FieldFiles
 
     @abstractmethod
     def row(self, record: int) -> Row:
@@ -195,22 +200,19 @@ class RowFiles(RecordDataset):
         """Return the number of a row's class, if the data has labels."""
         return None
 
-    def read_row(self, row: Row, role: str = "", name: str | None = None) -> Blob:
-        """Do as `Source.read` does, for the file that has a role in `stamped_files`."""
-        blob = self.source.read(row, name)
-        if is_taking_stamps() and not isinstance(self.source, LooseSource):
-            note_content(role, blob.data)
-        return blob
-
     @override
     def stamped_files(self, record: int) -> Mapping[str, str]:
-        return {"": self.source.path(self.row(record))}
+        own = self.source.path(row := self.row(record))
+        files = self.fields.files(row).items()
+        return {"": own} | {name: file.path if file else own for name, file in files}
 
     @override
     def read_stamped(self, record: int, role: str, path: str) -> bytes:
+        if role in self.fields.files(row := self.row(record)):
+            return self.fields.read_stamped(row, role)
         if isinstance(self.source, LooseSource):
             return super().read_stamped(record, role, path)
-        return self.source.read(self.row(record)).data
+        return self.source.read(row).data
 
     @override
     def stamped_revisions(self, paths: Sequence[str]) -> Array:
@@ -289,7 +291,9 @@ class SourceDataset(RowFiles, ShardedDataset):
 
     @override
     def stamped_values(self, record: int) -> Mapping[str, Any]:
-        return {"label": self.label_of(self.row(record))} if self._class_numbers else {}
+        label = {"label": self.label_of(self.row(record))} if self._class_numbers else {}
+        has_fields = bool(self.source.options.fields)
+        return {**label, **self.fields.stamped_values(self.row(record))} if has_fields else label
 
     @override
     def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:

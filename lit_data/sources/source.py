@@ -5,7 +5,7 @@ video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`Par
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NamedTuple
@@ -14,31 +14,38 @@ import msgspec
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, Size, evenly_spaced
+from lit_data.arrays import Array, Size, by_groups, evenly_spaced
 from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
-from lit_data.errors import only, or_error
+from lit_data.errors import BadSampleError, only, or_error
 from lit_data.plans.seeding import weighted_choice
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
 from lit_data.readers.tables import Block
-from lit_data.sources.cells import NAME, OWN_ID, PATH, BlockRows, as_kind, as_list
+from lit_data.readers.tar import Member, plain_name
+from lit_data.sources.cells import NAME, OWN_ID, PATH, BlockRows, as_kind, as_list, stem_of
 from lit_data.sources.columns import Columns
-from lit_data.sources.options import CaptionRule, SourceOptions
+from lit_data.sources.options import ANY_EXTENSION, CaptionRule, SourceOptions
 from lit_data.storage.changes import file_states, stamps_of_texts
 from lit_data.storage.files import Blob, BlobOrError, Location, Storage, is_pipe, is_remote, join
 from lit_data.storage.indexes import revisions
-from lit_data.storage.locations import require_any
+from lit_data.storage.locations import require_any, without_dots
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.samples import open_sample
-from lit_data.storage.shard_lists import is_gzipped, short_names
+from lit_data.storage.shard_lists import is_gzipped, short_names, without_query
 
 # The names of the indexer's own cells in a row. Their first characters are in no user's column.
 MEDIA_NAME, PUBLIC_NAME, ORIGINAL_SIZE = "\0file", "\1name", ("\1height", "\1width")
 GIVEN_ID, LABEL = "\1id", "\1label"
 KEPT = "\2"
 """The prefix of a cell from `keep`. It tells that cell from a caption in the same column."""
+
+FIELD = "\3"
+"""The prefix of the cell that says where a field's file lies."""
+
+INSIDE = "\0"
+"""Begins such a cell if it names a member or a column of the row's shard, and no loose file."""
 
 OF_THE_OTHER_KIND = {
     "images": "videos, which need `frames`",
@@ -62,8 +69,9 @@ class Row(NamedTuple):
         shard: Its shard's number.
         media_name: What its image or video is called there: a path, a member, a key or a number.
         rule: Which cells its caption comes from.
-        cells: Its values in the caption's columns and in those of `Columns.stored`, by name, and in
-            the columns of `keep`, by `KEPT` + name. The index has no other column.
+        cells: Its values in the caption's columns and in those of `Columns.stored`, by name; in the
+            columns of `keep`, by `KEPT` + name; and its fields' files, by `FIELD` + name. The index
+            has no other column.
         size: The height and width that its image or video must have, if they are known.
         ratio: The height / width by which it was given its bucket.
     """
@@ -110,6 +118,16 @@ class Row(NamedTuple):
         return str(texts[weighted_choice(weights, draw)])
 
 
+class FieldFile(NamedTuple):
+    """Where one of a row's further files lies: at a `path`, or `inside` the shard there."""
+
+    path: str
+    inside: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.inside}" if self.inside else self.path
+
+
 class Source(ABC):
     """The usable rows of some files, in their order. It holds no open file.
 
@@ -138,6 +156,9 @@ class Source(ABC):
 
     is_table: ClassVar[bool] = False
     """Whether its `paths` only name the images or videos, which `revisions` then leaves out."""
+
+    lists_every_file: ClassVar[bool] = False
+    """Whether each image or video makes a row, even one that is meant as another's field."""
 
     packed: PackedIndex
 
@@ -173,18 +194,10 @@ class Source(ABC):
         """Make a sample id of a row's shard and its `public_name`."""
 
     @abstractmethod
-    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
-        """Return the images or videos of some rows of one shard, or another of their files.
+    def read_shard(self, shard: int, rows: list[Row]) -> list[BlobOrError]:
+        """Return the images or videos of some rows of one shard, which should be opened once.
 
-        Args:
-            shard: The shard, which should be opened once.
-            rows: The rows. One whose file is at fault gets its `BadSampleError`.
-            name: Which other file to read. Its meaning depends on the format:
-
-                - In a table, a folder or a STARFlow manifest it is a key of `row.cells`, whose
-                  value is the file's path or member. List that column in `Columns.stored`.
-                - In WebDataset it is the member's extension, such as `depth.png`.
-                - In Parquet with the files inside it is the column that holds the file's bytes.
+        A row whose file is at fault gets its `BadSampleError`.
         """
 
     # A format may override these, which indexing calls.
@@ -260,9 +273,26 @@ class Source(ABC):
 
     # A format may override these, which datasets call.
 
-    def path(self, row: Row, name: str | None = None) -> str:
+    def path(self, row: Row) -> str:
         """Return the shard or the loose file that `read` reads from."""
         return self.paths[self.file_of(row.shard)]
+
+    def location(self, file: int) -> Location:
+        """Return where the paths of loose files in one of the source's own `paths` start from."""
+        return Location(self.options.root or without_query(self.paths[file]).rpartition("/")[0])
+
+    def read_inside(self, shard: int, wanted: list[tuple[Row, str]]) -> list[BlobOrError]:
+        """Do as `read_shard` does for some rows' other files, each by its `FieldFile.inside`."""
+        raise NotImplementedError
+
+    def has_file(self, row: Row, file: FieldFile) -> bool:
+        """Tell whether a field's file may be there, without reading it."""
+        return bool(file.inside) or self.storage.exists(file.path)
+
+    def examples(self, count: int = _FILES_TRIED) -> list[Row]:
+        """Return a few rows, enough to tell a wrong name. They take only one shard to read."""
+        first = self.rows(range(min(len(self), count)))
+        return [row for row in first if row.shard == first[0].shard]
 
     @cached_property
     def waits_for_servers(self) -> bool:
@@ -297,7 +327,9 @@ class Source(ABC):
         cells = row.cells
         name = cells.get(GIVEN_ID) or self.id_of(row.shard, cells.get(PUBLIC_NAME, row.media_name))
         repeat = self.packed["repeats"][row.number] if self.ids_repeat else 0
-        return f"{name}#{repeat + 1}" if repeat else name
+        name = f"{name}#{repeat + 1}" if repeat else name
+        part = self.packed["parts"][row.number] if self.options.split_videos else 0
+        return f"{name}@{part + 1}" if part else name
 
     # The rest reads the index and the files.
 
@@ -334,17 +366,42 @@ class Source(ABC):
             rows.derived |= {PATH: partial(self.paths_of, file, columns), OWN_ID: own_ids}
             yield rows, names
 
-    def read_all(self, rows: list[Row], name: str | None = None) -> list[BlobOrError]:
+    def read_all(self, rows: list[Row]) -> list[BlobOrError]:
         """Do as `read_shard` does, for the rows of a batch."""
-        by_shard = defaultdict[int, list[Row]](list)
-        for row in rows:
-            by_shard[row.shard].append(row)
-        found = {shard: iter(self.read_shard(shard, own, name)) for shard, own in by_shard.items()}
-        return [next(found[row.shard]) for row in rows]
+        return by_groups(self.read_shard, [row.shard for row in rows], rows)
 
-    def read(self, row: Row, name: str | None = None) -> Blob:
+    def read(self, row: Row) -> Blob:
         """Read one row's file, or raise `BadSampleError`."""
-        return only(self.read_shard(row.shard, [row], name))
+        return only(self.read_shard(row.shard, [row]))
+
+    def field_files(self, row: Row) -> dict[str, FieldFile | None]:
+        """Return where each of a row's fields lies, or None if its cell is empty."""
+        files: dict[str, FieldFile | None] = {}
+        for name in self.options.fields:
+            if not (cell := row.cells[FIELD + name]):
+                files[name] = None
+            elif cell.startswith(INSIDE):
+                files[name] = FieldFile(self.path(row), cell[1:])
+            else:
+                files[name] = FieldFile(self.loose_path(self.file_of(row.shard), cell))
+        return files
+
+    def loose_path(self, file: int, written: str) -> str:
+        """Return where a field's path in one of the source's own `paths` leads."""
+        return without_dots(self.location(file).of(written))
+
+    def read_files(self, files: list[tuple[Row, FieldFile]]) -> list[BlobOrError]:
+        """Do as `read_all` does, for some rows' other files."""
+
+        def read(shard: int | None, own: list[tuple[Row, FieldFile]]) -> list[BlobOrError]:
+            if shard is None:
+                return [or_error(self._open_loose, file.path) for _, file in own]
+            return self.read_inside(shard, [(row, file.inside) for row, file in own])
+
+        return by_groups(read, [row.shard if file.inside else None for row, file in files], files)
+
+    def _open_loose(self, path: str) -> Blob:
+        return open_sample(self.storage, path, in_parts=self.options.kind == "videos")
 
     def __len__(self) -> int:
         return len(self.packed["shards"])
@@ -403,31 +460,28 @@ class LooseSource(Source):
     """The extensions of files that are images or videos, whichever is wanted."""
 
     @abstractmethod
-    def location(self, file: int) -> Location:
-        """Return where the paths in one of the source's own `paths` start from."""
+    @override
+    def location(self, file: int) -> Location: ...
 
-    def path(self, row: Row, name: str | None = None) -> str:
-        """Return where a row's image or video lies, or the path in the cell `name`."""
-        written = row.cells[name] if name else row.media_name
-        return self.location(self.file_of(row.shard)).of(written)
+    @override
+    def path(self, row: Row) -> str:
+        return self.location(self.file_of(row.shard)).of(row.media_name)
 
     def relative_path(self, file: int, name: str) -> str:
         """Return a path as it is written, below its table's folder if tables lie in several."""
         folder = "" if self.options.root else self.short_names[file].rpartition("/")[0]
         return join(folder, name) if folder else name
 
-    def examples(self) -> list[Row]:
-        """Return a few rows from all over, enough to tell a wrong folder."""
-        return self.rows(evenly_spaced(len(self), _FILES_TRIED))
+    def examples(self, count: int = _FILES_TRIED) -> list[Row]:
+        """Return a few rows from all over."""
+        return self.rows(evenly_spaced(len(self), count))
 
     @override
-    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
-        return [or_error(self._read_file, row, name) for row in rows]
+    def read_shard(self, shard: int, rows: list[Row]) -> list[BlobOrError]:
+        return [or_error(self._read_file, row) for row in rows]
 
-    def _read_file(self, row: Row, name: str | None) -> Blob:
-        """Read a row's image or video, or the file whose path is in the cell `name`."""
-        in_parts = self.options.kind == "videos"
-        return open_sample(self.storage, self.path(row, name), in_parts=in_parts)
+    def _read_file(self, row: Row) -> Blob:
+        return self._open_loose(self.path(row))
 
     @override
     def read_header(self, row: Row) -> Blob:
@@ -512,8 +566,29 @@ class TarSource(TarReaderMixin, Source):
         return any(map(is_gzipped, names)) or any(map(is_pipe, self.paths))
 
     @override
-    def path(self, row: Row, name: str | None = None) -> str:
+    def path(self, row: Row) -> str:
         return self.shard_path(row.shard)
+
+    def location(self, file: int) -> Location:
+        """Take the tar for a folder, so that `../` leads to the files beside it."""
+        return Location(without_query(self.paths[file]))
+
+    @override
+    def read_inside(self, shard: int, wanted: list[tuple[Row, str]]) -> list[BlobOrError]:
+        tar = self.shard_path(shard)
+        members = self._members(tar, [name for _, name in wanted])
+        for place, (row, name) in enumerate(wanted):
+            if name == stem_of(row.media_name) + ANY_EXTENSION:
+                remedy = "`.*` fits the sample's own file too; name the extension"
+                members[place] = BadSampleError(f"{tar}:{name}", "several members", remedy)
+        return self._tars.read_all(tar, members)
+
+    @override
+    def has_file(self, row: Row, file: FieldFile) -> bool:
+        if not file.inside:
+            return super().has_file(row, file)
+        (member,) = self._members(file.path, [file.inside], warn=False)
+        return isinstance(member, Member) or member.reason != "missing member"
 
     @cached_property
     @override
@@ -536,6 +611,25 @@ class TarSource(TarReaderMixin, Source):
     @override
     def id_of(self, shard: int, name: str) -> str:
         return f"{self.shard_name(shard)}:{name}"
+
+    def _members(
+        self, tar: str, names: list[str], warn: bool = True
+    ) -> list[Member | BadSampleError]:
+        """Find members whose extensions may be in another case, or be `.*`."""
+        found, kinds = self._tars.find_all(tar, names, warn=warn), ("images", self.options.kind)
+        places = [place for place, each in enumerate(found) if not isinstance(each, Member)]
+        parts = [plain_name(names[place]).rpartition(".") for place in places]
+        keys = [key for key, _, _ in parts]
+        alike = self._tars.index(tar, warn=False).members_of(keys) if places else []
+        for place, (_, _, own), members in zip(places, parts, alike, strict=True):
+            wanted = [e for e in members if media_kind(f".{e}") in kinds] if own == "*" else [own]
+            fitting = [members[e.lower()] for e in wanted if e.lower() in members]
+            if len(fitting) > 1:
+                remedy = f"it may be any of {wanted}; keep one, or name the extension"
+                found[place] = BadSampleError(f"{tar}:{names[place]}", "several members", remedy)
+            elif fitting:
+                found[place] = fitting[0]
+        return found
 
     def _index_tar(self, shard: int) -> None:
         self._tars.index(self.shard_path(shard))

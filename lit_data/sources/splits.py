@@ -114,6 +114,7 @@ class SourceSplits:
             "filters": repr(self.options.filters),
             "columns": {**self.options.columns, **joined},
             "columns.caption": self.options.caption,
+            "fields": self.options.fields,
             "keep": self.options.keep,
             "val_fraction": self.fraction,
             "shard_window": window,
@@ -184,7 +185,10 @@ class SourceSplits:
         opened = self._opened.get(patterns)
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
-        return inventory_of(opened if opened and tars is None else source, tars)
+        inventory = inventory_of(opened if opened and tars is None else source, tars)
+        return (
+            inventory._replace(revision="") if options.fields else inventory
+        )  # They may be loose.
 
 
 def as_window(shard_window: Any) -> Window:

@@ -43,9 +43,9 @@ class TableSource(LooseSource):
         self._found: dict[str, Location] = {}
         self._opened_at = time.time_ns()
 
-    def _read_file(self, row: Row, name: str | None) -> Blob:
+    def _read_file(self, row: Row) -> Blob:
         """Read a row's file. Fail if both it and its table are new, as the caption may be too."""
-        blob = super()._read_file(row, name)
+        blob = super()._read_file(row)
         if blob.status and blob.status.st_ctime_ns > self._opened_at:
             self._require_table(row)
         return blob

@@ -12,6 +12,7 @@ from lit_data.readers.media import media_kind
 from lit_data.readers.text import is_same_caption
 from lit_data.sources.cells import BlockRows, as_list
 from lit_data.sources.columns import Columns
+from lit_data.sources.fields import ARE_FIELDS, FieldIndexer
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.source import LooseSource, Source
 from lit_data.storage.files import is_remote
@@ -21,12 +22,16 @@ from lit_data.storage.locations import plain_path
 from lit_data.storage.packed import PackedIndex
 
 LOW_QUALITY = "low-quality images among the targets"
+SHORT_ENDS = "ends of split videos that are too short for a clip"
 
 _BESIDE_SHARDS = "images and videos beside the shards"
 _UNLISTED = "images and videos that no table lists"
 _IN_OTHER_COLUMNS = "images and videos that other columns name"
 # Reasons that give no cause for a warning: the files are no samples, or the user left them out.
-_NO_SAMPLES = (HIDDEN, LOW_QUALITY, _IN_OTHER_COLUMNS, "files of other kinds", "failed downloads")
+_NO_SAMPLES = (
+    *(HIDDEN, LOW_QUALITY, SHORT_ENDS, ARE_FIELDS, _IN_OTHER_COLUMNS),
+    *("files of other kinds", "failed downloads"),
+)
 _CHOSEN = ("rows that fail", "rows of weight 0", "rows held out")
 
 
@@ -147,12 +152,16 @@ def _listed_captions(source: LooseSource) -> Iterator[tuple[str, list[str]]]:
 
 
 def _other_paths(source: LooseSource) -> Iterator[str]:
-    """Yield the images that any column names, such as a ControlNet's conditions."""
+    """Yield the images that a field or any column names, such as a ControlNet's conditions."""
+    fields = FieldIndexer(source)
     for file in range(len(source.paths)):
         table, columns = source.open_file(file)
         if not columns:
             continue
-        for rows in columns.blocks(table, [columns.roles["media"], *table.names]):
-            cells = (cell for own in rows.block.columns.values() for cell in own)
+        keys = [columns.roles["media"], *table.names, *columns.field_keys]
+        for rows, names in source.scan(file, table, columns, keys):
+            for own in fields.cells(file, rows, columns, names).values():
+                yield from (source.loose_path(file, cell) for cell in own if cell)
+            cells = (cell for name in table.names for cell in rows.cells(name))
             texts = (cell for cell in cells if isinstance(cell, str))
             yield from map(source.location(file).of, map(plain_path, filter(media_kind, texts)))

@@ -42,14 +42,15 @@ class WebDatasetSource(TarSource):
 
     kind = "WebDataset shards"
     allow_pipes = True  # Shard names come from the user's arguments and folder listings alone.
+    lists_every_file = True
 
-    def read_shard(self, shard: int, rows: list[Row], name: str | None) -> list[BlobOrError]:
-        """Read the samples' images or videos, or their members with the extension `name`."""
-        return self._read_rows(shard, rows, name or self._wanted, warn=True)
+    @override
+    def read_shard(self, shard: int, rows: list[Row]) -> list[BlobOrError]:
+        return self._read_rows(shard, rows, warn=True)
 
     def read_header(self, row: Row) -> Blob:
         """Read the whole file, but leave any warning about its tar to loading."""
-        return only(self._read_rows(row.shard, [row], self._wanted, warn=False))
+        return only(self._read_rows(row.shard, [row], warn=False))
 
     @property
     def needs_probe(self) -> bool:
@@ -178,14 +179,14 @@ class WebDatasetSource(TarSource):
         has_sidecar = not self.packed.string("revisions", file).endswith("|None")
         return has_sidecar and not self.options.caption and self.storage.rules.follows_sidecars
 
-    def _read_rows(self, shard: int, rows: list[Row], wanted: str, warn: bool) -> list[BlobOrError]:
-        """Read a member of each sample, and check that their tar still goes with the index."""
+    def _read_rows(self, shard: int, rows: list[Row], warn: bool) -> list[BlobOrError]:
+        """Read each sample's image or video, and check that their tar still goes with the index."""
         file = self.file_of(shard)
         tar = self.paths[file]
         if self.packed.string("revisions", file).partition("|")[0] != self._tars.revision(tar):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
         index = self._tars.index(tar, warn=warn)
-        members, texts = _find_members(tar, index, [row.media_name for row in rows], wanted)
+        members, texts = _find_members(tar, index, [row.media_name for row in rows], self._wanted)
         pairs = zip(rows, texts, strict=True) if self._compares_captions(file) else ()
         compared = [
             (row, text) for row, text in pairs if text and _is_worth_reading(tar, row, text)

@@ -1,6 +1,7 @@
 """Finding and checking the folder that the paths in a user's annotations start from."""
 
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +27,7 @@ def find_location(
 
     `folders` are tried in order, and the paths' leading folders are dropped only if all fail.
     """
-    relative = [path for path in paths if _is_relative(path)]
+    relative = [path for path in paths if is_relative(path)]
     best, most_found = Location(folders[0]), 0
     for dropped in leading_folders(relative):
         for location in (Location(folder, dropped) for folder in folders):
@@ -63,7 +64,16 @@ def below_any_folder(path: str) -> str:
     return _START_OF_PATH.sub("", path)
 
 
-def _is_relative(path: str) -> bool:
+def without_dots(path: str) -> str:
+    """Resolve a path's `..` by its text, as servers and tars cannot. Links are not followed."""
+    if "./" not in path or "?" in path:
+        return path
+    scheme, separator, rest = path.rpartition("://")
+    return scheme + separator + posixpath.normpath(rest)
+
+
+def is_relative(path: str) -> bool:
+    """Tell whether a path is neither a URL nor absolute."""
     return not is_remote(path) and not path.startswith("/")
 
 

@@ -17,13 +17,16 @@ from lit_data.storage.files import (
 from lit_data.storage.indexes import settled_revision
 from lit_data.storage.remote import is_http
 from lit_data.storage.shard_cache import read_range
-from lit_data.storage.stamps import is_taking_stamps
+from lit_data.storage.stamps import is_taking_stamps, note_content, note_stamp, stamp_of
 
 LARGEST_READ_AT_ONCE = 2**18
 """A local file of up to so many bytes costs less to read than to open twice."""
 
 LARGEST_FETCHED_AT_ONCE = 2**20
 """The same for a remote one, of which each part takes a request."""
+
+_REMEMBERED_STAMPS = 4096
+_stamps: dict[tuple[str, str], int] = {}
 
 
 def open_sample(storage: Storage, path: str, *, in_parts: bool = False) -> Blob:
@@ -41,6 +44,20 @@ def open_sample(storage: Storage, path: str, *, in_parts: bool = False) -> Blob:
     revision = local_revision(blob.status)
     read = partial(_read_local, path, revision)
     return blob._replace(content=Unread(blob.status.st_size, revision, read))
+
+
+def note_file(role: str, blob: Blob) -> None:
+    """Stamp a sample's file if stamps are being taken. The parts of a long video share the work."""
+    if not is_taking_stamps():
+        return
+    if not (isinstance(blob.content, Unread) and blob.content.revision):
+        note_content(role, blob.data)
+        return
+    if (stamp := _stamps.get(key := (blob.name, blob.content.revision))) is None:
+        if len(_stamps) >= _REMEMBERED_STAMPS:
+            _stamps.clear()
+        stamp = _stamps[key] = stamp_of(blob.data)
+    note_stamp(role, stamp)
 
 
 def local_revision(status: os.stat_result) -> str:

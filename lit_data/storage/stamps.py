@@ -38,5 +38,11 @@ def is_taking_stamps() -> bool:
 
 def note_content(name: str, content: bytes | memoryview) -> None:
     """Stamp a file that has just been read, if stamps are being taken."""
+    if is_taking_stamps():
+        note_stamp(name, stamp_of(content))
+
+
+def note_stamp(name: str, stamp: int) -> None:
+    """Do the same for a file whose stamp is known."""
     if (stamps := _taken.get()) is not None:
-        stamps[name] = stamp_of(content)
+        stamps[name] = stamp

@@ -1,5 +1,7 @@
 from .captioned import CaptionedFiles as CaptionedFiles
+from .captioned import EditFiles as EditFiles
 from .captioned import write_captioned_data as write_captioned_data
+from .captioned import write_edit_data as write_edit_data
 from .quadruped import write_quadruped_data as write_quadruped_data
 from .region import RegionFiles as RegionFiles
 from .region import write_region_data as write_region_data

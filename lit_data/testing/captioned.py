@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lit_data.plans.seeding import keyed_generator
-from lit_data.testing.scenes import draw_scene
+from lit_data.testing.scenes import COLORS, draw_scene
 from lit_data.testing.videos import encode_video
 from lit_data.writers import encode_image, write_tar, write_tsv
 
@@ -75,6 +75,80 @@ def write_captioned_data(
         folder=write_folder(root / "folder", items),
         videos=write_table(root / "videos", draw_items(videos, seed, as_videos=True)),
     )
+
+
+@dataclass(frozen=True)
+class EditFiles:
+    """The paths that `write_edit_data` wrote. All hold the same edits.
+
+    An edit has a `target`, the `source` that it was made of, a `mask` of what has changed, the
+    `ids` of the target's shapes and an instruction.
+
+    Attributes:
+        folder: The targets, each with a `.txt` file. Beside it lie the folders `source`, `mask`
+            and `ids`.
+        webdataset: Tars with the members `target.jpg`, `source.jpg`, `mask.png`, `ids.png` and
+            `txt`.
+        parquet: A Parquet file with those images inside, and a `caption`.
+
+    Examples:
+        >>> from lit_data.testing import write_edit_data
+        >>> sorted(path.name for path in write_edit_data("data").folder.parent.iterdir())
+        ['ids', 'mask', 'source', 'target']
+    """
+
+    folder: Path
+    webdataset: Path
+    parquet: Path
+
+
+def write_edit_data(root: str | Path, *, images: int = 36, seed: int = 0) -> EditFiles:
+    """Draw shapes in three aspect ratios, recolour one in each, and write that in three layouts.
+
+    Args:
+        root: The folder to write to. It is made if need be.
+        images: How many edits to draw.
+        seed: Decides the drawings.
+
+    Examples:
+        >>> from lit_data.testing import write_edit_data
+        >>> (write_edit_data("data").folder / "000000000.txt").read_text()[:8]
+        'Make the'
+    """
+    root = Path(root).expanduser()
+    files = EditFiles(root / "folders/target", root / "webdataset", root / "edits.parquet")
+    edits = {f"{number:09}": _draw_edit(number, seed) for number in range(images)}
+    files.webdataset.mkdir(parents=True, exist_ok=True)
+    for shard, start in enumerate(range(0, images, _ROWS_PER_SHARD)):
+        keys = list(edits)[start : start + _ROWS_PER_SHARD]
+        members = [(f"{key}.{end}", each) for key in keys for end, each in edits[key].items()]
+        write_tar(files.webdataset / f"{shard:05}.tar", members)
+    rows: list[dict[str, Any]] = []
+    for key, edit in edits.items():
+        rows.append({"caption": edit["txt"].decode()})
+        for name, _, extension in (ending.rpartition(".") for ending in edit):
+            path = files.folder.with_name(name or "target") / f"{key}.{extension}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content := edit[f"{name}.{extension}".lstrip(".")])
+            rows[-1] |= {name: {"bytes": content, "path": path.name}} if name else {}
+    pq.write_table(pa.Table.from_pylist(rows), files.parquet, _ROWS_PER_SHARD)
+    return files
+
+
+def _draw_edit(number: int, seed: int) -> dict[str, bytes]:
+    """Return an edit's files by their endings."""
+    height, width = _SIZES[number % len(_SIZES)]
+    scene = draw_scene(keyed_generator(seed, "edit", number), (2 * height, 2 * width))
+    shape, is_changed, target = scene.shapes[0], scene.instances == 1, scene.image.copy()
+    color = next(name for name in ("purple", "red") if name != shape.color)
+    target[is_changed] = COLORS[color]
+    return {
+        "target.jpg": encode_image(target, "JPEG", quality=92),
+        "source.jpg": encode_image(scene.image, "JPEG", quality=92),
+        "mask.png": encode_image(is_changed * np.uint8(255), "PNG"),
+        "ids.png": encode_image(scene.instances, "PNG"),
+        "txt": f"Make the large {shape.color} {shape.kind} {color}.".encode(),
+    }
 
 
 def draw_items(count: int, seed: int = 0, as_videos: bool = False) -> list[Item]:

@@ -125,6 +125,11 @@ def covering_size(size: Size, target: Size) -> Size:
     return max(rows, height * columns // width), max(columns, width * rows // height)
 
 
+def same_shape(size: Size, other: Size) -> bool:
+    """Tell whether two sizes differ in scale alone, but for rounding."""
+    return abs(size[0] * other[1] - size[1] * other[0]) < max(*size, *other)
+
+
 def crop_rect(whole: Size, size: Size, place: Place) -> Rect:
     """Place a crop of a size.
 

@@ -100,7 +100,7 @@ class Views:
     """An image field: views on black canvases of one size.
 
     Attributes:
-        views: One for each canvas that is in use.
+        views: One for each canvas that is in use. The others are 0, even when normalised.
         canvas: Their height and width.
         slots: How many canvases the field stacks, the used ones first. None gives one, unstacked.
     """
@@ -290,8 +290,8 @@ def write_all(
     """Take the second step for a batch's field. Tiny images are written as one."""
     height, width = canvas = out.shape[-2:]
     if out.ndim == 4 and height * width <= _TINY and isinstance(fields[0], Views):
-        views = [field.views[0] for field in cast(Sequence[Views], fields)]
-        if all(view.size == canvas for view in views):
+        views = [view for field in cast(Sequence[Views], fields) for view in field.views]
+        if len(views) == len(fields) and all(view.size == canvas for view in views):
             step = _MOST_STACKED_PIXELS // 8 // (height * width)
             for start in range(0, len(views), step):
                 stack = np.concatenate([cast(Array, v.source) for v in views[start : start + step]])
@@ -334,7 +334,7 @@ def finished(field: Views | MaskDistances) -> Array:
     """Take the second step for a field that is resized, and return it with its channels last."""
     if isinstance(field, MaskDistances):
         return mask_distances(field.masks)
-    if field.slots is None and field.views[0].size == field.canvas:
+    if field.slots is None and field.views and field.views[0].size == field.canvas:
         return pixels_of(field.views[0].source)
     planes = np.empty(field.shape, np.uint8)
     write(field, None, planes)
@@ -380,7 +380,7 @@ def _through_cache(views: Sequence[View]) -> list[View]:
     A window in the middle of its image is taken to be that of every visit, so it is kept resized.
     If any other window is shown of an image, or it is much enlarged, the image is kept as it is.
     """
-    moving = Counter(id(view.source) for view in views if not _is_kept_resized(view))
+    moving = Counter(id(view.source) for view in views if not is_kept_resized(view))
     shown = Counter(id(view.source) for view in views)
 
     def cached(view: View) -> View:
@@ -398,14 +398,15 @@ def _through_cache(views: Sequence[View]) -> list[View]:
     return list(map(cached, views))
 
 
-def _is_kept_resized(view: View) -> bool:
+def is_kept_resized(view: View) -> bool:
+    """Tell whether the pixel cache should hold what a view shows, and not its whole source."""
     (height, width), (top, left, rows, columns) = size_of(view.source), view.window
     is_centered = max(abs(height - rows - 2 * top), abs(width - columns - 2 * left)) <= 1
     return is_centered and not view.segment and view.size[0] * view.size[1] <= 4 * height * width
 
 
 def _planes(window: Rect, size: Size, method: Filter, image: Array) -> Array:
-    planes = np.empty((3, *size), np.uint8)
+    planes = np.empty((image.shape[2], *size), np.uint8)
     (view,) = resize_views([View.of(image, size, method, window=window)])
     write_levels(None, pixels_of(view.source).transpose(2, 0, 1), planes)
     return planes

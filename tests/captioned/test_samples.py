@@ -263,7 +263,7 @@ def test_a_videos_header_gives_its_upright_size_and_exact_length(name, options, 
     [
         ({"fps": 8}, "Videos need `frames`"),
         ({"frames": [2, 0]}, "`frames` must be an integer"),
-        ({"frames": [2, 4], "batch_size": {2: 1}}, r"a size for each of `frames`, \[2, 4\]"),
+        ({"frames": [2, 4], "batch_size": {2: 1}}, r"a size for each of `frames`.* \[2, 4\]"),
         ({"batch_size": {2: 1}}, "a size for each of `frames`"),
         ({"crop": "none"}, "'center', 'random'"),
         ({"caption_dropout": 10}, "from 0 to 1"),

@@ -4,8 +4,6 @@ import io
 import json
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -13,10 +11,7 @@ from PIL import Image
 from lit_data import LoaderOptions, SuperResolutionDataModule, TextToImageDataModule
 from lit_data.plans.base import BatchKey
 from lit_data.readers import media
-from lit_data.sources.source import KEPT
 from lit_data.testing.captioned import Item, write_folder, write_parquet, write_webdataset
-from lit_data.writers import write_tar
-from tests.inputs.families import write_files
 from tests.sources.support import KINDS, LAYOUTS, WITH_COLUMNS, evaluate, ids_of, make, samples_of
 from tests.support import assert_same_pixels, digest, digests, encode, noise
 
@@ -92,22 +87,6 @@ def test_the_other_families_take_every_source(kind, items, tmp_path):
     found = {layout: pairs(layout) for layout in KINDS}
     assert found == dict.fromkeys(KINDS, found["infinity"])
     assert len(found["infinity"]) == 6
-
-
-def test_a_row_can_name_a_second_file(tmp_path):
-    target, control = encode(noise(8, 8, 1)), encode(noise(8, 8, 2))
-    members = {"0.jpg": target, "0.control.png": control}
-    write_tar(tmp_path / "a.tar", members.items())
-    pq.write_table(pa.table({"image": [target], "control": [control]}), tmp_path / "b.parquet")
-    write_files(tmp_path, members | {"c.csv": "image,control\n0.jpg,0.control.png"})
-    for path, name, options in [
-        ("a.tar", "control.png", {"columns": {"caption": None, "media": "jpg"}}),
-        ("b.parquet", "control", {"columns": {"caption": None}}),
-        ("c.csv", f"{KEPT}control", {"columns": {"caption": None}, "keep": ["control"]}),
-    ]:
-        source = make(tmp_path / path, batch_size=1, **options).dataset("train").source
-        row = source.row(0)
-        assert (source.read(row).data, source.read(row, name).data) == (target, control), path
 
 
 @pytest.mark.parametrize("layout", ["bare tars", "parquet", "folder"])

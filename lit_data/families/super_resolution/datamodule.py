@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
+from lit_data.captioned.fields import Field
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import CaptionTransform, Transform
@@ -52,6 +53,7 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
         pixels={"image": SYMMETRIC, "low_quality": SYMMETRIC}, shared=("bucket", "scale_schedule")
     )
     load_images: bool
+    _field_kinds: Mapping[str, str] = {}
     _settings: AspectSettings
     _sources: SourceSplits
     _window: Window
@@ -94,16 +96,21 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
 
         if not self._lit_context.load_images:
             return super().plot(batch, max_samples=max_samples)
-        return plot_batch(with_class_names(batch, self), self.layout, max_samples)
+        return plot_batch(
+            with_class_names(batch, self), self.layout, max_samples, self._field_kinds
+        )
 
     def _take_arguments(self, given: Mapping[str, Any], needs_captions: bool) -> None:
         """Check either constructor's arguments, which are given by name."""
         self._settings = AspectSettings.of(given)
+        if fields := self._settings.fields:
+            self.layout, self._field_kinds = fields.added_to(self.layout), fields.kinds
         options = SourceOptions.of(
             given["image_root"],
             given["columns"],
             given["filters"],
             join=given["join"],
+            fields=fields.columns,
             needs_captions=needs_captions,
             needs_sizes=given["crop"] == "patch",
             searches_as_infinity=True,
@@ -118,6 +125,7 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
             has_labels=lambda: self._sources.options.has_labels,
             caption_transform=lambda: self._settings.caption_transform,
             takes_torchvision=True,
+            field_kinds=lambda: self._field_kinds,
             dataset_facts=self._dataset_facts,
             sample_arguments=(
                 *("resolution", "min_bucket_size", "max_crop", "crop", "flip"),
@@ -130,7 +138,7 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
 
     def _derived_options(self) -> dict[str, Any]:
         settings = self._settings_by_rules()
-        folders = ("text_features", "latents", "low_quality_root")
+        folders = ("text_features", "latents")
         return {
             "columns.caption": self._sources.options.caption,
             "columns.label": self._sources.options.columns.get("label"),
@@ -138,6 +146,8 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
             "enlarge": settings.enlarge,
             "max_text_length": settings.max_text_length if settings.text_features else None,
             **{name: bool(getattr(settings, name)) for name in folders},
+            "low_quality_root": settings.has_pairs,
+            **settings.fields.recipe,
         }
 
     def _dataset_facts(self, split: Split) -> DatasetFacts:
@@ -157,7 +167,8 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
         inventory = found.inventory
         if own.low_quality_root or own.text_features or own.latents:  # It misses their files.
             inventory = lambda tars: found.inventory(tars)._replace(revision="")  # noqa: E731
-        return found._replace(selection=found.selection | captions, inventory=inventory)
+        selection, unstored = found.selection | captions, own.fields.unstored
+        return found._replace(selection=selection, inventory=inventory, unstored=unstored)
 
     def _settings_by_rules(self) -> AspectSettings:
         """Return the settings. Under the first rules `degradation=None` means the default."""
@@ -171,7 +182,7 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
         options = self._sources.options
         names_columns = (
             options.caption or options.join or options.columns not in ({}, {"split": None})
-        )
+        ) or self._settings.fields
         if len(patterns) != 1 or names_columns or options.filters.all() or options.needs_sizes:
             return []
         return infinity_files(self.storage, patterns[0])
@@ -188,6 +199,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         val_meta_folder: The same for validation, test and prediction.
         columns: The columns or templates for captions, labels and so on, as for
             `CaptionedDataModule`.
+        fields: Further files of each sample, such as masks, as for `CaptionedDataModule`.
         join: Tables whose columns count as the data's, matched by id, key or file name.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
         resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, whose squares have sides of 256, 512, 768 and
@@ -238,6 +250,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         image_root: str | Path | None = None,
         val_meta_folder: str | Path | Sequence[str | Path] | None = None,
         columns: dict[str, Any] | None = None,
+        fields: dict[str, str | Field] | None = None,
         join: str | Path | Sequence[str | Path] | None = None,
         filters: Sequence[Any] | None = None,
         resolution: str | dict[Any, Any] = "0.25M",
@@ -297,6 +310,8 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         val_meta_folder: The same for validation, test and prediction.
         columns: The columns or templates for captions, labels and so on, as for
             `CaptionedDataModule`.
+        fields: Further files of each sample, as for `CaptionedDataModule`. One called
+            `low_quality` is read in place of making it, as in `{"low_quality": "lr.png"}`.
         join: Tables whose columns count as the data's, matched by id, key or file name.
         filters: Tests that a row must pass, such as `[("aesthetic", ">", 5.5)]`.
         resolution: `0.06M`, `0.25M`, `0.60M` or `1M`, whose squares have sides of 256, 512, 768 and
@@ -355,6 +370,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         image_root: str | Path | None = None,
         val_meta_folder: str | Path | Sequence[str | Path] | None = None,
         columns: dict[str, Any] | None = None,
+        fields: dict[str, str | Field] | None = None,
         join: str | Path | Sequence[str | Path] | None = None,
         filters: Sequence[Any] | None = None,
         resolution: str | dict[Any, Any] = "0.25M",

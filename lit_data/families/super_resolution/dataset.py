@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, SourceImage, evenly_spaced, size_of
 from lit_data.captioned.dataset import may_mirror
+from lit_data.captioned.fields import FieldReader, MainFile
 from lit_data.credentials import bare_url, unsigned
 from lit_data.datasets.base import Fields, LiveFields, Sample, ViewDataset, has_captions
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin
@@ -30,6 +31,7 @@ from lit_data.sources.selection import Bucket, Grouping, RowFiles, Selection, So
 from lit_data.sources.source import GIVEN_ID, LooseSource, Row, Source
 from lit_data.sources.tables import InfinitySource
 from lit_data.sources.unused import LOW_QUALITY
+from lit_data.storage.files import Blob
 from lit_data.storage.packed import PackedIndex
 from lit_data.transforms.geometry import CENTER, Place, covering_size, crop_rect
 from lit_data.views.pixel_work import Degraded, View, as_array, covering
@@ -61,7 +63,7 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RowFiles, ViewDatase
     settings: AspectSettings
     latents: Latents | None = None
     text_features: TextFeatures | None = None
-    pairs: Pairs | None = None
+    fields: FieldReader
 
     @abstractmethod
     def bucket(self, record: int) -> Bucket:
@@ -101,20 +103,19 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RowFiles, ViewDatase
         """Return the image or its latents, a low-quality copy, the caption and the bucket."""
         row, bucket = self.row(record), cast(ScaledBucket, self.bucket(record))
         entry, draws = self.entry(row), self.draw(rng)
-        sample: Sample
-        if self.latents:
-            sample = {"latents": self.latents.read(entry, bucket.scales)}
-        else:
-            sample = self._fitted(entry, self._open(row, bucket), bucket, draws.place)
         if entry.long or entry.short:
             text = choose_caption(entry, draws.short, draws.length)
         else:
             text = row.caption(draws.caption)
         if self.settings.caption_transform and draws.caption is not None:
             text = self.settings.caption_transform(text, draws.caption)
-        if draws.flip and may_mirror(self.storage.rules, text):
-            sample = self.mirrored(sample, ["image", "low_quality"])
-        if self.pairs:
+        sample: Sample
+        if self.latents:
+            sample = {"latents": self.latents.read(entry, bucket.scales)}
+        else:
+            flip = draws.flip and may_mirror(self.storage.rules, text)
+            sample = self._images(row, bucket, draws.place, flip)
+        if isinstance(self.fields, Pairs):
             sample["degradation"] = {}
         elif self.settings.degradation:
             drawn = self.settings.degradation.draw(rng)
@@ -159,16 +160,16 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RowFiles, ViewDatase
         if isinstance(row := or_error(self.row, record), BadSampleError):
             return {}
         entry = self.entry(row)
-        files = {"": self.latents.path_of(entry) if self.latents else self.source.path(row)}
-        if self.pairs:
-            files["low_quality"] = self.pairs.naming.path_of(entry.image_path)
+        files = (
+            {"": self.latents.path_of(entry)} if self.latents else {**super().stamped_files(record)}
+        )
         if stored := self.text_features:
             files |= {f"text_features {s}": stored.path_of(entry, s) for s in (False, True)}
         return files
 
     def _find_stored_files(self, examples: Sequence[Row]) -> None:
         """Find the latents, text features and low-quality images, going by a few rows."""
-        storage, settings, source = self.storage, self.settings, cast(LooseSource, self.source)
+        storage, settings = self.storage, self.settings
         entries = list(map(self.entry, examples))
         if settings.latents:
             self.latents = Latents(storage, settings.latents, entries)
@@ -177,38 +178,46 @@ class AspectDataset(ImageReaderMixin, PairedTransformMixin, RowFiles, ViewDatase
             length, odds = settings.max_text_length, settings.short_caption_probability
             self.text_features = TextFeatures(storage, folder, entries, length, odds)
             self.notes["text features"] = str(self.text_features.location)
-        if settings.load_images and (folder := settings.low_quality_root):
-            named = [(self.entry(row).image_path, source.path(row)) for row in examples]
-            self.pairs = Pairs(storage, folder, named)
-            settings.require_multiples_of(self.pairs.scale)
-            self.notes["low-quality images"] = str(self.pairs)
+        if settings.load_images:
+            self.fields.check()
+        if settings.load_images and settings.has_pairs:
+            folder = settings.low_quality_root
+            self.fields = Pairs(self.source, settings.fields, examples, folder, self._image_path)
+            settings.require_multiples_of(self.fields.scale)
+            self.notes["low-quality images"] = str(self.fields)
 
-    def _open(self, row: Row, bucket: Bucket) -> SourceImage:
-        """Open a row's upright image. A patch or a pair needs it at its full size."""
-        target = None if self.pairs or self.settings.crop == "patch" else bucket.size
-        blob = self.read_row(row)
+    def _image_path(self, row: Row) -> str:
+        return self.entry(row).image_path
+
+    def _open(self, blob: Blob, row: Row, bucket: Bucket) -> SourceImage:
+        """Open a row's upright image. A patch or an aligned field needs it at its full size."""
+        is_whole = self.fields.needs_full_size or self.settings.crop == "patch"
+        target = None if is_whole else bucket.size
         image = self.open_image(blob, size=row.size, upright=True, target=target)
         if len(self.settings.buckets) > 1 and trusts_sizes(self.storage):
             require_upright_bucket(blob, size_of(image), (row.ratio, bucket.ratio))
         return image
 
-    def _fitted(
-        self, entry: JsonlEntry, image: SourceImage, bucket: Bucket, place: Place
-    ) -> Sample:
-        crop, size = self.settings.crop, bucket.size
-        self._require_fitting(entry.image_path, image, bucket)
-        if self.pairs:
-            target, low = self.pairs.views(entry.image_path, image, size, crop, place)
+    def _images(self, row: Row, bucket: Bucket, place: Place, flip: bool) -> Sample:
+        """Return a row's image, any stored low-quality one and its fields, fitted to a bucket."""
+        blob, name = self.fields.stamped("", self.source.read(row)), self._image_path(row)
+        image, size, sample = self._open(blob, row, bucket), bucket.size, Sample()
+        self._require_fitting(name, image, bucket)
+        (others,), crop = self.fields.read([row]), self.settings.crop
+        if isinstance(self.fields, Pairs):
+            view, low = self.fields.views(name, image, others["low_quality"], size, crop, place)
             if self.settings.enlarge:  # A view is resized once, so the small step is taken here.
                 low = View.of(as_array(low.alone()), size, "bilinear")
-            return {"image": target.alone(), "low_quality": low.alone()}
-        if crop == "patch":
+            sample["low_quality"] = low.alone()
+        elif crop == "patch":
             view = View.of(image, window=crop_rect(size_of(image), size, place))
         elif crop == "none":
             view = View.of(image, size, "lanczos")
         else:
             view = covering(image, size, "lanczos", place)
-        return {"image": view.alone()}
+        sample = {"image": view.alone()} | sample
+        sample = self.mirrored(sample, sample) if flip else sample
+        return sample | self.fields.fitted(others, MainFile(blob, view), flip)
 
     def _require_fitting(self, name: str, image: SourceImage, bucket: Bucket) -> None:
         (height, width), crop = size_of(image), self.settings.crop
@@ -246,6 +255,7 @@ class LinesDataset(AspectDataset):
         super().__init__(source.storage)
         self.source, self.left_out = source, unused
         self.settings, self.flip = settings, settings.flip
+        self.fields = FieldReader(source, settings.fields)
         if settings.reads_images:
             self.notes["images"] = str(source.images)
         self._find_stored_files(source.examples())
@@ -292,9 +302,9 @@ class LinesDataset(AspectDataset):
     def identity_indexes(self) -> Sequence[PackedIndex]:
         return self.source.packed, self.source.order
 
-    def _open(self, row: Row, bucket: Bucket) -> SourceImage:
+    def _open(self, blob: Blob, row: Row, bucket: Bucket) -> SourceImage:
         """Also check that an image which was measured for its bucket still belongs there."""
-        image = super()._open(row, bucket)
+        image = super()._open(blob, row, bucket)
         if math.isnan(row.ratio):
             (height, width), buckets = size_of(image), self.settings.buckets
             ratios = [height / width]
@@ -334,6 +344,7 @@ class RowsDataset(SourceDataset, AspectDataset):
     def __init__(self, selection: Selection, settings: AspectSettings) -> None:
         super().__init__(selection, settings.sync_buckets)
         source, self.settings, self.flip = self.source, settings, settings.flip
+        self.fields = FieldReader(source, settings.fields)
         if not len(self):  # The DataModule says why.
             return
         if isinstance(source, LooseSource):
@@ -341,8 +352,11 @@ class RowsDataset(SourceDataset, AspectDataset):
         elif settings.latents or settings.text_features or settings.low_quality_root:
             raise LitDataError(
                 "`latents`, `text_features` and `low_quality_root` go by the images' paths, which "
-                f"the rows of {source} ({source.kind}) do not have. Give a folder or a table."
+                f"the rows of {source} ({source.kind}) do not have. Give a folder or a table, or "
+                'name a member or a column as in `fields={"low_quality": ...}`.'
             )
+        elif settings.fields:
+            self._find_stored_files(source.examples())
 
     def entry(self, row: Row) -> JsonlEntry:
         """Describe a row as a line. It has captions only if they are Infinity's own."""

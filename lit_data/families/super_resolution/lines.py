@@ -128,7 +128,7 @@ class InfinityLines(InfinitySource):
         return Row(number, 0, entry.image_path, NO_CAPTIONS, {"entry": entry}, None, entry.ratio)
 
     @override
-    def examples(self) -> list[Row]:
+    def examples(self, count: int = _EXAMPLES) -> list[Row]:
         return self.rows(self.packed.meta["examples"])
 
     def sample_id(self, number: int) -> str:
@@ -143,7 +143,7 @@ class InfinityLines(InfinitySource):
         return self.images
 
     @override
-    def path(self, row: Row, name: str | None = None) -> str:
+    def path(self, row: Row) -> str:
         return self.images.of(self._name_of(row))
 
     @property

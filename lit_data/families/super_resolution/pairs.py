@@ -4,20 +4,22 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
 from lit_data.arrays import Array, Rect, Size, SourceImage, size_of
-from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError, or_error
-from lit_data.families.super_resolution.settings import Fit
+from lit_data.captioned.fields import FieldOptions, FieldReader
+from lit_data.errors import BadSampleError, LitDataError, only, or_error
+from lit_data.families.super_resolution.settings import LOW_QUALITY_FIELD, Fit
+from lit_data.readers.images.decode import measure_image
 from lit_data.readers.media import measure_image_file, media_kind
 from lit_data.sources.folder import FolderSource
-from lit_data.storage.files import Location, Storage, is_remote, join
+from lit_data.sources.source import FieldFile, LooseSource, Row, Source
+from lit_data.storage.files import BlobOrError, Location, Storage, is_remote, join
 from lit_data.storage.folders import is_folder, list_folder
 from lit_data.storage.locations import below_any_folder, leading_folders
 from lit_data.transforms.geometry import Place, covering_size, crop_rect
@@ -31,43 +33,69 @@ _HIGH = re.compile(_WORD.format("hr|gt|hq|high(?:[-_]?res)?|target|sharp|clean")
 _LOW = re.compile(_WORD.format(r"lr|lq|low[-_]?res|low$|lrx\d|x\d$"), re.IGNORECASE)
 
 
-class Pairs(ImageReaderMixin):
-    """A folder that mirrors the targets' names, perhaps as in `0001x4.png` or `a_LR.png`.
+class Pairs(FieldReader):
+    """Reads a sample's fields, one of which is its stored low-quality image.
 
-    The naming and the scale are found from a few `examples`: each a target's name and its path.
+    The scale is found from a few rows.
+
+    Args:
+        source: The indexed source.
+        options: The user's `fields`.
+        examples: Those rows.
+        folder: Unless `low_quality` is among the fields, a folder that mirrors the targets' names,
+            perhaps as in `0001x4.png` or `a_LR.png`.
+        name_of: Returns such a name.
 
     Attributes:
         scale: How many times as high and wide a target is.
     """
 
-    def __init__(self, storage: Storage, folder: str, examples: Sequence[tuple[str, str]]) -> None:
-        self.storage = storage
-        self.naming = _find_naming(storage, folder, examples)
-        found = [or_error(self._scale_of, name, path) for name, path in examples]
+    def __init__(
+        self,
+        source: Source,
+        options: FieldOptions,
+        examples: Sequence[Row],
+        folder: str | None,
+        name_of: Callable[[Row], str],
+    ) -> None:
+        others = FieldOptions({n: each for n, each in options.items() if n != LOW_QUALITY_FIELD})
+        super().__init__(source, others)
+        self.needs_full_size, self._name_of, self._naming = True, name_of, None
+        if folder:
+            named = [(name_of(row), source.path(row)) for row in examples]
+            self._naming = _find_naming(self.storage, folder, named)
+        self._place = self._naming or options[LOW_QUALITY_FIELD].column
+        remedy = "Check `low_quality_root`." if folder else "Check `fields`."
+        found = [or_error(self._scale_of, row) for row in examples]
         if not (scales := Counter(each for each in found if isinstance(each, int))):
-            raise LitDataError(
-                f"No pair that was tried fits, such as {found[0]}. Check `low_quality_root`."
-            )
+            raise LitDataError(f"No pair that was tried fits, such as {found[0]}. {remedy}")
         self.scale = scales.most_common(1)[0][0]
-        fitting = (pair for pair, scale in zip(examples, found, strict=True) if scale == 1)
-        if self.scale == 1 and all(starmap(self._is_copy, fitting)):
+        fitting = (row for row, scale in zip(examples, found, strict=True) if scale == 1)
+        if self.scale == 1 and all(map(self._is_copy, fitting)):
             raise LitDataError(
-                f"The images in {folder} are copies of the targets. Check `low_quality_root`."
+                f"The images in {folder or self._place} are copies of the targets. {remedy}"
             )
 
     def __str__(self) -> str:
-        return f"{self.naming}, at 1/{self.scale} of the size"
+        return f"{self._place}, at 1/{self.scale} of the size"
+
+    @override
+    def files(self, row: Row) -> Mapping[str, FieldFile | None]:
+        if self._naming is None:
+            return super().files(row)
+        named = FieldFile(self._naming.path_of(self._name_of(row)))
+        return {LOW_QUALITY_FIELD: named, **super().files(row)}
 
     def views(
-        self, name: str, target: SourceImage, size: Size, fit: Fit, place: Place
+        self, name: str, target: SourceImage, file: BlobOrError, size: Size, fit: Fit, place: Place
     ) -> tuple[View, View]:
-        """Fit a target and its low-quality image to a bucket.
+        """Fit a target and the file of its low-quality image to a bucket.
 
-        The crop is chosen in the small one's pixels, so that the two stay aligned.
+        The crop is chosen in the small one's pixels, so that both are cut at whole pixels.
         """
-        path, scale = self.naming.path_of(name), self.scale
-        low = self.open_image(path, upright=True)
-        _require_scale(path, size_of(target), size_of(low), scale)
+        blob, scale = self.stamped(LOW_QUALITY_FIELD, file), self.scale
+        low = self.open_image(blob, upright=True)
+        _require_scale(blob.name, size_of(target), size_of(low), scale)
         common = Rect(0, 0, *map(min, (side // scale for side in size_of(target)), size_of(low)))
         if not min(common.size):
             raise BadSampleError(name, "image too small", f"each side needs {scale} pixels")
@@ -84,16 +112,19 @@ class Pairs(ImageReaderMixin):
 
         return view(target, scale), view(low, 1)
 
-    def _is_copy(self, name: str, target_path: str) -> bool:
-        return self.storage.read(self.naming.path_of(name)) == self.storage.read(target_path)
+    def _is_copy(self, row: Row) -> bool:
+        return self.read_stamped(row, LOW_QUALITY_FIELD) == self.source.read(row).data
 
-    def _scale_of(self, name: str, target_path: str) -> int:
-        path = self.naming.path_of(name)
-        large, small = (
-            measure_image_file(self.storage, p, upright=True) for p in (target_path, path)
-        )
+    def _scale_of(self, row: Row) -> int:
+        file = self.files(row)[LOW_QUALITY_FIELD]
+        if file and not file.inside and isinstance(self.source, LooseSource):  # Headers will do.
+            paths = self.source.path(row), file.path
+            large, small = (measure_image_file(self.storage, p, upright=True) for p in paths)
+        else:
+            blobs = self.source.read(row), only([self.read([row])[0][LOW_QUALITY_FIELD]])
+            large, small = (measure_image(blob, upright=True) for blob in blobs)
         scale = max(1, round(large[1] / small[1]))
-        _require_scale(path, large, small, scale)
+        _require_scale(str(file), large, small, scale)
         return scale
 
 

@@ -7,21 +7,28 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lit_data.arrays import Array
+from lit_data.captioned.plot import Pictures, field_pictures, side_by_side
 from lit_data.datasets.layout import BatchLayout
-from lit_data.modules.plotting import show_rows, wrap_rows
+from lit_data.modules.plotting import show_rows
 
 
-def plot_batch(batch: Mapping[str, Any], layout: BatchLayout, max_samples: int) -> Figure:
-    """Draw each image under its caption, and below it its degraded copy under what was done."""
-    samples = range(min(max_samples, len(batch["sample_id"])))
-    images = layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch)
-    captions = [" ".join(caption.split()) for caption in batch["caption"]]
-    rows = [[(images[n], f"{batch['sample_id'][n]}: {captions[n]}") for n in samples]]
-    if "low_quality" in batch:
-        degraded = layout.to_levels(batch, "low_quality")
-        rows.append([(degraded[n], _describe(batch["degradation"], n)) for n in samples])
-    figure, _ = show_rows(wrap_rows(rows), images.shape[1] / images.shape[2])
-    return figure
+def plot_batch(
+    batch: Mapping[str, Any], layout: BatchLayout, max_samples: int, kinds: Mapping[str, str]
+) -> Figure:
+    """Draw each image under its caption, beside its degraded copy and its fields."""
+    count = min(max_samples, len(batch["sample_id"]))
+    images = (layout.to_levels(batch, "image") if "image" in batch else _finest_tokens(batch))[
+        :count
+    ]
+    pairs = zip(batch["sample_id"], batch["caption"], strict=True)
+    shown: list[Pictures] = [
+        (images, [f"{name}: {' '.join(text.split())}" for name, text in pairs])
+    ]
+    if "image" in batch:
+        done = [_describe(batch.get("degradation", {}), n) for n in range(count)]
+        titles = {"low_quality": "degradation"}
+        shown += field_pictures({**batch, "degradation": done}, layout, images, kinds, titles)
+    return show_rows(side_by_side(shown, count), images.shape[1] / images.shape[2])[0]
 
 
 def _describe(degradation: Mapping[str, Any], sample: int) -> str:

@@ -1,19 +1,24 @@
 """The options that the two DataModules share, checked."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from lit_data.captioned.fields import Field, FieldOptions
 from lit_data.checks import PositiveInt, Proportion, as_options, check_fields
 from lit_data.datasets.user_transforms import SeededCaptionTransform
 from lit_data.errors import LitDataError
+from lit_data.families.super_resolution.batch import SuperResolutionBatch, TextToImageBatch
 from lit_data.families.super_resolution.buckets import ScaledBucket, buckets_of
 from lit_data.storage.files import resolve_optional
 from lit_data.transforms.degradation import NO_DEGRADATION, Degradation
 
 Crop = Literal["center", "random", "none"]
 Fit = Literal[Crop, "patch"]
+
+LOW_QUALITY_FIELD = "low_quality"
 
 _FOLDERS = ("text_features", "latents", "low_quality_root", "val_low_quality_root")
 
@@ -32,6 +37,7 @@ class AspectSettings:
     sync_buckets: bool
     text_features: str | None
     max_text_length: PositiveInt
+    fields: FieldOptions
     caption_transform: SeededCaptionTransform | None = None
     latents: str | None = None
     degradation: Degradation | None = None
@@ -45,7 +51,11 @@ class AspectSettings:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """Pick the settings from a DataModule's arguments."""
-        own = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        names = (each.name for each in dataclasses.fields(cls))
+        own = {name: arguments[name] for name in names if name in arguments}
+        taken = {*TextToImageBatch.__annotations__, *SuperResolutionBatch.__annotations__}
+        may_be_stored = {LOW_QUALITY_FIELD} if "degradation" in own else set()
+        own["fields"] = FieldOptions.of(own["fields"], taken - may_be_stored)
         own |= {name: resolve_optional(own.get(name)) for name in _FOLDERS}
         own["caption_transform"] = SeededCaptionTransform.of(own["caption_transform"])
         if "degradation" in own:
@@ -59,14 +69,28 @@ class AspectSettings:
             raise LitDataError(
                 "Stored `latents` cannot be flipped or cropped. Leave out `flip` and `crop`."
             )
+        if self.latents and self.fields:
+            raise LitDataError(
+                "`fields` follow an image, which stored `latents` replace. Give one."
+            )
+        if stored := self.fields.get(LOW_QUALITY_FIELD):
+            if stored != Field(stored.column):
+                raise LitDataError(
+                    "The field `low_quality` must be a plain image, and not optional."
+                )
+            if self.low_quality_root or self.val_low_quality_root:
+                raise LitDataError(
+                    "`low_quality` is a field or lies in `low_quality_root`. Give one."
+                )
         if self.caption_transform and self.text_features:
             raise LitDataError(
                 "`text_features` are of whole captions. Leave out `caption_transform`."
             )
         is_chosen = self.degradation not in (Degradation(), NO_DEGRADATION)
-        if self.training and self.low_quality_root and is_chosen:
-            raise LitDataError("`low_quality_root` takes the place of `degradation`. Give one.")
-        if self.degradation and not (self.enlarge or self.low_quality_root):
+        if self.training and self.has_pairs and is_chosen:
+            given = "`low_quality_root`" if self.low_quality_root else "The field `low_quality`"
+            raise LitDataError(f"{given} takes the place of `degradation`. Give one.")
+        if self.degradation and not (self.enlarge or self.has_pairs):
             low, high = self.degradation.scale or (0, 1)
             if low != high or not float(low).is_integer():
                 raise LitDataError(
@@ -74,6 +98,11 @@ class AspectSettings:
                     f"got {self.degradation.scale}."
                 )
             self.require_multiples_of(int(low))
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the low-quality images are stored, and not made."""
+        return bool(self.low_quality_root) or LOW_QUALITY_FIELD in self.fields
 
     @property
     def crop_limit(self) -> float:

@@ -6,8 +6,12 @@ from typing import Any, Literal, NotRequired
 import torch
 from torch import Tensor
 
+from lit_data.captioned.fields import Field, FieldOptions
 from lit_data.datasets.layout import CommonFields
 from lit_data.errors import LitDataError
+
+EDIT = FieldOptions(edited_image=Field("edited_file"))
+"""The field of the rows that are edit pairs."""
 
 OriginalBatch = tuple[Tensor, list[str], dict[str, Any]]
 TrainerName = Literal["starflow"]

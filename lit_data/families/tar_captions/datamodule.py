@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from lit_data.captioned.batch import LAYOUT
 from lit_data.captioned.buckets import Aspect
 from lit_data.captioned.dataset import SampleOptions
+from lit_data.captioned.fields import FieldOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
 from lit_data.errors import LitDataError, warn
 from lit_data.families.tar_captions.batch import (
+    EDIT,
     OriginalBatch,
     TarCaptionBatch,
     TrainerName,
@@ -48,7 +50,7 @@ if TYPE_CHECKING:
 class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
     """What can be done with a `TarCaptionBatch`, whether it is read or synthetic."""
 
-    layout = LAYOUT
+    layout = EDIT.added_to(LAYOUT)
     _samples: SampleOptions
 
     def as_original(
@@ -75,7 +77,7 @@ class TarCaptionBase(ResearchDataModule[TarCaptionBatch]):
 
         if "image" not in batch:
             return super().plot(batch, max_samples=max_samples)
-        return plot_batch(batch, max_samples)
+        return plot_batch(batch, self.layout, max_samples)
 
     @property
     def _lit_spec(self) -> FamilySpec:
@@ -195,6 +197,7 @@ class TarCaptionDataModule(TarCaptionBase):
             flip=flip,
             sync_buckets=sync_buckets,
             video_backend=video_backend,
+            fields=EDIT if edit else FieldOptions(),
         )
         self._buckets, self._edit = bool(buckets), bool(edit)
         self._protocol = storage.removesuffix("://") if storage else None

@@ -8,7 +8,8 @@ from typing_extensions import override
 
 from lit_data.arrays import Array
 from lit_data.captioned.buckets import AspectBucket
-from lit_data.captioned.dataset import CaptionDraws, CaptionedDataset, Fitted, SampleOptions
+from lit_data.captioned.dataset import CaptionDraws, CaptionedDataset, SampleOptions
+from lit_data.captioned.fields import MainFile
 from lit_data.datasets.base import Fields, Sample
 from lit_data.families.tar_captions.conditions import (
     CameraPath,
@@ -29,14 +30,14 @@ from lit_data.readers.video.timeline import Clip
 from lit_data.sources.derived import FOLDER, folder_of
 from lit_data.sources.selection import Selection
 from lit_data.sources.source import Row
-
-_COLUMNS = {"edited_image": "edited_file", "condition": "camera_file"}  # They name the files.
+from lit_data.storage.files import BlobOrError
 
 
 class TarCaptionDataset(CaptionedDataset):
     """The dataset of `TarCaptionDataModule`."""
 
     source: StarflowSource
+    _aligns_fields = False  # STARFlow crops an edit by itself, whatever its shape.
     _further_draws = 0  # One would change what a user's transform draws.
 
     def __init__(
@@ -50,20 +51,6 @@ class TarCaptionDataset(CaptionedDataset):
     def feature_identity(self, record: int, fields: Fields) -> Sequence[Any]:
         cells, identity = self.row(record).cells, super().feature_identity(record, fields)
         return *identity, [cells.get(name) or "" for name in STORED_COLUMNS]
-
-    @override
-    def stamped_files(self, record: int) -> Mapping[str, str]:
-        bucket, tar = cast(StarflowBucket, self.bucket(record)), super().stamped_files(record)[""]
-        roles = (
-            "",
-            *["edited_image"] * bucket.is_edit,
-            *["condition"] * (bucket.condition == "camera"),
-        )
-        return dict.fromkeys(roles, tar)
-
-    @override
-    def read_stamped(self, record: int, role: str, path: str) -> bytes:
-        return self.source.read(self.row(record), _COLUMNS.get(role)).data
 
     def _caption(self, row: Row, draw: float | None) -> str:
         """Return the cell that is drawn, even if it is empty."""
@@ -85,26 +72,27 @@ class TarCaptionDataset(CaptionedDataset):
 
     @override
     def _further_fields(
-        self, row: Row, bucket: AspectBucket, draws: CaptionDraws, fitted: Fitted
+        self,
+        row: Row,
+        bucket: AspectBucket,
+        draws: CaptionDraws,
+        main: MainFile,
+        others: Mapping[str, BlobOrError],
     ) -> Sample:
-        bucket, clip, fields = cast(StarflowBucket, bucket), fitted.clip, Sample()
+        bucket, clip, fields = cast(StarflowBucket, bucket), main.clip, Sample()
         if bucket.is_edit:
-            edited = self.read_row(row, "edited_image", _COLUMNS["edited_image"])
-            same_frames = (lambda _: clip.numbers) if clip else None
-            fields["edited_image"] = self.fit(edited, bucket, draws.place, same_frames).pixels
             fields["edit_instruction"] = row.cells["edit_instruction"]
         if (kind := bucket.condition) and clip:
             if kind == "camera":
-                condition = self._camera_rays(row, bucket, clip)
+                condition = self._camera_rays(others["condition"], bucket, clip)
             else:
                 condition = self._force_map(row, bucket, kind, len(clip.numbers))
                 fields["force_caption"] = row.cells["force_caption"]
             fields["condition"] = mirror_condition(condition, kind) if draws.flip else condition
         return fields
 
-    def _camera_rays(self, row: Row, bucket: AspectBucket, clip: Clip) -> Array:
-        blob = self.read_row(row, "condition", _COLUMNS["condition"])
-        camera = CameraPath.decode(blob, clip.numbers)
+    def _camera_rays(self, file: BlobOrError, bucket: AspectBucket, clip: Clip) -> Array:
+        camera = CameraPath.decode(self.fields.stamped("condition", file), clip.numbers)
         (height, width), cell = bucket.size, self.options.multiple
         rows, columns = bucket.crop.crop_size(clip.source_size)
         shown = rows / clip.source_size[0], columns / clip.source_size[1]

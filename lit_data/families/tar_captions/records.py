@@ -28,7 +28,7 @@ from lit_data.sources.measuring import size_arrays, trusts_sizes, was_misrecorde
 from lit_data.sources.options import SIDES, SPLIT, SourceOptions
 from lit_data.sources.scan import RowIndexer, index_source
 from lit_data.sources.selection import Grouping
-from lit_data.sources.source import Row, Source
+from lit_data.sources.source import FieldFile, Row, Source
 from lit_data.storage.files import Storage, is_remote
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.shard_cache import ShardCache
@@ -135,6 +135,13 @@ class StarflowSource(ManifestSource):
         groups = self.packed["groups"][np.asarray(numbers, np.intp)].tolist()
         pairs = zip(super().rows(numbers), groups, strict=True)
         return [row._replace(ratio=self.buckets[group].ratio) for row, group in pairs]
+
+    def field_files(self, row: Row) -> dict[str, FieldFile | None]:
+        """Return the members with a row's edit and its camera, if it has those."""
+        bucket, cells = self.buckets[self.packed["groups"][row.number]], row.cells
+        members = {"edited_image": cells["edited_file"]} if bucket.is_edit else {}
+        members |= {"condition": cells["camera_file"]} if bucket.condition == "camera" else {}
+        return {name: FieldFile(self.path(row), member) for name, member in members.items()}
 
     def notes(self) -> dict[str, str]:
         """Report the tars, the ranges of the forces, and conditions that are not used."""

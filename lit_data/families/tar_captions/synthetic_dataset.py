@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, Size
 from lit_data.captioned.buckets import Aspect
-from lit_data.captioned.dataset import IMAGES, SampleOptions
+from lit_data.captioned.dataset import SampleOptions
 from lit_data.datasets.base import LiveFields, RecordDataset, Sample
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.plans.base import Plan
@@ -86,7 +86,7 @@ class SyntheticCaptionDataset(PairedTransformMixin, RecordDataset):
         if self.edit:
             sample["edited_image"] = painted(new_disc)
             sample["edit_instruction"] = f"Make the disc {new_disc}."
-        return self.mirrored(sample, IMAGES) if flip else sample
+        return self.mirrored(sample, ["image", "edited_image"]) if flip else sample
 
     @override
     def live_fields(self, record: int) -> LiveFields:

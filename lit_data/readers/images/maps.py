@@ -23,7 +23,7 @@ _CORNERS = np.ix_([0, -1], [0, -1])
 
 
 def decode_id_map(blob: Blob) -> Array:
-    """Decode a palette or grey image into `[H, W]` ids: uint8, or uint16 if it has 16 bits.
+    """Decode a palette or grey image into `[H, W]` ids: uint8, or as many bits as it has.
 
     A palette's indices are the ids, whatever their colours. Grey that was saved as RGB is read
     as grey, and transparency is dropped.
@@ -36,7 +36,7 @@ def _stored_ids(blob: Blob) -> Array:
         return ids
     with open_image(blob) as image:
         mode, ids = image.mode, np.asarray(image)
-    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and _is_grey(ids)):
+    if mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and is_grey(ids)):
         return np.ascontiguousarray(ids[..., 0])
     if mode in ("P", "L"):
         return ids
@@ -44,11 +44,13 @@ def _stored_ids(blob: Blob) -> Array:
         return ids.astype(np.uint8)
     if mode.startswith("I;16"):
         return ids.astype(np.uint16)
+    if mode == "I":
+        return ids
     detail = f"it is {mode}; save the ids as a palette or grey PNG"
     raise blob.fault("not an id map", detail)
 
 
-def _is_grey(colors: Array) -> bool:
+def is_grey(colors: Array) -> bool:
     """Tell whether red, green and blue are the same throughout."""
     return bool((colors[..., 1:3] == colors[..., :1]).all())
 
@@ -77,14 +79,25 @@ def decode_panoptic_ids(blob: Blob) -> Array:
 # Foreground masks, as the many tools that make them save them
 
 
-def decode_foreground(blob: Blob) -> Array:
+def decode_alpha(blob: Blob) -> Array:
+    """Decode an image's `[H, W]` uint8 opacity, which is 255 throughout if it has none."""
+    with open_image(blob) as image:
+        if image.has_transparency_data:
+            alpha = np.array(image.convert("RGBA").getchannel("A"))
+        else:
+            alpha = np.full((image.height, image.width), 255, np.uint8)
+    return oriented(alpha, orientation_to_apply(blob, upright=False))
+
+
+def decode_foreground(blob: Blob, *, needs_black: bool = True) -> Array:
     """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
 
     In a file that holds labels and not levels (small numbers, a coloured palette, 16-bit ids,
     colours on black), every label but 0 is foreground. A cut-out's shape is its alpha channel.
 
     Raises:
-        BadSampleError: If it has no background, as when it was saved through a colour map.
+        BadSampleError: If it has no background, as when it was saved through a colour map. Unless
+            it `needs_black`, grey levels may do without one, as the weights of a loss do.
     """
     levels = decode_png(blob, "L")
     if levels is None:
@@ -92,7 +105,9 @@ def decode_foreground(blob: Blob) -> Array:
             levels = _levels(image, blob)
     if 0 < (peak := levels.max()) < _LEAST_PEAK_OF_LEVELS:
         levels = _as_labels(levels) if peak == 1 else _on_background(levels, blob)
-    elif levels[_CORNERS].all() and _LEAST_PEAK_OF_LEVELS / 2 <= levels.min() < peak:
+    elif (
+        needs_black and levels[_CORNERS].all() and _LEAST_PEAK_OF_LEVELS / 2 <= levels.min() < peak
+    ):
         raise _no_background(blob)
     return oriented(levels, orientation_to_apply(blob, upright=False))
 
@@ -127,7 +142,7 @@ def _is_painted_on_black(colors: Array) -> bool:
 
 
 def _painted_levels(image: Image.Image, colors: Array, blob: Blob) -> Array:
-    if _is_grey(colors) and (colors.any() or image.mode != "P"):
+    if is_grey(colors) and (colors.any() or image.mode != "P"):
         return colors[..., 0].copy()
     # A palette that an optimiser has sorted may start with any of the colours.
     if image.mode == "P" and not (indices := np.asarray(image))[_CORNERS].all():

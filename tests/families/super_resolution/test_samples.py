@@ -243,8 +243,8 @@ def test_the_plot_shows_pairs_and_keeps_captions_as_text(tmp_path):
     shown = [panel for panel in figure.axes if panel.images]
     assert len(shown) == 10
     assert "$5\\x07" in shown[0].get_title()
-    assert "jpeg_quality=" in shown[4].get_title()
-    assert np.array_equal(shown[4].images[0].get_array(), levels(data, batch, "low_quality")[0])
+    assert "jpeg_quality=" in shown[1].get_title()
+    assert np.array_equal(shown[1].images[0].get_array(), levels(data, batch, "low_quality")[0])
 
 
 @pytest.mark.slow

@@ -45,13 +45,13 @@ def test_a_batch_has_only_documented_fields_and_is_plotted(files, kind, panels):
     assert figure.axes[0].get_title().startswith(r"$\frac$ 5")
 
 
-def test_many_images_are_plotted_in_rows_of_four_above_their_edits():
+def test_each_image_is_plotted_beside_its_edit():
     data = SyntheticCaptionDataModule(8, batch_size=8, image_size=16, buckets=False, edit=True)
     batch = first_batch(data)
     figure = data.plot(batch, max_samples=5)
     assert figure.get_suptitle().endswith("5 of 8 samples")
-    assert [len(panel.images) for panel in figure.axes] == [1] * 8 + [1, 0, 0, 0] * 2
-    for panel, name in [(8, "image"), (12, "edited_image")]:
+    assert [len(panel.images) for panel in figure.axes] == [1, 1] * 5
+    for panel, name in [(8, "image"), (9, "edited_image")]:
         assert (
             figure.axes[panel].images[0].get_array() == data.layout.to_levels(batch, name)[4]
         ).all()
