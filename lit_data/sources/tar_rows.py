@@ -19,6 +19,7 @@ from lit_data.readers.tables import Block, column_name
 from lit_data.readers.tar import TarIndex, TarReader, TarSample
 from lit_data.readers.text import decode_caption
 from lit_data.sources.joins import find_keys, index_keys
+from lit_data.sources.options import ANY_EXTENSION
 from lit_data.storage.changes import UNENCODABLE
 from lit_data.storage.folders import HIDDEN
 from lit_data.storage.indexes import cached_index
@@ -27,6 +28,7 @@ from lit_data.storage.packed import BytesColumnWriter, PackedIndex
 KEY, EXTENSIONS = "key", "__extensions__"
 REPEATED = "repeated key"
 
+_EXTRAS = "images such as a.1.jpg, which count as part of a.jpg"
 _TEXT_MEMBERS = ("txt", "caption", "cls")
 _TEXTS_OF_MEDIA = frozenset(f"{extension}.txt" for extension in KIND_OF_EXTENSION)
 _MOST_FURTHER_MEMBERS = 256
@@ -39,16 +41,25 @@ class TarRows(RecordRows):
         tars: Reads the tar.
         path: The tar.
         media: The member that the user named, which may tell where a sample's key ends.
+        fields: The members that are the samples' fields.
     """
 
     name_columns = (KEY,)
 
-    def __init__(self, tars: TarReader, path: str, media: str) -> None:
+    def __init__(
+        self, tars: TarReader, path: str, media: str, fields: Collection[str] = ()
+    ) -> None:
         super().__init__(tars.storage, path)
         self.tars, self._media = tars, media.lower() if "." in media else ""
         self.packed = self._read = self._with_members([])
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
-        self.left_out = self.packed.meta["left_out"]
+        taken = {each.lower() for each in fields}
+        extras = sum(
+            count
+            for ending, count in self.packed.meta["extras"].items()
+            if taken.isdisjoint((ending.lower(), ending.lower().rpartition(".")[0] + ANY_EXTENSION))
+        )
+        self.left_out = +Counter({_EXTRAS: extras, HIDDEN: self.packed.meta["hidden"]})
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +95,7 @@ class TarRows(RecordRows):
         storage, tar = self.storage, [self.path, self.tars.revision(self.path)]
         settings = [tar, storage.max_member_size, storage.rules.version, self._media, members]
         scan = partial(self._scan, members)
-        return cached_index(storage, "tar-rows-4", scan, settings=settings, shared=True)
+        return cached_index(storage, "tar-rows-5", scan, settings=settings, shared=True)
 
     def _scan(self, members: list[str]) -> PackedIndex:
         index, names, encoded = self.tars.index(self.path, warn=False), Record(), {}
@@ -103,14 +114,14 @@ class TarRows(RecordRows):
             except BadSampleError as error:
                 faults.append((error.source, error.reason, error.detail))
         extensions = dict.fromkeys(each for sample in samples for each in sample.members)
-        hidden = Counter(HIDDEN for name in index.hidden() if media_kind(name))
         meta = {
             "names": list(names),
             "members": [e for e in extensions if e and e != "json" and not media_kind(f".{e}")][
                 :_MOST_FURTHER_MEMBERS
             ],
             "faults": faults,
-            "left_out": _doubtful_extras(samples) | hidden,
+            "extras": _doubtful_extras(samples),
+            "hidden": sum(map(bool, map(media_kind, index.hidden()))),
             "has_caption_members": "caption" in extensions,
         }
         with closing(BytesColumnWriter(self.storage.cache_dir)) as writer:
@@ -230,10 +241,9 @@ def _with_named_members(samples: list[TarSample], media: str) -> list[TarSample]
 
 
 def _doubtful_extras(samples: list[TarSample]) -> dict[str, int]:
-    """Count the further images of samples without any text, as those may be meant as samples."""
+    """Count by their endings the further images of samples without text, which may be samples."""
     bare = (each.members for each in samples if all(media_kind(f".{e}") for e in each.members))
-    count = sum("." in extension for members in bare if has_media(members) for extension in members)
-    return {"images such as a.1.jpg, which count as part of a.jpg": count} if count else {}
+    return Counter(end for members in bare if has_media(members) for end in members if "." in end)
 
 
 def _encoded(record: dict[str, Any], tar: str) -> bytes:

@@ -99,7 +99,7 @@ class WebDatasetSource(TarSource):
                 return sidecar, columns
         if not follows:
             return self._open_tar(tar)
-        joined = SidecarRows(sidecar, TarRows(self._tars, tar, self._wanted))
+        joined = SidecarRows(sidecar, self._rows_of(tar))
         return joined, self._columns_of(
             joined, sidecar.names, tar_captions=not has_captions, read=[STATUS]
         )
@@ -134,8 +134,11 @@ class WebDatasetSource(TarSource):
         """The extension that the user named for `media`, or else `images` or `videos`."""
         return self.options.columns.get("media") or self.options.kind
 
+    def _rows_of(self, tar: str) -> TarRows:
+        return TarRows(self._tars, tar, self._wanted, self.options.fields.values())
+
     def _open_tar(self, tar: str) -> tuple[RowFile, Columns | None]:
-        if not (table := TarRows(self._tars, tar, self._wanted)).names:
+        if not (table := self._rows_of(tar)).names:
             return table, None
         columns = self._columns_of(
             table, table.names, tar_captions=not self.options.caption, read=[]

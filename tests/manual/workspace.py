@@ -7,6 +7,7 @@ import numpy as np
 
 from lit_data.testing import (
     write_captioned_data,
+    write_edit_data,
     write_quadruped_data,
     write_region_data,
     write_subject_data,
@@ -36,6 +37,7 @@ def write_workspace(root):
     write_quadruped_data(root / "data/fauna")
     write_tar_caption_data(root / "data/tars", image_size=192, videos=4, aspects=["3:2"])
     write_captioned_data(root / "data/captioned")
+    write_edit_data(root / "data/edits")
     _write_photos(root / "photos")
     example = EXAMPLES["region"](root / "demo/region")
     (root / "demo/region.yaml").write_text(example.config(max_steps=30))
