@@ -41,6 +41,7 @@ nav:
   - How-to:
       - captioned.md
       - published.md
+      - fields.md
       - transforms.md
       - features.md
       - mixtures.md

@@ -138,7 +138,8 @@ def _item(photos: list[Path], given: Input, number: int) -> Item:
     return Item(f"{number:06}.{given.suffix}", content, caption_of(number), size, {})
 
 
-def _items(photos: list[Path], given: Input) -> list[Item]:
+def items_of(photos: list[Path], given: Input) -> list[Item]:
+    """Draw an input's captioned images."""
     return [_item(photos, given, number) for number in range(given.count)]
 
 
@@ -150,14 +151,14 @@ def _with_comment(jpeg: bytes, comment: bytes) -> bytes:
 
 def as_shards(photos: list[Path], given: Input, folder: Path) -> None:
     """Write tars and Parquet sidecars, as img2dataset does."""
-    write_webdataset(folder, _items(photos, given), -(-given.count // _SHARDS))
+    write_webdataset(folder, items_of(photos, given), -(-given.count // _SHARDS))
 
 
 def as_parquet(photos: list[Path], given: Input, folder: Path) -> None:
     """Write one Parquet file, with the row groups that `datasets` gives to images."""
     rows = [
         {"image": {"bytes": item.content, "path": item.name}, "text": item.caption}
-        for item in _items(photos, given)
+        for item in items_of(photos, given)
     ]
     table = pa.Table.from_pylist(rows)
     pq.write_table(table, folder / "train.parquet", _ROWS_A_GROUP, use_dictionary=False)
@@ -165,7 +166,7 @@ def as_parquet(photos: list[Path], given: Input, folder: Path) -> None:
 
 def as_files(photos: list[Path], given: Input, folder: Path) -> None:
     """Write loose images, each with a caption file."""
-    write_folder(folder, _items(photos, given))
+    write_folder(folder, items_of(photos, given))
 
 
 def as_pairs(photos: list[Path], given: Input, folder: Path) -> None:

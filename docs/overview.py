@@ -1,4 +1,4 @@
-"""Draw the README's image: two panels from the plot of each family's synthetic data."""
+"""Draw the manual's images: two panels from each family's plot, and the plot of some edits."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +9,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lit_data import LoaderOptions
+from lit_data import CaptionedDataModule, Field, LoaderOptions
+from lit_data.testing import write_edit_data
 from lit_data.testing.examples import EXAMPLES
 
 # For each family: the step to show, and two panels of its plot with a word on each.
@@ -45,7 +46,28 @@ def overview(scratch: Path) -> Image.Image:
     return pixels_of(sheet)
 
 
+def edits(scratch: Path) -> Image.Image:
+    """Return the plot of the first example in `fields.md`."""
+    data = CaptionedDataModule(
+        write_edit_data(scratch / "edits").webdataset,
+        columns={"media": "target.jpg"},
+        fields={
+            "control": "source.jpg",
+            "mask": Field("mask.png", kind="mask"),
+            "shapes": Field("ids.png", kind="ids"),
+            "style": Field("source.jpg", kind="reference", size=224),
+        },
+        crop="random",
+        flip=True,
+        loader=LoaderOptions(cache_dir=scratch),
+    )
+    plot = data.preview(max_samples=2)
+    plot.set_dpi(70)
+    return pixels_of(plot)
+
+
 if __name__ == "__main__":
-    with TemporaryDirectory() as folder:
-        small = overview(Path(folder)).quantize()
-    small.save(Path(__file__).with_suffix(".png"), optimize=True)
+    for name, draw in {"overview.png": overview, "fields.png": edits}.items():
+        with TemporaryDirectory() as folder:
+            small = draw(Path(folder)).quantize()
+        small.save(Path(__file__).with_name(name), optimize=True)

@@ -15,7 +15,7 @@ from PIL import Image
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
 import benchmarks.workloads.__main__ as workloads_command
-from benchmarks import clips, device, features, joins, large_photos, sources, versions
+from benchmarks import clips, device, features, fields, joins, large_photos, sources, versions
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.peers import PEERS, Peer, common
@@ -179,6 +179,17 @@ def test_the_sources_command_compares_each_with_the_tar_image_job(photo, capsys,
     (rows,) = tables_in(capsys.readouterr().out)
     assert [row["Source"] for row in rows][:3] == ["tar image", "WebDataset", "Parquet"]
     assert all(float(row["Samples/s"]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", fields.CASES)
+def test_the_fields_command_compares_two_files_with_one(photo, name, capsys, monkeypatch):
+    case = fields.CASES[name]
+    work = replace(case.work, input=replace(case.work.input, count=4), batch_size=2)
+    monkeypatch.setitem(fields.CASES, name, case._replace(work=work))
+    fields.main([str(photo.parent), "--cases", name, "--rounds", "1", "--seconds", "0"])
+    ((row,),) = tables_in(capsys.readouterr().out)
+    assert all(float(row[column].split()[0]) > 0 for column in ("Two images", "With a mask"))
 
 
 @pytest.mark.slow

@@ -55,9 +55,11 @@ class Peer(NamedTuple):
 
 PEERS = {
     "DALI": Peer("wds2idx", "with_dali:images"),
+    "DALI, pairs": Peer("wds2idx", "with_dali:pairs"),
     "LitData": Peer("litdata", "with_litdata:images"),
     "LitData, arrays": Peer("litdata", "with_litdata:features"),
     "webdataset": Peer("webdataset", "with_webdataset:images"),
+    "webdataset, pairs": Peer("webdataset", "with_webdataset:pairs"),
     "datasets": Peer("datasets", "with_datasets:images"),
     "Mosaic": Peer("streaming", "with_mosaic:features"),
     "torchcodec": Peer("torchcodec", "with_torchcodec:images"),

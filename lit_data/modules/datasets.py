@@ -263,7 +263,7 @@ class Datasets:
         data, records = self.data, self.data.build_dataset(split)
         if isinstance(records, RecordDataset):
             names = {n: v for n, v in data.hparams.items() if isinstance(v, str | list)}
-            settings = [split, names, self._sample_arguments()]
+            settings = [split, names, self._sample_arguments(), self.spec.field_kinds()]
             records._lit_pixels = PixelCache(
                 data.storage, f"{split} pixels", settings, len(records)
             )
