@@ -28,7 +28,9 @@ def pixels_of(figure: Figure, panel: Axes | None = None) -> Image.Image:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    left, bottom, right, top = (panel or figure).bbox.extents
+    if panel is None:
+        return image
+    left, bottom, right, top = panel.bbox.extents
     return image.crop((left, image.height - top, right, image.height - bottom))
 
 

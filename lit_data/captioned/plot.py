@@ -124,7 +124,8 @@ def _overlaid(images: Array, maps: Array, kind: str | None) -> Array:
     if kind not in ("ids", "mask") or maps.shape[:-1] != images.shape[:-1]:
         return np.asarray(colors)
     colors = colors if kind == "ids" else np.array(_MASK_COLOR)
-    return np.asarray(images * (1 - shares) + colors * shares, np.uint8)
+    grey = images.mean(axis=-1, keepdims=True)  # So that no colour of theirs passes for a tint.
+    return np.asarray(grey * (1 - shares) + colors * shares, np.uint8)
 
 
 def _strip(batch: Mapping[str, Any], sample: int, frames: Array, title: str) -> Sequence[Panel]:

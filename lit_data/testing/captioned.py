@@ -140,7 +140,7 @@ def _draw_edit(number: int, seed: int) -> dict[str, bytes]:
     height, width = _SIZES[number % len(_SIZES)]
     scene = draw_scene(keyed_generator(seed, "edit", number), (2 * height, 2 * width))
     shape, is_changed, target = scene.shapes[0], scene.instances == 1, scene.image.copy()
-    color = next(name for name in ("purple", "red") if name != shape.color)
+    color = min(COLORS.keys() - {each.color for each in scene.shapes})
     target[is_changed] = COLORS[color]
     return {
         "target.jpg": encode_image(target, "JPEG", quality=92),
