@@ -43,7 +43,7 @@ from lit_data.storage.files import Blob, Storage, Unread
 
 logger = logging.getLogger("lit_data")
 
-_FORMAT = 1  # Raise it when entries change, or the pixels that a file gives.
+_FORMAT = 2  # Raise it when entries change, or the pixels that a file gives.
 # Other releases of these may give other pixels.
 _LIBRARIES = ("av", "decord", "opencv-python-headless", "pillow", "simplejpeg", "torch")
 

@@ -98,6 +98,16 @@ def test_a_mask_may_be_saved_in_any_usual_way(tmp_path, form):
     assert np.allclose(sample["mask"][0], LEFT_HALF)
 
 
+@pytest.mark.parametrize("color", [(255, 255, 255), (255, 0, 0), (0, 128, 0)])
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF"])
+def test_the_noise_of_a_lossy_mask_is_no_foreground(tmp_path, kind, color):
+    shape = np.pad(np.ones((26, 28)), [(11, 27), (13, 23)])
+    mask = encode((shape[..., None] * color).astype(np.uint8), kind)
+    written = SOURCES["parquet"](tmp_path, [{"image": png(0, (64, 64)), "mask": mask}])
+    (sample,) = written.evaluate({"mask": "mask"}, image_size=64)
+    assert abs(sample["mask"][0].numpy() - shape).mean() < 0.03
+
+
 def test_a_mask_may_hold_weights_without_any_black(tmp_path):
     weights = np.where(LEFT_HALF, 255, 51).astype(np.uint8)
     written = members(tmp_path, [{"image": png(0, (32, 32)), "mask": encode(weights)}])

@@ -18,6 +18,7 @@ from lit_data.storage.files import Blob
 
 _HALF_OF_8_BITS, _HALF_OF_16_BITS = 2**7, 2**15
 _LEAST_PEAK_OF_LEVELS = 32  # A mask that is nowhere brighter holds labels.
+_LOSSY_FORMATS, _MOST_NOISE = ("JPEG", "WEBP", "AVIF"), 48  # In levels, beside an edge.
 _NEARLY_ALL = 0.9
 _CORNERS = np.ix_([0, -1], [0, -1])
 
@@ -147,7 +148,13 @@ def _painted_levels(image: Image.Image, colors: Array, blob: Blob) -> Array:
     # A palette that an optimiser has sorted may start with any of the colours.
     if image.mode == "P" and not (indices := np.asarray(image))[_CORNERS].all():
         return _as_labels(indices)
-    return _on_background(colors.max(axis=-1), blob)
+    brightest = colors.max(axis=-1)
+    if image.format not in _LOSSY_FORMATS or brightest.max() < 2 * _MOST_NOISE:
+        return _on_background(brightest, blob)
+    is_nearly_grey = (brightest - colors.min(axis=-1)).max() < _MOST_NOISE
+    return (
+        colors[..., 1].copy() if is_nearly_grey else _on_background(brightest > _MOST_NOISE, blob)
+    )
 
 
 def _on_background(labels: Array, blob: Blob) -> Array:
