@@ -206,7 +206,8 @@ class Workers(_MultiProcessingDataLoaderIter):
         loader.worker_init_fn = partial(_start_worker, signals, loader.worker_init_fn)
         context = loader.multiprocessing_context or multiprocessing
         try:
-            with _blocked(signals, context.get_start_method()):
+            # A fork must not collect this process's garbage, which may hold CUDA's memory.
+            with _blocked(signals, context.get_start_method()), collector_paused():
                 super().__init__(loader)
         except OSError as error:
             self._shutdown = True
@@ -289,6 +290,9 @@ def _start_worker(
     signals: frozenset[int], prepare: Callable[[int], None] | None, worker_id: int
 ) -> None:
     _ignore(signals)
+    # Otherwise the collector would write to, and so copy, every page inherited from the parent.
+    gc.freeze()
+    gc.enable()  # The parent had it paused.
     if prepare:
         prepare(worker_id)
 
@@ -297,9 +301,6 @@ def prepare_worker(worker_id: int) -> None:
     """Tune a new worker process for speed, and tie it to its parent. It is a `worker_init_fn`."""
     # Workers are the parallelism. Unlike 1, 0 does not wait for threads that a fork left behind.
     cv2.setNumThreads(0)
-    # Otherwise the collector would write to, and so copy, every page inherited from the parent.
-    gc.freeze()
-    gc.enable()  # Another thread of the parent may have had it paused.
     # glibc would return each large block to the kernel, and the next image would fault it in again.
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)

@@ -308,3 +308,26 @@ def test_torchrun_shards_a_plain_loop(sequence, tmp_path):
     on_ranks(torchrun, "--nproc-per-node=2", str(script), str(tmp_path), world_size=1)
     for rank in range(2):
         assert (tmp_path / str(rank)).read_text().split() == sequence[rank:20:2]
+
+
+def test_a_forked_worker_never_frees_its_parents_garbage(tmp_path, monkeypatch):
+    class Garbage:  # Such as a pinned batch, which only the process that has CUDA can free.
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    def allocate(*_):  # As Python and torch do in a new worker, before any code of ours runs.
+        gc.set_threshold(1)
+        return [[] for _ in range(1000)]
+
+    monkeypatch.setattr(torch, "manual_seed", allocate)
+    loader, thresholds = ToyData(num_workers=1).train_dataloader(), gc.get_threshold()
+    gc.set_threshold(10**9)
+    try:
+        garbage = Garbage()
+        garbage.itself = garbage
+        del garbage
+        next(iter(loader))
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
