@@ -79,7 +79,7 @@ def measure(job: Job, way: str, cache: Path, options: Namespace) -> tuple[str, .
     meters = list(map(metered, batches))  # Which also warms the device up.
     return (
         f"{mean(sum(tensor.nbytes for tensor in tensors_in(b)) for b in batches) / 1e6:.1f}",
-        f"{mean(map(milliseconds, batches)):.1f}",
+        f"{mean(map(milliseconds, batches)):.2f}",
         f"{median(meter.calls for meter in meters):.0f}",
         f"{max(meter.peak for meter in meters) / 1e6:.0f}",
     )

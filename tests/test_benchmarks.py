@@ -15,7 +15,7 @@ from PIL import Image
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
 import benchmarks.workloads.__main__ as workloads_command
-from benchmarks import clips, device, features, fields, joins, large_photos, sources, versions
+from benchmarks import clips, device, features, fields, joins, large_photos, sources, training, versions
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.peers import PEERS, Peer, common
@@ -145,6 +145,13 @@ def test_the_device_command_shows_the_work_moving_there(photo, capsys):
     sent, calls = ([float(row[column]) for row in rows] for column in ("Sent MB", "Calls"))
     assert sent[0] > sent[1] > sent[2] > 0
     assert 0 == calls[0] < calls[1] < calls[2]
+
+
+@pytest.mark.slow
+def test_the_training_command_gives_a_rate_for_each_mode(photo, capsys):
+    training.main([str(photo.parent), "--jobs=tar-image", "--accelerator=cpu", *ONE_SHORT_TURN])
+    ((row,),) = tables_in(capsys.readouterr().out)
+    assert all(float(row[way].split()[0]) > 0 for way in ("float32", "uint8", "device_transforms"))
 
 
 def test_a_folder_without_photos_is_named(tmp_path, capsys):
