@@ -53,7 +53,7 @@ def digest(value):
     elif isinstance(value, list):
         content = repr([digest(item) for item in value]).encode()
     elif isinstance(value, torch.Tensor):
-        raw = value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        raw = value.contiguous().flatten().view(torch.uint8).numpy(force=True).tobytes()
         content = repr((value.shape, value.dtype)).encode() + raw
     else:
         content = repr(value).encode()
