@@ -15,7 +15,17 @@ from PIL import Image
 import benchmarks.__main__ as jobs_command
 import benchmarks.scaling.__main__ as scaling_command
 import benchmarks.workloads.__main__ as workloads_command
-from benchmarks import clips, device, features, fields, joins, large_photos, sources, training, versions
+from benchmarks import (
+    clips,
+    device,
+    features,
+    fields,
+    joins,
+    large_photos,
+    sources,
+    training,
+    versions,
+)
 from benchmarks.clusters import __main__ as clusters_command
 from benchmarks.job import repeated
 from benchmarks.peers import PEERS, Peer, common

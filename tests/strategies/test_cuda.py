@@ -88,7 +88,9 @@ def test_copies_that_wait_for_a_busy_gpu_get_their_own_batch(workers, options):
 
 
 @pytest.mark.parametrize("loader", [LoaderOptions(), UINT8], ids=["float32", "uint8"])
-@pytest.mark.parametrize("name", [*on_cpu.ONE_OF_EACH_FAMILY, "captioned", "subject", "latents"])
+@pytest.mark.parametrize(
+    "name", [*on_cpu.ONE_OF_EACH_FAMILY, "captioned", "fields", "subject", "latents"]
+)
 def test_a_trainer_gets_the_cpus_batches_from_pinned_memory(makers, name, loader):
     batches, _, pinned = trained_on(makers[name](loader=loader, num_workers=2))
     assert pinned

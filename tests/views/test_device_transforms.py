@@ -15,13 +15,19 @@ from lightning.pytorch import LightningModule
 from lit_data import (
     BatchLayout,
     CaptionedDataModule,
+    Field,
     LitDataError,
     LoaderOptions,
     MixedDataModule,
     Normalization,
     SuperResolutionDataModule,
 )
-from lit_data.testing import write_captioned_data, write_region_data, write_tar_caption_data
+from lit_data.testing import (
+    write_captioned_data,
+    write_edit_data,
+    write_region_data,
+    write_tar_caption_data,
+)
 from lit_data.views.device_jobs import PackedArrays
 from lit_data.views.on_device import render
 from tests.contract.ranks import fork_server, on_ranks
@@ -59,6 +65,15 @@ def makers(tmp_path_factory, example_of):
         resolution={1: (32, 32)},
     )
     captioned = write_captioned_data(root / "captioned", videos=0).parquet
+    edits = write_edit_data(root / "edits", images=24).folder
+    for name in ("source/000000000.jpg", "mask/000000004.png"):
+        (edits.parent / name).unlink()
+    fields = {
+        "control": Field("../source/{stem}.jpg", optional=True),
+        "mask": Field("../mask/{stem}.png", "mask", optional=True),
+        "ids": Field("../ids/{stem}.png", "ids"),
+        "style": Field("{stem}.jpg", "reference", 16),
+    }
     return {
         "grid": partial(make_region, region, teacher="sd_dino", neighbors=region.neighbors),
         "proposal": partial(make_region, region, mode="proposal"),
@@ -75,6 +90,7 @@ def makers(tmp_path_factory, example_of):
         "captioned": partial(
             CaptionedDataModule, captioned, image_size=32, crop="random", flip=True
         ),
+        "fields": partial(CaptionedDataModule, edits, fields=fields, image_size=32, flip=True),
         "sequence": partial(animals, mode="sequence", num_frames=2, **quadruped.EVERY_MAP),
         "single": partial(animals, mode="image", categories=["horse", "cow"], background=True),
         "clips": partial(tar_captions.make, tars.videos, clip="2:8"),
@@ -86,7 +102,7 @@ def makers(tmp_path_factory, example_of):
 
 COVERED = ["grid", "proposal", "region_clip", "text-to-image", "stretched", "super-resolution"]
 COVERED += ["patches", "tar-images", "edits", "captioned", "sequence", "single"]
-COVERED += ["caption", "stored pairs", "small pairs"]
+COVERED += ["caption", "stored pairs", "small pairs", "fields"]
 ONE_OF_EACH_FAMILY = ["grid", "super-resolution", "edits", "sequence"]
 
 
