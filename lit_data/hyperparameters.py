@@ -7,6 +7,7 @@ are replaced by a mark, and have to be given again.
 import dataclasses
 import enum
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from lit_data.options import LoaderOptions
 from lit_data.storage.files import is_pipe, is_remote
 
 NOT_SAVED = "<not saved>"
+
+_WITH_QUERY = re.compile(r"\}\S*\.\w+\?[\w-]+=")  # As a template for files on a server may have.
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,8 +85,9 @@ def _plain_key(key: Any) -> Any:
 
 
 def may_hold_credentials(text: str) -> bool:
-    """Tell whether an argument is a command, or a URL with a user part or a query."""
-    return any(map(is_pipe, text.split("::"))) or (is_remote(text) and any_has_secrets([text]))
+    """Tell whether an argument is a command, a URL with a user part, or a path with a query."""
+    has_secrets = any_has_secrets([text]) if is_remote(text) else bool(_WITH_QUERY.search(text))
+    return has_secrets or any(map(is_pipe, text.split("::")))
 
 
 def hide_from_saved_config(trainer: Trainer, section: str | None = None) -> None:

@@ -192,7 +192,10 @@ class NearestGrouping(Grouping):
         if shortest := self.buckets[0].frames:
             is_short = ~self._fill(source, shortest)
             if source.options.split_videos:
-                yield SHORT_ENDS, is_short & (source.packed["parts"] > 0)
+                parts = source.packed["parts"]
+                goes_on = np.append(parts[1:] > 0, False)
+                yield f"parts of `split_videos` too short for {shortest} frames", is_short & goes_on
+                yield SHORT_ENDS, is_short & (parts > 0)
             yield f"videos too short for {shortest} frames", is_short
         if not self.upscale:
             yield "rows smaller than their bucket", self.too_small(source, numbers)

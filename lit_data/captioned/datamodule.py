@@ -155,7 +155,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         lengths, sides = _lengths_of(frames, fps, split_videos), _listed("image_size", image_size)
-        keys = lengths or sides * (len(sides) > 1)
+        keys = lengths or (sides if isinstance(image_size, Sequence) else ())
         sizes = _batch_size_of(batch_size, keys)
         self._fields = FieldOptions.of(fields, CaptionedBatch.__annotations__)
         super().__init__(
@@ -168,7 +168,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             loader=loader,
         )
         if lengths:
-            self._fields.require_images("videos")
+            self._fields.refuse_alpha()
         if self._fields:
             self.layout = self._fields.added_to(self.layout)
         options = SourceOptions.of(
@@ -345,7 +345,13 @@ def _lengths_of(
         return ()
     if frames is None or (isinstance(frames, Sequence) and not frames):
         raise LitDataError("Videos need `frames`: a length, such as 16, or a list of lengths.")
-    return _listed("frames", frames)
+    lengths = _listed("frames", frames)
+    if fps and split_videos and (lengths[0] - 1) / fps >= split_videos:
+        raise LitDataError(
+            f"{lengths[0]} frames at {fps:g} a second do not fit into {split_videos:g} seconds. "
+            f"Raise `split_videos` to {lengths[0] / fps:g} or more."
+        )
+    return lengths
 
 
 def _batch_size_of(batch_size: Any, keys: tuple[int, ...]) -> _BatchSize:

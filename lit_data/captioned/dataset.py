@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, Size
+from lit_data.arrays import Array
 from lit_data.captioned.buckets import AspectBucket
-from lit_data.captioned.fields import FieldOptions, FieldReader, MainFile
+from lit_data.captioned.fields import ClipReading, FieldOptions, FieldReader, MainFile
 from lit_data.checks import PositiveInt, check_fields
 from lit_data.datasets.base import BatchedDataset, Fields, Generators, LiveFields, Outcome, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, PairedTransformMixin, VideoReaderMixin
@@ -28,7 +28,7 @@ from lit_data.sources.source import Row
 from lit_data.storage.files import Blob, BlobOrError
 from lit_data.transforms.geometry import CENTER, Place
 from lit_data.transforms.tokens import FixedLengthTokenizer
-from lit_data.views.caching import Choose, Fit, cached_clip
+from lit_data.views.caching import Choose, Fit, Read, cached_clip
 from lit_data.views.pixel_work import as_array
 
 _SIDE = re.compile(
@@ -195,19 +195,16 @@ class CaptionedDataset(
         def fit(frame: Array) -> Array:  # At once, as a clip's whole frames are too large to keep.
             return as_array(crop(frame).alone())
 
-        def read(choose: Choose, size: Size | None, video: Blob, fit: Fit, how: object) -> Clip:
-            decode = partial(self.decode_frames, video, source_size=size)
+        def read(video: Blob, decode: Read, choose: Choose, fit: Fit, how: object) -> Clip:
             if place != CENTER:
                 return decode(choose, fit)
-            how = how, size, self.video_backend
-            return cached_clip(
-                video, decode, choose, fit, bucket.size, how, is_fixed=not self.augment
-            )
+            how, is_fixed = (how, self.video_backend), not self.augment
+            return cached_clip(video, decode, choose, fit, bucket.size, how, is_fixed=is_fixed)
 
-        clip = read(draw.frame_numbers, row.size, blob, fit, bucket.crop)
+        decode = partial(self.decode_frames, blob, source_size=row.size)
+        clip = read(blob, decode, draw.frame_numbers, fit, (bucket.crop, row.size))
         any_frame = np.broadcast_to(np.uint8(0), (*clip.source_size, 3))
-        same_frames = partial(read, lambda _: clip.numbers, None)
-        return MainFile(blob, crop(any_frame), crop, clip, same_frames)
+        return MainFile(blob, crop(any_frame), crop, clip, ClipReading(self.decode_frames, read))
 
     @override
     def without_caption_dropout(self) -> Self:

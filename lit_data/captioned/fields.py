@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -13,19 +12,26 @@ from lit_data.checks import PositiveInt, as_options, checked
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError, is_thorough, note_ambiguity
-from lit_data.readers.images.decode import orientation_to_apply
-from lit_data.readers.images.maps import decode_alpha, decode_foreground, is_grey
+from lit_data.errors import BadSampleError, LitDataError, is_thorough, note_ambiguity, warn
+from lit_data.readers.images.decode import JPEG_START, orientation_to_apply
+from lit_data.readers.images.maps import (
+    LEAST_PEAK_OF_LEVELS,
+    decode_alpha,
+    decode_mask,
+    is_grey,
+    lossy_levels,
+)
 from lit_data.readers.media import is_still
-from lit_data.readers.video.timeline import Clip
+from lit_data.readers.video.timeline import Clip, Timeline
 from lit_data.sources.fields import FieldFiles
 from lit_data.sources.source import Source
 from lit_data.storage.files import Blob, BlobOrError
+from lit_data.storage.locations import without_dots
 from lit_data.storage.samples import note_file
 from lit_data.transforms.geometry import mirror, same_shape
 from lit_data.transforms.pixels import SYMMETRIC, UNIT
 from lit_data.views.alignment import aligned, nearest
-from lit_data.views.caching import Fit, cached_image
+from lit_data.views.caching import Choose, Fit, Read, cached_image
 from lit_data.views.on_device import VIEW_DATA
 from lit_data.views.pixel_work import View, Views, as_array
 
@@ -146,10 +152,10 @@ class FieldOptions(dict[str, Field]):
         pixels |= {n: _NORMALIZATIONS[kind] for n, kind in self.kinds.items() if kind != "ids"}
         return replace(layout, pixels=pixels, valid={**layout.valid, **self.valid})
 
-    def require_images(self, instead: str) -> None:
-        """Refuse `alpha` where the main file is no image."""
-        for name in self.keys() - self.columns.keys():
-            raise LitDataError(f"`{name}` cannot be the `alpha` of {instead}. Give it a file.")
+    def refuse_alpha(self) -> None:
+        """Fail if a field is the `alpha`, which videos do not give."""
+        if names := self.keys() - self.columns.keys():
+            raise LitDataError(f"`{min(names)}` cannot be the `alpha` of videos. Give it a file.")
 
 
 def _as_field(name: str, given: Any) -> Field:
@@ -163,6 +169,16 @@ def _as_field(name: str, given: Any) -> Field:
     return as_options(Field, given)
 
 
+class ClipReading(NamedTuple):
+    """How the main video was read: its dataset's `decode_frames`, and the cache around that.
+
+    Beside the arguments of `cached_clip`, the latter takes all else that its result depends on.
+    """
+
+    decode: Callable[[Blob, Choose, Fit], Clip]
+    cached: Callable[[Blob, Read, Choose, Fit, object], Clip]
+
+
 class MainFile(NamedTuple):
     """A sample's own image or video, which its fields follow.
 
@@ -171,15 +187,14 @@ class MainFile(NamedTuple):
         view: How the image, or each frame, is shown before any flip.
         crop: Crops any image by the rule that gave that view.
         clip: The frames that were read, if it is a video.
-        read_clip: Reads the same frames of another video, given what fits each of them and all
-            that the result depends on.
+        reading: How they were read.
     """
 
     blob: Blob
     view: View
     crop: Crop | None = None
     clip: Clip | None = None
-    read_clip: Callable[[Blob, Fit, object], Clip] | None = None
+    reading: ClipReading | None = None
 
     @property
     def size(self) -> Size:
@@ -222,6 +237,15 @@ class FieldReader(ImageReaderMixin, FieldFiles):
                 sample[self.options.valid[name]] = not is_absent
         return sample
 
+    def check(self) -> None:
+        """Also warn of an aligned field that is the main file itself, in some loose rows."""
+        super().check()
+        rows = self.source.examples() if self.source.options.fields else []
+        for name in self.options.columns if rows else ():
+            is_own = (self.files(r)[name] == (without_dots(self.source.path(r)), "") for r in rows)
+            if self.options[name].kind != "reference" and all(is_own):
+                warn(f"`{name}` is each sample's own file in {self.source}. Check `fields`.")
+
     @staticmethod
     def stamped(role: str, blob: BlobOrError) -> Blob:
         """Stamp a file that a sample is made of, or raise the error that came in its place."""
@@ -258,30 +282,44 @@ class FieldReader(ImageReaderMixin, FieldFiles):
         if blob.decoding.orientation == "auto":
             blob = blob._replace(decoding=blob.decoding._replace(orientation="upright"))
         if field.kind == "ids":
+            if blob.read(0, len(JPEG_START)) == JPEG_START:
+                raise blob.fault("not an id map", "a JPEG changes ids; save them as a PNG")
             return self.read_map(blob, "ids")
         is_alpha = field.column == _ALPHA
-        decode = decode_alpha if is_alpha else partial(decode_foreground, needs_black=False)
+        decode = decode_alpha if is_alpha else decode_mask
         return cached_image(blob, lambda: decode(blob)[..., None], "mask", is_alpha)
 
     def _frames(self, kind: FieldKind, blob: Blob, main: MainFile, own: Clip) -> Array:
+        """Read the main clip's frames from another video."""
+        reading, peaks = cast(ClipReading, main.reading), [0]
+
+        def choose(timeline: Timeline) -> Array:
+            return own.numbers.clip(max=timeline.frame_count - 1) if self.aligns else own.numbers
+
         def fit(frame: Array) -> Array:
             if kind == "ids":
                 return nearest(main.view, frame)
+            if kind == "mask":
+                frame = lossy_levels(frame)[..., None]
+                peaks.append(int(frame.max()))
             return as_array(self._view(main, frame).alone())
 
-        assert main.read_clip
-        clip = main.read_clip(blob, fit, (kind == "ids", self.aligns, main.size, main.view.window))
+        def decode(choose: Choose, fit: Fit) -> Clip:
+            clip = reading.decode(blob, choose, fit)
+            if kind == "ids" and not (clip.is_exact and is_grey(clip.frames)):
+                raise blob.fault("not an id map", "save the ids as 8-bit grey, with the codec FFV1")
+            if clip.is_exact and 0 < max(peaks) < LEAST_PEAK_OF_LEVELS:
+                raise blob.fault("mask of ids", 'save it as white on black, or use `kind="ids"`')
+            return clip
+
+        how = kind, self.aligns, main.size, main.view.window
+        clip = reading.cached(blob, decode, choose, fit, how)
         self._require_shape(blob, clip.source_size, main)
         count, wanted = clip.timeline.frame_count, own.timeline.frame_count
         if self.aligns and abs(count - wanted) > _SPARE_FRAMES:
             detail = f"it has {count} frames, and {main.blob.name} has {wanted}"
             raise blob.fault("field of another length", detail)
-        if kind == "ids" and not is_grey(clip.frames):
-            raise blob.fault("not an id map", "it has colours; save the ids as lossless grey")
-        if kind == "image":
-            return clip.frames
-        red, green, blue = np.moveaxis(clip.frames, -1, 0)
-        return np.asarray(np.maximum(np.maximum(red, green), blue)[..., None])
+        return clip.frames[..., :1] if kind == "ids" else clip.frames
 
     def _view(self, main: MainFile, image: SourceImage) -> View:
         return aligned(main.view, image) if self.aligns else cast(Crop, main.crop)(image)
@@ -290,7 +328,7 @@ class FieldReader(ImageReaderMixin, FieldFiles):
         if self.aligns and not same_shape(size, own := main.size):
             detail = (
                 f"it is {size[1]} x {size[0]}, and {main.blob.name} is {own[1]} x {own[0]}; "
-                'give it that shape, or use `kind="reference"`'
+                'resize it to that shape, or if it is not aligned use `kind="reference"`'
             )
             raise blob.fault("field of another shape", detail)
 

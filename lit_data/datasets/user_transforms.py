@@ -114,7 +114,7 @@ class ImageTransform:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         from torchvision.tv_tensors import Image, Mask  # Of plain tensors, only the first changes.
 
-        remedy = "With masks or ids, `train_transform` gets several inputs. Use v2 transforms"
+        remedy = "With masks or ids, `train_transform` needs v2 transforms that take a Mask"
         if smaller:
             remedy = (
                 "With `enlarge=False`, `train_transform` gets images of two sizes. Use v2 "
@@ -123,7 +123,9 @@ class ImageTransform:
         remedy += ", or write a function of the sample."
         inputs = Image(stack), *map(Image, smaller.values()), *map(Mask, masks.values())
         try:
-            result, *others = map(_require_tensor, self.transform(inputs))
+            is_chain = type(self.transform) is torch.nn.Sequential  # It passes on one argument.
+            results = self.transform(inputs) if is_chain else self.transform(*inputs)
+            result, *others = map(_require_tensor, results)
         except (TypeError, ValueError, AttributeError) as error:
             raise LitDataError(f"{error}. {remedy}") from error
         for before, after in zip(inputs[1:], others, strict=True):

@@ -1,6 +1,7 @@
 """What holds for images and videos alike: their names, their caption files and their headers."""
 
 import io
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -10,10 +11,10 @@ from lit_data.errors import BadSampleError, NoDataError
 from lit_data.parallel import thread_map
 from lit_data.readers.images.decode import (
     IMAGE_EXTENSIONS,
-    JPEG_START,
     SIDEWAYS,
     may_hold_png_orientation,
     measure_image,
+    open_image,
     orientation_to_apply,
     pillow_settings,
 )
@@ -30,6 +31,9 @@ ANIMATION_EXTENSIONS = frozenset({"gif", "webp", "avif"})
 """Image extensions that are also accepted as videos, where a table asks for videos."""
 
 HEADER_THREADS = 16  # On a network file system, most of the time is spent waiting.
+_STARTS_AS_IMAGE = re.compile(
+    rb"\xff\xd8|\x89PNG|BM|II\*|MM\0\*|GIF8|P[1-6]\s|RIFF....WEBP|....(ftypavif|jP  )", re.DOTALL
+)
 _HEAD_BYTES = 2**16
 _TAIL_BYTES = 2**17  # More than a chunk of pixels, as most programs write them.
 
@@ -55,10 +59,11 @@ def media_kind(name: str) -> MediaKind | None:
 
 
 def is_still(blob: Blob) -> bool:
-    """Tell an image from a video: by its name, or if that says nothing by its first bytes."""
-    if kind := media_kind(blob.name):
-        return kind == "images" and extension_of(blob.name) not in ANIMATION_EXTENSIONS
-    return blob.read(0, len(PNG_SIGNATURE)).startswith((JPEG_START, PNG_SIGNATURE))
+    """Tell an image from a video or an animation, by its content."""
+    if media_kind(blob.name) == "videos" or not _STARTS_AS_IMAGE.match(blob.read(0, 12)):
+        return False
+    with open_image(blob) as image:
+        return image.format == "MPO" or not getattr(image, "is_animated", False)
 
 
 def measure(blob: Blob, kind: MediaKind) -> Measures:

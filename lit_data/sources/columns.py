@@ -47,7 +47,7 @@ WORKED_OUT_SPLIT = "split of the folder"
 _FOR_MEASURING = ("media", "tar", *SIDES, "ratio")
 _OWN_FIRST = ("media", "id", "key")  # Joined tables are matched by these.
 _OWN_PREFIX = "source."
-_SHOWN_COLUMNS, _TIMES_TRIED = 60, 16
+_SHOWN_COLUMNS, _CELLS_TRIED = 60, 16
 
 
 class ColumnError(LitDataError):
@@ -245,6 +245,11 @@ class ColumnFinder:
             return among[0]
         if key is None:
             raise self.no_media()
+        if "media" not in self.options.columns and (rivals := self._rivals_of(key, among)):
+            problem = (
+                f"may have its {self.options.kind} in {key!r}, which is a field, or in {rivals}"
+            )
+            raise self._error(problem, _name_it("media"))
         if key in self._found and self._found[key].needs_path:
             raise LitDataError(
                 f"`media` cannot be {self.options.columns['media']!r}, as that needs each file's "
@@ -308,6 +313,15 @@ class ColumnFinder:
         if is_ending and not self._resolve(text):
             return self._field(f"{{stem}}.{text}", inside)
         return FieldColumn(text, text)
+
+    def _rivals_of(self, media: str, among: Sequence[str] | None) -> list[str]:
+        """If a column is a field's, list the others with files that are none."""
+        if media not in (taken := set(map(self.find, self.options.fields.values()))):
+            return []
+        if among is None:
+            cells = self.file.first_cells(_CELLS_TRIED).items()
+            among = [name for name, own in cells if any(media_kind(str(cell)) for cell in own)]
+        return [name for name in among if name not in taken]
 
     def _require(self, name: str) -> Column:
         if column := self._resolve(name):
@@ -452,7 +466,7 @@ class ColumnFinder:
         lacking = [role for role in times if not (times[role] or role in self.options.columns)]
         found = {role: self._first_of(TIME_NAMES[role]) for role in lacking}
         own = [key for key in found.values() if key and key in self.file.names]
-        cells = self.file.first_cells(_TIMES_TRIED, own) if own else {}
+        cells = self.file.first_cells(_CELLS_TRIED, own) if own else {}
         return (
             found
             if all({**times, **found}.values()) and all(map(are_times, cells.values()))

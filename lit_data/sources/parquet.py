@@ -166,12 +166,13 @@ def column_of_files(table: ParquetRows, options: SourceOptions) -> str | None:
     if named := options.columns.get("media"):
         column = finder.find(named) or named
         return column if table.holds_bytes(column) else None
-    of_fields = set(map(finder.find, options.fields.values()))
-    inside = [name for name in inside if name not in of_fields] or inside
     # A binary column of another name, beside the paths, may hold embeddings.
     usual_paths = [name for name in table.names if name not in inside]
     if not inside or (
         not finder.for_role("media", inside) and finder.for_role("media", usual_paths)
     ):
         return None
+    if not finder.for_role("media", inside):
+        taken = set(map(finder.find, options.fields.values()))
+        inside = [name for name in inside if name not in taken] or inside
     return finder.media(inside)

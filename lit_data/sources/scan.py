@@ -33,7 +33,7 @@ from lit_data.sources.cells import (
 )
 from lit_data.sources.clips import clip_times, part_counts, part_times
 from lit_data.sources.columns import MEASURED, ColumnError, Columns, NoSamplesError
-from lit_data.sources.fields import FieldIndexer, have_same_files
+from lit_data.sources.field_cells import FieldIndexer, FieldRows, have_same_files
 from lit_data.sources.filters import Filter, OneSplit, extreme_values
 from lit_data.sources.folder import FolderRows
 from lit_data.sources.labels import LabelReader
@@ -83,13 +83,12 @@ class RowIndexer:
         self._shards, self._forms = Numbering(), Numbering()
         self._kinds: dict[str, set[ValueKind]] = {name: set() for name in self.options.keep}
         self._extremes: defaultdict[Filter, list[Any]] = defaultdict(list)
-        self._all_hashes: list[
-            tuple[Array, Array]
-        ] = []  # Each block's, and how often each is stored.
+        self._all_hashes: list[tuple[Array, Array]] = []  # With how often each row is stored.
         self._measured: MeasuredFile | None = None
         self._watching: dict[int, PackedIndex] = {}
         self._one_split, self._labels = OneSplit(), LabelReader()
         self._fields = FieldIndexer(source)
+        self._field_rows = FieldRows(self._fields)
         self._joins: dict[tuple[str, ...], MatchCount] = {}
         self._seen_ids = Counter[int]()
         self._has_recorded_sizes = self._is_private = False
@@ -100,7 +99,7 @@ class RowIndexer:
         """Add an opened file's rows, and count those that are left out."""
         if columns:
             self._measured = None
-            self._fields.begin(file, table, columns)
+            self._field_rows.begin(file, table, columns)
             self._weight_column = columns.roles.get("weight", self._weight_column)
             keys = columns.roles.get("media"), *map(columns.named.get, columns.rule.sources)
             self._of_wrong_columns |= {
@@ -184,7 +183,7 @@ class RowIndexer:
     def _add_block(self, file: int, rows: BlockRows, columns: Columns, paths: list[str]) -> None:
         """Drop a block's unusable rows, and store the rest. Each counts under its first reason."""
         names = rows.cells(NAME)
-        self._fields.drop_fields_of_others(rows, paths)
+        self._field_rows.drop(file, rows, columns, paths)
         self._count_matches(file, rows, columns)
         label = columns.found.get(columns.roles.get("label", ""))
         labels = self._labels.note(rows, label) if label else []

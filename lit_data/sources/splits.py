@@ -186,9 +186,8 @@ class SourceSplits:
         if opened and list(opened.packed.strings("revisions")) != source.revisions():
             raise changed_during_run(str(opened))
         inventory = inventory_of(opened if opened and tars is None else source, tars)
-        return (
-            inventory._replace(revision="") if options.fields else inventory
-        )  # They may be loose.
+        # Fields may be loose files, which its revision does not cover.
+        return inventory._replace(revision="") if options.fields else inventory
 
 
 def as_window(shard_window: Any) -> Window:

@@ -53,11 +53,8 @@ class TarRows(RecordRows):
         self.tars, self._media = tars, media.lower() if "." in media else ""
         self.packed = self._read = self._with_members([])
         self.faults = [BadSampleError(*parts) for parts in self.packed.meta["faults"]]
-        taken = {each.lower() for each in fields}
         extras = sum(
-            count
-            for ending, count in self.packed.meta["extras"].items()
-            if taken.isdisjoint((ending.lower(), ending.lower().rpartition(".")[0] + ANY_EXTENSION))
+            n for end, n in self.packed.meta["extras"].items() if not is_among(end, fields)
         )
         self.left_out = +Counter({_EXTRAS: extras, HIDDEN: self.packed.meta["hidden"]})
 
@@ -192,6 +189,12 @@ class SidecarRows(RowFile):
 def has_media(extensions: Collection[str]) -> bool:
     """Tell whether a sample has an image or a video whose name is only its key and an extension."""
     return not KIND_OF_EXTENSION.keys().isdisjoint(extensions)
+
+
+def is_among(ending: str, fields: Iterable[str]) -> bool:
+    """Tell whether a member's ending, such as `mask.png`, is that of one of some fields."""
+    spellings = ending.lower(), ending.lower().rpartition(".")[0] + ANY_EXTENSION
+    return any(each.lower() in spellings for each in fields)
 
 
 def require_one_sample(tar: str, index: TarIndex, key: str, extensions: Collection[str]) -> None:

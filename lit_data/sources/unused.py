@@ -12,7 +12,7 @@ from lit_data.readers.media import media_kind
 from lit_data.readers.text import is_same_caption
 from lit_data.sources.cells import BlockRows, as_list
 from lit_data.sources.columns import Columns
-from lit_data.sources.fields import ARE_FIELDS, FieldIndexer
+from lit_data.sources.field_cells import ARE_FIELDS, FieldIndexer
 from lit_data.sources.folder import FolderRows, FolderSource
 from lit_data.sources.source import LooseSource, Source
 from lit_data.storage.files import is_remote

@@ -24,6 +24,7 @@ from lit_data.sources.tar_rows import (
     SidecarRows,
     TarRows,
     has_media,
+    is_among,
     require_one_sample,
 )
 from lit_data.storage.files import Blob, BlobOrError, changed_during_run, is_pipe, is_remote
@@ -112,7 +113,7 @@ class WebDatasetSource(TarSource):
         if EXTENSIONS in cells:
             where, kind = rows.table.path, self.options.kind
             found = {e: _matching(where, e.split(), self._wanted) for e in set(cells[EXTENSIONS])}
-            for extensions in (each for each, media in found.items() if not media):
+            for extensions in (each for each, media in found.items() if not self._is_main(media)):
                 reason = f"samples of {extensions} without {self._wanted}"
                 if any(KIND_OF_EXTENSION.get(e, kind) != kind for e in extensions.split()):
                     reason = OF_THE_OTHER_KIND[kind]
@@ -133,6 +134,12 @@ class WebDatasetSource(TarSource):
     def _wanted(self) -> str:
         """The extension that the user named for `media`, or else `images` or `videos`."""
         return self.options.columns.get("media") or self.options.kind
+
+    def _is_main(self, member: str | None) -> bool:
+        """Tell whether a sample's only image is its own, and not a field's such as `source.jpg`."""
+        if not member or "." not in member or member.lower() == self._wanted.lower():
+            return bool(member)
+        return not is_among(member, self.options.fields.values())
 
     def _rows_of(self, tar: str) -> TarRows:
         return TarRows(self._tars, tar, self._wanted, self.options.fields.values())
@@ -190,6 +197,13 @@ class WebDatasetSource(TarSource):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
         index = self._tars.index(tar, warn=warn)
         members, texts = _find_members(tar, index, [row.media_name for row in rows], self._wanted)
+        for place, (row, each) in (
+            enumerate(zip(rows, members, strict=True)) if self.options.fields else ()
+        ):
+            if isinstance(each, Member) and not self._is_main(each.name[len(row.media_name) + 1 :]):
+                members[place] = BadSampleError(
+                    f"{tar}:{row.media_name}", "missing member", "it has only its fields"
+                )
         pairs = zip(rows, texts, strict=True) if self._compares_captions(file) else ()
         compared = [
             (row, text) for row, text in pairs if text and _is_worth_reading(tar, row, text)

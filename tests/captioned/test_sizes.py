@@ -15,7 +15,7 @@ from tests.contract import loader_contract
 from tests.contract.ranks import on_ranks
 from tests.contract.training import SaveEverywhere, fit
 from tests.features.support import check_features, encoded_ids, passes, write
-from tests.sources.support import evaluate, fading_video, ids_of, make, put
+from tests.sources.support import evaluate, fading_video, fails, ids_of, make, put
 from tests.support import digests, encode, noise
 from tests.videos import numbered, numbers_in
 
@@ -96,6 +96,7 @@ def test_the_budget_counts_frames(tmp_path):
         ({"image_size": [512, 4]}, "`image_size` must be an integer of at least 8"),
         ({"image_size": [16, 32], "batch_size": {16: 2}}, r"Those are \[16, 32\]"),
         ({"pixels_per_batch": 0}, "`pixels_per_batch` must be an integer of at least 1"),
+        ({"split_videos": 5, "frames": 81, "fps": 16}, "Raise `split_videos` to 5.0625"),
         ({"split_videos": 5}, "Videos need `frames`"),
         ({"split_videos": 0, "frames": 4}, "`split_videos` must be a number of at least"),
     ],
@@ -212,6 +213,13 @@ def test_an_end_that_fills_no_clip_is_counted(tmp_path):
     assert ids_of(data) == ["0.mp4", "1.mp4", "2.mp4"]
     left_out = data.summary()["train"].left_out
     assert left_out == {SHORT_ENDS: 3, "videos too short for 8 frames": 1}
+
+
+def test_parts_that_are_too_short_for_any_clip_are_blamed(tmp_path):
+    put(tmp_path, {"a.mp4": fading_video(), "a.txt": "A."})
+    fails(
+        "parts of `split_videos` too short for 60 frames': 2", tmp_path, split_videos=5, frames=60
+    )
 
 
 def test_the_times_of_a_table_are_split_too(tmp_path):

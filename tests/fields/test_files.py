@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lit_data import Field, LitDataError, LitDataWarning, LoaderOptions, SuperResolutionDataModule
-from lit_data.sources.fields import ARE_FIELDS
+from lit_data.sources.field_cells import ARE_FIELDS
 from tests.fields.support import KINDS, SOURCES, levels, members, paired_folders, ramps
 from tests.servers import http_server, s3_server  # noqa: F401
-from tests.sources.support import evaluate, fails, ids_of, make, png, put
+from tests.sources.support import evaluate, fails, ids_of, images, make, png, put
 from tests.support import assert_same_pixels, digests, encode, noise, run_cli, turning
 
 UNCAPTIONED = {"columns": {"caption": None}}
@@ -86,6 +86,74 @@ def test_files_that_are_fields_are_no_samples(tmp_path):
     assert ids_of(data) == ["a.png", "b.jpg", "c.png"]
     assert data.summary()["train"].left_out == {ARE_FIELDS: 2}
     assert len(ids_of(make(tmp_path, **UNCAPTIONED))) == 5
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*.png", "**/*.png"])
+def test_the_files_of_fields_are_no_samples_even_without_their_main_files(tmp_path, pattern):
+    names = [
+        "target/1.png",
+        "target/1_mask.png",
+        "target/9_mask.png",
+        "control/1.png",
+        "control/9.png",
+    ]
+    put(tmp_path, images(*names))
+    fields = {"c": "../control/{stem}.png", "m": Field("{stem}_mask.*", optional=True)}
+    data = make(tmp_path / pattern, fields=fields, **UNCAPTIONED)
+    assert ids_of(data) == ["target/1.png"]
+    assert data.summary()["train"].left_out == {ARE_FIELDS: 4}
+
+
+def test_each_sample_may_have_a_folder_of_its_own(tmp_path):
+    put(tmp_path, images("a/after.png", "a/before.png", "b/after.png", "b/before.png"))
+    assert shades(tmp_path, "./before.png") == {"a/after.png": 1, "b/after.png": 3}
+    put(tmp_path / "c", images("0001_end.png", "0001_start.png"))
+    assert shades(tmp_path / "c", "{stem:.4}_start.png") == {"0001_end.png": 1}
+
+
+def test_two_files_that_may_each_be_the_others_field_stop_the_setup(tmp_path):
+    put(tmp_path, images("a.jpg", "a.png", "b.png"))
+    fails("Either of .*a.jpg and .*a.png", tmp_path, fields={"c": "{stem}.*"}, **UNCAPTIONED)
+    assert shades(tmp_path, "png") == {"a.jpg": 1}
+
+
+def test_a_field_that_is_every_samples_own_file_is_warned_of(tmp_path):
+    with pytest.warns(LitDataWarning, match="`other` is each sample's own file"):
+        assert shades(put(tmp_path, images("a.png", "b.png")), "png") == {"a.png": 0, "b.png": 1}
+
+
+@pytest.mark.parametrize("has_sidecar", [False, True])
+def test_a_fields_member_never_stands_in_for_a_missing_main_one(tmp_path, has_sidecar):
+    files = images("0.png", "0.source.png", "1.source.png", "2.png", "2.source.png")
+    put(tmp_path, {"0.tar": files | {f"{n}.txt": "A." for n in range(3)}})
+    rows = [{"key": str(n), "caption": "A.", "width": 16, "height": 16} for n in range(3)]
+    put(tmp_path, {"0.parquet": rows} if has_sidecar else {})
+    assert shades(tmp_path, "source.png", loader=LENIENT) == {"0.tar:0": 1, "0.tar:2": 4}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_fields_column_is_not_guessed_to_be_the_main_one(tmp_path, name):
+    files = images("before.png", "after.png")
+    cells = files.values() if name == "a.parquet" else files
+    path = (
+        put(tmp_path, files | {name: [dict(zip(["image", "edited"], cells, strict=True))]}) / name
+    )
+    fails(
+        r"in 'image', which is a field, or in \['edited'\]",
+        path,
+        fields={"c": "image"},
+        **UNCAPTIONED,
+    )
+    assert list(shades(path, "image", columns={"media": "edited", "caption": None}).values()) == [0]
+
+
+def test_an_image_that_only_a_column_names_is_no_sample(tmp_path):
+    put(tmp_path, images("a.png", "b.png") | {"a.json": {"ref": "b.png"}})
+    assert shades(tmp_path, Field("ref", optional=True)) == {"a.png": 1}
+
+
+def test_a_templates_query_is_not_saved():
+    assert "SECRET" not in str(make("anywhere", fields={"c": "{stem}.png?key=SECRET"}).hparams)
 
 
 def test_samples_may_be_each_others_references(tmp_path):

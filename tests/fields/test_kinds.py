@@ -17,9 +17,11 @@ from lit_data import (
 )
 from lit_data.testing import write_edit_data
 from lit_data.testing.videos import encode_video
+from tests.families.tar_captions.support import BACKENDS
 from tests.fields.support import KINDS, SOURCES, levels, members, paired_folders, ramps
 from tests.sources.support import evaluate, make, png, put, samples_of
 from tests.support import assert_same_pixels, digests, encode, noise
+from tests.videos import timed_video
 
 EVERY_KIND = {"control": "image", "mask": "mask", "ids": "ids", "style": "reference"}
 OPTIONAL = {name: {"kind": kind, "optional": True} for name, kind in EVERY_KIND.items()}
@@ -108,8 +110,16 @@ def test_the_noise_of_a_lossy_mask_is_no_foreground(tmp_path, kind, color):
     assert abs(sample["mask"][0].numpy() - shape).mean() < 0.03
 
 
-def test_a_mask_may_hold_weights_without_any_black(tmp_path):
-    weights = np.where(LEFT_HALF, 255, 51).astype(np.uint8)
+def test_ids_beside_a_void_are_no_mask(tmp_path):
+    ids = np.pad(LEFT_HALF[1:-1, 1:-1].astype(np.uint8), 1, constant_values=255)
+    written = members(tmp_path, [{"image": png(0, (32, 32)), "mask": encode(ids)}])
+    with pytest.raises(LitDataError, match=r'mask of ids.*kind="ids"'):
+        written.evaluate({"mask": "mask"}, loader=LoaderOptions(on_error="raise"))
+
+
+@pytest.mark.parametrize("values", [(255, 51), (255, 20), (25, 5)])
+def test_a_mask_may_hold_weights_without_any_black(tmp_path, values):
+    weights = np.where(LEFT_HALF, *values).astype(np.uint8)
     written = members(tmp_path, [{"image": png(0, (32, 32)), "mask": encode(weights)}])
     assert np.allclose(written.evaluate({"mask": "mask"})[0]["mask"][0], weights / 255)
 
@@ -220,18 +230,26 @@ def test_each_source_of_a_mixture_has_its_own_fields(tmp_path, executor):
 # Videos
 
 
-def moving_bar(size=(32, 48), frames=24):
-    """A white bar on black, which moves to the right."""
+def bar_frames(size=(32, 48), frames=24, color=255):
+    """A bar on black, which moves to the right."""
     clip = np.zeros((frames, *size, 3), np.uint8)
     for n, frame in enumerate(clip):
-        frame[:, n * size[1] // 48 : (n + 16) * size[1] // 48] = 255
-    return encode_video(clip, options={"qp": "0"})
+        frame[:, n * size[1] // 48 : (n + 16) * size[1] // 48] = color
+    return clip
+
+
+def moving_bar(*arguments, **options):
+    return encode_video(bar_frames(*arguments, **options), options={"qp": "0"})
+
+
+def exact_bar(color, codec="ffv1", form="gray"):
+    return timed_video(bar_frames(color=color), np.arange(24) / 24, "matroska", codec, form=form)
 
 
 @pytest.mark.parametrize("crop", ["center", "random"])
 @pytest.mark.parametrize("source", KINDS)
 def test_the_fields_of_a_video_have_its_clip(tmp_path, source, crop):
-    sample = dict.fromkeys(["image", "control", "ids"], moving_bar())
+    sample = dict.fromkeys(["image", "control"], moving_bar()) | {"ids": exact_bar(7)}
     sample |= {"mask": moving_bar((64, 96)), "style": png(9), "still": encode(ramps(16, 24))}
     written = SOURCES[source](tmp_path, [sample] * 4)
     options = {"frames": 4, "fps": 8, "buckets": False, "flip": True, "crop": crop, "batch_size": 4}
@@ -250,11 +268,42 @@ def test_the_fields_of_a_video_have_its_clip(tmp_path, source, crop):
         assert len(batch["frame_index"].unique(dim=0)) > 1
         assert torch.equal(batch["control"], batch["image"])
         assert torch.equal(batch["mask"] > 0.5, white)
-        assert torch.equal(batch["ids"], 255 * white[:, :, 0])
+        assert torch.equal(batch["ids"], 7 * white[:, :, 0])
         assert batch["style"].shape == (4, 3, 32, 32)
         assert torch.equal(batch["still"], batch["still"][:, :1].expand(4, 4, 3, 32, 32))
         rises = batch["still"][:, 0, 0, 0, -1] > batch["still"][:, 0, 0, 0, 0]
         assert torch.equal(rises, ~batch["flipped"])
+
+
+def test_a_video_that_lacks_its_last_frame_repeats_the_one_before(tmp_path):
+    written = members(tmp_path, [{"image": moving_bar(), "control": moving_bar(frames=23)}])
+    (sample,) = written.evaluate({"control": "image"}, frames=24)
+    assert torch.equal(sample["control"], sample["image"][[*range(23), 22]])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ids_and_masks_from_videos_are_right_or_refused(tmp_path, backend):
+    files = [
+        exact_bar(1),
+        exact_bar(7, "libx264"),
+        exact_bar(7, form="gray16le"),
+        moving_bar(color=7),
+    ]
+    files += [encode(np.full((32, 48), 7, np.uint8), "JPEG"), moving_bar(color=(128, 0, 0))]
+    written = SOURCES["parquet"](tmp_path, [{"image": moving_bar(), "map": each} for each in files])
+    options = {"frames": 2, "loader": LENIENT, "video_backend": backend}
+    (ids,) = written.evaluate({"map": "ids"}, **options)
+    assert ids["map"].unique().tolist() == [0, 1]
+    masks = written.evaluate({"map": "mask"}, **options)
+    assert "0" not in [each["caption"] for each in masks]
+    assert ((masks[-1]["map"] > 0.5) != (masks[-1]["image"][:, :1] > 0)).float().mean() < 0.05
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "GIF", "AVIF", "BMP", "TIFF"])
+def test_a_still_of_any_type_goes_with_a_video(tmp_path, kind):
+    still = encode(np.full((32, 48, 3), 255, np.uint8), kind)
+    written = SOURCES["parquet"](tmp_path, [{"image": moving_bar(), "mask": still}])
+    assert written.evaluate({"mask": "mask"}, frames=3)[0]["mask"].min() > 0.98
 
 
 @pytest.mark.parametrize("uint8", [False, True])
@@ -295,7 +344,7 @@ def test_the_plot_has_a_row_for_each_sample_with_masks_over_its_image(tmp_path):
 
 
 def test_the_plot_of_clips_has_a_strip_for_each_field(tmp_path):
-    sample = dict.fromkeys(["image", "mask", "ids"], moving_bar()) | {"style": png(9)}
+    sample = dict.fromkeys(["image", "mask"], moving_bar()) | {"ids": exact_bar(7), "style": png(9)}
     data = members(tmp_path, [sample]).open(
         {"mask": "mask", "ids": "ids", "style": "reference"}, frames=4, batch_size=1
     )

@@ -7,6 +7,7 @@ from PIL import Image
 from lit_data.arrays import Array
 from lit_data.errors import BadSampleError
 from lit_data.readers.images.decode import (
+    JPEG_START,
     decode_values,
     grey_levels,
     open_image,
@@ -17,7 +18,7 @@ from lit_data.readers.images.png import decode_png
 from lit_data.storage.files import Blob
 
 _HALF_OF_8_BITS, _HALF_OF_16_BITS = 2**7, 2**15
-_LEAST_PEAK_OF_LEVELS = 32  # A mask that is nowhere brighter holds labels.
+LEAST_PEAK_OF_LEVELS = 32  # A mask that is nowhere brighter holds labels.
 _LOSSY_FORMATS, _MOST_NOISE = ("JPEG", "WEBP", "AVIF"), 48  # In levels, beside an edge.
 _NEARLY_ALL = 0.9
 _CORNERS = np.ix_([0, -1], [0, -1])
@@ -90,27 +91,53 @@ def decode_alpha(blob: Blob) -> Array:
     return oriented(alpha, orientation_to_apply(blob, upright=False))
 
 
-def decode_foreground(blob: Blob, *, needs_black: bool = True) -> Array:
+def decode_foreground(blob: Blob) -> Array:
     """Decode a mask into `[H, W]` uint8: 0 is background, 255 foreground, and grey edges stay.
 
     In a file that holds labels and not levels (small numbers, a coloured palette, 16-bit ids,
     colours on black), every label but 0 is foreground. A cut-out's shape is its alpha channel.
 
     Raises:
-        BadSampleError: If it has no background, as when it was saved through a colour map. Unless
-            it `needs_black`, grey levels may do without one, as the weights of a loss do.
+        BadSampleError: If it has no background, as when it was saved through a colour map.
     """
-    levels = decode_png(blob, "L")
-    if levels is None:
-        with open_image(blob) as image:
-            levels = _levels(image, blob)
-    if 0 < (peak := levels.max()) < _LEAST_PEAK_OF_LEVELS:
+    levels = _stored_levels(blob)
+    if 0 < (peak := levels.max()) < LEAST_PEAK_OF_LEVELS:
         levels = _as_labels(levels) if peak == 1 else _on_background(levels, blob)
-    elif (
-        needs_black and levels[_CORNERS].all() and _LEAST_PEAK_OF_LEVELS / 2 <= levels.min() < peak
-    ):
+    elif levels[_CORNERS].all() and LEAST_PEAK_OF_LEVELS / 2 <= levels.min() < peak:
         raise _no_background(blob)
     return oriented(levels, orientation_to_apply(blob, upright=False))
+
+
+def decode_mask(blob: Blob) -> Array:
+    """Do the same for a mask that may hold weights, and so needs no background.
+
+    Raises:
+        BadSampleError: If it has small ids beside 255, which may mark what is to be ignored.
+    """
+    levels = _stored_levels(blob)
+    least, peak, *_ = cv2.minMaxLoc(levels)
+    if peak == 1 or (least == 0 < peak < LEAST_PEAK_OF_LEVELS):
+        levels = _as_labels(levels)
+    elif peak == 255 and (between := cv2.countNonZero(cv2.inRange(levels, 1, 254))):
+        ids = cv2.countNonZero(cv2.inRange(levels, 1, LEAST_PEAK_OF_LEVELS - 1))
+        if least == 0 and ids == between and not blob.data.startswith(JPEG_START):
+            raise blob.fault("mask of ids", 'it has small values beside 255; use `kind="ids"`')
+    return oriented(levels, orientation_to_apply(blob, upright=False))
+
+
+def lossy_levels(colors: Array) -> Array:
+    """Return the mask in RGB pixels with noise: its grey levels, or else where it has a colour."""
+    red, green, blue = cv2.split(colors)
+    brightest, darkest = (both(both(red, green), blue) for both in (cv2.max, cv2.min))
+    is_nearly_grey = (brightest - darkest).max() < _MOST_NOISE
+    return green if is_nearly_grey else _as_labels(brightest > _MOST_NOISE)
+
+
+def _stored_levels(blob: Blob) -> Array:
+    if (levels := decode_png(blob, "L")) is not None:
+        return levels
+    with open_image(blob) as image:
+        return _levels(image, blob)
 
 
 def _levels(image: Image.Image, blob: Blob) -> Array:
@@ -151,10 +178,10 @@ def _painted_levels(image: Image.Image, colors: Array, blob: Blob) -> Array:
     brightest = colors.max(axis=-1)
     if image.format not in _LOSSY_FORMATS or brightest.max() < 2 * _MOST_NOISE:
         return _on_background(brightest, blob)
-    is_nearly_grey = (brightest - colors.min(axis=-1)).max() < _MOST_NOISE
-    return (
-        colors[..., 1].copy() if is_nearly_grey else _on_background(brightest > _MOST_NOISE, blob)
-    )
+    levels = lossy_levels(np.ascontiguousarray(colors))
+    if levels[_CORNERS].all() and (brightest - colors.min(axis=-1)).max() >= _MOST_NOISE:
+        raise _no_background(blob)
+    return levels
 
 
 def _on_background(labels: Array, blob: Blob) -> Array:

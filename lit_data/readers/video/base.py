@@ -17,11 +17,12 @@ class Video(ABC):
         stored_size: The height and width of the frame decoded last, before it was rotated or
             stretched.
         has_true_keys: Whether all the key frames decoded so far depend on no others.
+        is_exact: Whether its frames are known to come with the very values that were saved.
     """
 
     timeline: Timeline
     stored_size: Size
-    has_true_keys = True
+    has_true_keys, is_exact = True, False
 
     def __init__(self, file: VideoFile) -> None:
         self.file, self.blob = file, file.blob

@@ -147,7 +147,8 @@ def _chosen_frames(
     if len(fitted) != len(distinct):
         return None
     frames = np.stack([fitted[slot][0] for slot in slots])
-    return Clip(frames, numbers, timeline, fitted[0][1], video.stored_size, video.has_true_keys)
+    facts = video.stored_size, video.has_true_keys, video.is_exact
+    return Clip(frames, numbers, timeline, fitted[0][1], *facts)
 
 
 class PillowVideo(Video):

@@ -75,6 +75,7 @@ class Clip(NamedTuple):
         stored_size: The same before they are rotated or stretched.
         has_true_keys: False if a key frame on the way was none, as with intra refresh. Seeking to
             it may then fail where decoding past it does not.
+        is_exact: Whether they were saved without loss, as 8-bit grey or RGB.
     """
 
     frames: Array
@@ -83,6 +84,7 @@ class Clip(NamedTuple):
     source_size: Size
     stored_size: Size
     has_true_keys: bool = True
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,15 @@ class DecordVideo(PyAvVideo):
         """Accept MP4, MOV, Matroska and WebM with one track whose frames are shown as stored.
 
         In transport streams even decord's first frame is the wrong one, and a damaged AVI file
-        crashes the process.
+        crashes the process. A lossless video is left to PyAV, which can vouch for its values.
         """
         is_known = self.file.head[4:8] in MP4_BOXES or self.file.head.startswith(MATROSKA)
-        if not is_known or not self._track.is_only_video or self._may_lack_frames():
+        if (
+            not is_known
+            or not self._track.is_only_video
+            or self._may_lack_frames()
+            or self.is_exact
+        ):
             return False
         with self._as_bad_sample():
             count = None if self._table["hidden"][self._start] else 1
@@ -75,7 +80,7 @@ class DecordVideo(PyAvVideo):
             for previous, number in pairwise([-1, *numbers]):
                 self._pass_over(range(previous + 1, number))
                 frame = self._reader.next()
-                if tuple(frame.shape[:2]) != self.stored_size:
+                if tuple(frame.shape) != (*self.stored_size, 3):  # Narrow frames may come padded.
                     break
                 # Training scripts often switch decord to torch tensors.
                 yield frame.asnumpy() if hasattr(frame, "asnumpy") else frame.numpy()

@@ -87,6 +87,7 @@ class PyAvVideo(Video):
         try:
             with self._as_bad_sample():
                 for frame in find(numbers):
+                    self.is_exact &= _has_plain_bytes(frame.format)
                     yield self._display_of(frame).pixels(frame, reformatter, self.blob)
         except BadSampleError as error:
             # An index that names the wrong key frames makes a sound video look damaged.
@@ -105,6 +106,7 @@ class PyAvVideo(Video):
         self.timeline = Timeline(table.meta["frame_count"], table.meta["rate"], times)
         with self._as_bad_sample():
             self._start_decoder(Track(*table.meta["track"]))
+        self.is_exact = bool(self._decoder.codec.lossless and not self._decoder.codec.lossy)
 
     def _make_table(self, effort: Effort) -> PackedIndex:
         with self._as_bad_sample():
@@ -243,3 +245,8 @@ def _places_of(times: Array, pts: Array) -> Array:
     places = order[pts[order].searchsorted(times, "right") - 1].astype(np.int32)
     is_own = NO_TIME not in times[:1] and (times[1:] != times[:-1]).all()
     return places if is_own and np.array_equal(pts[places], times) else places[:0]
+
+
+def _has_plain_bytes(form: Any) -> bool:
+    """Tell whether a pixel format becomes 8-bit RGB without any arithmetic."""
+    return (form.is_rgb or form.name == "gray") and all(each.bits == 8 for each in form.components)

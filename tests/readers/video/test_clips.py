@@ -213,3 +213,12 @@ def test_decord_decodes_a_plain_video_to_the_same_pixels(colors, monkeypatch):
 def test_metadata_need_not_be_utf8():
     data = encode_video(numbered(2), container="matroska").replace(b"Lavf", b"\xe9t\xe9 ")
     assert numbers_in(read(data, "pyav", [0, 1]).frames) == [0, 1]
+
+
+@backends
+@pytest.mark.parametrize("width", [16, 40, 48])
+def test_narrow_frames_have_three_channels(backend, width):
+    video = Blob(encode_video(np.full((2, 32, width, 3), 200, np.uint8)), "narrow.mp4")
+    frames = clips.ClipReader(backend).read(video, lambda _: np.arange(2)).frames
+    assert frames.shape == (2, 32, width, 3)
+    assert abs(frames.astype(int) - 200).max() <= 2
