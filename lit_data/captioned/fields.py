@@ -12,8 +12,8 @@ from lit_data.checks import PositiveInt, as_options, checked
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError, is_thorough, note_ambiguity, warn
-from lit_data.readers.images.decode import JPEG_START, orientation_to_apply
+from lit_data.errors import BadSampleError, LitDataError, note_ambiguity, warn
+from lit_data.readers.images.decode import JPEG_START, SIDEWAYS, exif_orientation
 from lit_data.readers.images.maps import (
     LEAST_PEAK_OF_LEVELS,
     decode_alpha,
@@ -31,7 +31,7 @@ from lit_data.storage.samples import note_file
 from lit_data.transforms.geometry import mirror, same_shape
 from lit_data.transforms.pixels import SYMMETRIC, UNIT
 from lit_data.views.alignment import aligned, nearest
-from lit_data.views.caching import Choose, Fit, Read, cached_image
+from lit_data.views.caching import Choose, Fit, Read, cached_array, cached_image
 from lit_data.views.on_device import VIEW_DATA
 from lit_data.views.pixel_work import View, Views, as_array
 
@@ -274,8 +274,8 @@ class FieldReader(ImageReaderMixin, FieldFiles):
 
     def _open(self, field: Field, blob: Blob, main: MainFile) -> SourceImage:
         """Open a field's image upright, as the main one is."""
-        if is_thorough() and not main.clip and self.aligns:
-            _note_other_rotation(blob, main.blob)
+        if self.aligns and not main.clip:
+            _note_other_rotation(blob, main)
         if field.kind == "image":
             target = None if self.aligns else main.view.size
             return self.open_image(blob, upright=True, target=target)
@@ -345,10 +345,23 @@ def _zeros(field: Field, main: MainFile) -> Views | Array:
     return np.zeros((*frames, *size, 3 if is_color else 1), np.uint8)
 
 
-def _note_other_rotation(blob: Blob, main: Blob) -> None:
-    if orientation_to_apply(main, upright=True) != orientation_to_apply(blob, upright=True) == 1:
+def _note_other_rotation(blob: Blob, main: MainFile) -> None:
+    """Report a field that has no orientation, and would fit its image both as stored and upright."""
+    own = _orientation_of(main.blob)
+    fits_both = own != 1 and (own not in SIDEWAYS or main.size[0] == main.size[1])
+    if fits_both and _orientation_of(blob) == 1:
         advice = (
             "Its main image is rotated by its metadata, and it is not. It is taken to fit the "
-            'upright image. Look at it with `plot`, or set `LoaderOptions(orientation="stored")`.'
+            'upright image. Look at it with `plot`, and set `LoaderOptions(orientation="upright")` '
+            'or `"stored"`.'
         )
         note_ambiguity(blob.name, "field of a rotated image", advice)
+
+
+def _orientation_of(blob: Blob) -> int:
+    """Return the orientation that `auto` applies. A large file's is cached with its pixels."""
+    if blob.decoding.orientation != "auto":
+        return 1
+    if isinstance(blob.content, bytes):
+        return exif_orientation(blob)
+    return int(cached_array(blob, lambda: np.array([exif_orientation(blob)]), "orientation")[0])

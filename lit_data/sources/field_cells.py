@@ -123,7 +123,7 @@ class FieldRows:
     """Finds the rows of a folder or a tar that are no samples, but files of fields.
 
     Such a row either lies where a template puts its files and is named like them, or is named in
-    another row's column and names no field itself.
+    another row's cell and names no other file itself.
     """
 
     def __init__(self, indexer: FieldIndexer) -> None:
@@ -138,12 +138,17 @@ class FieldRows:
         if not (fields and self.source.lists_every_file):
             return
         columns = columns._replace(fields=fields)
+        has_templates = any(each.is_template for each in fields.values())
         keys = [*columns.for_measuring(), *columns.field_keys]
         for rows, names in self.source.scan(file, copy.copy(table), columns, keys):
             cells = self._indexer.cells(file, rows, columns, names).values()
             for name, *own in zip(names, *cells, strict=True):
-                self._named.update(self._path_of(file, _as_row(cell)) for cell in own if cell)
-                without_fields.update(() if any(own) else [self._path_of(file, name)])
+                path = self._path_of(file, name)
+                named = {self._path_of(file, _as_row(cell)) for cell in own if cell}
+                self._named |= named - {path}
+                is_own = not named.isdisjoint([path, stem_of(path) + ANY_EXTENSION])
+                if not named or (is_own and has_templates):
+                    without_fields.add(path)
         self._named &= without_fields
 
     def drop(self, file: int, rows: BlockRows, columns: Columns, names: list[str]) -> None:
@@ -162,25 +167,23 @@ class FieldRows:
         if not (found := self._pattern_of(column)):
             return np.zeros(len(names), bool)
 
+        way, pattern = found
+
         @cache
-        def has_fields(folder: str) -> bool:
-            own, other = (
-                self._path_of(file, _beside(f"{folder}/a", p)) for p in ("a", f"{found[0]}a")
-            )
-            return own == other
+        def holds_fields(folder: str) -> bool:
+            own = f"{folder}/a".lstrip("/")
+            return self._path_of(file, own) == self._path_of(file, _beside(own, f"{way}a"))
 
         parts = (name.rpartition("/") for name in names)
-        return np.array(
-            [bool(found[1].fullmatch(n)) and has_fields(at) for at, _, n in parts], bool
-        )
+        fit = [bool(pattern.fullmatch(name)) and holds_fields(at) for at, _, name in parts]
+        return np.array(fit, bool)
 
     def _pattern_of(self, column: FieldColumn) -> tuple[str, re.Pattern[str]] | None:
         """Return the folder of a template that needs only a row's name, and its files' names."""
         text = f"{{key}}.{column.text}" if column.is_member else plain_path(column.text)
         folder, slash, name = text.rpartition("/")
-        if not (column.is_member or column.is_template) or "{" in folder + _PLACEHOLDER.sub(
-            "", name
-        ):
+        needs_columns = "{" in folder + _PLACEHOLDER.sub("", name)
+        if needs_columns or not (column.is_member or column.is_template):
             return None
         extension = r"\.[^.]+" if name.endswith(ANY_EXTENSION) else ""
         name = name.removesuffix(ANY_EXTENSION)

@@ -32,6 +32,7 @@ from lit_data.storage.indexes import current_revision, look_up_all
 from lit_data.storage.shard_lists import sibling_of
 
 _SAMPLES_TRIED = 8
+_Found = Member | BadSampleError
 
 
 class WebDatasetSource(TarSource):
@@ -141,6 +142,11 @@ class WebDatasetSource(TarSource):
             return bool(member)
         return not is_among(member, self.options.fields.values())
 
+    def _if_main(self, tar: str, row: Row, found: _Found) -> _Found:
+        if not isinstance(found, Member) or self._is_main(found.name[len(row.media_name) + 1 :]):
+            return found
+        return BadSampleError(f"{tar}:{row.media_name}", "missing member", "it has only its fields")
+
     def _rows_of(self, tar: str) -> TarRows:
         return TarRows(self._tars, tar, self._wanted, self.options.fields.values())
 
@@ -197,13 +203,8 @@ class WebDatasetSource(TarSource):
             raise changed_during_run(tar)  # Its keys may now go with other captions.
         index = self._tars.index(tar, warn=warn)
         members, texts = _find_members(tar, index, [row.media_name for row in rows], self._wanted)
-        for place, (row, each) in (
-            enumerate(zip(rows, members, strict=True)) if self.options.fields else ()
-        ):
-            if isinstance(each, Member) and not self._is_main(each.name[len(row.media_name) + 1 :]):
-                members[place] = BadSampleError(
-                    f"{tar}:{row.media_name}", "missing member", "it has only its fields"
-                )
+        if self.options.fields:
+            members = [self._if_main(tar, *each) for each in zip(rows, members, strict=True)]
         pairs = zip(rows, texts, strict=True) if self._compares_captions(file) else ()
         compared = [
             (row, text) for row, text in pairs if text and _is_worth_reading(tar, row, text)
@@ -225,7 +226,7 @@ class WebDatasetSource(TarSource):
 
 def _find_members(
     tar: str, index: TarIndex, keys: list[str], wanted: str
-) -> tuple[list[Member | BadSampleError], list[Member | None]]:
+) -> tuple[list[_Found], list[Member | None]]:
     """Find each sample's member by its kind or extension, such as `depth.png`, and its `txt`."""
     samples = own = index.members_of(keys)
     if infix := wanted.rpartition(".")[0]:

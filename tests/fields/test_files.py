@@ -104,6 +104,19 @@ def test_the_files_of_fields_are_no_samples_even_without_their_main_files(tmp_pa
     assert data.summary()["train"].left_out == {ARE_FIELDS: 4}
 
 
+@pytest.mark.parametrize("extension", ["png", "*"])
+def test_a_tree_of_fields_may_mirror_that_of_the_main_files(tmp_path, extension):
+    put(tmp_path, images("rgb/cats/1.png", "depth/cats/1.png"))
+    assert shades(tmp_path, "../../depth/{folder}/{stem}." + extension) == {"rgb/cats/1.png": 1}
+
+
+def test_a_field_that_fits_a_rotated_photo_either_way_up_is_warned_of(tmp_path):
+    put(tmp_path, {"a.jpg": encode(noise(400, 400), **turning(6)), "a.mask.png": png()})
+    with pytest.warns(LitDataWarning, match=r"a.mask.png.*rotated"):
+        shades(tmp_path, "mask.png")
+    assert shades(tmp_path, "mask.png", loader=LoaderOptions(orientation="upright"))
+
+
 def test_each_sample_may_have_a_folder_of_its_own(tmp_path):
     put(tmp_path, images("a/after.png", "a/before.png", "b/after.png", "b/before.png"))
     assert shades(tmp_path, "./before.png") == {"a/after.png": 1, "b/after.png": 3}
