@@ -346,7 +346,7 @@ def _zeros(field: Field, main: MainFile) -> Views | Array:
 
 
 def _note_other_rotation(blob: Blob, main: MainFile) -> None:
-    """Report a field that has no orientation, and would fit its image both as stored and upright."""
+    """Report a field that has no orientation, and fits its image both as stored and upright."""
     own = _orientation_of(main.blob)
     fits_both = own != 1 and (own not in SIDEWAYS or main.size[0] == main.size[1])
     if fits_both and _orientation_of(blob) == 1:
