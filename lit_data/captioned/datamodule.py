@@ -157,7 +157,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         lengths, sides = _lengths_of(frames, fps, split_videos), _listed("image_size", image_size)
         keys = lengths or (sides if isinstance(image_size, Sequence) else ())
         sizes = _batch_size_of(batch_size, keys)
-        self._fields = FieldOptions.of(fields, CaptionedBatch.__annotations__)
+        self._field_options = FieldOptions.of(fields, CaptionedBatch.__annotations__)
         super().__init__(
             features=features,
             batch_size=max(sizes.values()) if isinstance(sizes, dict) else sizes,
@@ -168,16 +168,16 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             loader=loader,
         )
         if lengths:
-            self._fields.refuse_alpha()
-        if self._fields:
-            self.layout = self._fields.added_to(self.layout)
+            self._field_options.refuse_alpha()
+        if self._field_options:
+            self.layout = self._field_options.added_to(self.layout)
         options = SourceOptions.of(
             root,
             columns,
             filters,
             keep,
             join,
-            fields=self._fields.columns,
+            fields=self._field_options.columns,
             kind="videos" if lengths else "images",
             split_videos=split_videos and float(split_videos),
             needs_original_sizes=True,
@@ -195,7 +195,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             caption_dropout=float(caption_dropout),
             caption_transform=SeededCaptionTransform.of(caption_transform),
             video_backend=video_backend,
-            fields=self._fields,
+            fields=self._field_options,
         )
         self._buckets = aspect_buckets(aspects_of(buckets), sides, int(multiple), lengths)
         self._size_keys, self._has_budget = keys, pixels_per_batch is not None
@@ -240,7 +240,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
 
         if "image" not in batch:
             return super().plot(batch, max_samples=max_samples)
-        kinds = self._fields.kinds
+        kinds = self._field_options.kinds
         return plot_samples(with_class_names(batch, self), self.layout, max_samples, kinds)[0]
 
     @property
@@ -251,7 +251,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             converts_profiles=True,
             merges_by_batch_size=True,
             has_labels=lambda: self._sources.options.has_labels,
-            field_kinds=lambda: self._fields.kinds,
+            field_kinds=lambda: self._field_options.kinds,
             assignable={"batch_size": self._new_batch_size},
             sample_arguments=(
                 *("image_size", "multiple", "buckets", "min_bucket_size", "max_crop"),
@@ -266,7 +266,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
 
     def _derived_options(self) -> dict[str, Any]:
         options, context = self._sources.options, self._lit_context
-        derived: dict[str, Any] = {"columns.caption": options.caption, **self._fields.recipe}
+        derived: dict[str, Any] = {"columns.caption": options.caption, **self._field_options.recipe}
         derived["columns.label"] = options.columns.get("label")
         if not (context.has_features and context.load_images):  # `meta` is stored, or is to be.
             derived["keep"] = options.keep
@@ -282,7 +282,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         return found._replace(
             selection=found.selection | {"upscale": self._upscale},
             batch_limits=self._grouping().batch_limits,
-            unstored=self._fields.unstored,
+            unstored=self._field_options.unstored,
             min_sizes=self._min_sizes() if training else None,
         )
 
