@@ -12,7 +12,7 @@ from lit_data.checks import PositiveInt, as_options, checked
 from lit_data.datasets.base import Sample
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixins import ImageReaderMixin
-from lit_data.errors import BadSampleError, LitDataError, note_ambiguity, warn
+from lit_data.errors import LitDataError, note_ambiguity, only, warn
 from lit_data.readers.images.decode import JPEG_START, SIDEWAYS, exif_orientation
 from lit_data.readers.images.maps import (
     LEAST_PEAK_OF_LEVELS,
@@ -215,7 +215,8 @@ class FieldReader(ImageReaderMixin, FieldFiles):
     """
 
     def __init__(self, source: Source, options: FieldOptions, aligns: bool = True) -> None:
-        super().__init__(source, options.valid)
+        self._valid = options.valid
+        super().__init__(source, self._valid)
         self.options, self.aligns, kinds = options, aligns, set(options.kinds.values())
         self.needs_full_size = self.aligns and bool(kinds - {"reference"})
 
@@ -234,7 +235,7 @@ class FieldReader(ImageReaderMixin, FieldFiles):
             is_ids = field.kind == "ids"
             sample[name] = cast(Array, pixels)[..., 0].astype(np.int64) if is_ids else pixels
             if field.optional:
-                sample[self.options.valid[name]] = not is_absent
+                sample[self._valid[name]] = not is_absent
         return sample
 
     def check(self) -> None:
@@ -249,10 +250,8 @@ class FieldReader(ImageReaderMixin, FieldFiles):
     @staticmethod
     def stamped(role: str, blob: BlobOrError) -> Blob:
         """Stamp a file that a sample is made of, or raise the error that came in its place."""
-        if isinstance(blob, BadSampleError):
-            raise blob
-        note_file(role, blob)
-        return blob
+        note_file(role, file := only([blob]))
+        return file
 
     def _pixels(self, field: Field, blob: Blob, main: MainFile) -> Views | Array:
         """Return `[..., H, W, C]`, or the views of an image beside an image."""

@@ -92,7 +92,7 @@ class ImageTransform:
             raise LitDataError("`train_transform` takes images, and these samples have none.")
         first = next(iter(images.values()))
         alike = [name for name, image in images.items() if image.shape == first.shape]
-        stack = torch.stack([images.pop(name) for name in alike]) if len(alike) > 1 else first
+        stack = torch.stack([images[name] for name in alike]) if len(alike) > 1 else first
         others = {name: image for name, image in images.items() if name not in alike}
         masks = {name: torch.as_tensor(sample[name]) for name in self.masks if name in sample}
         if others or masks:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError, NoDataError
-from lit_data.readers.media import extension_of, media_kind
+from lit_data.readers.media import media_kind
 from lit_data.readers.rows import RowFile
 from lit_data.sources.cells import BlockRows, name_of, stem_of
 from lit_data.sources.columns import Columns, FieldColumn
@@ -109,7 +109,7 @@ class FieldIndexer:
             by_stem = self._listings[folder] = defaultdict(list)
             for name in _files_in(self.source.storage, folder):
                 if media_kind(name) in ("images", self.source.options.kind):
-                    by_stem[name[: -len(extension_of(name)) - 1]].append(name)
+                    by_stem[stem_of(name)].append(name)
         return self._listings[folder]
 
     def _is_own(self, file: int, name: str, cell: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from lit_data.errors import BadSampleError, NoDataError, warn
+from lit_data.errors import BadSampleError, NoDataError, only, warn
 from lit_data.sources.source import FieldFile, Row, Source
 from lit_data.storage.files import BlobOrError, is_remote
 from lit_data.storage.stamps import note_content
@@ -49,11 +49,8 @@ class FieldFiles:
 
     def read_stamped(self, row: Row, name: str) -> bytes:
         """Return the bytes that a field's stamp is taken of."""
-        if self.is_absent(name, blob := self.read([row])[0][name]):
-            return b""
-        if isinstance(blob, BadSampleError):
-            raise blob
-        return blob.data
+        blob = self.read([row])[0][name]
+        return b"" if self.is_absent(name, blob) else only([blob]).data
 
     def stamped_values(self, row: Row) -> dict[str, str]:
         """Return the names of the fields inside a shard, which its revision does not cover."""
@@ -65,12 +62,15 @@ class FieldFiles:
     def check(self) -> None:
         """Fail if none of some rows has a field's file, as its name is then wrong."""
         source = self.source
+        if not source.options.fields:
+            return
+        rows = source.examples(_LOCAL_ROWS_TRIED if source.is_local else _REMOTE_ROWS_TRIED)
+        found = list(map(source.field_files, rows))
         for name, column in source.options.fields.items():
-            rows = source.examples(_LOCAL_ROWS_TRIED if source.is_local else _REMOTE_ROWS_TRIED)
-            files = [(row, file) for row in rows if (file := source.field_files(row)[name])]
-            if not rows or any(source.has_file(*each) for each in files):
+            files = [file for own in found if (file := own[name])]
+            if not rows or any(map(source.has_file, files)):
                 continue
-            example = f", such as {files[0][1]}" if files else ""
+            example = f", such as {files[0]}" if files else ""
             problem = f"None of the {len(rows)} rows tried of {source} has its `{name}`{example}."
             if name not in self.optional:
                 raise NoDataError(f"{problem} Check {column!r} in `fields`.")

@@ -285,7 +285,7 @@ class Source(ABC):
         """Do as `read_shard` does for some rows' other files, each by its `FieldFile.inside`."""
         raise NotImplementedError
 
-    def has_file(self, row: Row, file: FieldFile) -> bool:
+    def has_file(self, file: FieldFile) -> bool:
         """Tell whether a field's file may be there, without reading it."""
         return bool(file.inside) or self.storage.exists(file.path)
 
@@ -584,9 +584,9 @@ class TarSource(TarReaderMixin, Source):
         return self._tars.read_all(tar, members)
 
     @override
-    def has_file(self, row: Row, file: FieldFile) -> bool:
+    def has_file(self, file: FieldFile) -> bool:
         if not file.inside:
-            return super().has_file(row, file)
+            return super().has_file(file)
         (member,) = self._members(file.path, [file.inside], warn=False)
         return isinstance(member, Member) or member.reason != "missing member"
 
