@@ -96,6 +96,11 @@ def evenly_spaced(size: int, count: int) -> list[int]:
     return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []
 
 
+def narrowed(numbers: Array) -> Array:
+    """Return integers from 0 up in the smallest type that holds them."""
+    return numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))), copy=False)
+
+
 def earlier_equals(values: Array) -> Array:
     """Count for each value how many before it are equal to it."""
     order = values.argsort(kind="stable")

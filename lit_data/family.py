@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from lit_data.datasets.base import Sample
+from lit_data.datasets.held_out import Past
 from lit_data.datasets.user_transforms import SeededCaptionTransform
 from lit_data.errors import LitDataError
 from lit_data.loading.original import DatasetFacts
@@ -138,6 +139,7 @@ class BuildContext(NamedTuple):
         first_batch_size: The batch size that the run began with.
         min_sizes: The sizes under which a store's buckets were merged, if that store says.
         class_names: The classes whose numbers a checkpoint, a mixture or a store has fixed.
+        past: What a loaded checkpoint has held out of training, for `keep_sides`.
     """
 
     load_images: bool
@@ -147,6 +149,7 @@ class BuildContext(NamedTuple):
     first_batch_size: int | Mapping[Any, int]
     min_sizes: list[int] | None
     class_names: Sequence[str]
+    past: Past | None
 
     def require_images(self) -> None:
         """Fail in `as_original` if the batches have none."""

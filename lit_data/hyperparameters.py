@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import msgspec
@@ -68,8 +68,8 @@ def plain_value(value: Any) -> Any:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return _plain_items(value)
-    if isinstance(value, list | tuple):
-        return [plain_value(item) for item in value]
+    if isinstance(value, list | tuple | Set):
+        return list(map(plain_value, sorted(value, key=str) if isinstance(value, Set) else value))
     return NOT_SAVED
 
 

@@ -50,7 +50,7 @@ def mixture(count: int) -> Plan:
     """Buckets and windows, each with its natural share."""
     half = count // 2
     plans = {"buckets": buckets(half), "windows": windows(half)}
-    return MixturePlan(plans, [0, half], [None, None], SEED)
+    return MixturePlan(plans, [0, half], {0: ()}, SEED)
 
 
 TRAINING_PLANS: dict[str, Callable[[int], Plan]] = {

@@ -15,6 +15,7 @@ from lit_data.captioned.dataset import CaptionDropout, CaptionedDataset, SampleO
 from lit_data.captioned.fields import Field, FieldOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, checked
 from lit_data.datasets.base import CaptionTransform, Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.datasets.user_transforms import SeededCaptionTransform
 from lit_data.errors import LitDataError
 from lit_data.family import FamilySpec, Split, SplitDescription
@@ -86,6 +87,8 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         sync_buckets: Give all ranks the same bucket and length at each step.
         shard_window: How many tars or row groups are mixed at a time. `all` is a full shuffle,
             except for gzipped tars and Parquet, whose rows cannot be read singly.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
@@ -144,6 +147,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         video_backend: VideoBackend = "auto",
         sync_buckets: bool = False,
         shard_window: PositiveInt | Literal["all"] = "all",
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: int | dict[int, int] = 4,
@@ -159,6 +163,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
         sizes = _batch_size_of(batch_size, keys)
         self._field_options = FieldOptions.of(fields, CaptionedBatch.__annotations__)
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=max(sizes.values()) if isinstance(sizes, dict) else sizes,
             num_workers=num_workers,
@@ -219,7 +224,7 @@ class CaptionedDataModule(HasClasses, BaseDataModule[CaptionedBatch]):
             self.num_workers,
             self.loader,
             checks_files=context.load_images,
-            known_classes=context.class_names,
+            context=context,
             call=partial(spelt_call, "CaptionedDataModule", "root", further),
         )
         if opened is None:

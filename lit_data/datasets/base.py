@@ -13,9 +13,11 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, evenly_spaced
 from lit_data.checks import PositiveInt, checked
+from lit_data.datasets.held_out import HeldOutList
 from lit_data.errors import BadSampleError, LitDataError, only, or_error
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, Groups, group_numbers
+from lit_data.plans.identities import Identities
 from lit_data.plans.seeding import hash_key, seeded_global_generators
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.plans.windows import WindowPlan
@@ -105,6 +107,7 @@ class RecordDataset(ABC):
     overlaps_reads = False
     _lit_pixels: PixelCache | None = None  # The DataModule sets it.
     _lit_classes: Sequence[str] = ()  # The names of the numbers in `label`, if we number them.
+    _lit_held_out: HeldOutList | None = None  # Set if other splits are shares of the same files.
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -210,7 +213,8 @@ class RecordDataset(ABC):
     def fingerprint(self) -> str:
         """Return a string that changes with the records, but not when the data is moved.
 
-        Checkpoints store it. By default it covers the ids of a thousand evenly spaced records.
+        Checkpoints store it. They also compare all ids, so override it only if your records can
+        change while their ids stay.
         """
         records = evenly_spaced(len(self), _FINGERPRINTED_RECORDS)
         return f"{hash_key(*map(self.sample_id, records)):016x}"
@@ -240,6 +244,14 @@ class RecordDataset(ABC):
     def name_batch(self, records: list[int]) -> list[str]:
         """Return the `sample_id` of some records of one group."""
         return list(map(self.sample_id, records))
+
+    def list_identities(self) -> Identities | None:
+        """List all records as a later run can know them, or return None if that is not possible."""
+        return Identities.of_names(map(self.sample_id, range(len(self))))
+
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        """Return records among which are all that have any of some ids."""
+        return range(len(self))
 
     def pixel_cache_of(self, record: int) -> PixelCache | None:
         """Return the cache that a record's decoded pixels may go into."""

@@ -20,7 +20,7 @@ from lit_data.datasets.base import (
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError
-from lit_data.plans.base import Plan
+from lit_data.plans.base import Plan, Weights
 from lit_data.plans.buckets import Groups
 from lit_data.plans.mixture import MixturePlan
 from lit_data.plans.seeding import hash_key
@@ -37,7 +37,6 @@ class MixtureSource(NamedTuple):
     records: RecordDataset
     batch_size: int
     seed: int
-    weight: float | None
 
     def group_name(self, own: str) -> str:
         """Return the mixture's name for one of this source's groups."""
@@ -45,11 +44,16 @@ class MixtureSource(NamedTuple):
 
 
 class MixedDataset(BatchedDataset, DatasetWrapper):
-    """The records of several datasets, numbered one after the other."""
+    """The records of several datasets, numbered one after the other.
 
-    def __init__(self, storage: Storage, sources: Sequence[MixtureSource]) -> None:
+    `phases` are the sources' weights, as `MixturePlan` takes them.
+    """
+
+    def __init__(
+        self, storage: Storage, sources: Sequence[MixtureSource], phases: Mapping[int, Weights]
+    ) -> None:
         super().__init__(storage, {f"{source.key}: ": source.records for source in sources})
-        self.sources = list(sources)
+        self.sources, self.phases = list(sources), phases
         self.starts = [0, *accumulate(len(source.records) for source in sources)]
         self.notes = {f"{s.key}: batch size": str(s.batch_size) for s in sources} | self.notes
 
@@ -88,9 +92,9 @@ class MixedDataset(BatchedDataset, DatasetWrapper):
         """Interleave the sources' plans. Each has its own batch size, so none is needed."""
         plans = {
             repr(key): records.plan(size, hash_key(seed, key, own_seed))
-            for key, records, size, own_seed, _ in self.sources
+            for key, records, size, own_seed in self.sources
         }
-        return MixturePlan(plans, self.starts, [source.weight for source in self.sources], seed)
+        return MixturePlan(plans, self.starts, self.phases, seed)
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Pass a window on to the source that it belongs to."""

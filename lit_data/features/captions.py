@@ -1,6 +1,6 @@
 """Captions apart from their images: their transforms, their keys, and a sweep of each one once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from lit_data.datasets.base import (
     Sample,
     Transform,
 )
+from lit_data.datasets.exclusion import records_named
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.user_transforms import TransformChain
 from lit_data.datasets.wrapper import DatasetWrapper
@@ -219,6 +220,13 @@ class DistinctCaptions(DatasetWrapper):
     @override
     def groups(self) -> Groups:
         return {"all": range(len(self))}
+
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        """Return the captions that only samples with those ids have."""
+        is_other = np.ones(len(self.inner), bool)
+        is_other[list(records_named(self.inner, ids))] = False
+        needed = self._all["caption_keys"][is_other.repeat(np.diff(self._all["caption_starts"]))]
+        return list(np.flatnonzero(~np.isin(self.keys, needed)).tolist())
 
     @override
     def describe(self, record: int, rng: np.random.Generator) -> Sample:

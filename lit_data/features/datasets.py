@@ -1,6 +1,6 @@
 """The dataset that a run with stored features reads."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -20,6 +20,7 @@ from lit_data.datasets.base import (
     Transform,
     has_captions,
 )
+from lit_data.datasets.exclusion import records_named
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError, LitDataError, or_error
@@ -42,6 +43,7 @@ from lit_data.features.store import FeatureStore, StoredSample
 from lit_data.features.variants import Variant, Variants, have_changed, sign
 from lit_data.plans.base import Plan, Subset
 from lit_data.plans.buckets import Groups
+from lit_data.plans.identities import Identities
 from lit_data.plans.seeding import hash_key, weighted_choice
 from lit_data.storage.files import is_remote
 from lit_data.storage.overlap import IN_FLIGHT
@@ -102,7 +104,7 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
         self._of_samples = [store for store in stores if not store.settings.per_caption]
         self.inner, self.variants = inner.without_caption_dropout(), variants_for(inner, stores)
         super().__init__(inner.storage, {"": self.inner})
-        self.index_skips = inner.index_skips
+        self.index_skips, self._lit_held_out = inner.index_skips, inner._lit_held_out
         self._count = self.variants.count if self.variants else 0
         given = [store.settings.fields for store in self._of_samples]
         is_live = has_live_fields(inner)
@@ -272,6 +274,16 @@ class FeatureDataset(BatchedDataset, DatasetWrapper):
         """Return the inner plan, less the records that are not stored."""
         plan, subset = self.inner.plan(batch_size, seed), self._subset()
         return plan.restricted(subset) if subset else plan
+
+    @override
+    def list_identities(self) -> Identities | None:
+        known = self.inner.list_identities()
+        return known.take(self.joined["records"]) if known and len(known) > len(self) else known
+
+    @override
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        inner = list(records_named(self.inner, ids))
+        return list(np.flatnonzero(np.isin(self.joined["records"], inner)).tolist())
 
     def fetch_ahead(self, shards: Sequence[int]) -> None:
         """Pass the window on, if its images are needed."""

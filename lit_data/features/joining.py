@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, narrowed
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import RecordDataset, has_captions
 from lit_data.errors import LitDataError, UnreachableError, for_message, warn
@@ -121,7 +121,7 @@ def _join(
             is_lacking = store.entries_of(index["caption_keys"]) < 0
             is_stored &= np.diff(starts_of(is_lacking)[index["caption_starts"]]) == 0
         records = np.flatnonzero(is_stored & ~is_stale)
-        arrays = {"records": _narrowed(records), "entries": _narrowed(entries[records])}
+        arrays = {"records": narrowed(records), "entries": narrowed(entries[records])}
         return PackedIndex(arrays, {"changed": int(is_stale.sum())})
 
     return cached_index(
@@ -160,10 +160,6 @@ def _captions_of(
         return listed
     records = variants.records if variants and is_fixed else inner
     return caption_index(records, pipeline) if has_live_fields(records) else None
-
-
-def _narrowed(numbers: Array) -> Array:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def report_left_out(split: str, dataset: FeatureDataset) -> None:

@@ -1,6 +1,6 @@
 """The list of records in a store's index, by which it stands in for the data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from typing import Any, cast
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from lit_data.arrays import Array, Numbering
 from lit_data.datasets.base import LiveFields, Sample, has_captions
+from lit_data.datasets.exclusion import records_named
+from lit_data.datasets.held_out import HeldOutList
 from lit_data.datasets.sharded import ShardedDataset
 from lit_data.family import SplitDescription
 from lit_data.features.captions import caption_index, has_live_fields
@@ -18,6 +20,7 @@ from lit_data.features.store import FeatureStore
 from lit_data.features.variants import SweptDataset
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import BucketPlan, group_numbers
+from lit_data.plans.identities import Identities
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex, pack_strings, starts_of
@@ -45,11 +48,16 @@ def list_records(swept: SweptDataset, stored: Array) -> tuple[dict[str, Array], 
         arrays["image_keys"] = keys_of(records, ["image"])["keys"][stored]
     if has_live_fields(records):
         arrays |= _live_columns(swept, stored, chosen)
+    if known := records.list_identities():
+        arrays |= known.take(stored).arrays()
+    excluded = records_named(records, swept.excluded)
     left_out = records.left_out | {NOT_STORED: int((~stored).sum())}
     return arrays, {
         "groups": names,
         "left_out": left_out,
         "classes": records._lit_classes,
+        "held_out": records._lit_held_out,
+        "excluded": [name for record, name in excluded.items() if not stored[record]],
         **window,
     }
 
@@ -85,6 +93,9 @@ class ListedRecords(ShardedDataset):
 
     The store's `index` begins with their keys, as `keys_of` would give them. The `known` classes
     keep their numbers.
+
+    Attributes:
+        excluded: The ids of samples that the data has, but that the sweep has passed over.
     """
 
     def __init__(
@@ -104,6 +115,8 @@ class ListedRecords(ShardedDataset):
         super().__init__(store.storage, groups, listed.get("window"), description.sync_buckets)
         self.batch_limits, self.left_out = description.batch_limits, dict(listed["left_out"])
         self.notes["source"] = f"the samples that {store.folder} lists"
+        self.excluded: list[str] = listed.get("excluded", [])
+        self._lit_held_out = listed.get("held_out") and HeldOutList(*listed["held_out"])
 
     def __len__(self) -> int:
         return len(self.index["groups"])
@@ -115,6 +128,14 @@ class ListedRecords(ShardedDataset):
     def name_batch(self, records: list[int]) -> list[str]:
         """Return the ids that some records had."""
         return self.index.take_strings("ids", np.array(records, np.intp))
+
+    def list_identities(self) -> Identities | None:
+        """Return those that the data had, unless the store is older than they are."""
+        return Identities.from_arrays(self.index) if "identities.keys" in self.index else None
+
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        """Go through the ids in blocks."""
+        return (record for record, name in enumerate(self.index.strings("ids")) if name in ids)
 
     def keys_for(self, store: FeatureStore) -> Array:
         """Return the records' keys in this store or in another."""

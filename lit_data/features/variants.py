@@ -6,7 +6,7 @@ what it was made of.
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -26,6 +26,7 @@ from lit_data.datasets.base import (
     Transform,
     has_captions,
 )
+from lit_data.datasets.exclusion import records_named
 from lit_data.datasets.mixins import PairedTransformMixin
 from lit_data.datasets.wrapper import DatasetWrapper
 from lit_data.errors import BadSampleError, LitDataError, NoDataError, or_error
@@ -198,6 +199,7 @@ class SweptDataset(BatchedDataset, DatasetWrapper):
         runs_code: Whether the user's code shapes what the model is given.
         may_mix: Whether a transform may carry what is not given into the fields that are.
         store: The name of their store, while a writer wants a `SweptSample` of each.
+        excluded: The ids of the samples that the sweep passes over.
         unstored: The fields beside the images that are not worth storing. It is None if the store
             cannot stand in for the data, and so needs only numbers and strings.
     """
@@ -223,6 +225,7 @@ class SweptDataset(BatchedDataset, DatasetWrapper):
         super().__init__(inner.storage, {"": self.variants.records})
         self.index_skips = inner.index_skips
         self.store: str | None = None
+        self.excluded: frozenset[str] = frozenset()
         self.unstored: tuple[str, ...] | None = None
 
     def for_store(self, name: str) -> Self:
@@ -245,6 +248,11 @@ class SweptDataset(BatchedDataset, DatasetWrapper):
             name: (np.asarray(group, np.int64)[:, None] * count + np.arange(count)).reshape(-1)  # type: ignore[misc]
             for name, group in self.variants.records.groups().items()
         }
+
+    @override
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        count, records = self.variants.per_record, records_named(self.variants.records, ids)
+        return (record * count + variant for record in records for variant in range(count))
 
     @override
     def group_batch_sizes(self, batch_size: int) -> dict[str, int]:

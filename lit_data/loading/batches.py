@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, islice, tee
+from itertools import cycle, filterfalse, islice, tee
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -26,6 +26,7 @@ from lit_data.datasets.base import (
     Sample,
     Transform,
 )
+from lit_data.datasets.exclusion import ExcludedRecords
 from lit_data.datasets.layout import Batch, BatchLayout
 from lit_data.errors import Ambiguities, Ambiguity, BadSampleError, LitDataError, or_error
 from lit_data.loading.buffers import BufferPool, PackedBatch, map_fields
@@ -120,6 +121,7 @@ class BatchDataset(Dataset[BatchResult]):
         layout: How its fields are collated.
         transform: The user's transforms, as one.
         options: The DataModule's `loader`.
+        excluded: The records that training replaces unread. Evaluation is not given their keys.
         plan: The training plan, which only training keys need.
         fetches_ahead: Whether to download the next shards. Switch it off to read just one batch.
     """
@@ -128,6 +130,7 @@ class BatchDataset(Dataset[BatchResult]):
     layout: BatchLayout
     transform: Transform | None
     options: LoaderOptions
+    excluded: ExcludedRecords | None = None
     plan: Plan | None = None
     fetches_ahead: bool = True
 
@@ -178,7 +181,9 @@ class BatchDataset(Dataset[BatchResult]):
             return self.finish(seeded, loaded if width > 1 else None, fields)
 
     def read_one(self, record: int, rng: np.random.Generator, **fields: Any) -> Sample | Skip:
-        """Do the same for one record."""
+        """Do the same for one record. An excluded one gives an empty sample."""
+        if self.excluded and self.excluded.among([record]):
+            return {}
         return self.read(Seeded([record], [rng]), fields)[0]
 
     def load(self, record: int, rng: np.random.Generator) -> Outcome:
@@ -248,11 +253,11 @@ class BatchDataset(Dataset[BatchResult]):
         if key.batching != plan.batching:  # A state was loaded, perhaps after this worker began.
             plan = self.plan = cast(Plan, plan.rebatched(key.batching))
         batch = _TrainingBatch(self, plan, key)
-        width = self.records.parallel_reads(batch.seeded.records[0])
+        width = self.records.parallel_reads(batch.chosen[0])
         if self.fetches_ahead and (shards := plan.shard_window(key.batch)):
             with overlapped([], width):  # What is worth fetching depends on how it will be read.
                 self.records.fetch_ahead(shards)
-        if self._read_ahead is not None and width != 1:
+        if self._read_ahead is not None and width != 1 and batch.seeded.records:
             batch.loads = self._read_ahead.overlap.submit(self._loads(batch.seeded))
         return batch
 
@@ -309,6 +314,8 @@ class _TrainingBatch:
     damaged image is alone in its bucket, another batch stands in for the whole. If several ranks
     share the batch, each takes its part of the slots.
 
+    An excluded sample is replaced in the same way, but last, so that it changes no other slot.
+
     Attributes:
         chosen: The record in each slot.
         seeded: The records to read first, for this rank's slots.
@@ -319,23 +326,28 @@ class _TrainingBatch:
     def __init__(self, dataset: BatchDataset, plan: Plan, key: BatchPart) -> None:
         self.read, self.plan, self.key, self._part = dataset.read, plan, key.batch, key
         self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
-        self._slots = self._own_part(range(len(self.chosen)))
-        self.seeded = self._seeded(self._slots, list(self._own_part(self.chosen)))
+        self._find_excluded = dataset.excluded.among if dataset.excluded else lambda _: set[int]()
+        self._bad = self._find_excluded(self.chosen)
+        self._slots = self._own_part(slots := range(len(self.chosen)))
+        self._order = (
+            sorted(slots, key=lambda n: self.chosen[n] in self._bad) if self._bad else slots
+        )
+        self._read_slots = [slot for slot in self._slots if self.chosen[slot] not in self._bad]
+        self.seeded = self._seeded(self._read_slots, [self.chosen[n] for n in self._read_slots])
         self.loads: Pending | None = None
-        self._bad: set[int] = set()
-        self._slots_of_earlier_ranks = list(range(self._slots[0]))
+        self._replayed: set[int] = set()
 
     def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
         """Return this rank's samples, given the outcomes of `seeded`. Bad ones go into `skips`."""
-        if not any(isinstance(outcome, Skip) for outcome in outcomes):
+        if not (self._bad or any(isinstance(outcome, Skip) for outcome in outcomes)):
             return cast(list[Sample], outcomes)
-        samples = []
-        for slot, outcome in zip(self._slots, outcomes, strict=True):
-            sample = self._if_good(self.chosen[slot], outcome, skips) or self._replace(slot, skips)
-            if sample is None:
+        read, samples = dict(zip(self._read_slots, outcomes, strict=True)), {}
+        for slot in filter(self._slots.__contains__, self._order):
+            sample = slot in read and self._if_good(self.chosen[slot], read[slot], skips)
+            if not (sample := sample or self._replace(slot, skips)):
                 return list(self._own_part(self._stand_in(skips)))
-            samples.append(sample)
-        return samples
+            samples[slot] = sample
+        return [samples[slot] for slot in self._slots]
 
     def _own_part(self, whole: Sequence[Any]) -> Sequence[Any]:
         size = len(whole) // self._part.parts
@@ -355,7 +367,7 @@ class _TrainingBatch:
         return None
 
     def _attempt(self, slot: int, record: int, skips: list[Skip]) -> Sample | None:
-        if record in self._bad:
+        if record in self._bad or self._find_excluded([record]):
             return None
         (outcome,) = self.read(self._seeded([slot], [record]), self.fields)
         if sample := self._if_good(record, outcome, skips):
@@ -369,23 +381,23 @@ class _TrainingBatch:
     def _candidates(self, slot: int) -> Iterator[int]:
         """Yield the records to try for a slot. Those that the batch holds are the last resort."""
         near = self.plan.substitutes(self.key, slot, _MAX_SUBSTITUTES)
-        self._replay_earlier_ranks(slot, near)
+        self._replay_other_ranks(slot, near)
         is_held = self.chosen.__contains__
         yield from sorted(near, key=is_held)
         # Look for these only when needed, as that goes through all of the group's shards.
         yield from sorted(self.plan.far_substitutes(self.key, slot, _MAX_SUBSTITUTES), key=is_held)
         yield from self.chosen
 
-    def _replay_earlier_ranks(self, slot: int, substitutes: list[int]) -> None:
+    def _replay_other_ranks(self, slot: int, substitutes: list[int]) -> None:
         """Find out which of some substitutes other ranks take, by filling their slots here too.
 
         That gives the batch that one rank would have made alone.
         """
-        unfilled = self._slots_of_earlier_ranks
-        for other in [each for each in unfilled if each < slot]:
+        earlier = self._order[: self._order.index(slot)]
+        for other in filterfalse(self._slots.__contains__, earlier):
             theirs = self.plan.substitutes(self.key, other, _MAX_SUBSTITUTES)
-            if other in unfilled and not set(theirs).isdisjoint(substitutes):
-                unfilled.remove(other)
+            if other not in self._replayed and not set(theirs).isdisjoint(substitutes):
+                self._replayed.add(other)
                 bad = set(self._bad)
                 if not self._attempt(other, self.chosen[other], []):
                     self._replace(other, [])
@@ -394,12 +406,18 @@ class _TrainingBatch:
     def _stand_in(self, skips: list[Skip]) -> list[Sample]:
         for attempt in range(_MAX_STAND_INS):
             records, fields = self.plan.stand_in(self.key, attempt)
+            self._bad |= self._find_excluded(records)
             slots = [slot for slot, record in enumerate(records) if record not in self._bad]
             seeded = self._seeded(slots, [records[slot] for slot in slots])
             outcomes = zip(seeded.records, self.read(seeded, fields), strict=True)
             found = [self._if_good(record, each, skips) for record, each in outcomes]
             if good := list(filter(None, found)):
                 return list(islice(cycle(good), len(records)))
+        if not skips:
+            raise LitDataError(
+                f"Found no replacement for an excluded sample: all {len(self._bad)} records tried "
+                "are in `exclude` too. Leave out so much with `filters`, or remove its files."
+            )
         raise LitDataError(
             f"Found no replacement for a bad sample: all {len(self._bad)} records tried are bad, "
             f"such as {skips[-1]}. Repair or remove them."

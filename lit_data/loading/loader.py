@@ -27,12 +27,14 @@ from lit_data.loading.batches import BatchDataset, BatchResult, Request, with_fo
 from lit_data.loading.lightning import calling_trainer, keep_full_precision, overlooked_state
 from lit_data.loading.original import OriginalDataset
 from lit_data.loading.position import LoaderCursor
+from lit_data.loading.resuming import Resumption
 from lit_data.loading.samplers import (
     BatchKeySampler,
     BatchSizeLabel,
     EvaluationSampler,
     TrainingSampler,
 )
+from lit_data.loading.snapshots import Seen
 from lit_data.loading.state import LoaderState
 from lit_data.options import LoaderOptions
 from lit_data.parallel import (
@@ -43,9 +45,18 @@ from lit_data.parallel import (
     unchanged,
 )
 from lit_data.plans.evaluation import UNEVEN_STEPS_RISK
+from lit_data.plans.schedule import BatchPart
 
 _Results = Generator[BatchResult, None, None]
-_REMADE_ATTRIBUTES = ("dataset", "sampler", "cursor", "_audit", "_largest_batch", "_class_names")
+_REMADE_ATTRIBUTES = (
+    "dataset",
+    "sampler",
+    "cursor",
+    "_audit",
+    "_largest_batch",
+    "_class_names",
+    "_seen",
+)
 
 
 class LoaderOrigin(NamedTuple):
@@ -327,6 +338,7 @@ class TrainingLoader(Loader):
         self.cursor = cursor
         self.samples_yielded = 0
         self._overlooked: object = None
+        self._seen: list[Seen] = []
         self._largest_batch, self._class_names = largest_batch, class_names
 
     @property
@@ -363,6 +375,16 @@ class TrainingLoader(Loader):
         itself: weakref.ref[Any] = weakref.ref(batches)
         return batches
 
+    def keys_from(self, start: Resumption) -> Iterator[BatchPart]:
+        """Return this rank's keys from some place on, and give the dataset their plan.
+
+        Workers follow another batching by themselves, but what a pass has seen is not in a key.
+        """
+        if (seen := [each.seen for each in start.state.sources if each.seen]) != self._seen:
+            self._stop_workers()
+            self.dataset.plan, self._seen = start.schedule.plan, seen
+        return start.batch_parts(self.sampler.rank)
+
     def _start_reading(self, keys: Iterator[Any]) -> Iterator[BatchResult]:
         if self.num_workers:
             keys = with_following(keys, self.num_workers, self._largest_batch)
@@ -375,13 +397,12 @@ class TrainingLoader(Loader):
         cursor = self.cursor
         is_fitting = is_trainers()
         epoch = cursor.begin_trainer_epoch() if is_fitting else cursor.begin_plain_epoch()
+        start = epoch.start
         if is_fitting:
-            self._passes.known = max(
-                1, self.sampler.link.planned_batches / epoch.schedule.steps_per_pass
-            )
-        elif epoch.schedule.advance(epoch.start.position, epoch.steps).pass_index:
+            self._passes.known = max(1, self.sampler.link.planned_batches / start.state.pass_steps)
+        elif start.after(epoch.steps).state.position.pass_index:
             self._passes.known = math.inf
-        keys = epoch.schedule.batch_parts(epoch.start.position, self.sampler.rank)
+        keys = self.keys_from(start)
         for batch in self._batches(keys, epoch.steps):
             cursor.hand_out(epoch)
             self.samples_yielded += len(batch["sample_id"]) if batch else 0

@@ -68,8 +68,8 @@ class OriginalForm(NamedTuple):
 
     def around(self, dataset: BatchDataset) -> "OriginalDataset":
         """Return a dataset that reads the same batches, and has the projects' attributes."""
-        common = dataset.records, dataset.layout, dataset.transform, dataset.options, dataset.plan
-        return OriginalDataset(*common, facts=self.facts)
+        common = dataset.records, dataset.layout, dataset.transform, dataset.options
+        return OriginalDataset(*common, dataset.excluded, dataset.plan, facts=self.facts)
 
 
 @dataclass(eq=False)

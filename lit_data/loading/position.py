@@ -1,22 +1,22 @@
 """Where training stands: all that decides the batch on which a run resumes.
 
-From top to bottom: a `Resumer` carries a `LoaderState` over to the present ranks, batch size and
-data, and an `Epoch` moves it on. A DataModule's `PositionTracker` knows which epoch is the run's,
-and each loader's `LoaderCursor` decides where its next epoch begins.
+An `Epoch` moves a state on, once a `Resumer` has carried it over to the present run. A DataModule's
+`PositionTracker` knows which epoch is the run's, and each loader's `LoaderCursor` decides where its
+next epoch begins.
 """
 
 import weakref
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lit_data.errors import warn
 from lit_data.loading.lightning import StepCounter, TrainerLink, recount_epoch
+from lit_data.loading.resuming import Resumer, Resumption
 from lit_data.loading.samplers import TrainingSampler
-from lit_data.loading.state import Fingerprint, LoaderState
-from lit_data.plans.base import Plan
-from lit_data.plans.schedule import Position, Schedule
+from lit_data.loading.state import LoaderState
+from lit_data.plans.schedule import Position
 from lit_data.rules import Rules
 
 _NO_STATE = (
@@ -26,132 +26,18 @@ _NO_STATE = (
 )
 
 
-class Resumption(NamedTuple):
-    """A state in the present run's terms, the schedule that it refers to, and any warning.
-
-    After a change of batch size or of world size, `steps_done` is the number of steps that the
-    finished part of the pass amounts to.
-    """
-
-    state: LoaderState
-    schedule: Schedule
-    warnings: tuple[str, ...] = ()
-    steps_done: int | None = None
-
-    def from_start(self, steps: int) -> "Resumption":
-        """Return the place after some steps of a run that was always batched like this one."""
-        plan, schedule = self.schedule.plan, self.schedule
-        if plan.batching.cursors:
-            plan = plan.rebatched(replace(plan.batching, cursors=(), pass_index=0)) or plan
-            schedule = Schedule(plan, schedule.world_size * schedule.parts, schedule.parts)
-        position = schedule.advance(schedule.start(), steps)
-        state = replace(self.state, position=position, batching=plan.batching)
-        return Resumption(state, schedule)
-
-
-class Resumer:
-    """Carries states over to one loader's plan.
-
-    Args:
-        plan: The plan that the DataModule's own options make.
-        fingerprint: What a position in that refers to.
-    """
-
-    def __init__(self, plan: Plan, fingerprint: Fingerprint) -> None:
-        self.plan, self.fingerprint = plan, fingerprint
-        self._latest = plan, fingerprint["plan"]
-
-    def carry_over(self, state: LoaderState, ranks: int) -> Resumption:
-        """Put a state in terms of the present plan and ranks, as exactly as it can be.
-
-        The run goes on with the very same batches if the ranks can share them. Failing that, it
-        goes on with the records that the pass has left, and failing that, with the next pass.
-        """
-        if not state.fingerprint:
-            return self._resumed(state, self.plan, state.position, ranks)
-        position, stored = state.position, self._plan_of(state)
-        if stored is None:
-            return self._in_next_pass(state, ranks)
-        if parts := self._ranks_per_batch(stored, ranks):
-            resumed = self._resumed(state, stored, position, ranks, parts)
-            has_same_steps = state.has_same_steps(resumed.schedule, self.fingerprint)
-            return resumed if has_same_steps else _recounted(state, resumed)
-        taken = Schedule(stored, 1).taken_before(position)
-        if plan := stored.resized(self.plan.batching.sizes, position.pass_index, taken):
-            position = Position.at_cursors(plan, plan.batching.pass_index)
-            return _recounted(state, self._resumed(state, plan, position, ranks))
-        return self._in_next_pass(state, ranks)
-
-    def _resumed(
-        self, state: LoaderState, plan: Plan, position: Position, ranks: int, parts: int = 1
-    ) -> Resumption:
-        schedule = Schedule(plan, ranks, parts)
-        fingerprint = {**self.fingerprint, "plan": self._fingerprint_of(plan)}
-        position = schedule.adopt(position)
-        state = replace(state, position=position, fingerprint=fingerprint, batching=plan.batching)
-        return Resumption(replace(state, pass_steps=schedule.steps_per_pass), schedule)
-
-    def _in_next_pass(self, state: LoaderState, ranks: int) -> Resumption:
-        position = Position(state.position.pass_index + bool(state.position.offset))
-        resumed = self._resumed(state, self.plan, position, ranks)
-        if not position.pass_index:
-            return resumed
-        changes = [
-            f"{name} was {old} and is now {self.fingerprint.get(name)}"
-            for name, old in state.fingerprint.items()
-            if old != self.fingerprint.get(name)
-        ]
-        message = (
-            f"Training cannot go on with exactly the next batch: {'; '.join(changes)}. "
-            f"It goes on at the start of pass {position.pass_index} through the data."
-        )
-        return resumed._replace(warnings=(message,))
-
-    def _plan_of(self, state: LoaderState) -> Plan | None:
-        """Return the plan that a state's position lies in, unless the seed or the data changed."""
-        if not state.has_same_data(self.fingerprint):
-            return None
-        batching, plan = state.batching_for(self.plan, self.fingerprint), self._latest[0]
-        rebatched = plan if plan.batching == batching else self.plan.rebatched(batching)
-        is_same = rebatched and self._fingerprint_of(rebatched) == state.fingerprint.get("plan")
-        return rebatched if is_same else None
-
-    def _ranks_per_batch(self, stored: Plan, ranks: int) -> int:
-        """Count the present ranks whose batches add up to one stored batch, or return 0."""
-        theirs, ours = stored.batching.sizes, self.plan.batching.sizes
-        parts = theirs[0] // ours[0]
-        if theirs != tuple(size * parts for size in ours) or ranks % parts:
-            return 0
-        return parts if stored.synced or stored.lengths.sum() * parts >= ranks else 0
-
-    def _fingerprint_of(self, plan: Plan) -> int | str:
-        if plan is not self._latest[0]:  # Cached, as it is costly and every epoch asks for it.
-            self._latest = plan, plan.fingerprint()
-        return self._latest[1]
-
-
-def _recounted(before: LoaderState, resumed: Resumption) -> Resumption:
-    """Count the finished part of the pass in steps of the present size."""
-    position, steps = resumed.state.position, resumed.state.pass_steps
-    if position.pass_index != before.position.pass_index:  # A weighted mixture has begun another.
-        return resumed._replace(steps_done=min(steps, before.step * steps // before.pass_steps))
-    return resumed._replace(steps_done=max(0, steps - resumed.schedule.steps_left(position)))
-
-
 @dataclass
 class Epoch:
     """One iteration of a training loader.
 
     Attributes:
-        schedule: The plan, dealt out to the present ranks.
         start: Where the iteration begins.
         steps: How many batches it has.
         counter: The Trainer's count of steps, if one drives the loader.
         handed_out: The loader's own count.
     """
 
-    schedule: Schedule
-    start: LoaderState
+    start: Resumption
     steps: int
     counter: StepCounter | None = None
     handed_out: int = 0
@@ -161,10 +47,10 @@ class Epoch:
         done = min(
             self.steps, self.counter.count(self.handed_out) if self.counter else self.handed_out
         )
-        position = self.schedule.advance(self.start.position, done)
+        state = self.start.after(done).state
         if done == self.steps:
-            return replace(self.start, position=position, epoch=self.start.epoch + 1, step=0)
-        return replace(self.start, position=position, step=self.start.step + done)
+            return replace(state, epoch=state.epoch + 1, step=0)
+        return replace(state, step=state.step + done)
 
 
 class PositionTracker:
@@ -224,11 +110,11 @@ class LoaderCursor:
     """One training loader's way through the plan."""
 
     def __init__(
-        self, tracker: PositionTracker, sampler: TrainingSampler, fingerprint: Fingerprint
+        self, tracker: PositionTracker, sampler: TrainingSampler, resumer: Resumer
     ) -> None:
         self.tracker = tracker
         self.sampler = sampler
-        self._resumer = Resumer(sampler.plan, fingerprint)
+        self._resumer = resumer
         self._loaded = tracker.loaded
         self._epoch: Epoch | None = None
         self._epoch_shift: int | None = None
@@ -261,14 +147,20 @@ class LoaderCursor:
         counter, reached = StepCounter(trainer), self.tracker.trainer_state(trainer)
         if counter.steps_before and not reached.fingerprint:
             warn(_NO_STATE)
+        if reached.fingerprint and not reached.sources:  # Earlier formats did not count the steps.
+            reached = replace(reached, steps_taken=counter.steps_before)
         resumed, step = self._carry_over_and_warn(reached), counter.step_in_epoch
         if counter.overfitting:  # Every epoch shows the first batches.
             resumed = resumed.from_start(step)
-        start = replace(resumed.state, epoch=trainer.current_epoch, step=step)
+        start = resumed.with_state(epoch=trainer.current_epoch, step=step)
         steps = int(min(self._length_of(resumed), counter.steps_left))
-        if reached.step and counter.is_past_last_batch and resumed.steps_done == start.pass_steps:
+        if (
+            reached.step
+            and counter.is_past_last_batch
+            and resumed.steps_done == start.state.pass_steps
+        ):
             steps = 0  # The rest of the pass fills no step of the new size.
-        epoch = self.tracker.trainer_epoch = Epoch(resumed.schedule, start, steps, counter)
+        epoch = self.tracker.trainer_epoch = Epoch(start, steps, counter)
         return epoch
 
     def begin_plain_epoch(self) -> Epoch:
@@ -285,7 +177,7 @@ class LoaderCursor:
         if (epoch := self._requested_epoch(start)) != start.epoch:
             resumed = resumed.from_start(epoch * length)
             start = replace(resumed.state, epoch=epoch, step=0)
-        self._epoch = Epoch(resumed.schedule, start, length - start.step)
+        self._epoch = Epoch(Resumption(start, resumed.schedule), length - start.step)
         return self._epoch
 
     def hand_out(self, epoch: Epoch) -> None:
@@ -302,7 +194,7 @@ class LoaderCursor:
 
     def _carry_over_and_warn(self, state: LoaderState) -> Resumption:
         resumed = self.carry_over(state)
-        warn(*resumed.warnings)
+        resumed.report(self.sampler.rank)
         return resumed
 
     def _length_of(self, resumed: Resumption) -> int:

@@ -7,6 +7,9 @@
 | 2 | A mixture's `sources` fingerprint | Its batch sizes cannot change within a pass |
 | 3 | `rules` | The first rules |
 | 3 | `class_names`, if there are labels | The classes are numbered anew |
+| 3 | `data`: each source's snapshot | Changed data starts the next pass |
+| 3 | `steps_taken` and `world_size` | They are inferred from the position |
+| 3 | A mixture's `weights` and `starts` | Its first weights, and its cursors |
 """
 
 from collections.abc import Mapping
@@ -16,6 +19,7 @@ from typing import Any
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
+from lit_data.loading.snapshots import Halt, Seen, Snapshot, SourceState
 from lit_data.plans.base import Batching, Cursor, Plan
 from lit_data.plans.schedule import Position, Schedule, StepSize
 from lit_data.plans.seeding import hash_key
@@ -40,6 +44,9 @@ class LoaderState:
         pass_steps: How many steps a whole pass has.
         rules: The version of the rules by which the run makes its samples.
         class_names: The names of the numbers in `label`.
+        sources: The data that the position refers to, and then any sources that have left.
+        steps_taken: How many steps the run has taken, over all epochs.
+        world_size: How many batches a step takes.
     """
 
     position: Position = field(default_factory=Position)
@@ -50,6 +57,9 @@ class LoaderState:
     pass_steps: int = 0
     rules: Rules = RULES
     class_names: tuple[str, ...] = ()
+    sources: tuple[SourceState, ...] = ()
+    steps_taken: int = 0
+    world_size: int = 1
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, which `torch.load(weights_only=True)` accepts."""
@@ -63,12 +73,10 @@ class LoaderState:
             "pass_steps": self.pass_steps,
             "rules": self.rules.version,
             "fingerprint": dict(self.fingerprint),
-            "batching": {
-                "sizes": list(self.batching.sizes),
-                "spreads_weights": self.batching.spreads_weights,
-                "cursors": [list(cursor) for cursor in self.batching.cursors],
-                "pass": self.batching.pass_index,
-            },
+            "batching": _batching_to_dict(self.batching),
+            "steps_taken": self.steps_taken,
+            "world_size": self.world_size,
+            "data": list(map(_source_to_dict, self.sources)),
             **({"class_names": list(self.class_names)} if self.class_names else {}),
         }
 
@@ -83,17 +91,18 @@ class LoaderState:
                 )
             stored = _upgraded(stored)
             step_sizes = tuple(StepSize(*pair) for pair in stored["groupings"])
-            cut = stored["batching"]
-            cursors = tuple(Cursor(*pair) for pair in cut["cursors"])
             return cls(
                 Position(stored["pass"], stored["offset"], step_sizes),
                 stored["epoch"],
                 stored["step"],
                 dict(stored["fingerprint"]),
-                Batching(tuple(cut["sizes"]), cut["spreads_weights"], cursors, cut["pass"]),
+                _batching_from_dict(stored["batching"]),
                 stored["pass_steps"],
                 rules_of(stored["rules"]),
                 tuple(stored.get("class_names", ())),
+                tuple(map(_source_from_dict, stored["data"])),
+                stored["steps_taken"],
+                stored["world_size"],
             )
         except (KeyError, TypeError) as error:
             raise LitDataError(
@@ -109,16 +118,19 @@ class LoaderState:
         return all(stored[name] == present.get(name) for name in stored.keys() - ignored)
 
     def batching_for(self, plan: Plan, present: Fingerprint) -> Batching:
-        """Return the run's batching, and guess the sizes that format 1 lacks.
+        """Return the run's batching, and guess the sizes and weights that earlier formats lack.
 
         A wrong guess does no harm: it gives a plan with another fingerprint than the stored one.
         """
-        if self.batching.sizes:
-            return self.batching
+        batching = self.batching
+        if not (self.sources or batching.starts):
+            batching = replace(batching, weights=plan.phases[0])
+        if batching.sizes:
+            return batching
         sizes, size = plan.batching.sizes, self.fingerprint.get("batch_size", 0)
         if size != present["batch_size"]:
             sizes = (max(1, int(size)),) * len(sizes)
-        return replace(self.batching, sizes=sizes)
+        return replace(batching, sizes=sizes)
 
     def has_same_steps(self, schedule: Schedule, present: Fingerprint) -> bool:
         """Tell whether the count of steps holds for the present ranks and batch size."""
@@ -172,21 +184,67 @@ def _upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     Format 1's batch sizes and count of steps depend on the run that resumes it. They stay empty,
     and `batching_for` and `has_same_steps` make up for them.
     """
-    state = {"pass_steps": 0, "rules": FIRST_RULES.version, **stored}
+    state = {"pass_steps": 0, "rules": FIRST_RULES.version, "data": [], "world_size": 1, **stored}
+    state.setdefault("steps_taken", stored["epoch"] * state["pass_steps"] + stored["step"])
     if stored["version"] == 1:
         state["batching"] = {"sizes": [], "spreads_weights": False, "cursors": [], "pass": 0}
     return state
+
+
+def _batching_to_dict(batching: Batching) -> dict[str, Any]:
+    return {
+        "sizes": list(batching.sizes),
+        "spreads_weights": batching.spreads_weights,
+        "cursors": [list(cursor) for cursor in batching.cursors],
+        "pass": batching.pass_index,
+        "weights": list(batching.weights),
+        "starts": list(batching.starts),
+    }
+
+
+def _batching_from_dict(stored: Mapping[str, Any]) -> Batching:
+    cursors = tuple(Cursor(*pair) for pair in stored["cursors"])
+    of_mixture = (tuple(stored.get(name, ())) for name in ("weights", "starts"))
+    sizes, spreads_weights = tuple(stored["sizes"]), stored["spreads_weights"]
+    return Batching(sizes, spreads_weights, cursors, stored["pass"], *of_mixture)
+
+
+def _source_to_dict(source: SourceState) -> dict[str, Any]:
+    stored: dict[str, Any] = {
+        "key": source.key,
+        "labels": list(source.labels),
+        "snapshot": source.snapshot.stored,
+    }
+    if source.turns:
+        stored["turns"] = list(source.turns)
+    if source.seen:
+        stored["seen"] = source.seen._asdict()
+    if halt := source.halt:
+        stored["halt"] = halt._asdict() | {"batching": _batching_to_dict(halt.batching)}
+    return stored
+
+
+def _source_from_dict(stored: Mapping[str, Any]) -> SourceState:
+    turns, seen, halt = map(stored.get, ("turns", "seen", "halt"))
+    return SourceState(
+        stored["key"],
+        tuple(stored["labels"]),
+        Snapshot(stored["snapshot"]),
+        turns and tuple(turns),
+        seen and Seen(**seen),
+        halt and Halt(**halt | {"batching": _batching_from_dict(halt["batching"])}),
+    )
 
 
 def fingerprint_of(records: RecordDataset, plan: Plan, seed: int, batch_size: int) -> Fingerprint:
     """Describe a run. That of a mixture covers each source's batch size and records."""
     common = {"seed": seed, "batch_size": batch_size, "records": len(records)}
     if not isinstance(records, MixedDataset):
-        return {**common, "data": records.fingerprint(), "plan": plan.fingerprint()}
+        return {**common, "data": records.fingerprint(), "plan": plan.known_fingerprint}
     each = [(source.batch_size, source.records.fingerprint()) for source in records.sources]
     return {
         **common,
         "data": f"{hash_key(*(f'{size}:{text}' for size, text in each)):016x}",
-        "plan": plan.fingerprint(),
+        "plan": plan.known_fingerprint,
         "sources": f"{hash_key(*(text for _, text in each)):016x}",
     }

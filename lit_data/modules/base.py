@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lit_data.checks import NonNegativeInt, PositiveInt, as_options, check_arguments, checked
 from lit_data.datasets.base import RecordDataset, Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
@@ -61,12 +62,14 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     A subclass supplies `layout` and `build_dataset`. No file is touched before a split is needed,
     and no method needs a Trainer or a call to `setup`. The arguments of the library's own
     DataModules can be read back as attributes, as LightningCLI's `link_arguments` needs. You may
-    assign `batch_size`, `num_workers`, `seed`, `transform`, `train_transform` and `loader`.
-    Assigning any other argument is an error.
+    assign `batch_size`, `num_workers`, `seed`, `transform`, `train_transform`, `exclude` and
+    `loader`. Assigning any other argument is an error.
 
     A batch is a dictionary with `image` first and `sample_id` last.
 
     Args:
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         batch_size: Samples in a batch, on each rank.
@@ -112,6 +115,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
     def __init__(
         self,
         *,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         batch_size: PositiveInt = 4,
         num_workers: NonNegativeInt = 0,
@@ -143,13 +147,14 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         stored = StoredFeatures(feature_folders(features), bool(self._lit_spec.load_images))
         self._lit_run = Run(Datasets(self, stored))
         self._lit_run.set_train_transform(train_transform)
+        self._lit_run.set_exclude(exclude)
         self._lit_arguments = frozenset(names - taken)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._lit_arguments and not is_unchanged(vars(self).get(name, self), value):
             # A user's subclass may mean an attribute of its own that has an argument's name.
             builds_itself = not str(type(self).build_dataset.__module__).startswith("lit_data.")
-            may_be_its_own = builds_itself or name == "train_transform"
+            may_be_its_own = builds_itself or name in ("train_transform", "exclude")
             is_its_own = may_be_its_own and is_method_of(self, sys._getframe(1))
             if is_its_own and name not in _ALWAYS_OURS:
                 self._lit_arguments -= {name}
@@ -183,6 +188,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         optional = {None: SPLITS, "fit": ("val",) if run.link.validates else ()}.get(stage, ())
         for split in needed + [s for s in optional if self.dataset(s) is not None]:
             warn(*run.sampler(split).warnings())
+            run.exclusions.warn_of_unknown_ids(split)
 
     def train_dataloader(self) -> TrainingLoader:
         """Return a loader of shuffled, augmented batches, which has a `state_dict` of its own."""
@@ -272,6 +278,8 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
             if (records := self.dataset(split)) is not None:
                 steps = len(run.sampler(split)) if len(records) else 0
                 summary[split] = SplitSummary.of(records, run.batch_size(split), steps=steps)
+                if excluded := run.exclusions.records(split):
+                    summary[split].notes["excluded"] = f"{len(excluded.all()):,} of these"
         return summary
 
     def batch_at(
@@ -361,7 +369,7 @@ class BaseDataModule(LightningDataModule, ABC, Generic[BatchT]):
         return self._lit_run.state().to_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a saved state, with any batch size and any number of ranks and workers."""
+        """Resume from a saved state, also with other data, batch sizes, ranks or workers."""
         self._lit_run.load(DataState.from_dict(state_dict))
 
     @property

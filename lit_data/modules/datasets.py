@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 from lit_data.datasets.base import Fields, RecordDataset, Transform
+from lit_data.datasets.exclusion import Exclusion
+from lit_data.datasets.held_out import Past, require_none_held_out
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixture import SourceKey
 from lit_data.datasets.user_transforms import ImageTransform, is_torchvision
@@ -13,6 +15,7 @@ from lit_data.errors import LitDataError, warn
 from lit_data.family import SPLITS, BuildContext, FamilySpec, Split
 from lit_data.features.attach import StoredFeatures
 from lit_data.features.datasets import FeatureDataset
+from lit_data.features.listing import ListedRecords
 from lit_data.features.recipes import Pipeline, is_numeric
 from lit_data.features.variants import SweptDataset
 from lit_data.hyperparameters import as_json
@@ -20,7 +23,10 @@ from lit_data.modules.arguments import library_arguments, library_classes
 from lit_data.options import LoaderOptions, merged_options, storage_for
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 from lit_data.storage.files import Storage
+from lit_data.storage.indexes import digest
 from lit_data.storage.pixel_cache import PixelCache
+
+_HOW_IT_IS_LOADED = ("batch_size", "pixels_per_batch", "num_workers", "loader", "exclude")
 
 
 class DataModule(Protocol):
@@ -74,6 +80,8 @@ class Datasets:
         uses_index: Whether it is. The two ways have different orders, so a run decides once.
         first_batch_size: The batch size that a resumed run began with.
         known_classes: The classes whose numbers a checkpoint or a mixture has fixed.
+        past: What a loaded checkpoint has held out of training.
+        exclusion: The `exclude` argument, which users' subclasses may have an attribute for too.
         edits: Counts the changes that have dropped the datasets, for a mixture to notice.
     """
 
@@ -89,6 +97,8 @@ class Datasets:
         self.uses_index: bool | None = None
         self.first_batch_size: int | dict[Any, int] | None = None
         self.known_classes: tuple[str, ...] = ()
+        self.past: Past | None = None
+        self.exclusion = Exclusion(None)
         self.edits = 0
         self._common_loader: LoaderOptions | None = None
         self._built_on: object = None
@@ -109,6 +119,7 @@ class Datasets:
             first_batch_size=self.first_batch_size or self.data.batch_size,
             min_sizes=self.features.min_sizes,
             class_names=self.features.class_names,
+            past=self.past,
         )
 
     def build(self, split: Split, rules: Rules) -> RecordDataset | None:
@@ -124,6 +135,7 @@ class Datasets:
         records = features.attach(split, data.storage, self.spec, self.recipe, pipeline, build)
         if split == "train" and isinstance(records, FeatureDataset):
             self._warn_of_unused_transform(records)
+            self._keep_held_out(records)
         if records is None or self.sweep is None:
             return records
         return SweptDataset(records, *self.sweep, pipeline())
@@ -223,6 +235,18 @@ class Datasets:
             self.known_classes = names
             self.forget()
 
+    def keep_past(self, past: Past | None) -> None:
+        """Have the samples keep the splits that a checkpoint gives them."""
+        if past != self.past:
+            self.past = past
+            self.forget()
+
+    def labels(self) -> tuple[str, str]:
+        """Hash the arguments that decide the data, and also the first alone: its path."""
+        arguments = [(n, v) for n, v in self.data.hparams.items() if n not in _HOW_IT_IS_LOADED]
+        kind = type(self.data).__name__
+        return digest(repr([kind, arguments]), 8), digest(repr([kind, arguments[:1]]), 8)
+
     def forget(self) -> None:
         """Drop all that was built from the DataModule's options."""
         self.built, self.edits = {}, self.edits + 1
@@ -263,6 +287,7 @@ class Datasets:
         data, records = self.data, self.data.build_dataset(split)
         if isinstance(records, RecordDataset):
             names = {n: v for n, v in data.hparams.items() if isinstance(v, str | list)}
+            names.pop("exclude", None)
             settings = [split, names, self._sample_arguments(), self.spec.field_kinds()]
             records._lit_pixels = PixelCache(
                 data.storage, f"{split} pixels", settings, len(records)
@@ -294,6 +319,15 @@ class Datasets:
         for name in list(vars(self.data)):
             if name[0] == "_" and isinstance(getattr(type(self.data), name, None), cached_property):
                 del vars(self.data)[name]
+
+    def _keep_held_out(self, records: FeatureDataset) -> None:
+        """Check a store's list that stands in for the data, which was divided without the past."""
+        past, own = self.past, records._lit_held_out
+        if past and isinstance(records.inner, ListedRecords):
+            is_same = own and own.stored["digest"] == past.held_out["digest"]
+            if not is_same and (known := records.list_identities()):
+                require_none_held_out(known, past, records.stores[0].folder)
+            records._lit_held_out = own if is_same else None  # The checkpoint's list goes on.
 
     def _warn_of_unused_transform(self, records: FeatureDataset) -> None:
         if records.skips_transform():

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from lit_data.checks import NonNegativeInt
 from lit_data.class_paths import imported_class
 from lit_data.datasets.base import Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.datasets.layout import Batch
 from lit_data.datasets.mixture import MixedDataset, MixedLayout, MixtureSource, SourceKey
 from lit_data.errors import LitDataError, warn
@@ -23,6 +24,7 @@ from lit_data.modules.labels import HasClasses
 from lit_data.modules.research import ResearchDataModule
 from lit_data.modules.run import run_of
 from lit_data.options import LoaderOptions
+from lit_data.plans.base import Weights
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +40,11 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         sources: The DataModules, by name or in a list; `sources[batch["source"]]` made the batch.
             Each keeps its `batch_size`, transforms and `sync_buckets`.
         weights: Each source's share of the steps, by name or in order. By default the shares are
-            such that an epoch is one pass through every source. You may assign them later.
+            such that an epoch is one pass through every source. A weight may be 0. You may assign
+            them later, or resume with others: each source goes on where it stood.
+        schedule: Other weights, by the step from which they hold. A step is one batch on each rank.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Stores that a sweep of this mixture has filled. A source may also have its own.
         num_workers: Loading processes for each rank, which serve all sources.
         seed: Decides order and augmentation, together with each source's own.
@@ -67,6 +73,8 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         sources: dict[str, BaseDataModule] | list[BaseDataModule],  # type: ignore[type-arg]
         weights: dict[str, float] | list[float] | None = None,
         *,
+        schedule: dict[int, dict[str, float] | list[float]] | None = None,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         num_workers: NonNegativeInt = 0,
         seed: NonNegativeInt = 0,
@@ -75,6 +83,7 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             num_workers=num_workers,
             seed=seed,
@@ -88,6 +97,7 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         if vars(self).get("sources") is sources and given != self._sources:
             vars(self)["sources"] = self._sources_like(sources)  # A checkpoint only described them.
         vars(self)["train_transform"] = self._lit_run.set_train_transform(train_transform)
+        self._lit_schedule = _checked_schedule(schedule, list(self._sources))
         self._checked_weights(weights)
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
@@ -113,14 +123,12 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         """Join the sources' present records. Every source trains; any of them may evaluate."""
         if isinstance(saved := self.hparams.get("sources"), dict | list):  # They may have changed.
             save_argument(self, "sources", self._sources_like(saved))
-        sources, weights = [], _weights_by_key(self.weights, list(self._sources))
+        sources, phases = [], {0: _shares(self.weights, list(self._sources))} | self._lit_schedule
         for key, reader in cast(dict[SourceKey, Datasets], self._lit_run.readers()).items():
             if split == "train" or reader.data.dataset(split) is not None:
                 records, size = reader.records(split), reader.batch_size(split)
-                sources.append(
-                    MixtureSource(key, records, size, reader.data.seed, weights.get(key))
-                )
-        return MixedDataset(self.storage, sources) if sources else None
+                sources.append(MixtureSource(key, records, size, reader.data.seed))
+        return MixedDataset(self.storage, sources, phases) if sources else None
 
     def to_float(self, batch: Batch) -> Batch:
         """Finish a batch on its device as its source does."""
@@ -157,7 +165,7 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         return self._sources[fields.pop("source")], fields
 
     def _checked_weights(self, weights: Any) -> Any:
-        _weights_by_key(weights, list(self._sources))
+        _shares(weights, list(self._sources))
         return weights
 
     def _dataset_facts(self, split: Split) -> DatasetFacts:
@@ -203,19 +211,30 @@ def _as_source(key: SourceKey, value: Any) -> BaseDataModule[Any]:
     return value
 
 
-def _weights_by_key(
-    weights: Mapping[str, float] | Sequence[float] | None, keys: list[SourceKey]
-) -> dict[SourceKey, float]:
+def _shares(weights: Any, keys: list[SourceKey], name: str = "weights") -> Weights:
+    """Check some weights, and return them in the order of the sources."""
     if weights is None:
-        return {}
-    given = _by_key("weights", weights)
+        return ()
+    given = _by_key(name, weights)
     if not isinstance(weights, Mapping) and len(given) == len(keys):
         given = dict(zip(keys, given.values(), strict=True))
     if given.keys() != set(keys):
-        raise LitDataError(f"`weights` needs one number for each of {keys}; got {weights!r}.")
+        raise LitDataError(f"`{name}` needs one number for each of {keys}; got {weights!r}.")
     for key, weight in given.items():
-        if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise LitDataError(
-                f"The weight of source {key!r} must be a positive number; got {weight!r}."
+                f"The weight of source {key!r} must be a number of at least 0; got {weight!r}."
             )
-    return {key: float(weight) for key, weight in given.items()}
+    if not any(given.values()):
+        raise LitDataError(f"`{name}` needs a number above 0; got {weights!r}.")
+    return tuple(float(given[key]) for key in keys)
+
+
+def _checked_schedule(schedule: Any, keys: list[SourceKey]) -> dict[int, Weights]:
+    steps = schedule.keys() if isinstance(schedule, Mapping) else [] if schedule is None else [""]
+    if not all(str(step).isdecimal() for step in steps):  # JSON's keys are text.
+        raise LitDataError(
+            f"`schedule` must give weights by their first step, such as {{5000: [1, 3]}}; "
+            f"got {schedule!r}."
+        )
+    return {int(step): _shares(schedule[step], keys, f"schedule[{step}]") for step in steps}

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_data.datasets.layout import Batch
-from lit_data.errors import LitDataError, warn
+from lit_data.errors import LitDataError
 from lit_data.loading.loader import EvaluationLoader, TrainingLoader
-from lit_data.loading.position import Resumption
+from lit_data.loading.resuming import Resumption
 from lit_data.loading.state import LoaderState
 from lit_data.parallel import one_torch_thread
-from lit_data.plans.schedule import Position
 from lit_data.storage.files import Storage, join, resolve
 from lit_data.storage.folders import is_folder
 from lit_data.storage.remote import is_http
@@ -148,12 +147,11 @@ def training_batch(loader: TrainingLoader, step: int | None, saved: SavedRun | N
     """Return the batch of a step, or by default the one that comes first or after a checkpoint."""
     state = LoaderState() if saved is None else LoaderState.from_dict(saved.state)
     resumed = loader.cursor.carry_over(state)
-    warn(*resumed.warnings)
-    position = resumed.state.position
+    resumed.report(rank=0)
     if step is not None:
-        position = _position_of(step, resumed, 0 if saved is None else _steps_of(saved))
+        resumed = _place_of(step, resumed, 0 if saved is None else _steps_of(saved))
     loader.dataset.fetches_ahead = False
-    return _read(loader, next(resumed.schedule.batch_parts(position, loader.sampler.rank)))
+    return _read(loader, next(loader.keys_from(resumed)))
 
 
 def evaluation_batch(loader: EvaluationLoader, step: int) -> Batch:
@@ -172,20 +170,20 @@ def _steps_of(saved: SavedRun) -> int:
     return saved.counts.steps
 
 
-def _position_of(step: int, resumed: Resumption, done: int) -> Position:
-    schedule, reached = resumed.schedule, resumed.state.position
+def _place_of(step: int, resumed: Resumption, done: int) -> Resumption:
     if step >= done:
-        return schedule.advance(reached, step - done)
+        return resumed.after(step - done)
     # The way back is known only if the run came straight from the start.
-    straight = None if schedule.plan.batching.cursors else schedule.advance(schedule.start(), done)
-    if straight is None or replace(reached, step_sizes=straight.step_sizes) != straight:
+    schedule, reached, straight = resumed.schedule, resumed.state, resumed.from_start(done).state
+    position = replace(reached.position, step_sizes=straight.position.step_sizes)
+    if resumed.news or (reached.batching, position) != (straight.batching, straight.position):
         raise LitDataError(
             f"Step {step} comes before the checkpoint, which its {done} steps did not reach with "
             f"these options on {schedule.world_size * schedule.parts} ranks. Give the run's own "
             "world size and options or, if they changed on the way, a checkpoint from before that "
             "step."
         )
-    return schedule.advance(schedule.start(), step)
+    return resumed.from_start(step)
 
 
 def _read(loader: TrainingLoader | EvaluationLoader, key: Any) -> Batch:

@@ -13,6 +13,7 @@ from typing import Any, cast
 from lit_data.checks import NonNegativeInt, PositiveInt, as_options, checked
 from lit_data.datasets.bad_samples import SkipCounter
 from lit_data.datasets.base import Fields, RecordDataset, Transform
+from lit_data.datasets.exclusion import Exclude, Exclusion
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.mixture import MixedLayout, MixedTransform, SourceKey
 from lit_data.datasets.user_transforms import TransformChain
@@ -32,10 +33,15 @@ from lit_data.loading.loader import (
 )
 from lit_data.loading.original import OriginalForm
 from lit_data.loading.position import LoaderCursor, PositionTracker
+from lit_data.loading.resuming import Resumer
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
+from lit_data.loading.snapshots import Key, LiveSnapshot, SourceState, pair_sources
 from lit_data.loading.state import DataState, LoaderState, fingerprint_of
 from lit_data.modules.datasets import Datasets, Transforms, largest
+from lit_data.modules.exclusions import Exclusions
 from lit_data.options import LoaderOptions
+from lit_data.plans.base import Plan
+from lit_data.plans.buckets import Groups
 from lit_data.rules import RULES, Rules
 
 
@@ -58,6 +64,7 @@ class Run:
         self.datasets, self.sources = datasets, dict[SourceKey | None, Run]()
         self.edits_in_fit = 0
         self._evaluated: LoaderState | None = None
+        self._snapshots: dict[Key, LiveSnapshot] = {}
         self._copies_with_features: dict[SourceKey | None, tuple[object, Datasets]] = {}
         self._begin(None, RULES)
 
@@ -65,6 +72,13 @@ class Run:
     def data(self) -> Any:
         """The DataModule."""
         return self.datasets.data
+
+    @property
+    def exclusions(self) -> Exclusions:
+        """What `exclude` leaves out, that of the sources included."""
+        self.refresh()
+        own = {key: run.datasets for key, run in self.sources.items()}
+        return Exclusions(self.datasets, own, self.readers())
 
     @property
     def rules(self) -> Rules:
@@ -111,6 +125,7 @@ class Run:
             "transform": lambda transform: transform,
             "train_transform": self.set_train_transform,
             "loader": self._set_loader,
+            "exclude": self.set_exclude,
             **self.datasets.spec.assignable,
         }
         if name not in checks:
@@ -132,6 +147,11 @@ class Run:
         self.datasets.train_transform = transform
         return transform
 
+    def set_exclude(self, given: Exclude) -> Exclude:
+        """Take an `exclude`. Its file is not read yet."""
+        self.datasets.exclusion = Exclusion(given)
+        return given
+
     def _set_seed(self, seed: int) -> int:
         if (seed := checked("seed", seed, NonNegativeInt)) != self.data.seed:
             self.datasets.forget()  # It may decide the splits.
@@ -148,7 +168,10 @@ class Run:
         """Pass this run's options and rules on to its members, and drop what is out of date."""
         for source in self.sources.values():
             source.datasets.set_loader(source.datasets.own_loader, self.data.loader)
-        for member in self.members().values():
+        stored = self._stored_sources(self._loaded)
+        for key, member in self.members().items():
+            if self._loaded.sources:  # A source's own run has none, and leaves this to the mixture.
+                member.datasets.keep_past(stored[key].snapshot.past() if key in stored else None)
             if member.rules != self.rules:
                 member.tracker.load(replace(member.tracker.loaded, rules=self.rules))
             member.datasets.refresh(member.rules)
@@ -246,12 +269,20 @@ class Run:
         """Return a new sampler of a split."""
         if split == "train":
             return self._training_sampler()
-        groups, pad = self.records(split).groups(), self.data.loader.pad_evaluation
+        groups, pad = self.groups(split), self.data.loader.pad_evaluation
         return EvaluationSampler(self.link, groups, self.batch_sizes(split), pad)
+
+    def groups(self, split: Split) -> Groups:
+        """Return a split's records by group, without the excluded ones."""
+        groups, excluded = self.records(split).groups(), self.exclusions.records(split)
+        if excluded and not (groups := excluded.taken_from(groups)):
+            raise LitDataError(f"`exclude` names every sample of the {split} data. Shorten it.")
+        return groups
 
     def batch_dataset(self, split: Split, options: LoaderOptions) -> BatchDataset:
         """Return what the workers hold: a split's records, with its layout and transforms."""
-        return BatchDataset(self.records(split), self.layout(split), self.transform(split), options)
+        parts = self.records(split), self.layout(split), self.transform(split)
+        return BatchDataset(*parts, options, self.exclusions.records(split))
 
     def training_loader(self, form: OriginalForm | None = None) -> TrainingLoader:
         """Return a new loader that goes on where the run stands."""
@@ -259,10 +290,11 @@ class Run:
         dataset = self.batch_dataset("train", data.loader)
         dataset.plan = sampler.plan
         basis = fingerprint_of(dataset.records, sampler.plan, data.seed, largest(data.batch_size))
+        resumer = Resumer(sampler.plan, basis, self._present_sources(sampler.plan))
         return TrainingLoader(
             form.around(dataset) if form else dataset,
             sampler=sampler,
-            cursor=LoaderCursor(self.tracker, sampler, basis),
+            cursor=LoaderCursor(self.tracker, sampler, resumer),
             largest_batch=self.batch_size("train"),
             class_names=self.class_names(),
             **self._loader_arguments("train", form, partial(self.training_loader, form)),
@@ -313,6 +345,7 @@ class Run:
             if isinstance(records := member.data.dataset(split), SweptDataset):
                 description = None if records.per_caption else member.spec.describe_split(split)
                 records.unstored = description and description.unstored
+                records.excluded = self.exclusions.ids(key, split)
                 parts.append(SweepPart(name, records, member.recipe, description))
 
         # A Trainer that is given a loader does not call the hook that would finish its batches.
@@ -320,9 +353,10 @@ class Run:
             self.data.loader, uint8=False, device_transforms=False, persistent_workers=False
         )
         dataset = swept.batch_dataset(split, options)
+        swept.exclusions.warn_of_unknown_ids(split)
         of_stores: dict[str, Any] = {"rules": rules, "min_sizes": min_sizes, "classes": classes}
         remake = partial(self.sweep_loader, split, variants, fields, **of_stores)
-        groups, sizes = dataset.records.groups(), swept.batch_sizes(split)
+        groups, sizes = swept.groups(split), swept.batch_sizes(split)
         return SweepLoader(
             dataset,
             sampler=SweepSampler(self.link, groups, sizes, options.pad_evaluation, parts, remake),
@@ -381,9 +415,11 @@ class Run:
             self._evaluated = state.loader
         if state.uses_index is not None:
             self.datasets.decide_streaming(use_index=state.uses_index)
-        for key, own in state.sources.items():
-            if key in self.sources:
-                self.sources[key].data.load_state_dict(own)
+        keys = {key: each.key for key, each in self._stored_sources(state.loader).items()}
+        for key, source in self.sources.items():
+            stored_as: Any = keys.get(key) if state.loader.sources else key
+            if own := state.sources.get(stored_as):
+                source.data.load_state_dict(own)
 
     def agree_across_ranks(self) -> None:
         """Make all ranks of a fit follow one plan, although nodes have caches of their own."""
@@ -398,6 +434,24 @@ class Run:
         self.tracker = PositionTracker(self.link, rules)
         warned = set[str]()
         self.skip_counters = {split: SkipCounter(warned) for split in SPLITS}
+
+    def _stored_sources(self, state: LoaderState) -> dict[Key, SourceState]:
+        """Return what a state has of each member."""
+        if not state.sources:
+            return {}
+        labels = {key: run.datasets.labels() for key, run in self.members().items()}
+        return pair_sources(state.sources, labels)
+
+    def _present_sources(self, plan: Plan) -> list[SourceState]:
+        """Describe the members for a checkpoint. A snapshot is kept for as long as it holds."""
+        sources = []
+        for (key, reader), own in zip(self.readers().items(), plan.sources, strict=True):
+            records, known = reader.records("train"), self._snapshots.get(key)
+            basis = records, own.seed, own.batching
+            if not (known and (known.records, known.fresh.seed, known.fresh.batching) == basis):
+                known = self._snapshots[key] = LiveSnapshot(records, own, reader.past)
+            sources.append(SourceState(key, self.members()[key].datasets.labels(), known))
+        return sources
 
     def _mixture_transforms(self) -> Transforms | None:
         own = Transforms(self.data.transform, self.datasets.train_transform)
@@ -427,7 +481,9 @@ class Run:
     def _loader_basis(self) -> object:
         """Return a value that changes when the loaders that exist have to be made again."""
         edits = [run.edits_in_fit for run in (self, *self.sources.values())]
-        return self.rules, self._loaded.class_names, edits, self.datasets.spec.loaders_depend_on()
+        pasts = [each.snapshot.past() for each in self._loaded.sources]
+        of_state = self.rules, self._loaded.class_names, list(filter(None, pasts))
+        return of_state, edits, self.datasets.spec.loaders_depend_on()
 
     def _training_sampler(self) -> TrainingSampler:
         plan = self.records("train").plan(self.batch_size("train"), self.data.seed)
@@ -436,6 +492,7 @@ class Run:
     def _loader_arguments(
         self, split: Split, form: OriginalForm | None, remake: Callable[[], Loader]
     ) -> dict[str, Any]:
+        self.exclusions.warn_of_unknown_ids(split)
         if self.link.running is not None:
             keep_full_precision(self.link.running.precision_plugin, self.data.layout)
         return {

@@ -20,6 +20,12 @@ from lit_data.storage.packed import starts_of
 
 _BATCHES_PER_SEGMENT = 256
 
+DRAWS_AT_A_TIME = 2**16
+"""Going through a whole pass in pieces of this size bounds the memory."""
+
+Weights = tuple[float, ...]
+"""Each source's share of a mixture's steps."""
+
 
 class BatchKey(NamedTuple):
     """Names one training batch. With the seed it decides every value in that batch."""
@@ -46,12 +52,41 @@ class Batching:
             with one visit keep it, as it is another order.
         cursors: Where each group stood when the sizes last changed, if they ever did.
         pass_index: The pass in which the run went on then.
+        weights: A mixture's present weights. Without any, each source has its natural share.
+        starts: How many batches each of a mixture's groups had given then, over all its passes.
     """
 
     sizes: tuple[int, ...]
     spreads_weights: bool = True
     cursors: tuple[Cursor, ...] = ()
     pass_index: int = 0
+    weights: Weights = ()
+    starts: tuple[int, ...] = ()
+
+
+class Standing(NamedTuple):
+    """Where one source stands: for each group of its own plan, the pass and the batches taken."""
+
+    plan: "Plan"
+    passes: Array
+    taken: Array
+
+    @classmethod
+    def at_start(cls, plan: "Plan", pass_index: int) -> "Standing":
+        """Return the beginning of a pass."""
+        return cls(plan, np.full_like(plan.lengths, pass_index), np.zeros_like(plan.lengths))
+
+    @property
+    def pass_index(self) -> int:
+        """The pass of the largest group. In a mixture, others may be in another."""
+        return int(self.passes[self.plan.lengths.argmax()])
+
+
+class Outline(NamedTuple):
+    """All that a plan rests on beside its `Batching`: JSON values, and arrays of integers."""
+
+    options: dict[str, Any]
+    arrays: dict[str, Array]
 
 
 class Subset:
@@ -93,9 +128,13 @@ class Plan(ABC):
             It then never needs a shard that the window has yet to reach.
         batching: How it is cut into batches.
         skipped: Each group's batches that lie before its cursor.
+        is_aligned: Whether each of its passes is that same pass of every source.
+        phases: A mixture's weights, by the step from which they hold. The first is 0.
     """
 
-    steps_wait = False
+    steps_wait = is_mixture = False
+    is_aligned = True
+    phases: Mapping[int, Weights] = {0: ()}
 
     def __init__(
         self, lengths: Sequence[int] | Array, sizes: Sequence[int], seed: int, synced: bool = False
@@ -105,6 +144,7 @@ class Plan(ABC):
         self.batching = Batching(tuple(map(int, sizes)))
         self.seed = seed
         self.synced = synced
+        self._fingerprint: tuple[Batching | None, str] = None, ""
 
     @abstractmethod
     def records(self, key: BatchKey) -> list[int]:
@@ -142,15 +182,25 @@ class Plan(ABC):
         """Return the plan that a subset of the records would have, under their new numbers."""
         raise NotImplementedError(f"A {type(self).__name__} does not know its records beforehand.")
 
-    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
-        """Say where each group stands after `taken` batches of it, if the plan is resizable."""
-        return None
+    @property
+    def sources(self) -> Sequence["Plan"]:
+        """The plans that a mixture is made of. Any other plan is its own only source."""
+        return [self]
 
-    def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> "Plan | None":
-        """Return a plan that goes on with other batch sizes, or None if it is not resizable."""
-        if (cursors := self.cursors(pass_index, taken)) is None:
-            return None
-        return self.rebatched(Batching(sizes, self.batching.spreads_weights, cursors, pass_index))
+    def with_sources(self, sources: Sequence["Plan"]) -> "Plan":
+        """Return the plan of other `sources`, as at the start of a run."""
+        return sources[0]
+
+    def standings(self, pass_index: int, taken: Array) -> list[Standing]:
+        """Say where each source stands, given how many batches of a pass each group has given."""
+        return [Standing(self, np.full_like(taken, pass_index), taken)]
+
+    def going_on(self, standings: Sequence[Standing], pass_index: int, weights: Weights) -> "Plan":
+        """Return a plan in which each source goes on where it stands, with its standing's plan.
+
+        The run continues in the `pass_index` of that plan's batching, after what it has `skipped`.
+        """
+        return standings[0].plan
 
     def fields(self, key: BatchKey) -> dict[str, Any]:
         """Return sample fields that only the plan knows, such as the name of a chunk."""
@@ -166,6 +216,13 @@ class Plan(ABC):
     def fingerprint(self) -> str:
         """Return a string that changes when a position in this plan would mean another batch."""
         return f"{hash_key(self.synced, *self.lengths.tolist()):016x}"
+
+    @property
+    def known_fingerprint(self) -> str:
+        """The `fingerprint`, which is costly, worked out once for each batching."""
+        if self._fingerprint[0] is not self.batching:
+            self._fingerprint = self.batching, self.fingerprint()
+        return self._fingerprint[1]
 
     def warnings(self, world_size: int) -> list[str]:
         """Return what users should be warned of, such as records that are repeated."""
@@ -240,7 +297,7 @@ class ResizablePlan(Plan):
     ) -> None:
         sizes = np.broadcast_to(batch_size, len(counts)).tolist()
         super().__init__(used, sizes, seed, synced)
-        self.names, self.counts, self._used = names, counts, used
+        self.names, self.counts, self.used = names, counts, used
         self._cut(self.batching)
 
     def places(self, key: BatchKey) -> range:
@@ -253,6 +310,21 @@ class ResizablePlan(Plan):
         """Return how far each group's batches lie from the multiples of their size."""
         return np.asarray(self._shifts * (self._cursor_passes == pass_index))
 
+    @abstractmethod
+    def outline(self) -> Outline:
+        """Describe the plan, so that `from_outline` can make it again without the data."""
+
+    @abstractmethod
+    def draws(self, count: int, cursors: Sequence[Cursor], *, whole: bool = False) -> Array:
+        """Count how often each of `count` records comes up before its group's cursor.
+
+        With `whole`, count over the whole pass of that cursor.
+        """
+
+    @abstractmethod
+    def of_draws(self, draws: Array) -> "ResizablePlan":
+        """Return a plan with the same groups, in which each record comes up so many times."""
+
     @override
     def rebatched(self, batching: Batching) -> Self | None:
         if len(batching.sizes) != len(self.counts):
@@ -261,11 +333,17 @@ class ResizablePlan(Plan):
         plan._cut(batching)
         return plan
 
-    @override
-    def cursors(self, pass_index: int | Array, taken: Array) -> tuple[Cursor, ...]:
-        records = taken * self.batching.sizes + self.shifts(pass_index)
-        passes = np.broadcast_to(pass_index, len(records))
+    def cursors(self, passes: Array, taken: Array) -> tuple[Cursor, ...]:
+        """Say where each group stands after `taken` batches of one of its passes."""
+        records = taken * self.batching.sizes + self.shifts(passes)
         return tuple(map(Cursor, passes.tolist(), records.tolist()))
+
+    def from_cursors(self, cursors: Sequence[Cursor], like: Batching) -> Standing:
+        """Return where the plan goes on after some cursors, with the sizes of a batching."""
+        passes = np.array([cursor.pass_index for cursor in cursors], np.int64)
+        plan = copy.copy(self)
+        plan._cut(Batching(like.sizes, like.spreads_weights, tuple(cursors), int(passes.max())))
+        return Standing(plan, passes, plan.skipped)
 
     def warnings(self, world_size: int) -> list[str]:
         """Name the groups whose records are repeated."""
@@ -278,7 +356,7 @@ class ResizablePlan(Plan):
     def _cut(self, batching: Batching) -> None:
         self.batching, sizes = batching, np.array(batching.sizes)
         self.full_batches = self.counts // sizes
-        self.lengths = np.maximum(self.full_batches, self._used)
+        self.lengths = np.maximum(self.full_batches, self.used)
         self._cursor_passes, done = np.array(batching.cursors or [Cursor(0, 0)] * len(sizes)).T
         left = np.maximum(self.counts - done, 0) // sizes
         self.skipped = np.where(done > 0, self.lengths - left, 0)

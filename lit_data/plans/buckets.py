@@ -1,16 +1,26 @@
 """Buckets: the plain plan, which shuffles each of them, and the merging of rare ones."""
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array
-from lit_data.plans.base import BatchKey, ResizablePlan, Subset
-from lit_data.plans.seeding import cycled_shuffle
+from lit_data.arrays import Array, narrowed
+from lit_data.plans.base import (
+    DRAWS_AT_A_TIME,
+    Batching,
+    BatchKey,
+    Cursor,
+    Outline,
+    ResizablePlan,
+    Subset,
+)
+from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key
 from lit_data.rules import Rules
+from lit_data.storage.packed import starts_of
 
 MAX_CROP = 0.35
 
@@ -53,6 +63,106 @@ class BucketPlan(ResizablePlan):
     def restricted(self, subset: Subset) -> "BucketPlan":
         buckets = dict(zip(self.names, map(subset.of, self.buckets), strict=True))
         return BucketPlan(buckets, self.batching.sizes[0], self.seed, self.synced)
+
+    @override
+    def outline(self) -> Outline:
+        options = {"kind": "buckets", "names": self.names, "seed": self.seed, "synced": self.synced}
+        records = np.concatenate([narrowed(_as_array(bucket)) for bucket in self.buckets])
+        return Outline(options, {"records": records, "counts": self.counts})
+
+    @classmethod
+    def from_outline(cls, outline: Outline) -> "BucketPlan":
+        """Make the plan of an outline, with batches of one."""
+        options, arrays = outline
+        records = np.split(arrays["records"], starts_of(arrays["counts"])[1:-1])
+        buckets: Any = dict(zip(options["names"], records, strict=True))
+        if "starts" in arrays:
+            return OneWindowPlan(buckets, arrays["starts"].astype(np.int64), 1, options["seed"])
+        return BucketPlan(buckets, 1, options["seed"], options["synced"])
+
+    @override
+    def draws(self, count: int, cursors: Sequence[Cursor], *, whole: bool = False) -> Array:
+        draws = np.zeros(count, np.uint8)
+        for group, (pass_index, taken) in enumerate(cursors):
+            bucket = _as_array(self.buckets[group])
+            if whole or taken >= len(bucket):
+                np.add.at(draws, bucket, np.uint8(1))
+                continue
+            order = Permutation(len(bucket), self.seed, "order", pass_index, group, 0)
+            for start in range(0, taken, DRAWS_AT_A_TIME):
+                places = order.take(np.arange(start, min(start + DRAWS_AT_A_TIME, taken)))
+                np.add.at(draws, bucket[places], np.uint8(1))
+        return draws
+
+    @override
+    def of_draws(self, draws: Array) -> "BucketPlan":
+        plan, left = copy.copy(self), draws.copy()
+        plan.buckets = []
+        for bucket in map(_as_array, self.buckets):  # A record may be in several.
+            plan.buckets.append(kept := narrowed(bucket[left[bucket] > 0]))  # type: ignore[arg-type]
+            left[kept] -= 1
+        plan.counts = np.array(list(map(len, plan.buckets)), np.int64)
+        plan.used = plan.counts > 0
+        plan._cut(Batching(self.batching.sizes))
+        return plan
+
+
+class OneWindowPlan(BucketPlan):
+    """Visits each sequence once a pass, at a window that is drawn anew each time.
+
+    Args:
+        sequences: Their numbers, by category.
+        starts: The first record of each sequence, and then the number of records.
+        batch_size: Records in a batch.
+        seed: The DataModule's seed.
+    """
+
+    def __init__(self, sequences: Groups, starts: Array, batch_size: int, seed: int) -> None:
+        super().__init__(sequences, batch_size, seed)
+        self.starts = starts
+
+    def records(self, key: BatchKey) -> list[int]:
+        """Return a window of each of a batch's sequences."""
+        sequences = super().records(key)
+        return [self._draw(sequence, *key, slot) for slot, sequence in enumerate(sequences)]
+
+    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
+        """Return windows of the category's sequences, going round them if they are few."""
+        sequences = super().substitutes(key, slot, count)
+        return [self._draw(sequences[n % len(sequences)], *key, slot, n) for n in range(count)]
+
+    def restricted(self, subset: Subset) -> "OneWindowPlan":
+        """Return the plan of the sequences that have windows left."""
+        starts = subset.before[self.starts]
+        sequences = {
+            name: [each for each in bucket if starts[each] < starts[each + 1]]
+            for name, bucket in zip(self.names, self.buckets, strict=True)
+        }
+        return OneWindowPlan(sequences, starts, self.batching.sizes[0], self.seed)
+
+    @override
+    def outline(self) -> Outline:
+        options, arrays = super().outline()
+        return Outline(options, arrays | {"starts": self.starts})
+
+    def draws(self, count: int, cursors: Sequence[Cursor], *, whole: bool = False) -> Array:
+        """Count a visit to a sequence for all its windows."""
+        visits = super().draws(len(self.starts) - 1, cursors, whole=whole)
+        return visits.repeat(np.diff(self.starts))
+
+    def of_draws(self, draws: Array) -> BucketPlan:
+        """Return the plan of the sequences whose windows are all to come."""
+        return super().of_draws(np.minimum.reduceat(draws, self.starts[:-1].astype(np.intp)))
+
+    def _draw(self, sequence: int, *draw: int) -> int:
+        first, stop = self.starts[sequence : sequence + 2].tolist()
+        return int(first + hash_key(self.seed, "window", *draw) % (stop - first))
+
+
+def _as_array(records: Sequence[int]) -> Array:
+    if isinstance(records, range):
+        return np.arange(records.start, records.stop, records.step)
+    return records if isinstance(records, np.ndarray) else np.array(records, np.int64)
 
 
 class Group(NamedTuple):

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Batching, BatchKey, Cursor, Plan, ResizablePlan
+from lit_data.plans.base import Batching, BatchKey, Cursor, Plan, Standing, Weights
 from lit_data.plans.schedule import Position, Schedule
 from lit_data.plans.seeding import hash_key
 
@@ -27,25 +28,28 @@ class MixturePlan(Plan):
     Args:
         plans: Each source's own plan, by what messages call it.
         first_records: The mixture's number for each source's record 0.
-        weights: Each source's share of the steps; None for its count of batches.
+        phases: Each source's share of the steps, by the step from which it holds. The first is 0.
+            Without shares, each source has its count of batches.
         seed: The DataModule's seed.
+        weights: The present shares, by default the first.
     """
 
-    steps_wait = True
+    steps_wait = is_mixture = True
 
     def __init__(
         self,
         plans: Mapping[str, Plan],
         first_records: Sequence[int],
-        weights: Sequence[float | None],
+        phases: Mapping[int, Weights],
         seed: int,
+        weights: Weights | None = None,
     ) -> None:
+        weights = phases[0] if weights is None else weights
         natural = [int(plan.lengths.sum()) for plan in plans.values()]
-        asked = np.array([weight or n for weight, n in zip(weights, natural, strict=True)])
-        self.weights, self.shares = weights, asked / asked.sum()
-        self.names, self.first_records = list(plans), first_records
-        stretches = [max(1, round(share * sum(natural))) for share in self.shares.tolist()]
-        self.streams = list(map(_SourceStream, plans.values(), stretches))
+        self.phases, self.shares = phases, np.array(weights or natural) / np.sum(weights or natural)
+        self.names, self.first_records, self.is_aligned = list(plans), first_records, not weights
+        stretches = [max(s > 0, round(s * sum(natural))) for s in self.shares.tolist()]
+        self.streams = list(map(_SourceStream, plans.values(), map(int, stretches)))
         self._groups = [
             (source, group)
             for source, stream in enumerate(self.streams)
@@ -54,6 +58,7 @@ class MixturePlan(Plan):
         lengths = np.concatenate([stream.lengths for stream in self.streams])
         sizes = [size for plan in plans.values() for size in plan.batching.sizes]
         super().__init__(lengths, sizes, seed, synced=True)
+        self.batching = replace(self.batching, weights=weights)
 
     @override
     def records(self, key: BatchKey) -> list[int]:
@@ -80,35 +85,45 @@ class MixturePlan(Plan):
         """Give each source the sizes and cursors of its own groups."""
         if len(batching.sizes) != len(self.batching.sizes):
             return None
-        plans, start = {}, 0
-        for name, stream in zip(self.names, self.streams, strict=True):
-            span = slice(start, start := start + len(stream.plan.batching.sizes))
-            own = replace(batching, sizes=batching.sizes[span], cursors=batching.cursors[span])
-            if (plan := stream.plan.rebatched(own)) is None:
+        plans, start = [], 0
+        for source in self.sources:
+            span = slice(start, start := start + len(source.batching.sizes))
+            own = Batching(batching.sizes[span], batching.spreads_weights, batching.cursors[span])
+            if (plan := source.rebatched(own)) is None:
                 return None
-            plans[name] = plan
-        mixture = MixturePlan(plans, self.first_records, self.weights, self.seed)
-        mixture.batching = batching
-        if batching.cursors:
-            is_aligned = not any(self.weights)
-            skipped = [s.go_on(batching.pass_index, is_aligned) for s in mixture.streams]
-            mixture.skipped = np.concatenate(skipped)
-        return mixture
+            plans.append(plan)
+        return self._begun(plans, batching)
 
-    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...] | None:
-        """Return every source's cursors, each in that source's own pass."""
-        if not all(isinstance(stream.plan, ResizablePlan) for stream in self.streams):
-            return None
-        ends = np.cumsum([len(stream.lengths) for stream in self.streams])
-        pairs = zip(self.streams, np.split(np.minimum(taken, self.lengths), ends[:-1]), strict=True)
-        return tuple(cursor for stream, own in pairs for cursor in stream.cursors(pass_index, own))
+    @property
+    @override
+    def sources(self) -> Sequence[Plan]:
+        return [stream.plan for stream in self.streams]
 
-    def resized(self, sizes: tuple[int, ...], pass_index: int, taken: Array) -> Plan | None:
-        """With weights, begin a new pass of the mixture. Each source still goes on where it is."""
-        plan = super().resized(sizes, pass_index, taken)
-        if plan and any(self.weights):
-            return self.rebatched(replace(plan.batching, pass_index=pass_index + 1))
-        return plan
+    @override
+    def with_sources(self, sources: Sequence[Plan], weights: Weights | None = None) -> Self:
+        plans = dict(zip(self.names, sources, strict=True))
+        return type(self)(plans, self.first_records, self.phases, self.seed, weights)
+
+    @override
+    def standings(self, pass_index: int, taken: Array) -> list[Standing]:
+        pairs = zip(self.streams, self._by_source(np.minimum(taken, self.lengths)), strict=True)
+        return [stream.standing(pass_index, own, self.is_aligned) for stream, own in pairs]
+
+    def going_on(self, standings: Sequence[Standing], pass_index: int, weights: Weights) -> Plan:
+        """Go on in the same pass if that is every source's. Otherwise begin the mixture's next."""
+        plans = [standing.plan for standing in standings]
+        cursors = (p.batching.cursors or [Cursor(0, 0)] * len(p.batching.sizes) for p in plans)
+        batching = Batching(
+            tuple(chain.from_iterable(plan.batching.sizes for plan in plans)),
+            all(plan.batching.spreads_weights for plan in plans),
+            tuple(chain.from_iterable(cursors)),
+            pass_index,
+            weights,
+            tuple(np.concatenate(list(map(_batches_given, standings))).tolist()),
+        )
+        if (mixture := self._begun(plans, batching)).is_aligned:
+            return mixture
+        return self._begun(plans, replace(batching, pass_index=pass_index + 1))
 
     @override
     def fields(self, key: BatchKey) -> dict[str, Any]:
@@ -158,12 +173,44 @@ class MixturePlan(Plan):
                     counts[first : first + len(progress)] = progress
         return counts
 
+    def _begun(self, plans: Sequence[Plan], batching: Batching) -> Self:
+        """Return the mixture of some plans, which begins a pass at the batching's `starts`.
+
+        If that pass is every source's own, the batches before the starts are skipped, so that it
+        stays so. Otherwise the sources are shifted, and none is skipped.
+        """
+        mixture = self.with_sources(plans, batching.weights)
+        mixture.batching, starts = batching, np.array(batching.starts, np.int64)
+        if not batching.cursors:
+            return mixture
+        if not batching.starts:  # Earlier formats have only the cursors.
+            passes = ([cursor.pass_index for cursor in plan.batching.cursors] for plan in plans)
+            standings = map(Standing, plans, map(np.array, passes), (p.skipped for p in plans))
+            starts = np.concatenate(list(map(_batches_given, standings)))
+        ahead = starts - batching.pass_index * mixture.lengths
+        mixture.is_aligned &= bool(((ahead >= 0) & (ahead <= mixture.lengths)).all())
+        if mixture.is_aligned:
+            mixture.skipped = ahead
+        else:
+            for stream, own in zip(mixture.streams, mixture._by_source(starts), strict=True):
+                stream.begin(batching.pass_index, own)
+        return mixture
+
+    def _by_source(self, values: Array) -> list[Array]:
+        return np.split(values, np.cumsum([len(stream.lengths) for stream in self.streams])[:-1])
+
     def _numbered(self, source: int, records: list[int]) -> list[int]:
         return [self.first_records[source] + record for record in records]
 
     def _source_key(self, key: BatchKey) -> tuple[int, BatchKey]:
         source, group = self._groups[key.group]
         return source, self.streams[source].batch_key(key.pass_index, group, key.number)
+
+
+def _batches_given(standing: Standing) -> Array:
+    """Count a source's batches over all passes, for each group that it has in a mixture."""
+    counts = standing.passes * standing.plan.lengths + standing.taken
+    return np.asarray(counts if standing.plan.synced else counts.sum(keepdims=True))
 
 
 class _SourceStream:
@@ -181,43 +228,35 @@ class _SourceStream:
         self.cycle = self.schedule.steps_per_pass
         self.stretch = stretch
         own = self._cycles = plan.lengths if plan.synced else np.array([self.cycle])
-        self.lengths = np.maximum(np.rint(own * (stretch / self.cycle)).astype(np.int64), own > 0)
+        shares = np.rint(own * (stretch / self.cycle)).astype(np.int64)
+        self.lengths = np.maximum(shares, own * stretch > 0)
         self._shift, self._total_shift = np.zeros_like(own), 0
 
     def steps(self, world_size: int) -> int:
         """Count the source's steps in a pass of the mixture."""
         return int(np.maximum(self.lengths // world_size, self.lengths > 0).sum())
 
-    def go_on(self, pass_index: int, is_aligned: bool) -> Array:
-        """Begin a pass of the mixture at the plan's cursors, and count the batches that it skips.
+    def begin(self, pass_index: int, starts: Array) -> None:
+        """Have a pass of the mixture begin after so many of each group's batches."""
+        self._shift = starts - pass_index * self.lengths
+        self._total_shift = int(starts.sum()) - pass_index * self.stretch
 
-        If the source's passes coincide with the mixture's, the batches before the cursors are
-        skipped, so that they still do. Otherwise the source is shifted, and none is skipped.
-        """
-        passes = np.array([cursor.pass_index for cursor in self.plan.batching.cursors])
-        taken = passes * self.plan.lengths + self.plan.skipped
-        ahead = (taken if self.plan.synced else taken.sum()) - pass_index * self.lengths
-        if is_aligned:
-            return np.asarray(ahead)
-        self._shift, self._total_shift = ahead, int(taken.sum()) - pass_index * self.stretch
-        return np.zeros(len(ahead), np.int64)
-
-    def cursors(self, pass_index: int, taken: Array) -> tuple[Cursor, ...]:
-        """Say where the source's groups stand at some place in the mixture's pass."""
-        plan, counts = (
-            cast(ResizablePlan, self.plan),
-            self._shift + pass_index * self.lengths + taken,
-        )
+    def standing(self, pass_index: int, taken: Array, is_aligned: bool) -> Standing:
+        """Say where the source stands at some place in the mixture's pass."""
+        plan, passes = self.plan, np.full_like(taken, pass_index)
+        if not is_aligned:
+            counts = self._shift + pass_index * self.lengths + taken
+            passes, taken = np.divmod(counts, np.maximum(self._cycles, 1))
         if plan.synced:
-            return plan.cursors(*np.divmod(counts, np.maximum(self._cycles, 1)))
-        position = self._position(int(counts[0]))
-        return plan.cursors(position.pass_index, self.schedule.taken_before(position))
+            return Standing(plan, passes, taken)
+        position = self._position(int(passes[0]), int(taken[0]))
+        return plan.standings(position.pass_index, self.schedule.taken_before(position))[0]
 
     def batch_key(self, pass_index: int, group: int, number: int) -> BatchKey:
         """Translate a place in the mixture's pass into the source's own key."""
         count = int(self._shift[group]) + pass_index * int(self.lengths[group]) + number
         if not self.plan.synced:
-            return self.schedule.batch_key(self._position(count), rank=0)
+            return self.schedule.batch_key(self._position(*divmod(count, self.cycle)), rank=0)
         own_pass, own_number = divmod(count, int(self._cycles[group]))
         return BatchKey(own_pass, group, own_number)
 
@@ -230,8 +269,7 @@ class _SourceStream:
         )
         return np.asarray((now - start) * self.lengths // np.maximum(end - start, 1))
 
-    def _position(self, count: int) -> Position:
-        own_pass, offset = divmod(count, self.cycle)
+    def _position(self, own_pass: int, offset: int) -> Position:
         cursors = self.plan.batching.cursors
         if cursors and cursors[0].pass_index == own_pass:
             return replace(Position.at_cursors(self.plan, own_pass), offset=offset)

@@ -37,7 +37,7 @@ class Position:
 
     @classmethod
     def at_cursors(cls, plan: Plan, pass_index: int) -> "Position":
-        """Return where a plan goes on after its batch sizes have changed."""
+        """Return where a plan goes on after its batch sizes, data or weights have changed."""
         skipped = int(plan.skipped.sum())
         return cls(pass_index, skipped, (StepSize(skipped, 1),))
 
@@ -76,13 +76,19 @@ class Schedule:
     def __init__(self, plan: Plan, ranks: int, parts: int = 1) -> None:
         self.plan, self.parts = plan, parts
         self.world_size = ranks // parts
-        self._order = _PassOrder(plan, 0, self.start().step_sizes)
-        self.steps_per_pass = self._order.length // self.world_size
+        self._order = first = _PassOrder(plan, 0, self.start().step_sizes)
+        if plan.batching.weights != plan.phases[0]:  # All of a mixture's epochs have one length.
+            first = _PassOrder(plan.with_sources(plan.sources), 0, first.step_sizes)
+        self.steps_per_pass = first.length // self.world_size
         if not self.steps_per_pass:
             raise LitDataError(
-                f"The training data makes {self._order.length} batches, too few for "
+                f"The training data makes {first.length} batches, too few for "
                 f"{ranks} ranks. Lower `batch_size`, use fewer devices or add data."
             )
+
+    def of_plan(self, plan: Plan) -> "Schedule":
+        """Deal another plan out to the same ranks."""
+        return Schedule(plan, self.world_size * self.parts, self.parts)
 
     def start(self) -> Position:
         """Return the position of the very first step."""

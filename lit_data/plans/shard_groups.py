@@ -6,18 +6,19 @@ group and weight in a row, record `i` has `floor((i + p + 1) w) - floor((i + p) 
 to within one, and every record comes up as often as its weight says.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, earlier_equals, narrowed
 from lit_data.plans.base import Subset
 from lit_data.plans.buckets import Groups
 from lit_data.plans.seeding import Permutation
 from lit_data.storage.packed import PackedIndex, starts_of
 
 _MAX_DENOMINATOR = 10**6
+_PART_COLUMNS = ("starts", "group", "shard", "numerator", "denominator", "rank")
 
 
 def pack_shard_groups(
@@ -68,11 +69,54 @@ class ShardGroups:
 
     def columns(self) -> tuple[Array, Array, Array]:
         """Return each record's group, shard and weight, as `pack_shard_groups` takes them."""
-        parts = np.arange(len(self["group"])).repeat(np.diff(self["starts"]))
-        if len(self["records"]):
-            parts[self["records"]] = parts.copy()
         weights = self["numerator"] / self["denominator"]
-        return self["group"][parts], self["shard"][parts], weights[parts]
+        return self.by_record(self["group"]), self.by_record(self["shard"]), self.by_record(weights)
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the parts' columns and, as their order is costly to store, each record's part.
+
+        A record's part is given by its group, its shard and its `tier` among those of both.
+        """
+        arrays = {f"parts.{name}": self[name] for name in _PART_COLUMNS}
+        tiers = earlier_equals(self["group"] * (self["shard"].max(initial=0) + 1) + self["shard"])
+        columns = {"groups": self["group"], "shards": self["shard"], "tiers": tiers}
+        return arrays | {name: self.by_record(narrowed(own)) for name, own in columns.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array], names: Sequence[str]) -> "ShardGroups":
+        """Read what `arrays` returned."""
+        parts = {f"parts.{n}": arrays[f"parts.{n}"].astype(np.int64) for n in _PART_COLUMNS}
+        records = narrowed(np.lexsort([arrays[name] for name in ("tiers", "shards", "groups")]))
+        return cls(PackedIndex(parts | {"parts.records": records}), names)
+
+    def by_record(self, values: Array) -> Array:
+        """Give each record the value of its part."""
+        in_order = values.repeat(np.diff(self["starts"]))
+        if len(self["records"]):
+            in_order[self["records"]] = in_order.copy()
+        return in_order
+
+    def reweighted(self, weights: Array) -> "ShardGroups":
+        """Return the parts that the records make with other weights."""
+        groups, shards = (self.by_record(narrowed(self[name])) for name in ("group", "shard"))
+        return ShardGroups(
+            PackedIndex(pack_shard_groups(groups, shards, weights)), self.group_names
+        )
+
+    def most_draws(self) -> Array:
+        """Return how many draws a record of each part may have in a pass."""
+        return narrowed(-(-self["numerator"] // self["denominator"]))
+
+    def draws_by_record(self, passes: Sequence[int], seed: int) -> Array:
+        """Count each record's draws, given the pass that each group is in."""
+        top, bottom = self["numerator"], self["denominator"]
+        draws = self.by_record(self.most_draws())
+        for part in np.flatnonzero(bottom > 1).tolist():
+            pass_index, rows = passes[self["group"][part]], np.arange(int(self.sizes(part)))
+            firsts = self["rank"][part] + pass_index % bottom[part] + rows
+            own = (firsts + 1) * top[part] // bottom[part] - firsts * top[part] // bottom[part]
+            draws[self.records(part, self._dealing(part, pass_index, seed).take(rows))] = own
+        return draws
 
     def restricted(self, subset: Subset) -> "ShardGroups":
         """Return the parts of a subset of the records."""
@@ -94,11 +138,11 @@ class ShardGroups:
         """Yield the parts that have a weight, one group at a time to save memory."""
         return filter(len, map(self.used_in, range(len(self.group_names))))
 
-    def sizes(self, parts: Array) -> Array:
+    def sizes(self, parts: Array | int) -> Array:
         """Count some parts' records."""
         return np.asarray(self["starts"][parts + 1] - self["starts"][parts])
 
-    def records(self, parts: Array, rows: Array) -> Array:
+    def records(self, parts: Array | int, rows: Array) -> Array:
         """Return the records at some rows of some parts."""
         places = self["starts"][parts] + rows
         return np.asarray(self["records"][places] if len(self["records"]) else places, np.int64)
@@ -121,12 +165,14 @@ class ShardGroups:
         first = self["rank"][parts] + pass_index % bottom
         rows = ((first * top // bottom + draws + 1) * bottom - 1) // top - first
         for part in set(parts[bottom > 1].tolist()):
-            # Once all of a part's records have had their share, they are dealt out afresh.
-            cycle = pass_index // int(self["denominator"][part])
-            size = int(self["starts"][part + 1] - self["starts"][part])
             chosen = parts == part
-            rows[chosen] = Permutation(size, seed, "share", part, cycle).take(rows[chosen])
+            rows[chosen] = self._dealing(part, pass_index, seed).take(rows[chosen])
         return self.records(parts, rows)
+
+    def _dealing(self, part: int, pass_index: int, seed: int) -> Permutation:
+        """Return the order of a part's records. It changes once all have had their share."""
+        cycle = pass_index // int(self["denominator"][part])
+        return Permutation(int(self.sizes(part)), seed, "share", part, cycle)
 
 
 def count_up(counts: Array) -> Array:

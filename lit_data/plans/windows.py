@@ -20,7 +20,16 @@ import numpy as np
 from typing_extensions import override
 
 from lit_data.arrays import Array
-from lit_data.plans.base import Batching, BatchKey, Plan, ResizablePlan, Subset
+from lit_data.plans.base import (
+    DRAWS_AT_A_TIME,
+    Batching,
+    BatchKey,
+    Cursor,
+    Outline,
+    Plan,
+    ResizablePlan,
+    Subset,
+)
 from lit_data.plans.seeding import Permutation, cycled_shuffle, hash_key, keyed_integers
 from lit_data.plans.shard_groups import ShardGroups, count_up
 from lit_data.storage.packed import starts_of
@@ -66,7 +75,7 @@ class WindowPlan(ResizablePlan):
             pool = shard_pass.pool(group)
             shuffle = (self.seed, "order", key.pass_index, group)
             return pool.records(cycled_shuffle(pool.size, places, *shuffle))
-        return shard_pass.records(group, np.asarray(places))
+        return list(shard_pass.records(group, np.asarray(places)).tolist())
 
     def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
         """Return distinct records from the window; if it has too few, from the whole group."""
@@ -93,8 +102,35 @@ class WindowPlan(ResizablePlan):
 
     @override
     def restricted(self, subset: Subset) -> "WindowPlan":
-        parts, sizes = self.shard_groups.restricted(subset), self.batching.sizes
-        return WindowPlan(parts, sizes, self.seed, synced=self.synced, window=self._window_size)
+        return self._of_parts(self.shard_groups.restricted(subset))
+
+    @override
+    def outline(self) -> Outline:
+        options = {"kind": "shards", "names": self.names, "seed": self.seed, "synced": self.synced}
+        return Outline(options | {"window": self._window_size}, self.shard_groups.arrays())
+
+    @classmethod
+    def from_outline(cls, outline: Outline) -> "WindowPlan":
+        """Make the plan of an outline, with batches of one."""
+        options, arrays = outline
+        parts, window = ShardGroups.from_arrays(arrays, options["names"]), options["window"]
+        if window == "all":
+            return FullShufflePlan(parts, 1, options["seed"], options["synced"])
+        return WindowPlan(parts, 1, options["seed"], synced=options["synced"], window=window)
+
+    @override
+    def draws(self, count: int, cursors: Sequence[Cursor], *, whole: bool = False) -> Array:
+        if whole:
+            return self.shard_groups.draws_by_record([index for index, _ in cursors], self.seed)
+        draws = np.zeros(count, self.shard_groups.most_draws().dtype)
+        for group, (pass_index, taken) in enumerate(cursors):
+            for records in self._pass(pass_index).first_draws(group, taken) if taken else ():
+                np.add.at(draws, records, draws.dtype.type(1))
+        return draws
+
+    @override
+    def of_draws(self, draws: Array) -> "WindowPlan":
+        return self._of_parts(self.shard_groups.reweighted(draws))
 
     def fingerprint(self) -> str:
         """Return a string that changes with the parts and the window."""
@@ -116,6 +152,10 @@ class WindowPlan(ResizablePlan):
             return self.lengths
         drawn = self._pass(pass_index).drawn_before(segment) - self.shifts(pass_index)
         return np.asarray((drawn // self.batching.sizes).clip(0, self.full_batches))
+
+    def _of_parts(self, parts: ShardGroups) -> "WindowPlan":
+        sizes = self.batching.sizes
+        return WindowPlan(parts, sizes, self.seed, synced=self.synced, window=self._window_size)
 
     def _records_from(self, segment: int | None, key: BatchKey, slot: int, count: int) -> list[int]:
         pool = self._pass(key.pass_index).pool(key.group, segment)
@@ -161,8 +201,12 @@ class FullShufflePlan(WindowPlan):
         super().__init__(shard_groups, batch_size, seed, synced=synced, window=window)
 
     @override
-    def restricted(self, subset: Subset) -> "FullShufflePlan":
-        parts = self.shard_groups.restricted(subset)
+    def outline(self) -> Outline:
+        options, arrays = super().outline()
+        return Outline(options | {"window": "all"}, arrays)
+
+    @override
+    def _of_parts(self, parts: ShardGroups) -> "FullShufflePlan":
         return FullShufflePlan(parts, self.batching.sizes, self.seed, self.synced)
 
 
@@ -286,7 +330,7 @@ class _ShardPass:
         stretch = self._stretch_with(group, place)
         return stretch.segments[int(stretch.drawn.searchsorted(place, "right")) - 1]
 
-    def records(self, group: int, places: Array) -> list[int]:
+    def records(self, group: int, places: Array) -> Array:
         """Return the records at some places of a group, which starts again after its end."""
         places = places % self.totals[group]
         records, pending = np.empty_like(places), np.ones(len(places), bool)
@@ -300,7 +344,19 @@ class _ShardPass:
             parts, draws = stretch.draws_at(segment, order.take(places[chosen] - start))
             records[chosen] = self.groups.drawn(parts, draws, self.index, self.seed)
             pending &= ~chosen
-        return list(records.tolist())
+        return np.asarray(records)
+
+    def first_draws(self, group: int, count: int) -> Iterator[Array]:
+        """Yield the records of a group's first draws, a piece at a time and in any order."""
+        if not (count := min(count, int(self.totals[group]))):
+            return
+        # Earlier segments are taken whole, so they need no shuffling.
+        segment, segments = self.segment_of(group, count - 1), range(self.window.places)
+        stretch = self._lay_out(group, 0, segments[: segment + 1])
+        for parts, draws in stretch.draws_before(segment):
+            yield self.groups.drawn(parts, draws, self.index, self.seed)
+        for start in range(int(stretch.drawn[segment]), count, DRAWS_AT_A_TIME):
+            yield self.records(group, np.arange(start, min(start + DRAWS_AT_A_TIME, count)))
 
     def pool(self, group: int, segment: int | None = None) -> _PartRecords:
         """Return a group's records: those in a segment's window, or all."""
@@ -336,12 +392,13 @@ class _ShardPass:
         if (group, number) not in kept:
             if len(kept) >= _KEPT_STRETCHES_PER_GROUP * len(self._marks):
                 kept = self._stretches = {}
-            kept[group, number] = self._lay_out(group, number)
+            segments = range(self.window.places)[number * self.stretch_length :]
+            kept[group, number] = self._lay_out(group, number, segments[: self.stretch_length])
         return kept[group, number]
 
-    def _lay_out(self, group: int, number: int) -> "_Stretch":
+    def _lay_out(self, group: int, number: int, segments: range) -> "_Stretch":
+        """Lay out some segments, which begin with the stretch of a number."""
         window, size = self.window, self.window.block_size
-        segments = range(window.places)[number * self.stretch_length :][: self.stretch_length]
         places = range(segments[0] * size, (segments[-1] + window.width) * size)
         parts = self.groups.used_in(group, np.unique(self.shards[places.start : places.stop]))
         visits = self._visits_to(parts).in_order(places)
@@ -393,8 +450,18 @@ class _Stretch:
             latest = self._latest = segment, given, starts_of(shares)
         _, given, starts = latest
         which = np.searchsorted(starts, places, side="right") - 1
-        numbers = given[which] + places - starts[which]
-        rows, visits = span.start + which, self.visits
+        return self._draws(span.start + which, given[which] + places - starts[which])
+
+    def draws_before(self, segment: int) -> Iterator[tuple[Array, Array]]:
+        """Yield the parts and draws that its visits give to earlier segments, in pieces."""
+        starts = starts_of(self._given_before(slice(None), segment))
+        for start in range(0, starts[-1], DRAWS_AT_A_TIME):
+            places = np.arange(start, min(start + DRAWS_AT_A_TIME, starts[-1]))
+            rows = np.searchsorted(starts, places, side="right") - 1
+            yield self._draws(rows, places - starts[rows])
+
+    def _draws(self, rows: Array, numbers: Array) -> tuple[Array, Array]:
+        visits = self.visits
         within = _scatter(numbers, visits.draws[rows], self.keys[rows])
         return visits.part[rows], visits.first[rows] + visits.stride[rows] * within
 

@@ -167,6 +167,16 @@ class ManifestSource(TarSource):
     ids_of = split_keys
 
     @override
+    def containers_of(
+        self, file: int, block: Block, names: list[str]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        return list(map(cache(self._public), block.columns["tar"])), names
+
+    @override
+    def describe_container(self, file: int, container: str) -> tuple[str, str]:
+        return container, container
+
+    @override
     def revisions_of(self, files: Iterable[int], names: Iterable[str]) -> Array:
         return shard_revisions(self.storage, list(map(self.find_tar, files, names)))
 

@@ -1,5 +1,6 @@
 """Parquet files with the images or videos inside, as Hugging Face's `datasets` writes them."""
 
+import io
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, cast
@@ -20,9 +21,12 @@ from lit_data.sources.options import SourceOptions, usual_columns
 from lit_data.sources.source import Measurer, Row, Source
 from lit_data.storage.files import Blob, BlobOrError, is_remote
 from lit_data.storage.packed import starts_of
+from lit_data.storage.shard_cache import open_in_ranges
+from lit_data.storage.stamps import stamp_of
 
 _WINDOW_BYTES = 2 * 2**30
 _WIDEST_WINDOW = 128
+_STAMPED_BYTES = 2**16
 _REMEMBERED_GROUPS = 4096
 
 
@@ -33,6 +37,7 @@ class ParquetSource(Source):
     """
 
     kind = "Parquet with the files inside"
+    split_keys_move = True
     waits_for_servers = False  # Row groups are fetched whole.
 
     @override
@@ -95,6 +100,13 @@ class ParquetSource(Source):
         groups = (starts.searchsorted(np.asarray(rows.block.lines), "right") - 1).tolist()
         names = {n: f"{n} {starts[n]} {sizes[n]} {columns.inside}" for n in set(groups)}
         return file, list(map(names.__getitem__, groups))
+
+    def stamp_of_numbers(self, file: int) -> int:
+        """Hash its first image, and its footer, which has the size of every column chunk."""
+        with open_in_ranges(self.storage, self.paths[file]) as content:
+            head = content.read(_STAMPED_BYTES)
+            content.seek(max(len(head), content.seek(0, io.SEEK_END) - _STAMPED_BYTES))
+            return stamp_of(head + content.read()) | 1
 
     def measurer(self, file: int) -> Measurer:
         """Measure a row group at a time."""

@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from lit_data.arrays import Array, Numbering, earlier_equals
+from lit_data.arrays import Array, Numbering, earlier_equals, narrowed
 from lit_data.credentials import any_has_secrets, public_id
 from lit_data.datasets.report import IndexReport
 from lit_data.errors import BadSampleError, LitDataError, NoDataError
 from lit_data.options import LoaderOptions
 from lit_data.parallel import run_jobs, thread_map
+from lit_data.plans.identities import IdentityBuilder
 from lit_data.progress import with_progress
 from lit_data.readers.parquet import ParquetRows
 from lit_data.readers.rows import RowFile
@@ -51,7 +52,7 @@ from lit_data.sources.source import (
     Source,
 )
 from lit_data.sources.watching import all_watched, are_unchanged
-from lit_data.storage.changes import UNENCODABLE
+from lit_data.storage.changes import UNENCODABLE, mixed, stamps_of_texts
 from lit_data.storage.files import is_remote
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import BytesColumnWriter, PackedIndex, pack_strings
@@ -65,7 +66,8 @@ class RowIndexer:
 
     For each row the index has its `cells`, its number in `shards`, the arrays of `row_arrays`, and
     its number in `forms`. A *form* is the names of a row's cells and its caption rule, which many
-    rows share. Where they are needed the index also has the `hashes` that decide a row's split, and
+    rows share. It has the rows' `Identities` too. Where they are needed it also has the `hashes`
+    that decide a row's split, with the `marks` by which a held-out row is found again, and
     `repeats`, the number of earlier rows that name the same image or video. A folder's has each
     file's `file_revision` and `file_identity`, and with `split_videos` it has `parts`.
 
@@ -90,7 +92,8 @@ class RowIndexer:
         self._fields = FieldIndexer(source)
         self._field_rows = FieldRows(self._fields)
         self._joins: dict[tuple[str, ...], MatchCount] = {}
-        self._seen_ids = Counter[int]()
+        self._seen_ids, self._known = Counter[int](), IdentityBuilder()
+        self._stamp = 0
         self._has_recorded_sizes = self._is_private = False
         self._weight_column: str | None = None
         self._of_wrong_columns = {"rows without a caption"}  # Reasons that other columns may cure.
@@ -99,6 +102,7 @@ class RowIndexer:
         """Add an opened file's rows, and count those that are left out."""
         if columns:
             self._measured = None
+            self._stamp = 0 if "id" in columns.roles else self.source.stamp_of_numbers(file)
             self._field_rows.begin(file, table, columns)
             self._weight_column = columns.roles.get("weight", self._weight_column)
             keys = columns.roles.get("media"), *map(columns.named.get, columns.rule.sources)
@@ -158,6 +162,9 @@ class RowIndexer:
         if self._all_hashes:  # Repeats are counted among all rows, so that no filter changes an id.
             hashes, copies = map(np.concatenate, zip(*self._all_hashes, strict=True))
             arrays["repeats"] = earlier_equals(hashes).repeat(copies)
+        if self.count:
+            arrays["identities.containers"] = narrowed(arrays["identities.containers"])
+        arrays |= self._known.table(self._reading())
         arrays |= all_watched(self._watching) | self._fields.watched()
         for number, count in enumerate(self._joins.values()):
             arrays[f"join_owners_{number}"] = count.owners
@@ -190,6 +197,7 @@ class RowIndexer:
         arrays, errors = self.row_arrays(file, rows, columns)
         for side, key in MEASURED.items():
             rows.derived[key] = partial(_sides_in, arrays, f"{side}s")
+        marks = _marks_of(rows, columns, arrays)
         self._filter(rows, columns)
         self._require_one_split(rows, columns, names)
 
@@ -208,7 +216,28 @@ class RowIndexer:
         fields = self._fields.cells(file, rows, columns, paths)
         self._is_private |= any(any_has_secrets(filter(None, own)) for own in fields.values())
         cells |= fields | self._kept_columns(rows, columns)
+        arrays |= self._known_by(file, rows, cells.get(GIVEN_ID), marks)
         self._store(file, rows, columns, cells, arrays)
+
+    def _known_by(
+        self, file: int, rows: BlockRows, ids: list[str] | None, marks: Array
+    ) -> dict[str, Array]:
+        """Return the arrays by which a resumed run knows the rows. Filters change none of them."""
+        if ids:
+            arrays = self._known.add([""] * len(ids), ids, lambda _: ("", ""))
+        else:
+            containers, names = self.source.containers_of(file, rows.block, rows.cells(NAME))
+            describe = partial(self.source.describe_container, file)
+            arrays = self._known.add(containers, names, describe, marks, self._stamp)
+        return arrays | {"marks": marks.astype(np.uint32)} if self.options.needs_hashes else arrays
+
+    def _reading(self) -> str:
+        """Describe all that the marks rest on beside the files."""
+        options, storage = self.options, self.source.storage
+        settings = [storage.index_settings, storage.rules.version, self.source.measures_all]
+        return repr(
+            [options.kind, options.caption, options.columns, options.join_revisions, settings]
+        )
 
     def _identities(
         self, file: int, rows: BlockRows, ids: list[str] | None, copies: Array
@@ -414,7 +443,7 @@ def _index_of(
     settings = [source.kind, source.settings(), repr(source.options), storage.index_settings]
     return cached_index(
         storage,
-        "rows-7",
+        "rows-8",
         build,
         settings=[*settings, storage.rules.version, source.measures_all],
         revision=[revisions, source.options.join_revisions],
@@ -488,6 +517,13 @@ def _ids_in(rows: BlockRows, column: str) -> list[str]:
     """Return a column of ids without the secrets of URLs, and drop the rows that have none."""
     ids = rows.names(column)
     return list(map(public_id, ids)) if any_has_secrets(ids) else ids
+
+
+def _marks_of(rows: BlockRows, columns: Columns, arrays: Mapping[str, Array]) -> Array:
+    """Hash what each row holds: its size, and its captions and label as they are written."""
+    keys = [*map(columns.named.get, columns.rule.sources), columns.roles.get("label")]
+    texts = (stamps_of_texts(map(str, rows.cells(key))) for key in keys if key)
+    return mixed(arrays["heights"], arrays["widths"], *texts)
 
 
 def _hashes_of(keys: Sequence[str]) -> Array:

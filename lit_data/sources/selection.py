@@ -1,7 +1,7 @@
 """A split's records: which of a source's rows are used, and in which bucket each is batched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,14 +11,16 @@ from typing_extensions import override
 
 from lit_data.arrays import Array, Size
 from lit_data.datasets.base import Fields, RecordDataset, has_captions
+from lit_data.datasets.held_out import HeldOutList
 from lit_data.datasets.sharded import ShardedDataset, Window
 from lit_data.plans.buckets import Group, crop_limit, merge_rare, shape_ranges
+from lit_data.plans.identities import Identities
 from lit_data.plans.shard_groups import ShardGroups, pack_shard_groups
 from lit_data.sources.fields import FieldFiles
 from lit_data.sources.labels import Classes
 from lit_data.sources.source import LABEL, LooseSource, Row, Source
 from lit_data.sources.unused import warn_if_mostly_unused
-from lit_data.storage.changes import shard_revisions
+from lit_data.storage.changes import digest_of, shard_revisions
 from lit_data.storage.indexes import cached_index
 from lit_data.storage.packed import PackedIndex
 
@@ -27,16 +29,23 @@ _ROWS_AHEAD = 128
 
 
 class Share(NamedTuple):
-    """One side of a source that `fraction` of is held out for validation."""
+    """One side of a source, of which some rows may be held out for validation.
 
-    fraction: float = 0.0
+    Attributes:
+        held_rows: Those rows, in their order.
+        is_held_out: Whether it is their side.
+        listed: What a checkpoint stores of them.
+    """
+
+    held_rows: Array = np.empty(0, np.int64)
     is_held_out: bool = False
+    listed: HeldOutList | None = None
 
     def holds(self, source: Source) -> Array:
         """Tell which rows belong to this side."""
-        if not self.fraction:
-            return np.ones(len(source), bool)
-        return np.asarray((source.packed["hashes"] < self.fraction * 2.0**64) == self.is_held_out)
+        holds = np.full(len(source), not self.is_held_out)
+        holds[self.held_rows] = self.is_held_out
+        return holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +133,8 @@ class Selection:
         self.source, self.share, self.grouping, self.classes = source, share, grouping, classes
         self.window, self.min_sizes = source.window(window), min_sizes
         self.max_crop = crop_limit(max_crop, source.storage.rules)
-        key = [share, repr(grouping), self.window == "all", min_sizes, self.max_crop]
+        side = digest_of(share.held_rows), share.is_held_out
+        key = [side, repr(grouping), self.window == "all", min_sizes, self.max_crop]
         self.packed = cached_index(
             source.storage, "selection-3", self._select, settings=key, depends_on=[source.packed]
         )
@@ -236,6 +246,7 @@ class SourceDataset(RowFiles, ShardedDataset):
         self.left_out, self.notes = selection.left_out, selection.notes
         self.index_skips, self.batch_limits = source.report.bad, selection.grouping.batch_limits
         self._lit_classes, self._class_numbers = selection.classes or Classes([], [])
+        self._lit_held_out = selection.share.listed
         self._latest: dict[int, Row] = {}
 
     def __len__(self) -> int:
@@ -276,6 +287,18 @@ class SourceDataset(RowFiles, ShardedDataset):
     @override
     def sample_id(self, record: int) -> str:
         return self.source.row_id(self.row(record))
+
+    @override
+    def list_identities(self) -> Identities:
+        rows = self.source.identities()
+        return rows if len(rows) == len(self) else rows.take(self.selection.packed["rows"])
+
+    @override
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        if self.source.numbers_lines:  # Its ids do not spell its rows' names.
+            return super().records_to_search(ids)
+        rows = self.source.identities(numbers_repeats=False).candidates_for(ids)
+        return list(np.flatnonzero(np.isin(self.selection.packed["rows"], rows)).tolist())
 
     @override
     def fetch_ahead(self, shards: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ video lies loose (`LooseSource`), in a tar (`TarSource`) or inside Parquet (`Par
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,6 +20,7 @@ from lit_data.datasets.mixins import TarReaderMixin
 from lit_data.datasets.report import IndexReport
 from lit_data.datasets.sharded import Window
 from lit_data.errors import BadSampleError, only, or_error
+from lit_data.plans.identities import Identities, folders_and_names, numbered
 from lit_data.plans.seeding import weighted_choice
 from lit_data.readers.media import Measures, extension_of, measure_file, media_kind, read_header
 from lit_data.readers.rows import RowFile
@@ -33,7 +35,7 @@ from lit_data.storage.indexes import revisions
 from lit_data.storage.locations import require_any, without_dots
 from lit_data.storage.packed import PackedIndex
 from lit_data.storage.samples import open_sample
-from lit_data.storage.shard_lists import is_gzipped, short_names, without_query
+from lit_data.storage.shard_lists import is_gzipped, place_of, short_names, without_query
 
 # The names of the indexer's own cells in a row. Their first characters are in no user's column.
 MEDIA_NAME, PUBLIC_NAME, ORIGINAL_SIZE = "\0file", "\1name", ("\1height", "\1width")
@@ -232,9 +234,28 @@ class Source(ABC):
         shard = self.short_names[file].rpartition("/")[2]
         return [f"{shard}:{name}" for name in names]
 
+    @property
+    def split_keys_move(self) -> bool:
+        """Whether a row's may change when other rows or files come or go."""
+        return any(map(is_pipe, self.paths))
+
     def ids_of(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
         """Return what `row_id` will, but for the numbers of repeats."""
         return [f"{self.short_names[file]}:{name}" for name in names]
+
+    def containers_of(
+        self, file: int, block: Block, names: list[str]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        """Split each of `ids_of` into its shard or folder, and its name there."""
+        return [self.short_names[file]] * len(names), names
+
+    def describe_container(self, file: int, container: str) -> tuple[str, str]:
+        """Return the name of one of those, and a place that no other source's has."""
+        return container, place_of(self.paths[file])
+
+    def stamp_of_numbers(self, file: int) -> int:
+        """If a file's rows have only their numbers for names, hash the file. Otherwise return 0."""
+        return 0
 
     def paths_of(self, file: int, columns: Columns, rows: BlockRows) -> list[str]:
         """Return where each row's image or video lies, for `folder`, `stem` and joins."""
@@ -406,6 +427,16 @@ class Source(ABC):
     def __len__(self) -> int:
         return len(self.packed["shards"])
 
+    def identities(self, *, numbers_repeats: bool = True) -> Identities:
+        """List all rows as a later run can know them."""
+        packed, rows = self.packed, Identities.from_arrays(self.packed)
+        counts = [packed[n] if n in packed else np.empty(0, int) for n in ("repeats", "parts")]
+        if self.numbers_lines and not self.ids_repeat:  # Several lines may name one image.
+            return rows.with_repeats_numbered()
+        if not (numbers_repeats and any(own.any() for own in counts)):
+            return rows
+        return replace(rows, keys=numbered(rows.keys, *counts))
+
     def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
         """Return a batch of rows."""
         if not len(numbers):  # An index without rows lacks the arrays.
@@ -506,9 +537,26 @@ class LooseSource(Source):
         """Return the paths, so that all rows of one file share a split."""
         return [self.relative_path(file, name) for name in names]
 
+    @property
+    @override
+    def split_keys_move(self) -> bool:
+        return any(self.relative_path(file, "") for file in range(len(self.paths)))
+
     @override
     def ids_of(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
         return self.split_keys(file, block, names)
+
+    @override
+    def containers_of(
+        self, file: int, block: Block, names: list[str]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        return folders_and_names(self.split_keys(file, block, names))
+
+    @override
+    def describe_container(self, file: int, container: str) -> tuple[str, str]:
+        # Ids begin with the file's folder only if the data lies in several.
+        below = join(container, "").removeprefix(self.relative_path(file, "")) if container else ""
+        return container, place_of(self.location(file).of(below + "."))
 
     @override
     def paths_of(self, file: int, columns: Columns, rows: BlockRows) -> list[str]:

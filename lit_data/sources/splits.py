@@ -7,10 +7,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
+import numpy as np
+
 from lit_data.checks import PositiveInt, checked
+from lit_data.datasets.held_out import Division, Past, keep_sides
 from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError, NoDataError, UnreachableError, warn
-from lit_data.family import Inventory, SplitDescription
+from lit_data.family import BuildContext, Inventory, SplitDescription
 from lit_data.options import LoaderOptions
 from lit_data.parallel import run_jobs, thread_map
 from lit_data.rules import FIRST_RULES
@@ -60,6 +63,7 @@ class SourceSplits:
         self.fraction = float(val_fraction)
         self.options = options
         self._opened: dict[tuple[str, ...], Source] = {}
+        self._divided: tuple[Source, Past | None, Division] | None = None
         if self.fraction and val_data:
             raise LitDataError("Give `val_data` or `val_fraction`, not both.")
 
@@ -71,7 +75,7 @@ class SourceSplits:
         loader: LoaderOptions,
         *,
         checks_files: bool,
-        known_classes: Sequence[str],
+        context: BuildContext,
         call: Callable[[Arguments], str],
     ) -> OpenedSplit | None:
         """Open a split, or return None if it has no data.
@@ -82,22 +86,23 @@ class SourceSplits:
             workers: How many processes may help with indexing.
             loader: The DataModule's `loader`.
             checks_files: Whether the images or videos themselves must be there.
-            known_classes: Those that keep their numbers.
+            context: Says which classes keep their numbers, and which rows their sides.
             call: Spells a call that works, for the error if no files or no captions are found.
         """
         if not (patterns := self.patterns_of(training)):
             return None
-        share = Share(self.fraction, bool(self.fraction) and not training)
         with self._advising(patterns, storage, call):
             source = self._source_at(patterns, storage, workers, loader)
-            if share.is_held_out and not share.holds(source).any():
+            share = self._share_of(source, training, context.past)
+            if share.is_held_out and not len(share.held_rows):
                 raise LitDataError(
                     f"`val_fraction` of {self.fraction} takes none of {len(source):,} rows. "
                     "Raise it."
                 )
             if checks_files:
                 source.check_files()
-        return OpenedSplit(source, share, self._classes(source, known_classes, workers, loader))
+        classes = self._classes(source, context.class_names, workers, loader)
+        return OpenedSplit(source, share, classes)
 
     def patterns_of(self, training: bool) -> tuple[str, ...]:
         """Return where a split's rows come from. A held-out share comes from the training data."""
@@ -125,6 +130,28 @@ class SourceSplits:
         inventory = partial(self._inventory_at, storage, patterns)
         names = [short_names([pattern])[0] for pattern in patterns]
         return SplitDescription(names, selection, inventory, sync_buckets)
+
+    def _share_of(self, source: Source, training: bool, past: Past | None) -> Share:
+        """Hold out `fraction` of the rows, and all that a resumed run has held out."""
+        if not (self.fraction or (training and past)):
+            return Share()
+        if not (self._divided and self._divided[0] is source and self._divided[1] == past):
+            rows = source.identities().with_columns(marks=source.packed["marks"])
+            sides = source.packed["hashes"] < self.fraction * 2.0**64
+            self._divided = source, past, keep_sides(rows, sides, str(self.fraction), past)
+        sides, listed, doubtful = self._divided[2]
+        if training and doubtful is not None:
+            raise LitDataError(
+                "Cannot tell whether this run has held out rows such as "
+                f"{source.row_id(source.row(doubtful))}: a Parquet file was rewritten or replaced, "
+                "and its rows have no ids. Put the earlier file back and leave rows out with "
+                "`exclude` or `filters`, or remove the new file; or start a new run from the "
+                'weights, with `columns={"id": ...}`.'
+            )
+        listed = listed._replace(
+            may_move=source.split_keys_move and not self.options.columns.get("id")
+        )
+        return Share(np.flatnonzero(sides), not training, listed)
 
     def _classes(
         self, source: Source, known: Sequence[str], workers: int, loader: LoaderOptions

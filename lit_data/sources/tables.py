@@ -135,6 +135,10 @@ class InfinitySource(TableSource):
     def ids_of(self, file: int, block: Block, names: list[str]) -> Sequence[str]:
         return [f"{self.short_names[file]}:{line}" for line in block.lines]
 
+    @override
+    def describe_container(self, file: int, container: str) -> tuple[str, str]:
+        return describe_folder(container)
+
     def relative_path(self, file: int, name: str) -> str:
         """Return a path as it is written, as several files usually share one folder of images."""
         return name
@@ -151,3 +155,8 @@ class InfinitySource(TableSource):
 
 def _folder_of(table: str) -> str:
     return without_query(table).rpartition("/")[0]
+
+
+def describe_folder(folder: str) -> tuple[str, str]:
+    """Name a folder of Infinity's images by its last part, as lines are rewritten for a move."""
+    return folder.rpartition("/")[2], folder

@@ -96,7 +96,8 @@ def stamps_of_texts(texts: Iterable[str]) -> Array:
 
 def digest_of(*arrays: Array) -> str:
     """Return a string that changes with some arrays."""
-    return "".join(f"{stamp_of(np.ascontiguousarray(each).tobytes()):016x}" for each in arrays)
+    contents = (np.ascontiguousarray(each).reshape(-1).view(np.uint8).data for each in arrays)
+    return "".join(f"{stamp_of(content):016x}" for content in contents)
 
 
 class Memo:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lit_data.credentials import bare_url
+from lit_data.credentials import bare_url, unsigned
 from lit_data.errors import LitDataError, NoDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve
 from lit_data.storage.folders import files_below, is_clutter, is_folder, is_hidden
@@ -122,6 +122,11 @@ def sibling_of(tar: str, suffix: str) -> str | None:
     """Return the file that has a tar's name and another suffix. A signed URL has no siblings."""
     ending = next((each for each in _SUFFIXES if tar.lower().endswith(each)), None)
     return tar[: -len(ending)] + suffix if ending and tar == without_query(tar) else None
+
+
+def place_of(path: str) -> str:
+    """Return a path, URL or command without the parts that may be new in each run."""
+    return unsigned(path) if is_pipe(path) else without_query(bare_url(path))
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -21,7 +21,7 @@ from lit_data import (
     QuadrupedDataModule,
     TarCaptionDataModule,
 )
-from lit_data.loading.position import Resumer
+from lit_data.loading.resuming import Resumer
 from lit_data.loading.state import LoaderState
 from lit_data.plans.base import BatchKey
 from lit_data.plans.buckets import BucketPlan
@@ -72,7 +72,7 @@ def sources(draw):
 def mixture_of(makers, weights):
     def make(sizes):
         plans = {str(n): maker(sizes[n]) for n, maker in enumerate(makers)}
-        return MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), weights, seed=5)
+        return MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), {0: tuple(filter(None, weights))}, seed=5)
 
     return make
 
@@ -87,8 +87,9 @@ def run(make, stints):
     for size, ranks, steps in stints:
         plan, workers_plan = make(size), make(size)
         fingerprint = {"batch_size": str(size), "plan": plan.fingerprint()}
-        state, schedule, told, _ = Resumer(plan, fingerprint).carry_over(state, ranks)
-        assert not told
+        resumed = Resumer(plan, fingerprint).carry_over(state, ranks)
+        state, schedule = resumed.state, resumed.schedule
+        assert not resumed.warnings
         keys = (schedule.batch_parts(state.position, rank) for rank in range(ranks))
         for step in islice(zip(*keys, strict=True), steps):
             assert not plan.synced or len({key.batch.group for key in step}) == 1

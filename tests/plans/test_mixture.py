@@ -21,7 +21,7 @@ def buckets(*sizes, synced=False):
 
 
 def mixture(first, second, weights=(None, None)):
-    return MixturePlan({"a": first, "b": second}, [0, SECOND], weights, 0)
+    return MixturePlan({"a": first, "b": second}, [0, SECOND], {0: tuple(filter(None, weights))}, 0)
 
 
 def batches_of(plan, count):

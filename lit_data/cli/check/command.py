@@ -29,6 +29,7 @@ from lit_data.modules.run import run_of
 from lit_data.options import LoaderOptions
 from lit_data.parallel import process_map
 from lit_data.progress import progress_bar
+from lit_data.storage.files import resolve
 
 _DESCRIPTION = """Read, transform and collate every record once. Report those that are bad,
 ambiguous or filtered out, the buckets or categories, and the steps in an epoch. The exit status is
@@ -50,7 +51,8 @@ def check(args: list[str]) -> None:
     parser.add_argument(
         "--out",
         type=str,
-        help="A JSONL file for each fault's split, sample_id, reason and message.",
+        help="A JSONL file for each fault's split, sample_id, reason and message. "
+        "A DataModule's `exclude` takes it.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON, with `ok` and `splits`.")
     options, data = parse(parser, args)
@@ -60,6 +62,10 @@ def check(args: list[str]) -> None:
     prepare_for_whole_data(data, options.workers)
     configured, run = data.loader, run_of(data)
     for each in (run, *run.sources.values()):
+        if options.out and each.datasets.exclusion.path == resolve(options.out):
+            raise LitDataError(
+                f"--out would overwrite {options.out}, the `exclude`. Choose another."
+            )
         loader = each.data.loader
         fetch = "shards" if loader.fetch == "auto" else loader.fetch  # Each tar is read whole.
         # Go on past bad samples, even where a run would stop.
@@ -112,6 +118,7 @@ class _SplitCheck:
             for reason, cases in report.faults.items():  # Indexing may not have named them all.
                 cases.count = report.left_out.pop(reason, cases.count)
             self._count_steps(warnings)
+            run_of(self.data).exclusions.warn_of_unknown_ids(self.split)
         faults = [case for cases in report.faults.values() for case in cases.examples]
         self._note(report.warnings, [w for w in warnings if not any(case in w for case in faults)])
         if not report.records:
@@ -138,14 +145,16 @@ class _SplitCheck:
     def _read_records(self) -> int:
         """Read every record in worker processes, and return how many are bad."""
         run, split, loader, report = run_of(self.data), self.split, self.data.loader, self.report
-        records = run.records(split)
-        tasks = tasks_for(records.groups(), run.batch_sizes(split))
+        groups = run.groups(split)
+        tasks = tasks_for(groups, run.batch_sizes(split))
         as_bytes = replace(loader, uint8=True)  # Normalising would find no fault.
         inspector = Inspector(run.batch_dataset(split, as_bytes))
         workers, start_method = self.options.workers, loader.multiprocessing_context
         results = process_map(inspector, tasks, workers, start_method, timeout=loader.timeout)
         bad = 0
-        with progress_bar(f"Checking {split}", "records", total=len(records)) as bar:
+        with progress_bar(
+            f"Checking {split}", "records", total=sum(map(len, groups.values()))
+        ) as bar:
             for found in results:
                 for sample_id, error in found.skips:
                     self._add_fault(error.reason, str(error), sample_id)

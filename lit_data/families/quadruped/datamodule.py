@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from lit_data.checks import NonNegativeInt, PositiveInt
 from lit_data.datasets.base import Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.batch import (
@@ -80,6 +81,8 @@ class QuadrupedDataModule(HasClasses, ResearchDataModule[QuadrupedBatch]):
             category, or one or more folders for each category name.
         test_root: More test data: a folder with a flat folder for each category, or one or more
             folders for each category name.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         batch_size: Samples in a batch, on each rank.
@@ -129,6 +132,7 @@ class QuadrupedDataModule(HasClasses, ResearchDataModule[QuadrupedBatch]):
         val_split: ValSplit = "val",
         val_root: Roots | None = None,
         test_root: Roots | None = None,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         batch_size: PositiveInt = 4,
         num_workers: NonNegativeInt = 0,
@@ -138,6 +142,7 @@ class QuadrupedDataModule(HasClasses, ResearchDataModule[QuadrupedBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,
@@ -238,4 +243,5 @@ class QuadrupedDataModule(HasClasses, ResearchDataModule[QuadrupedBatch]):
     def _builder(self) -> SplitBuilder:
         root_is_video, val_split = self._options.mode == "sequence", self._options.val_split
         catalog = Catalog(self.storage, self._roots, root_is_video, val_split)
-        return SplitBuilder(self.storage, catalog, self._options, int(self.batch_size))
+        size, past = int(self.batch_size), self._lit_context.past
+        return SplitBuilder(self.storage, catalog, self._options, size, past)

@@ -24,13 +24,12 @@ from lit_data.families.quadruped.files import (
 )
 from lit_data.families.quadruped.records import (
     FrameWindow,
-    OneWindowPlan,
     QuadrupedOptions,
     WindowRecords,
 )
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Plan
-from lit_data.plans.buckets import Groups
+from lit_data.plans.buckets import Groups, OneWindowPlan
 from lit_data.storage.files import Storage
 from lit_data.transforms.augmentation import ColorShift, shift_by_mask
 from lit_data.views.pixel_work import MaskDistances, View, Views, as_array

@@ -3,20 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, compress, groupby, pairwise
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta
 
-from lit_data.arrays import Array
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, check_fields
+from lit_data.datasets.held_out import HeldOutList, Past, keep_sides
 from lit_data.errors import LitDataError
 from lit_data.families.quadruped.catalog import Catalog, Category, CropFolder, GivenFolder
 from lit_data.families.quadruped.files import FrameFiles, gaps_among, stem_of
-from lit_data.plans.base import BatchKey, Subset
-from lit_data.plans.buckets import BucketPlan, Groups
-from lit_data.plans.seeding import hash_key
+from lit_data.plans.identities import Identities
 from lit_data.storage.folders import FolderIndex
 from lit_data.storage.packed import starts_of
 
@@ -101,10 +99,20 @@ class SplitFrames:
 
 
 class FrameChooser:
-    """Decides which frames of a catalog each split uses."""
+    """Decides which frames of a catalog each split uses.
 
-    def __init__(self, catalog: Catalog, options: QuadrupedOptions) -> None:
+    Without a validation folder, a category's last single images are held out. A resumed run keeps
+    those that its `past` has.
+
+    Attributes:
+        held_out: What a checkpoint stores of that.
+    """
+
+    def __init__(self, catalog: Catalog, options: QuadrupedOptions, past: Past | None) -> None:
         self.catalog, self.options = catalog, options
+        self.held_out: HeldOutList | None = None
+        self._unvalidated: list[str] = []
+        self._held_frames = self._hold_out(past)
 
     def categories_in_use(self) -> list[Category]:
         """Return the categories that have a folder in use, in the order of their labels."""
@@ -116,7 +124,7 @@ class FrameChooser:
 
     def choose(self, split: str) -> SplitFrames:
         """Return the frames of a split."""
-        chosen = SplitFrames()
+        chosen = SplitFrames(unvalidated=self._unvalidated)
         for category in self._candidates():
             self._add_category(chosen, category, split)
         if split == "train" and self.options.mode != "image":
@@ -155,8 +163,40 @@ class FrameChooser:
             return folder.root.option == "val_root"
         return folder.split == self.options.val_split
 
+    def _hold_out(self, past: Past | None) -> set[int]:
+        """Return the single images that are validated on."""
+        options, frames, sides = self.options, list[tuple[int, CropFolder]](), list[bool]()
+        for category in self._candidates():
+            used = [folder for folder in category.folders if not self._reason_unused(folder)]
+            singles = [f for f in used if f.split == "train" and not (f.is_back or f.is_sequence)]
+            own = [(frame, folder) for folder in singles for frame in folder.frames]
+            has_val_folder = any(self._is_in(folder, "val") for folder in used)
+            holds_out = not (has_val_folder or options.has_val_root or options.mode == "image")
+            count = options.val_images if holds_out else 0
+            if len(own) <= count:
+                self._unvalidated += [f"{category.name} ({len(own)})"] if own else []
+                count = 0
+            frames += own
+            sides += [False] * (len(own) - count) + [True] * count
+        if past or any(sides):
+            path = self.catalog.index.path
+            names = (stem_of(path(frame)).removeprefix(each.root.base) for frame, each in frames)
+            rows, rule = Identities.of_names(names), str(options.val_images)
+            kept, self.held_out, _ = keep_sides(rows, np.array(sides), rule, past, lists_all=True)
+            sides = kept.tolist()
+        return {frame for frame, _ in compress(frames, sides)}
+
+    def _on_side(self, spans: list[FrameSpan], *, held_out: bool) -> Iterator[FrameSpan]:
+        """Yield the stretches of some spans that are held out, or those that are not."""
+        for span in spans:
+            start = 0
+            for is_held_out, run in groupby(span.frames, self._held_frames.__contains__):
+                stop = start + len(list(run))
+                if is_held_out == held_out:
+                    yield span._replace(frames=span.frames[start:stop], first_index=start)
+                start = stop
+
     def _add_category(self, chosen: SplitFrames, category: Category, split: str) -> None:
-        """Add a category's frames. Without a validation folder, its last images are held out."""
         options = self.options
         used, counts_unused = [], split == "train" or self.is_asked_for(split)
         for folder in category.folders:
@@ -170,17 +210,9 @@ class FrameChooser:
         sequences = [span for span in fronts if span.folder.is_sequence]
         singles = [span for span in fronts if not span.folder.is_sequence]
         backs = [span for span in training if span.folder.is_back]
-        count = sum(len(span.frames) for span in singles)
-
-        has_val_folder = any(self._is_in(span.folder, "val") for span in used)
-        holds_out = not (has_val_folder or options.has_val_root or options.mode == "image")
-        held_out = options.val_images if holds_out else 0
-        if count <= held_out:
-            chosen.unvalidated += [f"{category.name} ({count})"] if count else []
-            held_out = 0
 
         if split == "train":
-            spans = [*sequences, *_frames_between(singles, 0, count - held_out)]
+            spans = [*sequences, *self._on_side(singles, held_out=False)]
             entries = sum(len(span.frames) for span in fronts) // 5 * 4
             if backs and options.mode == "balanced" and not entries:
                 too_few = "back views of categories under 5 images"
@@ -190,7 +222,7 @@ class FrameChooser:
                 spans += backs
         else:
             spans = [span for span in used if self._is_in(span.folder, split)]
-            spans += _frames_between(singles, count - held_out, count) if split == "val" else []
+            spans += self._on_side(singles, held_out=True) if split == "val" else []
         chosen.spans += (
             self._trimmed(spans, chosen.left_out) if options.mode == "sequence" else spans
         )
@@ -208,14 +240,6 @@ class FrameChooser:
             else:
                 left_out["frames at the ends of sequences"] += len(span.frames) - len(kept)
                 yield span._replace(frames=kept)
-
-
-def _frames_between(spans: list[FrameSpan], start: int, stop: int) -> Iterator[FrameSpan]:
-    """Yield the frames from `start` to `stop`, counting through some spans one after another."""
-    for span in spans:
-        if frames := span.frames[max(start, 0) : max(stop, 0)]:
-            yield span._replace(frames=frames, first_index=max(start, 0))
-        start, stop = start - len(span.frames), stop - len(span.frames)
 
 
 def _named_sequence(spans: list[FrameSpan], name: str) -> FrameSpan:
@@ -337,37 +361,3 @@ class _SpanPart(NamedTuple):
     window_length: int
     origin: int
     sequence: int
-
-
-class OneWindowPlan(BucketPlan):
-    """Visits each sequence once a pass, at a window that is drawn anew each time.
-
-    `spans_of` and `starts` are those of `WindowRecords`.
-    """
-
-    def __init__(self, spans_of: Groups, starts: Array, batch_size: int, seed: int) -> None:
-        super().__init__(spans_of, batch_size, seed)
-        self.starts = starts
-
-    def records(self, key: BatchKey) -> list[int]:
-        """Return a window of each of a batch's sequences."""
-        sequences = super().records(key)
-        return [self._draw(span, *key, slot) for slot, span in enumerate(sequences)]
-
-    def substitutes(self, key: BatchKey, slot: int, count: int) -> list[int]:
-        """Return windows of the category's sequences, going round them if they are few."""
-        sequences = super().substitutes(key, slot, count)
-        return [self._draw(sequences[n % len(sequences)], *key, slot, n) for n in range(count)]
-
-    def restricted(self, subset: Subset) -> "OneWindowPlan":
-        """Return the plan of the sequences that have windows left."""
-        starts = subset.before[self.starts]
-        spans_of = {
-            name: [span for span in spans if starts[span] < starts[span + 1]]
-            for name, spans in zip(self.names, self.buckets, strict=True)
-        }
-        return OneWindowPlan(spans_of, starts, self.batching.sizes[0], self.seed)
-
-    def _draw(self, span: int, *draw: int) -> int:
-        first, stop = self.starts[span : span + 2].tolist()
-        return int(first + hash_key(self.seed, "window", *draw) % (stop - first))

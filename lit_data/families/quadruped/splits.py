@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from lit_data.arrays import Size, evenly_spaced
 from lit_data.datasets.bad_samples import logger
+from lit_data.datasets.held_out import Past
 from lit_data.errors import LitDataError, for_message, warn
 from lit_data.families.quadruped.catalog import Catalog
 from lit_data.families.quadruped.dataset import QuadrupedDataset
@@ -32,10 +33,15 @@ class SplitBuilder:
     """
 
     def __init__(
-        self, storage: Storage, catalog: Catalog, options: QuadrupedOptions, batch_size: int
+        self,
+        storage: Storage,
+        catalog: Catalog,
+        options: QuadrupedOptions,
+        batch_size: int,
+        past: Past | None,
     ) -> None:
         self._storage, self._catalog, self._options = storage, catalog, options
-        self._chooser = FrameChooser(catalog, options)
+        self._chooser = FrameChooser(catalog, options, past)
         self._training = self._chooser.choose("train")
         self._training_windows = self._windows(self._training, training=True)
         self._pools = {pool.name: pool for pool in self._balanced_pools()}
@@ -86,7 +92,7 @@ class SplitBuilder:
         self, chosen: SplitFrames, windows: WindowRecords, pools: list[Pool]
     ) -> QuadrupedDataset:
         dataset = QuadrupedDataset(self._storage, windows, self._options, self._labels, pools)
-        dataset.left_out = dict(chosen.left_out)
+        dataset.left_out, dataset._lit_held_out = dict(chosen.left_out), self._chooser.held_out
         if windows.gaps:
             dataset.notes["gaps in the frames' numbers"] = (
                 f"{windows.gaps:,}, which no window spans"

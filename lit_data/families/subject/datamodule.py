@@ -6,8 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from lit_data.arrays import Array
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion, as_options, checked
 from lit_data.datasets.base import Transform
+from lit_data.datasets.exclusion import Exclude
+from lit_data.datasets.held_out import HeldOutList, keep_sides
 from lit_data.datasets.layout import BatchLayout
 from lit_data.errors import LitDataError
 from lit_data.families.subject.batch import SubjectBatch, original_dictionary
@@ -19,7 +24,7 @@ from lit_data.families.subject.dataset import (
     SubjectOptions,
 )
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.scan import Scanner
+from lit_data.families.subject.scan import Scanner, list_shards
 from lit_data.families.subject.selection import SubjectFilter, SubjectFraming
 from lit_data.family import SPLITS, FamilySpec, Split
 from lit_data.features.attach import FeaturePaths
@@ -27,6 +32,7 @@ from lit_data.modules.research import ResearchDataModule
 from lit_data.options import LoaderOptions
 from lit_data.plans.seeding import Permutation
 from lit_data.storage.files import resolve_optional
+from lit_data.storage.locations import is_local_file
 from lit_data.storage.shard_lists import Shards, as_patterns, find_shards, short_names
 from lit_data.transforms.pixels import CLIP, UNIT
 
@@ -61,6 +67,8 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
             the first shard that it reads accepts.
         shard_window: How many shards training reads at a time; by default up to 16. `all` is a
             full shuffle.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         batch_size: Samples in a batch, on each rank.
@@ -102,6 +110,7 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         streaming: bool = False,
         samples_per_shard: PositiveInt | None = None,
         shard_window: _ShardWindow = None,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         batch_size: PositiveInt = 4,
         num_workers: NonNegativeInt = 0,
@@ -111,6 +120,7 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,
@@ -152,11 +162,15 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         if not len(scanner.shards):
             return None
         options, training = self._options, split == "train"  # Their faults show before a long scan.
+        records: SubjectDataset
         if training and self._lit_context.streams():
-            return StreamedDataset(
+            records = StreamedDataset(
                 scanner, options, self._samples_per_shard, self.seed, self.loader
             )
-        return IndexedDataset(scanner, options, training, self.num_workers, self.loader)
+        else:
+            records = IndexedDataset(scanner, options, training, self.num_workers, self.loader)
+        records._lit_held_out = self._division[1]
+        return records
 
     def as_original(self, batch: SubjectBatch, *, trainer: None = None) -> dict[str, Any]:
         """Return a batch, float or uint8, as the dictionary that the original loader gives."""
@@ -185,8 +199,22 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         return {"filter": self._framing.limits, "backgrounds": backgrounds and backgrounds.count}
 
     @cached_property
+    def _division(self) -> tuple[list[Shards], HeldOutList | None]:
+        """Each split's shards. A resumed run keeps those that it had."""
+        paths, past = find_shards(self.storage, self._patterns), self._lit_context.past
+        shards, listed = Shards(paths, short_names(paths)), None
+        sides = divide(len(paths), self._shares, self.seed)
+        if past or sides.any():
+            # A local shard's size finds it under another name. Asking a server would be slow.
+            sizes = [Path(path).stat().st_size if is_local_file(path) else 0 for path in paths]
+            rows = list_shards(shards).with_columns(marks=np.array(sizes))
+            sides, listed, _ = keep_sides(rows, sides, str(self._shares), past, lists_all=True)
+        chosen = (np.flatnonzero(sides == side).tolist() for side in range(len(SPLITS)))
+        return [Shards([paths[n] for n in own], [*map(shards.name, own)]) for own in chosen], listed
+
+    @cached_property
     def _scanners(self) -> dict[Split, Scanner]:
-        splits = divide(find_shards(self.storage, self._patterns), self._shares, self.seed)
+        splits = self._division[0]
         scanners = (Scanner(self.storage, shards, self._framing) for shards in splits)
         return dict(zip(SPLITS, scanners, strict=True))
 
@@ -205,21 +233,17 @@ class SubjectPromptDataModule(ResearchDataModule[SubjectBatch]):
         return self._scanners["train"].is_indexed()
 
 
-def divide(paths: Sequence[str], shares: Sequence[float], seed: int) -> list[Shards]:
-    """Deal shards out to the splits. One whose share is above 0 gets at least one."""
+def divide(total: int, shares: Sequence[float], seed: int) -> Array:
+    """Return each shard's split, by its number. One whose share is above 0 gets at least one."""
     counts = [int(share > 0) for share in shares]
-    if sum(counts) > len(paths):
+    if sum(counts) > total:
         raise LitDataError(
-            f"`splits` divides whole shards, and {len(paths)} are too few for {tuple(shares)}. "
+            f"`splits` divides whole shards, and {total} are too few for {tuple(shares)}. "
             "Write smaller shards, or set a share to 0."
         )
-    for _ in range(len(paths) - sum(counts)):
-        lacking = [share * len(paths) - count for share, count in zip(shares, counts, strict=True)]
+    for _ in range(total - sum(counts)):
+        lacking = [share * total - count for share, count in zip(shares, counts, strict=True)]
         counts[lacking.index(max(lacking))] += 1
-
-    order = Permutation(len(paths), seed, "splits").take(range(len(paths))).tolist()
-    names, splits = short_names(paths), []
-    for count in counts:
-        chosen, order = sorted(order[:count]), order[count:]
-        splits.append(Shards([paths[n] for n in chosen], [names[n] for n in chosen]))
-    return splits
+    sides = np.empty(total, np.uint8)
+    sides[Permutation(total, seed, "splits").take(range(total))] = np.arange(3).repeat(counts)
+    return sides

@@ -1,15 +1,16 @@
 """From a record to an image, its subjects and its prompt. Records are indexed or streamed."""
 
 import copy
+import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, in_slots
+from lit_data.arrays import Array, in_slots, narrowed
 from lit_data.datasets.bad_samples import log_skip, logger, refuse_if_strict, require_few_bad
 from lit_data.datasets.base import Fields, RecordDataset, Sample
 from lit_data.datasets.mixins import ImageReaderMixin, TarReaderMixin
@@ -24,10 +25,17 @@ from lit_data.families.subject.cutouts import (
     on_white,
 )
 from lit_data.families.subject.prompts import PromptWriter
-from lit_data.families.subject.scan import BadSample, Scanner, ScanResult, SelectedSample
+from lit_data.families.subject.scan import (
+    BadSample,
+    Scanner,
+    ScanResult,
+    SelectedSample,
+    list_shards,
+)
 from lit_data.families.subject.selection import Box, Frame, Subject
 from lit_data.options import LoaderOptions
 from lit_data.plans.base import Plan
+from lit_data.plans.identities import Identities
 from lit_data.plans.seeding import hash_key
 from lit_data.plans.shard_groups import ShardGroups
 from lit_data.plans.streaming import StreamingPlan, shards_to_try
@@ -246,6 +254,16 @@ class IndexedDataset(SubjectDataset):
         return WindowPlan(groups, batch_size, seed, window=window)
 
     @override
+    def list_identities(self) -> Identities:
+        shards = list_shards(self.shards)
+        containers = narrowed(shards.containers).repeat(np.diff(self.index["starts"]))
+        return Identities(self.index["keys"], containers, shards.table)
+
+    @override
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        return list(self.list_identities().candidates_for(ids).tolist())
+
+    @override
     def faults(self) -> Iterator[tuple[str, str]]:
         yield from ((_as_bad(reason), case) for reason, case in self.report.cases())
         yield from (("cut shards", cut) for cut in self.index.meta["cuts"])
@@ -289,7 +307,7 @@ class StreamedDataset(SubjectDataset):
     def locate(self, record: int) -> tuple[int, SelectedSample | BadSample]:
         row, shard = divmod(record, len(self.shards))
         shard, count = self.open_first([shard])
-        rows, _, bad, _ = self._result(shard)
+        rows, _, bad, *_ = self._result(shard)
         if (row := row % count) >= len(rows):
             return shard, bad[row - len(rows)]
         return shard, self.scanner.selected(shard, rows[row])
@@ -301,6 +319,17 @@ class StreamedDataset(SubjectDataset):
         return StreamingPlan(
             shards, self.samples_per_shard, self.open_first, batch_size, seed, width
         )
+
+    def list_identities(self) -> None:
+        """Return None, as the samples of unread shards are unknown."""
+
+    def records_to_search(self, ids: Collection[str]) -> Iterator[int]:
+        """Go through the shards that the ids name, and no others."""
+        named = {each[: at.start()] for each in ids for at in re.finditer("/", each)}
+        for shard, name in enumerate(self.shards.names()):
+            if name in named and (result := self._result(shard)).rows:
+                count = len(result.rows) + len(result.bad)
+                yield from range(shard, count * len(self.shards), len(self.shards))
 
     def open_first(self, shards: Sequence[int]) -> tuple[int, int]:
         """Return the first of some shards that accepts a sample, and how many records it has."""

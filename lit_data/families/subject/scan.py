@@ -31,17 +31,18 @@ from lit_data.families.subject.selection import (
     shortlist,
 )
 from lit_data.parallel import process_map, run_jobs
+from lit_data.plans.identities import Identities, IdentityBuilder, keys_of
 from lit_data.progress import progress_bar
 from lit_data.readers.images.decode import IMAGE_EXTENSIONS, measure_image
 from lit_data.readers.tar import Member, TarSample
 from lit_data.storage.files import Storage
 from lit_data.storage.indexes import cached_index, has_index
 from lit_data.storage.packed import OpenIndexes, PackedIndex, pack_strings, starts_of
-from lit_data.storage.shard_lists import Shards
+from lit_data.storage.shard_lists import Shards, place_of
 
 _PHOTO_EXTENSIONS = [name for name in IMAGE_EXTENSIONS if name != "png"]  # That is the id map.
 _SCAN_VERSION = 6
-_INDEX_KIND = "subject-rows-2"
+_INDEX_KIND = "subject-rows-3"
 
 
 class SelectedSample(NamedTuple):
@@ -77,12 +78,14 @@ class ScanResult(NamedTuple):
         rejected: How many others the filter rejects, by reason.
         bad: The samples that could not be read.
         cut: A sentence that says where the tar is cut short, if it is.
+        keys: Those of the accepted samples.
     """
 
     rows: list[int]
     rejected: Counter[str]
     bad: list[BadSample]
     cut: str | None
+    keys: list[str]
 
     def add_to(self, report: IndexReport) -> IndexReport:
         """Add the rejected and the bad samples to a report, and return it."""
@@ -141,33 +144,37 @@ class Scanner(TarReaderMixin, ImageReaderMixin):
         )
 
     def scan_all(self, workers: int = 0, start_method: str | None = None) -> PackedIndex:
-        """Return the accepted `rows` of all shards, each shard's `starts`, and an `IndexReport`.
+        """Return the accepted `rows` of all shards, their `keys`, their `starts` and a report.
 
         Each shard's scan is cached when it ends, so an interruption keeps it.
         """
         shards, workers = range(len(self.shards)), min(workers, len(self.shards))
         revisions = list(map(self.revision, shards))
         results = process_map(self.result, shards, workers if workers > 1 else 0, start_method)
-        rows, cuts, report = [], [], IndexReport()
+        rows, keys, cuts, report = [], [], [], IndexReport()
         with closing(results), progress_bar("Scanning", "shards", results, len(shards)) as bar:
             for result in bar:
                 rows.append(np.array(result.rows, np.int32))
+                keys.append(keys_of(result.keys))
                 cuts += [result.cut] if result.cut else []
                 result.add_to(report)
         arrays = {"starts": starts_of(map(len, rows)), "rows": np.concatenate(rows)}
+        arrays["keys"] = np.concatenate(keys)
         return report.pack(arrays | pack_strings("revisions", revisions), {"cuts": cuts})
 
     def result(self, shard: int) -> ScanResult:
         """Scan a shard if need be, and reject the samples whose square shows no subject."""
         scan, framing = self._cached_scan(shard), self.framing
-        rows, rejected = [], Counter[str](scan.meta["rejected"])
+        rows, keys, rejected = [], [], Counter[str](scan.meta["rejected"])
         for row, sample in enumerate(map(_unpack, scan.strings("selected"))):
             if framing.usable_subjects(framing.frame(sample.size, sample.bounds), sample.subjects):
                 rows.append(row)
+                keys.append(sample.key)
             else:
                 rejected["no subject after the crop"] += 1
         cut = scan.meta["cut"] and f"{self.shards.name(shard)} is incomplete: {scan.meta['cut']}"
-        return ScanResult(rows, rejected, [BadSample(*bad) for bad in scan.meta["faults"]], cut)
+        bad = [BadSample(*each) for each in scan.meta["faults"]]
+        return ScanResult(rows, rejected, bad, cut, keys)
 
     def selected(self, shard: int, row: int) -> SelectedSample:
         """Return one row of a shard's scan."""
@@ -224,6 +231,14 @@ class Scanner(TarReaderMixin, ImageReaderMixin):
             raise RejectedError("too white")
         bounds = bounds_of(annotation, size)
         return SelectedSample(sample.key, image, ids, size, bounds, annotation.caption, subjects)
+
+
+def list_shards(shards: Shards) -> Identities:
+    """List shards as a later run can know them. Each is its own container."""
+    builder, places = IdentityBuilder(), dict(zip(shards.names(), shards.paths(), strict=True))
+    names = [place_of(path).rpartition("/")[2] for path in places.values()]
+    arrays = builder.add(list(places), names, lambda name: (name, place_of(places[name])))
+    return Identities.from_arrays(arrays | builder.table())
 
 
 def _unpack(text: str) -> SelectedSample:

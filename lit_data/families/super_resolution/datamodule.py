@@ -12,6 +12,7 @@ from lit_data.captioned.fields import Field
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import CaptionTransform, Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.datasets.layout import BatchLayout
 from lit_data.datasets.sharded import Window
 from lit_data.errors import LitDataError
@@ -76,7 +77,7 @@ class _AspectDataModule(HasClasses, ResearchDataModule[BatchT]):
             self.num_workers,
             self.loader,
             checks_files=settings.reads_images,
-            known_classes=self._lit_context.class_names,
+            context=self._lit_context,
             call=partial(spelt_call, library_classes(self)[0].__name__, "image_root", {}),
         )
         if opened is None:
@@ -222,6 +223,8 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         text_features: A folder of `<image stem>.short.npz` and `.long.npz` files with `t5_feat`.
         max_text_length: What text features are cut or padded to.
         latents: A folder of `<image stem>.npz` files with tokens, to give in place of `image`.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
@@ -266,6 +269,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         text_features: str | Path | None = None,
         max_text_length: PositiveInt = 512,
         latents: str | Path | None = None,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: PositiveInt = 4,
@@ -276,6 +280,7 @@ class TextToImageDataModule(_AspectDataModule[TextToImageBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,
@@ -342,6 +347,8 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         val_low_quality_root: The same for `val_meta_folder`, if that is other data.
         enlarge: Resize the low-quality image to the target's size. If false, the scale must be one
             whole number.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
@@ -389,6 +396,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         low_quality_root: str | Path | None = None,
         val_low_quality_root: str | Path | None = None,
         enlarge: bool = True,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: PositiveInt = 4,
@@ -399,6 +407,7 @@ class SuperResolutionDataModule(_AspectDataModule[SuperResolutionBatch]):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,

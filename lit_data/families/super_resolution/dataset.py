@@ -24,6 +24,7 @@ from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.families.super_resolution.stored import Latents, TextFeatures
 from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
+from lit_data.plans.identities import Identities
 from lit_data.sources.folder import FolderSource
 from lit_data.sources.infinity import JsonlEntry, all_captions, choose_caption, entry_of
 from lit_data.sources.measuring import require_upright_bucket, trusts_sizes
@@ -288,6 +289,10 @@ class LinesDataset(AspectDataset):
     @override
     def plan(self, batch_size: int, seed: int) -> Plan:
         return self.make_plan(batch_size, seed, sync_buckets=self.settings.sync_buckets)
+
+    @override
+    def list_identities(self) -> Identities:
+        return self.source.identities().take(self.source.order["rows"])
 
     def fingerprint(self) -> str:
         """Cover the images' names too, as the ids say only how many lines each file has."""

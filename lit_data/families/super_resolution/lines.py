@@ -24,6 +24,7 @@ from lit_data.errors import BadSampleError, LitDataError
 from lit_data.families.super_resolution.buckets import nearest
 from lit_data.families.super_resolution.settings import AspectSettings
 from lit_data.plans.buckets import crop_limit, merge_rare, shape_ranges
+from lit_data.plans.identities import IdentityBuilder, folders_and_names
 from lit_data.plans.seeding import hash_key
 from lit_data.progress import with_progress
 from lit_data.readers.images.decode import pillow_settings
@@ -37,7 +38,7 @@ from lit_data.sources.measuring import has_rotated_sizes, trusts_sizes
 from lit_data.sources.options import NO_CAPTIONS, SourceOptions
 from lit_data.sources.selection import Bucket
 from lit_data.sources.source import Row
-from lit_data.sources.tables import InfinitySource
+from lit_data.sources.tables import InfinitySource, describe_folder
 from lit_data.sources.unused import ambiguous, unused_files
 from lit_data.sources.watching import LooseSizes, are_unchanged
 from lit_data.storage.files import Location, Storage, is_remote, join
@@ -78,7 +79,7 @@ class InfinityLines(InfinitySource):
         key += [options.needs_captions, options.allows_several_splits, storage.rules.version]
         self.packed = cached_index(
             storage,
-            "aspect-lines-5",
+            "aspect-lines-6",
             lambda: scan_metadata(storage, paths, self._buckets, options),
             files=paths,
             settings=key,
@@ -263,7 +264,7 @@ def scan_metadata(
         "checksum": scan.checksum,
         "miscounted": scan.miscounted,
     }
-    arrays = {"labels": labels, "shape_ranges": scan.shape_ranges}
+    arrays = {"labels": labels, "shape_ranges": scan.shape_ranges} | scan.identities()
     return scan.report.pack(arrays, meta, scan.scanner.packed)
 
 
@@ -278,11 +279,16 @@ class _Scan:
         self.checksum = 0  # Covers the images' names, but not their folders, which may move.
         self.report = IndexReport()
         self.miscounted: list[str] = []
+        self._known, self._paths = IdentityBuilder(), list[str]()
+        self._blocks: list[dict[str, Array]] = []
         self.shape_ranges = shape_ranges(len(buckets), np.empty(0, int), np.empty(0))
 
     def label_lines(self, path: str) -> Array:
         ratios, first_fault = array("d"), None
         for number, line in enumerate(with_progress(self.scanner.scan(path), path, "lines"), 1):
+            if len(self._paths) == BLOCK_ROWS:
+                self._identify()
+            self._paths.append("")  # A line that names no image has no name.
             try:
                 ratios.append(self._ratio_or_label(line, f"{path}:{number}"))
             except BadSampleError as error:
@@ -303,6 +309,16 @@ class _Scan:
         self.shape_ranges = shape_ranges(len(self.buckets), numbers, values, self.shape_ranges)
         return np.where(values > 0, numbers, values).astype(np.int16)
 
+    def identities(self) -> dict[str, Array]:
+        """Return the arrays by which a resumed run knows the lines: by their images' paths."""
+        self._identify()
+        columns = {n: np.concatenate([own[n] for own in self._blocks]) for n in self._blocks[0]}
+        return columns | self._known.table()
+
+    def _identify(self) -> None:
+        self._blocks.append(self._known.add(*folders_and_names(self._paths), describe_folder))
+        self._paths = []
+
     def _ratio_or_label(self, line: bytes | None, where: str) -> float:
         if line is None:
             raise line_too_long(where, self.storage.max_line_length)
@@ -312,6 +328,7 @@ class _Scan:
         path = entry.image_path
         if self.storage.rules.has_public_ids:
             path = bare_url(path)
+        self._paths[-1] = path
         folder, _, name = path.rpartition("/")
         split = entry.split
         self.splits_and_folders.add(

@@ -13,6 +13,7 @@ from lit_data.captioned.fields import FieldOptions
 from lit_data.checks import NonNegativeInt, PositiveInt, Proportion
 from lit_data.datasets.bad_samples import refuse_if_strict
 from lit_data.datasets.base import Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.errors import LitDataError, warn
 from lit_data.families.tar_captions.batch import (
     EDIT,
@@ -130,6 +131,8 @@ class TarCaptionDataModule(TarCaptionBase):
         min_bucket_size: In training a bucket with fewer rows joins the nearest ratio.
         max_crop: The greatest share of an image that such a merge may cut off. A bucket with no
             such neighbour stays, and repeats its records if they fill no batch.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         load_images: If false, `features` take the place of the images, which need not exist.
@@ -170,6 +173,7 @@ class TarCaptionDataModule(TarCaptionBase):
         shard_window: PositiveInt | Literal["all"] | None = None,
         min_bucket_size: PositiveInt | None = None,
         max_crop: Proportion = MAX_CROP,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         load_images: bool = True,
         batch_size: PositiveInt = 4,
@@ -180,6 +184,7 @@ class TarCaptionDataModule(TarCaptionBase):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,

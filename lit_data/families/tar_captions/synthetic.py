@@ -4,6 +4,7 @@ from lit_data.captioned.buckets import aspects_of
 from lit_data.captioned.dataset import SampleOptions
 from lit_data.checks import NonNegativeInt, PositiveInt
 from lit_data.datasets.base import Transform
+from lit_data.datasets.exclusion import Exclude
 from lit_data.families.tar_captions.datamodule import TarCaptionBase
 from lit_data.families.tar_captions.synthetic_dataset import SyntheticCaptionDataset
 from lit_data.family import Split
@@ -28,6 +29,8 @@ class SyntheticCaptionDataModule(TarCaptionBase):
             random.
         edit: Give edit pairs.
         sync_buckets: Give all ranks the same bucket at each step.
+        exclude: Sample ids to leave out, or a text file of them, or the file that
+            `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Adds the precomputed latents or embeddings in a `FeatureWriter`'s folder or URL,
             or in several.
         batch_size: Samples in a batch, on each rank.
@@ -58,6 +61,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         clip: str | None = None,
         edit: bool = False,
         sync_buckets: bool = False,
+        exclude: Exclude = None,
         features: FeaturePaths = None,
         batch_size: PositiveInt = 4,
         num_workers: NonNegativeInt = 0,
@@ -67,6 +71,7 @@ class SyntheticCaptionDataModule(TarCaptionBase):
         loader: LoaderOptions = LoaderOptions(),
     ) -> None:
         super().__init__(
+            exclude=exclude,
             features=features,
             batch_size=batch_size,
             num_workers=num_workers,

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from lit_data.families.subject.datamodule import divide
+from lit_data.storage.shard_lists import short_names
 from lit_data.storage.files import Storage
 from lit_data.storage.shard_lists import as_patterns, find_shards
 from tests.families.subject.support import first_batch, keys_of, make_subject
@@ -67,19 +68,18 @@ def test_a_shard_that_is_listed_twice_is_used_once(folder):
 
 def test_names_are_distinct_and_hold_no_credentials():
     paths = ["s3://a/x/0.tar", "s3://a/y/0.tar?key=1", "s3://a/y/0.tar?key=2", "pipe:get --key 3"]
-    names = divide(paths, (1, 0, 0), 0)[0].names()
+    names = short_names(paths)
     assert names == ["x/0.tar", "y/0.tar-1", "y/0.tar-2", "pipe-3"]
 
 
 @settings(max_examples=40)
 @given(st.integers(3, 300), st.sampled_from([(0.7, 0.1, 0.2), (0.98, 0.01, 0.01), (0.5, 0.5, 0)]))
 def test_splits_divide_the_shards(count, shares):
-    paths = [f"/{number}.tar" for number in range(count)]
-    splits = [shards.paths() for shards in divide(paths, shares, seed=0)]
-    assert sorted(path for split in splits for path in split) == sorted(paths)
-    for split, share in zip(splits, shares, strict=True):
-        assert bool(split) == bool(share)
-        assert abs(len(split) - share * count) < 2
+    sides = divide(count, shares, seed=0).tolist()
+    assert len(sides) == count
+    for side, share in enumerate(shares):
+        assert (side in sides) == bool(share)
+        assert abs(sides.count(side) - share * count) < 2
 
 
 def test_splits_follow_the_seed_and_not_the_datas_place(files, tmp_path):

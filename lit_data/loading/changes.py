@@ -1,0 +1,129 @@
+"""Carrying one source's place in its pass over to changed data."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from lit_data.arrays import Array
+from lit_data.loading.snapshots import Seen, SourceState
+from lit_data.plans.balanced import BalancedPlan, Pool
+from lit_data.plans.base import Batching, Cursor, Plan, ResizablePlan, Standing
+from lit_data.plans.continued import ContinuedPlan
+from lit_data.plans.identities import Identities, Match
+from lit_data.storage.array_text import as_text, from_text
+
+
+def continued(plan: Plan, seen: Seen | None) -> Plan:
+    """Return a source's plan, which finishes a pass if its data has changed during that."""
+    if seen is None:
+        return plan
+    return ContinuedPlan(cast(ResizablePlan, plan), from_text(seen.counts), seen.passes)
+
+
+def stored_plan(source: SourceState) -> Plan:
+    """Make a source's plan again without its data. One without an outline only keeps its turns."""
+    if source.turns:
+        pools = [Pool(str(group), range(count)) for group, count in enumerate(source.turns[0])]
+        return BalancedPlan(pools, 1, 0)
+    return continued(cast(Plan, source.snapshot.plan()), source.seen)
+
+
+class Change:
+    """One source, as a checkpoint has it and as it is now.
+
+    Args:
+        stored: What the checkpoint has.
+        present: The source now.
+        plan: The plan that its options make now.
+
+    Attributes:
+        counts: What `carry_over` has found, for the log.
+    """
+
+    def __init__(self, stored: SourceState, present: SourceState, plan: Plan) -> None:
+        self.stored, self.present, self.plan = stored, present, plan
+        self.counts = Counter[str]()
+
+    @cached_property
+    def is_none(self) -> bool:
+        """Whether the same records make the same plan, whatever the batch size."""
+        if self.stored.snapshot is self.present.snapshot:
+            return True
+        then, now = self.stored.snapshot.digests, self.present.snapshot.digests
+        if any(then[name] != now[name] for name in ("plan", "fingerprint")):
+            return False
+        if then["records"] == now["records"] or not (then["records"] and now["records"]):
+            return True
+        return self._match is not None and self._match.is_identity()  # As after editing a caption.
+
+    def earlier_plan(self) -> Plan:
+        """Return a plan that the stored position holds in, with any batch size."""
+        if self.is_none and not self.stored.turns:
+            return continued(self.plan, self.stored.seen)
+        return stored_plan(self.stored)
+
+    def carry_over(self, standing: Standing, like: Batching) -> tuple[Standing, SourceState] | None:
+        """Go on from where the earlier plan stands, or return None if the pass cannot be finished.
+
+        The result has the batch sizes of `like`.
+        """
+        if self.is_none and self.stored.turns:
+            is_same = self.stored.turns[1] == self.plan.fingerprint()
+            return (standing._replace(plan=self.plan), self.present) if is_same else None
+        if self.is_none:
+            kept = resized(standing, like)
+            return kept and (kept, replace(self.present, seen=self.stored.seen))
+        if not (standing.taken.any() or standing.plan.skipped.any() or self.stored.seen):
+            return Standing.at_start(self.plan, standing.pass_index), self.present
+        return None if self._match is None else self._without_seen(standing, self._match, like)
+
+    @cached_property
+    def _match(self) -> Match | None:
+        then, now = self.stored.snapshot.identities(), self.present.snapshot.identities()
+        return Match.of(then, now) if then and now else None
+
+    def _without_seen(
+        self, standing: Standing, match: Match, like: Batching
+    ) -> tuple[Standing, SourceState]:
+        earlier, fresh = cast(ResizablePlan, standing.plan), cast(ResizablePlan, self.plan)
+        draws = earlier.draws(len(match.earlier), earlier.cursors(standing.passes, standing.taken))
+        seen, gone = match.carried(draws), _gone(match, draws)
+        self.counts.update(
+            added=int(np.count_nonzero(match.rows < 0)),
+            removed=int(np.count_nonzero(~match.is_kept())),
+        )
+        if (before := self.stored.seen) and standing.pass_index in before.passes:
+            back = Match.of(Identities.from_dict(before.gone), match.present)
+            counts = back.earlier.columns["counts"]
+            seen, gone = np.maximum(seen, back.carried(counts)), gone.joined(_gone(back, counts))
+        del self._match, match, draws  # Memory peaks in what follows.
+
+        used = zip(earlier.names, standing.passes.tolist(), earlier.used, strict=True)
+        by_name = {name: pass_index for name, pass_index, is_used in used if is_used}
+        passes = [by_name.get(name, standing.pass_index) for name in fresh.names]
+        if not (seen.any() or len(gone)):
+            self.counts.update(left=int(fresh.counts.sum()))
+            return fresh.from_cursors([Cursor(index, 0) for index in passes], like), self.present
+        plan = ContinuedPlan(fresh, seen, passes)
+        self.counts.update(seen=int(np.count_nonzero(seen)), left=int(plan.rest.counts.sum()))
+        source = replace(self.present, seen=Seen(passes, as_text(seen), gone.to_dict()))
+        return plan.from_cursors(plan.starts, like), source
+
+
+def resized(standing: Standing, like: Batching) -> Standing | None:
+    """Go on from a standing with the batch sizes of a batching, or return None if it cannot."""
+    plan, passes, taken = standing
+    if plan.batching.sizes == like.sizes:
+        return standing
+    if not isinstance(plan, ResizablePlan):
+        return None
+    return plan.from_cursors(plan.cursors(passes, taken), like)
+
+
+def _gone(match: Match, counts: Array) -> Identities:
+    """List the records that were seen and are no longer there, as they may come back."""
+    rows = np.flatnonzero((counts > 0) & ~match.is_kept())
+    return match.leftover(rows).with_columns(counts=counts[rows])
