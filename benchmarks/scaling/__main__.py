@@ -4,10 +4,10 @@ import torch
 
 from benchmarks.options import add_turn_options, parser_for, positive
 from benchmarks.report import print_heading
-from benchmarks.scaling import batches, ranks, records
+from benchmarks.scaling import batches, changes, ranks, records
 from benchmarks.scaling.data import FAMILIES
 
-PARTS = {"records": records, "batches": batches, "ranks": ranks}
+PARTS = {"records": records, "batches": batches, "ranks": ranks, "changes": changes}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -51,7 +51,7 @@ class Data(NamedTuple):
 
     Attributes:
         module: Takes the options that all DataModules have, and returns one for this data.
-        grow: Adds a frame or a shard, where the family indexes only what is new.
+        grow: Adds a frame, a shard or a file of lines.
     """
 
     module: Callable[..., BaseDataModule]
@@ -123,11 +123,16 @@ def super_resolution(folder: Path, count: int) -> Data:
         for size in islice(cycle(SIZES), 1000)
     )
     lines = cycle([json.dumps(entry | {"text": "A drawing."}) + "\n" for entry in entries])
-    for start in range(0, count, LINES_A_FILE):
+
+    def add_file(start: int, length: int) -> None:
         with (folder / f"from-{start:010}-on.jsonl").open("w") as file:
-            file.writelines(islice(lines, min(LINES_A_FILE, count - start)))
+            file.writelines(islice(lines, length))
+
+    for start in range(0, count, LINES_A_FILE):
+        add_file(start, min(LINES_A_FILE, count - start))
     resolution = {height / width: (height, width) for height, width in SIZES}
-    return Data(partial(SuperResolutionDataModule, folder, resolution=resolution))
+    module = partial(SuperResolutionDataModule, folder, resolution=resolution)
+    return Data(module, partial(add_file, count, ROWS_A_SHARD))
 
 
 def tar_image(folder: Path, count: int) -> Data:
@@ -147,7 +152,12 @@ def tar_video(folder: Path, count: int) -> Data:
 def captioned(write: Callable[[Path, int], None], folder: Path, count: int) -> Data:
     """Captioned images that are filtered and have a kept column."""
     in_fork(partial(write, folder, count))  # Else indexing would reuse the writer's memory unseen.
-    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION))
+
+    def add_shard() -> None:
+        for path in list(folder.glob("00000.*")):
+            path.with_stem("new").symlink_to(path)
+
+    return Data(partial(CaptionedDataModule, folder, image_size=SIDE, **SELECTION), add_shard)
 
 
 def _write_webdataset(folder: Path, count: int) -> None:

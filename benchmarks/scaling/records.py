@@ -73,12 +73,12 @@ def _row(family: Family, folder: Path, count: int, options: Namespace) -> list[s
     def typical(timed: Callable[[], float]) -> float:
         return median(in_fork(timed) for _ in range(options.rounds))
 
-    cold_s, peak_mb, records = in_fork(partial(_set_up, module))
-    warm_s = typical(lambda: _set_up(module)[0])
+    cold_s, peak_mb, records = in_fork(partial(set_up, module))
+    warm_s = typical(lambda: set_up(module)[0])
     first_s = in_fork(partial(_seconds_to_first_batch, module, None))
     listing_s = in_fork(partial(_seconds_to_list_tars, module))
     start_s = typical(partial(_seconds_to_first_batch, module, None))
-    state = in_fork(partial(_late_state, module))
+    state = in_fork(partial(state_at, module, _RESUMED_AT))
     resume_s = typical(partial(_seconds_to_first_batch, module, state))
     steps = in_fork(partial(_steps, module, options))
     row = [f"{records:,}", f"{cold_s:.2f}", f"{peak_mb:.0f}", f"{warm_s:.2f}"]
@@ -86,13 +86,13 @@ def _row(family: Family, folder: Path, count: int, options: Namespace) -> list[s
     if not data.grow:
         return [*row, ""]
     data.grow()
-    grown_s, _, more_records = in_fork(partial(_set_up, module))
+    grown_s, _, more_records = in_fork(partial(set_up, module))
     if more_records <= records:
         raise RuntimeError("The setup did not notice the added data.")
     return [*row, f"{grown_s:.2f}"]
 
 
-def _set_up(module: Callable[..., BaseDataModule]) -> tuple[float, float, int]:
+def set_up(module: Callable[..., BaseDataModule]) -> tuple[float, float, int]:
     """Return a setup's seconds and added peak memory, and the number of records."""
     resident, started = own_mb("VmRSS"), time.perf_counter()
     data = module()
@@ -118,11 +118,11 @@ def _seconds_to_list_tars(module: Callable[..., BaseDataModule]) -> float:
     return time.perf_counter() - started
 
 
-def _late_state(module: Callable[..., BaseDataModule]) -> dict[str, Any]:
-    """Reach the end of the first pass by asking for a late one of many epochs of one step."""
+def state_at(module: Callable[..., BaseDataModule], share: float) -> dict[str, Any]:
+    """Reach some share of the first pass, by asking for one of many epochs of one step."""
     steps = len(module().train_dataloader())
     loader = module(steps_per_epoch=1).train_dataloader()
-    loader.sampler.set_epoch(int(_RESUMED_AT * steps))
+    loader.sampler.set_epoch(int(share * steps))
     list(loader)
     return loader.state_dict()
 

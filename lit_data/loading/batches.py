@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, filterfalse, islice, tee
+from itertools import cycle, filterfalse, islice, product, takewhile, tee
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -50,6 +50,7 @@ from lit_data.views.pixel_work import distinct_views, rendered, resize, worked_o
 
 _MAX_SUBSTITUTES, _MAX_STAND_INS = 32, 8
 _MOST_BATCHES_AHEAD, _BATCHES_JUDGED = 8, 8
+_UNREAD: Sample = {"excluded": True}
 
 
 class Seeded(NamedTuple):
@@ -314,7 +315,8 @@ class _TrainingBatch:
     damaged image is alone in its bucket, another batch stands in for the whole. If several ranks
     share the batch, each takes its part of the slots.
 
-    An excluded sample is replaced in the same way, but last, so that it changes no other slot.
+    An excluded record first passes for a good one, unread. It is replaced *late*, once every slot
+    is filled, so that it changes no other.
 
     Attributes:
         chosen: The record in each slot.
@@ -327,27 +329,29 @@ class _TrainingBatch:
         self.read, self.plan, self.key, self._part = dataset.read, plan, key.batch, key
         self.chosen, self.fields = plan.records(key.batch), plan.fields(key.batch)
         self._find_excluded = dataset.excluded.among if dataset.excluded else lambda _: set[int]()
-        self._bad = self._find_excluded(self.chosen)
-        self._slots = self._own_part(slots := range(len(self.chosen)))
-        self._order = (
-            sorted(slots, key=lambda n: self.chosen[n] in self._bad) if self._bad else slots
-        )
-        self._read_slots = [slot for slot in self._slots if self.chosen[slot] not in self._bad]
+        self._excluded, self._bad = self._find_excluded(self.chosen), set[int]()
+        self._slots = self._own_part(range(len(self.chosen)))
+        self._read_slots = [slot for slot in self._slots if self.chosen[slot] not in self._excluded]
         self.seeded = self._seeded(self._read_slots, [self.chosen[n] for n in self._read_slots])
         self.loads: Pending | None = None
-        self._replayed: set[int] = set()
+        self._replayed: set[tuple[bool, int]] = set()
 
     def samples(self, outcomes: list[Sample | Skip], skips: list[Skip]) -> list[Sample]:
         """Return this rank's samples, given the outcomes of `seeded`. Bad ones go into `skips`."""
-        if not (self._bad or any(isinstance(outcome, Skip) for outcome in outcomes)):
+        if not (self._excluded or any(isinstance(outcome, Skip) for outcome in outcomes)):
             return cast(list[Sample], outcomes)
-        read, samples = dict(zip(self._read_slots, outcomes, strict=True)), {}
-        for slot in filter(self._slots.__contains__, self._order):
-            sample = slot in read and self._if_good(self.chosen[slot], read[slot], skips)
-            if not (sample := sample or self._replace(slot, skips)):
-                return list(self._own_part(self._stand_in(skips)))
-            samples[slot] = sample
-        return [samples[slot] for slot in self._slots]
+        read = dict(zip(self._read_slots, outcomes, strict=True))
+        samples: dict[int, Sample | None] = dict.fromkeys(self._slots, _UNREAD)
+        for late in (False, True):
+            for slot in self._slots:
+                if late and samples[slot] is _UNREAD:
+                    samples[slot] = self._replace(slot, skips, late)
+                elif not late and slot in read:
+                    own = self._if_good(self.chosen[slot], read[slot], skips)
+                    samples[slot] = own or self._replace(slot, skips, late)
+                if samples[slot] is None:
+                    return list(self._own_part(self._stand_in(skips)))
+        return cast(list[Sample], list(samples.values()))
 
     def _own_part(self, whole: Sequence[Any]) -> Sequence[Any]:
         size = len(whole) // self._part.parts
@@ -366,47 +370,52 @@ class _TrainingBatch:
         skips.append(outcome)
         return None
 
-    def _attempt(self, slot: int, record: int, skips: list[Skip]) -> Sample | None:
-        if record in self._bad or self._find_excluded([record]):
+    def _attempt(self, slot: int, record: int, skips: list[Skip], late: bool) -> Sample | None:
+        if record in self._bad:
             return None
-        (outcome,) = self.read(self._seeded([slot], [record]), self.fields)
-        if sample := self._if_good(record, outcome, skips):
+        if self._find_excluded([record]):
+            self._excluded.add(record)
+            sample = None if late else _UNREAD
+        else:
+            (outcome,) = self.read(self._seeded([slot], [record]), self.fields)
+            sample = self._if_good(record, outcome, skips)
+        if sample:
             self.chosen[slot] = record
         return sample
 
-    def _replace(self, slot: int, skips: list[Skip]) -> Sample | None:
-        attempts = (self._attempt(slot, record, skips) for record in self._candidates(slot))
+    def _replace(self, slot: int, skips: list[Skip], late: bool) -> Sample | None:
+        attempts = (self._attempt(slot, each, skips, late) for each in self._candidates(slot, late))
         return next(filter(None, attempts), None)
 
-    def _candidates(self, slot: int) -> Iterator[int]:
+    def _candidates(self, slot: int, late: bool) -> Iterator[int]:
         """Yield the records to try for a slot. Those that the batch holds are the last resort."""
         near = self.plan.substitutes(self.key, slot, _MAX_SUBSTITUTES)
-        self._replay_other_ranks(slot, near)
+        self._replay_other_ranks((late, slot), near)
         is_held = self.chosen.__contains__
         yield from sorted(near, key=is_held)
         # Look for these only when needed, as that goes through all of the group's shards.
         yield from sorted(self.plan.far_substitutes(self.key, slot, _MAX_SUBSTITUTES), key=is_held)
         yield from self.chosen
 
-    def _replay_other_ranks(self, slot: int, substitutes: list[int]) -> None:
+    def _replay_other_ranks(self, before: tuple[bool, int], substitutes: list[int]) -> None:
         """Find out which of some substitutes other ranks take, by filling their slots here too.
 
-        That gives the batch that one rank would have made alone.
+        That gives the batch that one rank would have made alone. `before` is a slot's turn.
         """
-        earlier = self._order[: self._order.index(slot)]
-        for other in filterfalse(self._slots.__contains__, earlier):
+        others = filterfalse(self._slots.__contains__, range(len(self.chosen)))
+        for late, other in takewhile(before.__gt__, product((False, True), others)):
             theirs = self.plan.substitutes(self.key, other, _MAX_SUBSTITUTES)
-            if other not in self._replayed and not set(theirs).isdisjoint(substitutes):
-                self._replayed.add(other)
+            if (late, other) not in self._replayed and not set(theirs).isdisjoint(substitutes):
+                self._replayed.add((late, other))
                 bad = set(self._bad)
-                if not self._attempt(other, self.chosen[other], []):
-                    self._replace(other, [])
+                if not self._attempt(other, self.chosen[other], [], late):
+                    self._replace(other, [], late)
                 self._bad = bad  # Do not count other ranks' bad samples, unless we meet them too.
 
     def _stand_in(self, skips: list[Skip]) -> list[Sample]:
         for attempt in range(_MAX_STAND_INS):
             records, fields = self.plan.stand_in(self.key, attempt)
-            self._bad |= self._find_excluded(records)
+            self._bad |= self._excluded | self._find_excluded(records)
             slots = [slot for slot, record in enumerate(records) if record not in self._bad]
             seeded = self._seeded(slots, [records[slot] for slot in slots])
             outcomes = zip(seeded.records, self.read(seeded, fields), strict=True)

@@ -1,6 +1,5 @@
 """Carrying one source's place in its pass over to changed data."""
 
-from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -8,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.loading.snapshots import Seen, SourceState
+from lit_data.loading.snapshots import LiveSnapshot, Seen, SourceState
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Batching, Cursor, Plan, ResizablePlan, Standing
 from lit_data.plans.continued import ContinuedPlan
@@ -40,12 +39,12 @@ class Change:
         plan: The plan that its options make now.
 
     Attributes:
-        counts: What `carry_over` has found, for the log.
+        news: What `carry_over` has found, for the log.
     """
 
     def __init__(self, stored: SourceState, present: SourceState, plan: Plan) -> None:
         self.stored, self.present, self.plan = stored, present, plan
-        self.counts = Counter[str]()
+        self.news = ""
 
     @cached_property
     def is_none(self) -> bool:
@@ -76,9 +75,20 @@ class Change:
         if self.is_none:
             kept = resized(standing, like)
             return kept and (kept, replace(self.present, seen=self.stored.seen))
-        if not (standing.taken.any() or standing.plan.skipped.any() or self.stored.seen):
-            return Standing.at_start(self.plan, standing.pass_index), self.present
-        return None if self._match is None else self._without_seen(standing, self._match, like)
+        if self._has_other_records_by_the_same_ids() or self._match is None:
+            return (
+                None
+                if standing.taken.any()
+                else (Standing.at_start(self.plan, standing.pass_index), self.present)
+            )
+        return self._without_seen(standing, self._match, like)
+
+    def _has_other_records_by_the_same_ids(self) -> bool:
+        """Tell whether a user's own `fingerprint` has changed, and nothing else has."""
+        snapshot = cast(LiveSnapshot, self.present.snapshot)
+        then, now = self.stored.snapshot.digests, snapshot.digests
+        is_ours = str(type(snapshot.records).fingerprint.__module__).startswith("lit_data.")
+        return not is_ours and [name for name in now if then[name] != now[name]] == ["fingerprint"]
 
     @cached_property
     def _match(self) -> Match | None:
@@ -91,10 +101,7 @@ class Change:
         earlier, fresh = cast(ResizablePlan, standing.plan), cast(ResizablePlan, self.plan)
         draws = earlier.draws(len(match.earlier), earlier.cursors(standing.passes, standing.taken))
         seen, gone = match.carried(draws), _gone(match, draws)
-        self.counts.update(
-            added=int(np.count_nonzero(match.rows < 0)),
-            removed=int(np.count_nonzero(~match.is_kept())),
-        )
+        added, removed = np.count_nonzero(match.rows < 0), np.count_nonzero(~match.is_kept())
         if (before := self.stored.seen) and standing.pass_index in before.passes:
             back = Match.of(Identities.from_dict(before.gone), match.present)
             counts = back.earlier.columns["counts"]
@@ -104,13 +111,18 @@ class Change:
         used = zip(earlier.names, standing.passes.tolist(), earlier.used, strict=True)
         by_name = {name: pass_index for name, pass_index, is_used in used if is_used}
         passes = [by_name.get(name, standing.pass_index) for name in fresh.names]
-        if not (seen.any() or len(gone)):
-            self.counts.update(left=int(fresh.counts.sum()))
-            return fresh.from_cursors([Cursor(index, 0) for index in passes], like), self.present
-        plan = ContinuedPlan(fresh, seen, passes)
-        self.counts.update(seen=int(np.count_nonzero(seen)), left=int(plan.rest.counts.sum()))
-        source = replace(self.present, seen=Seen(passes, as_text(seen), gone.to_dict()))
-        return plan.from_cursors(plan.starts, like), source
+        plan, source, starts, left = fresh, self.present, [Cursor(p, 0) for p in passes], fresh
+        if seen.any() or len(gone):
+            plan = ContinuedPlan(fresh, seen, passes)
+            starts, left = list(plan.starts), plan.rest
+            source = replace(source, seen=Seen(passes, as_text(seen), gone.to_dict()))
+        name = "The training data" if source.key is None else f"Source {source.key!r}"
+        self.news = (
+            f"{name} has changed, with {added:,} records added and {removed:,} removed. Pass "
+            f"{standing.pass_index} has seen {np.count_nonzero(seen):,} of its {len(seen):,} "
+            f"records, and goes on with {left.counts.sum():,} samples."
+        )
+        return plan.from_cursors(starts, like), source
 
 
 def resized(standing: Standing, like: Batching) -> Standing | None:

@@ -1,6 +1,5 @@
 """Putting a saved state in terms of the present ranks, batch size, data and weights."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -231,19 +230,24 @@ class Resumer:
                 elif not self.plan.is_mixture:
                     return self._in_next_pass(state, ranks)
                 else:
-                    following = standing.pass_index + bool(standing.taken.any())
-                    carried = Standing.at_start(plan, following), source
-                    warnings += [_starts_over(source, following)] * bool(standing.taken.any())
+                    carried = Standing.at_start(plan, standing.pass_index + 1), source
+                    warnings.append(_starts_over(source, standing.pass_index + 1))
             standings.append(carried[0])
             sources.append(carried[1])
         for each in state.sources:
             if id(each) in stood:
                 sources.append(each if each.halt else replace(each, halt=_halt(stood[id(each)])))
         resumed = self._going_on(state, standings, position, ranks, sources)
-        counts = sum((change.counts for change in changes if change), Counter[str]())
-        counts.update(sources_added=changes.count(None))
-        counts.update(sources_removed=sum(not e.halt and id(e) in stood for e in state.sources))
-        return replace(resumed, warnings=tuple(warnings), news=_news(counts, position.pass_index))
+        left = [each.key for each in state.sources if id(each) in stood and not each.halt]
+        joined = [
+            each.key
+            for each, change in zip(self.sources, changes, strict=True)
+            if change is None or change.stored.halt
+        ]
+        news = [f"Source {key!r} has left the mixture." for key in left]
+        news += [f"Source {key!r} has joined the mixture." for key in joined]
+        news += [change.news for change in changes if change and change.news]
+        return replace(resumed, warnings=tuple(warnings), news=" ".join(news))
 
     def _where_sources_stood(
         self, state: LoaderState, changes: Sequence[Change | None]
@@ -378,17 +382,4 @@ def _starts_over(source: SourceState, pass_index: int) -> str:
     return (
         f"Source {source.key!r} cannot finish its pass, as its data or its batch size has changed. "
         f"It goes on at the start of its pass {pass_index}."
-    )
-
-
-def _news(counts: Counter[str], pass_index: int) -> str:
-    names = "added", "removed", "sources_added", "sources_removed"
-    if not +counts:
-        return f"The training data has changed. Pass {pass_index} begins with the present records."
-    found = [f"{counts[n]:,} records {n}" for n in names[:2]]
-    found += [f"{counts[n]:,} {n.replace('_', ' ')}" for n in names[2:] if counts[n]]
-    return (
-        f"The training data has changed: {', '.join(found)}. Of the changed data, the pass has "
-        f"seen {counts['seen']:,} records, and goes on with the {counts['left']:,} samples that "
-        "are left."
     )

@@ -32,7 +32,10 @@ def constructor_calls(data: object, innermost: FrameType | None) -> list[dict[st
 
 
 def is_method_of(data: object, frame: FrameType) -> bool:
-    """Tell whether a frame's first argument is an object."""
+    """Tell whether a frame is of a function in a class, and its first argument is an object."""
+    owner = frame.f_code.co_qualname.rpartition(".")[0]
+    if not owner or owner.endswith("<locals>"):
+        return False
     return any(frame.f_locals.get(name) is data for name in frame.f_code.co_varnames[:1])
 
 

@@ -53,6 +53,10 @@ class ContinuedPlan(ResizablePlan):
         return self.fresh.far_substitutes(key, slot, count)
 
     @override
+    def fields(self, key: BatchKey) -> dict[str, Any]:
+        return self.fresh.fields(key)
+
+    @override
     def shard_window(self, key: BatchKey) -> Sequence[int]:
         plan, own = self._source_of(key)
         return plan.shard_window(own)

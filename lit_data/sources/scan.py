@@ -520,9 +520,10 @@ def _ids_in(rows: BlockRows, column: str) -> list[str]:
 
 
 def _marks_of(rows: BlockRows, columns: Columns, arrays: Mapping[str, Array]) -> Array:
-    """Hash what each row holds: its size, and its captions and label as they are written."""
+    """Hash what each row holds: its size, and the cells that its captions and label come from."""
     keys = [*map(columns.named.get, columns.rule.sources), columns.roles.get("label")]
-    texts = (stamps_of_texts(map(str, rows.cells(key))) for key in keys if key)
+    names = (name for key in keys if key for name in columns.column(rows.table, key).reads)
+    texts = (stamps_of_texts(map(str, rows.cells(name))) for name in names)
     return mixed(arrays["heights"], arrays["widths"], *texts)
 
 

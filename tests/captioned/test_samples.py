@@ -13,7 +13,6 @@ from lightning.pytorch.tuner import Tuner
 from lit_data import (
     CaptionedDataModule,
     LitDataError,
-    LitDataWarning,
     LoaderOptions,
     MixedDataModule,
     SuperResolutionDataModule,
@@ -276,7 +275,7 @@ def test_wrong_arguments_are_named(arguments, message):
         make("nowhere", **arguments)
 
 
-def test_a_changed_filter_is_noticed_on_resuming_and_a_changed_keep_is_harmless(tmp_path):
+def test_a_changed_filter_is_noticed_on_resuming_and_a_changed_keep_is_harmless(tmp_path, caplog):
     folder = write_webdataset(tmp_path, draw_items(24))
     first = make(folder)
     batches = iter(first.train_dataloader())
@@ -285,8 +284,8 @@ def test_a_changed_filter_is_noticed_on_resuming_and_a_changed_keep_is_harmless(
     (kept := make(folder, keep=["shapes"])).load_state_dict(state)
     assert digests(batch["image"] for batch in kept.train_dataloader()) == digests(rest)
     (filtered := make(folder, filters=[("aesthetic", ">", 4)])).load_state_dict(state)
-    with pytest.warns(LitDataWarning, match="records was 24 and is now 20"):
-        next(iter(filtered.train_dataloader()))
+    next(iter(filtered.train_dataloader()))
+    assert "0 records added and 4 removed" in caplog.text
 
 
 def bucketed(module, folder, sizes, **arguments):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.compatibility import fixtures, odd_data, odd_rows
 from tests.compatibility.odd_rows import CASES
+from tests.compatibility.test_checkpoints import holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_data.errors.LitDataWarning")
 RELEASED, CHANGED = map(fixtures.read, odd_rows.RECORDED.values())
@@ -21,8 +22,8 @@ def check(present, recorded):
     for part, value in json.loads(json.dumps(present)).items():
         if part == "looks":
             np.testing.assert_allclose(np.hstack(value), np.hstack(recorded[part]), atol=0.04)
-        elif part == "state":  # Later releases may store more.
-            assert {key: value.get(key) for key in recorded[part]} == recorded[part]
+        elif part == "state":
+            assert holds(value, recorded[part])
         else:
             assert value == recorded[part], part
 

@@ -25,7 +25,7 @@ def loader_contract(write, make, *, each_once=True, whole=False):
         write: Writes data into a folder and returns what `make` needs. The data should make 8 to
             24 batches of two, have no bucket too small for a step, and include validation data.
         make: A module-level `make(files, **arguments)` that returns the DataModule, passing on
-            `batch_size`, `num_workers`, `seed`, `transform` and `loader`.
+            `batch_size`, `num_workers`, `seed`, `transform`, `exclude` and `loader`.
         each_once: Whether a pass holds each record once. Weights and balancing do not.
         whole: Add the checks of `WholeContract`. One DataModule with each kind of plan needs them.
     """
@@ -105,6 +105,19 @@ class DataContract:
         assert next(iter(batch)) == "image"
         assert batch["image"].dtype == torch.float32
         assert [type(name) for name in batch["sample_id"]] == [str] * len(batch["image"])
+
+    def test_excluded_samples_are_replaced_in_training_and_dropped_from_evaluation(
+        self, make, epochs
+    ):
+        trained, evaluated = ids_in(epochs[0]), ids_in(map(seen, make().val_dataloader()))
+        data = make(exclude=(excluded := [trained[3], evaluated[1]]))
+        for before, after in zip(epochs[0], map(seen, data.train_dataloader()), strict=True):
+            assert after == before or not set(excluded).isdisjoint(before.ids)
+            for old, new in zip(before.ids, after.ids, strict=True):
+                assert new not in excluded
+                assert new == old or old in excluded
+        left = [name for name in evaluated if name not in excluded]
+        assert ids_in(map(seen, data.val_dataloader())) == left
 
     def test_uint8_gives_the_same_values(self, make, epochs):
         data = make(loader=LoaderOptions(uint8=True))
@@ -332,6 +345,4 @@ class WholeContract(DataContract):
         changed.load_state_dict(data.state_dict())
         with pytest.warns(LitDataWarning, match="seed was 0 and is now 1"):
             first = next(iter(changed.train_dataloader()))
-        loader = make(seed=1).train_dataloader()
-        loader.sampler.set_epoch(1)
-        assert digest(first) == digest(next(iter(loader)))
+        assert digest(first) == digest(changed.batch_at(len(changed.train_dataloader())))

@@ -144,11 +144,11 @@ def test_a_loader_in_use_can_be_taken_back(sequence):
         ({"sizes": (10, 11)}, "plan was"),
     ],
 )
-def test_a_changed_run_warns_and_starts_the_next_pass(change, message):
+def test_a_changed_run_without_a_snapshot_warns_and_starts_the_next_pass(change, message):
     loader = ToyData().train_dataloader()
     first(loader, 3)
     resumed, fresh = (ToyData(**change).train_dataloader() for _ in range(2))
-    resumed.load_state_dict(loader.state_dict())
+    resumed.load_state_dict(loader.state_dict() | {"data": []})  # As in formats 1 and 2.
     fresh.sampler.set_epoch(1)
     with pytest.warns(LitDataWarning, match=message):
         assert first(resumed, 2) == first(fresh, 2)

@@ -72,7 +72,9 @@ def sources(draw):
 def mixture_of(makers, weights):
     def make(sizes):
         plans = {str(n): maker(sizes[n]) for n, maker in enumerate(makers)}
-        return MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), {0: tuple(filter(None, weights))}, seed=5)
+        return MixturePlan(
+            plans, range(0, 3 * SOURCE, SOURCE), {0: tuple(filter(None, weights))}, seed=5
+        )
 
     return make
 

@@ -10,7 +10,6 @@ from lightning.pytorch import Callback
 from lit_data import (
     CaptionedDataModule,
     LitDataError,
-    LitDataWarning,
     LoaderOptions,
     MixedDataModule,
     SubjectPromptDataModule,
@@ -30,6 +29,7 @@ ASSIGNABLE = {
     "seed",
     "transform",
     "train_transform",
+    "exclude",
     "loader",
     "weights",
 }
@@ -143,8 +143,7 @@ def test_an_assignment_during_fit_holds_from_the_next_epoch_on():
             )
 
     data = MixedDataModule([ToyData((20,)), ToyData((20,))], [1, 1], num_workers=1)
-    with pytest.warns(LitDataWarning, match="start of pass 1"):
-        model, _ = fit(data, {"max_epochs": 2}, callbacks=[Schedule()])
+    model, _ = fit(data, {"max_epochs": 2}, callbacks=[Schedule()])
     assert Counter(batch.ids[0] for batch in model.trained[20:]) == {"0": 2, "1": 18}
     assert {batch.ids[0] for batch in model.evaluated[-4:]} == {"1"}
 

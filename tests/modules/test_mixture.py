@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import islice
 
 import pytest
 import torch
@@ -112,18 +111,6 @@ def test_workers_asked_of_a_source_alone_are_not_dropped_in_silence():
         two_sources(first={"num_workers": 2})
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"weights": [1, 2]}, {"first": {"seed": 1}}, {"first": {"sizes": (30,), "batch_size": 3}}],
-)
-def test_a_changed_source_or_weight_warns_on_resuming(change):
-    data, changed = two_sources(), two_sources(**change)
-    list(islice(data.train_dataloader(), 3))
-    changed.load_state_dict(data.state_dict())
-    with pytest.warns(LitDataWarning, match="cannot go on with exactly the next batch"):
-        next(iter(changed.train_dataloader()))
-
-
 def test_a_checkpoint_holds_no_credentials_of_a_source(tmp_path):
     secret = {"loader": LoaderOptions(storage_options={"secret": "hush"})}
     fit(two_sources(first=secret), {"max_steps": 1})[1].save_checkpoint(tmp_path / "a.ckpt")
@@ -149,8 +136,8 @@ def test_a_mixture_from_saved_arguments_has_datamodules_as_its_sources(key):
         ({"a": ToyData()}, {"b": 1}, r"one number for each of \['a'\]"),
         ([ToyData()], [1, 2], "one number for each"),
         ([ToyData()], 1, "`weights` must be a dictionary or a list"),
-        ([ToyData()], [0], "positive number"),
-        ([ToyData()], [float("nan")], "positive number"),
+        ([ToyData()], [0], "a number above 0"),
+        ([ToyData()], [float("nan")], "a number of at least 0"),
         ([ToyData(sizes=None)], None, "no train data"),
     ],
 )

@@ -89,7 +89,12 @@ def mixed(draw):
         plans[str(number)] = plan
         weights.append(draw(st.floats(0.05, 20)) if weighted else None)
         group_of |= {number * SOURCE + record: (number, group) for record, group in own.items()}
-    return Case(MixturePlan(plans, range(0, 3 * SOURCE, SOURCE), {0: tuple(filter(None, weights))}, draw(seeds)), group_of)
+    return Case(
+        MixturePlan(
+            plans, range(0, 3 * SOURCE, SOURCE), {0: tuple(filter(None, weights))}, draw(seeds)
+        ),
+        group_of,
+    )
 
 
 cases = sources | mixed()

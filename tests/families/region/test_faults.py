@@ -107,7 +107,7 @@ def test_odd_paths_work_and_nothing_is_written_beside_the_data(tmp_path, monkeyp
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_moved_data_resumes_but_other_data_warns(own_files, tmp_path):
+def test_moved_data_resumes_but_other_data_is_noticed(own_files, tmp_path, caplog):
     data = make_region(own_files)
     loader = data.train_dataloader()
     next(iter(loader))
@@ -120,8 +120,8 @@ def test_moved_data_resumes_but_other_data_warns(own_files, tmp_path):
     edit_json(own_files.annotations, lambda content: content["images"].reverse())
     changed = make_region(own_files)
     changed.load_state_dict(state)
-    with pytest.warns(LitDataWarning, match="data was"):
-        first_batch(changed)
+    assert sum(len(batch["image"]) for batch in changed.train_dataloader()) == 8
+    assert "has seen 4 of its 12 records" in caplog.text
 
 
 def test_files_are_read_from_an_http_server(own_files):

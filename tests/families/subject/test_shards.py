@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from lit_data import LitDataError, LitDataWarning, LoaderOptions
 from lit_data.families.subject.datamodule import divide
-from lit_data.storage.shard_lists import short_names
 from lit_data.storage.files import Storage
-from lit_data.storage.shard_lists import as_patterns, find_shards
+from lit_data.storage.shard_lists import as_patterns, find_shards, short_names
 from tests.families.subject.support import first_batch, keys_of, make_subject
 from tests.support import digests
 

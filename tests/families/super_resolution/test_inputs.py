@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lit_data import LitDataError, LitDataWarning, LoaderOptions, TextToImageDataModule
+from lit_data import LitDataError, LoaderOptions, TextToImageDataModule
 from lit_data.families.super_resolution import lines as module
 from tests.families.super_resolution.support import (
     SMALL,
@@ -194,7 +194,7 @@ def test_a_dataset_pickles_as_small_with_many_lines_as_with_few(tmp_path):
     assert size(5000) < size(5) + 100
 
 
-def test_a_position_survives_a_move_but_not_other_images(own_files, tmp_path):
+def test_a_position_survives_a_move_but_not_other_images(own_files, tmp_path, caplog):
     data = make_text_to_image(own_files)
     batches = iter(data.train_dataloader())
     next(batches)
@@ -209,8 +209,8 @@ def test_a_position_survives_a_move_but_not_other_images(own_files, tmp_path):
         path.write_text(path.read_text().replace("000003.jpg", "000000.jpg"))
     changed = make_text_to_image(own_files, meta_folder=moved)
     changed.load_state_dict(state)
-    with pytest.warns(LitDataWarning, match="data"):
-        first_batch(changed)
+    first_batch(changed)
+    assert "1 records added and 1 removed" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["http_server", "s3_server"])
