@@ -8,7 +8,7 @@ checkpoint. Checkpoints store these values, so how they are computed must not ch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -42,12 +42,17 @@ def keys_of(names: Sequence[str]) -> Array:
     text = "\0".join(names).encode(errors="surrogatepass")
     if text.count(0) >= len(names):  # A name has the separator in it, or there are none.
         return keys_of([name.replace("\0", "\1") for name in names]) if names else np.empty(0, "u8")
-    forms, digits = text.translate(_ZEROED).split(b"\0"), text.translate(None, _NO_DIGITS)
-    numbers = [
-        int(own or 0) if len(own) <= _MOST_DIGITS else stamp_of(own) for own in digits.split(b"\0")
-    ]
-    hashes = np.fromiter(map(stamp_of, forms), np.uint64, len(forms))
-    return (hashes + np.array(numbers, np.uint64)) & _KEY_MASK
+    forms, digits = text.translate(_ZEROED), text.translate(None, _NO_DIGITS)
+    first = forms.partition(b"\0")[0]
+    are_alike = forms + b"\0" == (first + b"\0") * len(names)
+    hashes = np.fromiter(map(stamp_of, [first] if are_alike else forms.split(b"\0")), np.uint64)
+    if b"0" * (_MOST_DIGITS + 1) not in digits.translate(_ZEROED):
+        numbers = np.fromstring(b"0" + digits.replace(b"\0", b" 0"), np.uint64, sep=" ")
+    else:
+        parts = digits.split(b"\0")
+        listed = [int(own or 0) if len(own) <= _MOST_DIGITS else stamp_of(own) for own in parts]
+        numbers = np.array(listed, np.uint64)
+    return (hashes + numbers) & _KEY_MASK
 
 
 def folders_and_names(paths: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -196,7 +201,8 @@ class IdentityBuilder:
             stamp: The containers' `STAMP`.
         """
         local = Numbering()
-        rows = np.fromiter(map(local.__getitem__, containers), np.int32, len(containers))
+        runs = [(local[each], len(list(run))) for each, run in groupby(containers)]
+        rows = np.repeat(*np.array(runs, np.intp).reshape(-1, 2).T)
         numbers = np.array([self._numbers[*describe(each), stamp] for each in local], np.int32)
         keys = keys_of(names)
         if marks is not None:
