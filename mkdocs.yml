@@ -45,6 +45,7 @@ nav:
       - transforms.md
       - features.md
       - mixtures.md
+      - changes.md
       - clusters.md
       - strategies.md
       - tools.md

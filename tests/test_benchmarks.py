@@ -179,14 +179,25 @@ def test_scaling_data_has_the_records_that_were_asked_for(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_scaling_command_prints_its_three_tables(capsys):
+def test_the_scaling_command_prints_its_tables(capsys):
     sizes = ["--families", "quadruped", "--records=8", "--batches=10", "--ranks=16"]
     scaling_command.main([*sizes, *ONE_SHORT_TURN])
-    records, batches, ranks = tables_in(capsys.readouterr().out)
+    records, batches, ranks = tables_in(capsys.readouterr().out)[:3]
     assert [row["Records"] for row in records] == ["8", "80"]
     assert [row["Family"] for row in batches] == ["quadruped"]
     assert [row["Plan"] for row in ranks] == [*TRAINING_PLANS, "evaluation"]
     assert {row["Repeated"] for row in ranks} == {"0"}
+
+
+@pytest.mark.slow
+def test_the_scaling_command_resumes_after_a_change(capsys):
+    families = ["super-resolution", "webdataset", "parquet"]
+    scaling_command.main(["--parts=changes", "--families", *families, "--records=4000"])
+    (rows,) = tables_in(capsys.readouterr().out)
+    assert [row["Family"] for row in rows] == families
+    assert [float(row["B/record"]) < most for row, most in zip(rows, (10, 1, 1), strict=True)] == [
+        True
+    ] * 3
 
 
 @pytest.mark.slow

@@ -23,10 +23,7 @@ from lit_data.modules.arguments import library_arguments, library_classes
 from lit_data.options import LoaderOptions, merged_options, storage_for
 from lit_data.rules import FIRST_RULES, RULES, Rules, rules_of
 from lit_data.storage.files import Storage
-from lit_data.storage.indexes import digest
 from lit_data.storage.pixel_cache import PixelCache
-
-_HOW_IT_IS_LOADED = ("batch_size", "pixels_per_batch", "num_workers", "loader", "exclude")
 
 
 class DataModule(Protocol):
@@ -240,12 +237,6 @@ class Datasets:
         if past != self.past:
             self.past = past
             self.forget()
-
-    def labels(self) -> tuple[str, str]:
-        """Hash the arguments that decide the data, and also the first alone: its path."""
-        arguments = [(n, v) for n, v in self.data.hparams.items() if n not in _HOW_IT_IS_LOADED]
-        kind = type(self.data).__name__
-        return digest(repr([kind, arguments]), 8), digest(repr([kind, arguments[:1]]), 8)
 
     def forget(self) -> None:
         """Drop all that was built from the DataModule's options."""

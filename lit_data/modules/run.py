@@ -35,12 +35,11 @@ from lit_data.loading.original import OriginalForm
 from lit_data.loading.position import LoaderCursor, PositionTracker
 from lit_data.loading.resuming import Resumer
 from lit_data.loading.samplers import BatchKeySampler, EvaluationSampler, TrainingSampler
-from lit_data.loading.snapshots import Key, LiveSnapshot, SourceState, pair_sources
 from lit_data.loading.state import DataState, LoaderState, fingerprint_of
 from lit_data.modules.datasets import Datasets, Transforms, largest
 from lit_data.modules.exclusions import Exclusions
+from lit_data.modules.snapshots import SourceSnapshots, paired
 from lit_data.options import LoaderOptions
-from lit_data.plans.base import Plan
 from lit_data.plans.buckets import Groups
 from lit_data.rules import RULES, Rules
 
@@ -64,7 +63,7 @@ class Run:
         self.datasets, self.sources = datasets, dict[SourceKey | None, Run]()
         self.edits_in_fit = 0
         self._evaluated: LoaderState | None = None
-        self._snapshots: dict[Key, LiveSnapshot] = {}
+        self._snapshots = SourceSnapshots()
         self._copies_with_features: dict[SourceKey | None, tuple[object, Datasets]] = {}
         self._begin(None, RULES)
 
@@ -168,10 +167,8 @@ class Run:
         """Pass this run's options and rules on to its members, and drop what is out of date."""
         for source in self.sources.values():
             source.datasets.set_loader(source.datasets.own_loader, self.data.loader)
-        stored = self._stored_sources(self._loaded)
-        for key, member in self.members().items():
-            if self._loaded.sources:  # A source's own run has none, and leaves this to the mixture.
-                member.datasets.keep_past(stored[key].snapshot.past() if key in stored else None)
+        self._snapshots.keep_splits(self._loaded, self._own_datasets())
+        for member in self.members().values():
             if member.rules != self.rules:
                 member.tracker.load(replace(member.tracker.loaded, rules=self.rules))
             member.datasets.refresh(member.rules)
@@ -290,7 +287,8 @@ class Run:
         dataset = self.batch_dataset("train", data.loader)
         dataset.plan = sampler.plan
         basis = fingerprint_of(dataset.records, sampler.plan, data.seed, largest(data.batch_size))
-        resumer = Resumer(sampler.plan, basis, self._present_sources(sampler.plan))
+        sources = self._snapshots.present(self._own_datasets(), self.readers(), sampler.plan)
+        resumer = Resumer(sampler.plan, basis, sources)
         return TrainingLoader(
             form.around(dataset) if form else dataset,
             sampler=sampler,
@@ -415,7 +413,7 @@ class Run:
             self._evaluated = state.loader
         if state.uses_index is not None:
             self.datasets.decide_streaming(use_index=state.uses_index)
-        keys = {key: each.key for key, each in self._stored_sources(state.loader).items()}
+        keys = {key: each.key for key, each in paired(state.loader, self._own_datasets()).items()}
         for key, source in self.sources.items():
             stored_as: Any = keys.get(key) if state.loader.sources else key
             if own := state.sources.get(stored_as):
@@ -435,23 +433,8 @@ class Run:
         warned = set[str]()
         self.skip_counters = {split: SkipCounter(warned) for split in SPLITS}
 
-    def _stored_sources(self, state: LoaderState) -> dict[Key, SourceState]:
-        """Return what a state has of each member."""
-        if not state.sources:
-            return {}
-        labels = {key: run.datasets.labels() for key, run in self.members().items()}
-        return pair_sources(state.sources, labels)
-
-    def _present_sources(self, plan: Plan) -> list[SourceState]:
-        """Describe the members for a checkpoint. A snapshot is kept for as long as it holds."""
-        sources = []
-        for (key, reader), own in zip(self.readers().items(), plan.sources, strict=True):
-            records, known = reader.records("train"), self._snapshots.get(key)
-            basis = records, own.seed, own.batching
-            if not (known and (known.records, known.fresh.seed, known.fresh.batching) == basis):
-                known = self._snapshots[key] = LiveSnapshot(records, own, reader.past)
-            sources.append(SourceState(key, self.members()[key].datasets.labels(), known))
-        return sources
+    def _own_datasets(self) -> dict[SourceKey | None, Datasets]:
+        return {key: run.datasets for key, run in self.members().items()}
 
     def _mixture_transforms(self) -> Transforms | None:
         own = Transforms(self.data.transform, self.datasets.train_transform)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from typing_extensions import override
@@ -121,9 +121,9 @@ class MixturePlan(Plan):
             weights,
             tuple(np.concatenate(list(map(_batches_given, standings))).tolist()),
         )
-        if (mixture := self._begun(plans, batching)).is_aligned:
-            return mixture
-        return self._begun(plans, replace(batching, pass_index=pass_index + 1))
+        if not self._begun(plans, batching).is_aligned:
+            batching = replace(batching, pass_index=pass_index + 1)
+        return cast(Plan, self.with_sources(plans).rebatched(batching))
 
     @override
     def fields(self, key: BatchKey) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lit_data.credentials import bare_url, unsigned
+from lit_data.credentials import bare_url
 from lit_data.errors import LitDataError, NoDataError, warn
 from lit_data.storage.files import Storage, is_pipe, is_remote, join, resolve
 from lit_data.storage.folders import files_below, is_clutter, is_folder, is_hidden
@@ -15,6 +16,7 @@ from lit_data.storage.packed import PackedIndex, pack_strings
 from lit_data.storage.remote import with_retries
 from lit_data.storage.split_names import require_one_split
 
+_TAR_IN_COMMAND = re.compile(r"[^\s'\"?]+\.(?:tar|tgz)\b")
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 Paths = str | Path | Sequence[str | Path]
@@ -125,8 +127,10 @@ def sibling_of(tar: str, suffix: str) -> str | None:
 
 
 def place_of(path: str) -> str:
-    """Return a path, URL or command without the parts that may be new in each run."""
-    return unsigned(path) if is_pipe(path) else without_query(bare_url(path))
+    """Return a path or URL without its secrets, or of a command only the tars that it names."""
+    if is_pipe(path):
+        return " ".join(["pipe:", *map(place_of, _TAR_IN_COMMAND.findall(path[len("pipe:") :]))])
+    return without_query(bare_url(path))
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

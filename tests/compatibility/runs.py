@@ -56,9 +56,9 @@ def captioned(data="shards", **arguments):
     return CaptionedDataModule(data, image_size=16, val_fraction=0.2, **COMMON | arguments)
 
 
-def mixture(weights=None, **sizes):
+def mixture(weights=None, schedule=None, **sizes):
     sources = {"region": region(**sizes), "tars": tar_captions(sync_buckets=True, **sizes)}
-    return MixedDataModule(sources, weights, seed=3, loader=COMMON["loader"])
+    return MixedDataModule(sources, weights, schedule=schedule, seed=3, loader=COMMON["loader"])
 
 
 def resized(make, before, after, rank=0, num_replicas=1):
@@ -68,6 +68,18 @@ def resized(make, before, after, rank=0, num_replicas=1):
     data.load_state_dict(earlier.state_dict() | {"step": 0})
     data.set_ranks(rank=rank, num_replicas=num_replicas)
     return data
+
+
+def changed(earlier, data):
+    """Go on from a run that took two batches of other data."""
+    list(islice(earlier.train_dataloader(), 2))
+    data.load_state_dict(earlier.state_dict() | {"step": 0})
+    return data
+
+
+def two_regions():
+    sources = {"region": region(), "gone": region(mode="proposal")}
+    return MixedDataModule(sources, [1, 1], seed=3, loader=COMMON["loader"])
 
 
 RUNS = {
@@ -107,6 +119,15 @@ RUNS = {
     "tar captions, split": lambda: resized(tar_captions, 4, 2, rank=1, num_replicas=2),
     "mixture, resized": lambda: resized(mixture, 3, 2),
     "weighted mixture, resized": lambda: resized(partial(mixture, [1.0, 2.0]), 3, 2),
+    "region, with a snapshot": lambda: region(train_fraction=0.8),
+    "captioned, with a snapshot": lambda: captioned(shard_window=2, filters=[["score", "<", 7]]),
+    "region, changed": lambda: changed(region(train_fraction=0.5), region()),
+    "captioned, changed": lambda: changed(
+        captioned(filters=[["score", "<", 7]]),
+        captioned(filters=[["score", ">", 1]], shard_window=2, columns={"weight": "often"}),
+    ),
+    "mixture, a schedule": lambda: mixture([1.0, 0.0], {"3": [1.0, 2.0], "12": [0.0, 1.0]}),
+    "mixture, other sources": lambda: changed(two_regions(), mixture([1.0, 2.0])),
 }
 
 

@@ -1,5 +1,6 @@
 """Users keep checkpoints. If one of these fails, mend the code or migrate; keep the fixture."""
 
+from functools import partial
 from itertools import islice, product
 
 import lightning
@@ -8,6 +9,7 @@ import torch
 
 import lit_data
 from lit_data.loading.state import FORMAT_VERSION
+from tests.changes.support import ids_in, stint
 from tests.compatibility import fixtures, runs
 from tests.families.subject.support import STREAMING_WARNING
 
@@ -21,10 +23,17 @@ REORDERED = {(1, "tar captions, a heavy tar"), *product((1, 2), ("captioned", "c
 def holds(present, recorded):
     """Later releases may store more than was recorded, but nothing else."""
     if isinstance(recorded, dict) and isinstance(present, dict):
+        if "offset" in recorded and "data" in recorded:
+            present, recorded = (each | {"data": digests_in(each)} for each in (present, recorded))
         return all(key in present and holds(present[key], recorded[key]) for key in recorded)
     if isinstance(recorded, str) and recorded.startswith("lit_data.families."):
         return present == f"lit_data.{recorded.rpartition('.')[2]}"  # A class, by its public name.
     return present == recorded
+
+
+def digests_in(state):
+    """The rest of a snapshot depends on where the data lies, and on the version of zlib."""
+    return [[source["key"], source["snapshot"]["digests"]] for source in state["data"]]
 
 
 def test_every_datamodule_has_a_recorded_run():
@@ -58,6 +67,20 @@ def test_a_new_run_has_the_recorded_order_and_stores_the_recorded_state(name, tm
     for version in (each for each in RECORDED if (each, name) not in REORDERED):
         for part, recorded in in_present_format(RECORDED[version].get(name, {})).items():
             assert holds(present[part], recorded), f"{part} is now {present[part]}"
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("region, with a snapshot", runs.region),
+        ("captioned, with a snapshot", runs.captioned),
+    ],
+)
+def test_a_recorded_snapshot_says_what_was_seen(name, make):
+    run, whole = RECORDED[3][name], make(batch_size=1).dataset("train")
+    after, _ = stint(partial(make, batch_size=1), run["state"], len(whole))
+    left = set(map(whole.sample_id, range(len(whole)))) - set(" ".join(run["before"]).split())
+    assert sorted(ids_in(after, only_pass=0)) == sorted(left)
 
 
 def test_the_runs_that_were_reordered_differ():
