@@ -4,14 +4,15 @@ A family divides its data by a rule, such as a hash of each id. When the data ch
 move samples. So a checkpoint lists what was held out, and `keep_sides` goes by that list.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.plans.identities import CONTENT, READING, STAMP, Identities, Match
+from lit_data.plans.identities import READING, STAMP, Identities, Match
 from lit_data.storage.changes import digest_of
 from lit_data.storage.indexes import digest
 
@@ -35,7 +36,7 @@ class HeldOutList(NamedTuple):
 
     Attributes:
         stored: Plain values for a checkpoint: the `rule`, a `digest` and the `records`, with the
-            columns `sides` and `marks`.
+            columns `sides`, `marks` and `are_gone`.
         may_move: Whether the rule may give a sample another side when other samples change.
     """
 
@@ -72,15 +73,18 @@ def keep_sides(
     marks = rows.columns.get("marks", np.zeros(len(rows), np.uint8))
 
     def listed(sides: Array) -> Identities:
-        own = rows.with_columns(sides=sides, marks=marks)
-        return own if lists_all else own.take(np.flatnonzero(sides))
+        own = rows.with_columns(sides=sides, marks=marks, are_gone=np.zeros_like(sides))
+        return (own if lists_all else own.take(np.flatnonzero(sides))).distinct()
 
     sides = sides.astype(np.uint8)
     if past is None or past.held_out["digest"] == _digest(listed(sides)):
         return Division(sides, _as_list(listed(sides), rule))
 
-    match = Match.of(Identities.from_dict(past.held_out["records"]), rows)
-    is_known, before = match.rows >= 0, match.carried(match.earlier.columns["sides"])
+    match = Match.of(earlier := Identities.from_dict(past.held_out["records"]), rows)
+    is_known, before = match.rows >= 0, match.carried(earlier.columns["sides"])
+    if not rows.may_be_version_of(earlier):  # It may yet be, with new captions in a new place.
+        by_name = Match.of(earlier, rows, by_name=True)
+        before = np.maximum(before, by_name.carried(earlier.columns["sides"]))
     if past.trained is not None and not lists_all:
         is_known |= Match.of(Identities.from_dict(past.trained), rows).rows >= 0
     found = _look_alikes(match, marks, is_known)
@@ -88,9 +92,15 @@ def keep_sides(
         is_repacked = np.isin(rows.containers, rows.containers[(found.sides > 0) & ~is_known])
         sides[is_known | is_repacked] = TRAIN
     sides = np.where(before > 0, before, np.where(found.sides > 0, found.sides, sides))
-    gone = match.leftover(~match.is_kept() & ~found.is_found & (match.earlier.columns["sides"] > 0))
-    records = listed(sides).joined(gone) if len(gone) else listed(sides)
+    gone = match.leftover(~match.is_kept() & ~found.is_found & (earlier.columns["sides"] > 0))
+    records = listed(sides).joined(_as_gone(gone)) if len(gone) else listed(sides)
     return Division(sides, _as_list(records, rule), found.doubtful)
+
+
+def merged(pasts: Sequence[Past]) -> Past:
+    """Return all that some sources have held out, for a source that may be any of them."""
+    lists = (Identities.from_dict(past.held_out["records"]) for past in pasts)
+    return Past(_as_list(_as_gone(reduce(Identities.joined, lists)), "").stored, None)
 
 
 def require_none_held_out(trained: Identities, past: Past, where: str) -> None:
@@ -101,6 +111,10 @@ def require_none_held_out(trained: Identities, past: Past, where: str) -> None:
             f"{where} has {count:,} training samples that this run has held out. Sweep again from "
             "a DataModule that has loaded the checkpoint, as `load_from_checkpoint` gives one."
         )
+
+
+def _as_gone(records: Identities) -> Identities:
+    return records.with_columns(**{**records.columns, "are_gone": np.ones(len(records), np.uint8)})
 
 
 def _digest(records: Identities) -> str:
@@ -123,13 +137,13 @@ def _look_alikes(match: Match, marks: Array, is_known: Array) -> _LookAlikes:
     """Look for the held-out rows that are no longer where they were, by their marks.
 
     A mark that no other row has tells for sure. A common one counts together with the name. A row
-    that has only its number for a name must be found for sure, unless it is plainly gone.
+    that has only its number for a name must be found for sure, unless no file has come that may
+    hold it now.
     """
     earlier, present = match.earlier, match.present
     then, sides = earlier.columns["marks"], earlier.columns["sides"]
     is_same = earlier.table == np.vstack([present.table, earlier.table[:1]])[match.containers]
-    is_intact = is_same[:, CONTENT] & (match.containers >= 0)
-    is_there = match.is_kept()
+    is_intact, is_there = match.is_intact(), match.is_kept()
     kept = np.flatnonzero(match.rows >= 0)
     edited = match.rows[kept[marks[kept] != then[match.rows[kept]]]]  # Or the names have shifted.
     is_there[edited] = ~is_same[earlier.containers[edited], READING]
@@ -151,7 +165,10 @@ def _look_alikes(match: Match, marks: Array, is_known: Array) -> _LookAlikes:
 
     is_lost = (earlier.table[earlier.containers[missing], STAMP] > 0) & ~is_found[missing]
     lost_in = earlier.containers[missing[is_lost]]
-    rewritten = match.successors[lost_in[match.containers[lost_in] < 0]]
+    in_doubt = match.successors[lost_in[match.containers[lost_in] < 0]]
+    if not earlier.columns["are_gone"][missing[is_lost]].all():  # It has gone only now.
+        unknown = np.flatnonzero(present.table[:, STAMP])
+        in_doubt = np.append(in_doubt, np.setdiff1d(unknown, match.containers))
     doubtful = alike[is_suspect & ~is_held & np.isin(kind_of, kinds[is_lost])]
-    doubtful = np.append(doubtful, np.flatnonzero(np.isin(present.containers, rewritten))[:1])
+    doubtful = np.append(doubtful, np.flatnonzero(np.isin(present.containers, in_doubt))[:1])
     return _LookAlikes(found, is_found, int(doubtful[0]) if len(doubtful) else None)

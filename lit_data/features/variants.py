@@ -223,7 +223,7 @@ class SweptDataset(BatchedDataset, DatasetWrapper):
         self.runs_code = bool(self.transforms or rewrites)
         self.variants = Variants(inner, count, fields)
         super().__init__(inner.storage, {"": self.variants.records})
-        self.index_skips = inner.index_skips
+        self.index_skips, self._lit_held_out = inner.index_skips, self.inner._lit_held_out
         self.store: str | None = None
         self.excluded: frozenset[str] = frozenset()
         self.unstored: tuple[str, ...] | None = None

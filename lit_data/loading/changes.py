@@ -7,12 +7,14 @@ from typing import cast
 import numpy as np
 
 from lit_data.arrays import Array
-from lit_data.loading.snapshots import LiveSnapshot, Seen, SourceState
+from lit_data.errors import LitDataError
+from lit_data.loading.snapshots import LiveExcluded, LiveSnapshot, Seen, SourceState
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Batching, Cursor, Plan, ResizablePlan, Standing
-from lit_data.plans.continued import ContinuedPlan
+from lit_data.plans.continued import PAST_THE_END, ContinuedPlan
 from lit_data.plans.identities import Identities, Match
 from lit_data.storage.array_text import as_text, from_text
+from lit_data.storage.changes import stamps_of_texts
 
 
 def continued(plan: Plan, seen: Seen | None) -> Plan:
@@ -58,6 +60,27 @@ class Change:
             return True
         return self._match is not None and self._match.is_identity()  # As after editing a caption.
 
+    def require_same_exclusions(self) -> None:
+        """Fail if an id that was excluded, and still is, no longer names the same record."""
+        then, now = self.stored.excluded, cast(LiveExcluded | None, self.present.excluded)
+        if not (then and now) or self.is_none or (match := self._match) is None:
+            return
+        records, hashes = (from_text(then.stored[name]) for name in ("records", "hashes"))
+        is_listed = np.isin(hashes, stamps_of_texts(now.ids))
+        same = np.flatnonzero(np.isin(match.rows, records[is_listed]))
+        named, names = (from_text(now.stored[name]) for name in ("records", "hashes"))
+        if len(missed := np.setdiff1d(same, named)):
+            raise LitDataError(
+                f"{len(missed):,} samples in `exclude` have other ids in the changed data. One is "
+                f"now {now.records.sample_id(int(missed[0]))}. List them by their new ids."
+            )
+        if len(others := np.setdiff1d(named[np.isin(names, hashes)], same)):
+            raise LitDataError(
+                f"`exclude` has ids such as {now.records.sample_id(int(others[0]))}, whose file "
+                "was rewritten, so they may name other samples now. Put the file back; or resume "
+                "once without those ids, and then list the samples by their new ones."
+            )
+
     def earlier_plan(self) -> Plan:
         """Return a plan that the stored position holds in, with any batch size."""
         if self.is_none and not self.stored.turns:
@@ -101,6 +124,13 @@ class Change:
         earlier, fresh = cast(ResizablePlan, standing.plan), cast(ResizablePlan, self.plan)
         draws = earlier.draws(len(match.earlier), earlier.cursors(standing.passes, standing.taken))
         seen, gone = match.carried(draws), _gone(match, draws)
+        used = zip(earlier.names, standing.passes.tolist(), earlier.used, strict=True)
+        by_name = {name: pass_index for name, pass_index, is_used in used if is_used}
+        passes = [by_name.get(name, standing.pass_index) for name in fresh.names]
+        if len(set(by_name.values())) > 1:  # A record may have moved to a group in another pass.
+            then = match.carried(_passes_by_record(earlier, standing.passes.tolist(), len(draws)))
+            now = _passes_by_record(fresh, passes, len(seen))
+            seen[then < now], seen[(then > now) & (now > 0)] = 0, np.iinfo(seen.dtype).max
         added, removed = np.count_nonzero(match.rows < 0), np.count_nonzero(~match.is_kept())
         if (before := self.stored.seen) and standing.pass_index in before.passes:
             back = Match.of(Identities.from_dict(before.gone), match.present)
@@ -108,9 +138,6 @@ class Change:
             seen, gone = np.maximum(seen, back.carried(counts)), gone.joined(_gone(back, counts))
         del self._match, match, draws  # Memory peaks in what follows.
 
-        used = zip(earlier.names, standing.passes.tolist(), earlier.used, strict=True)
-        by_name = {name: pass_index for name, pass_index, is_used in used if is_used}
-        passes = [by_name.get(name, standing.pass_index) for name in fresh.names]
         plan, source, starts, left = fresh, self.present, [Cursor(p, 0) for p in passes], fresh
         if seen.any() or len(gone):
             plan = ContinuedPlan(fresh, seen, passes)
@@ -133,6 +160,15 @@ def resized(standing: Standing, like: Batching) -> Standing | None:
     if not isinstance(plan, ResizablePlan):
         return None
     return plan.from_cursors(plan.cursors(passes, taken), like)
+
+
+def _passes_by_record(plan: ResizablePlan, passes: list[int], count: int) -> Array:
+    """Return for each record 1 more than its group's pass, or 0 if it has no draw in that."""
+    plan, found = plan.fresh if isinstance(plan, ContinuedPlan) else plan, np.zeros(count, np.int32)
+    for index in set(passes):
+        ends = [Cursor(own, PAST_THE_END * (own == index)) for own in passes]
+        found[plan.draws(count, ends) > 0] = index + 1
+    return found
 
 
 def _gone(match: Match, counts: Array) -> Identities:

@@ -142,6 +142,8 @@ class Resumer:
             Change(pairs[each.key], each, plan) if each.key in pairs else None
             for each, plan in zip(self.sources, self.plan.sources, strict=False)
         ]
+        for change in filter(None, changes):
+            change.require_same_exclusions()
         if same := self._on_same_data(state, changes):
             return self._at_present_size(state, *same, ranks)
         if state.sources and state.fingerprint["seed"] == self.fingerprint["seed"]:
@@ -218,7 +220,7 @@ class Resumer:
         position, is_aligned, stood = self._where_sources_stood(state, changes)
         standings, sources, warnings = list[Standing](), list[SourceState](), list[str]()
         for source, plan, change in zip(self.sources, self.plan.sources, changes, strict=True):
-            standing = change and stood.pop(id(change.stored))
+            standing = change and stood.pop(change.stored)
             carried = Standing.at_start(plan, position.pass_index), source
             if (
                 change
@@ -235,10 +237,10 @@ class Resumer:
             standings.append(carried[0])
             sources.append(carried[1])
         for each in state.sources:
-            if id(each) in stood:
-                sources.append(each if each.halt else replace(each, halt=_halt(stood[id(each)])))
+            if each in stood:
+                sources.append(each if each.halt else replace(each, halt=_halt(stood[each])))
         resumed = self._going_on(state, standings, position, ranks, sources)
-        left = [each.key for each in state.sources if id(each) in stood and not each.halt]
+        left = [each.key for each in state.sources if each in stood and not each.halt]
         joined = [
             each.key
             for each, change in zip(self.sources, changes, strict=True)
@@ -251,30 +253,32 @@ class Resumer:
 
     def _where_sources_stood(
         self, state: LoaderState, changes: Sequence[Change | None]
-    ) -> tuple[Position, bool, dict[int, Standing]]:
-        """Make the earlier plan again, and find each stored source's standing, by its `id`.
+    ) -> tuple[Position, bool, dict[SourceState, Standing]]:
+        """Make the earlier plan again, and find each stored source's standing.
 
         Also return the position, and whether its pass is that of every source.
         """
-        makers = {id(change.stored): change.earlier_plan for change in changes if change}
+        makers = {change.stored: change.earlier_plan for change in changes if change}
         plans = {
-            id(each): makers[id(each)]() if id(each) in makers else stored_plan(each)
+            each: makers[each]() if each in makers else stored_plan(each)
             for each in state.sources
-            if not each.halt or id(each) in makers
+            if not each.halt or each in makers
         }
-        active = {id(each): plans[id(each)] for each in state.sources if not each.halt}
+        active = {each: plans[each] for each in state.sources if not each.halt}
         earlier = next(iter(active.values()))
         if self.plan.is_mixture:
-            named = {str(key): plan for key, plan in active.items()}
+            named = {str(n): plan for n, plan in enumerate(active.values())}
             earlier = MixturePlan(named, [], {0: state.batching.weights}, self.plan.seed)
         earlier, position = _rebatched(earlier, state.batching), state.position
         if not Schedule(earlier, state.world_size).steps_left(position):
             position = position.next_pass()
-        stood: dict[int, Any] = dict(zip(active, _standings(earlier, position), strict=True))
+        stood: dict[SourceState, Any] = dict(
+            zip(active, _standings(earlier, position), strict=True)
+        )
         for each in state.sources:
             if halt := each.halt:
-                plan = id(each) in plans and _rebatched(plans[id(each)], halt.batching)
-                stood[id(each)] = plan and Standing(plan, *map(np.array, halt[1:]))
+                plan = halt.passes and each in plans and _rebatched(plans[each], halt.batching)
+                stood[each] = plan and Standing(plan, *map(np.array, halt[1:]))
         return position, earlier.is_aligned, stood
 
     def _require_same_splits(self, state: LoaderState) -> None:
@@ -293,7 +297,10 @@ class Resumer:
 
     def _in_next_pass(self, state: LoaderState, ranks: int) -> Resumption:
         position = Position(state.position.pass_index + bool(state.position.offset))
-        resumed = self._resumed(state, self.plan, position, ranks, self.sources)
+        pairs = pair_sources(state.sources, {each.key: each.labels for each in self.sources})
+        gone = (each for each in state.sources if each not in pairs.values())
+        sources = [*self.sources, *(replace(each, seen=None, halt=Halt()) for each in gone)]
+        resumed = self._resumed(state, self.plan, position, ranks, sources)
         if not position.pass_index:
             return resumed
         changes = [

@@ -4,13 +4,16 @@ A *snapshot* has a source's records and the outline of its plan. From it a later
 again, without the data, and works out what had been seen.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lit_data.arrays import narrowed
 from lit_data.datasets.base import RecordDataset
+from lit_data.datasets.exclusion import records_named
 from lit_data.datasets.held_out import Past
 from lit_data.datasets.mixture import SourceKey
 from lit_data.errors import LitDataError
@@ -19,7 +22,7 @@ from lit_data.plans.buckets import BucketPlan
 from lit_data.plans.identities import Identities
 from lit_data.plans.windows import WindowPlan
 from lit_data.storage.array_text import as_text, from_text
-from lit_data.storage.changes import digest_of
+from lit_data.storage.changes import digest_of, stamps_of_texts
 from lit_data.storage.indexes import digest
 
 Key = SourceKey | None
@@ -129,21 +132,50 @@ class Seen(NamedTuple):
 
 
 class Halt(NamedTuple):
-    """A `Standing` of a source that has left a mixture, with its plan's batching."""
+    """A `Standing` of a source that has left a mixture, with its plan's batching.
 
-    batching: Batching
-    passes: list[int]
-    taken: list[int]
+    An empty one starts afresh.
+    """
+
+    batching: Batching = Batching(())
+    passes: Sequence[int] = ()
+    taken: Sequence[int] = ()
 
 
-@dataclass(frozen=True)
+class Excluded:
+    """The records that a source's `exclude` names, so that a later run can see its ids shift.
+
+    Attributes:
+        stored: Their `records`, and the `hashes` of their ids.
+    """
+
+    def __init__(self, stored: Mapping[str, str]) -> None:
+        self.stored = stored
+
+
+class LiveExcluded(Excluded):
+    """Those of the present data, which are looked for when they are first needed."""
+
+    def __init__(self, records: RecordDataset, ids: frozenset[str]) -> None:
+        self.records, self.ids = records, ids
+
+    @cached_property
+    def stored(self) -> Mapping[str, str]:  # type: ignore[override]
+        """Them as plain values."""
+        named = records_named(self.records, self.ids)
+        records, hashes = np.array(list(named), np.int64), stamps_of_texts(named.values())
+        return {"records": as_text(records, in_steps=True), "hashes": as_text(hashes)}
+
+
+@dataclass(frozen=True, eq=False)
 class SourceState:
     """One source of a run.
 
     Attributes:
         key: Its key in a mixture.
-        labels: Hashes of its arguments and of its first one, to know it in a list that changes.
+        labels: A hash of its arguments, and one of each of its paths, to know it under another key.
         snapshot: Its data.
+        excluded: Set if it has an `exclude`.
         turns: The `lengths` of a plan that has no outline, and its fingerprint.
         seen: Set if its data has changed during a pass.
         halt: Set if it has left the mixture. It goes on from there if it comes back.
@@ -152,38 +184,40 @@ class SourceState:
     key: Key
     labels: tuple[str, ...]
     snapshot: Snapshot
+    excluded: Excluded | None = None
     turns: tuple[list[int], str] | None = None
     seen: Seen | None = None
     halt: Halt | None = None
 
 
 def pair_sources(
-    stored: Sequence[SourceState], labels: Mapping[Key, tuple[str, ...]]
+    stored: Sequence[SourceState], labels: Mapping[Key, tuple[str, ...]], *, guesses: bool = True
 ) -> dict[Key, SourceState]:
     """Return what is stored of each present source, given their labels.
 
-    Sources with names go by those. The sources of a list go by their arguments, then by the first
-    of them, which says where the data is, and then by their order.
+    Sources go by their names, and then by their arguments. Those of a list then go by a path that
+    they have kept, and with `guesses` at last by their order.
     """
-    by_name: dict[Key, SourceState] = {
-        each.key: each for each in stored if not isinstance(each.key, int)
-    }
-    pairs = {key: by_name[key] for key in labels if key in by_name}
-    old = [each for each in stored if each.key not in pairs]
-    new = [key for key in labels if key not in pairs]
-    for level in range(2):
-        for key in list(new):
-            alike = (each for each in old if each.labels[level] == labels[key][level])
-            is_listed = isinstance(key, int)
-            if each := next((e for e in alike if is_listed or isinstance(e.key, int)), None):
-                pairs[key] = each
-                old, new = [e for e in old if e is not each], [k for k in new if k != key]
-    old = [each for each in old if isinstance(each.key, int) and not each.halt]
-    new = [key for key in new if isinstance(key, int)]
+    old, pairs = list(stored), dict[Key, SourceState]()
+
+    def pair(fits: Callable[[SourceState, Key], object]) -> None:
+        for key in labels:
+            if key not in pairs and (found := [each for each in old if fits(each, key)]):
+                pairs[key] = found[0]
+                old.remove(found[0])
+
+    def are_listed(each: SourceState, key: Key) -> bool:
+        return isinstance(each.key, int) or isinstance(key, int)
+
+    pair(lambda each, key: each.key == key and not are_listed(each, key))
+    pair(lambda each, key: each.labels[0] == labels[key][0])
+    pair(lambda each, key: are_listed(each, key) and {*each.labels[1:]} & {*labels[key][1:]})
+    old = [each for each in old if isinstance(each.key, int) and not each.halt and guesses]
+    new = [key for key in labels if isinstance(key, int) and key not in pairs]
     if old and new and len(old) != len(new):
         raise LitDataError(
             f"Cannot tell which of the checkpoint's sources {[each.key for each in old]} have "
-            f"become the sources {new}. Change a source's data in one resume, and add or remove "
-            "sources in another; or give `sources` names."
+            f"become the sources {new}. Move the data in one resume, and add or remove sources in "
+            "another; or give `sources` names."
         )
     return pairs | dict(zip(new, old, strict=False))

@@ -19,7 +19,7 @@ from typing import Any
 from lit_data.datasets.base import RecordDataset
 from lit_data.datasets.mixture import MixedDataset
 from lit_data.errors import LitDataError
-from lit_data.loading.snapshots import Halt, Seen, Snapshot, SourceState
+from lit_data.loading.snapshots import Excluded, Halt, Seen, Snapshot, SourceState
 from lit_data.plans.base import Batching, Cursor, Plan
 from lit_data.plans.schedule import Position, Schedule, StepSize
 from lit_data.plans.seeding import hash_key
@@ -215,21 +215,28 @@ def _source_to_dict(source: SourceState) -> dict[str, Any]:
         "labels": list(source.labels),
         "snapshot": source.snapshot.stored,
     }
+    if source.excluded:
+        stored["excluded"] = source.excluded.stored
     if source.turns:
         stored["turns"] = list(source.turns)
     if source.seen:
         stored["seen"] = source.seen._asdict()
     if halt := source.halt:
-        stored["halt"] = halt._asdict() | {"batching": _batching_to_dict(halt.batching)}
+        stored["halt"] = {
+            "batching": _batching_to_dict(halt.batching),
+            "passes": list(halt.passes),
+            "taken": list(halt.taken),
+        }
     return stored
 
 
 def _source_from_dict(stored: Mapping[str, Any]) -> SourceState:
-    turns, seen, halt = map(stored.get, ("turns", "seen", "halt"))
+    excluded, turns, seen, halt = map(stored.get, ("excluded", "turns", "seen", "halt"))
     return SourceState(
         stored["key"],
         tuple(stored["labels"]),
         Snapshot(stored["snapshot"]),
+        excluded and Excluded(excluded),
         turns and tuple(turns),
         seen and Seen(**seen),
         halt and Halt(**halt | {"batching": _batching_from_dict(halt["batching"])}),

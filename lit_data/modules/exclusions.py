@@ -30,8 +30,10 @@ class Exclusions(NamedTuple):
 
     def ids(self, key: Key, split: Split) -> frozenset[str]:
         """Return the ids that are excluded from one member's split."""
-        spec, owners = self.readers[key].spec, [self.own, *filter(None, [self.sources.get(key)])]
-        alike = [other for other in SPLITS if spec.stored_as(other) == spec.stored_as(split)]
+        reader, owners = self.readers[key], [self.own, *filter(None, [self.sources.get(key)])]
+        records, stored_as = reader.data.dataset(split), reader.spec.stored_as
+        shares_ids = getattr(records, "_lit_held_out", None)  # Its splits are of the same files.
+        alike = [other for other in SPLITS if shares_ids or stored_as(other) == stored_as(split)]
         return frozenset().union(*(o.exclusion.ids(o.data.storage, alike) for o in owners))
 
     def records(self, split: Split) -> ExcludedRecords | None:

@@ -42,7 +42,8 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         weights: Each source's share of the steps, by name or in order. By default the shares are
             such that an epoch is one pass through every source. A weight may be 0. You may assign
             them later, or resume with others: each source goes on where it stood.
-        schedule: Other weights, by the step from which they hold. A step is one batch on each rank.
+        schedule: Weights that take their place, by the step from which they hold. A step is one
+            batch on each rank.
         exclude: Sample ids to leave out, or a text file of them, or the file that
             `lit-data check --out` writes. Training replaces them, and changes nothing else.
         features: Stores that a sweep of this mixture has filled. A source may also have its own.
@@ -98,7 +99,7 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
             vars(self)["sources"] = self._sources_like(sources)  # A checkpoint only described them.
         vars(self)["train_transform"] = self._lit_run.set_train_transform(train_transform)
         self._lit_schedule = _checked_schedule(schedule, list(self._sources))
-        self._checked_weights(weights)
+        _shares(weights, list(self._sources))
         self.layout = MixedLayout({}, layouts={k: s.layout for k, s in self._sources.items()})
         if not self.num_workers and any(source.num_workers for source in self._sources.values()):
             warn("A source's `num_workers` load no batches. Set it on the MixedDataModule.")
@@ -147,7 +148,7 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
     @property
     def _lit_spec(self) -> FamilySpec:
         return FamilySpec(
-            assignable={"batch_size": _refuse_batch_size, "weights": self._checked_weights},
+            assignable={"batch_size": _refuse_batch_size, "weights": self._new_weights},
             loaders_depend_on=lambda: copy.copy(self.weights),
             dataset_facts=self._dataset_facts,
         )
@@ -164,7 +165,9 @@ class MixedDataModule(HasClasses, ResearchDataModule[Batch]):
         fields = dict(batch)
         return self._sources[fields.pop("source")], fields
 
-    def _checked_weights(self, weights: Any) -> Any:
+    def _new_weights(self, weights: Any) -> Any:
+        if self._lit_schedule:
+            raise LitDataError("`schedule` would overrule the new `weights`. Make another mixture.")
         _shares(weights, list(self._sources))
         return weights
 

@@ -287,7 +287,7 @@ class Run:
         dataset = self.batch_dataset("train", data.loader)
         dataset.plan = sampler.plan
         basis = fingerprint_of(dataset.records, sampler.plan, data.seed, largest(data.batch_size))
-        sources = self._snapshots.present(self._own_datasets(), self.readers(), sampler.plan)
+        sources = self._snapshots.present(self._own_datasets(), self.exclusions, sampler.plan)
         resumer = Resumer(sampler.plan, basis, sources)
         return TrainingLoader(
             form.around(dataset) if form else dataset,
@@ -343,7 +343,7 @@ class Run:
             if isinstance(records := member.data.dataset(split), SweptDataset):
                 description = None if records.per_caption else member.spec.describe_split(split)
                 records.unstored = description and description.unstored
-                records.excluded = self.exclusions.ids(key, split)
+                records.excluded = swept.exclusions.ids(key, split)
                 parts.append(SweepPart(name, records, member.recipe, description))
 
         # A Trainer that is given a loader does not call the hook that would finish its batches.

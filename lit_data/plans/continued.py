@@ -9,6 +9,9 @@ from typing_extensions import override
 from lit_data.arrays import Array, narrowed
 from lit_data.plans.base import Batching, BatchKey, Cursor, Outline, ResizablePlan
 
+PAST_THE_END = 2**62
+"""A cursor that lies after all of a group's draws."""
+
 
 class ContinuedPlan(ResizablePlan):
     """Finishes a pass with the draws that it has not had. Every other pass is the fresh plan's.
@@ -77,7 +80,10 @@ class ContinuedPlan(ResizablePlan):
         moved_on = [Cursor(p, n * (not on)) for (p, n), on in zip(cursors, goes_on, strict=True)]
         seen, since = self.seen, self.rest.draws(count, self._in_rest(cursors))
         if not goes_on.all():  # Some groups have begun another pass, as they may in a mixture.
-            ends = [Cursor(p, 2**62 * int(on)) for (p, _), on in zip(cursors, goes_on, strict=True)]
+            ends = [
+                Cursor(p, PAST_THE_END * int(on))
+                for (p, _), on in zip(cursors, goes_on, strict=True)
+            ]
             seen = seen * (self.fresh.draws(count, ends) > 0)
             since = since + self.fresh.draws(count, moved_on)
         return narrowed(seen.astype(np.uint32) + since)

@@ -21,7 +21,7 @@ from lit_data.storage.stamps import stamp_of
 NAME, PLACE, CONTENT, IS_VARIED, STAMP, READING = range(6)
 """The columns of a table of containers. All but `IS_VARIED` are hashes.
 
-- `NAME`: of what sample ids call it.
+- `NAME`: of what sample ids call it. It is 0 once it has gone, as others may take the name.
 - `PLACE`: of its whole path.
 - `CONTENT`: of the keys and marks of all its rows, before any filter.
 - `IS_VARIED`: 1 if those marks differ. Only then can its content tell it from other containers.
@@ -30,7 +30,8 @@ NAME, PLACE, CONTENT, IS_VARIED, STAMP, READING = range(6)
 """
 
 _KEY_MASK = np.uint64(2**52 - 1)  # As text in a checkpoint, a key then takes 9 bytes.
-_MOST_DIGITS = 15
+_MOST_DIGITS, _SKETCH_SIZE = 15, 256
+_COMMON_BY_CHANCE = 0.02  # Other data may have a few rows alike, such as those without a caption.
 _AT_A_TIME, _MATCHED_AT_A_TIME = 2**16, 2**20
 _ZEROED = bytes.maketrans(b"123456789", b"0" * 9)
 _NO_DIGITS = bytes(range(1, 256)).translate(None, b"0123456789")
@@ -78,12 +79,15 @@ class Identities:
         keys: Each record's key.
         containers: Each record's row in `table`.
         table: The containers, also those that have none of these records.
+        sketch: The least hashes of all rows' keys and marks. Two versions of the same data have
+            some in common. It is empty if the rows have no marks.
         columns: Further numbers for each record, which go wherever it does.
     """
 
     keys: Array
     containers: Array
     table: Array
+    sketch: Array = field(default_factory=lambda: np.empty(0, np.uint64))
     columns: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
@@ -100,16 +104,18 @@ class Identities:
     @classmethod
     def from_arrays(cls, arrays: Any) -> Self:
         """Read what `arrays` returned, from a dictionary or an index."""
-        names = ("keys", "containers", "table")
-        keys, containers, table = (arrays[f"identities.{name}"] for name in names)
-        return cls(keys, containers, table.reshape(-1, READING + 1))
+        names = ("keys", "containers", "table", "sketch")
+        keys, containers, table, sketch = (arrays[f"identities.{name}"] for name in names)
+        return cls(keys, containers, table.reshape(-1, READING + 1), sketch)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, str]) -> Self:
         """Read what `to_dict` wrote."""
         columns = {name: from_text(text) for name, text in stored.items()}
-        keys, table = (columns.pop(name).astype("u8", copy=False) for name in ("keys", "table"))
-        return cls(keys, columns.pop("containers"), table.reshape(READING + 1, -1).T, columns)
+        names = "keys", "table", "sketch"
+        keys, table, sketch = (columns.pop(name).astype("u8", copy=False) for name in names)
+        table = table.reshape(READING + 1, -1).T
+        return cls(keys, columns.pop("containers"), table, sketch, columns)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -117,7 +123,7 @@ class Identities:
     def arrays(self) -> dict[str, Array]:
         """Return the arrays for an index, without the `columns`."""
         arrays = {"keys": self.keys, "containers": self.containers, "table": self.table.ravel()}
-        return {f"identities.{name}": values for name, values in arrays.items()}
+        return {f"identities.{n}": own for n, own in (arrays | {"sketch": self.sketch}).items()}
 
     def to_dict(self) -> dict[str, str]:
         """Return it as compact text."""
@@ -125,6 +131,7 @@ class Identities:
             "keys": as_text(self.keys, in_steps=True),
             "containers": as_text(self.containers, in_steps=True),
             "table": as_text(self.table.T.ravel()),
+            "sketch": as_text(self.sketch),
             **{name: as_text(values) for name, values in self.columns.items()},
         }
 
@@ -136,7 +143,9 @@ class Identities:
     def take(self, rows: Array) -> Self:
         """Return some of the records, by their numbers or by a mask."""
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return type(self)(self.keys[rows], self.containers[rows], self.table, columns)
+        return replace(
+            self, keys=self.keys[rows], containers=self.containers[rows], columns=columns
+        )
 
     def with_columns(self, **columns: Array) -> Self:
         """Return it with other `columns`."""
@@ -155,7 +164,21 @@ class Identities:
         own, theirs = np.split(narrowed(rows.ravel()), [len(self.table)])
         containers = np.concatenate([own[self.containers], theirs[other.containers]])
         columns = {n: np.concatenate([v, other.columns[n]]) for n, v in self.columns.items()}
-        return type(self)(np.concatenate([self.keys, other.keys]), containers, table, columns)
+        keys, sketch = np.append(self.keys, other.keys), np.union1d(self.sketch, other.sketch)
+        return type(self)(keys, containers, table, sketch, columns)
+
+    def distinct(self) -> Self:
+        """Return the first of the records that share a container and a key."""
+        _, firsts = np.unique(_whole_keys(self.keys, self.containers), return_index=True)
+        return self if len(firsts) == len(self) else self.take(np.sort(firsts))
+
+    def may_be_version_of(self, other: Self) -> bool:
+        """Tell whether two lists may be of the same data, and not only have the same names."""
+        if not (len(self.sketch) and len(other.sketch)):
+            return True
+        is_read_alike = np.isin(self.table[:, READING], other.table[:, READING]).any()
+        common = np.isin(self.sketch, other.sketch).sum() / min(len(self.sketch), len(other.sketch))
+        return bool(not is_read_alike or common > _COMMON_BY_CHANCE)
 
     def candidates_for(self, ids: Collection[str]) -> Array:
         """Return the records that may have some sample ids, if ids spell container and name."""
@@ -182,6 +205,7 @@ class IdentityBuilder:
     def __init__(self) -> None:
         self._numbers = Numbering()  # By name, place and stamp.
         self._blocks: list[tuple[Array, ...]] = []
+        self._sketch = np.empty(0, np.uint64)
 
     def add(
         self,
@@ -197,7 +221,8 @@ class IdentityBuilder:
             containers: Any text for each row's container.
             names: Each row's name there.
             describe: Turns such a text into the container's name and place.
-            marks: For each row a hash of what it holds, such as its caption and size.
+            marks: For each row a hash of what it holds, such as its caption and size, or 0 if it
+                holds nothing.
             stamp: The containers' `STAMP`.
         """
         local = Numbering()
@@ -208,14 +233,18 @@ class IdentityBuilder:
         if marks is not None:
             sums, least, most = np.zeros((3, len(local)), np.uint64)
             least[rows] = marks
-            np.add.at(sums, rows, mixed(keys, marks))
+            np.add.at(sums, rows, hashes := mixed(keys, marks))
+            hashes = hashes[marks > 0]
+            if len(self._sketch) == _SKETCH_SIZE:
+                hashes = hashes[hashes < self._sketch[-1]]
+            self._sketch = np.union1d(self._sketch, hashes)[:_SKETCH_SIZE]
             np.minimum.at(least, rows, marks)
             np.maximum.at(most, rows, marks)
             self._blocks.append((numbers, sums, least, most))
         return {"identities.keys": keys, "identities.containers": numbers[rows]}
 
     def table(self, reading: str = "") -> dict[str, Array]:
-        """Return the table, under the name that `Identities.arrays` has."""
+        """Return the table and the sketch, under the names that `Identities.arrays` has."""
         table = np.zeros((len(self._numbers), READING + 1), np.uint64)
         table[:, NAME] = stamps_of_texts(name for name, _, _ in self._numbers)
         table[:, PLACE] = stamps_of_texts(place for _, place, _ in self._numbers)
@@ -227,7 +256,7 @@ class IdentityBuilder:
             np.minimum.at(lowest, numbers, least)
             np.maximum.at(highest, numbers, most)
         table[:, IS_VARIED] = lowest < highest
-        return {"identities.table": table.ravel()}
+        return {"identities.table": table.ravel(), "identities.sketch": self._sketch}
 
 
 class Match(NamedTuple):
@@ -246,9 +275,13 @@ class Match(NamedTuple):
     successors: Array
 
     @classmethod
-    def of(cls, earlier: Identities, present: Identities) -> "Match":
-        """Match the containers, then the keys in each, and then keys that no two records share."""
-        containers, successors = _match_containers(earlier.table, present.table)
+    def of(cls, earlier: Identities, present: Identities, *, by_name: bool = False) -> "Match":
+        """Match the containers, then the keys in each, and then keys that no two records share.
+
+        Names alone count only in a version of the same data, or with `by_name`.
+        """
+        by_name = by_name or present.may_be_version_of(earlier)
+        containers, successors = _match_containers(earlier.table, present.table, by_name)
         rows = np.full(len(present), -1, np.int32 if len(earlier) < 2**31 else np.int64)
         # A few containers at a time, which bounds the memory.
         count = -(-len(present) // _MATCHED_AT_A_TIME)
@@ -261,7 +294,8 @@ class Match(NamedTuple):
             asked = _whole_keys(present.keys[new], present.containers[new])
             rows[new] = np.append(old, -1)[_places_in(known, asked)]
         match = cls(earlier, present, rows, containers, successors)
-        match._follow_moved_records()
+        if by_name:
+            match._follow_moved_records()
         return match
 
     def is_kept(self) -> Array:
@@ -289,18 +323,28 @@ class Match(NamedTuple):
         numbers = self.containers.copy()
         numbers[gone] = len(self.present.table) + np.arange(len(gone))
         table = np.vstack([self.present.table, self.earlier.table[gone]])
-        return replace(records, containers=narrowed(numbers[records.containers]), table=table)
+        table[len(self.present.table) :, NAME] = 0
+        containers = narrowed(numbers[records.containers])
+        return replace(records, containers=containers, table=table, sketch=self.present.sketch)
+
+    def is_intact(self) -> Array:
+        """Tell which earlier containers are still there, with the same rows before any filter."""
+        contents = np.append(self.present.table[:, CONTENT], np.uint64(0))[self.containers]
+        return np.asarray((self.containers >= 0) & (contents == self.earlier.table[:, CONTENT]))
 
     def _follow_moved_records(self) -> None:
         """Match records that have gone to another container, as when tars are packed anew."""
         earlier, present = self.earlier, self.present
-        old = np.flatnonzero(~self.is_kept() & (earlier.table[:, STAMP] == 0)[earlier.containers])
-        new = np.flatnonzero((self.rows < 0) & (present.table[:, STAMP] == 0)[present.containers])
+        may_give = (earlier.table[:, STAMP] == 0) & (earlier.table[:, NAME] > 0)
+        may_take = present.table[:, STAMP] == 0
+        may_take[self.containers[self.is_intact() & (earlier.table[:, CONTENT] > 0)]] = False
+        old = np.flatnonzero(~self.is_kept() & may_give[earlier.containers])
+        new = np.flatnonzero((self.rows < 0) & may_take[present.containers])
         if len(old) and len(new) and _are_distinct(present.keys) and _are_distinct(earlier.keys):
             self.rows[new] = np.append(old, -1)[_places_in(earlier.keys[old], present.keys[new])]
 
 
-def _match_containers(earlier: Array, present: Array) -> tuple[Array, Array]:
+def _match_containers(earlier: Array, present: Array, by_name: bool) -> tuple[Array, Array]:
     """Return `Match.containers` and `Match.successors`.
 
     Content counts before the place, as shards may have been renumbered. A name alone counts only if
@@ -311,18 +355,21 @@ def _match_containers(earlier: Array, present: Array) -> tuple[Array, Array]:
     def pair(*columns: int, among: Array | bool = True) -> None:
         old, new = np.flatnonzero((found < 0) & among), np.flatnonzero(is_free)
         then, now = mixed(*earlier[old].T[[*columns]]), mixed(*present[new].T[[*columns]])
-        old, then = old[is_single := _are_single(then)], then[is_single]
+        if PLACE not in columns:  # A list may have several versions of what lay at one place.
+            old, then = old[is_single := _are_single(then)], then[is_single]
         new, now = new[is_single := _are_single(now)], now[is_single]
         found[old] = np.append(new, -1)[_places_in(now, then)]
         is_free[found[found >= 0]] = False
 
     is_varied, is_stamped = earlier[:, IS_VARIED] > 0, earlier[:, STAMP] > 0
     pair(CONTENT, STAMP, PLACE)
+    has_stayed = ~is_free
     pair(CONTENT, STAMP, NAME, among=is_varied | is_stamped)
     pair(CONTENT, STAMP, among=is_varied | is_stamped)
     pair(STAMP, among=is_stamped)
+    is_free |= has_stayed
     pair(PLACE)
-    if not np.isin(earlier[:, PLACE], present[:, PLACE]).any():
+    if by_name and not np.isin(earlier[:, PLACE], present[:, PLACE]).any():
         pair(NAME)
     now = np.vstack([present, np.zeros_like(earlier[:1])])[found]
     is_same = earlier == now

@@ -524,7 +524,8 @@ def _marks_of(rows: BlockRows, columns: Columns, arrays: Mapping[str, Array]) ->
     keys = [*map(columns.named.get, columns.rule.sources), columns.roles.get("label")]
     names = (name for key in keys if key for name in columns.column(rows.table, key).reads)
     texts = (stamps_of_texts(map(str, rows.cells(name))) for name in names)
-    return mixed(arrays["heights"], arrays["widths"], *texts)
+    has_image = arrays["ratios"] > 0  # A failed download has none.
+    return np.asarray(mixed(arrays["heights"], arrays["widths"], *texts) * has_image)
 
 
 def _hashes_of(keys: Sequence[str]) -> Array:

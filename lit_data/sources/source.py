@@ -428,14 +428,14 @@ class Source(ABC):
         return len(self.packed["shards"])
 
     def identities(self, *, numbers_repeats: bool = True) -> Identities:
-        """List all rows as a later run can know them."""
+        """List all rows as a later run can know them. Unless numbered, a file's share one key."""
         packed, rows = self.packed, Identities.from_arrays(self.packed)
         counts = [packed[n] if n in packed else np.empty(0, int) for n in ("repeats", "parts")]
-        if self.numbers_lines and not self.ids_repeat:  # Several lines may name one image.
-            return rows.with_repeats_numbered()
-        if not (numbers_repeats and any(own.any() for own in counts)):
-            return rows
-        return replace(rows, keys=numbered(rows.keys, *counts))
+        if numbers_repeats and self.numbers_lines and not self.ids_repeat:
+            return rows.with_repeats_numbered()  # Several lines may name one image.
+        if numbers_repeats and any(own.any() for own in counts):
+            return replace(rows, keys=numbered(rows.keys, *counts))
+        return rows
 
     def rows(self, numbers: Sequence[int] | Array) -> list[Row]:
         """Return a batch of rows."""
@@ -540,7 +540,7 @@ class LooseSource(Source):
     @property
     @override
     def split_keys_move(self) -> bool:
-        return any(self.relative_path(file, "") for file in range(len(self.paths)))
+        return not self.numbers_lines and not (self.is_table and self.options.root)
 
     @override
     def ids_of(self, file: int, block: Block, names: list[str]) -> Sequence[str]:

@@ -133,20 +133,23 @@ class SourceSplits:
 
     def _share_of(self, source: Source, training: bool, past: Past | None) -> Share:
         """Hold out `fraction` of the rows, and all that a resumed run has held out."""
-        if not (self.fraction or (training and past)):
+        if not (self.fraction or (training and past and self.options.needs_hashes)):
             return Share()
         if not (self._divided and self._divided[0] is source and self._divided[1] == past):
-            rows = source.identities().with_columns(marks=source.packed["marks"])
+            rows = source.identities(numbers_repeats=False).with_columns(
+                marks=source.packed["marks"]
+            )
             sides = source.packed["hashes"] < self.fraction * 2.0**64
             self._divided = source, past, keep_sides(rows, sides, str(self.fraction), past)
         sides, listed, doubtful = self._divided[2]
         if training and doubtful is not None:
             raise LitDataError(
                 "Cannot tell whether this run has held out rows such as "
-                f"{source.row_id(source.row(doubtful))}: a Parquet file was rewritten or replaced, "
-                "and its rows have no ids. Put the earlier file back and leave rows out with "
-                "`exclude` or `filters`, or remove the new file; or start a new run from the "
-                'weights, with `columns={"id": ...}`.'
+                f"{source.row_id(source.row(doubtful))}: Parquet rows without ids were held out, "
+                "and are no longer where they were. Put the earlier files and `columns` back, and "
+                "leave rows out with `exclude` or `filters`; or start a new run from the weights, "
+                'with `columns={"id": ...}`. To swap files for ones with other images, remove them '
+                "in one resume and add the others in the next."
             )
         listed = listed._replace(
             may_move=source.split_keys_move and not self.options.columns.get("id")

@@ -8,7 +8,7 @@ import pytest
 from lit_data import LitDataError, LitDataWarning, LoaderOptions, MixedDataModule
 from lit_data.testing.captioned import write_folder, write_webdataset
 from tests.changes.support import stint
-from tests.changes.test_files import items, make
+from tests.changes.test_files import items, make, rewrite, write_parquet_of
 from tests.features.support import Encoder, encoded_ids, of_images, write
 from tests.sources.support import LAYOUTS, ids_of
 from tests.support import digest, run_cli
@@ -135,6 +135,31 @@ def test_a_mixtures_holds_for_all_sources_and_a_sources_for_itself():
     for loader in (data.train_dataloader(), data.val_dataloader()):
         found = {(batch["source"], name) for batch in loader for name in batch["sample_id"]}
         assert {each for each in found if each[1] in ("toy-1", "toy-2")} == {("b", "toy-1")}
+
+
+def test_ids_that_shift_stop_a_resumed_run(tmp_path):
+    a, b = (write_folder(tmp_path / name, items(name)) for name in "ab")
+    _, state = stint(partial(make, a, exclude=["003.png"]), None, 2)
+    with pytest.warns(LitDataWarning), pytest.raises(LitDataError, match="One is now a/003"):
+        stint(partial(make, [a, b], exclude=["003.png"]), state, 1)
+    assert stint(partial(make, [a, b], exclude=["a/003.png"]), state, 1)[0]
+
+    module = partial(make, path := write_parquet_of(tmp_path, items("c")))
+    _, state = stint(partial(module, exclude=[f"{path.name}:5"]), None, 2)
+    rewrite(path, range(1, 24))
+    with pytest.raises(LitDataError, match="whose file was rewritten"):
+        stint(partial(module, exclude=[f"{path.name}:5"]), state, 1)
+    assert stint(partial(module, exclude=[f"{path.name}:4"]), state, 1)[0]
+
+
+def test_a_fault_holds_in_every_split_of_the_same_files(tmp_path):
+    folder = write_folder(tmp_path / "data", items("a"))
+    name = ids_of(make(folder, val_fraction=0.5), "val")[0]
+    (path := tmp_path / "faults.jsonl").write_text(
+        json.dumps({"split": "train", "sample_id": name})
+    )
+    batches = make(folder, val_fraction=0.5, exclude=path).val_dataloader()
+    assert [name] not in [batch["sample_id"] for batch in batches]
 
 
 def test_it_can_be_assigned():

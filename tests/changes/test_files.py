@@ -19,6 +19,7 @@ from lit_data import (
     CaptionedDataModule,
     LitDataError,
     LitDataWarning,
+    MixedDataModule,
     QuadrupedDataModule,
     TextToImageDataModule,
 )
@@ -104,23 +105,23 @@ def rest_of_pass(data, state):
 def test_parts_come_and_go_and_nothing_is_repeated_lost_or_leaked(layout, seed, tmp_path_factory):
     rng, folder = random.Random(seed), tmp_path_factory.mktemp("parts")
     parts = {name: WRITERS[layout](folder / name, items(name)) for name in "abcd"}
-    state, seen, held_out, trained = None, Counter(), set(), set()
+    state, seen, held_out = None, Counter(), set()
     present = sorted(parts)
     for is_last in (False, False, False, True):
-        # One part stays, as other files under the very same ids would pass for moved ones.
-        present = sorted({rng.choice(present), *rng.sample(sorted(parts), rng.randint(0, 2))})
+        before, present = set(present), rng.sample(sorted(parts), rng.randint(1, 3))
+        if layout == "parquet" and state and set(present) - before:  # A swap would stop the run.
+            present = sorted({*before, *present})
         filters = [("score", "<", rng.randint(3, 4))] * (layout != "folders")
         size, ranks = rng.randint(1, 2), rng.randint(1, 2)
         options = {"filters": filters, "batch_size": size, "shard_window": rng.choice([1, "all"])}
         module = partial(make, [parts[name] for name in present], val_fraction=0.25, **options)
         now, validated = split_of(resumed(module(), state) if state else module())
         assert now.isdisjoint(held_out := held_out | validated)
-        batches, state = stint(module, state, 80 if is_last else 1, ranks)
+        batches, state = stint(module, state, 100 if is_last else 1, ranks)
         seen.update(captions(batches, only_pass=0))
-        trained.update(captions(batches))
+        assert now.issuperset(captions(batches))
     assert max(seen.values()) == 1
     assert len(now - seen.keys()) < 4
-    assert trained.isdisjoint(held_out)
 
 
 @pytest.mark.parametrize("layout", WRITERS)
@@ -194,6 +195,68 @@ def test_edited_captions_leave_the_order_as_it_was(layout, tmp_path, caplog):
     assert "has changed" not in caplog.text
 
 
+def test_other_data_under_the_same_ids_is_new_and_an_edited_copy_is_not(tmp_path):
+    seen, state = begun(make(write_webdataset(tmp_path / "a", items("a"))))
+    other = rest_of_pass(make(write_webdataset(tmp_path / "b", items("b"))), state)
+    assert sorted(other) == sorted(item.caption for item in items("b"))
+    edited = [
+        item._replace(caption="edited") if n % 2 else item for n, item in enumerate(items("a"))
+    ]
+    left = rest_of_pass(make(write_webdataset(tmp_path / "copy", edited)), state)
+    assert len(left) == 24 - len(seen)
+
+
+def test_a_recaptioned_copy_keeps_what_a_run_has_held_out(tmp_path):
+    parts = [write_folder(tmp_path / "old" / name, items(name)) for name in "ab"]
+    _, state = begun(make(parts[0], val_fraction=0.25))
+    data = resumed(make(parts, val_fraction=0.25), state)
+    held_out, (_, state) = set(ids_of(data, "val")), begun(data, 1)
+    copies = [write_folder(tmp_path / "new" / name, items(name * 2)) for name in "ab"]
+    assert held_out.isdisjoint(ids_of(resumed(make(copies, val_fraction=0.25), state)))
+
+
+def test_a_new_row_of_a_held_out_image_is_held_out(tmp_path):
+    def table(name, captions):
+        rows = (
+            f"{item.name},{item.caption} {n}\n" for item in items(name) for n in range(captions)
+        )
+        (path := write_folder(tmp_path / name, items(name)) / "t.csv").write_text(
+            "image,text\n" + "".join(rows)
+        )
+        return path
+
+    data = make(table("a", 1), val_fraction=0.25)
+    held_out, (_, state) = ids_of(data, "val"), begun(data)
+    data = resumed(make([table("a", 2), table("b", 1)], val_fraction=0.25), state)
+    now = [name for name in ids_of(data, "val") if name[0] == "a"]
+    assert now == [f"a/{name}{repeat}" for name in held_out for repeat in ("", "#2")]
+
+
+@pytest.mark.filterwarnings("ignore:Training cannot go on")
+@pytest.mark.parametrize("change", ["renamed", "reordered", "away while the seed changes"])
+def test_a_mixtures_source_keeps_its_split(change, tmp_path):
+    a, b, c = (write_folder(tmp_path / name, items(name)) for name in "abc")
+    held = partial(make, val_fraction=0.25)
+    _, held_out = split_of(held(a))
+    first = [held(a), held(c)] if change == "reordered" else {"a": held(a), "c": held(c)}
+    _, state = begun(MixedDataModule(first))
+    if change.startswith("away"):
+        _, state = begun(resumed(MixedDataModule({"c": held(c)}, seed=1), state), 1)
+    later = {
+        "renamed": lambda: MixedDataModule({"new": held([a, b])}),
+        "reordered": lambda: MixedDataModule([held([c, b]), held([a, b])]),
+    }.get(change, lambda: MixedDataModule({"a": held([a, b])}, seed=1))
+    assert not held_out.isdisjoint(captions(stint(later, None, 90)[0]))
+    assert held_out.isdisjoint(captions(stint(later, state, 150)[0]))
+
+
+def test_a_checkpoint_without_a_list_stops_when_a_folder_goes(tmp_path):
+    parts = [write_folder(tmp_path / name, items(name)) for name in "ab"]
+    _, state = begun(make(parts, val_fraction=0.25))
+    with pytest.raises(LitDataError, match="too old to say"):
+        stint(partial(make, parts[0], val_fraction=0.25), state | {"data": []}, 1)
+
+
 def rewrite(path, rows):
     table = pq.read_table(path)
     pq.write_table(table.take(pa.array(list(rows))), path, use_dictionary=False)
@@ -247,6 +310,15 @@ class TestParquet:
         with pytest.raises(LitDataError, match=f"Cannot tell .* {name}:0: .*Put the earlier file"):
             data.train_dataloader()
         assert len(data.val_dataloader())
+
+    def test_files_are_swapped_in_two_resumes(self, path):
+        stays, new = (write_parquet_of(path.parent / name, items(name)) for name in "bc")
+        module = partial(make, val_fraction=0.25)
+        _, state = begun(module([path, stays]))
+        with pytest.raises(LitDataError, match="remove them in one resume"):
+            stint(partial(module, [stays, new]), state, 1)
+        _, state = stint(partial(module, [stays]), state, 1)
+        assert any(text[0] == "c" for text in rest_of_pass(module([stays, new]), state))
 
     def test_a_checkpoint_without_a_list_stops_only_if_the_data_has_changed(self, path):
         _, state = begun(make(path, val_fraction=0.25))

@@ -78,6 +78,19 @@ def test_a_source_that_leaves_and_comes_back_goes_on_where_it_stood(caplog):
     assert_each_goes_on(first + second + third)
 
 
+@pytest.mark.parametrize("window", [None, 2])
+def test_rows_that_move_to_a_bucket_in_an_earlier_pass_are_not_repeated_in_it(window):
+    def make(rows):
+        return MixedDataModule([RowData(rows, window, True), RowData(rows_of(30, "b"))], [3, 1])
+
+    rows = [row._replace(bucket=int(n % 4 == 0)) for n, row in enumerate(rows_of(44))]
+    moved = [r._replace(bucket=1 - r.bucket) if n % 5 == 0 else r for n, r in enumerate(rows)]
+    for steps in range(23, 36, 2):
+        before, state = stint(partial(make, rows), None, steps)
+        after, _ = stint(partial(make, moved), state, 20)
+        assert max(Counter(ids_in(before + after, only_pass=0)).values()) == 1
+
+
 def test_the_sources_of_a_list_are_known_by_their_arguments():
     def make(*names):
         return MixedDataModule([RowData(rows_of(20, name)) for name in names])
@@ -125,3 +138,8 @@ def test_a_balanced_source_goes_on_unless_it_has_changed_itself(tmp_path):
 def test_a_wrong_schedule_is_explained(schedule, message):
     with pytest.raises(LitDataError, match=message):
         mixture(schedule=schedule)
+
+
+def test_weights_cannot_be_assigned_beside_a_schedule():
+    with pytest.raises(LitDataError, match="would overrule"):
+        mixture(schedule=SCHEDULE).weights = [1, 1]
