@@ -283,12 +283,10 @@ class Match(NamedTuple):
         by_name = by_name or present.may_be_version_of(earlier)
         containers, successors = _match_containers(earlier.table, present.table, by_name)
         rows = np.full(len(present), -1, np.int32 if len(earlier) < 2**31 else np.int64)
-        # A few containers at a time, which bounds the memory.
-        count = -(-len(present) // _MATCHED_AT_A_TIME)
-        shares = narrowed(np.arange(len(present.table)) * count // max(len(present.table), 1))
-        share_then = np.where(containers < 0, count, np.append(shares, 0)[containers])
-        then, now = narrowed(share_then)[earlier.containers], shares[present.containers]
-        for share in range(count):
+        # A share of the keys at a time, which bounds the memory.
+        mask = min(2 ** (len(present) // _MATCHED_AT_A_TIME).bit_length(), 256) - 1
+        then, now = (own.keys.astype(np.uint8) & np.uint8(mask) for own in (earlier, present))
+        for share in range(mask + 1):
             old, new = np.flatnonzero(then == share), np.flatnonzero(now == share)
             known = _whole_keys(earlier.keys[old], containers[earlier.containers[old]])
             asked = _whole_keys(present.keys[new], present.containers[new])
