@@ -221,35 +221,31 @@ class Resumer:
         standings, sources, warnings = list[Standing](), list[SourceState](), list[str]()
         for source, plan, change in zip(self.sources, self.plan.sources, changes, strict=True):
             standing = change and stood.pop(change.stored)
-            carried = Standing.at_start(plan, position.pass_index), source
-            if (
-                change
-                and standing
-                and (standing.pass_index >= position.pass_index or not is_aligned)
-            ):
-                if found := change.carry_over(standing, _like(plan, state)):
-                    carried = found
-                elif not self.plan.is_mixture:
-                    return self._in_next_pass(state, ranks)
-                else:
-                    carried = Standing.at_start(plan, standing.pass_index + 1), source
-                    warnings.append(_starts_over(source, standing.pass_index + 1))
+            is_behind = is_aligned and standing and standing.pass_index < position.pass_index
+            if not (change and standing) or is_behind:  # It is new, or back in a later pass.
+                carried = Standing.at_start(plan, position.pass_index), source
+            elif found := change.carry_over(standing, _like(plan, state)):
+                carried = found
+            elif self.plan.is_mixture:
+                carried = Standing.at_start(plan, standing.pass_index + 1), source
+                warnings.append(_starts_over(source, standing.pass_index + 1))
+            else:
+                return self._in_next_pass(state, ranks)
             standings.append(carried[0])
             sources.append(carried[1])
-        for each in state.sources:
-            if each in stood:
-                sources.append(each if each.halt else replace(each, halt=_halt(stood[each])))
+        # The others are out of the mixture. Keep their places, as they may come back.
+        sources += [each if each.halt else replace(each, halt=_halt(stood[each])) for each in stood]
         resumed = self._going_on(state, standings, position, ranks, sources)
-        left = [each.key for each in state.sources if each in stood and not each.halt]
-        joined = [
-            each.key
-            for each, change in zip(self.sources, changes, strict=True)
-            if change is None or change.stored.halt
-        ]
-        news = [f"Source {key!r} has left the mixture." for key in left]
-        news += [f"Source {key!r} has joined the mixture." for key in joined]
-        news += [change.news for change in changes if change and change.news]
-        return replace(resumed, warnings=tuple(warnings), news=" ".join(news))
+        news = self._news([each for each in stood if not each.halt], changes)
+        return replace(resumed, warnings=tuple(warnings), news=news)
+
+    def _news(self, removed: Sequence[SourceState], changes: Sequence[Change | None]) -> str:
+        """Say in one line which sources have left, joined or changed."""
+        news = [f"Source {each.key!r} has left the mixture." for each in removed]
+        for each, change in zip(self.sources, changes, strict=True):
+            if change is None or change.stored.halt:
+                news.append(f"Source {each.key!r} has joined the mixture.")
+        return " ".join(news + [change.news for change in changes if change and change.news])
 
     def _where_sources_stood(
         self, state: LoaderState, changes: Sequence[Change | None]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import override
 
-from lit_data.arrays import Array, narrowed
+from lit_data.arrays import Array, earlier_equals, narrowed
 from lit_data.plans.base import (
     DRAWS_AT_A_TIME,
     Batching,
@@ -82,25 +82,28 @@ class BucketPlan(ResizablePlan):
 
     @override
     def draws(self, count: int, cursors: Sequence[Cursor], *, whole: bool = False) -> Array:
-        draws = np.zeros(count, np.uint8)
+        draws = np.zeros(count, np.uint8 if self.counts.sum() <= count else np.uint32)
+        one = draws.dtype.type(1)
         for group, (pass_index, taken) in enumerate(cursors):
             bucket = _as_array(self.buckets[group])
             if whole or taken >= len(bucket):
-                np.add.at(draws, bucket, np.uint8(1))
+                np.add.at(draws, bucket, one)
                 continue
             order = Permutation(len(bucket), self.seed, "order", pass_index, group, 0)
             for start in range(0, taken, DRAWS_AT_A_TIME):
                 places = order.take(np.arange(start, min(start + DRAWS_AT_A_TIME, taken)))
-                np.add.at(draws, bucket[places], np.uint8(1))
+                np.add.at(draws, bucket[places], one)
         return draws
 
     @override
     def of_draws(self, draws: Array) -> "BucketPlan":
         plan, left = copy.copy(self), draws.copy()
         plan.buckets = []
-        for bucket in map(_as_array, self.buckets):  # A record may be in several.
-            plan.buckets.append(kept := narrowed(bucket[left[bucket] > 0]))  # type: ignore[arg-type]
-            left[kept] -= 1
+        for bucket in map(_as_array, self.buckets):  # A user's groups may list a record many times.
+            repeats = 0 if np.diff(np.sort(bucket)).all() else earlier_equals(bucket)
+            kept: Any = narrowed(bucket[left[bucket] > repeats])
+            np.subtract.at(left, kept, left.dtype.type(1))
+            plan.buckets.append(kept)
         plan.counts = np.array(list(map(len, plan.buckets)), np.int64)
         plan.used = plan.counts > 0
         plan._cut(Batching(self.batching.sizes))

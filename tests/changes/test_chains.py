@@ -1,6 +1,7 @@
 """Random chains of changes: nothing is repeated in a pass, and only remainders are lost."""
 
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_data import MixedDataModule
-from tests.changes.support import Ledger, Row, RowData, ids_in, rows_of, stint
+from tests.changes.support import Ledger, Row, RowData, Rows, ids_in, rows_of, stint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*of the steps and not")
 MOST_RANKS, LARGEST_BATCH = 3, 4
@@ -139,3 +140,23 @@ def test_fractional_weights_finish_with_the_draws_of_a_fresh_pass(window, weight
             left.remove(name)
     assert sorted(ids_in(after, only_pass=0)) == sorted(left)
     assert ids_in(after, only_pass=1) == ids_in(fresh, only_pass=1)[: len(ids_in(after, 1))]
+
+
+class Oversampled(Rows):
+    def groups(self):
+        return {"all": [*range(len(self)), *[0] * 299, 1, 1]}
+
+    def plan(self, batch_size, seed):
+        return self.make_plan(batch_size, seed)
+
+
+class OversampledData(RowData):
+    def build_dataset(self, split):
+        return Oversampled(self.storage, self.rows, None, False) if split == "train" else None
+
+
+@pytest.mark.parametrize("steps", [100, 300])
+def test_a_record_that_a_group_lists_many_times_finishes_its_count(steps):
+    before, state = stint(partial(OversampledData, rows_of(20), batch_size=1), None, steps)
+    after, _ = stint(partial(OversampledData, rows_of(30), batch_size=1), state, 331 - steps)
+    assert Counter(ids_in(before + after)) == {f"r{n}": 1 for n in range(30)} | {"r0": 300, "r1": 3}

@@ -280,7 +280,7 @@ class _Scan:
         self.report = IndexReport()
         self.miscounted: list[str] = []
         self._known, self._paths = IdentityBuilder(), list[str]()
-        self._blocks: list[dict[str, Array]] = []
+        self._columns: dict[str, array[int]] = {}  # They grow in place, which saves memory.
         self.shape_ranges = shape_ranges(len(buckets), np.empty(0, int), np.empty(0))
 
     def label_lines(self, path: str) -> Array:
@@ -312,11 +312,11 @@ class _Scan:
     def identities(self) -> dict[str, Array]:
         """Return the arrays by which a resumed run knows the lines: by their images' paths."""
         self._identify()
-        columns = {n: np.concatenate([own[n] for own in self._blocks]) for n in self._blocks[0]}
-        return columns | self._known.table()
+        return {name: np.asarray(own) for name, own in self._columns.items()} | self._known.table()
 
     def _identify(self) -> None:
-        self._blocks.append(self._known.add(*folders_and_names(self._paths), describe_folder))
+        for name, own in self._known.add(*folders_and_names(self._paths), describe_folder).items():
+            self._columns.setdefault(name, array(own.dtype.char)).frombytes(own.tobytes())
         self._paths = []
 
     def _ratio_or_label(self, line: bytes | None, where: str) -> float:
