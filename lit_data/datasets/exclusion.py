@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -122,9 +121,15 @@ def _read(storage: Storage, path: str) -> Iterator[tuple[str | None, str]]:
         raise LitDataError(
             f"Cannot read the ids to `exclude`: {error} To exclude one id, put it into a list."
         ) from error
-    for line in filter(None, (line.strip("\ufeff \t") for line in lines)):
-        fault = _Fault(line)
-        with suppress(msgspec.DecodeError):  # Then the line is an id.
-            fault = msgspec.json.decode(line, type=_Fault) if line[0] == "{" else fault
-        if fault.sample_id is not None:
+    for number, line in enumerate((line.strip("\ufeff \t") for line in lines), 1):
+        try:
+            fault = (
+                msgspec.json.decode(line, type=_Fault) if '"sample_id"' in line else _Fault(line)
+            )
+        except msgspec.DecodeError as error:
+            raise LitDataError(
+                f"Cannot read the ids to `exclude` in {path}, line {number}: {error}. Each line "
+                "must be an id, or a whole line as `lit-data check --out` writes it."
+            ) from error
+        if fault.sample_id:
             yield fault.split, fault.sample_id

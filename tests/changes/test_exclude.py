@@ -93,6 +93,13 @@ def test_a_text_file_as_preview_prints_it(encoding, tmp_path):
     assert data.hparams["exclude"] == str(path)
 
 
+@pytest.mark.parametrize("line", ['{"sample_id": "toy-3",}', '"sample_id": "toy-3",'])
+def test_a_spoilt_line_of_check_is_refused(line, tmp_path):
+    (path := tmp_path / "faults.jsonl").write_text(f'{{"sample_id": "toy-1"}}\n{line}\n')
+    with pytest.raises(LitDataError, match=r"faults\.jsonl, line 2: .*must be an id"):
+        ToyData(exclude=path).train_dataloader()
+
+
 def test_the_file_of_check(tmp_path):
     train, val = (write_webdataset(tmp_path / name, items(name, 12)) for name in ("a", "b"))
     broken = items("a", 12)
@@ -104,10 +111,7 @@ def test_the_file_of_check(tmp_path):
     assert json.loads(out.read_text())["sample_id"] == "00000.tar:000"
     run_cli("check", *given, f"--data.exclude={out}")
     data = make(train, val_data=val, exclude=out, loader=LoaderOptions(on_error="raise"))
-    assert [len(list(each)) for each in (data.train_dataloader(), data.val_dataloader())] == [
-        12,
-        12,
-    ]
+    assert len(list(data.train_dataloader())) == len(list(data.val_dataloader())) == 12
     with pytest.raises(SystemExit, match="would overwrite"):
         run_cli("check", *given, f"--data.exclude={out}", f"--out={out}")
     assert out.read_text()
