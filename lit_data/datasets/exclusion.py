@@ -122,10 +122,9 @@ def _read(storage: Storage, path: str) -> Iterator[tuple[str | None, str]]:
             f"Cannot read the ids to `exclude`: {error} To exclude one id, put it into a list."
         ) from error
     for number, line in enumerate((line.strip("\ufeff \t") for line in lines), 1):
+        is_json = '"sample_id"' in line
         try:
-            fault = (
-                msgspec.json.decode(line, type=_Fault) if '"sample_id"' in line else _Fault(line)
-            )
+            fault = msgspec.json.decode(line, type=_Fault) if is_json else _Fault(line)
         except msgspec.DecodeError as error:
             raise LitDataError(
                 f"Cannot read the ids to `exclude` in {path}, line {number}: {error}. Each line "
