@@ -6,10 +6,12 @@ use one core, and local data never starts a thread.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ IN_FLIGHT = 32
 """How many requests a process has under way at once."""
 
 THREAD_NAME = "lit_data-overlap"
+_ENDING_SECONDS = 10
 
 Pending = deque[Future[Any]]
 """The results that some calls will have."""
@@ -64,7 +67,7 @@ class Overlap:
             self._wake.put(False)
         self.running.release()
         for helper in () if self.is_abandoned else self._helpers:
-            helper.join()
+            join_fully(helper)
 
     def hand_over(self) -> None:
         """Let another thread run, and wake or start one if there are calls to begin."""
@@ -167,6 +170,18 @@ def overlap_width() -> int:
 def has_waited() -> bool:
     """Tell whether any call of the `Overlap` that this is part of has waited for a server."""
     return bool(_this_thread.overlap and _this_thread.overlap.waits)
+
+
+def join_fully(thread: threading.Thread) -> None:
+    """Wait for a thread, and on Linux also for the native destructors that run after it.
+
+    Before Python 3.13, `join` returns while they run. OpenCV's holds a lock, and a worker that is
+    forked at that moment hangs at its first resize.
+    """
+    thread.join()
+    task, deadline = Path(f"/proc/self/task/{thread.native_id}"), time.monotonic() + _ENDING_SECONDS
+    while task.exists() and time.monotonic() < deadline:
+        time.sleep(1e-5)
 
 
 def _wait_for(future: Future[Any]) -> None:

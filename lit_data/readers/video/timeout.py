@@ -10,6 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
+from lit_data.storage.overlap import join_fully
+
 T = TypeVar("T")
 
 _ask_caller: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar(
@@ -54,7 +56,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
                 paused_at = time.monotonic()
                 replies.put(_fulfil(Future(), request))
                 deadline += time.monotonic() - paused_at
-            thread.join()
+            join_fully(thread)
     finally:
         replies.put(None)
     return outcome.result(timeout=0)
