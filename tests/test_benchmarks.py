@@ -192,12 +192,11 @@ def test_the_scaling_command_prints_its_tables(capsys):
 @pytest.mark.slow
 def test_the_scaling_command_resumes_after_a_change(capsys):
     families = ["super-resolution", "webdataset", "parquet"]
-    scaling_command.main(["--parts=changes", "--families", *families, "--records=4000"])
+    scaling_command.main(["--parts=changes", "--families", *families, "--records=20000"])
     (rows,) = tables_in(capsys.readouterr().out)
     assert [row["Family"] for row in rows] == families
-    assert [float(row["B/record"]) < most for row, most in zip(rows, (10, 1, 1), strict=True)] == [
-        True
-    ] * 3
+    for row, most in zip(rows, (10, 1, 1), strict=True):
+        assert float(row["B/record"]) < most
 
 
 @pytest.mark.slow
