@@ -109,6 +109,24 @@ def earlier_equals(values: Array) -> Array:
     return counts
 
 
+def places_among(known: Array, keys: Array) -> Array:
+    """Return the place of each key among some distinct ones, or -1."""
+    if np.array_equal(known[: len(keys)], keys):  # As when the data has not changed.
+        return np.arange(len(keys))
+    order, key_order = known.argsort(), keys.argsort()  # Searching in order is much faster.
+    places = np.empty(len(keys), np.int64)
+    places[key_order] = np.append(order, -1)[places_in_sorted(known[order], keys[key_order])]
+    return places
+
+
+def places_in_sorted(known: Array, keys: Array) -> Array:
+    """Return the place of each key among some sorted ones, or -1."""
+    if not len(known):
+        return np.full(len(keys), -1)
+    places = known.searchsorted(keys).clip(max=len(known) - 1)
+    return np.where(known[places] == keys, places, -1)
+
+
 def by_groups(
     work: Callable[[KeyT, list[ItemT]], list[ResultT]], keys: list[KeyT], items: list[ItemT]
 ) -> list[ResultT]:

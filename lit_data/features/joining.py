@@ -5,14 +5,14 @@ from typing import cast
 
 import numpy as np
 
-from lit_data.arrays import Array, narrowed
+from lit_data.arrays import Array, narrowed, places_among
 from lit_data.datasets.bad_samples import logger
 from lit_data.datasets.base import RecordDataset, has_captions
 from lit_data.errors import LitDataError, UnreachableError, for_message, warn
 from lit_data.features.captions import DistinctCaptions, caption_index, has_live_fields
 from lit_data.features.datasets import FeatureDataset, variants_for
 from lit_data.features.listing import NOT_STORED, ListedRecords
-from lit_data.features.matching import UNKNOWN, Purpose, keys_of, match, places_among, revisions_of
+from lit_data.features.matching import UNKNOWN, Purpose, keys_of, match, revisions_of
 from lit_data.features.recipes import Pipeline
 from lit_data.features.remaking import Remade, Remaker
 from lit_data.features.store import FeatureStore

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array, earlier_equals, evenly_spaced
+from lit_data.arrays import Array, earlier_equals, evenly_spaced, places_among
 from lit_data.credentials import any_has_secrets
 from lit_data.datasets.base import Fields, RecordDataset
 from lit_data.errors import or_error
@@ -122,17 +122,6 @@ def _paths_in(keys: PackedIndex, records: RecordDataset) -> list[str]:
 
 def _distinct_paths(records: RecordDataset, record: int) -> list[str]:
     return list(dict.fromkeys((records.stamped_files(record) or {}).values()))
-
-
-def places_among(known: Array, keys: Array) -> Array:
-    """Return the place of each key among some distinct ones, or -1."""
-    if np.array_equal(known[: len(keys)], keys):  # As when the data is just as it was swept.
-        return np.arange(len(keys))
-    if not len(known):
-        return np.full(len(keys), -1)
-    order = known.argsort()
-    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
-    return np.where(known[places] == keys, places, -1)
 
 
 class Match(NamedTuple):

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, places_in_sorted
 from lit_data.datasets.bad_samples import logger
 from lit_data.errors import BadSampleError, LitDataError, for_message, only
 from lit_data.features.files import (
@@ -204,10 +204,7 @@ class FeatureStore:
 
     def entries_of(self, caption_keys: Array) -> Array:
         """Return the entries of some captions in a finished store, or -1."""
-        if not len(known := self.index["keys"]):
-            return np.full(len(caption_keys), -1)
-        places = known.searchsorted(caption_keys).clip(max=len(known) - 1)
-        return np.where(known[places] == caption_keys, places, -1)
+        return places_in_sorted(self.index["keys"], caption_keys)
 
     def read_captions(self, captions: list[str]) -> list[StoredSample | BadSampleError]:
         """Read some captions' features."""

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, places_among
 from lit_data.datasets.bad_samples import Skip
 from lit_data.errors import BadSampleError, LitDataError, for_message, warn
 from lit_data.features.captions import DistinctCaptions
 from lit_data.features.files import read_table, write_table
 from lit_data.features.listing import list_records
-from lit_data.features.matching import keys_of, match, places_among, revisions_of
+from lit_data.features.matching import keys_of, match, revisions_of
 from lit_data.features.outputs import FeatureColumn, FileWriter, Schema
 from lit_data.features.recipes import differences, first_format_options, recipe_for
 from lit_data.features.remaking import Remaker

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lit_data.arrays import Array, Numbering, earlier_equals, narrowed
+from lit_data.arrays import (
+    Array,
+    Numbering,
+    earlier_equals,
+    narrowed,
+    places_among,
+    places_in_sorted,
+)
 from lit_data.storage.array_text import as_text, from_text
 from lit_data.storage.changes import digest_of, mixed, stamps_of_texts
 from lit_data.storage.stamps import stamp_of
@@ -189,7 +196,7 @@ class Identities:
         for start in range(0, len(self), _MATCHED_AT_A_TIME):
             span = slice(start, start + _MATCHED_AT_A_TIME)
             own = self.table[self.containers[span], NAME] + self.keys[span]
-            found.append(start + np.flatnonzero(_places_in_sorted(wanted, own) >= 0))
+            found.append(start + np.flatnonzero(places_in_sorted(wanted, own) >= 0))
         return np.concatenate(found)
 
 
@@ -290,7 +297,7 @@ class Match(NamedTuple):
             old, new = np.flatnonzero(then == share), np.flatnonzero(now == share)
             known = _whole_keys(earlier.keys[old], containers[earlier.containers[old]])
             asked = _whole_keys(present.keys[new], present.containers[new])
-            rows[new] = np.append(old, -1)[_places_in(known, asked)]
+            rows[new] = np.append(old, -1)[places_among(known, asked)]
         match = cls(earlier, present, rows, containers, successors)
         if by_name:
             match._follow_moved_records()
@@ -339,7 +346,7 @@ class Match(NamedTuple):
         old = np.flatnonzero(~self.is_kept() & may_give[earlier.containers])
         new = np.flatnonzero((self.rows < 0) & may_take[present.containers])
         if len(old) and len(new) and _are_distinct(present.keys) and _are_distinct(earlier.keys):
-            self.rows[new] = np.append(old, -1)[_places_in(earlier.keys[old], present.keys[new])]
+            self.rows[new] = np.append(old, -1)[places_among(earlier.keys[old], present.keys[new])]
 
 
 def _match_containers(earlier: Array, present: Array, by_name: bool) -> tuple[Array, Array]:
@@ -356,7 +363,7 @@ def _match_containers(earlier: Array, present: Array, by_name: bool) -> tuple[Ar
         if PLACE not in columns:  # A list may have several versions of what lay at one place.
             old, then = old[is_single := _are_single(then)], then[is_single]
         new, now = new[is_single := _are_single(now)], now[is_single]
-        found[old] = np.append(new, -1)[_places_in(now, then)]
+        found[old] = np.append(new, -1)[places_among(now, then)]
         is_free[found[found >= 0]] = False
 
     is_varied, is_stamped = earlier[:, IS_VARIED] > 0, earlier[:, STAMP] > 0
@@ -387,18 +394,3 @@ def _are_distinct(values: Array) -> bool:
 def _are_single(values: Array) -> Array:
     _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray(counts[kinds] == 1)
-
-
-def _places_in(known: Array, asked: Array) -> Array:
-    """Return where each asked value lies among the known ones, or -1."""
-    order, asked_order = known.argsort(), asked.argsort()  # Searching in order is much faster.
-    places = np.empty(len(asked), np.int64)
-    places[asked_order] = np.append(order, -1)[_places_in_sorted(known[order], asked[asked_order])]
-    return places
-
-
-def _places_in_sorted(known: Array, asked: Array) -> Array:
-    if not len(known):
-        return np.full(len(asked), -1)
-    places = known.searchsorted(asked).clip(max=len(known) - 1)
-    return np.where(known[places] == asked, places, -1)

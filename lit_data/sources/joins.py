@@ -11,7 +11,7 @@ from typing import Any, Literal, cast
 import msgspec
 import numpy as np
 
-from lit_data.arrays import Array
+from lit_data.arrays import Array, places_in_sorted
 from lit_data.credentials import bare_url, unsigned
 from lit_data.errors import LitDataError, NoDataError
 from lit_data.readers.media import extension_of, media_kind
@@ -192,8 +192,8 @@ def find_keys(index: PackedIndex, cells: list[Any], spelling: Spelling) -> Array
         wanted = stamps_of_texts(map(way, map(keys.__getitem__, lacking.tolist())))
         order = wanted.argsort()  # In order, the search stays in the processor's cache.
         wanted, lacking = wanted[order], lacking[order]
-        found = hashes.searchsorted(wanted).clip(max=len(hashes) - 1)
-        is_there = hashes[found] == wanted
+        found = places_in_sorted(hashes, wanted)
+        is_there = found >= 0
         places[lacking[is_there]], lacking = found[is_there], lacking[~is_there]
     return places
 
