@@ -5,12 +5,19 @@ from functools import partial
 
 import pytest
 
-from lit_data import LitDataError, LitDataWarning, LoaderOptions, MixedDataModule
+from lit_data import (
+    LitDataError,
+    LitDataWarning,
+    LoaderOptions,
+    MixedDataModule,
+    TextToImageDataModule,
+)
 from lit_data.testing.captioned import write_folder, write_webdataset
 from tests.changes.support import stint
 from tests.changes.test_files import items, make, rewrite, write_parquet_of
+from tests.compatibility.runs import RESOLUTION
 from tests.features.support import Encoder, encoded_ids, of_images, write
-from tests.sources.support import LAYOUTS, ids_of
+from tests.sources.support import LAYOUTS, ids_of, write_infinity
 from tests.support import digest, run_cli
 from tests.toy import ToyData
 
@@ -76,6 +83,19 @@ def test_every_layouts_ids_are_found(layout, tmp_path):
     evaluated = [name for batch in data.val_dataloader() for name in batch["sample_id"]]
     assert evaluated == [name for name in ids_of(data, "val") if name not in every[::3]]
     assert sum(int(split.notes["excluded"][0]) for split in list(data.summary().values())[:2]) == 8
+
+
+def test_lines_are_found_by_their_numbers(tmp_path):
+    folder = write_infinity(tmp_path, items("a"))
+    (first := min(folder.rglob("*.jsonl"))).with_name("z.jsonl").write_text(first.read_text())
+    first.with_name("zz.jsonl").touch()
+    module = partial(TextToImageDataModule, folder, resolution=RESOLUTION)
+    every = ids_of(module())
+    excluded = {every[0], every[-1], "z.jsonl:1"}
+    data = module(exclude=[*excluded, "z.jsonl:0", "z.jsonl:" + "9" * 18, "z.jsonl:01"])
+    with pytest.warns(LitDataWarning, match="3 of the ids to `exclude` match no sample"):
+        swept = [name for batch in data.sweep() for name in batch["sample_id"]]
+    assert sorted(swept) == sorted(set(every) - excluded)
 
 
 def test_one_of_several_rows_of_a_file(tmp_path):

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, cast
 
@@ -293,6 +293,11 @@ class LinesDataset(AspectDataset):
     @override
     def list_identities(self) -> Identities:
         return self.source.identities().take(self.source.order["rows"])
+
+    @override
+    def records_to_search(self, ids: Collection[str]) -> Iterable[int]:
+        is_named = np.isin(self.source.order["rows"], self.source.rows_named(ids))
+        return list(np.flatnonzero(is_named).tolist())
 
     def fingerprint(self) -> str:
         """Cover the images' names too, as the ids say only how many lines each file has."""

@@ -9,7 +9,8 @@ import math
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
@@ -51,6 +52,7 @@ from lit_data.storage.shard_lists import short_names
 # What a line is labelled with in place of a bucket's number.
 UNMEASURED, BAD, BLANK = -1, -2, -3
 
+_LINE_ID = re.compile(r"(.*):([0-9]{1,18})", re.DOTALL)
 _EXAMPLES = 16
 _COUNT_IN_NAME = re.compile(r"[\d.]+_(\d+)\.jsonl", re.IGNORECASE)
 
@@ -138,6 +140,14 @@ class InfinityLines(InfinitySource):
         if self.storage.rules.has_public_ids and is_remote(path):
             path = bare_url(path)
         return f"{path.rpartition('/')[2]}:{line}"
+
+    def rows_named(self, ids: Iterable[str]) -> list[int]:
+        """Return numbers among which are those of the lines that have some ids."""
+        firsts = defaultdict[str, list[int]](list)  # Files in several folders may share a name.
+        for first in set(self.packed["first_rows"].tolist()) - {len(self)}:
+            firsts[self.sample_id(first).rpartition(":")[0]].append(first)
+        found = filter(None, map(_LINE_ID.fullmatch, ids))
+        return [first + int(each[2]) - 1 for each in found for first in firsts[each[1]]]
 
     @override
     def location(self, file: int) -> Location:
