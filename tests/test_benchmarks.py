@@ -182,7 +182,8 @@ def test_scaling_data_has_the_records_that_were_asked_for(name, tmp_path):
 def test_the_scaling_command_prints_its_tables(capsys):
     sizes = ["--families", "quadruped", "--records=8", "--batches=10", "--ranks=16"]
     scaling_command.main([*sizes, *ONE_SHORT_TURN])
-    records, batches, ranks = tables_in(capsys.readouterr().out)[:3]
+    records, batches, ranks, changes = tables_in(capsys.readouterr().out)
+    assert changes == []  # It does not measure this family.
     assert [row["Records"] for row in records] == ["8", "80"]
     assert [row["Family"] for row in batches] == ["quadruped"]
     assert [row["Plan"] for row in ranks] == [*TRAINING_PLANS, "evaluation"]

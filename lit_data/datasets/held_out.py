@@ -12,7 +12,7 @@ import numpy as np
 
 from lit_data.arrays import Array
 from lit_data.errors import LitDataError
-from lit_data.plans.identities import READING, STAMP, Identities, Match
+from lit_data.plans.identities import READING, STAMP, Identities, RecordMatch
 from lit_data.storage.changes import digest_of
 from lit_data.storage.indexes import digest
 
@@ -80,13 +80,13 @@ def keep_sides(
     if past is None or past.held_out["digest"] == _digest(listed(sides)):
         return Division(sides, _as_list(listed(sides), rule))
 
-    match = Match.of(earlier := Identities.from_dict(past.held_out["records"]), rows)
+    match = RecordMatch.of(earlier := Identities.from_dict(past.held_out["records"]), rows)
     is_known, before = match.rows >= 0, match.carried(earlier.columns["sides"])
     if not rows.may_be_version_of(earlier):  # It may yet be, with new captions in a new place.
-        by_name = Match.of(earlier, rows, by_name=True)
+        by_name = RecordMatch.of(earlier, rows, by_name=True)
         before = np.maximum(before, by_name.carried(earlier.columns["sides"]))
     if past.trained is not None and not lists_all:
-        is_known |= Match.of(Identities.from_dict(past.trained), rows).rows >= 0
+        is_known |= RecordMatch.of(Identities.from_dict(past.trained), rows).rows >= 0
     found = _look_alikes(match, marks, is_known)
     if past.held_out["rule"] == rule:  # Else validation would get samples that were trained on.
         is_repacked = np.isin(rows.containers, rows.containers[(found.sides > 0) & ~is_known])
@@ -106,7 +106,8 @@ def merged(pasts: Sequence[Past]) -> Past:
 def require_none_held_out(trained: Identities, past: Past, where: str) -> None:
     """Fail if records that were divided without a checkpoint have any that it has held out."""
     earlier = Identities.from_dict(past.held_out["records"])
-    if count := np.count_nonzero(Match.of(earlier, trained).carried(earlier.columns["sides"])):
+    sides = RecordMatch.of(earlier, trained).carried(earlier.columns["sides"])
+    if count := np.count_nonzero(sides):
         raise LitDataError(
             f"{where} has {count:,} training samples that this run has held out. Sweep again from "
             "a DataModule that has loaded the checkpoint, as `load_from_checkpoint` gives one."
@@ -133,7 +134,7 @@ class _LookAlikes(NamedTuple):
     doubtful: int | None
 
 
-def _look_alikes(match: Match, marks: Array, is_known: Array) -> _LookAlikes:
+def _look_alikes(match: RecordMatch, marks: Array, is_known: Array) -> _LookAlikes:
     """Look for the held-out rows that are no longer where they were, by their marks.
 
     A mark that no other row has tells for sure. A common one counts together with the name. A row

@@ -12,7 +12,7 @@ from lit_data.loading.snapshots import LiveExcluded, LiveSnapshot, Seen, SourceS
 from lit_data.plans.balanced import BalancedPlan, Pool
 from lit_data.plans.base import Batching, Cursor, Plan, ResizablePlan, Standing
 from lit_data.plans.continued import PAST_THE_END, ContinuedPlan
-from lit_data.plans.identities import Identities, Match
+from lit_data.plans.identities import Identities, RecordMatch
 from lit_data.storage.array_text import as_text, from_text
 from lit_data.storage.changes import stamps_of_texts
 
@@ -114,12 +114,12 @@ class Change:
         return not is_ours and [name for name in now if then[name] != now[name]] == ["fingerprint"]
 
     @cached_property
-    def _match(self) -> Match | None:
+    def _match(self) -> RecordMatch | None:
         then, now = self.stored.snapshot.identities(), self.present.snapshot.identities()
-        return Match.of(then, now) if then and now else None
+        return RecordMatch.of(then, now) if then and now else None
 
     def _without_seen(
-        self, standing: Standing, match: Match, like: Batching
+        self, standing: Standing, match: RecordMatch, like: Batching
     ) -> tuple[Standing, SourceState]:
         earlier, fresh = cast(ResizablePlan, standing.plan), cast(ResizablePlan, self.plan)
         draws = earlier.draws(len(match.earlier), earlier.cursors(standing.passes, standing.taken))
@@ -133,7 +133,7 @@ class Change:
             seen[then < now], seen[(then > now) & (now > 0)] = 0, np.iinfo(seen.dtype).max
         added, removed = np.count_nonzero(match.rows < 0), np.count_nonzero(~match.is_kept())
         if (before := self.stored.seen) and standing.pass_index in before.passes:
-            back = Match.of(Identities.from_dict(before.gone), match.present)
+            back = RecordMatch.of(Identities.from_dict(before.gone), match.present)
             counts = back.earlier.columns["counts"]
             seen, gone = np.maximum(seen, back.carried(counts)), gone.joined(_gone(back, counts))
         del self._match, match, draws  # Memory peaks in what follows.
@@ -171,7 +171,7 @@ def _passes_by_record(plan: ResizablePlan, passes: list[int], count: int) -> Arr
     return found
 
 
-def _gone(match: Match, counts: Array) -> Identities:
+def _gone(match: RecordMatch, counts: Array) -> Identities:
     """List the records that were seen and are no longer there, as they may come back."""
     rows = np.flatnonzero((counts > 0) & ~match.is_kept())
     return match.leftover(rows).with_columns(counts=counts[rows])

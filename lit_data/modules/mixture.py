@@ -234,10 +234,12 @@ def _shares(weights: Any, keys: list[SourceKey], name: str = "weights") -> Weigh
 
 
 def _checked_schedule(schedule: Any, keys: list[SourceKey]) -> dict[int, Weights]:
-    steps = schedule.keys() if isinstance(schedule, Mapping) else [] if schedule is None else [""]
-    if not all(str(step).isdecimal() for step in steps):  # JSON's keys are text.
+    if schedule is None:
+        return {}
+    # A step may be text, as JSON's keys are.
+    if not (isinstance(schedule, Mapping) and all(str(step).isdecimal() for step in schedule)):
         raise LitDataError(
             f"`schedule` must give weights by their first step, such as {{5000: [1, 3]}}; "
             f"got {schedule!r}."
         )
-    return {int(step): _shares(schedule[step], keys, f"schedule[{step}]") for step in steps}
+    return {int(step): _shares(schedule[step], keys, f"schedule[{step}]") for step in schedule}

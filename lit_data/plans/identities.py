@@ -266,7 +266,7 @@ class IdentityBuilder:
         return {"identities.table": table.ravel(), "identities.sketch": self._sketch}
 
 
-class Match(NamedTuple):
+class RecordMatch(NamedTuple):
     """Which of the present records an earlier list has.
 
     Attributes:
@@ -282,7 +282,9 @@ class Match(NamedTuple):
     successors: Array
 
     @classmethod
-    def of(cls, earlier: Identities, present: Identities, *, by_name: bool = False) -> "Match":
+    def of(
+        cls, earlier: Identities, present: Identities, *, by_name: bool = False
+    ) -> "RecordMatch":
         """Match the containers, then the keys in each, and then keys that no two records share.
 
         Names alone count only in a version of the same data, or with `by_name`.
@@ -350,7 +352,7 @@ class Match(NamedTuple):
 
 
 def _match_containers(earlier: Array, present: Array, by_name: bool) -> tuple[Array, Array]:
-    """Return `Match.containers` and `Match.successors`.
+    """Return `RecordMatch.containers` and `RecordMatch.successors`.
 
     Content counts before the place, as shards may have been renumbered. A name alone counts only if
     all the data has moved.

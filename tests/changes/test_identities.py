@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_data.plans import identities
-from lit_data.plans.identities import Identities, Match, keys_of
+from lit_data.plans.identities import Identities, RecordMatch, keys_of
 from lit_data.storage.array_text import as_text, from_text
 from lit_data.storage.shard_lists import place_of
 
@@ -34,7 +34,8 @@ def test_matching_in_shares(monkeypatch):
     monkeypatch.setattr(identities, "_MATCHED_AT_A_TIME", 100)
     order = np.random.default_rng(0).permutation(3000)
     earlier, present = (Identities.of_names(map(str, own)) for own in (range(2000), order))
-    assert Match.of(earlier, present).rows.tolist() == np.where(order < 2000, order, -1).tolist()
+    match = RecordMatch.of(earlier, present)
+    assert match.rows.tolist() == np.where(order < 2000, order, -1).tolist()
 
 
 @pytest.mark.parametrize(
